@@ -1,0 +1,167 @@
+"""Many elements at once, on the host.
+
+*Columns* are a pytree with the structure of one element, whose leaves have a leading axis of
+rows. A leaf is a numeric array, an object array of text, or `Ragged` where rows differ in shape.
+"""
+
+import dataclasses
+import math
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxdata._plan import trees
+from jaxdata._plan.trees import Tree
+
+Columns = Any
+_ALIGNMENT = 64
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Ragged:
+    """A column whose rows differ in shape. `rows` is an object array that holds one array each."""
+
+    rows: np.ndarray
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.rows.shape
+
+    @property
+    def nbytes(self) -> int:
+        return sum(row.nbytes for row in self.rows.flat)
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, index: Any) -> np.ndarray:
+        return self.rows[index]
+
+
+Column = np.ndarray | Ragged
+
+
+def aligned_empty(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    """An uninitialised numeric array that a CPU device can use without a copy."""
+    nbytes = math.prod(shape) * np.dtype(dtype).itemsize
+    raw = np.empty(nbytes + _ALIGNMENT, np.uint8)
+    start = -raw.ctypes.data % _ALIGNMENT
+    return raw[start : start + nbytes].view(dtype).reshape(shape)
+
+
+def objects(values: Sequence[Any]) -> np.ndarray:
+    """A one-axis object array of exactly these values, whatever they are."""
+    return np.fromiter(values, object, len(values))
+
+
+def stack_rows(rows: Sequence[np.ndarray]) -> Column:
+    """One column from one array for each row. Ragged rows are kept, not copied."""
+    shape = rows[0].shape
+    if any(row.shape != shape for row in rows):
+        return Ragged(objects(rows))
+    if not shape or not trees.is_numeric(rows[0].dtype):
+        return np.stack(rows)
+    return np.stack(rows, out=aligned_empty((len(rows), *shape), rows[0].dtype))
+
+
+def take(column: Column, indices: np.ndarray) -> Column:
+    """Copies out the rows at `indices`, which are in range and may have several axes."""
+    if isinstance(column, Ragged):
+        flat = stack_rows([row.copy() for row in column.rows[indices.ravel()]])
+        return fold(flat, indices.shape)
+    if not (trees.is_numeric(column.dtype) and column.flags.c_contiguous):
+        return np.asarray(column[indices])  # np.take would first copy a strided column whole.
+    out = aligned_empty(indices.shape + column.shape[1:], column.dtype)
+    return np.take(np.asarray(column), indices, axis=0, out=out, mode="clip")
+
+
+def fold(column: Column, lead: tuple[int, ...]) -> Column:
+    """Reshapes the axis of rows into the axes `lead`."""
+    if isinstance(column, Ragged):
+        return Ragged(column.rows.reshape(lead))
+    return column.reshape(lead + column.shape[1:])
+
+
+def row(columns: Columns, index: Any) -> Tree:
+    """One element, as views."""
+    return jax.tree.map(lambda column: column[index], columns)
+
+
+def to_array(value: Any) -> np.ndarray:
+    """A private NumPy copy of one field. Text and unknown objects go into an object array."""
+    if isinstance(value, os.PathLike):
+        value = os.fspath(value)
+    if isinstance(value, str | bytes):
+        return objects([value.item() if isinstance(value, np.generic) else value]).reshape(())
+    if isinstance(value, list | tuple):
+        return _from_list(value)
+    if isinstance(value, int) and not -(2**63) <= value < 2**64:
+        raise OverflowError(f"{value} does not fit in 64 bits. Store it as text or as a float.")
+    array = np.asarray(value)
+    if array.dtype.kind in "SUT":
+        return array.astype(object)
+    return array.astype(array.dtype.newbyteorder("="))
+
+
+def _from_list(values: Sequence[Any]) -> np.ndarray:
+    if {type(value) for value in values} in ({int}, {float}, {int, float}, {bool}, set()):
+        array = np.array(values)
+        if array.dtype != object and (array.dtype.kind != "f" or float in map(type, values)):
+            return array
+    column = stack_rows(_unify([to_array(v) for v in values], "a list")) if values else np.empty(0)
+    if isinstance(column, Ragged):
+        raise ValueError(
+            "A list is one array, but the items of this one differ in shape. "
+            "Use a tuple or a dict to keep them apart."
+        )
+    return column
+
+
+def capture(element: Tree) -> Tree:
+    """A private NumPy copy of an element, so that its maker may reuse its buffers."""
+    leaves, treedef = trees.flatten(element)
+    return treedef.unflatten([to_array(leaf) for leaf in leaves])
+
+
+def stack(elements: Sequence[Tree], origin: str) -> Columns:
+    """Columns from captured elements. `origin` says where they came from, for errors."""
+    flat = [jax.tree.flatten(element) for element in elements]
+    treedef = flat[0][1]
+    for _, other in flat:
+        if other != treedef:
+            raise ValueError(
+                f"The elements of {origin} differ in structure: {trees.outline(treedef)} and "
+                f"{trees.outline(other)}. Give every element the same fields."
+            )
+    fields = zip(trees.field_names(treedef), *(leaves for leaves, _ in flat), strict=True)
+    return treedef.unflatten(
+        [stack_rows(_unify(rows, f"{name} of {origin}")) for name, *rows in fields]
+    )
+
+
+def _unify(rows: list[np.ndarray], name: str) -> list[np.ndarray]:
+    """Brings rows to one dtype, where that cannot hide a mistake such as uint8 beside float32."""
+    if len({row.dtype for row in rows}) == 1:
+        return rows
+    # An empty Python list has no dtype of its own.
+    dtypes = {row.dtype for row in rows if row.size} or {rows[0].dtype}
+    if len({narrow_dtype(dtype) for dtype in dtypes}) > 1 and dtypes != _PYTHON_NUMBERS:
+        found = " and ".join(sorted("text" if d.kind == "O" else d.name for d in dtypes))
+        raise TypeError(f"The values in {name} mix {found}. Cast them all to one dtype.")
+    dtype = np.result_type(*dtypes)
+    return [row.astype(dtype) for row in rows]
+
+
+_PYTHON_NUMBERS = {np.dtype(np.int64), np.dtype(np.float64)}
+_NARROW = {
+    np.dtype(wide): np.dtype(narrow)
+    for wide, narrow in [("i8", "i4"), ("u8", "u4"), ("f8", "f4"), ("c16", "c8")]
+}
+
+
+def narrow_dtype(dtype: np.dtype) -> np.dtype:
+    """What a dtype becomes on a device when JAX's 64-bit mode is off."""
+    return _NARROW.get(dtype, dtype)

@@ -1,0 +1,48 @@
+"""What a recipe needs from the data at its root."""
+
+import abc
+
+import numpy as np
+
+from jaxdata._plan.columns import Columns
+from jaxdata._plan.trees import Tree
+
+
+class Source(abc.ABC):
+    """A length, and a read of many records at once."""
+
+    name: str
+    """How `explain()` and errors refer to it, such as `load('mnist', 'train')`."""
+
+    class_names: tuple[str, ...] | None = None
+
+    max_readers: int | None = None
+    """How many reads may run at once. With 1 they also run in order. None sets no limit."""
+
+    instant: bool = False
+    """Reads never block or fail, so many batches may be read in one go."""
+
+    @abc.abstractmethod
+    def __len__(self) -> int: ...
+
+    @abc.abstractmethod
+    def read(self, indices: np.ndarray) -> Columns:
+        """The records at `indices`: int64, one axis, in range, not empty, in any order.
+
+        The caller owns the result and may write to it.
+        """
+
+    def spec(self) -> Tree | None:
+        """One element as a tree of `Spec`, or None to have it inferred from the first record."""
+        return None
+
+    def nbytes(self) -> int | None:
+        """The size of `columns()`, known without reading. None where it must not be called."""
+        return None
+
+    def columns(self) -> Columns:
+        """Every record, in memory. The first call may be slow; all return the same arrays.
+
+        Nobody writes to them. Allocate them with `aligned_empty`, so that a CPU device shares them.
+        """
+        raise NotImplementedError

@@ -1,0 +1,79 @@
+"""Elements as pytrees: dicts, tuples and namedtuples are structure, and a list is data."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+Tree = Any
+TreeDef = Any
+
+
+@dataclasses.dataclass(frozen=True)
+class Spec:
+    """The shape and dtype of one field. None is a size that varies; text has dtype object."""
+
+    shape: tuple[int | None, ...]
+    dtype: np.dtype
+
+    def __repr__(self) -> str:
+        name = "text" if self.dtype == object else self.dtype.name
+        return f"{name}[{', '.join('?' if n is None else str(n) for n in self.shape)}]"
+
+
+def is_numeric(dtype: np.dtype) -> bool:
+    """Whether a device can hold this dtype. Everything else stays on the host."""
+    return dtype.kind in "biufc" or (dtype.kind == "V" and jax.dtypes.issubdtype(dtype, np.number))
+
+
+def flatten(tree: Tree) -> tuple[list[Any], TreeDef]:
+    """Flattens what a user gave us: lists stay whole, and any mapping counts as a dict."""
+    leaves, treedef = jax.tree.flatten(tree, is_leaf=_is_list)
+    if any(isinstance(leaf, Mapping) for leaf in leaves):
+        plain = [dict(leaf) if isinstance(leaf, Mapping) else leaf for leaf in leaves]
+        return flatten(treedef.unflatten(plain))
+    return leaves, treedef
+
+
+def _is_list(node: Any) -> bool:
+    return isinstance(node, list)
+
+
+def field_names(treedef: TreeDef) -> list[str]:
+    """How an error refers to each leaf: `field 'objects/bbox'`, `field 1`, `the element`."""
+    paths = jax.tree.leaves_with_path(treedef.unflatten(range(treedef.num_leaves)))
+    return [field_name(path) for path, _ in paths]
+
+
+def field_name(path: tuple[Any, ...]) -> str:
+    if not path:
+        return "the element"
+    text = jax.tree_util.keystr(path, simple=True, separator="/")
+    return f"field {text}" if text.isdigit() else f"field {text!r}"
+
+
+def outline(treedef: TreeDef) -> str:
+    """A structure for an error message, such as `{'image': *, 'label': *}`."""
+    return str(treedef).removeprefix("PyTreeDef(").removesuffix(")")
+
+
+def arguments(element: Tree) -> tuple[Any, ...]:
+    """What a mapped function is called with. A plain tuple is spread; a namedtuple is not."""
+    return element if type(element) is tuple else (element,)
+
+
+def prune(tree: Tree, keep: Callable[[Any], bool]) -> Tree:
+    """Keeps some leaves. Others leave a dict, and become None elsewhere, so no item moves."""
+    if isinstance(tree, dict):
+        kept = {name: prune(value, keep) for name, value in tree.items()}
+        return {
+            name: value
+            for name, value in kept.items()
+            if jax.tree.leaves(value) or not jax.tree.leaves(tree[name])
+        }
+    children, treedef = jax.tree.flatten(tree, is_leaf=lambda node: node is not tree)
+    if len(children) == 1 and children[0] is tree:
+        return tree if keep(tree) else None
+    return treedef.unflatten([prune(child, keep) for child in children])

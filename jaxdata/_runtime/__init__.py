@@ -1,0 +1,1 @@
+"""Runs a plan: threads, transfers, the compiled program and the iterator."""

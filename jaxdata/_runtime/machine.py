@@ -1,0 +1,34 @@
+"""How many cores and how much memory this process may use."""
+
+import contextlib
+import functools
+import os
+import pathlib
+from typing import Any
+
+import psutil
+
+_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+
+def cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+@functools.cache
+def host_budget() -> int:
+    """The most bytes that one source keeps in RAM: a tenth of the machine's, or the container's."""
+    total = psutil.virtual_memory().total
+    for path in _CGROUP_LIMITS:
+        with contextlib.suppress(OSError, ValueError):  # No such file, or it says "max".
+            total = min(total, int(pathlib.Path(path).read_text()))
+    return total // 10
+
+
+def device_budget(device: Any) -> int:
+    """The most bytes that one source keeps on `device` unasked: a tenth of its memory."""
+    if device.platform == "cpu":
+        return host_budget()
+    return (device.memory_stats() or {}).get("bytes_limit", 0) // 10
