@@ -1,0 +1,89 @@
+"""Random numbers for ops, hashed from the bits of a key.
+
+An op needs a few numbers for each image, and on a CPU the threefry calls behind `jax.random` cost
+as much as the pixels of a small image. Each draw has a label, so that ops given the same key draw
+unrelated numbers. For a number for each pixel, pass `derive(key, label)` to `jax.random`.
+"""
+
+import functools
+import zlib
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxdata.augment._op import BadType, BadValue, describe
+from jaxdata.augment._pixels import unfused
+
+
+def check_key(key: Any) -> None:
+    """Accepts one key, typed or legacy."""
+    dtype, shape = getattr(key, "dtype", None), getattr(key, "shape", ())
+    if isinstance(key, jax.Array | np.ndarray):
+        legacy = dtype == np.uint32 and shape[-1:] in ((2,), (4,))
+        if legacy or _is_typed(key):
+            keys = shape[:-1] if legacy else shape
+            if keys == ():
+                return
+            raise BadValue(
+                f"key must be one key, but is an array of {keys} keys. For a batch, use jax.vmap."
+            )
+    if isinstance(key, int | np.integer):
+        fix = f"Make a key from the seed: jax.random.key({key})."
+    elif isinstance(key, np.random.Generator):
+        fix = "Ops run on the device: drop host=True from random_map."
+    else:
+        fix = "The key comes first; make one from a seed with jax.random.key(seed)."
+    raise BadType(f"key must be a JAX key, but is {describe(key)}. {fix}")
+
+
+def integer(key: jax.Array, label: str, count: int) -> jax.Array:
+    """A uint32 from 0 to `count - 1`, each as likely as the next to one part in 2**32 / count."""
+    return _bits(key, label) % np.uint32(count)
+
+
+def coin(key: jax.Array, label: str) -> jax.Array:
+    """A bool that is true half the time."""
+    return _bits(key, label) >= np.uint32(2**31)
+
+
+def uniform(key: jax.Array, label: str, lower: jax.Array, upper: jax.Array) -> jax.Array:
+    """A scalar from `lower` to `upper`, in their dtype, and differentiable in both."""
+    fraction = (_bits(key, label) >> 8).astype(lower.dtype) * 2.0**-24
+    return lower + unfused(fraction * (upper - lower))
+
+
+def derive(key: jax.Array, label: str) -> jax.Array:
+    """A key of the same kind as `key`, unrelated to it and to those of other labels."""
+    words = jnp.stack([_bits(key, f"{label}/{i}") for i in range(len(_words(key)))])
+    if _is_typed(key):
+        return jax.random.wrap_key_data(words, impl=jax.random.key_impl(key))
+    return words
+
+
+def _bits(key: jax.Array, label: str) -> jax.Array:
+    check_key(key)
+    return _hash(key, np.uint32(zlib.crc32(label.encode())))
+
+
+@jax.jit
+def _hash(key: jax.Array, salt: jax.Array) -> jax.Array:
+    state = functools.reduce(lambda state, word: _mix(state ^ word), _words(key), salt)
+    # Consecutive seeds differ in a few bits of the last word, which has been mixed only once.
+    return _mix(state + salt)
+
+
+def _mix(x: jax.Array) -> jax.Array:
+    """A bijection of uint32 in which each bit affects every other (MurmurHash3's constants)."""
+    x = (x ^ (x >> 16)) * np.uint32(0x85EBCA6B)
+    x = (x ^ (x >> 13)) * np.uint32(0xC2B2AE35)
+    return x ^ (x >> 16)
+
+
+def _words(key: jax.Array) -> jax.Array:
+    return jax.random.key_data(key) if _is_typed(key) else key
+
+
+def _is_typed(key: jax.Array | np.ndarray) -> bool:
+    return jnp.issubdtype(key.dtype, jax.dtypes.prng_key)

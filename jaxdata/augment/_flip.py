@@ -1,0 +1,83 @@
+"""Mirror images."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxdata.augment import _draws
+from jaxdata.augment._annotations import move
+from jaxdata.augment._image import Example, get_image
+from jaxdata.augment._op import op
+
+
+@op
+def flip_left_right(x: Example) -> Example:
+    """Reverses the columns. Keypoints keep their order: a left eye is not relabelled a right one.
+
+    Args:
+        x: An (H, W, C) or (H, W) image of any dtype, or a dict with one under "image".
+
+    >>> flip_left_right(jnp.array([[1, 2], [3, 4]])).tolist()
+    [[2, 1], [4, 3]]
+    """
+    return _flip(x, 1, True)
+
+
+@op
+def flip_up_down(x: Example) -> Example:
+    """Reverses the rows.
+
+    Args:
+        x: An (H, W, C) or (H, W) image of any dtype, or a dict with one under "image".
+
+    >>> flip_up_down(jnp.array([[1, 2], [3, 4]])).tolist()
+    [[3, 4], [1, 2]]
+    """
+    return _flip(x, 0, True)
+
+
+@op
+def random_flip_left_right(key: jax.Array, x: Example) -> Example:
+    """Applies `flip_left_right` half the time.
+
+    Args:
+        key: One JAX key.
+        x: An (H, W, C) or (H, W) image of any dtype, or a dict with one under "image".
+
+    >>> random_flip_left_right(jax.random.key(0), jnp.array([[1, 2]])).tolist() in (
+    ...     [[1, 2]], [[2, 1]])
+    True
+    """
+    return _flip(x, 1, _draws.coin(key, "flip left right"))
+
+
+@op
+def random_flip_up_down(key: jax.Array, x: Example) -> Example:
+    """Applies `flip_up_down` half the time.
+
+    Args:
+        key: One JAX key.
+        x: An (H, W, C) or (H, W) image of any dtype, or a dict with one under "image".
+
+    >>> random_flip_up_down(jax.random.key(0), jnp.array([[1], [2]])).tolist() in (
+    ...     [[1], [2]], [[2], [1]])
+    True
+    """
+    return _flip(x, 0, _draws.coin(key, "flip up down"))
+
+
+def _flip(x: Example, axis: int, chosen: jax.Array | bool) -> Example:
+    def move_points(y: jax.Array, x: jax.Array) -> tuple[jax.Array, jax.Array]:
+        return (y, jnp.where(chosen, 1 - x, x)) if axis else (jnp.where(chosen, 1 - y, y), x)
+
+    def mirror(pixels: jax.Array) -> jax.Array:
+        return jnp.flip(pixels, axis) if chosen is True else _reverse_if(chosen, pixels, axis)
+
+    return move(x, mirror(get_image(x)), mirror, move_points, keeps_frame=True)
+
+
+@functools.partial(jax.jit, static_argnames="axis")
+def _reverse_if(chosen: jax.Array, pixels: jax.Array, axis: int) -> jax.Array:
+    return lax.cond(chosen, lambda: jnp.flip(pixels, axis), lambda: pixels)

@@ -1,0 +1,86 @@
+"""Takes the image out of an op's `x`, and puts results back."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxdata.augment._arguments import as_numbers
+from jaxdata.augment._op import BadType, BadValue, describe
+
+# An image or a dict; an op returns the same kind. `Any`, since a union would make callers cast.
+Example = Any
+
+_MOST_COLOUR_CHANNELS = 4
+_BATCH_FIX = "Put the map before batch(), or use jax.vmap."
+
+
+def get_pixels(x: Example) -> jax.Array:
+    """The image of `x` in whatever shape it has, for ops that treat each value on its own."""
+    if isinstance(x, tuple):
+        raise BadType(
+            "x must be an image or a dict, but is a tuple. Apply the op to the image alone: "
+            "lambda image, label: (op(image), label)."
+        )
+    if isinstance(x, Mapping):
+        if "image" not in x:
+            raise BadValue(
+                f"the dict has no field 'image', only {list(x)}. Rename the image's field, or "
+                "apply the op to that field alone."
+            )
+        x = x["image"]
+    if isinstance(x, bytes | str) or (isinstance(x, np.ndarray) and x.dtype.kind in "OSU"):
+        raise BadType(f"the image must hold pixels, but is {describe(x)}. Decode it first.")
+    return jnp.asarray(as_numbers("the image", x))
+
+
+def get_image(x: Example) -> jax.Array:
+    """The one image of `x`, of shape (H, W, C) or (H, W)."""
+    image = get_pixels(x)
+    problem = _layout_problem(image.shape)
+    if problem:
+        raise BadValue(
+            f"expected one image of shape (height, width, channels), but got {image.shape}{problem}"
+        )
+    return image
+
+
+def get_intensities(x: Example) -> jax.Array:
+    """As `get_image`, for ops whose result a bool image could not hold."""
+    image = get_image(x)
+    if image.dtype == bool:
+        raise BadType("the image must hold integers or floats, but is bool. Apply to_float first.")
+    return image
+
+
+def with_image(x: Example, image: jax.Array) -> Example:
+    return with_fields(x, {"image": image}) if isinstance(x, Mapping) else image
+
+
+def with_fields(fields: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """A shallow copy with `changes`. A subclass of dict keeps its type, and so its pytree."""
+    result = copy.copy(fields) if isinstance(fields, dict) else dict(fields)
+    result.update(changes)
+    return result
+
+
+def _layout_problem(shape: tuple[int, ...]) -> str | None:
+    if len(shape) > 3:
+        return f", which looks like a batch. {_BATCH_FIX}"
+    if len(shape) < 2:
+        return ". Reshape it first."
+    if 0 in shape:
+        return ", which has no pixels."
+    # Multispectral images have many channels too, so only shapes unlikely for them are refused.
+    if len(shape) == 3 and shape[2] > _MOST_COLOUR_CHANNELS and shape[0] != shape[1]:
+        if shape[0] <= _MOST_COLOUR_CHANNELS:
+            return (
+                ", which looks channels-first. Use jnp.moveaxis(image, 0, -1); or for a batch of "
+                "grey images, jax.vmap."
+            )
+        if shape[1] == shape[2]:
+            return f", which looks like a batch of grey images. {_BATCH_FIX}"
+    return None
