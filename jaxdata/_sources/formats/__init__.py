@@ -1,0 +1,1 @@
+"""File formats: containers of records, `tf.Example`, and images."""

@@ -1,0 +1,173 @@
+"""`load` and `load_arrays`: datasets by name."""
+
+import os
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxdata._dataset import Dataset
+from jaxdata._plan.columns import Column, Ragged
+from jaxdata._plan.source import Source
+from jaxdata._plan.stages import Read
+from jaxdata._sources import splits, wording
+from jaxdata._sources.sample import info as sample_info
+from jaxdata._sources.sample.reading import Sample
+from jaxdata._sources.store import Store
+
+Folder = str | os.PathLike[str] | None
+
+
+def load(
+    name: str,
+    split: Any = None,
+    *,
+    data_dir: Folder = None,
+    download: bool = True,
+    batch_size: int | None = None,
+    as_supervised: bool = False,
+    with_info: bool = False,
+    decode: bool = True,
+    manual_dir: Folder = None,
+) -> Any:
+    """Loads a tensorflow-datasets dataset, as `tfds.load` does, but without TensorFlow.
+
+    >>> train, test = load("fashion_mnist_sample", ["train[:80%]", "test"])
+    >>> len(train), test.class_names[1]
+    (4000, 'Trouser')
+
+    Args:
+        name: `dataset[/config][:version]`. `"fashion_mnist_sample"` ships with jaxdata.
+        split: A string such as `"train[:80%]+test"` or a tfds split object, for one Dataset; a
+            list, tuple or dict of them, for the same of Datasets; None for a dict of every split.
+        data_dir: Where datasets are kept: by default `$TFDS_DATA_DIR` or `~/tensorflow_datasets`.
+        download: Whether to download and prepare a dataset that is not there yet.
+        batch_size: Applies `.batch(batch_size)`. With -1, each split comes whole, as NumPy arrays
+            in which rows that differ in shape are padded with zeros.
+        as_supervised: Gives `(input, label)` tuples in place of dicts.
+        with_info: Returns `(data, info)`, where `info` describes the features and splits.
+        decode: With False, images stay encoded, as bytes.
+        manual_dir: A folder with raw files that you fetched yourself.
+    """
+    _check_batch_size(batch_size)
+    store = _open(name, data_dir, download, manual_dir)
+
+    def one(spec: Any) -> Any:
+        # With no split named, one that is damaged must not keep the user from the others.
+        source = _source(store, name, spec, as_supervised, decode, check=split is not None)
+        if batch_size == -1:
+            return jax.tree.map(_padded, source.columns())
+        dataset = Dataset(Read(source))
+        return dataset if batch_size is None else dataset.batch(batch_size)
+
+    every = {stored: stored for stored, lengths in store.splits.items() if sum(lengths)}
+    data = _map_splits(one, every if split is None else split)
+    return (data, store.info()) if with_info else data
+
+
+def load_arrays(
+    name: str,
+    split: Any = None,
+    *,
+    data_dir: Folder = None,
+    download: bool = True,
+    manual_dir: Folder = None,
+) -> Any:
+    """Returns `(x, y), (x_test, y_test)` as NumPy arrays, like `keras.datasets`.
+
+    Grey images are (N, H, W), colour images (N, H, W, C), and labels (N,). Rows that differ in
+    shape come as an object array of arrays. The arrays are the caller's own.
+
+    >>> (x, y), (x_test, y_test) = load_arrays("fashion_mnist_sample")
+    >>> x.shape, y.shape
+    ((5000, 28, 28), (5000,))
+
+    `split` is a pair of splits: by default `train` and `test`, or `validation` where there is no
+    `test`. The other arguments are those of `load`.
+    """
+    store = _open(name, data_dir, download, manual_dir)
+    if split is None:
+        split = ("train", "test" if "test" in store.splits else "validation")
+        if not set(split) <= set(store.splits):
+            first = next(iter(store.splits))
+            raise ValueError(
+                f"load_arrays needs a train and a test split, and {name} has "
+                f"{wording.listing(map(repr, store.splits))}. Choose two, as in "
+                f"split=('{first}[:80%]', '{first}[80%:]')."
+            )
+    if not isinstance(split, list | tuple) or len(split) != 2:
+        raise ValueError(
+            f"load_arrays takes a pair of splits, such as ('train', 'test'). Got {split!r}. "
+            "For one split, use load(name, split, batch_size=-1, as_supervised=True)."
+        )
+    sources = [_source(store, name, spec, True, True, check=True) for spec in split]
+    return tuple(_like_keras(source) for source in sources)
+
+
+def _open(name: str, data_dir: Folder, download: bool, manual_dir: Folder) -> Store:
+    if not isinstance(name, str):
+        raise TypeError(f"A dataset's name is a string, such as 'mnist'. Got {name!r}.")
+    if name in (sample_info.NAME, f"{sample_info.NAME}:{sample_info.VERSION}"):
+        return Sample()
+    # Imported here to keep Pillow and protobuf out of `import jaxdata`.
+    from jaxdata._sources.tfds import locate
+
+    return locate.find_or_prepare(name, data_dir, download, manual_dir)
+
+
+def _source(
+    store: Store, name: str, spec: Any, supervised: bool, decode: bool, *, check: bool
+) -> Source:
+    parts = splits.resolve(spec, store.splits, name)
+    if check:
+        store.check(parts)
+    ranges = "+".join(f"{split}[{start}:{stop}]" for split, start, stop in parts)
+    label = f"load({name!r}, {str(spec) if isinstance(spec, str) else ranges!r})"
+    return store.source(label, parts, supervised=supervised, decode=decode)
+
+
+def _check_batch_size(size: Any) -> None:
+    if size is None:
+        return
+    if isinstance(size, bool) or not isinstance(size, int | np.integer):
+        raise TypeError(f"batch_size must be an integer or None. Got {size!r}.")
+    if size < 1 and size != -1:
+        raise ValueError(f"batch_size must be positive, or -1 for the whole split. Got {size}.")
+
+
+def _map_splits(fn: Callable[[Any], Any], split: Any) -> Any:
+    """Like `jax.tree.map`, but a dict keeps its order, and None reaches `fn` to be refused."""
+    if isinstance(split, Mapping):
+        return {key: _map_splits(fn, value) for key, value in split.items()}
+    if isinstance(split, list | tuple):
+        results = [_map_splits(fn, item) for item in split]
+        return getattr(split, "_make", type(split))(results)
+    return fn(split)
+
+
+def _padded(column: Column) -> np.ndarray:
+    if not isinstance(column, Ragged):
+        return column
+    rows = column.rows
+    if len({row.dtype for row in rows}) > 1:  # Some rows are ragged within, so none can be padded.
+        return rows
+    shape = (len(rows), *np.max([row.shape for row in rows], axis=0))
+    padded = np.zeros(shape, rows[0].dtype)
+    if padded.dtype == object:
+        item = next((row.flat[0] for row in rows if row.size), b"")
+        padded.fill(item[:0])  # Empty text, or an empty inner sequence.
+    for target, row in zip(padded, rows, strict=True):
+        target[tuple(map(slice, row.shape))] = row
+    return padded
+
+
+def _like_keras(source: Source) -> Any:
+    def convert(spec: Any, column: Column) -> np.ndarray:
+        # Grey images and labels lose their last axis of one.
+        squeeze = len(spec.shape) in (1, 3) and spec.shape[-1] == 1
+        if not isinstance(column, Ragged):
+            return column[..., 0] if squeeze else column
+        return np.fromiter((row[..., 0] if squeeze else row for row in column.rows), object)
+
+    return jax.tree.map(convert, source.spec(), source.columns())

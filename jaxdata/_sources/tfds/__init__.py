@@ -1,0 +1,1 @@
+"""Datasets of tensorflow-datasets: found, prepared and read without TensorFlow."""
