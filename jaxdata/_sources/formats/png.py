@@ -38,3 +38,9 @@ def encode(image: np.ndarray) -> bytes:
     rows[:, 1:] = raw
     rows[1:, 1:] -= raw[:-1]
     return assemble(header(height, width, channels, 8 * image.itemsize), zlib.compress(rows.data))
+
+
+def only_stream(data: bytes, start: bytes) -> bytes:
+    """The zlib stream of a file that has the `header` `start` and one data chunk; else nothing."""
+    expected = start + max(len(data) - 57, 0).to_bytes(4) + b"IDAT"
+    return data[41:-16] if data.startswith(expected) else b""

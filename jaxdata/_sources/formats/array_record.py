@@ -1,0 +1,69 @@
+"""ArrayRecord files, through the `array_record` package, which checks their checksums."""
+
+import collections
+import contextlib
+import os
+import threading
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+# Opening a file parses its whole index, so readers are kept. Each holds a file descriptor.
+_MOST_IDLE = 128
+_idle: collections.OrderedDict[int, Any] = collections.OrderedDict()
+
+
+class ArrayRecordFile:
+    """Random access to one file, from any thread."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = os.fspath(path)
+        self._length: int | None = None
+        self._lock = threading.Lock()
+        weakref.finalize(self, _idle.pop, id(self), None)
+
+    def __len__(self) -> int:
+        if self._length is None:
+            with self._reader() as reader:
+                self._length = reader.num_records()
+        return self._length
+
+    def read(self, indices: np.ndarray) -> list[bytes]:
+        """The records at `indices`."""
+        with self._reader() as reader:
+            return reader.read(indices.tolist())
+
+    @contextlib.contextmanager
+    def _reader(self) -> Iterator[Any]:
+        # A reader closes when its last reference goes. One that failed is never put back.
+        with self._lock:
+            try:
+                reader = _idle.pop(id(self), None) or self._open()
+                yield reader
+            except RuntimeError as error:
+                raise ValueError(f"{self.path} is damaged: {str(error).rstrip('.')}.") from None
+            _idle[id(self)] = reader
+        while len(_idle) > _MOST_IDLE:
+            with contextlib.suppress(KeyError):  # Other threads took them meanwhile.
+                _idle.popitem(last=False)
+
+    def _open(self) -> Any:
+        try:
+            from array_record.python import array_record_module
+        except ImportError as error:
+            raise ImportError(
+                f"Reading {self.path} needs the array_record package: pip install array-record."
+            ) from error
+        # The package reports a missing or forbidden file as it does a damaged one.
+        open(self.path, "rb").close()
+        reader = array_record_module.ArrayRecordReader(
+            self.path,
+            options="readahead_buffer_size:0,max_parallelism:0",
+            file_reader_buffer_size=32768,
+        )
+        if not reader.ok():
+            reader.close()  # Raises with the cause.
+            raise RuntimeError("its index cannot be read")
+        return reader

@@ -1,0 +1,133 @@
+"""Parses `tf.Example` records, a batch at a time.
+
+Protobuf merges messages that are laid end to end, and appends their repeated fields. So with a
+schema that reads the same bytes as parallel lists of keys and values, one call into protobuf
+parses a whole batch, and Python never visits a record's features one by one.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from google.protobuf import descriptor_pb2, descriptor_pool, message, message_factory
+
+from jaxdata._plan.columns import objects
+
+# Each message's fields in the order of their numbers. A lower-case type is repeated.
+_SCHEMA = {
+    "Example": {"features": "Features"},
+    "Features": {"entries": "Entries"},
+    "Entries": {"keys": "bytes", "values": "bytes"},
+    "Feature": {"bytes_list": "Bytes", "float_list": "Floats", "int64_list": "Integers"},
+    "Bytes": {"value": "bytes"},
+    "Floats": {"value": "float"},
+    "Integers": {"value": "int64"},
+}
+_DTYPES = {"bytes_list": object, "float_list": np.float32, "int64_list": np.int64}
+
+
+def _message_classes(*names: str) -> list[Any]:
+    file = descriptor_pb2.FileDescriptorProto(name="example.proto", syntax="proto3")
+    for name, fields in _SCHEMA.items():
+        proto = file.message_type.add(name=name)
+        for number, (field_name, kind) in enumerate(fields.items(), 1):
+            field = proto.field.add(name=field_name, number=number)
+            if kind in _SCHEMA:
+                field.type, field.type_name = field.TYPE_MESSAGE, kind
+            else:
+                field.type = getattr(field, f"TYPE_{kind.upper()}")
+                field.label = field.LABEL_REPEATED
+    pool = descriptor_pool.DescriptorPool()  # Private, so that TensorFlow's names cannot clash.
+    pool.Add(file)
+    return [message_factory.GetMessageClass(pool.FindMessageTypeByName(name)) for name in names]
+
+
+_Example, _Feature = _message_classes("Example", "Feature")
+
+# An entry that marks where a record ends. Real keys are UTF-8, which never holds this byte.
+_END_KEY = b"\xff"
+_END = _Example(features={"entries": {"keys": [_END_KEY], "values": [b""]}}).SerializeToString()
+# Protobuf refuses a message of 2 GiB.
+_MOST_BYTES = 1 << 28
+
+
+class Values(NamedTuple):
+    """One feature of many records."""
+
+    flat: np.ndarray
+    """All values, end to end: int64, float32, or bytes in an object array."""
+
+    counts: np.ndarray
+    """How many belong to each record. One that lacks the feature has none."""
+
+
+class Examples:
+    """A batch of serialized `tf.Example`s. What is not one raises ValueError."""
+
+    def __init__(self, records: Sequence[bytes]) -> None:
+        self._length = len(records)
+        keys, values = _entries(records)
+        self._codes = {key: code for code, key in enumerate(dict.fromkeys(keys))}
+        self._keys = np.fromiter(map(self._codes.__getitem__, keys), np.int64, len(keys))
+        self._values = objects(values)
+        self._rows = np.cumsum(self._keys == self._codes.get(_END_KEY))
+        if len(keys) != len(values) or not keys or self._rows[-1] != len(records):
+            raise ValueError("it is not a tf.Example")
+
+    def __len__(self) -> int:
+        return self._length
+
+    def values(self, key: str) -> Values:
+        found = np.flatnonzero(self._keys == self._codes.get(key.encode(), -1))
+        aligned = np.empty(self._length, object)
+        aligned.fill(b"")
+        aligned[self._rows[found]] = self._values[found]
+        features = aligned.tolist()
+        sizes = list(map(len, features))
+        # A list with a value in it takes three bytes or more. If all have one, and there are as
+        # many values as records, each has exactly one.
+        if min(sizes) > 2 and sum(sizes) < _MOST_BYTES and len(_decode(features[0])) == 1:
+            flat = _decode(b"".join(features))
+            if len(flat) == self._length and not _hollow(features):
+                return Values(flat, np.ones(self._length, np.int64))
+        lists = [_decode(feature) for feature in features]
+        filled = [values for values in lists if len(values)] or lists[:1]
+        if len({values.dtype for values in filled}) > 1:
+            raise ValueError(f"the type of {key!r} differs between records")
+        return Values(np.concatenate(filled), np.array([len(values) for values in lists]))
+
+
+def _hollow(features: list[bytes]) -> bool:
+    """Whether any is a packed list of nothing, which some writers spell out in four bytes."""
+    return b"\x12\x02\n\x00" in features or b"\x1a\x02\n\x00" in features
+
+
+def _entries(records: Sequence[bytes]) -> tuple[list[bytes], list[bytes]]:
+    if len(records) > 1 and sum(map(len, records)) > _MOST_BYTES:
+        half = len(records) // 2
+        (keys, values), (more_keys, more_values) = (
+            _entries(records[:half]),
+            _entries(records[half:]),
+        )
+        return keys + more_keys, values + more_values
+    entries = _parse(_Example, _END.join([*records, b""])).features.entries
+    return entries.keys[:], entries.values[:]
+
+
+def _decode(serialized: bytes) -> np.ndarray:
+    """The values of a serialized `Feature`, or of several laid end to end."""
+    lists = [(field.name, box.value) for field, box in _parse(_Feature, serialized).ListFields()]
+    lists = [(kind, values) for kind, values in lists if values] or lists[:1]
+    if not lists:
+        return np.empty(0, np.int64)
+    if len(lists) > 1:
+        raise ValueError("a feature's type differs between records")
+    kind, values = lists[0]
+    return objects(values[:]) if kind == "bytes_list" else np.array(values, _DTYPES[kind])
+
+
+def _parse(kind: Any, serialized: bytes) -> Any:
+    try:
+        return kind.FromString(serialized)
+    except message.DecodeError:
+        raise ValueError("it is not a tf.Example") from None

@@ -1,0 +1,57 @@
+"""Runs of records in many files, read as one sequence."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+
+class RecordFile(Protocol):
+    """A container of records. Damage is a ValueError that names the file."""
+
+    path: str
+
+    def __len__(self) -> int: ...
+
+    def read(self, indices: np.ndarray) -> list[bytes]: ...
+
+
+class Run(NamedTuple):
+    """Records `start` up to `stop` of a file that should hold `total`."""
+
+    file: RecordFile
+    start: int
+    stop: int
+    total: int
+
+
+class Shards:
+    """Runs of records, end to end. A file is first touched when one of its records is read."""
+
+    def __init__(self, runs: Sequence[Run]) -> None:
+        self._runs = runs
+        self._starts = np.cumsum([0, *(run.stop - run.start for run in runs)])
+
+    def __len__(self) -> int:
+        return int(self._starts[-1])
+
+    def read(self, indices: np.ndarray) -> list[bytes]:
+        """The records at `indices`, in that order, with one visit to each run."""
+        order = np.argsort(indices, kind="stable")
+        rising = indices[order]
+        owners = np.searchsorted(self._starts, rising, side="right") - 1
+        cuts = (np.flatnonzero(np.diff(owners)) + 1).tolist()
+        found = []
+        for first, last in zip([0, *cuts], [*cuts, len(rising)], strict=True):
+            owner = owners[first]
+            file, start, _, total = self._runs[owner]
+            if len(file) != total:
+                raise ValueError(f"{file.path} holds {len(file)} records, but should hold {total}.")
+            found += file.read(rising[first:last] - self._starts[owner] + start)
+        return [found[position] for position in np.argsort(order).tolist()]
+
+    def describe(self, index: int) -> str:
+        """Where a record lies, for errors."""
+        owner = int(np.searchsorted(self._starts, index, side="right")) - 1
+        run = self._runs[owner]
+        return f"record {index - self._starts[owner] + run.start} of {run.file.path}"

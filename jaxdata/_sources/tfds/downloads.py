@@ -1,0 +1,150 @@
+"""tfds' downloads, made to fail within seconds and to say which files are wanted."""
+
+import concurrent.futures
+import contextlib
+import pathlib
+import posixpath
+import threading
+import time
+import types
+import urllib.parse
+import uuid
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import promise
+from tensorflow_datasets.core.download import download_manager, downloader
+
+from jaxdata._sources.tfds.borrow import replaced
+
+ANSWER_SECONDS = 10.0
+_STALL_SECONDS = 60.0
+_RETRIES = 3
+_MOST_LISTED = 10
+PARTIAL_MARK = "jaxdata"
+"""In the name of each unfinished download, to tell ours from those of a running tfds."""
+
+
+class Downloads:
+    """The downloads of one preparation."""
+
+    def __init__(self, manual_dir: pathlib.Path | None) -> None:
+        self._manual_dir = manual_dir
+        self._wanted: dict[str, str] = {}  # From each unfinished URL to its file's name.
+        self._claimed: dict[str, str] = {}  # From a file's name to the URL that it stands for.
+        self._stop = threading.Event()
+        self._open_url = downloader._open_url
+        self.failure: tuple[str, Exception] | None = None
+
+    @contextlib.contextmanager
+    def in_force(self) -> Iterator[None]:
+        start = download_manager.DownloadManager._download
+        fetchers = []
+
+        def new_fetcher(**options: Any) -> Any:
+            fetcher = downloader._Downloader(**options)
+            fetch = fetcher._sync_download
+            fetcher._sync_download = lambda *arguments: self._fetch(fetch, *arguments)
+            fetchers.append(fetcher)
+            return fetcher
+
+        def download(manager: Any, resource: Any) -> Any:
+            found = self._find_manually(manager._url_infos.get(resource.url), resource.url)
+            if found:
+                return promise.Promise.resolve(type(manager.download_dir)(found))
+            return start(manager, resource)
+
+        marked = types.SimpleNamespace(
+            uuid4=lambda: types.SimpleNamespace(hex=PARTIAL_MARK + uuid.uuid4().hex[:16])
+        )
+        with (
+            replaced(download_manager.DownloadManager, "_download", download),
+            replaced(download_manager, "get_downloader", new_fetcher),
+            replaced(download_manager, "uuid", marked),
+            replaced(downloader, "_open_url", self._open),
+            replaced(downloader, "MAX_RETRIES", _RETRIES),
+        ):
+            try:
+                yield
+            finally:
+                self._stop.set()
+                for fetcher in fetchers:
+                    fetcher._executor.shutdown()
+
+    def explain_failure(self, dataset: str) -> str:
+        assert self.failure is not None
+        url, error = self.failure
+        while cause := error.__cause__ or error.__context__:  # The innermost says it plainly.
+            error = cause  # type: ignore[assignment]
+        lines = [f"  {file}  from {url}" for url, file in self._wanted.items()]
+        if len(lines) > _MOST_LISTED:
+            lines[_MOST_LISTED:] = [f"  and {len(lines) - _MOST_LISTED} more"]
+        where = f"manual_dir ({self._manual_dir})" if self._manual_dir else "a folder"
+        then = "" if self._manual_dir else " and pass it as manual_dir"
+        return (
+            f"Cannot download {dataset} from {url}: {str(error).rstrip('.')}. Check the network, "
+            f"or put these files in {where}{then}:\n" + "\n".join(lines)
+        )
+
+    def _find_manually(self, listed: Any, url: str) -> pathlib.Path | None:
+        """tfds looks in `manual_dir` only for files whose checksum it knows. This finds others."""
+        known = listed is not None and listed.filename
+        file = listed.filename if known else posixpath.basename(urllib.parse.urlparse(url).path)
+        if not known and self._manual_dir and (self._manual_dir / file).is_file():
+            if self._claimed.setdefault(file, url) != url:
+                raise ValueError(
+                    f"{self._manual_dir / file} could be {url} or {self._claimed[file]}. "
+                    "Take it out of manual_dir, so that both are downloaded."
+                )
+            return self._manual_dir / file
+        self._wanted[url] = file
+        return None
+
+    def _fetch(self, fetch: Any, url: str, *arguments: Any) -> Any:
+        try:
+            self._raise_if_stopped()
+            result = fetch(url, *arguments)
+        except Exception as error:
+            if not self._stop.is_set():
+                self.failure = url, error
+                self._stop.set()
+            # tfds raises the error of whichever download it waits for first.
+            raise ConnectionError(f"The download of {url} did not finish.") from error
+        del self._wanted[url]
+        return result
+
+    def _raise_if_stopped(self) -> None:
+        if self._stop.is_set():
+            raise ConnectionAbortedError("stopped")
+
+    @contextlib.contextmanager
+    def _open(self, url: str, **options: Any) -> Iterator[tuple[Any, Iterator[bytes]]]:
+        opening = self._open_url(url, timeout=_STALL_SECONDS, **options)
+        answer: concurrent.futures.Future[Any] = concurrent.futures.Future()
+
+        def connect() -> None:
+            try:
+                answer.set_result(opening.__enter__())
+            except Exception as error:
+                answer.set_exception(error)
+
+        # A socket's timeout does not bound a name look-up, and one that is short enough for
+        # the first answer would break long downloads.
+        threading.Thread(target=connect, name="jaxdata-connect", daemon=True).start()
+        deadline = time.monotonic() + ANSWER_SECONDS
+        try:
+            while not concurrent.futures.wait([answer], timeout=0.1).done:
+                self._raise_if_stopped()
+                if time.monotonic() > deadline:
+                    raise TimeoutError(f"no answer in {ANSWER_SECONDS:g} seconds")
+            response, blocks = answer.result()
+            yield response, self._until_stopped(blocks)
+        finally:
+            answer.add_done_callback(
+                lambda done: done.exception() or opening.__exit__(None, None, None)
+            )
+
+    def _until_stopped(self, blocks: Iterable[bytes]) -> Iterator[bytes]:
+        for block in blocks:
+            self._raise_if_stopped()
+            yield block

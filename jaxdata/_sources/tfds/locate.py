@@ -1,0 +1,116 @@
+"""From a dataset's name to its folder, by the rules of `tfds.load`."""
+
+import os
+import pathlib
+import re
+from typing import Any
+
+from jaxdata._sources import wording
+from jaxdata._sources.sample import info as sample_info
+from jaxdata._sources.tfds import catalogue, metadata, names
+from jaxdata._sources.tfds.names import Name
+from jaxdata._sources.tfds.prepared import Prepared
+
+Folder = str | os.PathLike[str] | None
+
+
+def find_or_prepare(text: str, data_dir: Folder, download: bool, manual_dir: Folder) -> Prepared:
+    name = names.parse(text)
+    root = _local(data_dir or os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets")
+    manual = _local(manual_dir) if manual_dir else None
+    if name.version and "*" not in name.version and not name.arguments:
+        # Nothing is left for tfds to decide, and importing it takes a second.
+        folder = root / name.dataset / (name.config or "") / name.version
+        if (folder / metadata.FEATURES_FILE).exists():
+            return Prepared(text, folder)
+
+    cls = catalogue.builder_class(name.dataset)
+    config = _config(name, cls, root)
+    parent = root / name.dataset / (config or "")
+    stored = _versions(parent)
+    buildable = cls is not None and (config is None or config in catalogue.configs(cls))
+    if name.version or not buildable:
+        matching = [version for version in stored if names.matches(version, name.version)]
+        if matching and (
+            not buildable or (parent / matching[-1] / metadata.FEATURES_FILE).exists()
+        ):
+            return Prepared(text, parent / matching[-1])
+    if not buildable:
+        raise _not_found(name, config, cls, root)
+
+    draft = catalogue.draft(cls, name, config, stored)
+    folder = root / draft.info.full_name
+    if not (folder / metadata.INFO_FILE).exists():
+        if not download and not (folder.is_dir() and any(folder.iterdir())):
+            others = f" Prepared there: {wording.listing(stored)}." if stored else ""
+            raise FileNotFoundError(
+                f"{draft.info.full_name} is not prepared in {root}, and download=False.{others} "
+                "Pass download=True, or the data_dir that holds it."
+            )
+        if download:
+            # Imported here since reading needs none of it.
+            from jaxdata._sources.tfds import prepare
+
+            prepare.prepare(draft, name, root, manual)
+    return Prepared(text, folder, draft.info)
+
+
+def _local(path: str | os.PathLike[str]) -> pathlib.Path:
+    if re.match(r"\w{2,}://", os.fspath(path)):
+        raise ValueError(f"{path} is not a local folder. Copy or mount it, and pass that path.")
+    folder = pathlib.Path(path).expanduser().absolute()
+    if folder.is_file():
+        raise NotADirectoryError(f"{folder} is a file. Pass the folder that holds it.")
+    return folder
+
+
+def _subfolders(folder: pathlib.Path) -> list[str]:
+    return sorted(child.name for child in folder.glob("*") if child.is_dir())
+
+
+def _versions(folder: pathlib.Path) -> list[str]:
+    """The versions that are prepared in `folder`, oldest first."""
+    found = [name for name in _subfolders(folder) if re.fullmatch(r"\d+\.\d+\.\d+", name)]
+    found = [name for name in found if (folder / name / metadata.INFO_FILE).exists()]
+    return sorted(found, key=lambda version: [int(number) for number in version.split(".")])
+
+
+def _stored_configs(folder: pathlib.Path) -> list[str]:
+    return [name for name in _subfolders(folder) if _versions(folder / name)]
+
+
+def _config(name: Name, cls: Any, root: pathlib.Path) -> str | None:
+    if name.config:
+        return name.config
+    if cls is not None:
+        return catalogue.default_config(cls)
+    folder = root / name.dataset
+    stored = _stored_configs(folder)
+    only = stored[0] if len(stored) == 1 and not _versions(folder) else None
+    return metadata.read_default_config(folder) or only
+
+
+def _not_found(name: Name, config: str | None, cls: Any, root: pathlib.Path) -> ValueError:
+    folder = root / name.dataset
+    versions, configs = _versions(folder / (config or "")), _stored_configs(folder)
+    if versions and name.version:
+        return ValueError(wording.unknown("version", name.version, name.dataset, versions))
+    if config and (cls is not None or configs or _versions(folder)):
+        known = dict.fromkeys(configs + (catalogue.configs(cls) if cls else []))
+        return ValueError(wording.unknown("config", config, name.dataset, known))
+    if configs:
+        return ValueError(
+            f"{name.dataset} has the configs {wording.listing(configs)}, and no default. "
+            f"Name one, as in '{name.dataset}/{configs[0]}'."
+        )
+    if (root / metadata.INFO_FILE).exists() or (root.name == name.dataset and _versions(root)):
+        return ValueError(
+            f"{root} is the folder of one dataset. As data_dir, pass the folder that holds "
+            f"{name.dataset}/."
+        )
+    datasets = [sample_info.NAME, *_subfolders(root), *catalogue.dataset_names()]
+    hint = wording.nearest(name.dataset, [known for known in datasets if known != name.dataset])
+    return ValueError(
+        f"There is no dataset {name.dataset!r} in tfds' catalogue or in {root}.{hint} "
+        "A builder of your own must be imported first."
+    )

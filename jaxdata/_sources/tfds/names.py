@@ -1,0 +1,46 @@
+"""The syntax of a dataset's name: `dataset[/config][:version][/key=value,...]`."""
+
+import re
+from typing import NamedTuple
+
+_NAME = re.compile(
+    r"(?P<dataset>[a-zA-Z][\w-]*)"
+    r"(?:/(?P<config>[\w+.-]+))?"
+    r"(?::(?P<version>(?:\d+|\*)(?:\.(?:\d+|\*)){2}))?"
+    r"(?:/(?P<arguments>\w+=[^,]+(?:,\w+=[^,]+)*))?"
+)
+
+
+class Name(NamedTuple):
+    dataset: str
+    config: str | None
+    version: str | None
+    arguments: str | None
+    """For the builder's constructor, unparsed."""
+
+
+def parse(text: str) -> Name:
+    match = _NAME.fullmatch(text.strip())
+    if match:
+        dataset, config, version, arguments = match.groups()
+        return Name(_snake_case(dataset), config, version, arguments)
+    if re.match(r"[\w-]+:[a-zA-Z]", text):
+        raise ValueError(
+            f"{text!r} names a community dataset, which jaxdata does not fetch. Prepare it with "
+            "tfds and pass its plain name and data_dir, or wrap it with Dataset.from_source."
+        )
+    raise ValueError(
+        f"Cannot read the dataset name {text!r}. Write it like 'mnist', 'mnist:3.*.*' or "
+        "'imdb_reviews/plain_text:1.0.0'. A folder goes in data_dir."
+    )
+
+
+def _snake_case(name: str) -> str:
+    """tfds registers the class `FashionMNIST` as `fashion_mnist`, and accepts either."""
+    return re.sub(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z0-9])", "_", name).lower()
+
+
+def matches(version: str, pattern: str | None) -> bool:
+    """Whether a version fits a pattern such as `3.*.*`. Every version fits None."""
+    wanted = (pattern or "*.*.*").split(".")
+    return all(want in ("*", have) for want, have in zip(wanted, version.split("."), strict=True))

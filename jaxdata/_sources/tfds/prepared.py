@@ -1,0 +1,174 @@
+"""A folder that tfds prepared, as sources."""
+
+import contextlib
+import functools
+import pathlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxdata._plan.columns import Columns
+from jaxdata._plan.source import Source
+from jaxdata._plan.trees import Tree
+from jaxdata._sources import wording
+from jaxdata._sources.decode_once import DecodeOnce
+from jaxdata._sources.formats.array_record import ArrayRecordFile
+from jaxdata._sources.formats.example import Examples
+from jaxdata._sources.formats.parquet import ParquetRecordFile
+from jaxdata._sources.formats.shards import RecordFile, Run, Shards
+from jaxdata._sources.formats.tfrecord import TFRecordFile
+from jaxdata._sources.splits import Part
+from jaxdata._sources.tfds import catalogue, decoding, features, metadata
+from jaxdata._sources.tfds.features import Leaf
+
+_CONTAINERS: dict[str, Callable[[pathlib.Path], RecordFile]] = {
+    "tfrecord": TFRecordFile,
+    "array_record": ArrayRecordFile,
+    "parquet": ParquetRecordFile,
+}
+
+
+class Prepared:
+    """The `Store` of one version of a dataset.
+
+    `declared` is the `DatasetInfo` of its builder's code, where that is known. It stands in for
+    the files that old releases of tfds did not write.
+    """
+
+    def __init__(self, name: str, folder: pathlib.Path, declared: Any = None) -> None:
+        self._name, self._folder, self._declared = name, folder, declared
+        self._info = metadata.read_info(folder)
+        self.splits = {name: split.lengths for name, split in self._info.splits.items()}
+        if self._info.file_format not in _CONTAINERS:
+            raise ValueError(
+                f"{folder} holds {self._info.file_format!r} files, and jaxdata reads only "
+                f"{wording.listing(_CONTAINERS)}. Pass another data_dir to prepare it again."
+            )
+        # Sources of one store share each file's index.
+        self._file = functools.cache(_CONTAINERS[self._info.file_format])
+        if declared is None or (folder / metadata.FEATURES_FILE).exists():
+            self._leaves = metadata.read_features(folder)
+        else:
+            self._leaves = features.parse(catalogue.describe_features(declared))
+
+    def check(self, parts: Sequence[Part]) -> None:
+        paths = dict.fromkeys(run.file.path for part in parts for run in self._runs(part))
+        missing = [path for path in paths if not pathlib.Path(path).is_file()]
+        if missing:
+            more = f", as are {len(missing) - 1} more shards" if len(missing) > 1 else ""
+            raise FileNotFoundError(
+                f"The shard {missing[0]} is missing{more}. {metadata.remedy(self._folder)}"
+            )
+
+    def source(self, name: str, parts: Sequence[Part], *, supervised: bool, decode: bool) -> Source:
+        leaves = self._supervised() if supervised else self._leaves
+        leaves = leaves if decode else jax.tree.map(Leaf.undecoded, leaves)
+        shards = Shards([run for part in parts for run in self._runs(part)])
+        source = _Records(shards, leaves, sum(map(self._stored_bytes, parts)), self._folder)
+        source.name, source.class_names = name, self._class_names
+        return source
+
+    def info(self) -> Any:
+        return catalogue.read_info(self._folder, self._declared)
+
+    def _runs(self, part: Part) -> Iterator[Run]:
+        split, first = self._info.splits[part.split], 0
+        for file, length in zip(split.files, split.lengths, strict=True):
+            start, stop = max(part.start - first, 0), min(part.stop - first, length)
+            if start < stop:
+                yield Run(self._file(self._folder / file), start, stop, length)
+            first += length
+
+    def _stored_bytes(self, part: Part) -> int:
+        split = self._info.splits[part.split]
+        size = split.num_bytes
+        if not size:
+            with contextlib.suppress(OSError):  # A read reports it, in context.
+                size = sum((self._folder / file).stat().st_size for file in split.files)
+        return size * (part.stop - part.start) // sum(split.lengths)
+
+    def _supervised(self) -> Tree:
+        keys = self._info.supervised_keys
+        known = self._leaves if isinstance(self._leaves, dict) else {}
+        if keys is None or not set(jax.tree.leaves(keys)) <= set(known):
+            raise ValueError(
+                f"{self._name} declares no (input, label) pair among its fields "
+                f"{wording.listing(map(repr, known))}. Call load without as_supervised, and pick "
+                "them with .map(lambda example: (example[...], example[...]))."
+            )
+        return jax.tree.map(known.__getitem__, keys)
+
+    @functools.cached_property
+    def _class_names(self) -> tuple[str, ...] | None:
+        leaf = _main_label(self._leaves, self._info.supervised_keys)
+        if leaf is None:
+            return None
+        names = metadata.read_class_names(self._folder, leaf)
+        if names is None and self._declared is not None:
+            names = catalogue.declared_names(self._declared, leaf.path)
+        if names is None or len(names) != leaf.num_classes:
+            return tuple(map(str, range(leaf.num_classes or 0)))
+        return names
+
+
+def _main_label(leaves: Tree, supervised_keys: Tree | None) -> Leaf | None:
+    """The supervised target; else the outermost field called `label`; else the only label."""
+    labels = [leaf for leaf in jax.tree.leaves(leaves) if leaf.num_classes]
+    targets = jax.tree.leaves(supervised_keys[1:2] if supervised_keys else ())
+    named = [leaf for leaf in labels if leaf.path[-1:] == ("label",)]
+    for candidates in (
+        [leaf for leaf in labels if leaf.path and leaf.path[0] in targets],
+        [leaf for leaf in named if len(leaf.path) == 1],
+        named,
+        labels,
+    ):
+        if len(candidates) == 1:
+            return candidates[0]
+    return None
+
+
+class _Records(DecodeOnce):
+    def __init__(self, shards: Shards, leaves: Tree, stored: int, folder: pathlib.Path) -> None:
+        nested = any(
+            leaf.ragged_axes or (leaf.lengths and None in leaf.shape)
+            for leaf in jax.tree.leaves(leaves)
+        )
+        super().__init__(len(shards), jax.tree.map(Leaf.spec, leaves), stored, nested=nested)
+        self._shards, self._leaves, self._folder = shards, leaves, folder
+
+    def decode(self, indices: np.ndarray) -> Columns:
+        try:
+            records = self._shards.read(indices)
+        except FileNotFoundError as error:
+            raise FileNotFoundError(
+                f"The shard {error.filename} is missing. {metadata.remedy(self._folder)}"
+            ) from None
+        except ValueError as error:
+            raise ValueError(f"{error} {metadata.remedy(self._folder)}") from None
+        try:
+            return self._parse(records)
+        except ValueError:
+            self._blame(indices, records)
+            raise
+
+    def _parse(self, records: list[bytes]) -> Columns:
+        examples = Examples(records)
+
+        def column(leaf: Leaf) -> Any:
+            try:
+                return decoding.decode(leaf, examples)
+            except ValueError as error:
+                hint = ". decode=False gives the image's bytes" if leaf.encoding == "image" else ""
+                raise ValueError(f"in field {leaf.key!r}, {error}{hint}") from None
+
+        return jax.tree.map(column, self._leaves)
+
+    def _blame(self, indices: np.ndarray, records: list[bytes]) -> None:
+        """Finds the record that spoiled a batch, and raises an error that says where it lies."""
+        for index, record in zip(indices.tolist(), records, strict=True):
+            try:
+                self._parse([record])
+            except ValueError as error:
+                raise ValueError(f"Cannot read {self._shards.describe(index)}: {error}.") from None
