@@ -8,7 +8,7 @@ from jaxdata.augment import _draws
 from jaxdata.augment._arguments import amount, check_fraction, interval
 from jaxdata.augment._image import Example, get_intensities, with_image
 from jaxdata.augment._op import op
-from jaxdata.augment._pixels import add, as_rows, channel_means, full_scale
+from jaxdata.augment._pixels import add, as_rows, channel_means, full_scale, is_integer, unfused
 
 
 @op
@@ -83,7 +83,7 @@ def random_contrast(key: jax.Array, x: Example, lower: ArrayLike, upper: ArrayLi
 
 @jax.jit
 def _brighten(image: jax.Array, delta: jax.Array) -> jax.Array:
-    return add(image, delta * full_scale(image))
+    return add(image, unfused(delta) * full_scale(image))
 
 
 @jax.jit
@@ -91,4 +91,7 @@ def _contrast(image: jax.Array, factor: jax.Array) -> jax.Array:
     rows = as_rows(image)
     values = rows.astype(factor.dtype)
     means = jnp.tile(channel_means(image), image.shape[1])[None]
-    return add(rows, (values - means) * (factor - 1)).reshape(image.shape)
+    if is_integer(image):
+        return add(rows, (values - means) * (unfused(factor) - 1)).reshape(image.shape)
+    # Unlike (values - means) * factor + means, this is exact at a factor of 1.
+    return (values * factor + means * (1 - factor)).astype(image.dtype).reshape(image.shape)

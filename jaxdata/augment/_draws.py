@@ -71,7 +71,10 @@ def _bits(key: jax.Array, label: str) -> jax.Array:
 def _hash(key: jax.Array, salt: jax.Array) -> jax.Array:
     state = functools.reduce(lambda state, word: _mix(state ^ word), _words(key), salt)
     # Consecutive seeds differ in a few bits of the last word, which has been mixed only once.
-    return _mix(state + salt)
+    state = _mix(state + salt)
+    # This changes 5 values in 2**32. It is here because XLA will not repeat a division for each
+    # pixel, as it otherwise may the whole hash: in a chain on a CPU, that cost 70 times the time.
+    return state % np.uint32(2**32 - 5)
 
 
 def _mix(x: jax.Array) -> jax.Array:

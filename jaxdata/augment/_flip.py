@@ -80,4 +80,32 @@ def _flip(x: Example, axis: int, chosen: jax.Array | bool) -> Example:
 
 @functools.partial(jax.jit, static_argnames="axis")
 def _reverse_if(chosen: jax.Array, pixels: jax.Array, axis: int) -> jax.Array:
-    return lax.cond(chosen, lambda: jnp.flip(pixels, axis), lambda: pixels)
+    """`where(chosen, flip(pixels, axis), pixels)`, in the form that is fast where it runs.
+
+    One image at a time, a branch is fastest. A batch needs a select, but XLA:CPU may fuse that with
+    a crop before it and arithmetic after it into a loop ten times slower, so a CPU gets a gather.
+    """
+
+    def select(chosen: jax.Array, pixels: jax.Array) -> jax.Array:
+        return jnp.where(chosen, jnp.flip(pixels, axis), pixels)
+
+    def gather(chosen: jax.Array, pixels: jax.Array) -> jax.Array:
+        order = jnp.arange(pixels.shape[axis], dtype=jnp.uint32)
+        return jnp.take(pixels, jnp.where(chosen, order[::-1], order), axis, mode="clip")
+
+    @jax.custom_batching.custom_vmap
+    def branch(chosen: jax.Array, pixels: jax.Array) -> jax.Array:
+        return lax.cond(chosen, lambda: jnp.flip(pixels, axis), lambda: pixels)
+
+    @branch.def_vmap
+    def _(size: int, batched: list[bool], *args: jax.Array) -> tuple[jax.Array, bool]:
+        axes = tuple(0 if is_batched else None for is_batched in batched)
+        cpu, default = jax.vmap(gather, axes), jax.vmap(select, axes)
+        if any(jax.typeof(arg).sharding.mesh.explicit_axes for arg in args):
+            return default(*args), True  # JAX cannot batch the gather outside `jax.set_mesh`.
+        return lax.platform_dependent(*args, cpu=cpu, default=default), True
+
+    # A custom_vmap has no reverse-mode derivative of its own.
+    reverse = jax.custom_jvp(lambda chosen, pixels: branch(chosen, pixels))
+    reverse.defjvps(None, lambda tangent, _, chosen, pixels: select(chosen, tangent))
+    return (reverse if jnp.issubdtype(pixels.dtype, jnp.floating) else branch)(chosen, pixels)

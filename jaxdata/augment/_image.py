@@ -32,6 +32,8 @@ def get_pixels(x: Example) -> jax.Array:
                 "apply the op to that field alone."
             )
         x = x["image"]
+    if isinstance(x, jax.Array) and jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
+        raise BadType("x must be an image or a dict, but is a key. The key comes first.")
     if isinstance(x, bytes | str) or (isinstance(x, np.ndarray) and x.dtype.kind in "OSU"):
         raise BadType(f"the image must hold pixels, but is {describe(x)}. Decode it first.")
     return jnp.asarray(as_numbers("the image", x))

@@ -1,8 +1,8 @@
 """Arithmetic on pixels of any dtype.
 
-Integer results must not depend on how a program was compiled. XLA may add floats in any order, and
-may fuse a product with a sum, which skips a rounding; either can tip a pixel to the next level. So
-on the way to an integer, sums are taken in integers, and a product that is added is `unfused`.
+Integer results must not depend on how a program was compiled. XLA may add floats in any order,
+merge constants, and fuse a product with a sum; each changes a rounding, which can tip a pixel to
+the next level. So on the way to an integer, sums are in integers and float steps are `unfused`.
 """
 
 import jax
@@ -24,9 +24,12 @@ def full_scale(image: jax.Array) -> float:
     return float(jnp.iinfo(image.dtype).max) if is_integer(image) else 1.0
 
 
-def unfused(product: jax.Array) -> jax.Array:
-    """`product` unchanged, but rounded before any sum that it joins."""
-    return jnp.minimum(product, jnp.finfo(product.dtype).max)
+def unfused(value: jax.Array) -> jax.Array:
+    """A finite `value` unchanged, behind a step that no compiler merges arithmetic across.
+
+    An optimization barrier would not do: XLA:CPU refuses one in a loop compiled as one kernel.
+    """
+    return jnp.minimum(value, jnp.finfo(value.dtype).max)
 
 
 def add(image: jax.Array, change: jax.Array) -> jax.Array:
@@ -57,9 +60,18 @@ def channel_means(image: jax.Array) -> jax.Array:
     if is_integer(image):
         totals = _exact_channel_sums(rows, width, jnp.iinfo(image.dtype).bits)
         return unfused(totals * (1 / (height * width)))
-    # Dividing first keeps the sums finite for any finite image.
-    columns = (rows.astype(work_dtype(image)) * (1 / (height * width))).sum(0)
-    return columns.reshape(width, -1).sum(0)
+    return _column_shares(rows.astype(work_dtype(image)), height * width).reshape(width, -1).sum(0)
+
+
+def mean_of_rows(rows: jax.Array) -> jax.Array:
+    """The mean of all values of a float array of two axes."""
+    return _column_shares(rows, rows.size).sum()
+
+
+def _column_shares(rows: jax.Array, count: int) -> jax.Array:
+    # The product between this sum and the next keeps XLA from merging them into one long sum,
+    # which is slower on a CPU and drifts further.
+    return rows.sum(0) * (1 / count)
 
 
 def _exact_channel_sums(rows: jax.Array, width: int, bits: int) -> jax.Array:

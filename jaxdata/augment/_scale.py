@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 from jaxdata.augment._arguments import amounts, check_fraction, known
 from jaxdata.augment._image import Example, get_image, get_pixels, with_image
 from jaxdata.augment._op import BadValue, op
-from jaxdata.augment._pixels import as_rows, full_scale, is_integer, work_dtype
+from jaxdata.augment._pixels import as_rows, full_scale, is_integer, mean_of_rows, work_dtype
 
 
 @op
@@ -91,11 +91,10 @@ def _statistic(name: str, value: ArrayLike | Sequence[float], image: jax.Array) 
 @jax.jit
 def _standardize(image: jax.Array) -> jax.Array:
     rows = as_rows(image).astype(work_dtype(image))
-    share = 1 / image.size
     # The mean of a constant image is off by a rounding, which the small divisor would magnify.
     # Measured from one of its own values, that image is exactly zero.
     rows = rows - lax.stop_gradient(rows[0, 0])
-    centred = rows - (rows * share).sum(0).sum()
-    variance = (centred * centred).sum(0).sum() * share
+    centred = rows - mean_of_rows(rows)
     # The floor goes under the root, whose slope at 0 is infinite.
-    return (centred * lax.rsqrt(jnp.maximum(variance, share))).reshape(image.shape)
+    variance = jnp.maximum(mean_of_rows(centred * centred), 1 / image.size)
+    return (centred * lax.rsqrt(variance)).reshape(image.shape)

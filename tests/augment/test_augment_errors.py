@@ -1,0 +1,150 @@
+"""Bad input gives an error that names the op and the fix."""
+
+import functools
+
+import jax
+import numpy as np
+import pytest
+from augment_cases import CASES, seeds
+
+from jaxdata import augment
+
+IMAGE = np.zeros((32, 32, 3), np.uint8)
+BY_NAME = {case.name: case for case in CASES}
+ONE_IMAGE = [name for name in BY_NAME if name not in ("to_float", "normalize")]
+
+
+def call(name, x=IMAGE, **arguments):
+    return BY_NAME[name](jax.random.key(0), x, **arguments)
+
+
+@pytest.mark.parametrize("name", ONE_IMAGE)
+@pytest.mark.parametrize(
+    ("shape", "fix"),
+    [
+        ((8, 32, 32, 3), "batch.*jax.vmap"),
+        ((128, 28, 28), "batch.*jax.vmap"),
+        ((3, 32, 32), "channels-first.*moveaxis"),
+        ((1, 20, 30), "channels-first.*moveaxis"),
+        ((784,), "Reshape"),
+        ((0, 5, 3), "no pixels"),
+    ],
+)
+def test_not_one_image(name, shape, fix):
+    with pytest.raises(ValueError, match=f"^{name}: .*{fix}"):
+        call(name, np.zeros(shape, np.uint8))
+
+
+@pytest.mark.parametrize("shape", [(64, 64, 13), (20, 30, 8), (3, 32, 3), (1, 1, 13), (3, 32)])
+def test_unusual_images_are_not_refused(shape):
+    assert augment.flip_up_down(np.zeros(shape, np.uint8)).shape == shape
+
+
+@pytest.mark.parametrize("name", [case.name for case in CASES if case.is_random])
+def test_not_one_key(name):
+    case = BY_NAME[name]
+    with pytest.raises(TypeError, match=rf"^{name}: .*jax\.random\.key\(42\)"):
+        case(42, IMAGE)
+    for key in (None, (1, 2), np.int32([1, 2]), IMAGE):
+        with pytest.raises(TypeError, match=r"key comes first.*jax\.random\.key"):
+            case(key, IMAGE)
+    with pytest.raises(TypeError, match=r"jax\.random\.key"):
+        jax.jit(lambda seed: case(seed, IMAGE))(42)
+    with pytest.raises(TypeError, match="host=True"):
+        case(np.random.default_rng(0), IMAGE)
+    for keys in (seeds(2), jax.random.key_data(seeds(2))):
+        with pytest.raises(ValueError, match=r"one key.*jax\.vmap"):
+            case(keys, IMAGE)
+
+
+def test_image_before_key():
+    with pytest.raises(TypeError, match="key comes first"):
+        augment.random_flip_left_right(IMAGE, jax.random.key(0))
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments", "error", "message"),
+    [
+        ("random_crop", {"size": (16, 64)}, ValueError, r"\(16, 64\).*\(32, 32\).*pad or resize"),
+        ("random_crop", {"size": (24, 24, 1)}, ValueError, r"\(height, width, 3\)"),
+        ("random_crop", {"size": (24,)}, ValueError, r"\(height, width\)"),
+        ("random_crop", {"size": (0, 24)}, ValueError, "at least"),
+        ("random_crop", {"size": 24}, TypeError, r"such as \(24, 24\)"),
+        ("random_crop", {"size": (24.0, 24.0)}, TypeError, "integers"),
+        ("adjust_brightness", {"delta": -63}, ValueError, "-63 / 255"),
+        ("adjust_brightness", {"delta": np.nan}, ValueError, "finite"),
+        ("adjust_brightness", {"delta": None}, TypeError, "real numbers"),
+        ("random_brightness", {"max_delta": 63}, ValueError, "63 / 255"),
+        ("random_brightness", {"max_delta": -0.1}, ValueError, "0 or more"),
+        ("adjust_contrast", {"contrast_factor": (1, 2)}, ValueError, "one number"),
+        ("random_contrast", {"lower": 1.8, "upper": 0.2}, ValueError, "lower=0.2, upper=1.8"),
+        ("random_contrast", {"lower": -1}, ValueError, "0 or more"),
+        ("normalize", {"mean": (123.7, 116.3, 103.5)}, ValueError, "123.7 / 255"),
+        ("normalize", {"mean": (0.5, 0.5)}, ValueError, "one for each channel"),
+        ("normalize", {"std": (0.2, 0, 0.2)}, ValueError, "above 0"),
+    ],
+)
+def test_bad_argument_even_when_the_image_is_traced(name, arguments, error, message):
+    with pytest.raises(error, match=f"^{name}: .*{message}"):
+        jax.jit(functools.partial(call, name, **arguments))(IMAGE)
+
+
+def test_traced_size():
+    with pytest.raises(TypeError, match=r"functools\.partial"):
+        jax.jit(augment.random_crop)(jax.random.key(0), IMAGE, (24, 24))
+
+
+@pytest.mark.parametrize(
+    ("x", "error", "message"),
+    [
+        ({"img": IMAGE}, ValueError, r"no field 'image', only \['img'\]"),
+        ((IMAGE, 3), TypeError, "tuple.*image alone"),
+        ({"image": b"\xff\xd8"}, TypeError, "Decode"),
+        (None, TypeError, "real numbers"),
+        (IMAGE > 0, TypeError, "to_float"),
+    ],
+)
+def test_not_an_image(x, error, message):
+    with pytest.raises(error, match=message):
+        call("adjust_contrast", x)
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"boxes": [[2.0, 3.0, 20.0, 30.0]]}, r"pixels.*\[height, width, height, width\]"),
+        ({"objects": {"bbox": np.int32([[2, 3, 20, 30]])}}, "'bbox'.*pixels"),
+        ({"keypoints": [[np.nan, np.nan], [5, 9]]}, r"pixels.*\[height, width\]"),
+        ({"boxes": np.zeros((2, 5))}, r"shape \(N, 4\)"),
+        ({"keypoints": np.zeros((17, 3))}, r"shape \(N, 2\)"),
+        ({"boxes": np.zeros((2, 4)), "boxes_valid": np.ones(3, bool)}, "one flag for each row"),
+        ({"mask": np.zeros((16, 16))}, "image's height and width"),
+    ],
+)
+def test_bad_annotations(fields, message):
+    with pytest.raises(ValueError, match=message):
+        augment.flip_left_right({"image": IMAGE, **fields})
+
+
+def test_traced_boxes_of_integers_are_in_pixels():
+    with pytest.raises(ValueError, match=r"int32.*pixels"):
+        jax.jit(augment.flip_left_right)({"image": IMAGE, "boxes": np.int32([[2, 3, 20, 30]])})
+
+
+@pytest.mark.parametrize(
+    ("step", "message"),
+    [
+        ([augment.to_float], r"chain\(\*steps\)"),
+        (augment.random_crop, "random_crop.*'size'.*partial"),
+        (functools.partial(augment.random_crop, (24, 24)), "bound by name"),
+        (lambda rng, x: x, "named `key`"),
+    ],
+)
+def test_chain_refuses_a_step_that_it_could_not_call(step, message):
+    with pytest.raises(TypeError, match=message):
+        augment.chain(step)
+
+
+def test_chain_checks_its_key_though_no_step_is_random():
+    with pytest.raises(TypeError, match=r"^chain\(to_float\): .*jax\.random\.key\(0\)"):
+        augment.chain(augment.to_float)(0, IMAGE)
