@@ -14,7 +14,7 @@ import jax
 import numpy as np
 
 from jaxdata._plan import trees
-from jaxdata._plan.trees import Tree
+from jaxdata._plan.trees import Tree, TreeDef
 
 Columns = Any
 _ALIGNMENT = 64
@@ -85,6 +85,13 @@ def fold(column: Column, lead: tuple[int, ...]) -> Column:
     return column.reshape(lead + column.shape[1:])
 
 
+def rows_of(column: Column) -> list[np.ndarray]:
+    """Each row as an array, even where it is one number or one text."""
+    if isinstance(column, Ragged):
+        return list(column.rows)
+    return [column[i, ...] for i in range(len(column))]
+
+
 def row(columns: Columns, index: Any) -> Tree:
     """One element, as views."""
     return jax.tree.map(lambda column: column[index], columns)
@@ -100,6 +107,8 @@ def to_array(value: Any) -> np.ndarray:
         return _from_list(value)
     if isinstance(value, int) and not -(2**63) <= value < 2**64:
         raise OverflowError(f"{value} does not fit in 64 bits. Store it as text or as a float.")
+    if isinstance(value, jax.Array) and trees.is_key(value.dtype):
+        value = jax.random.key_data(value)
     array = np.asarray(value)
     if array.dtype.kind in "SUT":
         return array.astype(object)
@@ -128,7 +137,27 @@ def capture(element: Tree) -> Tree:
 
 def stack(elements: Sequence[Tree], origin: str) -> Columns:
     """Columns from captured elements. `origin` says where they came from, for errors."""
-    flat = [jax.tree.flatten(element) for element in elements]
+    treedef, fields = _by_field(elements, origin)
+    return treedef.unflatten([stack_rows(_unify(rows, name)) for name, rows in fields])
+
+
+def merge(parts: Sequence[Columns], order: np.ndarray, origin: str) -> Columns:
+    """Joins columns end to end, and takes the rows at `order`."""
+    treedef, fields = _by_field(parts, origin)
+    merged = []
+    for name, pieces in fields:
+        dense = [piece for piece in pieces if isinstance(piece, np.ndarray)]
+        if len(dense) == len(pieces) and len({piece.shape[1:] for piece in dense}) == 1:
+            merged.append(take(np.concatenate(_unify(dense, name)), order))
+        else:
+            rows = _unify([row for piece in pieces for row in rows_of(piece)], name)
+            merged.append(take(Ragged(objects(rows)), order))
+    return treedef.unflatten(merged)
+
+
+def _by_field(parts: Sequence[Tree], origin: str) -> tuple[TreeDef, list[tuple[str, list[Any]]]]:
+    """The common structure of trees, and for each field its name and its value in each."""
+    flat = [jax.tree.flatten(part) for part in parts]
     treedef = flat[0][1]
     for _, other in flat:
         if other != treedef:
@@ -137,9 +166,7 @@ def stack(elements: Sequence[Tree], origin: str) -> Columns:
                 f"{trees.outline(other)}. Give every element the same fields."
             )
     fields = zip(trees.field_names(treedef), *(leaves for leaves, _ in flat), strict=True)
-    return treedef.unflatten(
-        [stack_rows(_unify(rows, f"{name} of {origin}")) for name, *rows in fields]
-    )
+    return treedef, [(f"{name} of {origin}", values) for name, *values in fields]
 
 
 def _unify(rows: list[np.ndarray], name: str) -> list[np.ndarray]:

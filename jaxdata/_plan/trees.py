@@ -25,7 +25,13 @@ class Spec:
 
 def is_numeric(dtype: np.dtype) -> bool:
     """Whether a device can hold this dtype. Everything else stays on the host."""
-    return dtype.kind in "biufc" or (dtype.kind == "V" and jax.dtypes.issubdtype(dtype, np.number))
+    if is_key(dtype) or dtype.kind in "biufc":
+        return True
+    return dtype.kind == "V" and jax.dtypes.issubdtype(dtype, np.number)
+
+
+def is_key(dtype: Any) -> bool:
+    return not isinstance(dtype, np.dtype) and jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key)
 
 
 def flatten(tree: Tree) -> tuple[list[Any], TreeDef]:

@@ -1,0 +1,50 @@
+"""A user's mapped function, and what has been traced and compiled for it."""
+
+import functools
+import pathlib
+import threading
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+class Memo:
+    """Results that are built once, however many threads ask. A copy starts empty."""
+
+    def __init__(self) -> None:
+        self._results: dict[Hashable, Any] = {}
+        self._lock = threading.RLock()
+
+    def get(self, key: Hashable, build: Callable[[], T]) -> T:
+        try:
+            return self._results[key]
+        except KeyError:
+            pass
+        with self._lock:
+            if key not in self._results:
+                self._results[key] = build()
+            return self._results[key]
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return Memo, ()
+
+
+class Function:
+    """One call of `map`. Two calls with one `fn` stay apart, as its closure may have changed."""
+
+    def __init__(self, fn: Callable[..., Any]) -> None:
+        self.fn = fn
+        self.name = _name(fn)
+        self.traces = Memo()
+        self.programs = Memo()
+
+
+def _name(fn: Any) -> str:
+    while isinstance(fn, functools.partial):
+        fn = fn.func
+    name = getattr(fn, "__name__", type(fn).__name__)
+    if name == "<lambda>" and hasattr(fn, "__code__"):
+        code = fn.__code__
+        return f"<lambda> at {pathlib.Path(code.co_filename).name}:{code.co_firstlineno}"
+    return name

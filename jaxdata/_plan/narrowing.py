@@ -1,0 +1,35 @@
+"""Narrows 64-bit data for a device, and refuses where that would change a value."""
+
+import jax
+import numpy as np
+
+from jaxdata._plan import columns, trees
+
+
+def device_dtype(dtype: np.dtype) -> np.dtype:
+    if not trees.is_numeric(dtype) or jax.config.jax_enable_x64:
+        return dtype
+    return columns.narrow_dtype(dtype)
+
+
+def narrow(array: np.ndarray, name: str) -> np.ndarray:
+    """`array` in its device dtype. Floats may round; no value wraps or becomes infinite."""
+    dtype = device_dtype(array.dtype)
+    if dtype == array.dtype:
+        return array
+    narrowed = columns.aligned_empty(array.shape, dtype)
+    with np.errstate(over="ignore"):
+        np.copyto(narrowed, array, casting="unsafe")
+    changed = narrowed != array if dtype.kind in "iu" else np.isinf(narrowed) & ~np.isinf(array)
+    if changed.any():
+        raise NarrowingError(
+            f"{name[0].upper()}{name[1:]} holds {array[changed].flat[0]}, which does not fit in "
+            f"{dtype}, what JAX makes of {array.dtype}. Rescale or drop it in "
+            "map(..., host=True), read it with as_numpy, or turn on 64 bits with "
+            "jax.config.update('jax_enable_x64', True)."
+        )
+    return narrowed
+
+
+class NarrowingError(OverflowError, ValueError):
+    """A value does not fit in the 32-bit dtype that the device would give it."""
