@@ -5,6 +5,7 @@ import concurrent.futures
 import copy
 import math
 import threading
+from typing import Any
 
 import jax
 import numpy as np
@@ -37,11 +38,22 @@ class DecodeOnce(Source):
         self._nested = nested
         self._fixed = not nested and all(None not in spec.shape for spec in self._specs)
         self._estimate = _estimate_size(length, self._specs, stored_bytes)
+        self._forget()
+
+    def _forget(self) -> None:
         self._lock = threading.Lock()
         self._filling = threading.Lock()
         self._kept: list[np.ndarray] = []
         self._have = np.zeros(0, bool)
         self._ragged_bytes = 0
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy for another process starts with nothing decoded."""
+        return vars(self) | dict.fromkeys(["_lock", "_filling", "_kept", "_have"])
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._forget()
 
     @abc.abstractmethod
     def decode(self, indices: np.ndarray) -> Columns:

@@ -11,9 +11,10 @@ from jaxdata._dataset import Dataset
 from jaxdata._plan.columns import Column, Ragged
 from jaxdata._plan.source import Source
 from jaxdata._plan.stages import Read
-from jaxdata._sources import splits, wording
+from jaxdata._sources import wording
 from jaxdata._sources.sample import info as sample_info
 from jaxdata._sources.sample.reading import Sample
+from jaxdata._sources.splits import Part
 from jaxdata._sources.store import Store
 
 Folder = str | os.PathLike[str] | None
@@ -54,8 +55,10 @@ def load(
     store = _open(name, data_dir, download, manual_dir)
 
     def one(spec: Any) -> Any:
-        # With no split named, one that is damaged must not keep the user from the others.
-        source = _source(store, name, spec, as_supervised, decode, check=split is not None)
+        # With no split named, one that lacks a file must not keep the user from the others.
+        parts = [Part(spec, 0, sum(store.splits[spec]))] if split is None else store.select(spec)
+        label = _label(name, spec, parts)
+        source = store.source(label, parts, supervised=as_supervised, decode=decode)
         if batch_size == -1:
             return jax.tree.map(_padded, source.columns())
         dataset = Dataset(Read(source))
@@ -101,8 +104,11 @@ def load_arrays(
             f"load_arrays takes a pair of splits, such as ('train', 'test'). Got {split!r}. "
             "For one split, use load(name, split, batch_size=-1, as_supervised=True)."
         )
-    sources = [_source(store, name, spec, True, True, check=True) for spec in split]
-    return tuple(_like_keras(source) for source in sources)
+    selected = [(spec, store.select(spec)) for spec in split]
+    return tuple(
+        _like_keras(store.source(_label(name, spec, parts), parts, supervised=True, decode=True))
+        for spec, parts in selected
+    )
 
 
 def _open(name: str, data_dir: Folder, download: bool, manual_dir: Folder) -> Store:
@@ -116,15 +122,9 @@ def _open(name: str, data_dir: Folder, download: bool, manual_dir: Folder) -> St
     return locate.find_or_prepare(name, data_dir, download, manual_dir)
 
 
-def _source(
-    store: Store, name: str, spec: Any, supervised: bool, decode: bool, *, check: bool
-) -> Source:
-    parts = splits.resolve(spec, store.splits, name)
-    if check:
-        store.check(parts)
+def _label(name: str, spec: Any, parts: list[Part]) -> str:
     ranges = "+".join(f"{split}[{start}:{stop}]" for split, start, stop in parts)
-    label = f"load({name!r}, {str(spec) if isinstance(spec, str) else ranges!r})"
-    return store.source(label, parts, supervised=supervised, decode=decode)
+    return f"load({name!r}, {str(spec) if isinstance(spec, str) else ranges!r})"
 
 
 def _check_batch_size(size: Any) -> None:

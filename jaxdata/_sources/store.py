@@ -8,13 +8,13 @@ from jaxdata._sources.splits import Part, ShardLengths
 
 
 class Store(Protocol):
-    """A dataset that is ready to read: the embedded sample, or a folder that tfds prepared."""
+    """A dataset that is ready to read: the embedded sample, a prepared folder, or tfds' mock."""
 
     @property
     def splits(self) -> ShardLengths: ...
 
-    def check(self, parts: Sequence[Part]) -> None:
-        """Raises if a file that holds some of `parts` is missing."""
+    def select(self, spec: Any) -> list[Part]:
+        """The examples of a split as the user wrote it. Raises if one of their files is missing."""
 
     def source(self, name: str, parts: Sequence[Part], *, supervised: bool, decode: bool) -> Source:
         """The examples of `parts`, end to end. Its `columns()` works whatever their shapes."""

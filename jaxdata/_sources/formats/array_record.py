@@ -24,6 +24,9 @@ class ArrayRecordFile:
         self._lock = threading.Lock()
         weakref.finalize(self, _idle.pop, id(self), None)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.path,)
+
     def __len__(self) -> int:
         if self._length is None:
             with self._reader() as reader:

@@ -42,6 +42,9 @@ class TFRecordFile:
         self._offsets: np.ndarray | None = None
         self._lock = threading.Lock()
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.path,)
+
     def __len__(self) -> int:
         return len(self._index()) - 1
 

@@ -2,6 +2,7 @@
 
 import importlib.resources
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import numpy as np
@@ -10,6 +11,7 @@ from jaxdata._plan import columns
 from jaxdata._plan.columns import Columns
 from jaxdata._plan.source import Source
 from jaxdata._plan.trees import Spec, Tree
+from jaxdata._sources import splits
 from jaxdata._sources.formats import png
 from jaxdata._sources.sample import info
 from jaxdata._sources.splits import Part
@@ -20,8 +22,8 @@ class Sample:
 
     splits = info.SPLITS
 
-    def check(self, parts: Sequence[Part]) -> None:
-        """Its one file is part of the package."""
+    def select(self, spec: Any) -> list[Part]:
+        return splits.resolve(spec, info.SPLITS, info.NAME)
 
     def source(self, name: str, parts: Sequence[Part], *, supervised: bool, decode: bool) -> Source:
         file = importlib.resources.files("jaxdata._sources.sample") / f"{info.NAME}.npz"

@@ -8,6 +8,7 @@ from google.protobuf import json_format
 
 from jaxdata._sources import wording
 from jaxdata._sources.tfds import borrow, metadata, names
+from jaxdata._sources.tfds.features import Leaf
 from jaxdata._sources.tfds.names import Name
 
 # A data directory that cannot exist, for builders that must describe themselves from code alone.
@@ -67,11 +68,11 @@ def describe_features(declared: Any) -> dict[str, Any]:
         return json_format.MessageToDict(declared.features.to_proto())
 
 
-def declared_names(declared: Any, path: tuple[str, ...]) -> tuple[str, ...] | None:
+def declared_names(declared: Any, leaf: Leaf) -> tuple[str, ...] | None:
     """The class names that a builder's code gives to a field."""
     feature = declared.features
     try:
-        for key in path:
+        for key in leaf.path:
             feature = feature[key]
         return tuple(feature.names) if feature.num_classes else None
     except (KeyError, AttributeError, TypeError):  # The code has changed since it was prepared.

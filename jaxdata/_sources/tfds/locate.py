@@ -7,17 +7,20 @@ from typing import Any
 
 from jaxdata._sources import wording
 from jaxdata._sources.sample import info as sample_info
-from jaxdata._sources.tfds import catalogue, metadata, names
+from jaxdata._sources.store import Store
+from jaxdata._sources.tfds import catalogue, metadata, mocked, names
 from jaxdata._sources.tfds.names import Name
 from jaxdata._sources.tfds.prepared import Prepared
 
 Folder = str | os.PathLike[str] | None
 
 
-def find_or_prepare(text: str, data_dir: Folder, download: bool, manual_dir: Folder) -> Prepared:
+def find_or_prepare(text: str, data_dir: Folder, download: bool, manual_dir: Folder) -> Store:
     name = names.parse(text)
     root = _local(data_dir or os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets")
     manual = _local(manual_dir) if manual_dir else None
+    if mocked.in_force():
+        return mocked.Mocked(text, _mocked_builder(name, root))
     if name.version and "*" not in name.version and not name.arguments:
         # Nothing is left for tfds to decide, and importing it takes a second.
         folder = root / name.dataset / (name.config or "") / name.version
@@ -53,6 +56,13 @@ def find_or_prepare(text: str, data_dir: Folder, download: bool, manual_dir: Fol
 
             prepare.prepare(draft, name, root, manual)
     return Prepared(text, folder, draft.info)
+
+
+def _mocked_builder(name: Name, root: pathlib.Path) -> Any:
+    cls = catalogue.builder_class(name.dataset)
+    if cls is None or (name.config and name.config not in catalogue.configs(cls)):
+        raise _not_found(name, name.config, cls, root)
+    return catalogue.draft(cls, name, _config(name, cls, root), [])
 
 
 def _local(path: str | os.PathLike[str]) -> pathlib.Path:

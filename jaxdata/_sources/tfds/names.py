@@ -23,6 +23,11 @@ def parse(text: str) -> Name:
     match = _NAME.fullmatch(text.strip())
     if match:
         dataset, config, version, arguments = match.groups()
+        if re.search(r"(^|,)(config|version|data_dir)=", arguments or ""):
+            raise ValueError(
+                f"In {text!r}, write the config and version as in '{dataset}/config:1.0.0', and "
+                "pass data_dir as an argument of its own."
+            )
         return Name(_snake_case(dataset), config, version, arguments)
     if re.match(r"[\w-]+:[a-zA-Z]", text):
         raise ValueError(

@@ -12,7 +12,7 @@ import numpy as np
 from jaxdata._plan.columns import Columns
 from jaxdata._plan.source import Source
 from jaxdata._plan.trees import Tree
-from jaxdata._sources import wording
+from jaxdata._sources import splits, wording
 from jaxdata._sources.decode_once import DecodeOnce
 from jaxdata._sources.formats.array_record import ArrayRecordFile
 from jaxdata._sources.formats.example import Examples
@@ -20,7 +20,7 @@ from jaxdata._sources.formats.parquet import ParquetRecordFile
 from jaxdata._sources.formats.shards import RecordFile, Run, Shards
 from jaxdata._sources.formats.tfrecord import TFRecordFile
 from jaxdata._sources.splits import Part
-from jaxdata._sources.tfds import catalogue, decoding, features, metadata
+from jaxdata._sources.tfds import catalogue, decoding, features, fields, metadata
 from jaxdata._sources.tfds.features import Leaf
 
 _CONTAINERS: dict[str, Callable[[pathlib.Path], RecordFile]] = {
@@ -53,7 +53,8 @@ class Prepared:
         else:
             self._leaves = features.parse(catalogue.describe_features(declared))
 
-    def check(self, parts: Sequence[Part]) -> None:
+    def select(self, spec: Any) -> list[Part]:
+        parts = splits.resolve(spec, self.splits, self._name)
         paths = dict.fromkeys(run.file.path for part in parts for run in self._runs(part))
         missing = [path for path in paths if not pathlib.Path(path).is_file()]
         if missing:
@@ -61,10 +62,11 @@ class Prepared:
             raise FileNotFoundError(
                 f"The shard {missing[0]} is missing{more}. {metadata.remedy(self._folder)}"
             )
+        return parts
 
     def source(self, name: str, parts: Sequence[Part], *, supervised: bool, decode: bool) -> Source:
-        leaves = self._supervised() if supervised else self._leaves
-        leaves = leaves if decode else jax.tree.map(Leaf.undecoded, leaves)
+        keys = self._info.supervised_keys
+        leaves = fields.choose(self._name, self._leaves, keys, supervised=supervised, decode=decode)
         shards = Shards([run for part in parts for run in self._runs(part)])
         source = _Records(shards, leaves, sum(map(self._stored_bytes, parts)), self._folder)
         source.name, source.class_names = name, self._class_names
@@ -89,44 +91,15 @@ class Prepared:
                 size = sum((self._folder / file).stat().st_size for file in split.files)
         return size * (part.stop - part.start) // sum(split.lengths)
 
-    def _supervised(self) -> Tree:
-        keys = self._info.supervised_keys
-        known = self._leaves if isinstance(self._leaves, dict) else {}
-        if keys is None or not set(jax.tree.leaves(keys)) <= set(known):
-            raise ValueError(
-                f"{self._name} declares no (input, label) pair among its fields "
-                f"{wording.listing(map(repr, known))}. Call load without as_supervised, and pick "
-                "them with .map(lambda example: (example[...], example[...]))."
-            )
-        return jax.tree.map(known.__getitem__, keys)
-
     @functools.cached_property
     def _class_names(self) -> tuple[str, ...] | None:
-        leaf = _main_label(self._leaves, self._info.supervised_keys)
+        leaf = fields.main_label(self._leaves, self._info.supervised_keys)
         if leaf is None:
             return None
         names = metadata.read_class_names(self._folder, leaf)
         if names is None and self._declared is not None:
-            names = catalogue.declared_names(self._declared, leaf.path)
-        if names is None or len(names) != leaf.num_classes:
-            return tuple(map(str, range(leaf.num_classes or 0)))
-        return names
-
-
-def _main_label(leaves: Tree, supervised_keys: Tree | None) -> Leaf | None:
-    """The supervised target; else the outermost field called `label`; else the only label."""
-    labels = [leaf for leaf in jax.tree.leaves(leaves) if leaf.num_classes]
-    targets = jax.tree.leaves(supervised_keys[1:2] if supervised_keys else ())
-    named = [leaf for leaf in labels if leaf.path[-1:] == ("label",)]
-    for candidates in (
-        [leaf for leaf in labels if leaf.path and leaf.path[0] in targets],
-        [leaf for leaf in named if len(leaf.path) == 1],
-        named,
-        labels,
-    ):
-        if len(candidates) == 1:
-            return candidates[0]
-    return None
+            names = catalogue.declared_names(self._declared, leaf)
+        return fields.class_names(leaf, names)
 
 
 class _Records(DecodeOnce):

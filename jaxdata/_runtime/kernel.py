@@ -1,0 +1,82 @@
+"""The CPU form of a map: one loop over the examples, compiled into a single function.
+
+A vmapped program passes over the whole batch once for each fusion. The loop keeps one example in
+cache, and takes only one branch of a `cond`. It uses one core, so several threads launch it.
+The tag that asks for it is internal to XLA, so only known operations go this way, and the caller
+falls back on `vmap` if compiling fails.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.extend
+import numpy as np
+
+COMPILER_OPTIONS = {
+    "xla_disable_hlo_passes": "cpu-parallel-task-assigner,tree_reduction_rewriter",
+    "xla_cpu_experimental_ynn_fusion_type": "",
+}
+
+# Without XLA's tree reductions a sum runs in sequence, and a long one would lose precision.
+_LONGEST_FLOAT_SUM = 1 << 14
+
+_KNOWN = frozenset(
+    """
+    abs acos add add_any and argmax argmin asin atan atan2 bitcast_convert_type broadcast_in_dim
+    cbrt ceil clamp closed_call clz concatenate cond convert_element_type copy cos cosh
+    custom_jvp_call custom_vjp_call custom_vmap_call div dynamic_slice dynamic_update_slice eq erf
+    erf_inv exp exp2 expm1 floor gather ge gt integer_pow iota is_finite jit le log log1p logistic
+    lt max min mul ne neg nextafter not or pad platform_index population_count pow random_bits
+    random_fold_in random_seed random_split random_unwrap random_wrap reduce_and reduce_max
+    reduce_min reduce_or reduce_sum rem reshape rev round rsqrt scan select_n shift_left
+    shift_right_arithmetic shift_right_logical sign sin sinh slice split sqrt square squeeze stack
+    stop_gradient sub tan tanh threefry2x32 tile transpose unstack while xor
+    """.split()  # noqa: SIM905
+)
+
+
+def equations(jaxpr: Any) -> Iterator[Any]:
+    """Every equation that would run on a CPU, nested ones included."""
+    for equation in jaxpr.eqns:
+        yield equation
+        if platforms := equation.params.get("branches_platforms"):
+            branch = next(i for i, names in enumerate(platforms) if not names or "cpu" in names)
+            yield from equations(equation.params["branches"][branch].jaxpr)
+        else:
+            for inner in jax.extend.core.jaxprs_in_params(equation.params):
+                yield from equations(inner)
+
+
+def obstacle(jaxpr: Any) -> str | None:
+    """Why this function cannot be part of a kernel, if it cannot."""
+    for equation in equations(jaxpr):
+        if equation.primitive.name not in _KNOWN:
+            return f"it uses {equation.primitive.name}"
+        if equation.primitive.name == "reduce_sum":
+            summed = equation.invars[0].aval
+            terms = math.prod(summed.shape[axis] for axis in equation.params["axes"])
+            if terms > _LONGEST_FLOAT_SUM and jax.dtypes.issubdtype(summed.dtype, np.inexact):
+                return "it has a long sum"
+    return None
+
+
+def loop(
+    fn: Callable[..., list[jax.Array]], lead: tuple[int, ...]
+) -> Callable[[Sequence[jax.Array], Sequence[jax.Array]], list[jax.Array]]:
+    """Maps `fn(tables, row)` over the axes `lead` of its second argument."""
+    from jax.experimental.xla_metadata import set_xla_metadata
+
+    count = math.prod(lead)
+
+    @jax.jit
+    def kernel(tables: Sequence[jax.Array], arrays: Sequence[jax.Array]) -> list[jax.Array]:
+        rows = [array.reshape(count, *array.shape[len(lead) :]) for array in arrays]
+        _, results = jax.lax.scan(lambda _, row: (None, fn(tables, row)), None, rows, length=count)
+        return [result.reshape(*lead, *result.shape[1:]) for result in results]
+
+    # Tagging the call's result marks the call alone. A `with` block would mark all that is in it.
+    return lambda tables, arrays: set_xla_metadata(
+        kernel(tables, arrays), xla_cpu_small_call="true", inlineable="false"
+    )

@@ -1,0 +1,37 @@
+"""Where one iterator's time goes."""
+
+import threading
+import time
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+class Stats:
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._totals: dict[str, float] = {
+            "wait_seconds": 0.0,
+            "read_seconds": 0.0,
+            "host_map_seconds": 0.0,
+            "transfer_seconds": 0.0,
+            "device_seconds": 0.0,
+            "compile_seconds": 0.0,
+            "compiles": 0,
+        }
+
+    def add(self, name: str, amount: float) -> None:
+        with self._lock:
+            self._totals[name] += amount
+
+    def timed(self, name: str, fn: Callable[..., T], *arguments: Any) -> T:
+        start = time.perf_counter()
+        try:
+            return fn(*arguments)
+        finally:
+            self.add(name, time.perf_counter() - start)
+
+    def totals(self) -> dict[str, float]:
+        with self._lock:
+            return dict(self._totals)

@@ -1,0 +1,176 @@
+"""Worker threads that run tasks once their inputs are ready, earliest element first.
+
+`concurrent.futures` has no priorities, and its threads keep a process from exiting while a
+source blocks. No task here waits for another, so no number of threads can deadlock.
+"""
+
+import atexit
+import collections
+import contextlib
+import dataclasses
+import heapq
+import itertools
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, InvalidStateError
+from typing import Any
+
+import jax
+
+_PATIENCE_SECONDS = 1.0
+_POOLS: "weakref.WeakSet[Pool]" = weakref.WeakSet()
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    """JAX's thread-local settings that decide what is delivered."""
+
+    x64: bool
+    device: Any
+
+    @classmethod
+    def current(cls) -> "Settings":
+        return cls(jax.config.jax_enable_x64, jax.config.jax_default_device)
+
+    @contextlib.contextmanager
+    def applied(self) -> Iterator[None]:
+        with jax.enable_x64(self.x64), jax.default_device(self.device):
+            yield
+
+
+class Lanes:
+    """Lets at most `width` tasks run at once. With a width of 1 they run in order."""
+
+    def __init__(self, width: int) -> None:
+        self.width = width
+        self._recent: collections.deque[Future] = collections.deque()
+
+    def enter(self, future: Future) -> list[Future]:
+        """What the task of `future` has to wait for."""
+        self._recent.append(future)
+        return [self._recent.popleft()] if len(self._recent) > self.width else []
+
+
+@dataclasses.dataclass
+class _Task:
+    priority: int
+    fn: Callable[..., Any]
+    needs: Sequence[Future]
+    after: Sequence[Future]
+    foreign: bool
+    future: Future
+
+
+class Pool:
+    """Up to `size` daemon threads, started on demand. With a size of 0, `submit` runs the task."""
+
+    def __init__(self, size: int, settings: Settings) -> None:
+        self.closed = False
+        self._size = size
+        self._settings = settings
+        self._heap: list[tuple[int, int, _Task]] = []
+        self._order = itertools.count()
+        self._wake = threading.Condition()  # Reentrant: the garbage collector may call `close`.
+        self._threads: list[threading.Thread] = []
+        self._idle = 0
+        self._in_foreign_code: set[threading.Thread] = set()
+        _POOLS.add(self)
+
+    def submit(
+        self,
+        priority: int,
+        fn: Callable[..., Any],
+        needs: Sequence[Future] = (),
+        *,
+        lanes: Lanes | None = None,
+        foreign: bool = False,
+    ) -> Future:
+        """Calls `fn` with the results of `needs`, or passes on the first of their errors.
+
+        `foreign` marks users' code and I/O, which may never return.
+        """
+        future: Future = Future()
+        after = lanes.enter(future) if lanes else ()
+        self._advance(_Task(priority, fn, needs, after, foreign, future))
+        return future
+
+    def _advance(self, task: _Task) -> None:
+        if self.closed:
+            return
+        for awaited in (*task.after, *task.needs):
+            if not awaited.done():
+                awaited.add_done_callback(lambda _: self._advance(task))
+                return
+            if awaited not in task.after and awaited.exception() is not None:
+                break
+        if not self._size:
+            _run(task)
+            return
+        with self._wake:
+            heapq.heappush(self._heap, (task.priority, next(self._order), task))
+            self._wake.notify()
+            if len(self._heap) > self._idle and len(self._threads) < self._size:
+                thread = threading.Thread(target=self._work, name="jaxdata", daemon=True)
+                thread.start()
+                self._threads.append(thread)
+
+    def _work(self) -> None:
+        thread = threading.current_thread()
+        with self._settings.applied():
+            while task := self._next_task():
+                if task.foreign:
+                    self._in_foreign_code.add(thread)
+                _run(task)
+                self._in_foreign_code.discard(thread)
+                del task  # An idle thread must not hold on to a batch.
+
+    def _next_task(self) -> _Task | None:
+        with self._wake:
+            self._idle += 1
+            while not (self._heap or self.closed):
+                self._wake.wait()
+            self._idle -= 1
+            if self.closed:
+                self._heap = []
+                return None
+            return heapq.heappop(self._heap)[-1]
+
+    def close(self) -> None:
+        """Drops the tasks that have not begun. It does not wait."""
+        self.closed = True
+        with self._wake:
+            self._wake.notify_all()
+
+    def join(self, deadline: float) -> None:
+        """Waits for the threads, but for those in foreign code only until the deadline.
+
+        A thread that returns from XLA while Python shuts down aborts the process.
+        """
+        for thread in list(self._threads):
+            while thread.is_alive() and thread is not threading.current_thread():
+                if thread in self._in_foreign_code and time.monotonic() > deadline:
+                    break
+                thread.join(0.02)
+
+
+def _run(task: _Task) -> None:
+    with contextlib.suppress(InvalidStateError):  # The future was cancelled meanwhile.
+        try:
+            result = task.fn(*[need.result() for need in task.needs])
+        except BaseException as error:
+            task.future.set_exception(error)
+        else:
+            task.future.set_result(result)
+
+
+def shut_down(pools: Sequence[Pool]) -> None:
+    for pool in pools:
+        pool.close()
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    for pool in pools:
+        pool.join(deadline)
+
+
+atexit.register(lambda: shut_down(list(_POOLS)))

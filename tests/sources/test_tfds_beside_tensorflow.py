@@ -1,0 +1,75 @@
+"""A data directory shared with `tfds.load`. TensorFlow runs in other processes."""
+
+import importlib.util
+import pickle
+
+import jax
+import numpy as np
+import pytest
+import tensorflow_datasets as tfds
+import tfds_builders as toys
+from tfds_builders import output_of, start_python
+
+import jaxdata as jd
+
+INSTALLED = importlib.util.find_spec("tensorflow") is not None
+needs_tensorflow = pytest.mark.skipif(not INSTALLED, reason="needs TensorFlow")
+NAMES = ["toy", "toy_features"]
+
+
+def read_with_tfds(data_dir, first=""):
+    """Each dataset's examples, from `tfds.load` in a process that has run `first`."""
+    code = f"""
+        import pickle, tensorflow_datasets as tfds, tfds_builders, jaxdata as jd
+        {first}
+        found = [list(tfds.as_numpy(tfds.load(name, split="train"))) for name in {NAMES}]
+        with open({str(data_dir / "found")!r}, "wb") as file:
+            pickle.dump(found, file)
+    """
+    output_of(start_python(code))
+    return pickle.loads((data_dir / "found").read_bytes())
+
+
+def assert_same_examples(found):
+    for name, theirs in zip(NAMES, found, strict=True):
+        ours = list(jd.as_numpy(jd.load(name, "train", download=False)))
+        jax.tree.map(np.testing.assert_array_equal, ours, theirs)
+
+
+def stamps(data_dir):
+    return {path: path.stat().st_mtime_ns for path in data_dir.rglob("*")}
+
+
+def test_preparing_and_reading_never_import_tensorflow():
+    code = f"""
+        import sys, jaxdata as jd, tfds_builders
+        for name in {NAMES} * 2:
+            ds, info = jd.load(name, "train", with_info=True)
+            list(jd.as_numpy(ds))
+        print("tensorflow" in sys.modules)
+    """
+    assert output_of(start_python(code)) == "False"
+
+
+@needs_tensorflow
+def test_what_tfds_prepared_is_reused(data_dir):
+    found = read_with_tfds(data_dir)
+    before = stamps(data_dir)
+    jd.load("toy")
+    assert_same_examples(found)
+    assert stamps(data_dir) == before
+
+
+@needs_tensorflow
+@pytest.mark.parametrize("imported", ["pass", "import tensorflow"])
+def test_tfds_reads_what_we_prepared_in_the_same_process(data_dir, imported):
+    first = f"{imported}; [jd.load(name, with_info=True) for name in {NAMES}]"
+    assert_same_examples(read_with_tfds(data_dir, first))
+
+
+@pytest.mark.skipif(INSTALLED, reason="needs TensorFlow to be absent")
+def test_a_builder_that_needs_more_of_tensorflow_says_so(monkeypatch):
+    lazy_tf = tfds.core.utils.lazy_imports_utils.tensorflow
+    monkeypatch.setattr(toys.Toy, "example", lambda self, index: lazy_tf.audio.decode_wav(b""))
+    with pytest.raises(ImportError, match=r"toy needs TensorFlow itself \(it uses tf\.audio\)"):
+        jd.load("toy")

@@ -1,0 +1,83 @@
+"""tfds' real builders, on real files or on small ones in the real formats."""
+
+import tarfile
+
+import numpy as np
+import pytest
+import tensorflow_datasets as tfds
+from rebuild_sample import read_idx
+
+import jaxdata as jd
+
+
+def pairs(images, labels):
+    return sorted(zip(map(bytes, images.reshape(len(labels), -1)), labels.tolist(), strict=True))
+
+
+@pytest.fixture
+def download_gives(monkeypatch):
+    def replace(archive):
+        manager = tfds.download.DownloadManager
+        monkeypatch.setattr(manager, "download", lambda self, url: tfds.core.Path(archive))
+        monkeypatch.setattr(manager, "download_and_extract", lambda self, _: self.extract(archive))
+
+    return replace
+
+
+def test_fashion_mnist_prepares_from_its_raw_files(shared):
+    raw = shared / "fashion_mnist"
+    train, test = jd.load_arrays("fashion_mnist", manual_dir=raw)
+    assert train[0].shape == (60_000, 28, 28)
+    assert pairs(*train) == pairs(*read_idx(raw, "train"))
+    assert pairs(*test) == pairs(*read_idx(raw, "test"))
+    names = jd.load("fashion_mnist", "test", download=False).class_names
+    assert names == jd.load("fashion_mnist_sample", "test").class_names
+
+
+@pytest.mark.parametrize(
+    ("name", "files", "names_file", "label_bytes"),
+    [
+        ("cifar10", "*/data_batch_*.bin", "*/batches.meta.txt", 1),
+        ("cifar100", "*/train.bin", "*/fine_label_names.txt", 2),
+    ],
+)
+def test_cifar(shared, tmp_path, download_gives, name, files, names_file, label_bytes):
+    raw = shared / "tfds_raw_fakes" / name
+    with tarfile.open(tmp_path / "cifar.tar.gz", "w:gz") as tar:
+        for folder in raw.iterdir():
+            tar.add(folder, folder.name)
+    download_gives(tmp_path / "cifar.tar.gz")
+    (x, y), (x_test, _) = jd.load_arrays(name)
+    rows = np.concatenate([np.fromfile(file, np.uint8) for file in raw.glob(files)])
+    rows = rows.reshape(-1, label_bytes + 3072)
+    images = rows[:, label_bytes:].reshape(-1, 3, 32, 32).transpose(0, 2, 3, 1)
+    assert pairs(x, y) == pairs(images, rows[:, label_bytes - 1])
+    assert x_test.shape == (2, 32, 32, 3)
+    ds = jd.load(name, "test", batch_size=2)
+    assert ds.class_names == tuple(next(raw.glob(names_file)).read_text().split())
+    assert sorted(next(iter(ds))["id"]) == [b"test_00000", b"test_00001"]
+
+
+def test_imdb(shared, download_gives):
+    archive = shared / "tfds_raw_fakes" / "imdb_reviews" / "aclImdb_v1.tar.gz"
+    download_gives(archive)
+    data = jd.load("imdb_reviews", as_supervised=True, batch_size=-1)
+    with tarfile.open(archive) as tar:
+        wanted = [
+            (tar.extractfile(member).read().strip(), int("/pos/" in member.name))
+            for member in tar
+            if member.isfile() and "/test/" in member.name
+        ]
+    assert sorted(zip(*data["test"], strict=True)) == sorted(wanted)
+    assert data["unsupervised"][1].tolist() == [-1] * 3
+    assert jd.load("imdb_reviews/plain_text:1.0.0", "train").class_names == ("neg", "pos")
+
+
+def test_a_directory_that_someone_else_prepared(shared):
+    options = {"data_dir": shared / "tfds_data_dir", "download": False, "as_supervised": True}
+    test, info = jd.load("mnist", "test", batch_size=-1, with_info=True, **options)
+    assert pairs(*test) == pairs(*read_idx(shared / "mnist", "test"))
+    assert info.splits["train"].num_examples == 60_000
+    assert jd.load("mnist", "test", **options).class_names == tuple("0123456789")
+    with pytest.raises(FileNotFoundError, match=r"mnist-train\.tfrecord-00000-of-00001 is missing"):
+        jd.load("mnist", "train", **options)

@@ -1,0 +1,87 @@
+import shutil
+
+import pytest
+import tensorflow_datasets as tfds
+import tfds_builders as toys
+
+import jaxdata as jd
+
+
+def maker(name, **options):
+    return jd.load(name, "train", batch_size=-1, **options)["maker"][0].decode()
+
+
+@pytest.fixture
+def old_version(data_dir, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(toys.ToyConfigs, "VERSION", tfds.core.Version("1.10.0"))
+        toys.write(toys.ToyConfigs, data_dir)
+        patch.setattr(toys.ToyConfigs, "VERSION", tfds.core.Version("1.9.0"))
+        toys.write(toys.ToyConfigs, data_dir)
+
+
+def test_configs():
+    assert maker("toy_configs") == maker("ToyConfigs/small") == "small:2.0.0"
+    assert maker("toy_configs/large") == maker("toy_configs/large:2.*.*") == "large:2.0.0"
+
+
+@pytest.mark.usefixtures("old_version")
+def test_an_old_version_is_read_only_when_asked_for():
+    assert maker("toy_configs:1.9.0") == maker("toy_configs/small:1.9.0") == "small:1.9.0"
+    assert maker("toy_configs:1.*.*") == "small:1.10.0"
+    with pytest.raises(FileNotFoundError, match=r"download=False. Prepared there: 1.9.0, 1.10.0"):
+        maker("toy_configs", download=False)
+    assert maker("toy_configs") == "small:2.0.0"
+
+
+@pytest.mark.usefixtures("old_version")
+def test_a_dataset_with_no_builder_is_read_from_its_files(data_dir):
+    shutil.move(data_dir / "toy_configs", data_dir / "orphan")
+    assert maker("orphan") == "small:1.10.0"
+    _, info = jd.load("orphan/small:1.9.0", with_info=True)
+    assert info.splits["train"].num_examples == 2
+    with pytest.raises(ValueError, match="Did you mean 'orphan'"):
+        jd.load("orphen")
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("cifar-10", "no dataset 'cifar-10'.* Did you mean 'cifar10'"),
+        ("fashionmnist", "Did you mean 'fashion_mnist'"),
+        ("toy_configs/lage", "no config 'lage'. Did you mean 'large'"),
+        ("toy/large", "It has no configs"),
+        ("toy:9.0.0", "no version '9.0.0'.* It has '1.0.0'"),
+        ("toy:1.0", "Write it like"),
+        ("toy_configs/config=large", "'toy_configs/config:1.0.0'"),
+        ("/data/toy", "A folder goes in data_dir"),
+        ("", "Write it like"),
+        ("community:toy", "does not fetch"),
+    ],
+)
+def test_a_bad_name_is_refused_in_one_line(name, message, data_dir):
+    with pytest.raises(ValueError, match=message) as caught:
+        jd.load(name, download=False)
+    assert "\n" not in str(caught.value)
+    assert not data_dir.exists()
+
+
+def test_a_bad_data_dir(copy_toy):
+    folder = copy_toy()
+    with pytest.raises(NotADirectoryError, match="is a file"):
+        jd.load("toy", data_dir=folder / "features.json")
+    with pytest.raises(ValueError, match="not a local folder"):
+        jd.load("toy", data_dir="remote://datasets")
+
+
+@pytest.mark.parametrize("depth", [1, 2])
+@pytest.mark.parametrize("name", ["toy", "toy:1.0.0"])
+def test_a_datasets_own_folder_is_not_prepared_into(copy_toy, name, depth):
+    inside = [None, (folder := copy_toy()).parent, folder][depth]
+    with pytest.raises(ValueError, match="pass the folder that holds toy/"):
+        jd.load(name, data_dir=inside)
+
+
+def test_load_arrays_needs_two_splits():
+    with pytest.raises(ValueError, match=r"split=\('train\[:80%\]', 'train\[80%:\]'\)"):
+        jd.load_arrays("toy_features")

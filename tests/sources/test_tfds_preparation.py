@@ -1,0 +1,193 @@
+import concurrent.futures
+import functools
+import hashlib
+import http.server
+import logging
+import os
+import socket
+import tarfile
+import threading
+
+import pytest
+import tensorflow_datasets as tfds
+import tfds_builders as toys
+from tfds_builders import output_of, start_python, wait_until
+
+import jaxdata as jd
+from jaxdata._sources.tfds import downloads
+
+LOAD_GATED = """
+    import jaxdata as jd, tfds_builders
+    print(sorted(jd.load("toy_gated", "all", batch_size=-1)["index"].tolist()))
+"""
+EVERY_INDEX = [*range(103), *range(1000, 1020)]
+
+
+def indices(name, **options):
+    return sorted(jd.load(name, "all", batch_size=-1, **options)["index"].tolist())
+
+
+def litter(data_dir):
+    return [*data_dir.rglob("*incomplete*"), *data_dir.rglob("*.tmp*"), *data_dir.rglob("jaxdata*")]
+
+
+@pytest.fixture
+def archive(tmp_path):
+    """The raw file of `toy_download`, alone in a folder."""
+    path = tmp_path / "raw" / "toy.tar.gz"
+    path.parent.mkdir()
+    with tarfile.open(path, "w:gz") as tar:
+        for index in (3, 5, 8):
+            (tmp_path / "member").write_text(str(index))
+            tar.add(tmp_path / "member", f"{index}.txt")
+    return path
+
+
+@pytest.fixture
+def server(archive, monkeypatch):
+    """Serves the archive's folder. Gives the list of paths that were asked for."""
+    requests = []
+
+    class Handler(http.server.SimpleHTTPRequestHandler):
+        def log_request(self, *args):
+            requests.append(self.path)
+
+    handler = functools.partial(Handler, directory=archive.parent)
+    with http.server.HTTPServer(("127.0.0.1", 0), handler) as httpd:
+        monkeypatch.setenv("TOY_URL", f"http://127.0.0.1:{httpd.server_port}/toy.tar.gz")
+        thread = threading.Thread(target=httpd.serve_forever, args=[0.02])
+        thread.start()
+        yield requests
+        httpd.shutdown()
+        thread.join()
+
+
+@pytest.fixture
+def dead_port(monkeypatch):
+    """A socket at the download's address that refuses connections until told to `listen`."""
+    with socket.socket() as port:
+        port.bind(("127.0.0.1", 0))
+        monkeypatch.setenv("TOY_URL", f"http://127.0.0.1:{port.getsockname()[1]}/toy.tar.gz")
+        yield port
+
+
+@pytest.fixture
+def gate(tmp_path, monkeypatch):
+    monkeypatch.setenv("TOY_GATE", str(tmp_path))
+    return tmp_path
+
+
+def test_a_download_is_prepared_once_as_tfrecord(server, data_dir):
+    assert indices("toy_download") == indices("toy_download", download=False) == [3, 5, 8]
+    assert server == ["/toy.tar.gz"]
+    assert list(data_dir.glob("toy_download/1.0.0/*.tfrecord-*"))
+    assert not litter(data_dir)
+
+
+@pytest.mark.usefixtures("dead_port")
+def test_no_network_names_manual_dir_and_that_advice_works(archive, data_dir):
+    with pytest.raises(ConnectionError, match=r"(?s)refused.* manual_dir.* toy\.tar\.gz  from"):
+        jd.load("toy_download")
+    assert not litter(data_dir)
+    assert indices("toy_download", manual_dir=archive.parent) == [3, 5, 8]
+
+
+def test_a_silent_server_is_given_up_on(dead_port, monkeypatch):
+    assert downloads.ANSWER_SECONDS <= 10
+    monkeypatch.setattr(downloads, "ANSWER_SECONDS", 0.3)
+    dead_port.listen()
+    with pytest.raises(ConnectionError, match=r"no answer in 0\.3 seconds.* manual_dir"):
+        jd.load("toy_download")
+
+
+@pytest.mark.usefixtures("server")
+def test_a_file_that_has_left_the_server(archive):
+    archive.unlink()
+    with pytest.raises(ConnectionError, match=r"404.* manual_dir"):
+        jd.load("toy_download")
+
+
+@pytest.mark.usefixtures("server")
+@pytest.mark.parametrize("manual", [True, False])
+def test_a_raw_file_with_the_wrong_checksum(archive, manual, monkeypatch):
+    url, whole = os.environ["TOY_URL"], archive.read_bytes()
+    listed = tfds.download.checksums.UrlInfo(
+        len(whole), hashlib.sha256(whole).hexdigest(), archive.name
+    )
+    monkeypatch.setattr(toys.ToyDownload, "url_infos", {url: listed})
+    options = {"manual_dir": archive.parent} if manual else {}
+    archive.write_bytes(whole + b"\0")
+    with pytest.raises(ValueError, match=r"toy\.tar\.gz .* its checksum differs"):
+        jd.load("toy_download", **options)
+    archive.write_bytes(whole)
+    assert indices("toy_download", **options) == [3, 5, 8]
+
+
+@pytest.mark.usefixtures("dead_port")
+def test_a_cut_archive(archive, data_dir):
+    archive.write_bytes(archive.read_bytes()[:60])
+    with pytest.raises(OSError, match=r"(?s)toy\.tar\.gz.* the archive is whole"):
+        jd.load("toy_download", manual_dir=archive.parent)
+    assert not litter(data_dir)
+
+
+def test_files_that_must_be_fetched_by_hand(tmp_path):
+    with pytest.raises(FileNotFoundError, match=r"(?s)manual_dir.*Ask the authors for count\.txt"):
+        jd.load("toy_manual")
+    with pytest.raises(FileNotFoundError, match="Check its spelling"):
+        jd.load("toy_manual", manual_dir=tmp_path / "nowhere")
+    (tmp_path / "count.txt").write_text("4")
+    assert indices("toy_manual", manual_dir=tmp_path) == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize("error", [KeyboardInterrupt, ZeroDivisionError])
+def test_a_builder_that_stops_leaves_nothing_behind(error, data_dir, monkeypatch):
+    def stop(self, index):
+        raise error
+
+    with monkeypatch.context() as patch:
+        patch.setattr(toys.Toy, "example", stop)
+        with pytest.raises(error):
+            jd.load("toy")
+    assert not litter(data_dir)
+    assert indices("toy") == EVERY_INDEX
+
+
+def test_a_killed_preparation_is_never_served_and_starts_again(gate, data_dir):
+    with start_python(LOAD_GATED) as process:
+        try:
+            wait_until(lambda: any(gate.glob("arrived.*")) or process.poll() is not None)
+        finally:
+            process.kill()
+    assert litter(data_dir)
+    with pytest.raises(FileNotFoundError, match="not prepared"):
+        jd.load("toy_gated", download=False)
+    (gate / "go").touch()
+    assert indices("toy_gated") == EVERY_INDEX
+    assert not litter(data_dir)
+
+
+def test_processes_and_threads_prepare_once_between_them(gate, monkeypatch):
+    waiting = threading.Event()
+    monkeypatch.setattr("jaxdata._sources.progress.Bar.update", lambda *_: waiting.set())
+    with start_python(LOAD_GATED) as first, concurrent.futures.ThreadPoolExecutor() as pool:
+        try:
+            wait_until(lambda: any(gate.glob("arrived.*")) or first.poll() is not None)
+            others = [pool.submit(indices, "toy_gated") for _ in range(2)]
+            assert waiting.wait(60)
+        finally:
+            (gate / "go").touch()
+        assert output_of(first) == str(EVERY_INDEX)
+        assert [other.result() for other in others] == [EVERY_INDEX] * 2
+    assert len(list(gate.glob("arrived.*"))) == 1
+
+
+@pytest.mark.usefixtures("server")
+def test_preparing_leaves_tfds_and_logging_as_they_were(monkeypatch):
+    lazy_tf = tfds.core.utils.lazy_imports_utils.tensorflow
+    owners = [lazy_tf, tfds.core.DatasetInfo, tfds.download.DownloadManager, downloads.downloader]
+    before = [dict(vars(owner)) for owner in owners]
+    monkeypatch.setattr(logging.root, "handlers", [])
+    jd.load("toy_download")
+    assert [dict(vars(owner)) for owner in owners] == before
+    assert not logging.root.handlers  # Else a later logging.basicConfig does nothing.
