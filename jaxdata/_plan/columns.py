@@ -44,6 +44,15 @@ class Ragged:
 Column = np.ndarray | Ragged
 
 
+def spec_of(column: Column, axes: int = 0) -> trees.Spec:
+    """The shape and dtype of a column, without its first `axes` axes."""
+    if not isinstance(column, Ragged):
+        return trees.Spec(column.shape[axes:], column.dtype)
+    rows = column.rows.ravel()
+    shape = trees.common_shape(row.shape for row in rows)
+    return trees.Spec(column.shape[axes:] + shape, rows[0].dtype)
+
+
 def aligned_empty(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
     """An uninitialised numeric array that a CPU device can use without a copy."""
     nbytes = math.prod(shape) * np.dtype(dtype).itemsize

@@ -26,6 +26,9 @@ class Memo:
                 self._results[key] = build()
             return self._results[key]
 
+    def values(self) -> list[Any]:
+        return list(self._results.values())
+
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return Memo, ()
 

@@ -22,6 +22,11 @@ class Source(abc.ABC):
     instant: bool = False
     """Reads never block or fail, so many batches may be read in one go."""
 
+    @property
+    def can_be_held(self) -> bool:
+        """Whether `columns()` works, if the user asks for the whole source in memory."""
+        return self.nbytes() is not None
+
     @abc.abstractmethod
     def __len__(self) -> int: ...
 
@@ -37,7 +42,7 @@ class Source(abc.ABC):
         return None
 
     def nbytes(self) -> int | None:
-        """The size of `columns()`, known without reading. None where it must not be called."""
+        """The size of `columns()`, known without reading. None if that is not known."""
         return None
 
     def columns(self) -> Columns:

@@ -1,7 +1,8 @@
 """Elements as pytrees: dicts, tuples and namedtuples are structure, and a list is data."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+import math
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import jax
@@ -18,9 +19,22 @@ class Spec:
     shape: tuple[int | None, ...]
     dtype: np.dtype
 
+    @property
+    def nbytes(self) -> int:
+        """Unknown sizes count as one."""
+        return math.prod(1 if n is None else n for n in self.shape) * self.dtype.itemsize
+
     def __repr__(self) -> str:
         name = "text" if self.dtype == object else self.dtype.name
         return f"{name}[{', '.join('?' if n is None else str(n) for n in self.shape)}]"
+
+
+def common_shape(shapes: Iterable[tuple[int | None, ...]]) -> tuple[int | None, ...]:
+    """None for each size that differs. Shapes of different ranks give `(None,)`."""
+    distinct = set(shapes)
+    if len(set(map(len, distinct))) > 1:
+        return (None,)
+    return tuple(sizes[0] if len(set(sizes)) == 1 else None for sizes in zip(*distinct, strict=True))
 
 
 def is_numeric(dtype: np.dtype) -> bool:

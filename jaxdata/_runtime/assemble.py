@@ -1,0 +1,170 @@
+"""Makes a chunk of elements out of fetched inputs, on the host or on devices."""
+
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxdata._plan import columns, narrowing, route, trees, wiring
+from jaxdata._plan.columns import Columns, Ragged
+from jaxdata._plan.function import Memo
+from jaxdata._plan.trees import Spec, Tree, TreeDef
+from jaxdata._runtime import placement, ragged, resident
+from jaxdata._runtime.placement import Target
+from jaxdata._runtime.program import Program
+from jaxdata._runtime.resident import Stored
+from jaxdata._runtime.stats import Stats
+from jaxdata._runtime.threads import Settings
+
+Item = tuple[Tree, Tree]
+"""An element, and the text that was kept out of it."""
+Chunk = list[Item] | Callable[[], list[Item]]
+"""Elements, or the launch that makes them. Only the consumer's thread may launch on several
+devices, since collectives from two threads can pair up wrongly."""
+
+
+class Assembly:
+    """What to do with inputs of one structure, shape and dtype."""
+
+    def __init__(
+        self, wired: wiring.Wiring, gathers: dict[int, tuple[int, int]], target: Target
+    ) -> None:
+        self.wiring, self._target = wired, target
+        outputs = wired.outputs
+        specs = [Spec(wired.specs[s].shape[1:], wired.specs[s].dtype) for s in outputs]
+        numeric = [i for i, spec in enumerate(specs) if trees.is_numeric(spec.dtype)]
+        self._shardings = target.resolve(wired.treedef.unflatten(specs))
+        # Positions in `outputs`: what the program writes, and what is sent as it is.
+        self._computed = [i for i in numeric if outputs[i] >= wired.inputs or not target.numpy]
+        self._sent: list[int] = []
+        self.program = None
+        if wired.steps or any(outputs[i] in gathers for i in self._computed):
+            shardings = None if target.numpy else [self._shardings[i] for i in self._computed]
+            self.program = Program(wired, gathers, [outputs[i] for i in self._computed], shardings)
+        else:
+            self._computed, self._sent = [], self._computed
+        self._kept = [i for i in range(len(outputs)) if i not in self._computed + self._sent]
+        self._item = _item_maker(wired.treedef, numeric, target.arrays_only)
+
+    def columns(self, leaves: Sequence[Any], count: int, stats: Stats) -> list[Any]:
+        """The output columns, on the host."""
+        found = self._on_host(leaves)
+        if self.program:
+            calls = stats.timed("transfer_seconds", self.program.send, leaves, count)
+            made = stats.timed("device_seconds", self.program.launch, calls)
+            found.update(zip(self._computed, map(np.array, made), strict=True))
+        return [found[i] for i in range(len(found))]
+
+    def _on_host(self, leaves: Sequence[Any]) -> dict[int, Any]:
+        return {i: resident.on_host(leaves[self.wiring.outputs[i]]) for i in self._kept}
+
+    def elements(self, leaves: Sequence[Any], count: int, stats: Stats) -> Chunk:
+        if self._target.numpy:
+            whole = self.columns(leaves, count, stats)
+            return [self._item([column[row] for column in whole]) for row in range(count)]
+        kept = self._on_host(leaves)
+
+        def items(rows: Sequence[list[Any]]) -> list[Item]:
+            for row, arrays in enumerate(rows[:count]):
+                for position, column in kept.items():
+                    arrays.insert(position, column[row])
+            return [self._item(arrays) for arrays in rows[:count]]
+
+        program = self.program
+        if program is None:
+            return items(stats.timed("transfer_seconds", self._send, leaves, count))
+        calls = stats.timed("transfer_seconds", program.send, leaves, count)
+
+        def launch() -> list[Item]:
+            return items(stats.timed("device_seconds", program.launch, calls))
+
+        return launch if len(program.site.devices) > 1 else launch()
+
+    def _send(self, leaves: Sequence[Any], count: int) -> list[list[jax.Array]]:
+        slots = [self.wiring.outputs[i] for i in self._sent]
+        whole = [narrowing.narrow(resident.on_host(leaves[s]), self.wiring.names[s]) for s in slots]
+        rows = [[column[row, ...] for column in whole] for row in range(count)]
+        return jax.device_put(rows, [[self._shardings[i] for i in self._sent]] * count)
+
+
+def _item_maker(
+    treedef: TreeDef, numeric: Sequence[int], arrays_only: bool
+) -> Callable[[list[Any]], Item]:
+    if not arrays_only or len(numeric) == treedef.num_leaves:
+        return lambda leaves: (treedef.unflatten(leaves), {})
+    if not numeric:
+        raise TypeError(
+            "prefetch_to_device delivers arrays only, and these elements hold nothing but text. "
+            "Turn it into numbers in map(..., host=True) first."
+        )
+    positions = treedef.unflatten(range(treedef.num_leaves))
+    parts = [
+        jax.tree.flatten(trees.prune(positions, numeric.__contains__)),
+        jax.tree.flatten(trees.prune(positions, lambda i: i not in numeric)),
+    ]
+
+    def item(leaves: list[Any]) -> Item:
+        arrays, text = (part.unflatten([leaves[i] for i in chosen]) for chosen, part in parts)
+        return arrays, text
+
+    return item
+
+
+def to_columns(expr: route.Expr, count: int, stats: Stats, *inputs: Tree) -> Columns:
+    """The elements as host columns. The inputs have `count` elements."""
+    leaves, treedef = jax.tree.flatten(inputs)
+    if assembly := find(expr, leaves, treedef, placement.HOST, stats):
+        return assembly.wiring.treedef.unflatten(assembly.columns(leaves, count, stats))
+    on_host = treedef.unflatten(map(resident.on_host, leaves))
+    return ragged.evaluate(expr, on_host, lambda node, *row: to_columns(node, 1, stats, *row))
+
+
+def to_chunk(expr: route.Expr, count: int, target: Target, stats: Stats, *inputs: Tree) -> Chunk:
+    """The first `count` elements, as they are delivered."""
+    leaves, treedef = jax.tree.flatten(inputs)
+    if assembly := find(expr, leaves, treedef, target, stats):
+        return assembly.elements(leaves, count, stats)
+    whole = to_columns(expr, count, stats, *inputs)
+    items: list[Item] = []
+    for index in range(count):
+        chunk = to_chunk(route.Input(0), 1, target, stats, ragged.single(whole, (index,)))
+        assert isinstance(chunk, list)
+        items += chunk
+    return items
+
+
+def find(
+    expr: route.Expr, leaves: Sequence[Any], treedef: TreeDef, target: Target, stats: Stats
+) -> Assembly | None:
+    """The compiled assembly for these inputs, or None if they must be taken row by row."""
+    firsts: dict[int, int] = {}
+    gathers = {
+        slot: (firsts.setdefault(id(leaf.indices), slot), leaf.indices.ndim)
+        for slot, leaf in enumerate(leaves)
+        if isinstance(leaf, Stored) and leaf.table is not None
+    }
+    specs = tuple(columns.spec_of(x) if isinstance(x, Ragged) else (x.shape, x.dtype) for x in leaves)
+    # A table's length is part of the program.
+    lengths = tuple(len(leaves[slot].column) for slot in gathers)
+    key = (expr, treedef, specs, tuple(gathers.items()), lengths, target, Settings.current())
+
+    def build() -> Assembly | None:
+        wired = ragged.wire(expr, treedef, [s if isinstance(s, Spec) else Spec(*s) for s in specs])
+        if wired is None:
+            return None
+        assembly = Assembly(wired, gathers, target)
+        if assembly.program:
+            stats.timed("compile_seconds", assembly.program.compile, leaves)
+            stats.add("compiles", 1)
+        return assembly
+
+    # A program lives as long as the Dataset whose map it runs.
+    functions = route.functions(expr)
+    return (functions[-1].programs if functions else _memo_for(key)).get(key, build)
+
+
+@functools.lru_cache(maxsize=256)
+def _memo_for(key: Hashable) -> Memo:
+    return Memo()

@@ -1,0 +1,173 @@
+"""One compiled program: the gather from resident data, then every device map."""
+
+import functools
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Sharding
+
+from jaxdata._plan import narrowing, trees
+from jaxdata._plan.trees import Spec
+from jaxdata._plan.wiring import Step, Wiring
+from jaxdata._runtime import forms, kernel, resident
+from jaxdata._runtime.forms import Arrays, Gather, Op
+from jaxdata._runtime.site import Site
+
+_LOG = logging.getLogger("jaxdata")
+# Below this size, an element costs less to compute than a kernel of its own costs to call.
+_LEAST_KERNEL_BYTES = 1 << 14
+# Each element of a call is a copy of the code, so this bounds the time to compile.
+_UNROLLED_EQUATIONS = 256
+_MOST_UNROLLED = 8
+# Smaller arguments go in with the call, which saves a dispatch.
+_LEAST_SENT_BYTES = 1 << 16
+
+Call = tuple[list[jax.Array], list[Any]]
+
+
+class Program:
+    """Computes the slots `outputs` for a chunk of elements.
+
+    `gathers` maps each resident slot to the first slot with the same indices, and to the number
+    of their axes. With `shardings`, the result is a list of elements; with None, whole columns.
+    """
+
+    def __init__(
+        self,
+        wiring: Wiring,
+        gathers: dict[int, tuple[int, int]],
+        outputs: list[int],
+        shardings: Sequence[Sharding | None] | None,
+    ) -> None:
+        self._wiring, self._outputs, self._split = wiring, outputs, shardings is not None
+        self._wanted = list(shardings or [None] * len(outputs))
+        specs = wiring.specs
+        self.site = Site([Spec(specs[s].shape[1:], specs[s].dtype) for s in outputs], self._wanted)
+        needed = wiring.sources_of(outputs)
+        self._tables = [slot for slot in needed if slot in gathers]
+        # The indices of resident slot `s` are the argument in slot `~s`.
+        indices = {~gathers[slot][0]: gathers[slot][1] for slot in self._tables}
+        self._arguments = {slot: specs[slot] for slot in needed if slot not in gathers}
+        for slot, axes in indices.items():
+            self._arguments[slot] = Spec(specs[~slot].shape[:axes], np.dtype(np.uint32))
+        self._layouts = [self._layout(slot, spec) for slot, spec in self._arguments.items()]
+        self._ops = self._order(gathers)
+        self._chunk: int = specs[0].shape[0] or 0
+        self.form, self._unrolled, self._looped = self._choose()
+        self._width = self._unrolled or self._chunk
+        self._compiled: Any = None
+
+    def _layout(self, slot: int, spec: Spec) -> Sharding | None:
+        own = self._wanted[self._outputs.index(slot)] if slot in self._outputs else None
+        shape = spec.shape[1:-1] if slot in self._wiring.keys else spec.shape[1:]
+        return self.site.rows(shape, own)
+
+    def _order(self, gathers: dict[int, tuple[int, int]]) -> list[Op]:
+        """The steps, with each gather beside the steps of its lead so that they can fuse."""
+        pending = {}
+        for table, slot in enumerate(self._tables):
+            first, axes = gathers[slot]
+            shape: Any = self._wiring.specs[slot].shape
+            pending[slot] = Gather(table, shape[axes:], shape[:axes], (~first,), (slot,))
+        ops: list[Op] = []
+        for step in self._wiring.steps:
+            ops += [pending.pop(slot) for slot in step.reads if slot in pending]
+            ops.append(step)
+        return [*pending.values(), *ops]
+
+    def _choose(self) -> tuple[str, int, bool]:
+        """The form in words, how many elements a call unrolls (or 0), and whether it loops."""
+        if not self.site.is_one_cpu:
+            return "vmapped", 0, False
+        steps = [op for op in self._ops if isinstance(op, Step)]
+        touched = [*self._outputs, *(slot for step in steps for slot in step.reads)]
+        largest = max((self._wiring.specs[slot].nbytes for slot in touched), default=0)
+        if largest < _LEAST_KERNEL_BYTES * (self._chunk if self._split else 1):
+            return "vmapped", 0, False
+        jaxprs = [step.traced.jaxpr.jaxpr for step in steps]
+        unrolled = 0
+        if self._split:
+            equations = sum(1 for jaxpr in jaxprs for _ in kernel.equations(jaxpr))
+            most = min(max(_UNROLLED_EQUATIONS // max(equations, 1), 1), _MOST_UNROLLED)
+            unrolled = min(1 << most.bit_length() - 1, self._chunk)
+        if not any(forms.loops(step, self._ops, int(self._split)) for step in steps):
+            return "vmapped", unrolled, False
+        if obstacle := next(filter(None, map(kernel.obstacle, jaxprs)), None):
+            return f"vmapped, not one CPU kernel, because {obstacle}", unrolled, False
+        return "one CPU kernel that loops over the examples", unrolled, True
+
+    def compile(self, leaves: Sequence[Any]) -> None:
+        tables = [leaves[slot].table.on(self.site.everywhere) for slot in self._tables]
+        arguments = [
+            jax.ShapeDtypeStruct(
+                (self._width, *spec.shape[1:]), narrowing.device_dtype(spec.dtype), sharding=layout
+            )
+            for spec, layout in zip(self._arguments.values(), self._layouts, strict=True)
+        ]
+        if self._looped:
+            try:
+                self._compiled = self._lower(tables, arguments).compile(kernel.COMPILER_OPTIONS)
+                return
+            except Exception as error:  # The kernel leans on XLA's internals, which may change.
+                _LOG.info("No CPU kernel, so falling back on vmap: %s", error)
+                self.form, self._looped = "vmapped, because the CPU kernel did not compile", False
+        self._compiled = self._lower(tables, arguments).compile()
+
+    def _lower(self, tables: Arrays, arguments: Sequence[Any]) -> Any:
+        def jaxdata_batches(tables: Arrays, arrays: Arrays) -> Any:
+            run = functools.partial(
+                forms.run, self._ops, tables, outputs=self._outputs, looped=self._looped
+            )
+            slots = dict(zip(self._arguments, arrays, strict=True))
+            if self._unrolled:
+                rows = ({s: array[i] for s, array in slots.items()} for i in range(self._width))
+                return [run(row, skip=1) for row in rows]
+            whole = run(slots, skip=0)
+            if self._split:
+                return [[column[i] for column in whole] for i in range(self._width)]
+            return [jax.random.key_data(x) if trees.is_key(x.dtype) else x for x in whole]
+
+        options: dict[str, Any] = {}
+        if self.site.everywhere is not None:
+            written = [s if self.site.reaches(s) else self.site.everywhere for s in self._wanted]
+            options["out_shardings"] = [written] * self._width
+        with jax.set_mesh(None):
+            return jax.jit(jaxdata_batches, **options).lower(tables, arguments)
+
+    def send(self, leaves: Sequence[Any], count: int) -> list[Call]:
+        """The arguments of the calls that make the first `count` elements."""
+        tables = [leaves[slot].table.on(self.site.everywhere) for slot in self._tables]
+        arrays = [
+            leaves[~slot].indices.astype(np.uint32)
+            if slot < 0
+            else narrowing.narrow(resident.on_host(leaves[slot]), self._wiring.names[slot])
+            for slot in self._arguments
+        ]
+        calls = []
+        for start in range(0, count, self._width):
+            part = [array[start : start + self._width] for array in arrays]
+            if len(self.site.devices) > 1 or sum(x.nbytes for x in part) >= _LEAST_SENT_BYTES:
+                part = jax.device_put(part, self._layouts)
+            calls.append((tables, part))
+        return calls
+
+    def launch(self, calls: Sequence[Call]) -> list[Any]:
+        results = []
+        for call in calls:
+            made = self._compiled(*call)
+            if self.site.is_one_cpu and made:
+                # Waiting here keeps this thread's core busy with this call, and no more.
+                jax.block_until_ready(made[-1])
+            results += made
+        for index, wanted in enumerate(self._wanted):
+            if wanted is not None and not self.site.reaches(wanted):
+                for element in results:
+                    element[index] = jax.device_put(element[index], wanted)
+        return results
+
+    def text(self) -> str:
+        """The compiled program, as HLO."""
+        return self._compiled.as_text()

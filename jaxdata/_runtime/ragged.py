@@ -1,0 +1,67 @@
+"""The slow way, for fields whose rows differ in shape: device maps run one row at a time."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxdata._plan import columns, route, trees, wiring
+from jaxdata._plan.columns import Column, Columns, Ragged
+from jaxdata._plan.trees import Spec, TreeDef
+
+
+def wire(expr: route.Expr, treedef: TreeDef, specs: Sequence[Spec]) -> wiring.Wiring | None:
+    """The wiring, or None if a ragged field is computed with or delivered."""
+    uneven = {slot for slot, spec in enumerate(specs) if None in spec.shape}
+    try:
+        wired = wiring.wire(expr, treedef, specs)
+    except Exception:
+        if uneven:
+            return None  # If the function is at fault, it fails again on a real row.
+        raise
+    return None if uneven.intersection(wired.outputs) else wired
+
+
+def single(whole: Columns, index: tuple[int, ...]) -> Columns:
+    """One row, as dense columns of length one."""
+    return jax.tree.map(
+        lambda column: (column[index] if isinstance(column, Ragged) else column[*index, ...])[None],
+        whole,
+    )
+
+
+def evaluate(expr: route.Expr, inputs: Sequence[Columns], dense: Callable[..., Columns]) -> Columns:
+    """`dense(expr, *inputs)` evaluates an expression on dense columns of length one."""
+
+    def apply(node: route.Apply, element: Columns, keys: Any) -> Columns:
+        lead = jax.tree.leaves(element)[0].shape[: node.depth]
+        key = node.key and route.Input(1)
+        alone = dataclasses.replace(node, child=route.Input(0), key=key, depth=1)
+        rows = [dense(alone, *single((element, keys), index)) for index in np.ndindex(lead)]
+        merged = columns.merge(rows, np.arange(len(rows)), node.function.name)
+        return jax.tree.map(lambda column: columns.fold(column, lead), merged)
+
+    def group(_: route.Group, rows: Columns) -> Columns:
+        return jax.tree.map_with_path(_stack_last_axis, rows)
+
+    return route.evaluate(expr, inputs, apply, group)
+
+
+def _stack_last_axis(path: tuple[Any, ...], column: Column) -> Column:
+    if not isinstance(column, Ragged):
+        return column
+    batches = []
+    for rows in column.rows.reshape(-1, column.shape[-1]):
+        shapes = list(dict.fromkeys(row.shape for row in rows))
+        if len(shapes) > 1:
+            raise ValueError(
+                f"batch cannot stack {trees.field_name(path)}, which has the shapes {shapes[0]} "
+                f"and {shapes[1]}. Bring it to one shape first, or drop it in a map: resize "
+                "images, as in map(lambda x: jd.io.decode_image(x, (224, 224)), host=True), and "
+                "pad sequences with pad_to. To batch batches, give the inner one "
+                "drop_remainder=True or pad_remainder=True."
+            )
+        batches.append(np.stack(list(rows)))
+    return columns.fold(columns.stack_rows(batches), column.shape[:-1])
