@@ -81,3 +81,11 @@ def test_a_directory_that_someone_else_prepared(shared):
     assert jd.load("mnist", "test", **options).class_names == tuple("0123456789")
     with pytest.raises(FileNotFoundError, match=r"mnist-train\.tfrecord-00000-of-00001 is missing"):
         jd.load("mnist", "train", **options)
+
+
+@pytest.mark.parametrize(
+    "name", ["iris", "titanic", "glue/sst2", "ted_hrlr_translate", "gtzan", "moving_mnist", "coco"]
+)
+def test_builders_from_every_part_of_the_catalogue_are_found(name):
+    with pytest.raises(FileNotFoundError, match=f"{name}/.* is not prepared"):
+        jd.load(name, download=False)

@@ -1,4 +1,5 @@
 import json
+import re
 
 import numpy as np
 import pytest
@@ -37,9 +38,14 @@ def reference(toy_dirs, indices):
     return select
 
 
+def reversed_by_one(message):
+    found = re.search(r"from example (\d+) of '\w+' back to (\d+)", message)
+    return found and int(found[1]) == int(found[2]) + 1
+
+
 def slices(bounds, unit):
     bound = st.one_of(st.just(""), bounds.map(lambda number: f"{number}{unit}"))
-    return st.builds("[{}:{}]".format, bound, bound)
+    return st.builds("[{}:{}]".format, bound, bound).filter("[:]".__ne__)  # tfds refuses it.
 
 
 SELECTORS = st.one_of(
@@ -64,8 +70,10 @@ def test_a_string_selects_what_tfds_selects(indices, reference, split):
         terms = []
     try:
         found = indices(split)
-    except ValueError:
-        assert not terms or not all(terms)  # tfds refuses it too, or a term selects nothing.
+    except ValueError as error:
+        # tfds refuses it too, or a term selects nothing. A slice that is reversed by one example
+        # has the length -1, which tfds takes for "to the end of the file".
+        assert not terms or not all(terms) or reversed_by_one(str(error))
     else:
         assert found == reference(split)
 

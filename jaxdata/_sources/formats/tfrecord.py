@@ -84,9 +84,11 @@ class TFRecordFile:
         strides: dict[bytes, int] = {}  # Lengths recur, and a look-up is cheaper than a checksum.
         block, base, offset, stride = b"", 0, 0, 0
         while offset < size:
+            if offset + _HEADER > size:
+                raise self._damaged(offset, "the file ends inside the record there")
             if offset + _HEADER > base + len(block):
                 wanted = _HEADER if stride > _SKIPPABLE else min(_BLOCK, size - offset)
-                block, base = self._read_exactly(file, offset, max(wanted, _HEADER)), offset
+                block, base = self._read_exactly(file, offset, wanted), offset
             header = block[offset - base : offset - base + _HEADER]
             if header not in strides:
                 if _checksum(header[:8]) != header[8:]:

@@ -21,6 +21,7 @@ def find_or_prepare(text: str, data_dir: Folder, download: bool, manual_dir: Fol
     manual = _local(manual_dir) if manual_dir else None
     if mocked.in_force():
         return mocked.Mocked(text, _mocked_builder(name, root))
+    _refuse_own_folder(root, name.dataset)
     if name.version and "*" not in name.version and not name.arguments:
         # Nothing is left for tfds to decide, and importing it takes a second.
         folder = root / name.dataset / (name.config or "") / name.version
@@ -74,6 +75,21 @@ def _local(path: str | os.PathLike[str]) -> pathlib.Path:
     return folder
 
 
+def _refuse_own_folder(root: pathlib.Path, dataset: str) -> None:
+    """Else the dataset would be downloaded again, into its own folder."""
+    if (root / dataset).is_dir():
+        return
+    if (
+        (root / metadata.INFO_FILE).exists()
+        or (dataset in (root.name, root.parent.name) and _versions(root))
+        or (dataset == root.name and _stored_configs(root))
+    ):
+        raise ValueError(
+            f"{root} is the folder of one dataset. As data_dir, pass the folder that holds "
+            f"{dataset}/."
+        )
+
+
 def _subfolders(folder: pathlib.Path) -> list[str]:
     return sorted(child.name for child in folder.glob("*") if child.is_dir())
 
@@ -112,11 +128,6 @@ def _not_found(name: Name, config: str | None, cls: Any, root: pathlib.Path) -> 
         return ValueError(
             f"{name.dataset} has the configs {wording.listing(configs)}, and no default. "
             f"Name one, as in '{name.dataset}/{configs[0]}'."
-        )
-    if (root / metadata.INFO_FILE).exists() or (root.name == name.dataset and _versions(root)):
-        return ValueError(
-            f"{root} is the folder of one dataset. As data_dir, pass the folder that holds "
-            f"{name.dataset}/."
         )
     datasets = [sample_info.NAME, *_subfolders(root), *catalogue.dataset_names()]
     hint = wording.nearest(name.dataset, [known for known in datasets if known != name.dataset])
