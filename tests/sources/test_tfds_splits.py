@@ -1,5 +1,4 @@
 import json
-import re
 
 import numpy as np
 import pytest
@@ -30,17 +29,16 @@ def reference(toy_dirs, indices):
         stored |= zip(splits[name].filenames, np.split(indices(name), stops[:-1]), strict=True)
 
     def select(split):
+        # tfds gives a reversed slice a negative length, and then reads to the end of the file.
+        for part in tfds.core.splits.AbstractSplit.from_spec(split).to_absolute(splits):
+            if part.to is not None and part.to < (part.from_ or 0):
+                return []
         plan = splits[split].file_instructions
         rows = [stored[step.basename()][step.skip :] for step in plan]
         taken = [row[: step.take] if step.take >= 0 else row for row, step in zip(rows, plan)]  # noqa: B905
         return [int(index) for row in taken for index in row]
 
     return select
-
-
-def reversed_by_one(message):
-    found = re.search(r"from example (\d+) of '\w+' back to (\d+)", message)
-    return found and int(found[1]) == int(found[2]) + 1
 
 
 def slices(bounds, unit):
@@ -70,10 +68,8 @@ def test_a_string_selects_what_tfds_selects(indices, reference, split):
         terms = []
     try:
         found = indices(split)
-    except ValueError as error:
-        # tfds refuses it too, or a term selects nothing. A slice that is reversed by one example
-        # has the length -1, which tfds takes for "to the end of the file".
-        assert not terms or not all(terms) or reversed_by_one(str(error))
+    except ValueError:
+        assert not terms or not all(terms)  # tfds refuses it too, or a term selects nothing.
     else:
         assert found == reference(split)
 
