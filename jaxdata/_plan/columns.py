@@ -146,13 +146,13 @@ def capture(element: Tree) -> Tree:
 
 def stack(elements: Sequence[Tree], origin: str) -> Columns:
     """Columns from captured elements. `origin` says where they came from, for errors."""
-    treedef, fields = _by_field(elements, origin)
+    treedef, fields = by_field(elements, origin)
     return treedef.unflatten([stack_rows(_unify(rows, name)) for name, rows in fields])
 
 
 def merge(parts: Sequence[Columns], order: np.ndarray, origin: str) -> Columns:
     """Joins columns end to end, and takes the rows at `order`."""
-    treedef, fields = _by_field(parts, origin)
+    treedef, fields = by_field(parts, origin)
     merged = []
     for name, pieces in fields:
         dense = [piece for piece in pieces if isinstance(piece, np.ndarray)]
@@ -164,7 +164,7 @@ def merge(parts: Sequence[Columns], order: np.ndarray, origin: str) -> Columns:
     return treedef.unflatten(merged)
 
 
-def _by_field(parts: Sequence[Tree], origin: str) -> tuple[TreeDef, list[tuple[str, list[Any]]]]:
+def by_field(parts: Sequence[Tree], origin: str) -> tuple[TreeDef, list[tuple[str, list[Any]]]]:
     """The common structure of trees, and for each field its name and its value in each."""
     flat = [jax.tree.flatten(part) for part in parts]
     treedef = flat[0][1]
@@ -179,16 +179,22 @@ def _by_field(parts: Sequence[Tree], origin: str) -> tuple[TreeDef, list[tuple[s
 
 
 def _unify(rows: list[np.ndarray], name: str) -> list[np.ndarray]:
-    """Brings rows to one dtype, where that cannot hide a mistake such as uint8 beside float32."""
     if len({row.dtype for row in rows}) == 1:
         return rows
     # An empty Python list has no dtype of its own.
     dtypes = {row.dtype for row in rows if row.size} or {rows[0].dtype}
+    dtype = common_dtype(dtypes, name)
+    return [row.astype(dtype) for row in rows]
+
+
+def common_dtype(dtypes: set[np.dtype], name: str) -> np.dtype:
+    """The dtype for all, where that cannot hide a mistake such as uint8 beside float32."""
+    if len(dtypes) == 1:
+        return next(iter(dtypes))
     if len({narrow_dtype(dtype) for dtype in dtypes}) > 1 and dtypes != _PYTHON_NUMBERS:
         found = " and ".join(sorted("text" if d.kind == "O" else d.name for d in dtypes))
         raise TypeError(f"The values in {name} mix {found}. Cast them all to one dtype.")
-    dtype = np.result_type(*dtypes)
-    return [row.astype(dtype) for row in rows]
+    return np.result_type(*dtypes)
 
 
 _PYTHON_NUMBERS = {np.dtype(np.int64), np.dtype(np.float64)}

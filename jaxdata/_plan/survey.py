@@ -48,6 +48,16 @@ def demand(stage: Stage, elements: float = math.inf) -> dict[Source, float]:
     return total
 
 
+def copies(inner: Stage, stage: Stage) -> int:
+    """How many elements of `inner` go into one of `stage`."""
+    if stage is inner:
+        return 1
+    each = 1
+    if isinstance(stage, stages.Batch):
+        each = stage.short if stage.short and stage.length == 1 else stage.size
+    return each * sum(copies(inner, parent) for parent in stage.parents)
+
+
 def direct_sources(stage: Stage) -> list[Source]:
     """The sources whose records reach the delivering program with no host work on the way."""
     if isinstance(stage, stages.Read):

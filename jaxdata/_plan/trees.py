@@ -34,7 +34,9 @@ def common_shape(shapes: Iterable[tuple[int | None, ...]]) -> tuple[int | None, 
     distinct = set(shapes)
     if len(set(map(len, distinct))) > 1:
         return (None,)
-    return tuple(sizes[0] if len(set(sizes)) == 1 else None for sizes in zip(*distinct, strict=True))
+    return tuple(
+        sizes[0] if len(set(sizes)) == 1 else None for sizes in zip(*distinct, strict=True)
+    )
 
 
 def is_numeric(dtype: np.dtype) -> bool:

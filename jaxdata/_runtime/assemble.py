@@ -20,7 +20,8 @@ from jaxdata._runtime.threads import Settings
 
 Item = tuple[Tree, Tree]
 """An element, and the text that was kept out of it."""
-Chunk = list[Item] | Callable[[], list[Item]]
+Launch = Callable[[], list[Item]]
+Chunk = list[Item] | Launch
 """Elements, or the launch that makes them. Only the consumer's thread may launch on several
 devices, since collectives from two threads can pair up wrongly."""
 
@@ -145,7 +146,9 @@ def find(
         for slot, leaf in enumerate(leaves)
         if isinstance(leaf, Stored) and leaf.table is not None
     }
-    specs = tuple(columns.spec_of(x) if isinstance(x, Ragged) else (x.shape, x.dtype) for x in leaves)
+    specs = tuple(
+        columns.spec_of(x) if isinstance(x, Ragged) else (x.shape, x.dtype) for x in leaves
+    )
     # A table's length is part of the program.
     lengths = tuple(len(leaves[slot].column) for slot in gathers)
     key = (expr, treedef, specs, tuple(gathers.items()), lengths, target, Settings.current())

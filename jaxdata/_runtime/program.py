@@ -48,6 +48,7 @@ class Program:
         self.site = Site([Spec(specs[s].shape[1:], specs[s].dtype) for s in outputs], self._wanted)
         needed = wiring.sources_of(outputs)
         self._tables = [slot for slot in needed if slot in gathers]
+        self.gathers = bool(self._tables)
         # The indices of resident slot `s` are the argument in slot `~s`.
         indices = {~gathers[slot][0]: gathers[slot][1] for slot in self._tables}
         self._arguments = {slot: specs[slot] for slot in needed if slot not in gathers}

@@ -1,0 +1,89 @@
+"""A source for any object with a length and items: a list, or another library's dataset."""
+
+import threading
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from jaxdata._plan import columns
+from jaxdata._plan.columns import Columns
+from jaxdata._plan.function import Memo
+from jaxdata._plan.source import Source
+
+_HELD_AT_ONCE = 1024
+
+
+class Foreign(Source):
+    """Reads on one thread at a time unless told otherwise, since few objects are thread-safe."""
+
+    can_be_held = True
+
+    def __init__(self, items: Any, readers: int) -> None:
+        kind = type(items).__name__
+        if not (hasattr(items, "__len__") and hasattr(items, "__getitem__")):
+            raise TypeError(f"from_source needs __len__ and __getitem__, and a {kind} lacks one.")
+        if isinstance(items, str | bytes) or (isinstance(items, Mapping) and 0 not in items):
+            raise TypeError(
+                f"from_source reads items 0, 1, 2 and so on, which a {kind} does not suit. "
+                "For a dict of columns, use from_tensor_slices."
+            )
+        self.name = f"from_source({kind})"
+        self.max_readers = readers
+        self._items, self._length = items, len(items)
+        self._turns = threading.Semaphore(readers)
+        self._whole = Memo()
+
+    def __reduce__(self) -> tuple[type, tuple[Any, int | None]]:
+        return Foreign, (self._items, self.max_readers)
+
+    def __len__(self) -> int:
+        return self._length
+
+    def read(self, indices: np.ndarray) -> Columns:
+        # Padding repeats a record, which need not be read again.
+        new = np.append(True, np.diff(indices) != 0)
+        with self._turns:
+            records = self._records(indices[new].tolist())
+        return columns.stack([records[i] for i in np.cumsum(new) - 1], self.name)
+
+    def _records(self, indices: list[int]) -> list[Any]:
+        if (length := len(self._items)) != self._length:
+            raise RuntimeError(
+                f"{self.name} had {self._length} items and now has {length}. "
+                "Build the Dataset again after you change the object."
+            )
+        where = f"one of the items {indices[0]}, ..., {indices[-1]}"
+        try:
+            if getattr(self._items, "__getitems__", None):
+                return self._batch(indices)
+            records = []
+            for index in indices:
+                where = f"item {index}"
+                records.append(columns.capture(self._items[index]))
+            return records
+        except StopIteration as error:
+            message = (
+                f"{self.name} raised StopIteration at {where}, which would cut the epoch short."
+            )
+            raise RuntimeError(message) from error
+        except Exception as error:
+            error.add_note(f"Raised by {self.name} at {where}.")
+            raise
+
+    def _batch(self, indices: list[int]) -> list[Any]:
+        records = self._items.__getitems__(indices)
+        if isinstance(records, Mapping) or len(records) != len(indices):
+            raise ValueError(
+                f"__getitems__ must return a list of {len(indices)} elements, one for each index. "
+                f"Got a {type(records).__name__} of {len(records)}."
+            )
+        return [columns.capture(record) for record in records]
+
+    def columns(self) -> Columns:
+        def read_all() -> Columns:
+            everything = np.arange(self._length)
+            pieces = np.split(everything, range(_HELD_AT_ONCE, self._length, _HELD_AT_ONCE))
+            return columns.merge([self.read(piece) for piece in pieces], everything, self.name)
+
+        return self._whole.get(None, read_all)

@@ -1,0 +1,134 @@
+"""Sources for arrays and ranges."""
+
+import os
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxdata._plan import columns, trees
+from jaxdata._plan.columns import Column, Columns, Ragged
+from jaxdata._plan.source import Source
+from jaxdata._plan.trees import Spec, Tree
+from jaxdata._runtime import machine
+
+
+class Arrays(Source):
+    """Columns that are already in memory, or mapped into it."""
+
+    def __init__(self, whole: Columns, name: str) -> None:
+        self.name = name
+        self._columns = whole
+        self._leaves = jax.tree.leaves(whole)
+        self._spec = jax.tree.map(lambda column: columns.spec_of(column, 1), whole)
+        self.instant = not any(isinstance(column, Ragged) for column in self._leaves)
+
+    def __len__(self) -> int:
+        return len(self._leaves[0])
+
+    def read(self, indices: np.ndarray) -> Columns:
+        return jax.tree.map(lambda column: columns.take(column, indices), self._columns)
+
+    def spec(self) -> Tree:
+        return self._spec
+
+    def nbytes(self) -> int:
+        return sum(column.nbytes for column in self._leaves)
+
+    def columns(self) -> Columns:
+        return self._columns
+
+
+class Range(Source):
+    instant = True
+
+    def __init__(self, numbers: range, dtype: np.dtype) -> None:
+        self.name = f"range({numbers.start}, {numbers.stop}, {numbers.step})"
+        self._numbers, self._dtype = numbers, dtype
+        if numbers and dtype.kind in "iu":
+            limits = np.iinfo(dtype)
+            if not all(limits.min <= end <= limits.max for end in (numbers[0], numbers[-1])):
+                raise ValueError(f"{self.name} does not fit in {dtype}. Use a wider output_type.")
+
+    def __len__(self) -> int:
+        return len(self._numbers)
+
+    def read(self, indices: np.ndarray) -> Columns:
+        return (self._numbers.start + indices * self._numbers.step).astype(self._dtype, copy=False)
+
+    def spec(self) -> Tree:
+        return Spec((), self._dtype)
+
+
+def slices(tree: Tree) -> Arrays:
+    leaves, treedef = _fields(tree, "from_tensor_slices")
+    names = trees.field_names(treedef)
+    made = [_column(leaf, name) for leaf, name in zip(leaves, names, strict=True)]
+    for column, name in zip(made, names, strict=True):
+        if len(column) != len(made[0]):
+            raise ValueError(
+                f"from_tensor_slices needs fields of one length, but {names[0]} has "
+                f"{len(made[0])} rows and {name} has {len(column)}."
+            )
+    return Arrays(treedef.unflatten(made), "from_tensor_slices")
+
+
+def single(tree: Tree) -> Arrays:
+    leaves, treedef = _fields(tree, "from_tensors")
+    return Arrays(treedef.unflatten([columns.to_array(x)[None] for x in leaves]), "from_tensors")
+
+
+def _fields(tree: Tree, verb: str) -> tuple[list[Any], Any]:
+    pandas = sys.modules.get("pandas")
+    if pandas and isinstance(tree, pandas.DataFrame) and len(set(tree.dtypes)) > 1:
+        raise TypeError(f"The table's columns differ in dtype. Pass {verb}(dict(table)).")
+    leaves, treedef = trees.flatten(tree)
+    if not leaves:
+        raise ValueError(f"{verb} needs at least one array. Got {tree!r}.")
+    return leaves, treedef
+
+
+def _column(value: Any, name: str) -> Column:
+    if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
+        raise ValueError(f"{name} has masked values, which would be lost. Call .filled() on it.")
+    if isinstance(value, np.ndarray) and value.ndim and trees.is_numeric(value.dtype):
+        # What is not copied is read as it is at the time.
+        shared = isinstance(value, np.memmap) or value.nbytes > machine.host_budget()
+        if shared and value.dtype.isnative:
+            return value
+        return _aligned_copy(value)
+    if isinstance(value, list):
+        return _from_rows(value, name)
+    array = columns.to_array(value)
+    if not array.ndim:
+        raise ValueError(
+            f"from_tensor_slices slices along the first axis, and {name} ({type(value).__name__}) "
+            "has none. Pass an array or a list; for one element, use from_tensors."
+        )
+    if array.dtype == object and array.ndim == 1:
+        return _from_rows(array, name)
+    return _aligned_copy(array) if trees.is_numeric(array.dtype) else array
+
+
+def _aligned_copy(array: np.ndarray) -> np.ndarray:
+    copy = columns.aligned_empty(array.shape, array.dtype.newbyteorder("="))
+    copy[...] = array
+    return copy
+
+
+def _from_rows(rows: Sequence[Any] | np.ndarray, name: str) -> Column:
+    kinds = set(map(type, rows))
+    if any(issubclass(kind, dict) for kind in kinds):
+        raise TypeError(
+            f"A list is one array, and {name} is a list of dicts. Pass a dict of lists, "
+            "or use Dataset.from_source(the_list)."
+        )
+    if kinds and kinds <= {str, bytes}:
+        return columns.objects(list(rows))
+    if not kinds or (kinds <= {int, float} or kinds == {bool}):
+        return columns.to_array(list(rows))
+    if all(issubclass(kind, os.PathLike | str) for kind in kinds):
+        return columns.objects([str(os.fspath(row)) for row in rows])
+    return columns.stack([columns.to_array(row) for row in rows], name)

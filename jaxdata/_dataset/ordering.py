@@ -1,0 +1,98 @@
+"""The order verbs that take more than one stage, or more than a check of their arguments."""
+
+import itertools
+import math
+import numbers
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+from jaxdata._dataset import checks
+from jaxdata._plan import hashing, stages, survey
+from jaxdata._plan.stages import Stage
+from jaxdata._runtime import specs
+
+
+def repeat(stage: Stage, count: int | None) -> Stage:
+    if stage.length is None:
+        return stages.Slice(stage, "take", stop=0) if count == 0 else stage
+    if stage.length == 0 and count is None:
+        raise ValueError(f"repeat() would never give an element. {_why_empty(stage)}")
+    if count is not None and count * stage.length > checks.MOST_ELEMENTS:
+        raise ValueError(f"repeat({count}) makes over 2**62 elements. Use repeat() for no end.")
+    return stages.Repeat(stage, count)
+
+
+def _why_empty(stage: Stage) -> str:
+    empty = next(step for step in stage.walk() if step.length == 0)
+    if isinstance(empty, stages.Batch):
+        return (
+            f"Batches of {empty.size} with drop_remainder=True leave nothing of "
+            f"{empty.parent.length} elements. Use a smaller batch, or repeat before batch."
+        )
+    return f"The dataset is empty from {empty.describe()} on."
+
+
+def skip(stage: Stage, count: int | None) -> Stage:
+    if count is None:
+        return stages.Slice(stage, "take", stop=0)
+    if count and any(survey.reshuffles(stage)):
+        warnings.warn(
+            "skip follows a shuffle that changes every epoch, so what it skips changes too, and "
+            "take(n) and skip(n) will share examples. For train and validation sets, use "
+            "split(0.8, 0.2, seed=0). To resume, use iterator(epoch, start).",
+            stacklevel=3,
+        )
+    return stages.Slice(stage, "skip", start=count)
+
+
+def shard(stage: Stage, shards: int, index: int) -> Stage:
+    if index >= shards:
+        raise ValueError(f"index must be below num_shards, which is {shards}. Got {index}.")
+    unseeded = (isinstance(s, stages.Shuffle) and not s.random.given for s in stage.walk())
+    if shards > 1 and any(unseeded):
+        warnings.warn(
+            "shard follows a shuffle with no seed. Each process would draw its own order, so "
+            "their shards would overlap. Give shuffle a seed, or shard first.",
+            stacklevel=3,
+        )
+    return stages.Slice(stage, "shard", start=index, step=shards)
+
+
+def split(stage: Stage, fractions: Sequence[Any], seed: Any) -> list[Stage]:
+    length = checks.finite(stage, "split")
+    usable = all(isinstance(f, numbers.Real) and float(f) >= 0 for f in fractions)
+    if not (usable and math.isclose(math.fsum(fractions), 1, abs_tol=1e-6)):
+        raise ValueError(
+            f"split takes fractions that sum to 1, as in split(0.8, 0.2). Got {tuple(fractions)}."
+        )
+    if any(isinstance(s, stages.Repeat) and s.count != 1 for s in stage.walk()):
+        raise ValueError("After repeat, the parts would share examples. Split first, then repeat.")
+    shuffles = list(survey.reshuffles(stage))
+    whole = survey.frozen(stage) if shuffles else stage
+    if seed is not None:
+        whole = stages.Shuffle(whole, checks.randomness(seed), False, hashing.SPLIT)
+    ends = [min(round(total * length), length) for total in itertools.accumulate(fractions)]
+    bounds = itertools.pairwise([0, *ends[:-1], length])
+    parts: list[Stage] = [stages.Slice(whole, "split", start, stop) for start, stop in bounds]
+    for fraction, part in zip(fractions, parts, strict=True):
+        if fraction and not part.length:
+            warnings.warn(f"{fraction} of {length} elements is an empty part.", stacklevel=3)
+    # The members are fixed, but a shuffled dataset's parts still change their order.
+    return (
+        [stages.Shuffle(part, shuffles[-1].random, True) for part in parts] if shuffles else parts
+    )
+
+
+def concatenate(first: Stage, second: Stage) -> Stage:
+    if first.length is None:
+        raise ValueError("The first dataset never ends, so the second would never be reached.")
+    parts = [
+        part
+        for stage in (first, second)
+        for part in (stage.parts if isinstance(stage, stages.Concatenate) else [stage])
+    ]
+    joined = stages.Concatenate(tuple(parts))
+    if specs.is_cheap(joined):
+        specs.of(joined, False)  # Refuses parts that do not match.
+    return joined

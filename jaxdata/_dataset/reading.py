@@ -1,0 +1,108 @@
+"""The half of a Dataset that looks at a recipe and runs it."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxdata._dataset import checks
+from jaxdata._plan import route, survey, trees
+from jaxdata._plan.stages import Rows, Stage
+from jaxdata._plan.trees import Spec, Tree
+from jaxdata._runtime import assemble, explain, fetch, specs
+from jaxdata._runtime.iterator import Iterator
+from jaxdata._runtime.placement import Target
+from jaxdata._runtime.stats import Stats
+
+INFINITE_CARDINALITY = -1
+UNKNOWN_CARDINALITY = -2
+
+
+class Readable:
+    def __init__(self, stage: Stage) -> None:
+        if not isinstance(stage, Stage):
+            raise TypeError(
+                "A Dataset comes from a source, such as jd.load(name) or "
+                "jd.Dataset.from_tensor_slices(arrays)."
+            )
+        self._stage = stage
+
+    def __iter__(self) -> Iterator:
+        """Starts the next epoch. Leaves are `jax.Array`s, and NumPy object arrays for text."""
+        return Iterator(self._stage, survey.next_epoch(self._stage), 0, numpy=False)
+
+    def as_numpy_iterator(self) -> Iterator:
+        """Starts the next epoch, in NumPy."""
+        return Iterator(self._stage, survey.next_epoch(self._stage), 0, numpy=True)
+
+    def iterator(self, epoch: int = 0, start: int = 0) -> Iterator:
+        """Gives epoch `epoch` from element `start` on, and leaves the epoch counter alone."""
+        epoch, start = checks.integer(epoch, "epoch", 0), checks.integer(start, "start", 0)
+        length = self._stage.length
+        if length is not None and start > length:
+            raise ValueError(f"start is {start}, but an epoch has only {length} elements.")
+        return Iterator(self._stage, epoch, start, numpy=False)
+
+    def __len__(self) -> int:
+        if self._stage.length is None:
+            raise TypeError("This dataset never ends, so it has no len(). See cardinality().")
+        return self._stage.length
+
+    def __bool__(self) -> bool:
+        return True
+
+    def cardinality(self) -> int:
+        """The number of elements, or `INFINITE_CARDINALITY`."""
+        return INFINITE_CARDINALITY if self._stage.length is None else self._stage.length
+
+    @property
+    def element_spec(self) -> Tree:
+        """An element with `.shape` and `.dtype` in place of each array. None is a size that varies.
+
+        Host maps are run on the first and the last element to find theirs.
+        """
+
+        def public(spec: Spec) -> Any:
+            fixed = trees.is_numeric(spec.dtype) and None not in spec.shape
+            return jax.ShapeDtypeStruct(spec.shape, spec.dtype) if fixed else spec
+
+        return jax.tree.map(public, self._spec())
+
+    def _spec(self) -> Tree:
+        element = specs.element(self._stage)
+        if Target.of(self._stage, numpy=True).arrays_only:
+            return trees.prune(element, lambda spec: trees.is_numeric(spec.dtype))
+        return element
+
+    @property
+    def class_names(self) -> list[str] | None:
+        """The name of each label, where the sources have them and agree."""
+        named = {s.class_names for s in survey.sources(self._stage) if s.class_names is not None}
+        return list(named.pop()) if len(named) == 1 else None
+
+    def explain(self) -> str:
+        """Says what runs where, and why. It reads and compiles as the first `next()` would."""
+        return explain.explain(self._stage)
+
+    def __repr__(self) -> str:
+        length = self._stage.length
+        size = "endless" if length is None else f"{length:,} element{'s' * (length != 1)}"
+        try:
+            return f"<Dataset: {size} of {self._spec()}>"
+        except Exception as error:
+            return f"<Dataset: {size}, whose element_spec raises {type(error).__name__}>"
+
+    def _element(self, position: int) -> Any:
+        positions = checks.indices([position], self._stage.length)
+        found = route.route(self._stage, Rows.at(positions))
+        inputs = [future.result() for future in fetch.inline().inputs(found, 0)]
+        target = Target.of(self._stage, numpy=False)
+        chunk = assemble.to_chunk(found.expr, 1, target, Stats(), *inputs)
+        return (chunk() if callable(chunk) else chunk)[0][0]
+
+    def __array__(self, *_: Any, **__: Any) -> np.ndarray:
+        # NumPy would otherwise fetch the elements one by one, even endlessly.
+        raise TypeError(
+            "A Dataset is not an array. For all of it at once, use "
+            "next(ds.batch(len(ds)).as_numpy_iterator())."
+        )

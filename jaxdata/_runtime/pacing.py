@@ -1,0 +1,82 @@
+"""How much is made at once, and how far ahead. None of it changes an element."""
+
+import dataclasses
+import math
+
+import jax
+
+from jaxdata._plan import stages, survey
+from jaxdata._plan.source import Source
+from jaxdata._plan.stages import Stage
+from jaxdata._runtime import fetch, machine, specs
+from jaxdata._runtime.placement import Target
+
+DEFAULT_PREFETCH = 2
+# A dispatch costs about as much as a small batch does, so one makes several.
+_CHUNK_BYTES = 1 << 22
+_LONGEST_DEVICE_CHUNK = 32
+_LONGEST_HOST_CHUNK = 1024
+# Chunks that are queued only to keep threads busy take at most this much.
+_SPARE_BYTES = 1 << 28
+_MOST_WORKERS = 8
+
+
+@dataclasses.dataclass(frozen=True)
+class Pace:
+    chunk: int
+    """Elements in each piece of work: a power of two."""
+    depth: int
+    """Chunks that are being made or are waiting for the consumer."""
+    threads: int
+    rows: int
+    """Source records in one element."""
+
+
+def choose(stage: Stage, target: Target, in_memory: set[Source], one_by_one: bool = False) -> Pace:
+    sizes = [s.size for s in stage.walk() if isinstance(s, stages.Prefetch)]
+    ahead = sizes[-1] if sizes else DEFAULT_PREFETCH
+    rows = max(int(sum(survey.demand(stage, 1).values())), 1)
+    workers = min(machine.cores(), _MOST_WORKERS)
+    lanes = [fetch.threads_of(s) for s in survey.maps(stage, host=True)]
+    chunk, busy = 1, max([workers, *(math.ceil(threads / rows) for threads in lanes)])
+    if _is_instant(stage, in_memory) and (nbytes := _element_bytes(stage)):
+        chunk = 1 if one_by_one else _chunk(stage, target, nbytes)
+        busy = min(workers, max(_SPARE_BYTES // (nbytes * chunk), 1))
+    depth = max(math.ceil(ahead / chunk), busy) + 1
+    # With a thread for every read in flight, one that blocks cannot hold up an earlier one.
+    readers = [s for s in survey.sources(stage) if not (s.instant or s in in_memory)]
+    reads = sum(min(source.max_readers or depth, depth) for source in readers)
+    return Pace(chunk, depth, workers + sum(lanes) + reads, rows)
+
+
+def _is_instant(stage: Stage, in_memory: set[Source]) -> bool:
+    """Whether elements can be made together, since none can block and all are alike."""
+    for step in stage.walk():
+        if isinstance(step, stages.Concatenate) and survey.batches(step):
+            return False
+    sources = survey.sources(stage)
+    return not survey.maps(stage, host=True) and all(s.instant or s in in_memory for s in sources)
+
+
+def _element_bytes(stage: Stage) -> int | None:
+    """The most that an element takes at any stage, or None if a size varies."""
+    sizes = []
+    for step in stage.walk():
+        if isinstance(step, stages.Read | stages.Map | stages.Concatenate):
+            leaves = jax.tree.leaves(specs.of(step, False))
+            if any(None in spec.shape for spec in leaves):
+                return None
+            sizes.append(sum(spec.nbytes for spec in leaves) * survey.copies(step, stage))
+    return max(*sizes, 1)
+
+
+def _chunk(stage: Stage, target: Target, nbytes: int) -> int:
+    # A chunk is filled up with repeats, which a `jax.debug.print` would show.
+    traces = [t for s in survey.maps(stage, host=False) for t in s.function.traces.values()]
+    if any(traced.jaxpr.effects for traced in traces):
+        return 1
+    most = _LONGEST_HOST_CHUNK if target.numpy else _LONGEST_DEVICE_CHUNK
+    chunk = 1 << min(max(_CHUNK_BYTES // nbytes, 1), most).bit_length() - 1
+    if stage.length is None:
+        return chunk
+    return min(chunk, 1 << max(stage.length - 1, 0).bit_length())
