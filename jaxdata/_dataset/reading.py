@@ -7,6 +7,7 @@ import numpy as np
 
 from jaxdata._dataset import checks
 from jaxdata._plan import route, survey, trees
+from jaxdata._plan.source import Skipped
 from jaxdata._plan.stages import Rows, Stage
 from jaxdata._plan.trees import Spec, Tree
 from jaxdata._runtime import assemble, explain, fetch, specs
@@ -79,6 +80,13 @@ class Readable:
         """The name of each label, where the sources have them and agree."""
         named = {s.class_names for s in survey.sources(self._stage) if s.class_names is not None}
         return list(named.pop()) if len(named) == 1 else None
+
+    @property
+    def skipped(self) -> list[Skipped]:
+        """What `skip_bad=True` left out, each with `.where` and `.reason`."""
+        return [
+            bad for source in dict.fromkeys(survey.sources(self._stage)) for bad in source.skipped
+        ]
 
     def explain(self) -> str:
         """Says what runs where, and why. It reads and compiles as the first `next()` would."""

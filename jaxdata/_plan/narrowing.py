@@ -6,8 +6,12 @@ import numpy as np
 from jaxdata._plan import columns, trees
 
 
+def x64() -> bool:
+    return jax.enable_x64.value
+
+
 def device_dtype(dtype: np.dtype) -> np.dtype:
-    if not trees.is_numeric(dtype) or jax.config.jax_enable_x64:
+    if not trees.is_numeric(dtype) or x64():
         return dtype
     return columns.narrow_dtype(dtype)
 

@@ -1,11 +1,19 @@
 """What a recipe needs from the data at its root."""
 
 import abc
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxdata._plan.columns import Columns
 from jaxdata._plan.trees import Tree
+
+
+class Skipped(NamedTuple):
+    """A file or record that `skip_bad=True` left out."""
+
+    where: str
+    reason: str
 
 
 class Source(abc.ABC):
@@ -15,6 +23,8 @@ class Source(abc.ABC):
     """How `explain()` and errors refer to it, such as `load('mnist', 'train')`."""
 
     class_names: tuple[str, ...] | None = None
+
+    skipped: tuple[Skipped, ...] = ()
 
     max_readers: int | None = None
     """How many reads may run at once. With 1 they also run in order. None sets no limit."""
@@ -39,6 +49,19 @@ class Source(abc.ABC):
 
     def spec(self) -> Tree | None:
         """One element as a tree of `Spec`, or None to have it inferred from the first record."""
+        return None
+
+    def locate(self, index: int) -> str:
+        """Where a record is, for people: a path, with a line or an offset."""
+        return f"record {index} of {self.name}"
+
+    def fingerprint(self) -> Any:
+        """A value that changes when the records do, so that a stale cache is noticed.
+
+        It is made of numbers, text, arrays, tuples, lists and dicts, and is the same in every
+        process. For files: the reader's options, and each file's name, size and time of change
+        as they are now. None has the first and last records stand for all.
+        """
         return None
 
     def nbytes(self) -> int | None:

@@ -86,7 +86,7 @@ def trace(
                 )
         return traced
 
-    return function.traces.get((treedef, signature, jax.config.jax_enable_x64), build)
+    return function.traces.get((treedef, signature, narrowing.x64()), build)
 
 
 def _on_device(spec: Spec) -> Spec:

@@ -33,7 +33,7 @@ class Target:
     def device(self) -> Any:
         """One of the devices that elements go to."""
         for sharding in filter(None, self.shardings):
-            return min(sharding.device_set, key=lambda device: device.id)
+            return first_device(sharding)
         return default_device()
 
     def resolve(self, element: Tree) -> list[Sharding | None]:
@@ -47,8 +47,12 @@ class Target:
 HOST = Target(numpy=True)
 
 
+def first_device(sharding: Any) -> Any:
+    return min(sharding.addressable_devices, key=lambda device: device.id)
+
+
 def default_device() -> Any:
-    chosen = jax.config.jax_default_device
+    chosen = jax.default_device.value
     if chosen is None or isinstance(chosen, str):
         return jax.local_devices(backend=chosen)[0]
     return chosen

@@ -67,7 +67,7 @@ class Held:
         self._tables: list[Table | None] = [None] * len(self._columns)
         if resident:
             self._tables = _TABLES.setdefault(source, Memo()).get(
-                jax.config.jax_enable_x64, lambda: [_table(column) for column in self._columns]
+                narrowing.x64(), lambda: [_table(column) for column in self._columns]
             )
 
     def rows(self, indices: np.ndarray) -> Columns:

@@ -32,7 +32,7 @@ class Site:
             self.everywhere = NamedSharding(self._mesh, PartitionSpec())
             self.devices = list(self._mesh.devices.flat)
         else:
-            self.devices = [min(lead.device_set, key=lambda device: device.id)]
+            self.devices = [placement.first_device(lead)]
             self.everywhere = OneDevice(self.devices[0])
 
     @property

@@ -105,7 +105,7 @@ def _probe(stage: Stage, short: bool) -> Tree:
                 found.append(at(last))
         return _merge(found, stage.describe())
 
-    key = (batched and short, jax.config.jax_enable_x64)
+    key = (batched and short, narrowing.x64())
     return _PROBED.setdefault(stage, Memo()).get(key, run)
 
 

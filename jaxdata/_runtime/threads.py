@@ -19,6 +19,8 @@ from typing import Any
 
 import jax
 
+from jaxdata._plan import narrowing
+
 _PATIENCE_SECONDS = 1.0
 _POOLS: "weakref.WeakSet[Pool]" = weakref.WeakSet()
 
@@ -32,7 +34,7 @@ class Settings:
 
     @classmethod
     def current(cls) -> "Settings":
-        return cls(jax.config.jax_enable_x64, jax.config.jax_default_device)
+        return cls(narrowing.x64(), jax.default_device.value)
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
