@@ -12,7 +12,7 @@ from jaxdata._dataset.reading import Readable
 from jaxdata._plan import stages
 from jaxdata._plan.function import Function
 from jaxdata._plan.trees import Tree
-from jaxdata._runtime import machine, pacing, placement, specs
+from jaxdata._runtime import machine, pacing, paths, placement, specs
 
 T = TypeVar("T")
 
@@ -63,6 +63,21 @@ class Dataset(Readable):
             return source
         readers = checks.threads(num_parallel_calls) or machine.cores()
         return Dataset(stages.Read(foreign.Foreign(source, readers)))
+
+    @staticmethod
+    def list_files(
+        file_pattern: paths.Paths, shuffle: bool | None = None, seed: Any = None
+    ) -> "Dataset":
+        """The names that match a glob, a URL or a list of them, as text. They are listed once.
+
+        As in tf.data, they are shuffled in each epoch. With `shuffle=False` a glob's are sorted.
+        """
+        names = list(dict.fromkeys(paths.expand(file_pattern, absolute=False)))
+        source = memory.slices(names)
+        source.name = "list_files"
+        listed = Dataset(stages.Read(source))
+        wanted = shuffle is None or checks.flag(shuffle, "shuffle")
+        return listed.shuffle(seed=seed) if wanted else listed
 
     @staticmethod
     def zip(*datasets: Any) -> "Dataset":
