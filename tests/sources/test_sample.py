@@ -48,7 +48,7 @@ def test_supervised_batches_hold_the_whole_split_in_order():
 
 def test_info_and_class_names():
     ds, info = jd.load(NAME, "train", with_info=True)
-    assert ds.batch(2).class_names == tuple(info.features["label"].names)
+    assert ds.batch(2).class_names == info.features["label"].names
     assert info.features["label"].num_classes == 10
     assert info.features["label"].int2str(9) == "Ankle boot"
     assert info.features["image"].shape == (28, 28, 1)

@@ -1,25 +1,50 @@
 """tfds' real builders, on real files or on small ones in the real formats."""
 
+import io
 import tarfile
+import zipfile
 
+import jax
 import numpy as np
 import pytest
 import tensorflow_datasets as tfds
 from rebuild_sample import read_idx
+from tfds_builders import encoded
 
 import jaxdata as jd
+
+
+RED = np.full((8, 8, 3), (200, 10, 20), np.uint8)
 
 
 def pairs(images, labels):
     return sorted(zip(map(bytes, images.reshape(len(labels), -1)), labels.tolist(), strict=True))
 
 
+def tarred(files):
+    buffer = io.BytesIO()
+    with tarfile.open(fileobj=buffer, mode="w") as tar:
+        for name, content in files.items():
+            member = tarfile.TarInfo(name)
+            member.size = len(content)
+            tar.addfile(member, io.BytesIO(content))
+    return buffer.getvalue()
+
+
 @pytest.fixture
 def download_gives(monkeypatch):
     def replace(archive):
-        manager = tfds.download.DownloadManager
-        monkeypatch.setattr(manager, "download", lambda self, url: tfds.core.Path(archive))
-        monkeypatch.setattr(manager, "download_and_extract", lambda self, _: self.extract(archive))
+        def download(self, urls):
+            return jax.tree.map(lambda _: tfds.core.Path(archive), urls)
+
+        def download_and_extract(self, urls):
+            folder = self.extract(archive)
+            return jax.tree.map(lambda _: folder, urls)
+
+        monkeypatch.setattr(tfds.download.DownloadManager, "download", download)
+        monkeypatch.setattr(
+            tfds.download.DownloadManager, "download_and_extract", download_and_extract
+        )
 
     return replace
 
@@ -54,7 +79,7 @@ def test_cifar(shared, tmp_path, download_gives, name, files, names_file, label_
     assert pairs(x, y) == pairs(images, rows[:, label_bytes - 1])
     assert x_test.shape == (2, 32, 32, 3)
     ds = jd.load(name, "test", batch_size=2)
-    assert ds.class_names == tuple(next(raw.glob(names_file)).read_text().split())
+    assert ds.class_names == next(raw.glob(names_file)).read_text().split()
     assert sorted(next(iter(ds))["id"]) == [b"test_00000", b"test_00001"]
 
 
@@ -70,7 +95,7 @@ def test_imdb(shared, download_gives):
         ]
     assert sorted(zip(*data["test"], strict=True)) == sorted(wanted)
     assert data["unsupervised"][1].tolist() == [-1] * 3
-    assert jd.load("imdb_reviews/plain_text:1.0.0", "train").class_names == ("neg", "pos")
+    assert jd.load("imdb_reviews/plain_text:1.0.0", "train").class_names == ["neg", "pos"]
 
 
 def test_a_directory_that_someone_else_prepared(shared):
@@ -78,7 +103,7 @@ def test_a_directory_that_someone_else_prepared(shared):
     test, info = jd.load("mnist", "test", batch_size=-1, with_info=True, **options)
     assert pairs(*test) == pairs(*read_idx(shared / "mnist", "test"))
     assert info.splits["train"].num_examples == 60_000
-    assert jd.load("mnist", "test", **options).class_names == tuple("0123456789")
+    assert jd.load("mnist", "test", **options).class_names == list("0123456789")
     with pytest.raises(FileNotFoundError, match=r"mnist-train\.tfrecord-00000-of-00001 is missing"):
         jd.load("mnist", "train", **options)
 
@@ -89,3 +114,39 @@ def test_a_directory_that_someone_else_prepared(shared):
 def test_builders_from_every_part_of_the_catalogue_are_found(name):
     with pytest.raises(FileNotFoundError, match=f"{name}/.* is not prepared"):
         jd.load(name, download=False)
+
+
+def test_iris_from_a_zip(tmp_path, download_gives):
+    with zipfile.ZipFile(tmp_path / "iris.zip", "w") as archive:
+        archive.writestr("iris.data", "5,3.5,1.5,0.25,Iris-virginica\r\n\r\n")
+    download_gives(tmp_path / "iris.zip")
+    ds = jd.load("iris", "train", as_supervised=True)
+    [(x, y)] = jd.as_numpy(ds)
+    assert (x.tolist(), ds.class_names[y]) == ([5, 3.5, 1.5, 0.25], "Iris-virginica")
+
+
+def test_oxford_pets_recodes_its_odd_files(tmp_path, download_gives):
+    files = {"annotations/trainval.txt": b"Abyssinian_5 1 1 1\n"}
+    files["annotations/test.txt"] = b"beagle_116 5 2 3\n"
+    for name in ("Abyssinian_5", "beagle_116"):
+        files[f"images/{name}.jpg"] = encoded(RED, mode="RGBA")
+        files[f"annotations/trimaps/{name}.png"] = encoded(np.full((8, 8), 3, np.uint8))
+    (tmp_path / "pets.tar").write_bytes(tarred(files))
+    download_gives(tmp_path / "pets.tar")
+    [example] = jd.as_numpy(jd.load("oxford_iiit_pet", "test"))
+    np.testing.assert_allclose(example["image"].astype(int), RED, atol=3)
+    assert (example["label"], example["segmentation_mask"].max()) == (4, 3)
+
+
+def test_imagenet_recodes_its_cmyk_and_png_files(tmp_path):
+    train = {
+        "n01739381.tar": tarred({"n01739381_1309.JPEG": encoded(RED, "JPEG", "CMYK")}),
+        "n02105855.tar": tarred({"n02105855_2933.JPEG": encoded(RED)}),
+    }
+    (tmp_path / "ILSVRC2012_img_train.tar").write_bytes(tarred(train))
+    validation = {"ILSVRC2012_val_00000001.JPEG": encoded(RED, "JPEG")}
+    (tmp_path / "ILSVRC2012_img_val.tar").write_bytes(tarred(validation))
+    data = jd.load("imagenet2012", "all", manual_dir=tmp_path, batch_size=-1)
+    np.testing.assert_allclose(data["image"].astype(int), [RED] * 3, atol=4)
+    files = jd.load("imagenet2012", "train", decode=False, batch_size=-1)["image"]
+    assert [file[:2] for file in files] == [b"\xff\xd8"] * 2

@@ -81,7 +81,7 @@ def test_undecoded_images_are_the_stored_files(load):
 
 def test_class_names_are_those_of_the_supervised_label(load):
     ds, info = load("toy_features", as_supervised=True, with_info=True)
-    assert ds.class_names == toys.SHAPES == tuple(info.features["label"].names)
+    assert ds.class_names == toys.SHAPES == info.features["label"].names
     assert info.splits["train"].num_examples == 12
     assert "toy_features/1.0.0" in repr(info)
     assert load("toy_oddities").class_names is None

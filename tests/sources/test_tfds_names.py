@@ -85,3 +85,19 @@ def test_a_datasets_own_folder_is_not_prepared_into(copy_toy, name, depth):
 def test_load_arrays_needs_two_splits():
     with pytest.raises(ValueError, match=r"split=\('train\[:80%\]', 'train\[80%:\]'\)"):
         jd.load_arrays("toy_features")
+
+
+def test_prepared_data_is_read_where_its_builder_lacks_a_package(copy_toy, monkeypatch):
+    monkeypatch.setattr(toys.Toy, "features", lambda self: __import__("absent_codec"))
+    with pytest.raises(ImportError, match="toy needs the module 'absent_codec'"):
+        jd.load("toy")
+    copy_toy()
+    ds, info = jd.load("toy", "test", with_info=True)
+    assert (len(ds), ds.class_names, info.splits["train"].num_examples) == (20, toys.SHAPES, 103)
+
+
+@pytest.mark.usefixtures("old_version")
+def test_an_old_version_does_not_hide_a_failed_preparation(monkeypatch):
+    monkeypatch.setattr(toys.ToyConfigs, "example", lambda *_: __import__("absent_codec"))
+    with pytest.raises(ImportError, match="absent_codec"):
+        maker("toy_configs")

@@ -191,3 +191,10 @@ def test_preparing_leaves_tfds_and_logging_as_they_were(monkeypatch):
     jd.load("toy_download")
     assert [dict(vars(owner)) for owner in owners] == before
     assert not logging.root.handlers  # Else a later logging.basicConfig does nothing.
+
+
+def test_a_split_too_large_to_shuffle_in_memory(data_dir, monkeypatch):
+    in_memory = jd.load("toy", "train", batch_size=-1, data_dir=data_dir / "small")["index"]
+    monkeypatch.setattr(tfds.core.shuffle, "MAX_MEM_BUFFER_SIZE", 1000)
+    assert jd.load("toy", "train", batch_size=-1)["index"].tolist() == in_memory.tolist()
+    assert not litter(data_dir)

@@ -16,7 +16,7 @@ from PIL import Image
 from jaxdata._sources.tfds import borrow
 
 F = tfds.features
-SHAPES = ("circle", "square", "triangle")
+SHAPES = ["circle", "square", "triangle"]
 
 
 def pixels(index, shape, dtype=np.uint8):

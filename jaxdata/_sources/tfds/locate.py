@@ -27,25 +27,41 @@ def find_or_prepare(text: str, data_dir: Folder, download: bool, manual_dir: Fol
         folder = root / name.dataset / (name.config or "") / name.version
         if (folder / metadata.FEATURES_FILE).exists():
             return Prepared(text, folder)
+    try:
+        found = _consult_catalogue(name, root)
+    except ImportError:
+        # Prepared data describes itself, so it can be read where its builder cannot even load.
+        found = _newest(name, root / name.dataset / (_config(name, None, root) or ""))
+        if found is None:
+            raise
+    if isinstance(found, pathlib.Path):
+        return Prepared(text, found)
+    return Prepared(text, _build(found, name, root, download, manual), found.info)
 
+
+def _consult_catalogue(name: Name, root: pathlib.Path) -> Any:
+    """A prepared folder where the files settle the question; else a draft of the builder."""
     cls = catalogue.builder_class(name.dataset)
     config = _config(name, cls, root)
     parent = root / name.dataset / (config or "")
-    stored = _versions(parent)
-    buildable = cls is not None and (config is None or config in catalogue.configs(cls))
-    if name.version or not buildable:
-        matching = [version for version in stored if names.matches(version, name.version)]
-        if matching and (
-            not buildable or (parent / matching[-1] / metadata.FEATURES_FILE).exists()
-        ):
-            return Prepared(text, parent / matching[-1])
-    if not buildable:
-        raise _not_found(name, config, cls, root)
+    folder = _newest(name, parent)
+    if cls is None or (config is not None and config not in catalogue.configs(cls)):
+        if folder is None:
+            raise _not_found(name, config, cls, root)
+        return folder
+    if name.version and folder and (folder / metadata.FEATURES_FILE).exists():
+        return folder
+    return catalogue.draft(cls, name, config, _versions(parent))
 
-    draft = catalogue.draft(cls, name, config, stored)
+
+def _build(
+    draft: Any, name: Name, root: pathlib.Path, download: bool, manual: pathlib.Path | None
+) -> pathlib.Path:
+    """The builder's folder, prepared now if need be."""
     folder = root / draft.info.full_name
     if not (folder / metadata.INFO_FILE).exists():
         if not download and not (folder.is_dir() and any(folder.iterdir())):
+            stored = _versions(folder.parent)
             others = f" Prepared there: {wording.listing(stored)}." if stored else ""
             raise FileNotFoundError(
                 f"{draft.info.full_name} is not prepared in {root}, and download=False.{others} "
@@ -56,7 +72,7 @@ def find_or_prepare(text: str, data_dir: Folder, download: bool, manual_dir: Fol
             from jaxdata._sources.tfds import prepare
 
             prepare.prepare(draft, name, root, manual)
-    return Prepared(text, folder, draft.info)
+    return folder
 
 
 def _mocked_builder(name: Name, root: pathlib.Path) -> Any:
@@ -99,6 +115,11 @@ def _versions(folder: pathlib.Path) -> list[str]:
     found = [name for name in _subfolders(folder) if re.fullmatch(r"\d+\.\d+\.\d+", name)]
     found = [name for name in found if (folder / name / metadata.INFO_FILE).exists()]
     return sorted(found, key=lambda version: [int(number) for number in version.split(".")])
+
+
+def _newest(name: Name, parent: pathlib.Path) -> pathlib.Path | None:
+    matching = [version for version in _versions(parent) if names.matches(version, name.version)]
+    return parent / matching[-1] if matching else None
 
 
 def _stored_configs(folder: pathlib.Path) -> list[str]:

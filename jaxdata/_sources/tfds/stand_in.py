@@ -116,6 +116,7 @@ tensorflow = _Namespace(
         UnimplementedError=_NeverRaisedError,
     ),
     executing_eagerly=lambda: True,
+    shape=np.shape,
     image=_Namespace("image.", **_CODECS),
     io=_Namespace("io.", **_CODECS, gfile=gfile, TFRecordWriter=_TFRecordWriter),
     train=_Namespace(
