@@ -13,7 +13,6 @@ from tfds_builders import encoded
 
 import jaxdata as jd
 
-
 RED = np.full((8, 8, 3), (200, 10, 20), np.uint8)
 
 
