@@ -4,12 +4,14 @@ import threading
 from collections.abc import Mapping
 from typing import Any
 
+import jax
 import numpy as np
 
 from jaxdata._plan import columns
 from jaxdata._plan.columns import Columns
 from jaxdata._plan.function import Memo
 from jaxdata._plan.source import Source
+from jaxdata._plan.trees import Tree
 
 _HELD_AT_ONCE = 1024
 
@@ -79,6 +81,10 @@ class Foreign(Source):
                 f"Got a {type(records).__name__} of {len(records)}."
             )
         return [columns.capture(record) for record in records]
+
+    def spec(self) -> Tree | None:
+        whole = next(iter(self._whole.values()), None)
+        return jax.tree.map(lambda column: columns.spec_of(column, 1), whole)
 
     def columns(self) -> Columns:
         def read_all() -> Columns:

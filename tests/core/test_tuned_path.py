@@ -1,0 +1,92 @@
+"""The fast forms give what the plain ones do, and are chosen when they should be."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from recipes import Counting, mesh, numbers, values
+
+from jaxdata import Dataset
+from jaxdata._runtime import kernel, machine
+
+PIXELS = np.random.default_rng(0).integers(0, 256, (70, 32, 32, 3), np.uint8)
+
+
+@pytest.fixture
+def compiles():
+    events = []
+
+    def listen(name, _, **__):
+        if "backend_compile" in name:
+            events.append(name)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    yield events
+    jax.monitoring.unregister_event_duration_listener(listen)
+
+
+@pytest.mark.parametrize("resident", [True, False])
+@pytest.mark.parametrize("sharding", [None, mesh(2)])
+def test_neighbouring_maps_are_one_program_and_a_second_epoch_compiles_nothing(
+    compiles, resident, sharding
+):
+    ds = Dataset.from_tensor_slices(PIXELS).map(lambda x: x / 255).shuffle(seed=0)
+    ds = ds.random_map(lambda key, x: x + jax.random.normal(key)).batch(16).map(lambda x: x * 2)
+    list(ds.prefetch_to_device(sharding, resident=resident))
+    assert len(compiles) == 2  # One for the full batches, and one for the short one.
+    list(ds.prefetch_to_device(sharding, resident=resident))
+    assert len(compiles) == 2
+
+
+@pytest.mark.parametrize(
+    ("fn", "form"),
+    [
+        (lambda x: jnp.tanh(x / 99).sum(0), "one CPU kernel"),
+        (lambda x: jax.lax.cond(x[0, 0, 0] > 99, jnp.flip, jnp.negative, x), "one CPU kernel"),
+        (lambda x: jnp.sort(x, axis=0), "uses sort"),
+        (lambda x: jnp.bincount(x.ravel(), length=256), "vmapped"),
+        (lambda x: jnp.fft.rfft(x / 255, axis=0).real, "uses fft"),
+        (lambda x: jnp.tile(x / 255, (8, 8, 1)).mean(), "long sum"),
+    ],
+)
+def test_every_form_matches_vmap(fn, form):
+    ds = Dataset.from_tensor_slices(PIXELS).map(fn).batch(35)
+    assert form in ds.explain()
+    expected = jax.vmap(fn)(PIXELS)
+    np.testing.assert_allclose(np.concatenate(list(ds)), expected, atol=1e-4)
+    np.testing.assert_allclose(np.concatenate(list(ds.as_numpy_iterator())), expected, atol=1e-4)
+
+
+def test_a_kernel_that_does_not_compile_falls_back(monkeypatch):
+    monkeypatch.setitem(kernel.COMPILER_OPTIONS, "xla_no_such_option", True)
+    ds = Dataset.from_tensor_slices(PIXELS).map(jnp.flip).batch(70)
+    assert "did not compile" in ds.explain()
+    assert (ds[0] == PIXELS[:, ::-1, ::-1, ::-1]).all()
+
+
+def test_data_over_the_budget_is_not_resident_unless_forced(monkeypatch):
+    ds = Dataset.from_tensor_slices(PIXELS).batch(10)
+    assert "resident on the device" in ds.explain()
+    monkeypatch.setattr(machine, "host_budget", lambda: PIXELS.nbytes - 1)
+    assert "read in batches" in ds.explain()
+    assert "resident on the device" in ds.prefetch_to_device(resident=True).explain()
+    assert (np.concatenate(list(ds)) == PIXELS).all()
+
+
+def test_resident_reads_a_foreign_source_once():
+    source = Counting(5)
+    ds = Dataset.from_source(source).batch(5).prefetch_to_device(resident=True)
+    assert values(ds) == values(ds) == [[0, 1, 2, 3, 4]]
+    assert source.read == [0, 1, 2, 3, 4]
+
+
+def test_resident_warns_where_it_cannot_hold():
+    with pytest.warns(UserWarning, match="no effect"):
+        list(numbers(3).map(int, host=True).prefetch_to_device(resident=True))
+
+
+def test_an_effect_happens_once_for_each_element():
+    seen = []
+    list(numbers(5).map(lambda x: jax.debug.callback(lambda x: seen.append(int(x)), x) or x))
+    jax.effects_barrier()
+    assert sorted(seen) == [0, 1, 2, 3, 4]
