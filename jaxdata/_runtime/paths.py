@@ -110,6 +110,14 @@ def open_file(name: str, *, buffered: bool = True) -> IO[bytes]:
     return file
 
 
+def open_stream(name: str) -> IO[bytes]:
+    """Opens a file for reading from start to end, which even the simplest web server allows."""
+    if name.startswith(("http://", "https://")):
+        system, path = _remote(name)
+        return system.open(path, "rb", block_size=0)
+    return open_file(name)
+
+
 def read_bytes(name: str) -> bytes:
     if is_url(name):
         system, path = _remote(name)

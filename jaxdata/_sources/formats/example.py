@@ -15,7 +15,7 @@ from jaxdata._plan.columns import objects
 
 # Each message's fields in the order of their numbers. A lower-case type is repeated.
 _SCHEMA = {
-    "Example": {"features": "Features"},
+    "Example": {"features": "Features", "feature_lists": "bytes"},
     "Features": {"entries": "Entries"},
     "Entries": {"keys": "bytes", "values": "bytes"},
     "Feature": {"bytes_list": "Bytes", "float_list": "Floats", "int64_list": "Integers"},
@@ -77,6 +77,13 @@ class Examples:
     def __len__(self) -> int:
         return self._length
 
+    def names(self) -> list[str]:
+        """The features that any of the records has."""
+        try:
+            return [key.decode() for key in self._codes if key != _END_KEY]
+        except UnicodeDecodeError:
+            raise ValueError("it is not a tf.Example") from None
+
     def values(self, key: str) -> Values:
         found = np.flatnonzero(self._keys == self._codes.get(key.encode(), -1))
         aligned = np.empty(self._length, object)
@@ -110,7 +117,10 @@ def _entries(records: Sequence[bytes]) -> tuple[list[bytes], list[bytes]]:
             _entries(records[half:]),
         )
         return keys + more_keys, values + more_values
-    entries = _parse(_Example, _END.join([*records, b""])).features.entries
+    merged = _parse(_Example, _END.join([*records, b""]))
+    if any(merged.feature_lists):
+        raise ValueError("it is a tf.SequenceExample or another message, not a tf.Example")
+    entries = merged.features.entries
     return entries.keys[:], entries.values[:]
 
 

@@ -1,22 +1,28 @@
-"""Uncompressed TFRecord files.
+"""TFRecord files.
 
 A record is an 8-byte length, the length's checksum, the payload, and the payload's checksum.
 """
 
 import array
-import io
 import os
+import re
 import threading
 from typing import Any
 
 import google_crc32c
 import numpy as np
 
+from jaxdata._sources.formats import limits
+from jaxdata._sources.formats.content import Content, Reader
+
 _HEADER = 12
 _FOOTER = 4
 _BLOCK = 1 << 18
 # One more read costs about as much as copying this many bytes that nobody asked for.
 _SKIPPABLE = 4096
+# The zero upper half of a length, before a checksum that is not zero.
+_LIKELY_HEADER = re.compile(rb"\0(?=\0\0\0(?!\0\0\0\0))")
+_CUT = "the file ends inside the record there"
 
 
 def _mask(crc: Any) -> Any:
@@ -34,32 +40,54 @@ def frame(payload: bytes) -> bytes:
     return b"".join([length, _checksum(length), payload, _checksum(payload)])
 
 
-class TFRecordFile:
-    """Random access to one file, from any thread. It is open only during a call."""
+def begins_record(data: bytes) -> bool:
+    return _checksum(data[:8]) == data[8:_HEADER]
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = os.fspath(path)
+
+class TFRecordFile:
+    """Random access to one file, from any thread. It is open only during a call.
+
+    With `salvage`, a stretch that cannot be divided into records counts as one, and only reading
+    that one is an error.
+    """
+
+    def __init__(self, file: str | os.PathLike[str] | Content, salvage: bool = False) -> None:
+        self._content = file if isinstance(file, Content) else Content(os.fspath(file))
+        self.path = self._content.path
+        self._salvage = salvage
         self._offsets: np.ndarray | None = None
+        self._broken: dict[int, str] = {}  # From the offset of such a stretch to the cause.
         self._lock = threading.Lock()
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.path,)
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_lock": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _lock=threading.Lock())
 
     def __len__(self) -> int:
         return len(self._index()) - 1
 
+    def where(self, index: int) -> str:
+        return self._content.where(int(self._index()[index]))
+
     def read(self, indices: np.ndarray) -> list[bytes]:
         """The payloads at `indices`, checked against their checksums. Fastest in rising order."""
         offsets = self._index()
+        if self._broken:
+            for offset in self._broken.keys() & offsets[indices].tolist():
+                raise self._damaged(offset, self._broken[offset])
         starts, stops = offsets[indices] + _HEADER, offsets[indices + 1]
         gaps = starts[1:] - stops[:-1]
         cuts = (np.flatnonzero((gaps < 0) | (gaps > _SKIPPABLE)) + 1).tolist()
         begin, end = starts.tolist(), stops.tolist()
         payloads, footers = [], []
-        with open(self.path, "rb", buffering=0) as file:
+        with self._content.open() as read:
             for first, last in zip([0, *cuts], [*cuts, len(begin)], strict=True):
                 base = begin[first]
-                block = self._read_exactly(file, base, end[last - 1] - base)
+                block = read(base, end[last - 1] - base)
+                if base + len(block) < end[last - 1]:
+                    raise self._damaged(base + len(block), "the file ends there, inside a record")
                 for row in range(first, last):
                     footer = end[row] - base - _FOOTER
                     payloads.append(block[begin[row] - base : footer])
@@ -74,42 +102,46 @@ class TFRecordFile:
         """Where each record starts, and then the size of the file."""
         with self._lock:
             if self._offsets is None:
-                with open(self.path, "rb", buffering=0) as file:
-                    self._offsets = self._scan(file)
+                with self._content.open() as read:
+                    self._offsets = self._scan(read, self._content.size())
             return self._offsets
 
-    def _scan(self, file: io.FileIO) -> np.ndarray:
-        size = os.fstat(file.fileno()).st_size
+    def _scan(self, read: Reader, size: int) -> np.ndarray:
         offsets = array.array("q", [0])
         strides: dict[bytes, int] = {}  # Lengths recur, and a look-up is cheaper than a checksum.
         block, base, offset, stride = b"", 0, 0, 0
         while offset < size:
-            if offset + _HEADER > size:
-                raise self._damaged(offset, "the file ends inside the record there")
             if offset + _HEADER > base + len(block):
-                wanted = _HEADER if stride > _SKIPPABLE else min(_BLOCK, size - offset)
-                block, base = self._read_exactly(file, offset, wanted), offset
+                block, base = read(offset, _HEADER if stride > _SKIPPABLE else _BLOCK), offset
             header = block[offset - base : offset - base + _HEADER]
-            if header not in strides:
-                if _checksum(header[:8]) != header[8:]:
-                    raise self._damaged(offset, "the record length there fails its checksum")
-                strides[header] = _HEADER + int.from_bytes(header[:8], "little") + _FOOTER
-            stride = strides[header]
-            if offset + stride > size:
-                raise self._damaged(offset, "the file ends inside the record there")
-            offset += stride
+            stride = strides.get(header, 0)
+            if not stride and begins_record(header):
+                length = int.from_bytes(header[:8], "little")
+                if length < size:
+                    limits.check_record(f"{self.path}, at {self._content.where(offset)},", length)
+                stride = strides[header] = _HEADER + length + _FOOTER
+            if stride and offset + stride <= size:
+                offset += stride
+            else:
+                whole = not stride and len(header) == _HEADER
+                cause = "the record length there fails its checksum" if whole else _CUT
+                if not self._salvage:
+                    raise self._damaged(offset, cause)
+                self._broken[offset] = cause
+                offset = _next_header(read, offset + 1, size)
             offsets.append(offset)
         return np.array(offsets, np.int64)
 
-    def _read_exactly(self, file: io.FileIO, offset: int, size: int) -> bytes:
-        file.seek(offset)
-        data = file.read(size)
-        while len(data) < size:
-            more = file.read(size - len(data))
-            if not more:
-                raise self._damaged(offset + len(data), "the file ends there, inside a record")
-            data += more
-        return data
-
     def _damaged(self, offset: int, cause: str) -> ValueError:
-        return ValueError(f"{self.path} is damaged at offset {offset}: {cause}.")
+        return ValueError(f"{self.path} is damaged at {self._content.where(offset)}: {cause}.")
+
+
+def _next_header(read: Reader, offset: int, size: int) -> int:
+    """Where the first sound header from `offset` on begins, or else the end of the file."""
+    for base in range(offset, size, _BLOCK):
+        block = read(base, _BLOCK + _HEADER)
+        for match in _LIKELY_HEADER.finditer(block, 4):
+            start = match.start() - 4
+            if begins_record(block[start : start + _HEADER]):
+                return base + start
+    return size

@@ -1,0 +1,118 @@
+"""Reads a file from start to end, decompressing it if need be."""
+
+import bz2
+import contextlib
+import gzip
+import io
+import lzma
+import re
+import zipfile
+import zlib
+from collections.abc import Iterator
+from typing import IO, Any
+
+from jaxdata._runtime import paths
+from jaxdata._sources import wording
+from jaxdata._sources.formats import limits
+
+SUFFIX = r"(?:\.(?:gz|gzip|bz2|xz|zip|zlib))?"
+"""A pattern for the end of a name that may be compressed."""
+
+_BLOCK = 1 << 20
+_MAGIC = {
+    "gzip": rb"\x1f\x8b\x08",
+    "bzip2": rb"BZh[1-9](1AY&SY|\x17rE8P)",
+    "xz": rb"\xfd7zXZ\x00",
+    "zip": rb"PK\x03\x04",
+    "zlib": rb"\x78[\x01\x9c\xda]",
+}
+_STREAMS: dict[str, Any] = {"gzip": gzip.open, "bzip2": bz2.open, "xz": lzma.open}
+ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, RuntimeError)
+
+
+def codec_of(head: bytes) -> str | None:
+    """The compression of a file that begins with these bytes."""
+    return next((codec for codec, magic in _MAGIC.items() if re.match(magic, head)), None)
+
+
+def head(name: str, size: int, codec: str | None = None) -> bytes:
+    """Up to `size` bytes from the start."""
+    found = b""
+    with contextlib.closing(blocks(name, codec, size)) as stream:
+        while len(found) < size and (block := next(stream, b"")):
+            found += block
+    return found[:size]
+
+
+def read(name: str) -> bytes:
+    """The whole file, decompressed if it looks compressed."""
+    codec = codec_of(head(name, 16))
+    if codec is None:
+        return paths.read_bytes(name)
+    if paths.size(name) * 1032 > limits.FREE_EXPANSION_BYTES or codec not in ("gzip", "zlib"):
+        for _ in blocks(name, codec):  # Meets the limit, if it must, with nothing in memory.
+            pass
+    return b"".join(blocks(name, codec))
+
+
+def blocks(name: str, codec: str | None, size: int = _BLOCK) -> Any:
+    """Yields the content in pieces. Damage is a ValueError, after all that precedes it."""
+    with paths.open_stream(name) as file:
+        if codec is None:
+            yield from iter(lambda: file.read(size), b"")
+            return
+        done, stored = 0, paths.size(name)
+        try:
+            for block in _unpack(name, file, codec, size):
+                limits.check_expansion(name, stored, done + len(block))
+                yield block
+                done += len(block)
+        except (*ZIP_ERRORS, OSError) as error:
+            if getattr(error, "errno", None) not in (None, 22):  # The disk's fault, not the file's.
+                raise
+            cause = "the file is cut short" if isinstance(error, EOFError) else error
+            raise ValueError(
+                f"{name} is damaged at offset {done} of its {codec} content: {cause}."
+            ) from None
+
+
+def _unpack(name: str, file: IO[bytes], codec: str, size: int) -> Iterator[bytes]:
+    if codec == "zlib":
+        inflater = zlib.decompressobj()
+        while not inflater.eof:
+            data = inflater.unconsumed_tail or file.read(size)
+            block = inflater.decompress(data, size)
+            if not (data or block or inflater.eof):
+                raise EOFError
+            if block:
+                yield block
+        if inflater.unused_data or file.read(1):
+            raise zlib.error("more bytes follow the end of the stream")
+        return
+    with _only_member(name, file) if codec == "zip" else _STREAMS[codec](file) as stream:
+        yield from iter(lambda: stream.read1(size), b"")
+
+
+def open_zip(name: str, file: IO[bytes]) -> tuple[zipfile.ZipFile, list[zipfile.ZipInfo]]:
+    """An archive and its files, without litter."""
+    archive = zipfile.ZipFile(io.BytesIO(file.read()) if paths.is_url(name) else file)
+    members = [
+        member
+        for member in archive.infolist()
+        if not member.is_dir() and not paths.is_litter(member.filename.rpartition("/")[2])
+    ]
+    return archive, members
+
+
+def _only_member(name: str, file: IO[bytes]) -> Any:
+    archive, members = open_zip(name, file)
+    inside = [member.filename for member in members]
+    if "[Content_Types].xml" in inside or "mimetype" in inside:
+        raise ValueError(f"{name} is a spreadsheet or a document. Save it as CSV.")
+    if len(members) != 1:
+        raise ValueError(
+            f"{name} holds {len(members)} files ({wording.listing(inside)}). "
+            f"Name one, as in 'zip://{inside[0] if inside else 'data'}::{name}'."
+        )
+    limits.check_expansion(name, members[0].compress_size, members[0].file_size)
+    return archive.open(members[0])

@@ -1,0 +1,131 @@
+"""Random access to a file's bytes, even where it is compressed or remote."""
+
+import contextlib
+import functools
+import mmap
+import os
+import tempfile
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from typing import IO, Any
+
+from jaxdata._runtime import paths
+from jaxdata._sources.formats import compression, limits
+
+Reader = Callable[[int, int], bytes]
+"""From an offset and a size to the bytes there. They are fewer only at the end."""
+
+
+class Spool:
+    """One temporary file for all that a source unpacks.
+
+    It has no name, so not even a killed process leaves it behind. A pickled copy is empty.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._file: IO[bytes] | None = None
+        self._end = 0
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Spool, ()
+
+    def append(self, name: str, blocks: Iterable[Any]) -> tuple[int, int]:
+        """Stores what was unpacked from `name`, and returns its start and size."""
+        with self._lock:
+            if self._file is None:
+                self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+                weakref.finalize(self, self._file.close)
+            start = self._file.seek(self._end + -self._end % 64)  # As Arrow aligns its buffers.
+            for block in blocks:
+                view = memoryview(block)
+                try:
+                    while len(view):
+                        view = view[self._file.write(view) :]
+                except OSError as error:
+                    raise OSError(
+                        error.errno,
+                        f"Cannot unpack {name} into {tempfile.gettempdir()}: {error.strerror}. "
+                        "Set TMPDIR to a folder with more room.",
+                    ) from None
+            self._end = self._file.tell()
+            return start, self._end - start
+
+    def view(self, start: int, size: int) -> memoryview:
+        """Mapped anew for each use, so that the pages stay the system's and not the process's."""
+        assert self._file is not None
+        return _map(self._file, start, size)
+
+
+class Content:
+    """A local, plain file is read in place. Any other goes to `spool` when first needed.
+
+    With `salvage`, what precedes damage in a compressed file is kept, and `damage` says why.
+    """
+
+    def __init__(
+        self, path: str, codec: str | None = None, spool: Spool | None = None, salvage: bool = False
+    ) -> None:
+        self.path, self.codec = path, codec
+        self.damage: str | None = None
+        self._salvage = salvage
+        self._spool = (spool or Spool()) if codec or paths.is_url(path) else None
+        self._span: tuple[int, int] | None = None
+        self._lock = threading.Lock()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Content, (self.path, self.codec, self._spool, self._salvage)
+
+    def size(self) -> int:
+        return self._unpacked()[1] if self.codec else paths.size(self.path)
+
+    def where(self, offset: int) -> str:
+        return f"offset {offset}{f' of its {self.codec} content' if self.codec else ''}"
+
+    def view(self) -> memoryview:
+        """All the bytes, mapped into memory until the view is dropped."""
+        if self._spool:
+            return self._spool.view(*self._unpacked())
+        with open(self.path, "rb", buffering=0) as file:
+            return _map(file, 0, os.fstat(file.fileno()).st_size)
+
+    @contextlib.contextmanager
+    def open(self) -> Iterator[Reader]:
+        if self._spool:
+            view = self.view()
+            yield lambda offset, size: bytes(view[offset : offset + size])
+        else:
+            with open(self.path, "rb", buffering=0) as file:
+                yield functools.partial(_read, file)
+
+    def _unpacked(self) -> tuple[int, int]:
+        assert self._spool is not None
+        with self._lock:
+            if self._span is None:
+                self._span = self._spool.append(self.path, self._blocks())
+            return self._span
+
+    def _blocks(self) -> Iterator[bytes]:
+        try:
+            yield from compression.blocks(self.path, self.codec)
+        except ValueError as error:
+            if not self._salvage or isinstance(error, limits.TooLarge):
+                raise
+            self.damage = str(error)
+
+
+def _map(file: IO[bytes], start: int, size: int) -> memoryview:
+    if not size:
+        return memoryview(b"")
+    lead = start % mmap.ALLOCATIONGRANULARITY
+    mapped = mmap.mmap(file.fileno(), lead + size, access=mmap.ACCESS_READ, offset=start - lead)
+    return memoryview(mapped)[lead:]
+
+
+def _read(file: IO[bytes], offset: int, size: int) -> bytes:
+    file.seek(offset)
+    data = file.read(size)
+    while len(data) < size and (more := file.read(size - len(data))):
+        data += more
+    return data

@@ -1,0 +1,77 @@
+"""Records of one size, laid end to end."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+import numpy as np
+
+from jaxdata._plan import columns
+from jaxdata._plan.source import Skipped
+from jaxdata._sources.formats.content import Content
+
+
+class Rows(Protocol):
+    def __len__(self) -> int: ...
+
+    def array(self) -> np.ndarray:
+        """uint8, of shape (records, bytes). Nobody writes to it or keeps it."""
+
+    def locate(self, index: int) -> str: ...
+
+
+class FixedFile:
+    """The whole records of a file, after `header` bytes."""
+
+    def __init__(self, content: Content, width: int, header: int = 0) -> None:
+        self._content, self._width, self._header = content, width, header
+        self._size = content.size()
+
+    def __len__(self) -> int:
+        return (self._size - self._header) // self._width
+
+    def array(self) -> np.ndarray:
+        view = self._content.view()
+        if len(view) != self._size:
+            raise ValueError(
+                f"{self._content.path} had {self._size:,} bytes when it was first read, and now "
+                f"has {len(view):,}. Make the Dataset again."
+            )
+        flat = np.frombuffer(view, np.uint8, len(self) * self._width, self._header)
+        return flat.reshape(len(self), self._width)
+
+    def locate(self, index: int) -> str:
+        offset = self._content.where(self._header + index * self._width)
+        return f"record {index} of {self._content.path}, at {offset}"
+
+    def remainder(self) -> Skipped | None:
+        """What follows the last whole record, if anything does."""
+        rest = (self._size - self._header) % self._width
+        reason = f"the file ends after {rest:,} of that record's {self._width:,} bytes"
+        return Skipped(self.locate(len(self)), reason) if rest else None
+
+
+class Table:
+    """The records of many files, as one sequence."""
+
+    def __init__(self, parts: Sequence[Rows], width: int) -> None:
+        self._parts, self._width = parts, width
+        self._starts = np.cumsum([0, *map(len, parts)])
+
+    def __len__(self) -> int:
+        return int(self._starts[-1])
+
+    def read(self, indices: np.ndarray) -> np.ndarray:
+        """uint8, of shape (len(indices), width)."""
+        if len(self._parts) == 1:
+            return columns.take(self._parts[0].array(), indices)  # type: ignore[return-value]
+        out = columns.aligned_empty((len(indices), self._width), np.uint8)
+        owners = np.searchsorted(self._starts, indices, side="right") - 1
+        order = np.argsort(owners, kind="stable")
+        for rows in np.split(order, np.flatnonzero(np.diff(owners[order])) + 1):
+            owner = owners[rows[0]]
+            out[rows] = self._parts[owner].array()[indices[rows] - self._starts[owner]]
+        return out
+
+    def locate(self, index: int) -> str:
+        owner = int(np.searchsorted(self._starts, index, side="right")) - 1
+        return self._parts[owner].locate(index - int(self._starts[owner]))
