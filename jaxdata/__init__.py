@@ -1,6 +1,6 @@
 """A fast, reproducible data loader for JAX, with augmentation on the accelerator."""
 
-from jaxdata import augment
+from jaxdata import augment, io
 from jaxdata._dataset import AUTOTUNE, INFINITE_CARDINALITY, UNKNOWN_CARDINALITY, Dataset, as_numpy
 from jaxdata._sources.loading import load, load_arrays
 
@@ -13,6 +13,7 @@ __all__ = [
     "Dataset",
     "as_numpy",
     "augment",
+    "io",
     "load",
     "load_arrays",
 ]

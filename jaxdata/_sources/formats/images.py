@@ -9,10 +9,9 @@ from PIL import Image
 
 from jaxdata._plan.columns import aligned_empty
 from jaxdata._sources.formats import png
+from jaxdata.io._formats import open_image
+from jaxdata.io._picture import Unreadable, to_8_bits
 
-_MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
-# Pillow can hand other formats to outside programs.
-_FORMATS = ("JPEG", "PNG", "GIF", "BMP", "WEBP", "TIFF", "PPM")
 # Above this many samples, opening an image costs little beside decoding it.
 _SMALL = 96 * 96 * 3
 _STRIP_SAMPLES = 1 << 20
@@ -26,60 +25,13 @@ def decode(
     The image is converted to `channels`, from 1 to 4. None keeps those of the file.
     """
     try:
-        if data.startswith(png.SIGNATURE) and data[24:25] == b"\x10":
-            pixels = _to_channels(_decode_deep_png(data), channels)
-        else:
-            with Image.open(io.BytesIO(data), formats=_FORMATS) as image:
-                pixels = _decode_plain(image, channels)
-    except Image.UnidentifiedImageError:
-        raise ValueError(f"its {len(data)} bytes are not an image in a known format") from None
-    except (OSError, SyntaxError, Image.DecompressionBombError) as error:
-        raise ValueError(f"the image cannot be decoded ({error})") from None
+        # Published datasets hold flawed JPEGs, which are part of them and which TensorFlow reads.
+        pixels = open_image(data, channels, strict=False).pixels()
+    except Unreadable as error:
+        raise ValueError(f"the image cannot be decoded, as {error}") from None
     if pixels.dtype == dtype:
         return pixels
-    return (pixels >> 8).astype(dtype) if dtype == np.uint8 else pixels.astype(dtype) * 257
-
-
-def _decode_plain(image: Image.Image, channels: int | None) -> np.ndarray:
-    grey = image.mode in ("1", "L", "LA")
-    channels = channels or (1 if grey else 3) + image.has_transparency_data
-    if image.has_transparency_data and image.mode not in _MODES.values():
-        image = image.convert("RGBA")  # Pillow warns when asked to drop a palette's alpha itself.
-    if image.mode != _MODES[channels]:
-        image = image.convert(_MODES[channels])
-    return np.array(image).reshape(image.height, image.width, channels)
-
-
-def _decode_deep_png(data: bytes) -> np.ndarray:
-    """All 16 bits. Of colour, Pillow gives the high bytes alone unless told another layout."""
-
-    def load(layout: str | None) -> np.ndarray:
-        with Image.open(io.BytesIO(data), formats=["PNG"]) as image:
-            if layout:
-                image.tile = [tile._replace(args=layout) for tile in image.tile]
-            return np.array(image)
-
-    colour_type = data[25:26]
-    if colour_type == b"\x00":
-        return load(None).astype(np.uint16)[..., None]
-    if colour_type == b"\x04":
-        return load("RGBA").view(">u2").astype(np.uint16)
-    low = load("RGB;16L" if colour_type == b"\x02" else "RGBA;16L")
-    return load(None).astype(np.uint16) << 8 | low
-
-
-def _to_channels(pixels: np.ndarray, channels: int | None) -> np.ndarray:
-    """What `Image.convert` does, for 16 bits."""
-    stored = pixels.shape[-1]
-    if channels in (None, stored):
-        return pixels
-    colour = pixels[..., : 3 if stored > 2 else 1]
-    alpha = pixels[..., -1:] if stored % 2 == 0 else np.full_like(pixels[..., :1], 65535)
-    if channels in (3, 4):
-        colour = np.broadcast_to(colour, (*pixels.shape[:2], 3))
-    elif stored > 2:
-        colour = np.rint(colour @ [[0.299], [0.587], [0.114]]).astype(np.uint16)
-    return np.concatenate([colour, alpha] if channels in (2, 4) else [colour], axis=-1)
+    return to_8_bits(pixels) if dtype == np.uint8 else pixels.astype(dtype) * 257
 
 
 def decode_alike(

@@ -1,0 +1,143 @@
+"""Formats other than JPEG, through Pillow."""
+
+import contextlib
+import importlib
+import io
+import zlib
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from jaxdata.io import _exif
+from jaxdata.io._picture import Decoded, Unreadable, check_frame, to_channels
+
+_MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
+_PNG_DEPTH, _PNG_COLOUR_TYPE = 24, 25
+_TIFF_BITS = 258
+
+
+def decode(data: bytes, kind: str, channels: int | None) -> Decoded:
+    """The first frame, as uint8 or uint16. None keeps the file's channels."""
+    with _opened(data, kind) as image:
+        turned = _turned_by_pillow(image)
+        if kind == "PNG" and data[_PNG_DEPTH] == 16:
+            pixels = to_channels(_deep_png(image, data), channels)
+        elif image.mode.startswith("I;16") or (kind, image.mode) == ("PPM", "I"):
+            pixels = to_channels(_deep_grey(image), channels)
+        elif image.mode in ("I", "F"):
+            raise Unreadable(
+                f"it holds {'floats' if image.mode == 'F' else 'signed or 32-bit integers'}, "
+                "whose range only you know: read it with tifffile or Pillow in a host map"
+            )
+        else:
+            pixels = _plain(image, channels)
+        return _as_stored(pixels, image, turned)
+
+
+def decode_mask(data: bytes, kind: str) -> Decoded:
+    """The stored numbers, (H, W, 1), with no palette applied and no scaling."""
+    with _opened(data, kind) as image:
+        turned, bits = _turned_by_pillow(image), _bits(image, data)
+        if kind == "PNG" and bits == 16:
+            values = _deep_png(image, data)
+        else:
+            values = np.array(image).reshape(image.height, image.width, -1)
+        if values.dtype == bool:
+            values = (values.view(np.uint8) != 0).astype(np.uint8)
+        elif image.mode == "L" and bits < 8:
+            values //= 255 // (2**bits - 1)
+        values = values.astype(values.dtype.newbyteorder("="), copy=False)
+        return _as_stored(values, image, turned)
+
+
+def decode_jpeg(data: bytes, channels: int, shrink: int) -> np.ndarray:
+    with _opened(data, "JPEG") as image:
+        mode = "L" if channels < 3 else "RGB"
+        return _plain(image.convert(mode).reduce(shrink), len(mode))
+
+
+@contextlib.contextmanager
+def _opened(data: bytes, kind: str) -> Iterator[Any]:
+    """`Image.open` would try other formats, and apply a limit on pixels that is not ours."""
+    name = "WebP" if kind == "WebP" else kind.title()
+    try:
+        if kind == "PNG":
+            _check_chunks(data)
+        plugin = importlib.import_module(f"PIL.{name}ImagePlugin")
+        with getattr(plugin, f"{name}ImageFile")(io.BytesIO(data)) as image:
+            check_frame(image.height, image.width)
+            yield image
+    except (Unreadable, MemoryError):
+        raise
+    except Exception as error:  # Pillow's parsers raise a dozen kinds.
+        raise Unreadable(f"the {kind} is damaged or of an unsupported kind ({error})") from None
+
+
+def _check_chunks(data: bytes) -> None:
+    """Pillow does not compare the checksums of a PNG's pixels."""
+    view, start = memoryview(data), 8
+    if view[12:16] != b"IHDR" and len(data) >= 16:
+        raise Unreadable("the PNG does not begin with its header")
+    while True:
+        stop = start + 8 + int.from_bytes(view[start : start + 4])
+        if stop + 4 > len(data):
+            raise Unreadable(f"the PNG is cut short or damaged in the chunk at byte {start:,}")
+        if zlib.crc32(view[start + 4 : stop]) != int.from_bytes(view[stop : stop + 4]):
+            raise Unreadable(f"the PNG's chunk at byte {start:,} does not match its checksum")
+        if view[start + 4 : start + 8] == b"IEND":
+            return
+        start = stop + 4
+
+
+def _turned_by_pillow(image: Any) -> int | None:
+    """The orientation of a TIFF, which Pillow applies and forgets as it loads."""
+    if image.format != "TIFF":
+        return None
+    orientation = image.getexif().get(_exif.TAG)
+    return orientation if orientation in _exif.TURNS else 1
+
+
+def _as_stored(pixels: np.ndarray, image: Any, turned: int | None) -> Decoded:
+    if turned is None:
+        return Decoded(pixels, _exif.orientation(image.info.get("exif") or b""))
+    return Decoded(np.ascontiguousarray(_exif.TURNS[turned].inverse().apply(pixels)), turned)
+
+
+def _bits(image: Any, data: bytes) -> int:
+    if image.format == "PNG":
+        return data[_PNG_DEPTH]
+    return image.tag_v2.get(_TIFF_BITS, (1,))[0] if image.format == "TIFF" else 8
+
+
+def _plain(image: Image.Image, channels: int | None) -> np.ndarray:
+    grey = image.mode in ("1", "L", "LA")
+    channels = channels or (1 if grey else 3) + image.has_transparency_data
+    if image.has_transparency_data and image.mode not in ("LA", "RGBA"):
+        image = image.convert("RGBA")  # Pillow warns when asked to drop a palette's alpha itself.
+    if image.mode != _MODES[channels]:
+        image = image.convert(_MODES[channels])
+    return np.array(image).reshape(image.height, image.width, channels)
+
+
+def _deep_grey(image: Any) -> np.ndarray:
+    spare_bits = 16 - _bits(image, b"") if image.format == "TIFF" else 0
+    return np.array(image).astype(np.uint16)[..., None] << spare_bits
+
+
+def _deep_png(image: Any, data: bytes) -> np.ndarray:
+    """All 16 bits. Of colour, Pillow gives the high bytes alone unless told another layout."""
+
+    def load(opened: Any, layout: str) -> np.ndarray:
+        opened.tile = [tile._replace(args=layout) for tile in opened.tile]
+        return np.array(opened)
+
+    colour_type = data[_PNG_COLOUR_TYPE]
+    if colour_type == 0:
+        return _deep_grey(image)
+    if colour_type == 4:
+        return load(image, "RGBA").view(">u2").astype(np.uint16)
+    with type(image)(io.BytesIO(data)) as again:
+        low = load(again, "RGB;16L" if colour_type == 2 else "RGBA;16L")
+    return np.array(image).astype(np.uint16) << 8 | low
