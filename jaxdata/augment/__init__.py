@@ -5,41 +5,187 @@
 - Geometry moves "image", "mask", "boxes", "keypoints" and `["objects"]["bbox"]` together. Boxes
   are (ymin, xmin, ymax, xmax) and keypoints (y, x), from 0 to 1. Colour touches "image" alone.
   Any other field passes through, and `x` itself is never changed.
-- Ops keep the image's dtype, except `to_float`, `normalize` and `per_image_standardization`.
+- Ops keep the image's dtype, except `to_float`, `normalize` and `per_image_standardization`, and
+  the recipes, which end in one of them.
 - Integer images round and saturate, and their amounts are fractions of full scale. Float images
   are never clipped or rescaled.
 - Every op works under `jit`, `vmap` and, for floats, `grad`. Amounts that set no shape may be
   tracers.
 """
 
+from jaxdata.augment._affine import (
+    affine,
+    random_affine,
+    random_rotate,
+    random_shear,
+    random_translate,
+    rotate,
+    shear,
+    translate,
+)
+from jaxdata.augment._boxes import (
+    boxes_from_coco,
+    boxes_from_voc,
+    boxes_from_yolo,
+    boxes_to_coco,
+    boxes_to_voc,
+    boxes_to_yolo,
+)
 from jaxdata.augment._colour import (
     adjust_brightness,
     adjust_contrast,
     random_brightness,
     random_contrast,
 )
-from jaxdata.augment._combine import chain
-from jaxdata.augment._crop import random_crop
+from jaxdata.augment._combine import chain, one_of, views, with_probability
+from jaxdata.augment._crop import (
+    central_crop,
+    crop_to_bounding_box,
+    pad,
+    pad_to_bounding_box,
+    random_crop,
+    resize_with_crop_or_pad,
+)
+from jaxdata.augment._elastic import elastic, random_elastic
+from jaxdata.augment._erase import cutout, random_cutout, random_erasing
+from jaxdata.augment._filters import (
+    adjust_sharpness,
+    gaussian_blur,
+    random_gaussian_blur,
+    random_gaussian_noise,
+    random_sharpness,
+)
 from jaxdata.augment._flip import (
     flip_left_right,
     flip_up_down,
     random_flip_left_right,
     random_flip_up_down,
 )
+from jaxdata.augment._histogram import autocontrast, equalize, random_autocontrast, random_equalize
+from jaxdata.augment._hue import (
+    adjust_hue,
+    adjust_saturation,
+    grayscale_to_rgb,
+    hsv_to_rgb,
+    random_grayscale,
+    random_hue,
+    random_saturation,
+    rgb_to_grayscale,
+    rgb_to_hsv,
+)
+from jaxdata.augment._jitter import color_jitter, random_color_jitter
+from jaxdata.augment._mixing import cutmix, mixup
+from jaxdata.augment._perspective import perspective, random_perspective
+from jaxdata.augment._policies import aug_mix, auto_augment, rand_augment, trivial_augment
+from jaxdata.augment._recipes import (
+    cifar_eval,
+    cifar_train,
+    imagenet_eval,
+    imagenet_train,
+    simclr_views,
+)
+from jaxdata.augment._resize import random_resized_crop, resize, resize_with_pad, resized_crop
 from jaxdata.augment._scale import normalize, per_image_standardization, to_float
+from jaxdata.augment._tone import (
+    adjust_gamma,
+    invert,
+    posterize,
+    random_gamma,
+    random_invert,
+    random_posterize,
+    random_solarize,
+    solarize,
+)
+from jaxdata.augment._turn import random_rot90, random_transpose, rot90, transpose
 
 __all__ = [
     "adjust_brightness",
     "adjust_contrast",
+    "adjust_gamma",
+    "adjust_hue",
+    "adjust_saturation",
+    "adjust_sharpness",
+    "affine",
+    "aug_mix",
+    "auto_augment",
+    "autocontrast",
+    "boxes_from_coco",
+    "boxes_from_voc",
+    "boxes_from_yolo",
+    "boxes_to_coco",
+    "boxes_to_voc",
+    "boxes_to_yolo",
+    "central_crop",
     "chain",
+    "cifar_eval",
+    "cifar_train",
+    "color_jitter",
+    "crop_to_bounding_box",
+    "cutmix",
+    "cutout",
+    "elastic",
+    "equalize",
     "flip_left_right",
     "flip_up_down",
+    "gaussian_blur",
+    "grayscale_to_rgb",
+    "hsv_to_rgb",
+    "imagenet_eval",
+    "imagenet_train",
+    "invert",
+    "mixup",
     "normalize",
+    "one_of",
+    "pad",
+    "pad_to_bounding_box",
     "per_image_standardization",
+    "perspective",
+    "posterize",
+    "rand_augment",
+    "random_affine",
+    "random_autocontrast",
     "random_brightness",
+    "random_color_jitter",
     "random_contrast",
     "random_crop",
+    "random_cutout",
+    "random_elastic",
+    "random_equalize",
+    "random_erasing",
     "random_flip_left_right",
     "random_flip_up_down",
+    "random_gamma",
+    "random_gaussian_blur",
+    "random_gaussian_noise",
+    "random_grayscale",
+    "random_hue",
+    "random_invert",
+    "random_perspective",
+    "random_posterize",
+    "random_resized_crop",
+    "random_rot90",
+    "random_rotate",
+    "random_saturation",
+    "random_sharpness",
+    "random_shear",
+    "random_solarize",
+    "random_translate",
+    "random_transpose",
+    "resize",
+    "resize_with_crop_or_pad",
+    "resize_with_pad",
+    "resized_crop",
+    "rgb_to_grayscale",
+    "rgb_to_hsv",
+    "rot90",
+    "rotate",
+    "shear",
+    "simclr_views",
+    "solarize",
     "to_float",
+    "translate",
+    "transpose",
+    "trivial_augment",
+    "views",
+    "with_probability",
 ]

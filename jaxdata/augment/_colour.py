@@ -1,14 +1,21 @@
 """Brightness and contrast."""
 
 import jax
-import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jaxdata.augment import _draws
-from jaxdata.augment._arguments import amount, check_fraction, interval
+from jaxdata.augment._arguments import NOT_NEGATIVE, amount, check_fraction, interval
 from jaxdata.augment._image import Example, get_intensities, with_image
 from jaxdata.augment._op import op
-from jaxdata.augment._pixels import add, as_rows, channel_means, full_scale, is_integer, unfused
+from jaxdata.augment._pixels import (
+    add,
+    along_rows,
+    as_rows,
+    blend,
+    channel_means,
+    full_scale,
+    unfused,
+)
 
 
 @op
@@ -43,7 +50,7 @@ def random_brightness(key: jax.Array, x: Example, max_delta: ArrayLike) -> Examp
     """
     image = get_intensities(x)
     check_fraction("max_delta", max_delta, image)
-    limit = amount("max_delta", max_delta, image, minimum=0)
+    limit = amount("max_delta", max_delta, image, within=NOT_NEGATIVE)
     return with_image(x, _brighten(image, _draws.uniform(key, "brightness", -limit, limit)))
 
 
@@ -77,7 +84,7 @@ def random_contrast(key: jax.Array, x: Example, lower: ArrayLike, upper: ArrayLi
     [[0.0, 4.0]]
     """
     image = get_intensities(x)
-    factor = _draws.uniform(key, "contrast", *interval(lower, upper, image, minimum=0))
+    factor = _draws.uniform(key, "contrast", *interval(lower, upper, image, within=NOT_NEGATIVE))
     return with_image(x, _contrast(image, factor))
 
 
@@ -88,10 +95,5 @@ def _brighten(image: jax.Array, delta: jax.Array) -> jax.Array:
 
 @jax.jit
 def _contrast(image: jax.Array, factor: jax.Array) -> jax.Array:
-    rows = as_rows(image)
-    values = rows.astype(factor.dtype)
-    means = jnp.tile(channel_means(image), image.shape[1])[None]
-    if is_integer(image):
-        return add(rows, (values - means) * (unfused(factor) - 1)).reshape(image.shape)
-    # Unlike (values - means) * factor + means, this is exact at a factor of 1.
-    return (values * factor + means * (1 - factor)).astype(image.dtype).reshape(image.shape)
+    means = along_rows(channel_means(image), image.shape[1])
+    return blend(as_rows(image), means, factor).reshape(image.shape)

@@ -2,18 +2,23 @@
 
 import functools
 import inspect
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
 
 from jaxdata.augment import _draws
+from jaxdata.augment._arguments import NOT_NEGATIVE, UNIT, Numbers, amount, amounts, known, shaped
+from jaxdata.augment._choose import Step, choose
 from jaxdata.augment._image import Example
-from jaxdata.augment._op import BadType, describe, op
+from jaxdata.augment._op import BadType, BadValue, describe, op
 
 
 @op
-def chain(*fns: Callable[..., Any]) -> Callable[[jax.Array, Example], Example]:
+def chain(*fns: Callable[..., Any]) -> Step:
     """Makes one `(key, x)` function that applies `fns` in order.
 
     Args:
@@ -37,8 +42,91 @@ def chain(*fns: Callable[..., Any]) -> Callable[[jax.Array, Example], Example]:
             drawn += takes_key
         return x
 
-    chained.__name__ = chained.__qualname__ = f"chain({', '.join(map(_name, fns))})"
-    return op(chained)
+    return _named(chained, "chain", fns)
+
+
+@op
+def with_probability(fn: Callable[..., Any], p: ArrayLike) -> Step:
+    """Makes a `(key, x)` function that applies `fn` with probability `p`, and else returns `x`.
+
+    Args:
+        fn: A step, as in `chain`. It must keep every shape and dtype.
+        p: A scalar from 0 to 1.
+
+    >>> with_probability(invert, 1)(jax.random.key(0), jnp.array([[0.25]])).tolist()
+    [[0.75]]
+    """
+    step = _keyed(fn)
+    amount("p", p, within=UNIT)
+
+    def sometimes(key: jax.Array, x: Example) -> Example:
+        chosen = _draws.chance(key, "with probability", amount("p", p))
+        options = [lambda _, x: x, step]
+        names, own_key = ["leaving x as it is", _name(fn)], _draws.derive(key, "if chosen")
+        return choose(chosen.astype(jnp.int32), options, names, own_key, x)
+
+    return _named(sometimes, "with_probability", [fn])
+
+
+@op
+def one_of(*fns: Callable[..., Any], weights: Numbers | None = None) -> Step:
+    """Makes a `(key, x)` function that applies one of `fns`. Under `vmap`, all are computed.
+
+    Args:
+        *fns: Steps, as in `chain`. Their results must agree in every shape and dtype.
+        weights: One number of 0 or more for each step; they need not sum to 1. By default, equal.
+
+    >>> pick = one_of(flip_left_right, invert, weights=(1, 0))
+    >>> pick(jax.random.key(0), jnp.array([[1, 2]], jnp.uint8)).tolist()
+    [[2, 1]]
+    """
+    steps = [_keyed(fn) for fn in _some(fns)]
+    given = amounts("weights", [1] * len(fns) if weights is None else weights)
+    shaped("weights", given, None, (len(fns),), "one number for each step", NOT_NEGATIVE)
+    values = known(given)
+    if values is not None and not values.any():
+        raise BadValue("the weights are all 0. Give some step a weight above 0.")
+
+    def picked(key: jax.Array, x: Example) -> Example:
+        ends = jnp.stack(list(itertools.accumulate(jnp.asarray(given, jnp.float32))))
+        index = (_draws.fractions(key, "one of", ()) * ends[-1] > ends[:-1]).sum()
+        return choose(index, steps, list(map(_name, fns)), _draws.derive(key, "the one"), x)
+
+    return _named(picked, "one_of", fns)
+
+
+@op
+def views(*fns: Callable[..., Any]) -> Step:
+    """Makes a `(key, x)` function that returns a tuple: each of `fns` applied to the same `x`.
+
+    Args:
+        *fns: Steps, as in `chain`. Each gets a key of its own, so `views(fn, fn)` gives two
+            independent views. They may differ in size.
+
+    >>> [view.shape for view in views(transpose, invert)(jax.random.key(0), jnp.ones((1, 2)))]
+    [(2, 1), (1, 2)]
+    """
+    steps = [_keyed(fn) for fn in _some(fns)]
+
+    def viewed(key: jax.Array, x: Example) -> tuple[Example, ...]:
+        return tuple(step(_draws.derive(key, f"view {i}"), x) for i, step in enumerate(steps))
+
+    return _named(viewed, "views", fns)
+
+
+def _named(combined: Step, name: str, fns: Sequence[Callable[..., Any]]) -> Step:
+    combined.__name__ = combined.__qualname__ = f"{name}({', '.join(map(_name, fns))})"
+    return op(combined)
+
+
+def _some(fns: Sequence[Callable[..., Any]]) -> Sequence[Callable[..., Any]]:
+    if not fns:
+        raise BadValue("there are no steps. Pass one function or more.")
+    return fns
+
+
+def _keyed(fn: Callable[..., Any]) -> Step:
+    return fn if _takes_key(fn) else lambda _, x: fn(x)
 
 
 def _takes_key(fn: Callable[..., Any]) -> bool:

@@ -2,19 +2,21 @@
 
 An op needs a few numbers for each image, and on a CPU the threefry calls behind `jax.random` cost
 as much as the pixels of a small image. Each draw has a label, so that ops given the same key draw
-unrelated numbers. For a number for each pixel, pass `derive(key, label)` to `jax.random`.
+unrelated numbers.
 """
 
 import functools
+import math
 import zlib
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from jaxdata.augment._op import BadType, BadValue, describe
-from jaxdata.augment._pixels import unfused
+from jaxdata.augment._pixels import ordered_sum, unfused
 
 
 def check_key(key: Any) -> None:
@@ -50,8 +52,59 @@ def coin(key: jax.Array, label: str) -> jax.Array:
 
 def uniform(key: jax.Array, label: str, lower: jax.Array, upper: jax.Array) -> jax.Array:
     """A scalar from `lower` to `upper`, in their dtype, and differentiable in both."""
-    fraction = (_bits(key, label) >> 8).astype(lower.dtype) * 2.0**-24
-    return lower + unfused(fraction * (upper - lower))
+    return between((_bits(key, label) >> 8).astype(lower.dtype) * 2.0**-24, lower, upper)
+
+
+def between(fraction: jax.Array, lower: jax.Array, upper: jax.Array) -> jax.Array:
+    return lower + unfused(fraction * unfused(upper - lower))
+
+
+def chance(key: jax.Array, label: str, p: jax.Array) -> jax.Array:
+    """A bool that is true with probability `p`: never at 0, and always at 1."""
+    return (_bits(key, label) >> 8).astype(p.dtype) * 2.0**-24 < p
+
+
+def fractions(key: jax.Array, label: str, shape: tuple[int, ...]) -> jax.Array:
+    """Independent float32 values, spread evenly between 0 and 1 and never at either."""
+    return _fractions(_bits(key, f"{label}/0"), _bits(key, f"{label}/1"), shape)
+
+
+def uniforms(key: jax.Array, label: str, limits: jax.Array) -> jax.Array:
+    """Independent values from `-limits` to `limits`."""
+    return unfused((2 * fractions(key, label, limits.shape) - 1) * limits)
+
+
+def normals(key: jax.Array, label: str, shape: tuple[int, ...]) -> jax.Array:
+    """Independent float32 values of mean 0 and variance 1."""
+    return unfused(lax.erf_inv(2 * fractions(key, label, shape) - 1) * math.sqrt(2))
+
+
+@functools.partial(jax.jit, static_argnames=("label", "shape"))
+def dirichlet(key: jax.Array, label: str, alpha: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    """Shares that sum to 1 along the last axis. Of two, each follows Beta(alpha, alpha).
+
+    `jax.random` loops until a gamma draw is accepted. Here Marsaglia and Tsang's method gets a
+    fixed number of tries, which all fail less than once in 10**10 draws.
+    """
+    alpha = jnp.clip(alpha, 1e-12, 1e12)
+    tries = (8, *shape)
+    d, normal = alpha + 2 / 3, normals(key, f"{label} normal", tries)
+    root = 1 + unfused(normal * lax.rsqrt(9 * d))
+    log_cube = unfused(3 * jnp.log(jnp.maximum(root, 1e-10)))
+    bound = unfused(normal**2 / 2) + unfused(d * (log_cube - jnp.expm1(log_cube)))
+    accepted = (root > 0) & (jnp.log(fractions(key, f"{label} test", tries)) < bound)
+    # That draws for alpha + 1. A power of a fraction brings it down, in logarithms as it is tiny.
+    logs = first_where(accepted, log_cube, jnp.zeros(shape, log_cube.dtype))
+    logs += unfused(jnp.log(fractions(key, f"{label} power", shape)) * (1 / alpha))
+    weights = jnp.exp(logs - lax.stop_gradient(logs.max(-1, keepdims=True)))
+    return weights / ordered_sum(lambda i: weights[..., i], shape[-1])[..., None]
+
+
+def first_where(accepted: jax.Array, tries: jax.Array, otherwise: jax.Array) -> jax.Array:
+    """The first of the `tries`, along their first axis, that was `accepted`."""
+    for i in reversed(range(len(tries))):
+        otherwise = jnp.where(accepted[i], tries[i], otherwise)
+    return otherwise
 
 
 def derive(key: jax.Array, label: str) -> jax.Array:
@@ -75,6 +128,13 @@ def _hash(key: jax.Array, salt: jax.Array) -> jax.Array:
     # This changes 5 values in 2**32. It is here because XLA will not repeat a division for each
     # pixel, as it otherwise may the whole hash: in a chain on a CPU, that cost 70 times the time.
     return state % np.uint32(2**32 - 5)
+
+
+@functools.partial(jax.jit, static_argnames="shape")
+def _fractions(first: jax.Array, second: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    places = jnp.arange(math.prod(shape), dtype=jnp.uint32).reshape(shape)
+    bits = _mix(_mix(places * np.uint32(0x9E3779B1) + first) ^ second) % np.uint32(2**32 - 5)
+    return ((bits >> 8) | 1).astype(jnp.float32) * 2.0**-24
 
 
 def _mix(x: jax.Array) -> jax.Array:

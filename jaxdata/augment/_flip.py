@@ -8,6 +8,7 @@ from jax import lax
 
 from jaxdata.augment import _draws
 from jaxdata.augment._annotations import move
+from jaxdata.augment._forms import fastest
 from jaxdata.augment._image import Example, get_image
 from jaxdata.augment._op import op
 
@@ -22,7 +23,7 @@ def flip_left_right(x: Example) -> Example:
     >>> flip_left_right(jnp.array([[1, 2], [3, 4]])).tolist()
     [[2, 1], [4, 3]]
     """
-    return _flip(x, 1, True)
+    return flip(x, 1, True)
 
 
 @op
@@ -35,7 +36,7 @@ def flip_up_down(x: Example) -> Example:
     >>> flip_up_down(jnp.array([[1, 2], [3, 4]])).tolist()
     [[3, 4], [1, 2]]
     """
-    return _flip(x, 0, True)
+    return flip(x, 0, True)
 
 
 @op
@@ -50,7 +51,7 @@ def random_flip_left_right(key: jax.Array, x: Example) -> Example:
     ...     [[1, 2]], [[2, 1]])
     True
     """
-    return _flip(x, 1, _draws.coin(key, "flip left right"))
+    return flip(x, 1, _draws.coin(key, "flip left right"))
 
 
 @op
@@ -65,15 +66,17 @@ def random_flip_up_down(key: jax.Array, x: Example) -> Example:
     ...     [[1], [2]], [[2], [1]])
     True
     """
-    return _flip(x, 0, _draws.coin(key, "flip up down"))
+    return flip(x, 0, _draws.coin(key, "flip up down"))
 
 
-def _flip(x: Example, axis: int, chosen: jax.Array | bool) -> Example:
+def flip(x: Example, axis: int, chosen: jax.Array | bool) -> Example:
     def move_points(y: jax.Array, x: jax.Array) -> tuple[jax.Array, jax.Array]:
         return (y, jnp.where(chosen, 1 - x, x)) if axis else (jnp.where(chosen, 1 - y, y), x)
 
     def mirror(pixels: jax.Array) -> jax.Array:
-        return jnp.flip(pixels, axis) if chosen is True else _reverse_if(chosen, pixels, axis)
+        if isinstance(chosen, bool):
+            return jnp.flip(pixels, axis) if chosen else pixels
+        return _reverse_if(chosen, pixels, axis)
 
     return move(x, mirror(get_image(x)), mirror, move_points, keeps_frame=True)
 
@@ -93,19 +96,7 @@ def _reverse_if(chosen: jax.Array, pixels: jax.Array, axis: int) -> jax.Array:
         order = jnp.arange(pixels.shape[axis], dtype=jnp.uint32)
         return jnp.take(pixels, jnp.where(chosen, order[::-1], order), axis, mode="clip")
 
-    @jax.custom_batching.custom_vmap
     def branch(chosen: jax.Array, pixels: jax.Array) -> jax.Array:
         return lax.cond(chosen, lambda: jnp.flip(pixels, axis), lambda: pixels)
 
-    @branch.def_vmap
-    def _(size: int, batched: list[bool], *args: jax.Array) -> tuple[jax.Array, bool]:
-        axes = tuple(0 if is_batched else None for is_batched in batched)
-        cpu, default = jax.vmap(gather, axes), jax.vmap(select, axes)
-        if any(jax.typeof(arg).sharding.mesh.explicit_axes for arg in args):
-            return default(*args), True  # JAX cannot batch the gather outside `jax.set_mesh`.
-        return lax.platform_dependent(*args, cpu=cpu, default=default), True
-
-    # A custom_vmap has no reverse-mode derivative of its own.
-    reverse = jax.custom_jvp(lambda chosen, pixels: branch(chosen, pixels))
-    reverse.defjvps(None, lambda tangent, _, chosen, pixels: select(chosen, tangent))
-    return (reverse if jnp.issubdtype(pixels.dtype, jnp.floating) else branch)(chosen, pixels)
+    return fastest(chosen, pixels, single=branch, cpu=gather, default=select)

@@ -42,7 +42,7 @@ def get_pixels(x: Example) -> jax.Array:
 def get_image(x: Example) -> jax.Array:
     """The one image of `x`, of shape (H, W, C) or (H, W)."""
     image = get_pixels(x)
-    problem = _layout_problem(image.shape)
+    problem = layout_problem(image.shape)
     if problem:
         raise BadValue(
             f"expected one image of shape (height, width, channels), but got {image.shape}{problem}"
@@ -58,6 +58,17 @@ def get_intensities(x: Example) -> jax.Array:
     return image
 
 
+def get_colours(x: Example) -> jax.Array:
+    """As `get_intensities`, for ops that take the channels to be red, green and blue, or grey."""
+    image = get_intensities(x)
+    if image.shape[2:] not in ((), (1,), (3,)):
+        raise BadValue(
+            f"expected an RGB or a grey image, but got shape {image.shape}. Apply the op to the "
+            "colour channels alone, as in image[..., :3]."
+        )
+    return image
+
+
 def with_image(x: Example, image: jax.Array) -> Example:
     return with_fields(x, {"image": image}) if isinstance(x, Mapping) else image
 
@@ -69,7 +80,7 @@ def with_fields(fields: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[s
     return result
 
 
-def _layout_problem(shape: tuple[int, ...]) -> str | None:
+def layout_problem(shape: tuple[int, ...]) -> str | None:
     if len(shape) > 3:
         return f", which looks like a batch. {_BATCH_FIX}"
     if len(shape) < 2:

@@ -5,9 +5,18 @@ merge constants, and fuse a product with a sum; each changes a rounding, which c
 the next level. So on the way to an integer, sums are in integers and float steps are `unfused`.
 """
 
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
+
+_NEXT_TO_NOTHING = 1e-30
+_MOST_UNROLLED = 48
 
 
 def is_integer(image: jax.Array) -> bool:
@@ -32,20 +41,73 @@ def unfused(value: jax.Array) -> jax.Array:
     return jnp.minimum(value, jnp.finfo(value.dtype).max)
 
 
+def bounded(value: jax.Array) -> jax.Array:
+    """`value` with an overflow held at the largest float, as infinity would go on to make NaN."""
+    largest = jnp.finfo(value.dtype).max
+    return jnp.clip(value, -largest, largest)
+
+
+@jax.custom_jvp
+def quotient(top: jax.Array, bottom: jax.Array) -> jax.Array:
+    """`top / bottom`, or 0 where `bottom` is next to nothing. The slope is never NaN either."""
+    usable = jnp.abs(bottom) > _NEXT_TO_NOTHING
+    return jnp.where(usable, bounded(top / jnp.where(usable, bottom, 1)), 0)
+
+
+@quotient.defjvp
+def _(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    # JAX's own rule squares the divisor, which overflows long before the slope does.
+    result, inverse = quotient(*primals), quotient(jnp.ones_like(primals[1]), primals[1])
+    return result, (tangents[0] - result * tangents[1]) * inverse
+
+
+def ordered_sum(term: Callable[[Any], jax.Array], count: int) -> jax.Array:
+    """`term(0) + term(1) + ...`, added in that order in every program."""
+    if count <= _MOST_UNROLLED:
+        return functools.reduce(operator.add, (unfused(term(i)) for i in range(count)))
+    return lax.fori_loop(1, count, lambda i, total: total + unfused(term(i)), unfused(term(0)))
+
+
+def store(values: jax.Array, dtype: np.dtype) -> jax.Array:
+    """Computed `values` in an image's dtype. Integers round and saturate."""
+    if jnp.issubdtype(dtype, jnp.floating):
+        return values.astype(dtype)
+    if dtype == np.bool_:
+        return values >= 0.5
+    limits = jnp.iinfo(dtype)
+    result = jnp.clip(jnp.round(values), float(limits.min), float(limits.max)).astype(dtype)
+    if limits.bits <= 16:
+        return result
+    # float32 does not hold the largest level of a wider type.
+    return jnp.where(values >= float(limits.max), np.array(limits.max, dtype), result)
+
+
 def add(image: jax.Array, change: jax.Array) -> jax.Array:
     """`image + change` in the image's dtype. Integers round and saturate; `change` is in levels."""
     values = image.astype(change.dtype)
     if not is_integer(image):
         return (values + change).astype(image.dtype)
-    limits = jnp.iinfo(image.dtype)
     change = jnp.round(change)
-    total = values + change
-    result = jnp.clip(total, float(limits.min), float(limits.max)).astype(image.dtype)
-    if limits.bits <= 16:
-        return result
-    # float32 holds neither the largest level of a wider type nor every pixel.
-    result = jnp.where(total >= float(limits.max), np.array(limits.max, image.dtype), result)
-    return jnp.where(change == 0, image, result)
+    result = store(values + change, image.dtype)
+    # float32 does not hold every pixel of a wider type.
+    return result if image.dtype.itemsize <= 2 else jnp.where(change == 0, image, result)
+
+
+def blend(image: jax.Array, other: jax.Array, factor: jax.Array) -> jax.Array:
+    """`other` at a factor of 0, exactly `image` at 1, and further from `other` beyond that."""
+    values = image.astype(factor.dtype)
+    if is_integer(image):
+        return add(image, (values - unfused(other)) * (unfused(factor) - 1))
+    return (bounded(values * factor) + other * (1 - factor)).astype(image.dtype)
+
+
+def channel_count(image: jax.Array) -> int:
+    return image.shape[2] if image.ndim == 3 else 1
+
+
+def along_rows(per_channel: jax.Array, width: int) -> jax.Array:
+    """A value for each channel, of shape (C,), laid out to broadcast against `as_rows`."""
+    return jnp.tile(per_channel, width)[None]
 
 
 def as_rows(image: jax.Array) -> jax.Array:
@@ -60,7 +122,8 @@ def channel_means(image: jax.Array) -> jax.Array:
     if is_integer(image):
         totals = _exact_channel_sums(rows, width, jnp.iinfo(image.dtype).bits)
         return unfused(totals * (1 / (height * width)))
-    return _column_shares(rows.astype(work_dtype(image)), height * width).reshape(width, -1).sum(0)
+    shares = _column_shares(rows.astype(work_dtype(image)), height * width)
+    return bounded(shares.reshape(width, -1).sum(0))
 
 
 def mean_of_rows(rows: jax.Array) -> jax.Array:
@@ -69,9 +132,9 @@ def mean_of_rows(rows: jax.Array) -> jax.Array:
 
 
 def _column_shares(rows: jax.Array, count: int) -> jax.Array:
-    # The product between this sum and the next keeps XLA from merging them into one long sum,
-    # which is slower on a CPU and drifts further.
-    return rows.sum(0) * (1 / count)
+    # Dividing first keeps the sum from overflowing. The step between this sum and the next keeps
+    # XLA from merging them into one long sum, which is slower on a CPU and drifts further.
+    return unfused((rows * (1 / count)).sum(0))
 
 
 def _exact_channel_sums(rows: jax.Array, width: int, bits: int) -> jax.Array:

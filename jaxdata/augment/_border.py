@@ -1,0 +1,80 @@
+"""What lies beyond the edge of an image."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxdata.augment._arguments import as_numbers, fill_colour, known, option
+from jaxdata.augment._image import Example
+from jaxdata.augment._op import BadValue
+from jaxdata.augment._pixels import channel_count
+
+
+@functools.partial(jax.tree_util.register_dataclass, data_fields=["fill"], meta_fields=["mode"])
+@dataclasses.dataclass(frozen=True)
+class Border:
+    mode: str
+    fill: jax.Array
+    """Of shape (C,), in the dtype of the pixels."""
+
+
+def borders(
+    x: Example, image: jax.Array, mode: str, fill: Any, mask_fill: Any
+) -> tuple[Border, Border]:
+    """Reads an op's arguments, for the image and for the mask."""
+    option("mode", mode, ("constant", "reflect", "edge"))
+    for name, value in (("fill", fill), ("mask_fill", mask_fill)):
+        values = known(as_numbers(name, value))
+        if mode != "constant" and values is not None and values.any():
+            raise BadValue(f"{name} has no effect with mode={mode!r}. Drop one of the two.")
+    border = Border(mode, fill_colour(fill, image))
+    if not isinstance(x, Mapping) or x.get("mask") is None:
+        return border, border
+    return border, Border(mode, _label(mask_fill, jnp.asarray(as_numbers("'mask'", x["mask"]))))
+
+
+def _label(mask_fill: Any, mask: jax.Array) -> jax.Array:
+    label = as_numbers("mask_fill", mask_fill)
+    if label.shape != ():
+        raise BadValue(f"mask_fill must be one number, but has shape {label.shape}.")
+    value = known(label)
+    if value is not None and not jnp.issubdtype(mask.dtype, jnp.floating):
+        with np.errstate(invalid="ignore"):
+            fits = value.astype(mask.dtype) == value
+        if not fits:
+            raise BadValue(
+                f"mask_fill is {value:g}, which a mask of dtype {mask.dtype} cannot hold. Choose "
+                "another value, or widen the mask."
+            )
+    return jnp.full(channel_count(mask), label, mask.dtype)
+
+
+def look_up(pixels: jax.Array, rows: jax.Array, columns: jax.Array, border: Border) -> jax.Array:
+    """`pixels[rows, columns]`, for int32 places of two axes that may lie outside the image.
+
+    Even for a plain window, this one gather is steadier on a CPU than padding and then slicing,
+    which XLA may fuse with the ops around it into a loop several times slower.
+    """
+    height, width = pixels.shape[:2]
+    places = _fold(rows, height, border.mode) * width + _fold(columns, width, border.mode)
+    found = take(pixels.reshape(height * width, -1), places, 0)
+    if border.mode == "constant":
+        inside = (rows.astype(jnp.uint32) < height) & (columns.astype(jnp.uint32) < width)
+        found = jnp.where(inside[..., None], found, border.fill[None, None])
+    return found.reshape(*places.shape, *pixels.shape[2:])
+
+
+def take(array: jax.Array, places: jax.Array, axis: int) -> jax.Array:
+    """`jnp.take` of places that are known to be in range."""
+    return jnp.take(array, places.astype(jnp.uint32), axis, mode="clip")
+
+
+def _fold(places: jax.Array, length: int, mode: str) -> jax.Array:
+    if mode != "reflect" or length == 1:
+        return jnp.clip(places, 0, length - 1)
+    return length - 1 - jnp.abs(jnp.abs(places) % (2 * length - 2) - (length - 1))

@@ -1,0 +1,52 @@
+"""Lets one computation take the form that is fast where it runs.
+
+A function is traced before anyone knows its back end, or whether it will be mapped over a batch.
+So every form goes into the trace, and batching and lowering each drop those that do not apply.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax import lax
+
+Form = Callable[..., jax.Array]
+
+
+def fastest(*args: Any, single: Form, cpu: Form | None, default: Form) -> jax.Array:
+    """Calls one of three functions of one example. They must agree, and close over no tracer.
+
+    Args:
+        *args: Arrays, or pytrees of them.
+        single: Runs where there is no `vmap`, as in the loader's loop on a CPU: branches are real.
+        cpu: Runs under `vmap` on a CPU. None takes the examples through `single`, one by one.
+        default: Runs under `vmap` elsewhere, and gives the derivatives.
+    """
+    call = jax.custom_batching.custom_vmap(single)
+
+    @call.def_vmap
+    def _(size: int, batched: list[Any], *args: Any) -> tuple[jax.Array, bool]:
+        axes = tuple(jax.tree.map(lambda is_batched: 0 if is_batched else None, batched))
+        meshes = [jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(args)]
+        # JAX cannot batch a gather on explicit axes, and a loop would send each device all rows.
+        if any(mesh.explicit_axes or (cpu is None and mesh.auto_axes) for mesh in meshes):
+            return jax.vmap(default, axes)(*args), True
+        on_cpu = jax.vmap(cpu, axes) if cpu else _one_by_one(single, jax.tree.leaves(batched))
+        return lax.platform_dependent(*args, cpu=on_cpu, default=jax.vmap(default, axes)), True
+
+    # A custom_vmap has no reverse-mode derivative of its own.
+    differentiable = jax.custom_jvp(lambda *args: call(*args))
+    differentiable.defjvp(lambda primals, tangents: jax.jvp(default, primals, tangents))
+    return differentiable(*args)
+
+
+def _one_by_one(fn: Form, batched: list[bool]) -> Form:
+    def looped(*args: Any) -> jax.Array:
+        leaves, structure = jax.tree.flatten(args)
+
+        def one(rows: dict[int, jax.Array]) -> jax.Array:
+            return fn(*structure.unflatten(rows.get(i, leaf) for i, leaf in enumerate(leaves)))
+
+        return lax.map(one, {i: leaf for i, leaf in enumerate(leaves) if batched[i]})
+
+    return looped

@@ -1,0 +1,79 @@
+"""Samples an image at any places: the engine of affine, perspective and elastic warps.
+
+Places are (y, x) in pixels, with whole numbers at the pixels' centres.
+"""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxdata.augment._annotations import PointMap, move
+from jaxdata.augment._arguments import option
+from jaxdata.augment._border import Border, borders, look_up
+from jaxdata.augment._image import Example, get_image
+from jaxdata.augment._pixels import ordered_sum, store, unfused, work_dtype
+
+# Far beyond any image, and small enough for int32.
+_FAR = 2.0**30
+
+
+class Canvas(NamedTuple):
+    """An op's input, and how to sample it."""
+
+    x: Example
+    image: jax.Array
+    method: str
+    border: Border
+    mask_border: Border
+
+
+def canvas(x: Example, method: str, mode: str, fill: Any, mask_fill: Any) -> Canvas:
+    image = get_image(x)
+    option("method", method, ("nearest", "bilinear"))
+    return Canvas(x, image, method, *borders(x, image, mode, fill, mask_fill))
+
+
+def warp(
+    source: Canvas, places: tuple[jax.Array, jax.Array], move_points: PointMap, outline: int = 1
+) -> Example:
+    """Takes each pixel of the result from its entry in `places`, two (H, W) arrays."""
+    image = sample(source.image, *places, source.border, source.method)
+
+    def move_mask(mask: jax.Array) -> jax.Array:
+        return sample(mask, *places, source.mask_border, "nearest")
+
+    return move(source.x, image, move_mask, move_points, keeps_frame=False, outline=outline)
+
+
+@functools.partial(jax.jit, static_argnames="method")
+def sample(pixels: jax.Array, y: jax.Array, x: jax.Array, border: Border, method: str) -> jax.Array:
+    """The pixels at (y, x), which have two axes each."""
+    y, x = jnp.clip(y, -_FAR, _FAR), jnp.clip(x, -_FAR, _FAR)
+    if method == "nearest":
+        return look_up(pixels, _whole(jnp.round(y)), _whole(jnp.round(x)), border)
+    top, left = jnp.floor(y), jnp.floor(x)
+    down, across = (1 - (y - top), y - top), (1 - (x - left), x - left)
+
+    def corner(i: int) -> jax.Array:
+        found = look_up(pixels, _whole(top) + i // 2, _whole(left) + i % 2, border)
+        weight = unfused(down[i // 2] * across[i % 2]).astype(work_dtype(pixels))
+        return found.astype(weight.dtype) * (weight[..., None] if pixels.ndim == 3 else weight)
+
+    return store(unfused(ordered_sum(corner, 4)), pixels.dtype)
+
+
+def grid(frame: tuple[int, ...], dtype: np.dtype) -> tuple[jax.Array, jax.Array]:
+    """The places of the rows, (H, 1), and of the columns, (1, W)."""
+    return jnp.arange(frame[0], dtype=dtype)[:, None], jnp.arange(frame[1], dtype=dtype)[None]
+
+
+def linear(row: Any, y: jax.Array, x: jax.Array) -> jax.Array:
+    """One row (a, b, c) of a matrix, applied to (y, x, 1)."""
+    return (unfused(row[0] * y) + unfused(row[2])) + unfused(row[1] * x)
+
+
+def _whole(places: jax.Array) -> jax.Array:
+    return places.astype(jnp.int32)
