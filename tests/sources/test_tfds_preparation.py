@@ -4,6 +4,7 @@ import hashlib
 import http.server
 import logging
 import os
+import signal
 import socket
 import tarfile
 import threading
@@ -98,6 +99,43 @@ def test_a_silent_server_is_given_up_on(dead_port, monkeypatch):
     dead_port.listen()
     with pytest.raises(ConnectionError, match=r"no answer in 0\.3 seconds.* manual_dir"):
         jd.load("toy_download")
+
+
+def start_answer(port):
+    """Accepts a download, and sends the first part of a longer file."""
+    port.settimeout(120)
+    connection, _ = port.accept()
+    connection.recv(65536)
+    connection.sendall(b"HTTP/1.1 200 OK\r\nContent-Length: 999999\r\n\r\n" + bytes(50_000))
+    return connection
+
+
+def test_a_download_that_breaks_off(dead_port, data_dir):
+    dead_port.listen()
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        pool.submit(lambda: start_answer(dead_port).close())
+        with pytest.raises(ConnectionError, match=r"IncompleteRead.* manual_dir"):
+            jd.load("toy_download")
+    assert not litter(data_dir)
+
+
+def test_ctrl_c_does_not_wait_for_a_stalled_download(dead_port, data_dir):
+    code = """
+        import signal, jaxdata as jd, tfds_builders
+        from jaxdata._sources.tfds import downloads
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
+        downloads._STALL_SECONDS = None
+        try:
+            jd.load("toy_download")
+        except KeyboardInterrupt:
+            print("stopped")
+    """
+    dead_port.listen()
+    with start_python(code) as process, start_answer(dead_port):
+        wait_until(lambda: any(data_dir.glob("downloads/toy_download/*.tmp*/*")))
+        process.send_signal(signal.SIGINT)
+        assert output_of(process) == "stopped"
+    assert not litter(data_dir)
 
 
 @pytest.mark.usefixtures("server")

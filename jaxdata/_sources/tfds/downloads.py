@@ -1,15 +1,16 @@
 """tfds' downloads, made to fail within seconds and to say which files are wanted."""
 
-import concurrent.futures
 import contextlib
+import math
 import pathlib
 import posixpath
+import queue
 import threading
 import time
 import types
 import urllib.parse
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import promise
@@ -20,6 +21,7 @@ from jaxdata._sources.tfds.borrow import replaced
 ANSWER_SECONDS = 10.0
 _STALL_SECONDS = 60.0
 _RETRIES = 3
+_BLOCKS_AHEAD = 256
 _MOST_LISTED = 10
 PARTIAL_MARK = "jaxdata"
 """In the name of each unfinished download, to tell ours from those of a running tfds."""
@@ -119,32 +121,43 @@ class Downloads:
 
     @contextlib.contextmanager
     def _open(self, url: str, **options: Any) -> Iterator[tuple[Any, Iterator[bytes]]]:
-        opening = self._open_url(url, timeout=_STALL_SECONDS, **options)
-        answer: concurrent.futures.Future[Any] = concurrent.futures.Future()
+        """Leaves the socket to a daemon thread, so that Ctrl-C and a deadline never wait for it.
 
-        def connect() -> None:
+        A socket's timeout does not bound a name look-up, and one that is short enough for the
+        first answer would break long downloads.
+        """
+        arrivals: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        room = threading.Semaphore(_BLOCKS_AHEAD)
+        abandoned = threading.Event()
+
+        def pump() -> None:
             try:
-                answer.set_result(opening.__enter__())
+                with self._open_url(url, timeout=_STALL_SECONDS, **options) as (response, blocks):
+                    arrivals.put(response)
+                    for block in blocks:
+                        room.acquire()
+                        if abandoned.is_set():
+                            return
+                        arrivals.put(block)
+                arrivals.put(None)
             except Exception as error:
-                answer.set_exception(error)
+                arrivals.put(error)
 
-        # A socket's timeout does not bound a name look-up, and one that is short enough for
-        # the first answer would break long downloads.
-        threading.Thread(target=connect, name="jaxdata-connect", daemon=True).start()
-        deadline = time.monotonic() + ANSWER_SECONDS
-        try:
-            while not concurrent.futures.wait([answer], timeout=0.1).done:
+        def receive(seconds: float = math.inf) -> Any:
+            deadline = time.monotonic() + seconds
+            while time.monotonic() < deadline:
                 self._raise_if_stopped()
-                if time.monotonic() > deadline:
-                    raise TimeoutError(f"no answer in {ANSWER_SECONDS:g} seconds")
-            response, blocks = answer.result()
-            yield response, self._until_stopped(blocks)
-        finally:
-            answer.add_done_callback(
-                lambda done: done.exception() or opening.__exit__(None, None, None)
-            )
+                with contextlib.suppress(queue.Empty):
+                    item = arrivals.get(timeout=0.1)
+                    if isinstance(item, Exception):
+                        raise item
+                    room.release()
+                    return item
+            raise TimeoutError(f"no answer in {seconds:g} seconds")
 
-    def _until_stopped(self, blocks: Iterable[bytes]) -> Iterator[bytes]:
-        for block in blocks:
-            self._raise_if_stopped()
-            yield block
+        threading.Thread(target=pump, name="jaxdata-download", daemon=True).start()
+        try:
+            yield receive(ANSWER_SECONDS), iter(receive, None)
+        finally:
+            abandoned.set()
+            room.release()
