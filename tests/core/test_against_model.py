@@ -9,16 +9,8 @@ import jaxdata as jd
 from jaxdata import Dataset
 
 SIZE = st.integers(1, 5)
-STEPS = st.lists(
-    st.tuples(
-        st.sampled_from(
-            "map host batch drop repeat take skip shard concatenate zip enumerate select shuffle "
-            "prefetch".split()  # noqa: SIM905
-        ),
-        SIZE,
-    ),
-    max_size=6,
-)
+VERBS = "map host batch drop repeat take skip shard concatenate zip enumerate select shuffle ahead"
+STEPS = st.lists(st.tuples(st.sampled_from(VERBS.split()), SIZE), max_size=6)
 
 
 def add(items, amount):
