@@ -3,6 +3,14 @@
 from jaxdata import augment, io
 from jaxdata._dataset import AUTOTUNE, INFINITE_CARDINALITY, UNKNOWN_CARDINALITY, Dataset, as_numpy
 from jaxdata._sources.loading import load, load_arrays
+from jaxdata._sources.records.reading import (
+    read_array_records,
+    read_cifar,
+    read_fixed_length_records,
+    read_idx,
+    read_tfrecords,
+)
+from jaxdata._sources.tables.reading import read_csv, read_parquet
 
 __version__ = "0.1.0"
 
@@ -16,4 +24,11 @@ __all__ = [
     "io",
     "load",
     "load_arrays",
+    "read_array_records",
+    "read_cifar",
+    "read_csv",
+    "read_fixed_length_records",
+    "read_idx",
+    "read_parquet",
+    "read_tfrecords",
 ]

@@ -38,7 +38,7 @@ def expand(paths: Paths, *, absolute: bool = True) -> list[str]:
     A name that exists is never a glob. `**` matches any depth, and no wildcard matches a hidden
     entry. Raises FileNotFoundError if any item matches nothing.
     """
-    names = [name for typed in _items(paths) for name in _matches(typed)]
+    names = [name for typed in items(paths) for name in _matches(typed)]
     if not absolute:
         return names
     here = os.getcwd()  # Not `abspath`, which takes `link/..` to be the link's own folder.
@@ -148,17 +148,18 @@ def stamp(name: str) -> tuple[str, int, Any]:
     return name, info.get("size") or 0, [str(info[key]) for key in marks if key in info]
 
 
-def _items(paths: Any) -> list[str]:
+def items(paths: Any) -> list[str]:
+    """Each path, glob or URL as it was typed."""
     if isinstance(paths, np.ndarray) and not paths.ndim:
         paths = paths.item()
     single = isinstance(paths, str | bytes | os.PathLike)
     if not single and (not isinstance(paths, Iterable) or hasattr(paths, "read")):
         raise TypeError(f"Expected a path, a glob, a URL or a list of them. Got {paths!r}.")
-    items = [paths] if single else list(paths)
-    for item in items:
+    given = [paths] if single else list(paths)
+    for item in given:
         if not isinstance(item, str | bytes | os.PathLike):
             raise TypeError(f"Expected a path, a glob or a URL in the list. Got {item!r}.")
-    names = [str(os.fsdecode(item)) for item in items]
+    names = [str(os.fsdecode(item)) for item in given]
     if not names or not all(names):
         raise ValueError(f"Expected at least one path, and none empty. Got {paths!r}.")
     # These have no order of their own, or one that differs between machines.

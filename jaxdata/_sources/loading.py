@@ -18,6 +18,7 @@ from jaxdata._sources.splits import Part
 from jaxdata._sources.store import Store
 
 Folder = str | os.PathLike[str] | None
+_KERAS_SETS = ("boston_housing", "imdb", "reuters")
 
 
 def load(
@@ -76,6 +77,7 @@ def load_arrays(
     data_dir: Folder = None,
     download: bool = True,
     manual_dir: Folder = None,
+    **keras_arguments: Any,
 ) -> Any:
     """Returns `(x, y), (x_test, y_test)` as NumPy arrays, like `keras.datasets`.
 
@@ -88,7 +90,21 @@ def load_arrays(
 
     `split` is a pair of splits: by default `train` and `test`, or `validation` where there is no
     `test`. The other arguments are those of `load`.
+
+    `boston_housing`, `imdb` and `reuters` come from Keras' own files, by default in its folder.
+    They take no `split`, but Keras' arguments (`num_words`, `test_split`, `seed` and the rest), and
+    give its results: a sequence of words is a list.
     """
+    if name in _KERAS_SETS:
+        from jaxdata._sources.keras_sets import arrays  # Keeps urllib out of `import jaxdata`.
+
+        given = keras_arguments if split is None else {"split": split}
+        return arrays.load(name, given, data_dir, download, manual_dir)
+    if keras_arguments:
+        raise TypeError(
+            f"load_arrays({name!r}) takes no argument {next(iter(keras_arguments))!r}. Keras' "
+            f"arguments are for {wording.listing(_KERAS_SETS)}. For other fields, use load."
+        )
     store = _open(name, data_dir, download, manual_dir)
     if split is None:
         split = ("train", "test" if "test" in store.splits else "validation")

@@ -3,12 +3,17 @@
 import collections
 import contextlib
 import os
+import pathlib
+import shutil
+import tempfile
 import threading
 import weakref
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+
+from jaxdata._runtime import paths
 
 # Opening a file parses its whole index, so readers are kept. Each holds a file descriptor.
 _MOST_IDLE = 128
@@ -60,9 +65,10 @@ class ArrayRecordFile:
                 f"Reading {self.path} needs the array_record package: pip install array-record."
             ) from error
         # The package reports a missing or forbidden file as it does a damaged one.
-        open(self.path, "rb").close()
+        local = self._local_path()
+        open(local, "rb").close()
         reader = array_record_module.ArrayRecordReader(
-            self.path,
+            local,
             options="readahead_buffer_size:0,max_parallelism:0",
             file_reader_buffer_size=32768,
         )
@@ -70,3 +76,21 @@ class ArrayRecordFile:
             reader.close()  # Raises with the cause.
             raise RuntimeError("its index cannot be read")
         return reader
+
+    def _local_path(self) -> str:
+        return self.path
+
+
+class RemoteArrayRecordFile(ArrayRecordFile):
+    """The package opens only local paths, so this reads a temporary copy."""
+
+    _copy: str | None = None
+
+    def _local_path(self) -> str:
+        if self._copy is None:
+            descriptor, copy = tempfile.mkstemp(prefix="jaxdata-")
+            weakref.finalize(self, pathlib.Path(copy).unlink, missing_ok=True)
+            with open(descriptor, "wb") as target, paths.open_stream(self.path) as file:
+                shutil.copyfileobj(file, target)
+            self._copy = copy
+        return self._copy

@@ -110,7 +110,7 @@ class Content:
         try:
             yield from compression.blocks(self.path, self.codec)
         except ValueError as error:
-            if not self._salvage or isinstance(error, limits.TooLarge):
+            if not self._salvage or isinstance(error, limits.Refused):
                 raise
             self.damage = str(error)
 

@@ -11,13 +11,13 @@ EXPANSION = 250
 FREE_EXPANSION_BYTES = 1 << 30
 
 
-class TooLarge(ValueError):
-    """A limit was passed. That is not damage, so `skip_bad` does not hide it."""
+class Refused(ValueError):
+    """A fault that is no damage, such as a limit passed, so `skip_bad` does not hide it."""
 
 
 def check_expansion(name: str, stored: int, unpacked: int) -> None:
     if unpacked > max(FREE_EXPANSION_BYTES, EXPANSION * stored):
-        raise TooLarge(
+        raise Refused(
             f"{name} would grow from {stored:,} to at least {unpacked:,} bytes. The limit is "
             f"{EXPANSION} times its size, or {FREE_EXPANSION_BYTES:,} bytes if that is more. "
             "If you trust the file, decompress it yourself and read the result."
@@ -26,7 +26,7 @@ def check_expansion(name: str, stored: int, unpacked: int) -> None:
 
 def check_record(where: str, size: int) -> None:
     if size > RECORD_BYTES:
-        raise TooLarge(
+        raise Refused(
             f"{where} has a record of {size:,} bytes, and the limit is {RECORD_BYTES:,}. "
             "Store the data in smaller records."
         )

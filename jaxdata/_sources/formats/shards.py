@@ -1,9 +1,11 @@
 """Runs of records in many files, read as one sequence."""
 
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
+
+from jaxdata._runtime import paths
 
 
 class RecordFile(Protocol):
@@ -50,8 +52,16 @@ class Shards:
             found += file.read(rising[first:last] - self._starts[owner] + start)
         return [found[position] for position in np.argsort(order).tolist()]
 
-    def describe(self, index: int) -> str:
-        """Where a record lies, for errors."""
+    def find(self, index: int) -> tuple[RecordFile, int]:
+        """The file of a record, and its index there."""
         owner = int(np.searchsorted(self._starts, index, side="right")) - 1
         run = self._runs[owner]
-        return f"record {index - self._starts[owner] + run.start} of {run.file.path}"
+        return run.file, int(index - self._starts[owner] + run.start)
+
+    def describe(self, index: int) -> str:
+        """Where a record lies, for errors."""
+        file, inner = self.find(index)
+        return f"record {inner} of {file.path}"
+
+    def fingerprint(self) -> list[Any]:
+        return [(paths.stamp(run.file.path), int(run.start), int(run.stop)) for run in self._runs]

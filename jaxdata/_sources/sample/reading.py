@@ -60,6 +60,9 @@ class _Arrays(Source):
     def spec(self) -> Tree:
         return jax.tree.map(lambda column: Spec(column.shape[1:], column.dtype), self._arrays)
 
+    def fingerprint(self) -> Any:
+        return info.VERSION, self.name, repr(self.spec())
+
     def nbytes(self) -> int:
         return sum(column.nbytes for column in jax.tree.leaves(self._arrays))
 

@@ -111,6 +111,13 @@ class _Records(DecodeOnce):
         super().__init__(len(shards), jax.tree.map(Leaf.spec, leaves), stored, nested=nested)
         self._shards, self._leaves, self._folder = shards, leaves, folder
 
+    def locate(self, index: int) -> str:
+        return self._shards.describe(index)
+
+    def fingerprint(self) -> Any:
+        # The spec tells `decode` and `as_supervised` apart.
+        return self._shards.fingerprint(), repr(self.spec())
+
     def decode(self, indices: np.ndarray) -> Columns:
         try:
             records = self._shards.read(indices)

@@ -1,0 +1,1 @@
+"""Binary records: TFRecord, ArrayRecord, fixed length, CIFAR and IDX."""

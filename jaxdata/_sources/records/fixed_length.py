@@ -1,0 +1,54 @@
+"""The source of `read_fixed_length_records`."""
+
+import re
+
+import numpy as np
+
+from jaxdata._plan.source import Skipped
+from jaxdata._plan.trees import Spec
+from jaxdata._runtime import paths
+from jaxdata._sources.file_source import SKIP_HINT, FileSource
+from jaxdata._sources.formats import compression, limits
+from jaxdata._sources.formats.content import Content, Spool
+from jaxdata._sources.formats.fixed import FixedFile, Table
+
+
+class FixedLength(FileSource):
+    def __init__(self, pattern: paths.Paths, width: int, skip_bad: bool) -> None:
+        limits.check_record("record_bytes says that the file", width)
+        names = paths.files(pattern)
+        super().__init__("read_fixed_length_records", names, (width, skip_bad))
+        spool, files = Spool(), []
+        for name in names:
+            try:
+                file = FixedFile(Content(name, _codec(name), spool), width)
+            except limits.Refused:
+                raise
+            except ValueError as error:
+                # The records have no checksums, so no part of a damaged stream can be trusted.
+                if not skip_bad:
+                    raise ValueError(f"{error} {SKIP_HINT}") from None
+                self.skipped += (Skipped(name, str(error)),)
+                continue
+            if rest := file.remainder():
+                self.report(rest, skip_bad, "Check record_bytes. ")
+            files.append(file)
+        self._table, self._width = Table(files, width), width
+        self.stored = len(self._table)
+
+    def spec(self) -> Spec:
+        return Spec((self._width,), np.dtype(np.uint8))
+
+    def read_stored(self, indices: np.ndarray) -> np.ndarray:
+        return self._table.read(indices)
+
+    def locate_stored(self, index: int) -> str:
+        return self._table.locate(index)
+
+
+def _codec(name: str) -> str | None:
+    """A record may begin with any bytes, so the name must agree with the content."""
+    suffix = re.search(compression.SUFFIX + "$", paths.base(name), re.I)
+    if suffix and suffix[0]:
+        return compression.codec_of(compression.head(name, 16))
+    return None

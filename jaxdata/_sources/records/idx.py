@@ -1,0 +1,163 @@
+"""The source of `read_idx`.
+
+A file is two zero bytes, a code for the dtype, the rank, each size in four bytes, and then the
+values. All is big-endian.
+"""
+
+import contextlib
+import math
+import re
+
+import numpy as np
+
+from jaxdata._plan.source import Skipped
+from jaxdata._plan.trees import Spec
+from jaxdata._runtime import paths
+from jaxdata._sources import wording
+from jaxdata._sources.file_source import FileSource
+from jaxdata._sources.formats import compression, limits
+from jaxdata._sources.formats.content import Content, Spool
+from jaxdata._sources.formats.fixed import FixedFile, Table
+
+_DTYPES = {8: ">u1", 9: ">i1", 11: ">i2", 12: ">i4", 13: ">f4", 14: ">f8"}
+_NAME = re.compile(rf"(.*?)[-_.]?(images|labels)[-_.]idx\d?([-_.]\w+?)?{compression.SUFFIX}")
+_SPLITS = {"train": r"train", "test": r"t10k|test"}
+_MOST_CLASSES = 100_000
+
+
+class _Array:
+    def __init__(self, name: str, spool: Spool) -> None:
+        self.name = name
+        codec = compression.codec_of(compression.head(name, 16))
+        head = compression.head(name, 20, codec)
+        if len(head) < 8 or head[:2] != b"\0\0" or head[2] not in _DTYPES or not 0 < head[3] < 5:
+            raise ValueError(
+                f"{name} is not an IDX file of up to four axes: at offset 0, it has {head[:8]!r}."
+            )
+        start = 4 + 4 * head[3]
+        if len(head) < start:
+            raise ValueError(f"{name} ends at offset {len(head)}, inside its header.")
+        self.count, *shape = np.frombuffer(head[4:start], ">u4").tolist()
+        self.shape, self.dtype = tuple(shape), np.dtype(_DTYPES[head[2]])
+        width = math.prod(shape) * self.dtype.itemsize
+        if not width:
+            raise ValueError(f"{name} is damaged at offset 8: its records have shape {self.shape}.")
+        limits.check_record(name, width)
+        expected = start + self.count * width
+        if codec:
+            limits.check_expansion(name, paths.size(name), expected)
+        content = Content(name, codec, spool)
+        if content.size() > expected:
+            raise ValueError(
+                f"{name} should end at {content.where(expected)}, after its {self.count} records "
+                f"of shape {self.shape}, but has {content.size():,} bytes."
+            )
+        self.table = Table([FixedFile(content, width, start)], width)
+
+    def read(self, indices: np.ndarray) -> np.ndarray:
+        values = self.table.read(indices).view(self.dtype).reshape(len(indices), *self.shape)
+        return values.astype(self.dtype.newbyteorder("="), copy=False)
+
+
+class Idx(FileSource):
+    def __init__(self, path: paths.Paths, split: str, skip_bad: bool) -> None:
+        names = _find(path, split)
+        super().__init__("read_idx", names, skip_bad)
+        spool = Spool()
+        images, labels = sorted(
+            (_Array(name, spool) for name in names), key=lambda a: -len(a.shape)
+        )
+        # QMNIST has a row of numbers for each image, of which the first is the class.
+        if not images.shape or len(labels.shape) > 1 or labels.dtype.kind == "f":
+            raise ValueError(
+                f"Expected a file of images and one of integer labels. The records of {images.name} "
+                f"have shape {images.shape}, and those of {labels.name} {labels.shape} and dtype "
+                f"{labels.dtype.name}."
+            )
+        if images.count != labels.count:
+            raise ValueError(
+                f"{images.name} has {images.count} images, but {labels.name} has {labels.count} "
+                "labels. Pass files of the same split."
+            )
+        short = min(images, labels, key=lambda array: len(array.table))
+        self.stored = len(short.table)
+        if self.stored < short.count:
+            reason = f"the file ends there, and lacks {short.count - self.stored} of its records"
+            self.report(Skipped(short.table.locate(self.stored), reason), skip_bad)
+        self._images, self._labels = images, labels
+        self._shape = (*images.shape, 1) if len(images.shape) == 2 else images.shape
+        if self.stored:
+            classes = int(self._read_labels(np.arange(self.stored)).max()) + 1
+            if classes <= _MOST_CLASSES:
+                self.class_names = tuple(map(str, range(classes)))
+
+    def spec(self) -> dict[str, Spec]:
+        image = Spec(self._shape, np.dtype(self._images.dtype.name))
+        return {"image": image, "label": Spec((), np.dtype(np.int64))}
+
+    def nbytes(self) -> int:
+        return self.fixed_bytes()
+
+    def locate_stored(self, index: int) -> str:
+        return self._images.table.locate(index)
+
+    def read_stored(self, indices: np.ndarray) -> dict[str, np.ndarray]:
+        image = self._images.read(indices).reshape(len(indices), *self._shape)
+        return {"image": image, "label": self._read_labels(indices)}
+
+    def _read_labels(self, indices: np.ndarray) -> np.ndarray:
+        return self._labels.read(indices).reshape(len(indices), -1)[:, 0].astype(np.int64)
+
+
+def _find(path: paths.Paths, split: str) -> list[str]:
+    """A file of images and a file of labels."""
+    typed, matches = paths.items(path), paths.expand(path)
+    if not any(map(paths.is_folder, matches)):
+        if len(typed) == len(matches) == 2:
+            return matches
+        if len(matches) == 1:
+            if split == "test" and "train" in paths.base(matches[0]).lower():
+                raise ValueError(f"{matches[0]} is training data, but split='test'.")
+            return [matches[0], _partner(matches[0])]
+    names = paths.files(matches)
+    return [_choose(names, role, split, wording.listing(typed)) for role in ("images", "labels")]
+
+
+def _choose(names: list[str], role: str, split: str, origin: str) -> str:
+    found: dict[tuple[str, str], str] = {}
+    for name in sorted(names, key=len):  # The plain file comes before its compressed twin.
+        match = _NAME.fullmatch(paths.base(name).lower())
+        if match and match[2] == role and re.search(_SPLITS[split], match[1]):
+            # Some archives wrap a second copy of each file in a folder of its own name.
+            folder = re.sub(r"[^/\\]*idx[^/\\]*ubyte[^/\\]*/?", "", name)
+            found.setdefault((folder.replace(paths.base(name), ""), match[1]), name)
+    if len(found) > 1:
+        raise ValueError(
+            f"{origin} holds several files of {split} {role}: {wording.listing(found.values())}. "
+            "Pass one file of images."
+        )
+    if not found:
+        usual = (
+            f"{'train' if split == 'train' else 't10k'}-{role}-idx{3 if role == 'images' else 1}"
+        )
+        raise FileNotFoundError(
+            f"{origin} holds no file of {split} {role}, such as {usual}-ubyte. It has "
+            f"{wording.listing(map(paths.base, names))}. For other names, pass [images, labels]."
+        )
+    return next(iter(found.values()))
+
+
+def _partner(images: str) -> str:
+    base = paths.base(images)
+    before, _, after = images.rpartition(base)
+    if match := _NAME.fullmatch(base.lower()):
+        stem = base[: match.start(2)]
+        for labels in ("labels-idx1-ubyte", "labels.idx1-ubyte", "labels-idx2-int"):
+            for name in (labels, labels + ".gz", labels.upper(), labels.upper() + ".GZ"):
+                if match[2] == "images":
+                    with contextlib.suppress(FileNotFoundError):
+                        paths.size(before + stem + name + after)
+                        return before + stem + name + after
+    raise FileNotFoundError(
+        f"Found no labels to go with {images}. Pass its folder, or the list [images, labels]."
+    )

@@ -1,0 +1,1 @@
+"""Tables: CSV and Parquet, on pyarrow."""

@@ -1,0 +1,178 @@
+"""Finds a CSV file's delimiter and header, from its first rows."""
+
+import collections
+import itertools
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from jaxdata._sources.tables import csv_text, names
+from jaxdata._sources.tables.csv_numbers import MISSING
+from jaxdata._sources.tables.csv_options import Options
+from jaxdata._sources.tables.csv_text import Row
+
+_DELIMITERS = (b"\t", b";", b",", b"|")  # Among equals, the one that is rarer in text wins.
+_SAMPLE_ROWS = 100
+_SAMPLE_CELLS = 20_000
+_VALUE = re.compile(
+    r"(?i)[-+−(]?[.,]?\d[\d.,:/' \xa0\u202f-]*(e[-+]?\d+|t[\d:.z+-]+)?\)?|true|false"
+)
+
+
+class Header(NamedTuple):
+    names: list[str]
+    """One for each cell of a row. It is empty where the file gives none."""
+
+    start: int
+    """The offset of the data."""
+
+    row: Row | None
+
+
+def is_remark(cells: Sequence[str]) -> bool:
+    """A comment, or the fence of a Markdown block."""
+    return cells[0].startswith(("#", "```"))
+
+
+def _sample(data: bytes, delimiter: bytes, quoted: bool = True) -> list[Row]:
+    """The first rows that are not empty."""
+    found, cells = [], 0
+    for row in csv_text.rows(data, delimiter, quoted):
+        cells += len(row.cells) if row.filled else 0
+        found += [row] if row.filled else []
+        if len(found) == _SAMPLE_ROWS or (cells > _SAMPLE_CELLS and len(found) > 10):
+            break
+    return found
+
+
+def _table_width(rows: list[Row]) -> tuple[int, int]:
+    """The number of cells in the table's rows, and how many rows have it. 1 for no table."""
+    counts = collections.Counter(len(row.cells) for row in rows if len(row.cells) > 1)
+    if not counts:
+        return 1, 0
+    width = max(counts, key=lambda width: (counts[width] > 1, counts[width] * width))
+    first = next(i for i, row in enumerate(rows) if len(row.cells) == width)
+    if first and (counts[width] < 2 or 2 * counts[width] <= len(rows) - first):
+        return len(rows[0].cells), 0
+    return width, counts[width]
+
+
+def delimiter(data: bytes) -> bytes:
+    lines = [row.cells[0] for row in _sample(data, b"\0")]
+    if len(lines) > 1 and all(re.fullmatch(r"-?\d+(,\d+)?", line) for line in lines[1:]):
+        if "," not in lines[0]:
+            return b";"  # One column, perhaps with decimal commas.
+    fits = {d: _table_width(_sample(data, d)) for d in _DELIMITERS}
+    best = max(fits, key=lambda d: (fits[d][1], fits[d][0] > 1))
+    if fits[best][0] > 1:
+        return best
+    words = [line.split() for line in lines]
+    numbers = [word for row in words[1:] for word in row if re.fullmatch(r"[-+]?[\d.eE+-]+", word)]
+    aligned = len({len(row) for row in words}) == 1 and len(words[0]) > 1
+    return b" " if aligned and 2 * len(numbers) > sum(map(len, words[1:])) else b","
+
+
+def header(name: str, data: bytes, delimiter: bytes, quoted: bool, options: Options) -> Header:
+    rows = _sample(data, delimiter, quoted)
+    if not rows:
+        raise ValueError(f"{name} has no rows{' after skip_rows' if options.skip_rows else ''}.")
+    told = options.skip_rows is not None
+    width = _table_width(rows[1:] if told and len(rows) > 1 else rows)[0]
+    table = [row for row in rows if len(row.cells) == width]
+    typed = _typed_columns(table)
+    at = 0 if told else _skip_titles(rows, table, typed)
+    top = rows[at]
+    given = options.columns or ()
+    renamed = len(given) == len(top.cells) and not any(names.find(n, top.cells) for n in given)
+    is_data = _looks_like_data(top, typed)
+    if renamed and (is_data or (told and not _looks_like_names(top, typed))):
+        return Header(list(given), rows[at - 1].stop if at else 0, None)
+    if not told:
+        _refuse_doubt(name, rows, at, typed, is_data)
+    cells = top.cells
+    # A delimiter may end the header's line and not the others, or the reverse.
+    if len(cells) > width and not any(cells[width:]):
+        cells = cells[:width]
+    elif len(cells) < width and not any(any(row.cells[len(cells) :]) for row in table):
+        cells = cells + [""] * (width - len(cells))
+    return Header(cells, top.stop, top)
+
+
+def _is_value(cell: str) -> bool:
+    return _VALUE.fullmatch(cell) is not None
+
+
+def _is_text(cell: str) -> bool:
+    return cell.lower() not in MISSING and not _is_value(cell)
+
+
+def _typed_columns(table: list[Row]) -> list[int]:
+    """The columns that hold numbers, dates or bools."""
+    body = table[len(table) // 2 :]
+    columns = enumerate(zip(*(row.cells for row in body), strict=True))
+    return [i for i, cells in columns if sum(map(_is_value, cells)) > sum(map(_is_text, cells))]
+
+
+def _looks_like_names(row: Row, typed: list[int]) -> bool:
+    cells = [row.cells[i] for i in typed if i < len(row.cells)]
+    return any(map(_is_text, cells)) and not any(map(_is_value, cells))
+
+
+def _looks_like_data(row: Row, typed: list[int]) -> bool:
+    numbered = [cell for cell in row.cells if cell] == [str(i) for i in range(row.filled)]
+    if numbered and row.filled > 1:  # How pandas names the columns of an array.
+        return False
+    cells = [row.cells[i] for i in typed if i < len(row.cells)]
+    return any(map(_is_value, cells)) and not any(map(_is_text, cells))
+
+
+def _skip_titles(rows: list[Row], table: list[Row], typed: list[int]) -> int:
+    """The index of the first row that is as full as a header is."""
+    used = max((row.filled for row in table), default=1)
+    width = len(table[0].cells) if table else 1
+
+    def full(at: int) -> bool:
+        row = rows[at]
+        if row.cells[0].startswith("```"):
+            return False
+        below = rows[at + 1] if at + 1 < len(rows) else None
+        if below and _looks_like_names(below, typed) and len(below.cells) == width:
+            apart = below.line > row.line + 1 or is_remark(row.cells)
+            if below.filled > row.filled and (apart or not _looks_like_data(row, typed)):
+                return False
+            if is_remark(row.cells) or (width == 1 and apart):
+                return False
+        wide = len(row.cells) == width or (row.filled >= used and not is_remark(row.cells))
+        return wide and 2 * (row.filled + (not row.cells[0])) > used
+
+    return next((at for at in range(len(rows)) if full(at)), 0)
+
+
+def _refuse_doubt(name: str, rows: list[Row], at: int, typed: list[int], is_data: bool) -> None:
+    top = rows[at]
+    shown = ", ".join(itertools.islice(filter(None, top.cells), 4))
+    above = rows[at - 1] if at else None
+    if above and not _looks_like_names(top, typed) and not is_remark(above.cells):
+        narrow = len(above.cells) != len(top.cells) and above.line + 1 == top.line
+        if narrow or is_data:
+            raise ValueError(
+                f"{name}, line {top.line}: this row has {len(top.cells)} cells ({shown}), and line "
+                f"{above.line} has {above.filled}. Which is the header? For this one, pass "
+                f"skip_rows={top.line - 1}. To give the names yourself, pass skip_rows="
+                f"{top.line - 1} and columns=[...]. If the cells are cut wrongly, pass delimiter."
+            )
+    if is_data:
+        raise ValueError(
+            f"{name}, line {top.line}: expected a header, but this looks like data ({shown}). If "
+            f"there is no header, pass columns=[...] with {len(top.cells)} names. If this is the "
+            f"header, pass skip_rows={top.line - 1}."
+        )
+    below = rows[at + 1] if at + 1 < len(rows) else None
+    if below and len(typed) > 1 and _looks_like_names(below, typed) and below.cells != top.cells:
+        if len(below.cells) == len(top.cells):
+            raise ValueError(
+                f"{name}, lines {top.line} and {below.line}: both look like headers, with text "
+                f"above columns of numbers. If the second holds units, pass skip_rows="
+                f"{[*range(top.line - 1), below.line - 1]}. If it holds the names, pass "
+                f"skip_rows={below.line - 1}."
+            )

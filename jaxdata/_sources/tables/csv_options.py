@@ -1,0 +1,71 @@
+"""The arguments of `read_csv`, checked and brought to one form."""
+
+import codecs
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxdata._dataset import checks
+from jaxdata._plan import trees
+from jaxdata._sources.tables import names
+
+TEXT = "text"
+
+
+class Options(NamedTuple):
+    columns: tuple[str, ...] | None
+    dtypes: dict[str, str]
+    """`TEXT`, a date format, or the name of a NumPy dtype."""
+
+    default_dtype: str | None
+    delimiter: str | None
+    decimal: str | None
+    encoding: str | None
+    skip_rows: int | tuple[int, ...] | None
+
+
+def check(
+    columns: Any, dtypes: Any, delimiter: Any, decimal: Any, encoding: Any, skip_rows: Any
+) -> Options:
+    if delimiter is not None:
+        if not isinstance(delimiter, str) or not delimiter or set(delimiter) & set('"\r\n'):
+            raise ValueError(f"delimiter must be text such as ';' or '\\t'. Got {delimiter!r}.")
+        delimiter = {r"\s+": " ", r"\t": "\t"}.get(delimiter, delimiter.strip(" ") or " ")
+    if decimal not in (None, ".", ","):
+        raise ValueError(f"decimal must be '.' or ','. Got {decimal!r}.")
+    if encoding is not None:
+        try:
+            encoding = codecs.lookup(encoding).name
+            "".encode(encoding)  # Refuses codecs that are not for text.
+        except (LookupError, TypeError):
+            raise ValueError(
+                f"encoding must name a codec, such as 'utf-8' or 'cp1252'. Got {encoding!r}."
+            ) from None
+    if isinstance(skip_rows, Iterable) and not isinstance(skip_rows, str):
+        skip_rows = tuple(checks.integer(line, "A line in skip_rows") for line in skip_rows)
+    elif skip_rows is not None:
+        skip_rows = checks.integer(skip_rows, "skip_rows", 0)
+    each, default = {}, None
+    if isinstance(dtypes, Mapping):
+        each = {str(name): _dtype(value) for name, value in dtypes.items()}
+    elif dtypes is not None:
+        default = _dtype(dtypes)
+    return Options(names.check(columns), each, default, delimiter, decimal, encoding, skip_rows)
+
+
+def _dtype(value: Any) -> str:
+    if isinstance(value, str) and ("%" in value or value in (TEXT, "string")):
+        return value if "%" in value else TEXT
+    try:
+        dtype = None if value is None or isinstance(value, list | tuple) else np.dtype(value)
+    except (TypeError, ValueError):
+        dtype = None
+    if dtype is not None and dtype.kind in "OUT":
+        return TEXT
+    if dtype is None or dtype.kind == "c" or not (trees.is_numeric(dtype) or dtype.kind == "M"):
+        raise TypeError(
+            "dtypes takes a dict from a column to a dtype of numbers, bools or dates, to str, or "
+            f"to a date format, as in {{'age': 'float32', 'day': '%d/%m/%Y'}}. Got {value!r}."
+        )
+    return dtype.name

@@ -1,0 +1,57 @@
+"""The public readers of tables. Each imports its source when called, since pyarrow is slow to."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from jaxdata._dataset import Dataset
+from jaxdata._runtime.paths import Paths
+
+
+def read_csv(
+    path: Paths,
+    *,
+    columns: Sequence[str] | None = None,
+    dtypes: Mapping[str, Any] | Any = None,
+    delimiter: str | None = None,
+    decimal: str | None = None,
+    encoding: str | None = None,
+    skip_rows: int | Sequence[int] | None = None,
+) -> Dataset:
+    """A dict of cells for each row: int64, float64, bool, datetime64 or text. Held in memory.
+
+    None means detected. What is ambiguous is an error that names the argument to pass. A missing
+    number is NaN, which makes its column float; a missing date is NaT; missing text is "".
+
+    Args:
+        path: A file, compressed or not, a folder, a glob, an fsspec URL, or a list of them.
+        columns: The columns to read; case and spaces do not matter. For a file with no header,
+            a name for each column.
+        dtypes: A dict from a column to a NumPy dtype, `str`, or a date format such as
+            `"%d/%m/%Y"`; or one of those for all columns.
+        delimiter: What separates cells. `" "` is any run of spaces and tabs.
+        decimal: `"."` or `","`. The other is then taken to group thousands.
+        encoding: A Python codec, such as `"cp1251"`.
+        skip_rows: How many lines precede the header; or a list of all lines to leave out, counted
+            from 0, or from -1 at the end.
+    """
+    from jaxdata._sources import file_source
+    from jaxdata._sources.tables import csv_options, csv_source
+
+    options = csv_options.check(columns, dtypes, delimiter, decimal, encoding, skip_rows)
+    return file_source.dataset(csv_source.Csv(path, options))
+
+
+def read_parquet(path: Paths, *, columns: Sequence[str] | None = None) -> Dataset:
+    """A dict of cells for each row, in the file's dtypes. Lists are arrays, and structs dicts.
+
+    A null number is NaN, which makes its column float; a null date is NaT; null text is "".
+
+    Args:
+        path: A file, a folder, a glob, an fsspec URL, or a list of them. Subfolders named
+            `key=value` add a column.
+        columns: The columns to read; case and spaces do not matter.
+    """
+    from jaxdata._sources import file_source
+    from jaxdata._sources.tables import names, parquet_source
+
+    return file_source.dataset(parquet_source.Parquet(path, names.check(columns)))
