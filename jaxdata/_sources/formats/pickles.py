@@ -13,12 +13,15 @@ from typing import Any
 
 import numpy as np
 
+from jaxdata._plan.columns import objects
+
 
 class _Stateful:
     """Stands in for an array or a dtype, and only keeps what the pickle says about it."""
 
     def __init__(self, *arguments: Any) -> None:
-        self.arguments, self.state = arguments, None
+        self.arguments = arguments
+        self.state: Any = None
 
     def __setstate__(self, state: Any) -> None:
         self.state = state
@@ -41,7 +44,7 @@ def _numbers(data: Any, dtype: Any, shape: Any, order: Any = "C") -> np.ndarray:
 
 def _from_buffer(data: Any, dtype: Any, shape: Any, order: Any = "C") -> _Stateful:
     stand_in = _Stateful()
-    stand_in.state = 1, shape, dtype, order == "F", data  # type: ignore[assignment]
+    stand_in.state = 1, shape, dtype, order == "F", data
     return stand_in
 
 
@@ -85,12 +88,12 @@ def array(value: Any) -> Any:
     if not isinstance(value, _Stateful):
         return value
     try:
-        _, shape, dtype, fortran, data = value.state  # type: ignore[misc]
-        if _dtype(dtype) != object:
+        _, shape, dtype, fortran, data = value.state
+        if not _dtype(dtype).hasobject:
             return _numbers(data, dtype, shape, "F" if fortran else "C")
         if math.prod(shape) != len(data):
             raise ValueError
-        return np.fromiter(data, object, len(data)).reshape(shape)
+        return objects(data).reshape(shape)
     except Exception:
         raise ValueError("it holds an array that is damaged, or not of numbers") from None
 

@@ -89,7 +89,7 @@ def read(path: pathlib.Path, keys: list[str]) -> list[np.ndarray]:
         raise
     except (*compression.ZIP_ERRORS, KeyError, OSError, ValueError) as error:
         raise ValueError(
-            f"Cannot read {path}: {str(error).strip('.')}. Delete it, so that it is downloaded again."
+            f"Cannot read {path}: {str(error).strip('.')}. Delete it, to download it again."
         ) from None
 
 

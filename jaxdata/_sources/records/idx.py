@@ -70,8 +70,8 @@ class Idx(FileSource):
         # QMNIST has a row of numbers for each image, of which the first is the class.
         if not images.shape or len(labels.shape) > 1 or labels.dtype.kind == "f":
             raise ValueError(
-                f"Expected a file of images and one of integer labels. The records of {images.name} "
-                f"have shape {images.shape}, and those of {labels.name} {labels.shape} and dtype "
+                f"Expected a file of images and one of integer labels. {images.name} has records "
+                f"of shape {images.shape}, and {labels.name} of shape {labels.shape} and dtype "
                 f"{labels.dtype.name}."
             )
         if images.count != labels.count:

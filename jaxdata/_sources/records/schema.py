@@ -84,7 +84,7 @@ def _parse(records: Sequence[bytes]) -> dict[str, Values]:
         raise
     # Protobuf passes over fields that it does not know, so other messages seem to have no features.
     filled = sum((values.counts for values in found.values()), np.zeros(len(records), np.int64))
-    for row in np.flatnonzero(filled == 0):
+    for row in np.flatnonzero(filled == 0).tolist():
         if records[row] not in (b"", b"\n\0") and not Examples([records[row]]).names():
             raise ValueError("it is not a tf.Example")
     return found

@@ -121,13 +121,14 @@ class Cells:
     def _refuse_totals(self, cells: list[pa.ChunkedArray]) -> None:
         last = [column[-1].as_py() for column in cells] if len(self) > 2 else []
         for column, cell in zip(cells, last, strict=False):
-            if _TOTAL.fullmatch(cell) and not pc.any(pc.equal(column[:-1], cell)).as_py():
-                if any(_ends_in_sum(other) for other in cells):
-                    raise ValueError(
-                        f"{self.path}, line {self.lines()[-1]}: the last row ({cell!r}) holds "
-                        f"totals. To leave it out, pass {self._advice(-1)}; to keep it, the same "
-                        "without -1."
-                    )
+            if not _TOTAL.fullmatch(cell) or pc.any(pc.equal(column[:-1], cell)).as_py():
+                continue
+            if any(_ends_in_sum(other) for other in cells):
+                raise ValueError(
+                    f"{self.path}, line {self.lines()[-1]}: the last row ({cell!r}) holds "
+                    f"totals. To leave it out, pass {self._advice(-1)}; to keep it, the same "
+                    "without -1."
+                )
 
 
 def _ends_in_sum(column: pa.ChunkedArray) -> bool:

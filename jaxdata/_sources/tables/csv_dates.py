@@ -80,8 +80,8 @@ def _day_comes_first(cells: Text) -> bool:
             tail = gap + ("%Y" if re.match(r"\d{4}", rest) else "%y") + _time_format(text)
             raise Doubt(
                 pc.index(cells, text).as_py(),
-                f"could be day first or month first. Pass dtypes={{{{{{name}}: '%d{gap}%m{tail}'}}}}"
-                f", or '%m{gap}%d{tail}'.",
+                "could be day first or month first. Pass dtypes={{{name}: "
+                f"'%d{gap}%m{tail}'}}}}, or '%m{gap}%d{tail}'.",
             )
     return True  # Dots go with the day first.
 

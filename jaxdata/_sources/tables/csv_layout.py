@@ -15,7 +15,7 @@ _DELIMITERS = (b"\t", b";", b",", b"|")  # Among equals, the one that is rarer i
 _SAMPLE_ROWS = 100
 _SAMPLE_CELLS = 20_000
 _VALUE = re.compile(
-    r"(?i)[-+−(]?[.,]?\d[\d.,:/' \xa0\u202f-]*(e[-+]?\d+|t[\d:.z+-]+)?\)?|true|false"
+    r"(?i)[-+\u2212(]?[.,]?\d[\d.,:/' \xa0\u202f-]*(e[-+]?\d+|t[\d:.z+-]+)?\)?|true|false"
 )
 
 
@@ -59,9 +59,9 @@ def _table_width(rows: list[Row]) -> tuple[int, int]:
 
 def delimiter(data: bytes) -> bytes:
     lines = [row.cells[0] for row in _sample(data, b"\0")]
-    if len(lines) > 1 and all(re.fullmatch(r"-?\d+(,\d+)?", line) for line in lines[1:]):
-        if "," not in lines[0]:
-            return b";"  # One column, perhaps with decimal commas.
+    numeric = len(lines) > 1 and all(re.fullmatch(r"-?\d+(,\d+)?", line) for line in lines[1:])
+    if numeric and "," not in lines[0]:
+        return b";"  # One column, perhaps with decimal commas.
     fits = {d: _table_width(_sample(data, d)) for d in _DELIMITERS}
     best = max(fits, key=lambda d: (fits[d][1], fits[d][0] > 1))
     if fits[best][0] > 1:
@@ -168,11 +168,12 @@ def _refuse_doubt(name: str, rows: list[Row], at: int, typed: list[int], is_data
             f"header, pass skip_rows={top.line - 1}."
         )
     below = rows[at + 1] if at + 1 < len(rows) else None
-    if below and len(typed) > 1 and _looks_like_names(below, typed) and below.cells != top.cells:
-        if len(below.cells) == len(top.cells):
-            raise ValueError(
-                f"{name}, lines {top.line} and {below.line}: both look like headers, with text "
-                f"above columns of numbers. If the second holds units, pass skip_rows="
-                f"{[*range(top.line - 1), below.line - 1]}. If it holds the names, pass "
-                f"skip_rows={below.line - 1}."
-            )
+    if not below or len(below.cells) != len(top.cells) or below.cells == top.cells:
+        return
+    if len(typed) > 1 and _looks_like_names(below, typed):
+        raise ValueError(
+            f"{name}, lines {top.line} and {below.line}: both look like headers, with text "
+            f"above columns of numbers. If the second holds units, pass skip_rows="
+            f"{[*range(top.line - 1), below.line - 1]}. If it holds the names, pass "
+            f"skip_rows={below.line - 1}."
+        )

@@ -2,13 +2,13 @@
 
 import re
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-Text = pa.ChunkedArray
+Text: TypeAlias = pa.ChunkedArray
 
 MISSING = frozenset(
     [

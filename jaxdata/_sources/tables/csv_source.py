@@ -6,6 +6,7 @@ import numpy as np
 import pyarrow as pa
 
 from jaxdata._plan import columns, trees
+from jaxdata._plan.columns import Columns
 from jaxdata._plan.trees import Spec
 from jaxdata._runtime import paths
 from jaxdata._sources import file_source
@@ -60,7 +61,7 @@ class Csv(FileSource):
     def columns(self) -> dict[str, np.ndarray]:
         return self._columns
 
-    def read_stored(self, indices: np.ndarray) -> dict[str, columns.Column]:
+    def read_stored(self, indices: np.ndarray) -> Columns:
         return {name: columns.take(column, indices) for name, column in self._columns.items()}
 
     def locate_stored(self, index: int) -> str:
@@ -103,7 +104,7 @@ def _join(
 
 
 def _dtypes(options: Options, fields: list[str], first: Cells) -> dict[str, str | None]:
-    wanted = dict.fromkeys(fields, options.default_dtype)
+    wanted: dict[str, str | None] = dict.fromkeys(fields, options.default_dtype)
     for name, dtype in options.dtypes.items():
         if field := names.find(name, fields):
             wanted[field] = dtype

@@ -27,8 +27,8 @@ _OTHER_FORMATS = {
 # What other scripts and code pages turn into when read as Windows-1252: runs of accented letters,
 # a capital or a symbol inside a word, and letters that Western text has next to none of.
 _NOT_WESTERN = re.compile(
-    r"[À-ÿ]{4}|[^\x00-\x7f]{5}|[a-zß-ÿ][À-ÖØ-ÞŠŒŽŸ]|[ƒˆ˜†‡‰¤¦¨¬¯¶¸\x81\x8d\x8f\x90\x9d]"
-    r"|[^\W\d][¡-©«®±³¹»-¿‚„‹›]+[^\W\d]|[ÂÃ][^\x00-\x7fÀ-ÿ]|[£¥][À-ÿ]|[ÐÞðþ][^\x00-\x7f]"
+    r"[À-ÿ]{4}|[^\x00-\x7f]{5}|[a-zß-ÿ][À-ÖØ-ÞŠŒŽŸ]|[ƒ\u02c6\u02dc†‡‰¤¦¨¬¯¶\xb8\x81\x8d\x8f\x90\x9d]"
+    r"|[^\W\d][¡-©«®±³¹»-¿\u201a„\u2039\u203a]+[^\W\d]|[ÂÃ][^\x00-\x7fÀ-ÿ]|[£¥][À-ÿ]|[ÐÞðþ][^\x00-\x7f]"
 )
 
 

@@ -68,7 +68,7 @@ class Converter:
         if dtype.kind == "M":
             refuse(
                 present(cells) & ~matches(cells, csv_dates.PATTERN),
-                "is not a date in a usual form. Pass its format, as in dtypes={{{name}: '%Y%m%d'}}.",
+                "is no date in a usual form. Pass its format, as in dtypes={{{name}: '%Y%m%d'}}.",
             )
             return csv_dates.convert(cells).astype(dtype)
         if present(cells).any() and (matches(cells, _BOOL) | ~present(cells)).all():
@@ -111,10 +111,9 @@ class Converter:
         if self._decimal:
             fits = csv_numbers.fitting(cells, self._decimal)
             other = "." if self._decimal == "," else ","
-            if not (fits | ~present(cells)).all():
-                if (csv_numbers.fitting(cells, other) | ~present(cells)).all():
-                    cause = f"is not a number with decimal={self._decimal!r}. {_AS_TEXT}"
-                    refuse(present(cells) & ~fits, cause)
+            bad = present(cells) & ~fits
+            if bad.any() and (csv_numbers.fitting(cells, other) | ~present(cells)).all():
+                refuse(bad, f"is not a number with decimal={self._decimal!r}. {_AS_TEXT}")
             return self._decimal, fits
         point = csv_numbers.fitting(cells, ".")
         commas, points = matches(cells, ","), matches(cells, r"\.")
