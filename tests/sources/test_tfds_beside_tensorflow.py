@@ -2,6 +2,8 @@
 
 import importlib.util
 import pickle
+import sys
+import types
 
 import jax
 import numpy as np
@@ -11,6 +13,7 @@ import tfds_builders as toys
 from tfds_builders import output_of, start_python
 
 import jaxdata as jd
+from jaxdata._sources.tfds import stand_in
 
 INSTALLED = importlib.util.find_spec("tensorflow") is not None
 needs_tensorflow = pytest.mark.skipif(not INSTALLED, reason="needs TensorFlow")
@@ -73,3 +76,28 @@ def test_a_builder_that_needs_more_of_tensorflow_says_so(monkeypatch):
     monkeypatch.setattr(toys.Toy, "example", lambda self, index: lazy_tf.audio.decode_wav(b""))
     with pytest.raises(ImportError, match=r"toy needs TensorFlow itself \(it uses tf\.audio\)"):
         jd.load("toy")
+
+
+ONE_HOT = """
+    import sys, jaxdata as jd, tfds_builders as toys
+    from tensorflow_datasets.core.utils.lazy_imports_utils import tensorflow as tf
+    toys.Toy.KEYS = None
+    toys.Toy.features = lambda self: {"hot": toys.F.Tensor(shape=(3,), dtype=tf.float32)}
+    toys.Toy.example = lambda self, index: {"hot": tf.one_hot(1, 3).numpy()}
+    print(jd.load("toy", "test", batch_size=-1)["hot"][0])
+"""
+
+
+@needs_tensorflow
+def test_a_builder_that_needs_more_of_tensorflow_gets_it():
+    assert output_of(start_python(ONE_HOT)) == "[0. 1. 0.]"
+
+
+def test_gpus_are_hidden_from_tensorflow_before_a_builder_runs_it(monkeypatch):
+    calls = []
+    fake = types.ModuleType("tensorflow")
+    fake.config = types.SimpleNamespace(set_visible_devices=lambda *args: calls.append(args))
+    fake.one_hot = lambda: calls.append("ran")
+    monkeypatch.setitem(sys.modules, "tensorflow", fake)
+    stand_in.tensorflow.one_hot()
+    assert calls == [([], "GPU"), "ran"]

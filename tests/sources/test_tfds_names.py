@@ -48,6 +48,9 @@ def test_a_dataset_with_no_builder_is_read_from_its_files(data_dir):
     ("name", "message"),
     [
         ("cifar-10", "no dataset 'cifar-10'.* Did you mean 'cifar10'"),
+        ("CIFAR-10", "no dataset 'cifar-10'.* Did you mean 'cifar10'"),
+        ("imagenet", "Names that begin so: imagenet2012,"),
+        ("fashion_mnist_sample:2.0.0", "Pass its plain name"),
         ("fashionmnist", "Did you mean 'fashion_mnist'"),
         ("toy_configs/lage", "no config 'lage'. Did you mean 'large'"),
         ("toy/large", "It has no configs"),

@@ -150,8 +150,13 @@ def _not_found(name: Name, config: str | None, cls: Any, root: pathlib.Path) -> 
             f"{name.dataset} has the configs {wording.listing(configs)}, and no default. "
             f"Name one, as in '{name.dataset}/{configs[0]}'."
         )
-    datasets = [sample_info.NAME, *_subfolders(root), *catalogue.dataset_names()]
-    hint = wording.nearest(name.dataset, [known for known in datasets if known != name.dataset])
+    if name.dataset == sample_info.NAME:
+        return ValueError(f"{name.dataset} has no configs and one version. Pass its plain name.")
+    datasets = {sample_info.NAME, *_subfolders(root), *catalogue.dataset_names()} - {name.dataset}
+    hint = wording.nearest(name.dataset, sorted(datasets))
+    family = sorted(known for known in datasets if known.startswith(name.dataset))
+    if len(family) > 1:
+        hint += f" Names that begin so: {wording.listing(family)}."
     return ValueError(
         f"There is no dataset {name.dataset!r} in tfds' catalogue or in {root}.{hint} "
         "A builder of your own must be imported first."

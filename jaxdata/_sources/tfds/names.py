@@ -42,6 +42,8 @@ def parse(text: str) -> Name:
 
 def _snake_case(name: str) -> str:
     """tfds registers the class `FashionMNIST` as `fashion_mnist`, and accepts either."""
+    if name.isupper():  # Its rule would turn CIFAR10 into cifa_r10.
+        return name.lower()
     return re.sub(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z0-9])", "_", name).lower()
 
 
