@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxdata.augment._arguments import as_numbers, fill_colour, known, option
+from jaxdata.augment._forms import settled
 from jaxdata.augment._image import Example
 from jaxdata.augment._op import BadValue
 from jaxdata.augment._pixels import channel_count
@@ -55,23 +56,44 @@ def _label(mask_fill: Any, mask: jax.Array) -> jax.Array:
 
 
 def look_up(pixels: jax.Array, rows: jax.Array, columns: jax.Array, border: Border) -> jax.Array:
-    """`pixels[rows, columns]`, for int32 places of two axes that may lie outside the image.
+    """The pixels at int32 `rows` (H, 1) and `columns` (1, W), which may lie outside the image.
 
-    Even for a plain window, this one gather is steadier on a CPU than padding and then slicing,
-    which XLA may fuse with the ops around it into a loop several times slower.
+    On a CPU this one gather is steadier than padding and then slicing, which XLA may fuse with the
+    ops around it into a loop several times slower.
     """
-    height, width = pixels.shape[:2]
-    places = _fold(rows, height, border.mode) * width + _fold(columns, width, border.mode)
-    found = take(pixels.reshape(height * width, -1), places, 0)
+    found = take(pixels.reshape(-1, len(border.fill)), _nearest(pixels, rows, columns, border), 0)
     if border.mode == "constant":
-        inside = (rows.astype(jnp.uint32) < height) & (columns.astype(jnp.uint32) < width)
-        found = jnp.where(inside[..., None], found, border.fill[None, None])
-    return found.reshape(*places.shape, *pixels.shape[2:])
+        found = jnp.where(_inside(pixels, rows, columns)[..., None], found, border.fill[None, None])
+    return found.reshape(*found.shape[:2], *pixels.shape[2:])
+
+
+def reader(pixels: jax.Array, border: Border) -> Callable[[jax.Array, jax.Array], jax.Array]:
+    """As `look_up`, for places that differ from pixel to pixel. The function gives (H, W, C)."""
+    table = settled(jnp.concatenate([pixels.reshape(-1, len(border.fill)), border.fill[None]]))
+
+    def read(rows: jax.Array, columns: jax.Array) -> jax.Array:
+        rows, columns = rows.astype(jnp.int32), columns.astype(jnp.int32)
+        places = _nearest(pixels, rows, columns, border)
+        if border.mode == "constant":
+            places = jnp.where(_inside(pixels, rows, columns), places, len(table) - 1)
+        return settled(take(table, settled(places), 0))
+
+    return read
 
 
 def take(array: jax.Array, places: jax.Array, axis: int) -> jax.Array:
     """`jnp.take` of places that are known to be in range."""
     return jnp.take(array, places.astype(jnp.uint32), axis, mode="clip")
+
+
+def _inside(pixels: jax.Array, rows: jax.Array, columns: jax.Array) -> jax.Array:
+    height, width = pixels.shape[:2]
+    return (rows.astype(jnp.uint32) < height) & (columns.astype(jnp.uint32) < width)
+
+
+def _nearest(pixels: jax.Array, rows: jax.Array, columns: jax.Array, border: Border) -> jax.Array:
+    height, width = pixels.shape[:2]
+    return _fold(rows, height, border.mode) * width + _fold(columns, width, border.mode)
 
 
 def _fold(places: jax.Array, length: int, mode: str) -> jax.Array:

@@ -20,6 +20,7 @@ from jaxdata.augment._arguments import (
     whole_number,
 )
 from jaxdata.augment._border import take
+from jaxdata.augment._forms import settled
 from jaxdata.augment._image import Example, get_intensities, with_image
 from jaxdata.augment._op import BadType, BadValue, op
 from jaxdata.augment._pixels import (
@@ -149,18 +150,18 @@ def blur(image: jax.Array, sigma: jax.Array, taps: int) -> jax.Array:
     radius, (height, width), channels = taps // 2, image.shape[:2], channel_count(image)
     distance = np.arange(-radius, radius + 1, dtype=sigma.dtype)
     weights = jnp.exp(-0.5 * distance**2 * unfused(1 / jnp.maximum(sigma, 0.01) ** 2))
-    weights = unfused(weights * unfused(1 / ordered_sum(lambda i: weights[i], taps)))
+    weights = settled(unfused(weights * unfused(1 / ordered_sum(lambda i: weights[i], taps))))
 
     def smooth(padded: jax.Array, axis: int, stride: int, length: int) -> jax.Array:
         def term(i: Any) -> jax.Array:
             shifted = jax.lax.dynamic_slice_in_dim(padded, i * stride, length, axis)
             return shifted.astype(sigma.dtype) * weights[i]
 
-        return bounded(ordered_sum(term, taps))
+        return settled(bounded(ordered_sum(term, taps)))
 
     rows, columns = (np.pad(np.arange(side), radius, "reflect") for side in (height, width))
     places = jnp.asarray(rows)[:, None] * width + jnp.asarray(columns)[None]
-    padded = as_rows(take(image.reshape(height * width, -1), places, 0))
+    padded = settled(as_rows(take(settled(image).reshape(height * width, -1), places, 0)))
     result = smooth(smooth(padded, 0, 1, height), 1, channels, width * channels)
     return store(result, image.dtype).reshape(image.shape)
 
@@ -169,7 +170,7 @@ def blur(image: jax.Array, sigma: jax.Array, taps: int) -> jax.Array:
 def sharpen(image: jax.Array, factor: jax.Array) -> jax.Array:
     if min(image.shape[:2]) < 3:
         return image
-    rows, step = as_rows(image), channel_count(image)
+    rows, step = settled(as_rows(image)), channel_count(image)
     height, length = rows.shape
     # Integers add exactly, and floats are scaled first so that they cannot overflow.
     before, after = (1, 1 / 13) if is_integer(image) else (1 / 16, 16 / 13)
@@ -179,7 +180,7 @@ def sharpen(image: jax.Array, factor: jax.Array) -> jax.Array:
         return part.astype(factor.dtype) * before
 
     total = sum((near(*place) for place in np.ndindex(3, 3)), 4 * near(1, 1))
-    inner = blend(rows[1:-1, step:-step], bounded(total * after), factor)
+    inner = settled(blend(rows[1:-1, step:-step], bounded(total * after), factor))
     return jax.lax.dynamic_update_slice(rows, inner, (1, step)).reshape(image.shape)
 
 

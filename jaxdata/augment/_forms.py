@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 
 Form = Callable[..., jax.Array]
@@ -22,7 +23,7 @@ def fastest(*args: Any, single: Form, cpu: Form | None, default: Form) -> jax.Ar
         cpu: Runs under `vmap` on a CPU. None takes the examples through `single`, one by one.
         default: Runs under `vmap` elsewhere, and gives the derivatives.
     """
-    call = jax.custom_batching.custom_vmap(single)
+    call = jax.custom_batching.custom_vmap(lambda *args: single(*args))
 
     @call.def_vmap
     def _(size: int, batched: list[Any], *args: Any) -> tuple[jax.Array, bool]:
@@ -38,6 +39,30 @@ def fastest(*args: Any, single: Form, cpu: Form | None, default: Form) -> jax.Ar
     differentiable = jax.custom_jvp(lambda *args: call(*args))
     differentiable.defjvp(lambda primals, tangents: jax.jvp(default, primals, tangents))
     return differentiable(*args)
+
+
+@jax.jit
+def settled(array: jax.Array) -> jax.Array:
+    """`array` unchanged, but on a CPU written to memory before anything reads it.
+
+    XLA:CPU fuses cheap arithmetic into whatever reads it, and then repeats it for each read: in a
+    blur or a warp, that costs ten times the time. It fuses through an optimization barrier too,
+    but not through a branch, so the array passes through one that is never taken.
+    """
+
+    def behind(never: Callable[[jax.Array], jax.Array]) -> Form:
+        # XLA would turn a branch into a select if it held nothing dearer than a copy.
+        return lambda array: lax.cond(never(array), lambda: jnp.flip(array), lambda: array)
+
+    def single(array: jax.Array) -> jax.Array:
+        # One CPU kernel cannot hold a barrier, and a batch must not branch on one device's data.
+        never = behind(lambda array: array.ravel()[0].astype(jnp.float32) > jnp.inf)
+        return lax.platform_dependent(array, cpu=never, default=lambda array: array)
+
+    if array.size == 0:
+        return array
+    batched = behind(lambda _: lax.optimization_barrier(jnp.array(False)))
+    return fastest(array, single=single, cpu=batched, default=lambda array: array)
 
 
 def _one_by_one(fn: Form, batched: list[bool]) -> Form:

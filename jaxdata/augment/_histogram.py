@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 from jaxdata.augment import _draws
 from jaxdata.augment._arguments import UNIT, amount, white_level
 from jaxdata.augment._border import take
-from jaxdata.augment._forms import fastest
+from jaxdata.augment._forms import fastest, settled
 from jaxdata.augment._image import Example, get_intensities, with_image
 from jaxdata.augment._op import op
 from jaxdata.augment._pixels import along_rows, as_rows, channel_count, quotient, store, unfused
@@ -117,8 +117,9 @@ def equalized(image: jax.Array, white: jax.Array, wanted: ArrayLike = True) -> j
     table = jnp.minimum((below + step // 2) // jnp.maximum(step, 1), 255)
     if image.dtype == jnp.uint8:
         table = jnp.where(step > 0, table, jnp.arange(256, dtype=table.dtype)[None])
-        return take(table.astype(jnp.uint8).ravel(), bins, 0).reshape(image.shape)
-    result = take(store(table.astype(white.dtype) * (white / 255), image.dtype).ravel(), bins, 0)
+        return take(settled(table.astype(jnp.uint8).ravel()), bins, 0).reshape(image.shape)
+    table = store(table.astype(white.dtype) * (white / 255), image.dtype)
+    result = take(settled(table.ravel()), bins, 0)
     changes = along_rows(step[:, 0] > 0, image.shape[1])
     return jnp.where(changes, result, as_rows(image)).reshape(image.shape)
 

@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 
 from jaxdata.augment import _draws
 from jaxdata.augment._arguments import NOT_NEGATIVE, amount
+from jaxdata.augment._forms import fastest, settled
 from jaxdata.augment._hue import HUE, MAX_HUE, planes, turn_hue
 from jaxdata.augment._image import Example, get_colours, with_image
 from jaxdata.augment._op import op
@@ -105,7 +106,7 @@ def _mean_grey(image: jax.Array) -> jax.Array:
 @jax.jit
 def _in_order(image: jax.Array, *amounts: jax.Array) -> jax.Array:
     for step, value in zip(_STEPS, amounts, strict=True):
-        image = step(image, value)
+        image = settled(step(image, value))
     return image
 
 
@@ -119,9 +120,13 @@ def _shuffled(
     ]
     amounts.append(_draws.uniform(key, "jitter hue", -hue, hue))
     order = jnp.asarray(_ORDERS)[_draws.integer(key, "jitter order", len(_ORDERS))]
+    return fastest(image, order, amounts, single=_in_turn, cpu=None, default=_in_turn)
+
+
+def _in_turn(image: jax.Array, order: jax.Array, amounts: list[jax.Array]) -> jax.Array:
+    steps = [lambda x, i=i: _STEPS[i](x, amounts[i]) for i in range(4)]
     for turn in range(4):
-        steps = [lambda x, i=i: _STEPS[i](x, amounts[i]) for i in range(4)]
-        image = lax.switch(order[turn], steps, image)
+        image = settled(lax.switch(order[turn], steps, image))
     return image
 
 

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxdata.augment._border import take
+from jaxdata.augment._forms import settled
 from jaxdata.augment._pixels import as_rows, bounded, ordered_sum, store, unfused, work_dtype
 
 # How many pixels each kernel reaches to either side.
@@ -32,14 +33,14 @@ def resample(
     The window must lie in the image. Pixels wholly outside it have no weight.
     """
     height, width = pixels.shape[:2]
-    start, step = unfused(start), unfused(step)
+    pixels, start, step = settled(pixels), unfused(start), unfused(step)
     if method == "nearest":
         rows, columns = (
             jnp.minimum(_centres(start[i], step[i], size[i]).astype(jnp.int32), pixels.shape[i] - 1)
             for i in range(2)
         )
-        result = take(pixels.reshape(height * width, -1), rows[:, None] * width + columns[None], 0)
-        return result.reshape(*size, *pixels.shape[2:])
+        result = take(pixels.reshape(height * width, -1), settled(rows)[:, None] * width + settled(columns)[None], 0)
+        return settled(result).reshape(*size, *pixels.shape[2:])
 
     dtype = work_dtype(pixels)
     rows, row_weights = _taps(start[0], step[0], height, size[0], method, antialias)
@@ -48,11 +49,11 @@ def resample(
     tall = ordered_sum(
         lambda i: take(flat, rows[i], 0).astype(dtype) * row_weights[i][:, None], len(rows)
     )
-    tall = bounded(tall).reshape(size[0], width, -1)
+    tall = settled(bounded(tall)).reshape(size[0], width, -1)
     result = ordered_sum(
         lambda i: take(tall, columns[i], 1) * column_weights[i][None, :, None], len(columns)
     )
-    return store(result, pixels.dtype).reshape(*size, *pixels.shape[2:])
+    return settled(store(result, pixels.dtype)).reshape(*size, *pixels.shape[2:])
 
 
 def _centres(start: jax.Array, step: jax.Array, count: int) -> jax.Array:
@@ -76,9 +77,10 @@ def _taps(
     end = start + unfused(step * count)
     inside = (places + 1 > start + _SLACK) & (places < end - _SLACK)
     # The pixel under the centre always counts, so that an empty window has a colour too.
-    weights = jnp.where(inside | (jnp.abs(places - centres[None]) <= 0.5 + _SLACK), weights, 0)
+    inside |= jnp.abs(places - centres[None]) <= 0.5 + _SLACK
+    weights = settled(jnp.where(inside, weights, 0))
     total = ordered_sum(lambda i: weights[i], taps)
-    return places.astype(jnp.int32), unfused(weights * unfused(1 / total)[None])
+    return settled(places.astype(jnp.int32)), settled(unfused(weights * unfused(1 / total)[None]))
 
 
 def _cubic(distance: jax.Array) -> jax.Array:

@@ -1,6 +1,7 @@
 """From stored pixels to the floats that a model takes."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -8,9 +9,12 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from jaxdata.augment._arguments import amounts, check_fraction, known
+from jaxdata.augment._forms import fastest
 from jaxdata.augment._image import Example, get_image, get_pixels, with_image
 from jaxdata.augment._op import BadValue, op
 from jaxdata.augment._pixels import as_rows, full_scale, is_integer, mean_of_rows, work_dtype
+
+Mean = Callable[[jax.Array], jax.Array]
 
 
 @op
@@ -91,10 +95,38 @@ def _statistic(name: str, value: ArrayLike | Sequence[float], image: jax.Array) 
 @jax.jit
 def _standardize(image: jax.Array) -> jax.Array:
     rows = as_rows(image).astype(work_dtype(image))
+    small = is_integer(image) and image.dtype.itemsize <= 4
+    single: Callable[..., jax.Array] = _moments if small else _moments_of_any
+    batched: Callable[..., jax.Array] = _moments if small else _shrunk_moments
+    # Under vmap, XLA:CPU sums a whole image several times faster than it sums columns.
+    whole = functools.partial(batched, mean=jnp.mean)
+    shrink, mean, variance = fastest(rows, single=single, cpu=whole, default=whole)
+    # The floor goes under the root, whose slope at 0 is infinite.
+    gain = lax.rsqrt(jnp.maximum(variance, 1 / image.size))
+    return ((_shifted(rows, shrink) - mean) * gain).reshape(image.shape)
+
+
+def _shifted(rows: jax.Array, shrink: ArrayLike) -> jax.Array:
     # The mean of a constant image is off by a rounding, which the small divisor would magnify.
     # Measured from one of its own values, that image is exactly zero.
-    rows = rows - lax.stop_gradient(rows[0, 0])
-    centred = rows - mean_of_rows(rows)
-    # The floor goes under the root, whose slope at 0 is infinite.
-    variance = jnp.maximum(mean_of_rows(centred * centred), 1 / image.size)
-    return (centred * lax.rsqrt(variance)).reshape(image.shape)
+    return rows * shrink - lax.stop_gradient(rows[0, 0]) * shrink
+
+
+def _moments(rows: jax.Array, mean: Mean = mean_of_rows, shrink: ArrayLike = 1.0) -> jax.Array:
+    """`shrink`, and the mean and the variance of the `_shifted` values."""
+    shifted = _shifted(rows, shrink)
+    centre = mean(shifted)
+    return jnp.stack([jnp.asarray(shrink, rows.dtype), centre, mean((shifted - centre) ** 2)])
+
+
+def _shrunk_moments(rows: jax.Array, mean: Mean = mean_of_rows) -> jax.Array:
+    """Shrinks values whose squares might overflow, by a power of two so that it is exact."""
+    peak, shrink = jnp.abs(lax.stop_gradient(rows)).max(), jnp.ones((), rows.dtype)
+    for bits in range(48, jnp.finfo(rows.dtype).maxexp, 20):
+        shrink = jnp.where(peak > 2.0**bits, 2.0 ** (28 - bits), shrink)
+    return _moments(rows, mean, shrink)
+
+
+def _moments_of_any(rows: jax.Array) -> jax.Array:
+    moments = _moments(rows)
+    return lax.cond(jnp.isfinite(moments[2]), lambda: moments, lambda: _shrunk_moments(rows))

@@ -16,6 +16,7 @@ from jaxdata.augment._arguments import (
     traced_or_whole,
     white_level,
 )
+from jaxdata.augment._forms import settled
 from jaxdata.augment._image import Example, get_intensities, with_image
 from jaxdata.augment._op import BadValue, op
 from jaxdata.augment._pixels import bounded, full_scale, is_integer, store, unfused
@@ -224,7 +225,7 @@ def _gamma(image: jax.Array, gamma: jax.Array, gain: jax.Array) -> jax.Array:
 
     if image.dtype == jnp.uint8 and image.size > 256:
         # A power costs more than a look-up.
-        return jnp.take(curve(jnp.arange(256, dtype=gamma.dtype)), image, mode="clip")
+        return jnp.take(settled(curve(jnp.arange(256, dtype=gamma.dtype))), image, mode="clip")
     return jnp.where(
         (gamma == 1) & (gain == 1) & is_integer(image), image, curve(image.astype(gamma.dtype))
     )

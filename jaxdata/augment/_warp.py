@@ -12,7 +12,8 @@ import numpy as np
 
 from jaxdata.augment._annotations import PointMap, move
 from jaxdata.augment._arguments import option
-from jaxdata.augment._border import Border, borders, look_up
+from jaxdata.augment._border import Border, borders, reader
+from jaxdata.augment._forms import settled
 from jaxdata.augment._image import Example, get_image
 from jaxdata.augment._pixels import ordered_sum, store, unfused, work_dtype
 
@@ -52,17 +53,18 @@ def warp(
 def sample(pixels: jax.Array, y: jax.Array, x: jax.Array, border: Border, method: str) -> jax.Array:
     """The pixels at (y, x), which have two axes each."""
     y, x = jnp.clip(y, -_FAR, _FAR), jnp.clip(x, -_FAR, _FAR)
+    read, shape = reader(pixels, border), (*y.shape, *pixels.shape[2:])
     if method == "nearest":
-        return look_up(pixels, _whole(jnp.round(y)), _whole(jnp.round(x)), border)
+        return read(jnp.round(y), jnp.round(x)).reshape(shape)
+    y, x = settled(y), settled(x)
     top, left = jnp.floor(y), jnp.floor(x)
     down, across = (1 - (y - top), y - top), (1 - (x - left), x - left)
 
     def corner(i: int) -> jax.Array:
-        found = look_up(pixels, _whole(top) + i // 2, _whole(left) + i % 2, border)
         weight = unfused(down[i // 2] * across[i % 2]).astype(work_dtype(pixels))
-        return found.astype(weight.dtype) * (weight[..., None] if pixels.ndim == 3 else weight)
+        return read(top + i // 2, left + i % 2).astype(weight.dtype) * weight[..., None]
 
-    return store(unfused(ordered_sum(corner, 4)), pixels.dtype)
+    return settled(store(unfused(ordered_sum(corner, 4)), pixels.dtype)).reshape(shape)
 
 
 def grid(frame: tuple[int, ...], dtype: np.dtype) -> tuple[jax.Array, jax.Array]:
@@ -73,7 +75,3 @@ def grid(frame: tuple[int, ...], dtype: np.dtype) -> tuple[jax.Array, jax.Array]
 def linear(row: Any, y: jax.Array, x: jax.Array) -> jax.Array:
     """One row (a, b, c) of a matrix, applied to (y, x, 1)."""
     return (unfused(row[0] * y) + unfused(row[2])) + unfused(row[1] * x)
-
-
-def _whole(places: jax.Array) -> jax.Array:
-    return places.astype(jnp.int32)
