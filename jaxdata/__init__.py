@@ -2,6 +2,7 @@
 
 from jaxdata import augment, io
 from jaxdata._dataset import AUTOTUNE, INFINITE_CARDINALITY, UNKNOWN_CARDINALITY, Dataset, as_numpy
+from jaxdata._sources.image_folder.reading import read_image_folder
 from jaxdata._sources.loading import load, load_arrays
 from jaxdata._sources.records.reading import (
     read_array_records,
@@ -29,6 +30,7 @@ __all__ = [
     "read_csv",
     "read_fixed_length_records",
     "read_idx",
+    "read_image_folder",
     "read_parquet",
     "read_tfrecords",
 ]

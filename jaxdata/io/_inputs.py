@@ -10,7 +10,8 @@ from jaxdata.io._picture import Decoded, Picture, Unreadable, check_frame, to_ch
 
 # An uncompressed image at the limit on pixels, with four channels of 16 bits.
 MOST_BYTES = 1 << 31
-_READ_FLAGS = os.O_RDONLY | getattr(os, "O_BINARY", 0)
+# Without O_NONBLOCK, opening a named pipe would wait for ever.
+_READ_FLAGS = os.O_RDONLY | getattr(os, "O_BINARY", 0) | getattr(os, "O_NONBLOCK", 0)
 
 Input = str | bytes | np.ndarray
 

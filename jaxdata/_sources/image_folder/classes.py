@@ -1,0 +1,173 @@
+"""Finds the images of each class, and numbers the classes."""
+
+import os
+import re
+import sys
+import unicodedata
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from jaxdata._runtime import paths
+from jaxdata._sources import wording
+
+# HEIC cannot be decoded, but a phone's photographs must not go missing without a word.
+SUFFIXES = (
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff"),
+    *(".avif", ".ppm", ".pgm", ".pbm", ".pnm", ".heic", ".heif"),
+)
+_SYSTEM_FOLDERS = {"$recycle.bin", "system volume information", "lost+found", "#recycle"}
+_SPLIT = re.compile(r"(train(ing)?|test(ing)?|val(id(ation)?)?|dev|eval)([-_ ]?(set|data))?", re.I)
+_NUMBER = re.compile(r"-?[0-9]+")
+
+
+def find(path: paths.Paths, class_names: Any) -> tuple[list[str], list[list[str]]]:
+    """The class names, and the sorted files of each."""
+    given = None if class_names is None else _checked(class_names)
+    found: dict[str, list[str]] = {}
+    names = paths.expand(path)
+    for name in names:
+        if paths.is_folder(name):
+            for label, files in _classes_in(name, guessing=given is None):
+                found.setdefault(label, []).extend(files)
+        elif _is_image(name):
+            found.setdefault(_class_name(_parent(name)), []).append(name)
+        elif len(names) == 1:
+            raise NotADirectoryError(
+                f"{name} is not a folder. If it is an archive, unpack it and pass the folder "
+                "that has one folder for each class."
+            )
+    where = wording.listing(names)
+    if not any(found.values()):
+        raise FileNotFoundError(
+            f"There are no images in {where}. Expected one folder for each class, with files that "
+            f"end in {', '.join(SUFFIXES)}."
+        )
+    if given is not None:
+        keys = [_normal(name) for name in given]
+        for label, files in found.items():
+            if files and label not in keys:
+                raise ValueError(
+                    f"{where} has images of the class {label!r}, which class_names lacks."
+                    f"{wording.nearest(label, given)} It has {wording.listing(map(repr, given))}. "
+                    "Add the class, or move its folder away."
+                )
+        return given, [found.get(key, []) for key in keys]
+    labels = sorted(found)
+    if all(map(_NUMBER.fullmatch, labels)):
+        labels.sort(key=int)
+    if empty := [label for label in labels if not found[label]]:
+        _warn(
+            f"{where} has no images of {wording.listing(map(repr, empty))}. Each folder still "
+            "takes a label. Pass class_names to say which are classes."
+        )
+    return labels, [found[label] for label in labels]
+
+
+def _classes_in(root: str, guessing: bool) -> Iterator[tuple[str, list[str]]]:
+    folders, loose = _entries(root)
+    if not folders and loose:
+        raise ValueError(
+            f"{root} holds images, but no folder for each class. If it is one class, pass the "
+            "folder above it. For images without labels, write "
+            "jd.Dataset.list_files(pattern).map(jd.io.decode_image, host=True)."
+        )
+    if loose:
+        _warn(
+            f"{len(loose):,} of the images in {root} are in no class's folder, and are left out. "
+            f"The first is {paths.base(loose[0])}."
+        )
+    if guessing and folders:
+        _check_level(root, folders)
+    for folder in folders:
+        yield _class_name(folder), list(_images_under(folder, {_identity(root)}))
+
+
+def _check_level(root: str, folders: Sequence[str]) -> None:
+    """Catches a path that is one level too high, whose labels would all be wrong."""
+    names = [paths.base(folder) for folder in folders]
+    splits = [f for f, name in zip(folders, names, strict=True) if _SPLIT.fullmatch(name)]
+    if len(splits) > 1 or (splits == folders and not _entries(splits[0])[1]):
+        raise ValueError(
+            f"The folders in {root} look like splits, not classes: {wording.listing(names)}. Pass "
+            f"one of them, such as {splits[-1]}. If they are classes, give them as class_names."
+        )
+    if len(folders) == 1:
+        inner, direct = _entries(folders[0])
+        if len(inner) > 1 and not direct:
+            _warn(
+                f"All images in {root} get the one class {names[0]!r}. If the folders in that one "
+                f"are the classes, pass {folders[0]}."
+            )
+
+
+def _images_under(folder: str, seen: set[str]) -> Iterator[str]:
+    """Each real folder is entered once, so links can neither loop nor repeat it."""
+    if (identity := _identity(folder)) in seen:
+        return
+    seen.add(identity)
+    folders, files = _entries(folder)
+    yield from files
+    for inner in folders:
+        yield from _images_under(inner, seen)
+
+
+def _entries(folder: str) -> tuple[list[str], list[str]]:
+    """The folders and the images directly in a folder."""
+    folders, files = [], []
+    for name, is_folder in paths.children(folder):
+        if is_folder:
+            if paths.base(name).lower() not in _SYSTEM_FOLDERS:
+                folders.append(name)
+        elif _is_image(name):
+            files.append(name)
+        elif os.path.islink(name) and not os.path.exists(name):
+            _warn(f"{name} is a link to {os.readlink(name)}, which does not exist.")
+    return folders, files
+
+
+def _is_image(name: str) -> bool:
+    return (paths.base(name) if "://" in name else name).rstrip().lower().endswith(SUFFIXES)
+
+
+def _identity(folder: str) -> str:
+    return folder if paths.is_url(folder) else os.path.realpath(folder)
+
+
+def _parent(name: str) -> str:
+    if not paths.is_url(name):
+        return os.path.dirname(os.path.normpath(name))
+    return next(link for link in name.split("::") if "://" in link).rpartition("/")[0]
+
+
+def _class_name(folder: str) -> str:
+    return _normal(paths.base(folder))
+
+
+def _normal(name: str) -> str:
+    """macOS stores an accent apart from its letter, and other systems do not."""
+    return unicodedata.normalize("NFC", name)
+
+
+def _checked(class_names: Any) -> list[str]:
+    ordered = not isinstance(class_names, str | bytes | set | frozenset | dict)
+    names = list(class_names) if ordered and hasattr(class_names, "__iter__") else []
+    if not names or not all(isinstance(name, str) for name in names):
+        raise TypeError(
+            "class_names must be a list of folder names in the order of their labels, such as "
+            f"train.class_names. Got {class_names!r}."
+        )
+    seen = set()
+    for name in map(_normal, names):
+        if name in seen:
+            raise ValueError(f"class_names has {name!r} twice. Each class needs its own folder.")
+        seen.add(name)
+    return list(map(str, names))
+
+
+def _warn(message: str) -> None:
+    """Points at the first caller outside this folder, however deep the walk is."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_globals.get("__package__") == __package__:
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, stacklevel=level)
