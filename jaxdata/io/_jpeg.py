@@ -30,7 +30,7 @@ class Jpeg(Picture):
         self._data, self._strict = data, strict
         self._head = segments.head(data)
         frame = next((s for s in self._head if s.marker in segments.FRAMES), None)
-        if frame is None or frame.stop - frame.start < 6:
+        if frame is None or frame.stop - frame.start < 9:
             raise Unreadable("the JPEG does not state its size")
         self._frame = frame
         fields = data[frame.start : frame.stop]
@@ -44,6 +44,10 @@ class Jpeg(Picture):
             if marker == segments.EXIF and data.startswith(_exif.PREFIX, start):
                 self.orientation = _exif.orientation(data[start:stop])
                 break
+        # libjpeg keeps the detail of 4:2:0's colour as it shrinks, but not that of 4:2:2's.
+        across, down = divmod(fields[7], 16)
+        if across != down and self._colours == "RGB":
+            self.coarseness = 2
         if frame.marker & 3 == 3:  # Lossless.
             self.shrinks = (1,)
 

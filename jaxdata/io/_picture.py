@@ -22,6 +22,9 @@ class Picture(abc.ABC):
     shrinks: tuple[int, ...] = (1,)
     """The factors by which `pixels` can shrink the image as it decodes, from the largest."""
 
+    coarseness: int = 1
+    """How many pixels share a colour when it has been shrunk so."""
+
     @abc.abstractmethod
     def pixels(self, shrink: int = 1, rows: int | None = None) -> np.ndarray:
         """The (H, W, C) image as stored, with each side divided by `shrink` and rounded up.

@@ -23,7 +23,10 @@ def decode(data: bytes, kind: str, channels: int | None) -> Decoded:
     with _opened(data, kind) as image:
         turned = _turned_by_pillow(image)
         if kind == "PNG" and data[_PNG_DEPTH] == 16:
-            pixels = to_channels(_deep_png(image, data), channels)
+            pixels = to_channels(_with_key(_deep_png(image, data), image, 1), channels)
+        elif kind == "PNG" and image.mode == "L" and data[_PNG_DEPTH] < 8:
+            step = 255 // (2 ** data[_PNG_DEPTH] - 1)
+            pixels = to_channels(_with_key(np.array(image)[..., None], image, step), channels)
         elif image.mode.startswith("I;16") or (kind, image.mode) == ("PPM", "I"):
             pixels = to_channels(_deep_grey(image), channels)
         elif image.mode in ("I", "F"):
@@ -119,6 +122,14 @@ def _plain(image: Image.Image, channels: int | None) -> np.ndarray:
     if image.mode != _MODES[channels]:
         image = image.convert(_MODES[channels])
     return np.array(image).reshape(image.height, image.width, channels)
+
+
+def _with_key(pixels: np.ndarray, image: Any, step: int) -> np.ndarray:
+    """Adds alpha where a PNG names one colour as transparent. Pillow does so only at 8 bits."""
+    if "transparency" not in image.info:
+        return pixels
+    opaque = (pixels != np.multiply(image.info["transparency"], step)).any(-1)
+    return np.dstack([pixels, opaque.astype(pixels.dtype) * np.iinfo(pixels.dtype).max])
 
 
 def _deep_grey(image: Any) -> np.ndarray:

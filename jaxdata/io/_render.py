@@ -62,7 +62,7 @@ def _smooth(picture: Picture, window: Window, size: Size, turn: Turn) -> np.ndar
         return turn.apply(_smooth(picture, window, stored, _AS_STORED))
     if size == picture.frame == window[2:]:
         return to_8_bits(picture.pixels())
-    most = min(window.height / size[0], window.width / size[1])
+    most = min(window.height / size[0], window.width / size[1]) / picture.coarseness
     # On a tiny image several factors give one size, and the decoder would pick its own.
     most = min(most, min(picture.frame) / 8)
     shrink = next((factor for factor in picture.shrinks if factor <= most), 1)
@@ -83,13 +83,9 @@ def _reach(start: float, extent: float, count: int) -> tuple[int, int]:
 def _resize(pixels: np.ndarray, window: Window, size: Size) -> np.ndarray:
     library, bilinear, kinds = _resizer()
     rows, columns, channels = pixels.shape
-    # Rounding must not carry the window over the edge, which the resizer refuses.
-    height = min(
-        window.height, math.nextafter(rows - window.top, 0) if window.top % 1 else rows - window.top
-    )
-    width = min(
-        window.width,
-        math.nextafter(columns - window.left, 0) if window.left % 1 else columns - window.left,
+    height, width = (
+        _within(window.top, window.height, rows),
+        _within(window.left, window.width, columns),
     )
     options = bilinear.copy()
     options.crop_box = library.CropBox(window.left, window.top, width, height)
@@ -97,6 +93,12 @@ def _resize(pixels: np.ndarray, window: Window, size: Size) -> np.ndarray:
     target = library.ImageData(size[1], size[0], kinds[channels])
     library.Resizer().resize(source, target, options)
     return np.frombuffer(target.get_buffer(), np.uint8).reshape(*size, channels)
+
+
+def _within(start: float, extent: float, side: int) -> float:
+    """Rounding must not carry a window over the edge, which the resizer refuses."""
+    room = side - start
+    return min(extent, math.nextafter(room, 0) if start % 1 else room)
 
 
 @functools.cache

@@ -64,7 +64,7 @@ def _decode_strip(files: Sequence[bytes], out: np.ndarray) -> bool:
     size = height * (1 + width * channels)
     streams = [png.only_stream(data, start) for data in files]
     try:
-        inflated = [zlib.decompress(stream, zlib.MAX_WBITS, size) for stream in streams]
+        inflated = [_inflate(stream, size) for stream in streams]
     except zlib.error:
         return False
     if set(map(len, inflated)) != {size}:
@@ -78,3 +78,10 @@ def _decode_strip(files: Sequence[bytes], out: np.ndarray) -> bool:
     except OSError:
         return False
     return True
+
+
+def _inflate(stream: bytes, size: int) -> bytes:
+    """Nothing, unless the stream ends within `size` bytes and its checksum holds."""
+    inflater = zlib.decompressobj()
+    rows = inflater.decompress(stream, size + 1)
+    return rows if inflater.eof else b""
