@@ -11,7 +11,7 @@ import numpy as np
 from jaxdata._plan import route, survey
 from jaxdata._plan.source import Source
 from jaxdata._plan.stages import Rows, Stage
-from jaxdata._runtime import assemble, pacing, placement, resident
+from jaxdata._runtime import assemble, machine, pacing, placement, resident
 from jaxdata._runtime.assemble import Item
 from jaxdata._runtime.fetch import Fetcher
 from jaxdata._runtime.placement import Target
@@ -34,6 +34,7 @@ class Feed:
     def __init__(
         self, stage: Stage, epoch: int, start: int, target: Target, stats: Stats, one_by_one: bool
     ) -> None:
+        machine.reuse_freed_memory()
         decided = verdicts(stage, target)
         held = {s: resident.Held(s, v.resident) for s, v in decided.items() if v.held}
         if placement.forced_residency(stage) and not target.numpy:

@@ -6,6 +6,7 @@ import os
 import pathlib
 from typing import Any
 
+import numpy as np
 import psutil
 
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
@@ -32,3 +33,13 @@ def device_budget(device: Any) -> int:
     if device.platform == "cpu":
         return host_budget()
     return (device.memory_stats() or {}).get("bytes_limit", 0) // 10
+
+
+@functools.cache
+def reuse_freed_memory() -> None:
+    """Has glibc keep freed batches for reuse, as new pages cost more to fault in than to fill.
+
+    glibc returns blocks to the system above a size that grows to that of the largest block freed
+    so far, up to 32 MB. This block is never touched, and no setting of the user's is overridden.
+    """
+    np.empty(31 << 20, np.uint8)
