@@ -73,5 +73,6 @@ class Table:
         return out
 
     def locate(self, index: int) -> str:
-        owner = int(np.searchsorted(self._starts, index, side="right")) - 1
+        """`index` may be the length, for the place where one more record would lie."""
+        owner = int(np.searchsorted(self._starts[:-1], index, side="right")) - 1
         return self._parts[owner].locate(index - int(self._starts[owner]))

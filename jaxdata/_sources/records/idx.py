@@ -150,14 +150,18 @@ def _choose(names: list[str], role: str, split: str, origin: str) -> str:
 def _partner(images: str) -> str:
     base = paths.base(images)
     before, _, after = images.rpartition(base)
-    if match := _NAME.fullmatch(base.lower()):
-        stem = base[: match.start(2)]
-        for labels in ("labels-idx1-ubyte", "labels.idx1-ubyte", "labels-idx2-int"):
-            for name in (labels, labels + ".gz", labels.upper(), labels.upper() + ".GZ"):
-                if match[2] == "images":
-                    with contextlib.suppress(FileNotFoundError):
-                        paths.size(before + stem + name + after)
-                        return before + stem + name + after
+    match = _NAME.fullmatch(base.lower())
+    if match and match[2] == "images":
+        if paths.is_url(images):  # A web server may not list its folders.
+            usual = [f"labels{gap}idx1-ubyte{end}" for end in ("", ".gz") for gap in "-."]
+            beside = [before + base[: match.start(2)] + name + after for name in usual]
+        else:
+            beside = sorted((name for name, inner in paths.children(before) if not inner), key=len)
+        for name in beside:
+            other = _NAME.fullmatch(paths.base(name).lower())
+            if other and (other[1], other[2]) == (match[1], "labels"):
+                with contextlib.suppress(FileNotFoundError):
+                    return paths.expand(name)[0]
     raise FileNotFoundError(
         f"Found no labels to go with {images}. Pass its folder, or the list [images, labels]."
     )

@@ -139,7 +139,7 @@ def tighten_quotes(name: str, data: bytes, delimiter: bytes) -> bytes:
             line = data.count(b"\n", 0, match.start()) + 1
             raise ValueError(
                 f'{name}, line {line}: a cell begins with " but does not end with one. Close it, '
-                'and write each quote inside it as "". If the file is cut short, fetch it again.'
+                'and write each quote inside it as "". If the line is a title, pass skip_rows.'
             )
         return match[1]
 

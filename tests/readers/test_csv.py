@@ -1,0 +1,381 @@
+import bz2
+import csv
+import io
+import zipfile
+
+import numpy as np
+import pytest
+from reader_files import gz, save, source, whole
+
+import jaxdata as jd
+from jaxdata._sources.formats import limits
+
+NAN = float("nan")
+HEADER = "id,name,price,ok\n"
+BODY = '1,"Müller, Anna",12.5,true\n2,José,-3.25,false\n3,Bob,1234.75,true\n'
+CLEAN = HEADER + BODY
+EXPECTED = {
+    "id": [1, 2, 3],
+    "name": ["Müller, Anna", "José", "Bob"],
+    "price": [12.5, -3.25, 1234.75],
+    "ok": [True, False, True],
+}
+
+
+@pytest.fixture
+def read(tmp_path):
+    return lambda data, **options: jd.read_csv(save(tmp_path / "t.csv", data), **options)
+
+
+def _check(ds, expected):
+    found = whole(ds)
+    assert found.keys() == expected.keys()
+    for name, values in expected.items():
+        text = isinstance(values[0], str)
+        np.testing.assert_array_equal(
+            found[name], np.array(values, object if text else None), strict=True
+        )
+
+
+def _written(delimiter=",", **options):
+    out = io.StringIO()
+    csv.writer(out, delimiter=delimiter, **options).writerows(csv.reader(io.StringIO(CLEAN)))
+    return out.getvalue()
+
+
+def _zipped(*names):
+    out = io.BytesIO()
+    with zipfile.ZipFile(out, "w") as archive:
+        for name in names:
+            archive.writestr(name, CLEAN)
+    return out.getvalue()
+
+
+_SPACED = _written("|", quoting=csv.QUOTE_ALL)
+SAME = {
+    "clean": CLEAN,
+    **{
+        name: CLEAN.encode(name)
+        for name in ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+    },
+    "cr": CLEAN.replace("\n", "\r"),
+    "no last newline": CLEAN[:-1],
+    **{f"delimiter {d!r}": _written(d) for d in ";\t|"},
+    "all quoted": _SPACED,
+    "spaces around quotes": _SPACED.replace("|", " , "),
+    "decimal commas": _written(";").replace(".", ","),
+    "thousands points": _written(";").replace(".", ",").replace("1234", "1.234"),
+    "thousands spaces": _written("\t").replace(".", ",").replace("1234", "1\xa0234"),
+    "thousands commas": CLEAN.replace("1234.75", '"1,234.75"'),
+    "quoted decimal commas": _SPACED.replace("|", ",").replace(".", ","),
+    "minus sign": CLEAN.replace("-", "\u2212"),
+    "accountants": CLEAN.replace("-3.25", "(3.25)"),
+    "plus and exponent": CLEAN.replace("12.5", "+1.25E1").replace("\n1,", "\n+1,"),
+    "upper case": CLEAN.replace("true", "TRUE").replace("false", "False"),
+    "title": "Sales\n" + CLEAN,
+    "title with a comma": "Sales, by person\n\n" + CLEAN,
+    "title with a quote": 'The "best" sales\n\n' + CLEAN,
+    "padded title": "Sales,,,\n,,,\n" + CLEAN,
+    "details": "Exported,2024-01-01\nRows,3\nBy,me\nFrom,here\nTo,there\n\n" + CLEAN,
+    "padded details": "Rows,3,of 9,\n,,,\n" + CLEAN,
+    "groups": "Who,,What,\n" + CLEAN,
+    "comments": "# a, b, c, d\n" + HEADER + "# note\n" + BODY,
+    "sep line": "sep=;\n" + _written(";"),
+    "fence": f"```csv\n{CLEAN}```\n",
+    "empty rows": "\n" + CLEAN.replace("\n", "\n\n  \n,,,\n,\n"),
+    "trailing delimiters": CLEAN.replace("\n", ",\n"),
+    "trailing delimiter in header": HEADER.replace("\n", ",\n") + BODY,
+    "trailing delimiter in rows": HEADER + BODY.replace("\n", ",\n"),
+    "header again": CLEAN.replace("\n3", f"\n{HEADER}3"),
+    "gzip": gz(CLEAN.encode()),
+    "bzip2": bz2.compress(CLEAN.encode()),
+    "zip": _zipped("t.csv", "__MACOSX/._t.csv"),
+}
+
+
+@pytest.mark.parametrize("name", SAME)
+def test_reads_like_the_clean_file(read, name):
+    _check(read(SAME[name]), EXPECTED)
+
+
+def test_real_tables(shared):
+    titanic = whole(jd.read_csv(shared / "tables" / "titanic.csv"))
+    assert (len(titanic["Age"]), np.isnan(titanic["Age"]).sum()) == (891, 177)
+    assert (titanic["Survived"].sum(), titanic["Ticket"][3], titanic["Cabin"][0]) == (
+        342,
+        "113803",
+        "",
+    )
+    boston = whole(jd.read_csv(shared / "tables" / "BostonHousing.csv"))
+    assert (len(boston), boston["chas"].sum(), round(boston["medv"].mean(), 4)) == (14, 35, 22.5328)
+
+
+def test_late_decimal_and_missing_cells(read):
+    rows = [f"{i},{i},{i}" for i in range(4999)] + ["0.5, NA,"]
+    numbers = list(map(float, range(4999)))
+    _check(
+        read("\ufeffa,b,c\r\n" + "\r\n".join(rows)),
+        {"a": [*numbers, 0.5], "b": [*numbers, NAN], "c": [*numbers, NAN]},
+    )
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("x\n12,5\n3\n", {"x": [12.5, 3]}),
+        ("x\nNew York\nLos Angeles\n", {"x": ["New York", "Los Angeles"]}),
+        ("Prices\n\nx\n1\n2\n", {"x": [1, 2]}),
+        ("a  b\n 1 2.5\n3\t4\n", {"a": [1, 3], "b": [2.5, 4]}),
+        ("code,n\nNA,NA\nDE,1\n,2\n", {"code": ["NA", "DE", ""], "n": [NAN, 1, 2]}),
+        ("a,b\ntrue,0x10\n,0x11\n", {"a": [1, NAN], "b": ["0x10", "0x11"]}),
+        (",a,a\n0,1,2\n", {"Unnamed: 0": [0], "a": [1], "a.1": [2]}),
+        ("0,1\n5,6\n7,8\n", {"0": [5, 7], "1": [6, 8]}),
+        ("id,2019\n1,6\n2,8\n", {"id": [1, 2], "2019": [6, 8]}),
+        ("#,b\n1,x\n2,y\n", {"#": [1, 2], "b": ["x", "y"]}),
+        ("colour,n\n#fff,1\n#000,2\n", {"colour": ["#fff", "#000"], "n": [1, 2]}),
+        ('a,b\n5" disk,"say ""hi""\r\nnow"\n', {"a": ['5" disk'], "b": ['say "hi"\nnow']}),
+        ('a\tb\n"Hi" he said\t1\n"x\t2\n', {"a": ['"Hi" he said', '"x'], "b": [1, 2]}),
+        ("a,b\nx;y;z,1\nu;v;w,2\n", {"a": ["x;y;z", "u;v;w"], "b": [1, 2]}),
+        ("a;b\n1,234;0,5\n2,345;1\n", {"a": [1.234, 2.345], "b": [0.5, 1]}),
+        ("a;b\n1.234;0,5\n2.345;1\n", {"a": [1234, 2345], "b": [0.5, 1]}),
+        ("a,b\n1.234,192.168.100.200\n", {"a": [1.234], "b": ["192.168.100.200"]}),
+        ("a,b\n101 202,1\n303 404,2\n", {"a": ["101 202", "303 404"], "b": [1, 2]}),
+        (f"a,b\n{2**63 - 1},{10**30}\n", {"a": [2**63 - 1], "b": [str(10**30)]}),
+        ("a,b\ninf,1\n-Infinity,2\n", {"a": [np.inf, -np.inf], "b": [1, 2]}),
+        ("a,b\nx,1\ny,5\nTotal,2\n", {"a": ["x", "y", "Total"], "b": [1, 5, 2]}),
+    ],
+)
+def test_what_a_column_becomes(read, text, expected):
+    _check(read(text), expected)
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [
+        "2024-01-31|2024-02-01",
+        "2024/1/31|2024/2/1",
+        "31/01/2024|01/02/2024",
+        "1/31/24|2/1/24",
+        "31.01.2024|1.2.2024",
+        "31 Jan 2024|1-FEB-24",
+        '"January 31, 2024"|2024-02-01',
+        "2024-01-31 00:00|2024-02-01T00:00:00.000",
+        "2024-01-31T02:00:00+02:00|2024-02-01T00:00Z",
+        "1/31/2024 12:00 AM|2/1/2024 12:00:00 am",
+        "31.01.2024 01:00 +0100|01.02.2024 00:00 UTC",
+    ],
+)
+def test_spellings_of_dates(read, cells):
+    first, second = cells.split("|")
+    days = whole(read(f"n,day\n1,{first}\n2,\n3,{second}\n"))["day"]
+    np.testing.assert_array_equal(days, np.array(["2024-01-31", "NaT", "2024-02-01"], "M8[D]"))
+
+
+@pytest.mark.parametrize(
+    ("data", "error", "fix", "expected"),
+    [
+        (
+            "a;b\n1;1.234\n",
+            "line 2: '1.234' .*decimal=','",
+            {"decimal": ","},
+            {"a": [1], "b": [1234]},
+        ),
+        ('a,b\n1,"1,234"\n', "line 2: .*decimal='.'", {"decimal": "."}, {"a": [1], "b": [1234]}),
+        (
+            "a,b\n1,01/02/2024\n",
+            "line 2: .*dtypes={'b': '%d/%m/%Y'}, or '%m/%d/%Y'",
+            {"dtypes": {"b": "%d/%m/%Y"}},
+            {"a": [1], "b": [np.datetime64("2024-02-01")]},
+        ),
+        (
+            'a,b\n"x\ny",1\n\nx,2\nx,3\nx,l2\n',
+            "line 7: 'l2' in column 'b' .*dtypes={'b': str}",
+            {"dtypes": {"b": str}, "columns": ["b"]},
+            {"b": ["1", "2", "3", "l2"]},
+        ),
+        (
+            'a,b\n"$1,200.50",5 kg\n-$3,6 kg\n',
+            "line 2: .*unit.*dtypes={'a': float}",
+            {"dtypes": float},
+            {"a": [1200.5, -3], "b": [5.0, 6.0]},
+        ),
+        (
+            "5.1,x\n4.9,y\n",
+            r"line 1: .*columns=\[...\] with 2",
+            {"columns": ["n", "t"]},
+            {"n": [5.1, 4.9], "t": ["x", "y"]},
+        ),
+        (
+            "land,2019\nx,1\n",
+            "line 1: .*skip_rows=0",
+            {"skip_rows": 0},
+            {"land": ["x"], "2019": [1]},
+        ),
+        (
+            "a,b\nm,kg\n1,2\n3,4\n",
+            r"lines 1 and 2: .*skip_rows=\[1\]",
+            {"skip_rows": [1]},
+            {"a": [1, 3], "b": [2, 4]},
+        ),
+        (
+            "T\n\na,b\nx,1\ny,2\nTotal,3\n",
+            r"line 6: .*skip_rows=\[0, 1, -1\]",
+            {"skip_rows": [0, 1, -1]},
+            {"a": ["x", "y"], "b": [1, 2]},
+        ),
+        (
+            "a,b\n1,2\n3\n5,6\n",
+            r"line 3: expected 2 .* found 1.*skip_rows=\[2\]",
+            {"skip_rows": [2]},
+            {"a": [1, 5], "b": [2, 6]},
+        ),
+        (
+            "text\nhi, you\nso, long\n",
+            "line 2: .*delimiter",
+            {"delimiter": "\t"},
+            {"text": ["hi, you", "so, long"]},
+        ),
+        (
+            "a,b\n1,Привет\n".encode("cp1251"),
+            "line 2: .*encoding=",
+            {"encoding": "cp1251"},
+            {"a": [1], "b": ["Привет"]},
+        ),
+        (
+            "a,b\n1,Łódź\n".encode("cp1250"),
+            "line 2: .*encoding=",
+            {"encoding": "cp1250"},
+            {"a": [1], "b": ["Łódź"]},
+        ),
+        (
+            "a,b\n1,東京\n".encode("cp932"),
+            "line 2: .*encoding=",
+            {"encoding": "cp932"},
+            {"a": [1], "b": ["東京"]},
+        ),
+        (
+            "a,b\n1,José\n".encode("mac-roman"),
+            "line 2: .*encoding=",
+            {"encoding": "mac-roman"},
+            {"a": [1], "b": ["José"]},
+        ),
+        (
+            f"a,b\n1,{2**53 + 1}\n2,\n",
+            "line 2: .*lose digits.*{'b': float}",
+            {"dtypes": {"b": str}},
+            {"a": [1, 2], "b": [str(2**53 + 1), ""]},
+        ),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_doubt_names_the_argument_that_settles_it(read, data, error, fix, expected):
+    with pytest.raises(ValueError, match=f"t.csv, {error}"):
+        read(data)
+    _check(read(data, **fix), expected)
+
+
+@pytest.mark.parametrize(
+    ("data", "options", "error"),
+    [
+        ("", {}, "has no rows"),
+        ('a,b\n1,"x\n2,y\n3,z\n', {}, "line 2: a cell begins"),
+        ('a,b\n1,"x\n2,"y\n3,z\n', {}, "line 2: a cell begins"),
+        ("a,b\n1,2,3\n", {}, "line 2: expected 2"),
+        ("a,b\n1,2,3\n4,5,6\n", {}, "line 2: this row has 3"),
+        ("a,b\n1,2\n3,4,5\n6,7\n", {}, "line 3: expected 2"),
+        ("a,b\n1,2024-02-30\n", {}, "line 2: .*no real date"),
+        ("a,b\n1,31/01/2024\n2,01/31/2024\n", {}, "line 3: .*no real date"),
+        ("a,b\n1,2024-01-01T00:00Z\n2,2024-01-01T00:00\n", {}, "line 3: .*no time zone"),
+        ("a;b\n1;0,5\n2;0.25\n3;1,5\n", {}, "line 3: .*another decimal mark"),
+        ("a,b\n1,1e999\n", {}, "line 2: .*too large"),
+        ("a,b\n1,0.5\n", {"decimal": ","}, "line 2: .*decimal=','"),
+        ("a,b\n1,2\n3,\n", {"dtypes": int}, "line 3: .*no NaN"),
+        ("a,b\n1,2.5\n", {"dtypes": int}, "line 2: .*not a whole"),
+        ("a,b\n1,2\n3,256\n", {"dtypes": "uint8"}, "line 3: .*not fit in uint8"),
+        ("a,b\n1,1e9\n", {"dtypes": "float16"}, "line 2: .*not fit in float16"),
+        ("a,b\n1,x\n", {"dtypes": float}, "line 2: .*not a number"),
+        ("a,b\n1,2\n", {"dtypes": bool}, "line 2: .*neither true"),
+        (CLEAN, {"columns": ["prize"]}, "no column 'prize'. Did you mean 'price'"),
+        (CLEAN, {"columns": list("abcd")}, "no column 'a'"),
+        (CLEAN, {"dtypes": {"prize": float}}, "no column 'prize'"),
+        (CLEAN.encode("cp1252"), {"encoding": "utf8"}, "line 2: the text is not utf-8"),
+        (CLEAN.encode() + b"4,\xe9,1,true", {}, "line 5: .*encoding"),
+        (_zipped("a.csv", "b.csv"), {}, "2 files.*zip://a.csv::"),
+        (_zipped("[Content_Types].xml", "b.xml"), {}, "spreadsheet"),
+        (gz(CLEAN.encode())[:-9], {}, "cut short"),
+        (b"PAR1", {}, "read_parquet"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_errors(read, data, options, error):
+    with pytest.raises(ValueError, match=f"t.csv.*{error}"):
+        read(data, **options)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        *[{"columns": value} for value in ([], [0], ["a", "a"])],
+        *[{"dtypes": value} for value in ({"id": "nope"}, [int, str], {"id": None})],
+        *[{"skip_rows": value} for value in (-1, "1", [0.5], 9)],
+        {"delimiter": ""},
+        {"decimal": ";"},
+        {"encoding": "hex"},
+    ],
+)
+def test_wrong_arguments(read, options):
+    with pytest.raises((TypeError, ValueError), match=next(iter(options))):
+        read(CLEAN, **options)
+
+
+def test_arguments(read):
+    _check(
+        read(
+            CLEAN, columns=["PRICE", "id", "ok"], dtypes={"price": "float32", "ID": str, "ok": "i1"}
+        ),
+        {"PRICE": np.float32(EXPECTED["price"]), "id": ["1", "2", "3"], "ok": np.int8([1, 0, 1])},
+    )
+    _check(
+        read("a,b\n1.0,yes\n2e1,no\n", dtypes={"a": int, "b": bool}),
+        {"a": [1, 20], "b": [True, False]},
+    )
+    _check(read("a::b\nx:y::2\n", delimiter="::"), {"a": ["x:y"], "b": [2]})
+    _check(read('a b\n"x y"  2\n', delimiter=" "), {"a": ["x y"], "b": [2]})
+    _check(read("ham\thi\n", columns=["a", "b"], skip_rows=0), {"a": ["ham"], "b": ["hi"]})
+    _check(read("x,y\n1,2\n", columns=["a", "b"], skip_rows=1), {"a": [1], "b": [2]})
+    assert len(read(HEADER)) == 0
+
+
+def test_many_files(tmp_path):
+    save(tmp_path / "1.csv", "a,b\n1,x\n")
+    save(tmp_path / "2.CSV", "Title\n\nB; A\n\n7;2.5\n")
+    save(tmp_path / "3.csv", "a,b\n")
+    save(tmp_path / "README.md", "Notes")
+    ds = jd.read_csv(tmp_path)
+    _check(ds, {"a": [1, 2.5], "b": ["x", "7"]})
+    assert source(ds).locate(1) == f"{tmp_path / '2.CSV'}, line 5"
+    save(tmp_path / "4.csv", "a,b,c\n3,y,0\n")
+    with pytest.raises(ValueError, match=r"4.csv has a column 'c'.*columns="):
+        jd.read_csv(tmp_path)
+    _check(jd.read_csv(tmp_path, columns=["a"]), {"a": [1, 2.5, 3]})
+
+
+def test_dates_and_text_pass_a_device_map(read):
+    ds = read("day,name,n\n2024-01-31,x,1\n2024-02-01,y,2\n").map(
+        lambda row: row | {"n": -row["n"]}
+    )
+    batch = next(iter(ds.batch(2)))
+    assert (str(batch["day"][1]), batch["name"][1], batch["n"].tolist()) == (
+        "2024-02-01",
+        "y",
+        [-1, -2],
+    )
+
+
+def test_limits(read, monkeypatch):
+    monkeypatch.setattr(limits, "CSV_ROW_BYTES", 1000)
+    with pytest.raises(ValueError, match="row of over 1,000 bytes"):
+        read("a,b\n1," + "x" * 5000 + "\n2,y\n")
+    monkeypatch.setattr(limits, "FREE_EXPANSION_BYTES", 1000)
+    with pytest.raises(ValueError, match="would grow"):
+        read(gz(b"a\n" + b"0\n" * 10**6))
