@@ -103,14 +103,9 @@ def test_tfrecords_are_never_wrong(data):
     kept = _outcome(lambda path: jd.read_tfrecords(path, skip_bad=True), data) or []
     assert kept == [record for record in _RECORDS if record in kept]
     assert strict in (None, kept)
-    assert (
-        all(
-            r in kept
-            for r, p in zip(_RECORDS, _PAYLOADS, strict=True)
-            if files.tfrecords([p]) in data
-        )
-        or data[:1] == b"\x1f"
-    )
+    if len(data) == len(_TFRECORDS):  # Nothing has moved, so all that is intact must be found.
+        for record, payload in zip(_RECORDS, _PAYLOADS, strict=True):
+            assert record in kept or files.tfrecords([payload]) not in data
 
 
 @seeded

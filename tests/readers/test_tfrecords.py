@@ -92,6 +92,7 @@ def test_what_is_no_example(tmp_path, payload):
         *[(flip(TEN, 3 * STRIDE + at), 3) for at in (0, 7, 9, 14, STRIDE - 1)],
         (flip(TEN, 0), 0),
         (TEN[:-1], 9),
+        (TEN[: 4 * STRIDE - 7] + TEN[4 * STRIDE :], 3),
         (TEN[: 9 * STRIDE + 5], 9),
         (TEN[: 4 * STRIDE] + bytes(STRIDE) + TEN[5 * STRIDE :], 4),
     ],

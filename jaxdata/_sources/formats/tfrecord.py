@@ -22,6 +22,7 @@ _BLOCK = 1 << 18
 _SKIPPABLE = 4096
 # The zero upper half of a length, before a checksum that is not zero.
 _LIKELY_HEADER = re.compile(rb"\0(?=\0\0\0(?!\0\0\0\0))")
+_WRONG = "the record there fails its checksum"
 _CUT = "the file ends inside the record there"
 
 
@@ -95,7 +96,7 @@ class TFRecordFile:
         computed = _mask(np.fromiter(map(google_crc32c.value, payloads), np.int64, len(payloads)))
         wrong = np.flatnonzero(computed != np.frombuffer(b"".join(footers), "<u4"))
         if wrong.size:
-            raise self._damaged(begin[wrong[0]] - _HEADER, "the record there fails its checksum")
+            raise self._damaged(begin[wrong[0]] - _HEADER, _WRONG)
         return payloads
 
     def _index(self) -> np.ndarray:
@@ -111,7 +112,7 @@ class TFRecordFile:
         strides: dict[bytes, int] = {}  # Lengths recur, and a look-up is cheaper than a checksum.
         block, base, offset, stride = b"", 0, 0, 0
         while offset < size:
-            if offset + _HEADER > base + len(block):
+            if not base <= offset <= base + len(block) - _HEADER:
                 block, base = read(offset, _HEADER if stride > _SKIPPABLE else _BLOCK), offset
             header = block[offset - base : offset - base + _HEADER]
             stride = strides.get(header, 0)
@@ -127,6 +128,11 @@ class TFRecordFile:
                 cause = "the record length there fails its checksum" if whole else _CUT
                 if not self._salvage:
                     raise self._damaged(offset, cause)
+                before = offsets[-2] if offset and offsets[-2] not in self._broken else None
+                if before is not None and not _is_sound(read, before, offset):
+                    # The record before may have lost bytes, so that the next begins inside it.
+                    offsets.pop()
+                    offset, cause = before, _WRONG
                 self._broken[offset] = cause
                 offset = _next_header(read, offset + 1, size)
             offsets.append(offset)
@@ -134,6 +140,11 @@ class TFRecordFile:
 
     def _damaged(self, offset: int, cause: str) -> ValueError:
         return ValueError(f"{self.path} is damaged at {self._content.where(offset)}: {cause}.")
+
+
+def _is_sound(read: Reader, start: int, stop: int) -> bool:
+    record = read(start, stop - start)
+    return _checksum(record[_HEADER:-_FOOTER]) == record[-_FOOTER:]
 
 
 def _next_header(read: Reader, offset: int, size: int) -> int:

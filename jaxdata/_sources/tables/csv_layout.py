@@ -45,16 +45,17 @@ def _sample(data: bytes, delimiter: bytes, quoted: bool = True) -> list[Row]:
     return found
 
 
-def _table_width(rows: list[Row]) -> tuple[int, int]:
-    """The number of cells in the table's rows, and how many rows have it. 1 for no table."""
+def _table_width(rows: list[Row]) -> tuple[int, tuple[int, int]]:
+    """The number of cells in the table's rows (1 for no table), and how well the rows agree."""
     counts = collections.Counter(len(row.cells) for row in rows if len(row.cells) > 1)
     if not counts:
-        return 1, 0
+        return 1, (0, 0)
     width = max(counts, key=lambda width: (counts[width] > 1, counts[width] * width))
     first = next(i for i, row in enumerate(rows) if len(row.cells) == width)
     if first and (counts[width] < 2 or 2 * counts[width] <= len(rows) - first):
-        return len(rows[0].cells), 0
-    return width, counts[width]
+        return len(rows[0].cells), (0, 0)
+    strays = len(rows) - first - counts[width]
+    return width, (counts[width], -strays)
 
 
 def delimiter(data: bytes) -> bytes:
