@@ -28,10 +28,16 @@ class Jpeg(Picture):
 
     def __init__(self, data: bytes, channels: int | None, strict: bool) -> None:
         self._data, self._strict = data, strict
-        self._head = segments.head(data)
-        frame = next((s for s in self._head if s.marker in segments.FRAMES), None)
-        if frame is None or frame.stop - frame.start < 9:
+        exif = b""
+        for frame in segments.head(data):
+            if frame.marker in segments.FRAMES:
+                break
+            if frame.marker == segments.EXIF and data.startswith(_exif.PREFIX, frame.start):
+                exif = exif or data[frame.start : frame.stop]
+        if frame.marker not in segments.FRAMES or frame.stop - frame.start < 9:
             raise Unreadable("the JPEG does not state its size")
+        if exif:
+            self.orientation = _exif.orientation(exif)
         self._frame = frame
         fields = data[frame.start : frame.stop]
         self.frame = int.from_bytes(fields[1:3]), int.from_bytes(fields[3:5])
@@ -40,10 +46,6 @@ class Jpeg(Picture):
             raise Unreadable(f"it is a JPEG of {fields[0]} bits, and only 8 are supported")
         self._channels = channels or (1 if fields[5] == 1 else 3)
         self._colours = "GRAY" if self._channels < 3 else "RGB"
-        for marker, start, stop in self._head:
-            if marker == segments.EXIF and data.startswith(_exif.PREFIX, start):
-                self.orientation = _exif.orientation(data[start:stop])
-                break
         # libjpeg keeps the detail of 4:2:0's colour as it shrinks, but not that of 4:2:2's.
         across, down = divmod(fields[7], 16)
         if across != down and self._colours == "RGB":
@@ -81,7 +83,8 @@ class Jpeg(Picture):
             return self._flawed(shrink), False
 
     def _flawed(self, shrink: int) -> np.ndarray:
-        data = segments.tidy(self._data, self._head, self._frame)
+        head = list(segments.head(self._data))
+        data = segments.tidy(self._data, head, self._frame)
         try:
             return self._decode(data, shrink, self.frame[0], strict=True)
         except ValueError as error:
@@ -90,7 +93,7 @@ class Jpeg(Picture):
             from jaxdata.io import _pillow  # It knows layouts for which TurboJPEG has no name.
 
             return _pillow.decode_jpeg(self._data, self._channels, shrink)
-        scan = self._head[-1]
+        scan = head[-1]
         if self._data.find(segments.END, scan.stop) < 0:
             raise Unreadable(f"the JPEG is cut short at {len(self._data):,} bytes")
         if not self._strict or segments.is_padding(warning, self._data, scan):

@@ -1,6 +1,7 @@
 """The segments at the head of a JPEG file, and the harmless flaws that real writers leave."""
 
 import re
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from jaxdata.io._picture import Unreadable
@@ -25,18 +26,18 @@ class Segment(NamedTuple):
     stop: int
 
 
-def head(data: bytes) -> list[Segment]:
+def head(data: bytes) -> Iterator[Segment]:
     """The segments up to and including the first scan's header."""
-    segments = []
     position = 2
     while (found := _MARKER.search(data, position)) and found[0] != END:
         start = found.end() + 2
         position = start + max(int.from_bytes(data[start - 2 : start]) - 2, 0)
         if position > len(data):
             break
-        segments.append(Segment(data[start - 3], start, position))
-        if data[start - 3] == SCAN:
-            return segments
+        marker = data[start - 3]
+        yield Segment(marker, start, position)
+        if marker == SCAN:
+            return
     raise Unreadable("the JPEG ends before its pixels begin")
 
 

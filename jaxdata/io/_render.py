@@ -3,10 +3,10 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
+from jaxdata.io import _resize
 from jaxdata.io._exif import TURNS, Turn
 from jaxdata.io._picture import Picture, to_8_bits
 from jaxdata.io._window import Layout, Size, Window
@@ -62,50 +62,35 @@ def _smooth(picture: Picture, window: Window, size: Size, turn: Turn) -> np.ndar
         return turn.apply(_smooth(picture, window, stored, _AS_STORED))
     if size == picture.frame == window[2:]:
         return to_8_bits(picture.pixels())
-    most = min(window.height / size[0], window.width / size[1]) / picture.coarseness
-    # On a tiny image several factors give one size, and the decoder would pick its own.
-    most = min(most, min(picture.frame) / 8)
-    shrink = next((factor for factor in picture.shrinks if factor <= most), 1)
-    top, left, height, width = (side / shrink for side in window)
-    first_row, stop_row = _reach(top, height, size[0])
-    first_column, stop_column = _reach(left, width, size[1])
-    pixels = picture.pixels(shrink, stop_row)[first_row:stop_row, first_column:stop_column]
-    inside = Window(max(top - first_row, 0), max(left - first_column, 0), height, width)
-    return _resize(to_8_bits(pixels), inside, size)
-
-
-def _reach(start: float, extent: float, count: int) -> tuple[int, int]:
-    """The pixels along one axis that the filter touches."""
-    margin = max(extent / count, 1) / 2 + 1
-    return max(math.floor(start - margin), 0), math.ceil(start + extent + margin)
-
-
-def _resize(pixels: np.ndarray, window: Window, size: Size) -> np.ndarray:
-    library, bilinear, kinds = _resizer()
-    rows, columns, channels = pixels.shape
-    height, width = (
-        _within(window.top, window.height, rows),
-        _within(window.left, window.width, columns),
+    shrink, rows, columns, inside = _cut(
+        window, size, picture.frame, picture.shrinks, picture.coarseness
     )
-    options = bilinear.copy()
-    options.crop_box = library.CropBox(window.left, window.top, width, height)
-    source = library.ImageData(columns, rows, kinds[channels], pixels.tobytes())
-    target = library.ImageData(size[1], size[0], kinds[channels])
-    library.Resizer().resize(source, target, options)
-    return np.frombuffer(target.get_buffer(), np.uint8).reshape(*size, channels)
+    pixels = picture.pixels(shrink, rows.stop)[rows, columns]
+    return _resize.bilinear(to_8_bits(pixels), inside, size)
 
 
-def _within(start: float, extent: float, side: int) -> float:
-    """Rounding must not carry a window over the edge, which the resizer refuses."""
-    room = side - start
-    return min(extent, math.nextafter(room, 0) if start % 1 else room)
+@functools.lru_cache(maxsize=256)  # Most photographs in a set have one of a few sizes.
+def _cut(
+    window: Window, size: Size, frame: Size, shrinks: tuple[int, ...], coarseness: int
+) -> tuple[int, slice, slice, Window]:
+    """The factor to decode at, the rows and columns needed then, and the window within those."""
+    most = min(window.height / size[0], window.width / size[1]) / coarseness
+    # On a tiny image several factors give one size, and the decoder would pick its own.
+    most = min(most, frame[0] / 8, frame[1] / 8)
+    shrink = max(factor for factor in shrinks if factor <= most or factor == 1)
+    rows, top, height = _reach(window.top, window.height, size[0], frame[0], shrink)
+    columns, left, width = _reach(window.left, window.width, size[1], frame[1], shrink)
+    return shrink, rows, columns, Window(top, left, height, width)
 
 
-@functools.cache
-def _resizer() -> tuple[Any, Any, dict[int, Any]]:
-    import cykooz_resizer as library
-
-    kind = library.PixelType
-    bilinear = library.ResizeAlg.convolution(library.FilterType.bilinear)
-    kinds = {1: kind.U8, 2: kind.U8x2, 3: kind.U8x3, 4: kind.U8x4}
-    return library, library.ResizeOptions(bilinear), kinds
+def _reach(
+    start: float, extent: float, count: int, side: int, shrink: int
+) -> tuple[slice, float, float]:
+    """The shrunk pixels along one axis that the filter touches, and the window among them."""
+    start, extent = max(start, 0) / shrink, extent / shrink
+    margin = max(extent / count, 1) / 2 + 1
+    first = max(math.floor(start - margin), 0)
+    stop = min(math.ceil(start + extent + margin), math.ceil(side / shrink))
+    # Rounding must not carry the window over the edge, which the resizer refuses.
+    room = math.nextafter(stop - start, 0) if start % 1 else stop - start
+    return slice(first, stop), start - first, min(extent, room)
