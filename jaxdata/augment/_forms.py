@@ -29,8 +29,8 @@ def fastest(*args: Any, single: Form, cpu: Form | None, default: Form) -> jax.Ar
     def _(size: int, batched: list[Any], *args: Any) -> tuple[jax.Array, bool]:
         axes = tuple(jax.tree.map(lambda is_batched: 0 if is_batched else None, batched))
         meshes = [jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(args)]
-        # JAX cannot batch a gather on explicit axes, and a loop would send each device all rows.
-        if any(mesh.explicit_axes or (cpu is None and mesh.auto_axes) for mesh in meshes):
+        # A loop over a sharded batch would send each device all the rows.
+        if cpu is None and any(mesh.size > 1 and not mesh.are_all_axes_manual for mesh in meshes):
             return jax.vmap(default, axes)(*args), True
         on_cpu = jax.vmap(cpu, axes) if cpu else _one_by_one(single, jax.tree.leaves(batched))
         return lax.platform_dependent(*args, cpu=on_cpu, default=jax.vmap(default, axes)), True

@@ -1,5 +1,8 @@
 """Hue, saturation and colour spaces."""
 
+from collections.abc import Callable
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -14,11 +17,14 @@ from jaxdata.augment._pixels import (
     bounded,
     channel_count,
     full_scale,
+    is_integer,
     quotient,
     store,
     unfused,
     work_dtype,
 )
+
+Adjustment = Callable[[jax.Array, jax.Array], jax.Array]
 
 _IN_DEGREES = " Divide degrees by 360."
 HUE = Limits(-1, 1, "a fraction of the colour wheel, from -1 to 1", _IN_DEGREES)
@@ -176,10 +182,32 @@ def planes(image: jax.Array) -> list[jax.Array]:
     return jnp.split(image.astype(work_dtype(image)), 3, axis=2)
 
 
-@jax.jit
+def _at_any_scale(fn: Adjustment) -> Adjustment:
+    """For a function of RGB pixels that scales with them. It passes a grey image through.
+
+    Slopes are taken with each pixel scaled to 1, where they are the same and nothing overflows.
+    """
+    scalable = jax.custom_jvp(fn)
+
+    @scalable.defjvp
+    def _(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+        image, size = primals
+        if is_integer(image):
+            return jax.jvp(fn, primals, tangents)
+        values = image.astype(size.dtype)
+        peak = jnp.clip(jnp.abs(values).max(2, keepdims=True), 1e-30, 1e30)
+        by_pixel = jax.jvp(lambda x: fn(x, size), [values / peak], [tangents[0].astype(size.dtype)])
+        by_size = jax.jvp(lambda s: fn(values / peak, s), [size], [jnp.ones_like(size)])
+        slope = by_pixel[1] + bounded(by_size[1] * peak) * tangents[1]
+        return scalable(image, size), slope.astype(image.dtype)
+
+    return jax.jit(
+        lambda image, size: scalable(image, size) if channel_count(image) == 3 else image
+    )
+
+
+@_at_any_scale
 def turn_hue(image: jax.Array, delta: jax.Array) -> jax.Array:
-    if channel_count(image) == 1:
-        return image
     hue, chroma, _ = _wheel(image)
     turned = hue + unfused(6 * (delta - jnp.floor(delta)))
     # As a change to the pixels, so that a delta of 0 is exact.
@@ -202,10 +230,8 @@ def _shortfalls(hue: jax.Array) -> jax.Array:
     return jnp.clip(2 - jnp.abs(jnp.where(away > 6, away - 6, away) - 3), 0, 1)
 
 
-@jax.jit
+@_at_any_scale
 def _saturate(image: jax.Array, factor: jax.Array) -> jax.Array:
-    if channel_count(image) == 1:
-        return image
     _, chroma, value = _wheel(image)
     factor = jnp.minimum(factor, jnp.maximum(quotient(value, chroma), 1))
     return add(image, unfused(value - image.astype(value.dtype)) * (1 - factor))

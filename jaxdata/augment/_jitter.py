@@ -106,7 +106,7 @@ def _mean_grey(image: jax.Array) -> jax.Array:
 @jax.jit
 def _in_order(image: jax.Array, *amounts: jax.Array) -> jax.Array:
     for step, value in zip(_STEPS, amounts, strict=True):
-        image = settled(step(image, value))
+        image = settled(bounded(step(image, value)))
     return image
 
 
@@ -126,7 +126,7 @@ def _shuffled(
 def _in_turn(image: jax.Array, order: jax.Array, amounts: list[jax.Array]) -> jax.Array:
     steps = [lambda x, i=i: _STEPS[i](x, amounts[i]) for i in range(4)]
     for turn in range(4):
-        image = settled(lax.switch(order[turn], steps, image))
+        image = settled(bounded(lax.switch(order[turn], steps, image)))
     return image
 
 

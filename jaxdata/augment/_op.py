@@ -6,6 +6,8 @@ from typing import ParamSpec, TypeVar
 
 import jax
 
+from jaxdata.augment import _mesh
+
 P = ParamSpec("P")
 R = TypeVar("R")
 
@@ -25,7 +27,7 @@ def op(fn: Callable[P, R]) -> Callable[P, R]:
     def named(*args: P.args, **kwargs: P.kwargs) -> R:
         try:
             with jax.named_scope(fn.__name__):
-                return fn(*args, **kwargs)
+                return _mesh.call(fn, *args, **kwargs)
         except BadValue as error:
             raise ValueError(f"{fn.__name__}: {error}") from None
         except BadType as error:

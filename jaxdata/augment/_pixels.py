@@ -43,6 +43,8 @@ def unfused(value: jax.Array) -> jax.Array:
 
 def bounded(value: jax.Array) -> jax.Array:
     """`value` with an overflow held at the largest float, as infinity would go on to make NaN."""
+    if not jnp.issubdtype(value.dtype, jnp.floating):
+        return value
     largest = jnp.finfo(value.dtype).max
     return jnp.clip(value, -largest, largest)
 
@@ -71,7 +73,7 @@ def ordered_sum(term: Callable[[Any], jax.Array], count: int) -> jax.Array:
 def store(values: jax.Array, dtype: np.dtype) -> jax.Array:
     """Computed `values` in an image's dtype. Integers round and saturate."""
     if jnp.issubdtype(dtype, jnp.floating):
-        return values.astype(dtype)
+        return bounded(values.astype(dtype))
     if dtype == np.bool_:
         return values >= 0.5
     limits = jnp.iinfo(dtype)

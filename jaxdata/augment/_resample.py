@@ -39,7 +39,11 @@ def resample(
             jnp.minimum(_centres(start[i], step[i], size[i]).astype(jnp.int32), pixels.shape[i] - 1)
             for i in range(2)
         )
-        result = take(pixels.reshape(height * width, -1), settled(rows)[:, None] * width + settled(columns)[None], 0)
+        result = take(
+            pixels.reshape(height * width, -1),
+            settled(rows)[:, None] * width + settled(columns)[None],
+            0,
+        )
         return settled(result).reshape(*size, *pixels.shape[2:])
 
     dtype = work_dtype(pixels)

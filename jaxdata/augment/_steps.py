@@ -22,7 +22,7 @@ from jaxdata.augment._forms import fastest
 from jaxdata.augment._histogram import equalized, stretched
 from jaxdata.augment._image import get_pixels
 from jaxdata.augment._jitter import scale_brightness, scale_contrast, scale_saturation
-from jaxdata.augment._pixels import unfused
+from jaxdata.augment._pixels import bounded, unfused
 from jaxdata.augment._tone import inverted, posterized, solarized
 from jaxdata.augment._warp import Canvas, sample
 
@@ -96,7 +96,8 @@ def apply_to_image(
         which, options = branches(*args)
         return lax.select_n(which, *(option() for option in options))
 
-    return fastest(image, op, amount, white, border, single=switch, cpu=None, default=select)
+    result = fastest(image, op, amount, white, border, single=switch, cpu=None, default=select)
+    return bounded(result)
 
 
 def _is_geometric(op: jax.Array) -> jax.Array:

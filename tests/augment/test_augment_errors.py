@@ -31,8 +31,9 @@ def call(name, x=IMAGE, **arguments):
     ],
 )
 def test_not_one_image(name, shape, fix):
-    with pytest.raises(ValueError, match=f"^{name}: .*{fix}"):
+    with pytest.raises(ValueError, match=f"^[a-z_0-9]+: .*{fix}") as error:
         call(name, np.zeros(shape, np.uint8))
+    assert name == "cifar_eval" or str(error.value).startswith(name)
 
 
 @pytest.mark.parametrize("shape", [(64, 64, 13), (20, 30, 8), (3, 32, 3), (1, 1, 13), (3, 32)])
@@ -82,11 +83,92 @@ def test_image_before_key():
         ("normalize", {"mean": (123.7, 116.3, 103.5)}, ValueError, "123.7 / 255"),
         ("normalize", {"mean": (0.5, 0.5)}, ValueError, "one for each channel"),
         ("normalize", {"std": (0.2, 0, 0.2)}, ValueError, "above 0"),
+        ("random_crop", {"size": (41, 8), "padding": 4}, ValueError, r"\(40, 40\)"),
+        ("central_crop", {"central_fraction": 87.5}, ValueError, "at most 1"),
+        ("crop_to_bounding_box", {"offset_height": 29}, ValueError, r"\(4, 3\).*\(32, 32\)"),
+        ("crop_to_bounding_box", {"offset_width": -1}, ValueError, "0 or more"),
+        ("crop_to_bounding_box", {"offset_width": 0.5}, TypeError, "an integer"),
+        ("pad_to_bounding_box", {}, ValueError, "does not fit.*resize_with_crop_or_pad"),
+        ("pad", {"padding": (1, 2, 3, 4)}, ValueError, r"\(\(top, bottom\), \(left, right\)\)"),
+        ("pad", {"padding": -1}, ValueError, "0 or more"),
+        ("pad", {"padding": (1, (2, 3))}, ValueError, "rows of one length"),
+        ("pad", {"mode": "wrap"}, ValueError, "'constant', 'reflect', 'edge'"),
+        ("pad", {"mode": "reflect", "fill": 0.5}, ValueError, "no effect"),
+        ("pad", {"fill": 128}, ValueError, "128 / 255"),
+        ("pad", {"fill": (0.1, 0.2)}, ValueError, "3 channels"),
+        ("resize", {"method": "lanczos3"}, ValueError, "'nearest', 'bilinear', 'bicubic'"),
+        ("resize", {"antialias": "no"}, TypeError, "True or False"),
+        ("resize_with_pad", {"target_height": (8, 8)}, TypeError, "an integer"),
+        ("resized_crop", {"box": (2, 3, 20, 30)}, ValueError, "Divide pixels"),
+        ("resized_crop", {"box": (0.9, 0, 0.1, 1)}, ValueError, "reversed"),
+        ("random_resized_crop", {"scale": (1, 0.08)}, ValueError, r"scale=\(0.08, 1\)"),
+        ("random_resized_crop", {"scale": (8, 100)}, ValueError, "from 0 to 1"),
+        ("random_resized_crop", {"ratio": 1}, ValueError, r"\(lower, upper\)"),
+        ("affine", {"scale": 0}, ValueError, "above 0"),
+        ("affine", {"method": "bicubic"}, ValueError, "'nearest', 'bilinear'"),
+        ("translate", {"offset": (4, 0)}, ValueError, "Divide pixels"),
+        ("shear", {"degrees": (0, 90)}, ValueError, "degrees must be angles between"),
+        ("shear", {"degrees": 10}, ValueError, r"pair \(y, x\)"),
+        ("random_rotate", {"max_degrees": -5}, ValueError, "0 or more"),
+        ("random_affine", {"scale": (1.2, 0.8)}, ValueError, "reversed"),
+        ("perspective", {"corners": [[0, 0], [0, 1], [1, 0], [1, 1]]}, ValueError, "convex"),
+        ("perspective", {"corners": [[0, 0], [0, 31], [31, 31], [31, 0]]}, ValueError, "pixels"),
+        ("elastic", {}, ValueError, r"\(32, 32, 2\)"),
+        ("random_hue", {"max_delta": 18}, ValueError, "360"),
+        ("random_saturation", {"lower": 1, "upper": 0.5}, ValueError, "reversed"),
+        ("random_color_jitter", {"brightness": (0.6, 1.4)}, ValueError, "one number"),
+        ("adjust_gamma", {"gamma": -1}, ValueError, "0 or more"),
+        ("posterize", {"bits": 9}, ValueError, "from 0 to 8"),
+        ("random_posterize", {"lower": 7}, ValueError, "reversed"),
+        ("solarize", {"threshold": 128}, ValueError, "128 / 255"),
+        ("invert", {"max_value": 100}, ValueError, "white at 255"),
+        ("random_invert", {"p": 50}, ValueError, "from 0 to 1"),
+        ("gaussian_blur", {"kernel_size": 4}, ValueError, "odd"),
+        ("random_gaussian_noise", {"stddev": 25}, ValueError, "25 / 255"),
+        ("random_cutout", {"size": 16}, TypeError, r"such as \(16, 16\)"),
+        ("random_erasing", {"fill": "random"}, ValueError, "'noise'"),
+        ("rand_augment", {"magnitude": 31}, ValueError, "from 0 to 30"),
+        ("rand_augment", {"num_ops": 1.5}, TypeError, "an integer"),
+        ("auto_augment", {"policy": "svhn"}, ValueError, "'imagenet', 'cifar10'"),
+        ("aug_mix", {"depth": -1}, ValueError, "1 or more"),
     ],
 )
 def test_bad_argument_even_when_the_image_is_traced(name, arguments, error, message):
     with pytest.raises(error, match=f"^{name}: .*{message}"):
         jax.jit(functools.partial(call, name, **arguments))(IMAGE)
+
+
+@pytest.mark.parametrize(
+    ("name", "traced", "message"),
+    [
+        ("central_crop", "central_fraction", "sets a shape"),
+        ("resize_with_pad", "target_width", "sets a shape"),
+        ("rand_augment", "num_ops", "sets a shape"),
+        ("gaussian_blur", "sigma", "Pass kernel_size"),
+    ],
+)
+def test_traced_amount_that_sets_a_shape(name, traced, message):
+    arguments = {"kernel_size": None} if name == "gaussian_blur" else {}
+    with pytest.raises(TypeError, match=message):
+        jax.jit(lambda value: call(name, **{traced: value}, **arguments))(1)
+
+
+@pytest.mark.parametrize("name", ["random_rot90", "random_transpose"])
+def test_a_draw_cannot_change_the_shape(name):
+    with pytest.raises(ValueError, match=r"square.*\(32, 20\)"):
+        call(name, IMAGE[:, :20])
+
+
+@pytest.mark.parametrize("name", ["adjust_hue", "rgb_to_grayscale", "color_jitter", "rand_augment"])
+def test_colour_needs_rgb_or_grey(name):
+    with pytest.raises(ValueError, match=r"RGB.*image\[\.\.\., :3\]"):
+        call(name, np.zeros((8, 8, 4), np.uint8))
+
+
+@pytest.mark.parametrize(("dtype", "label"), [(np.uint8, -1), (bool, 255), (np.int32, 0.5)])
+def test_a_mask_must_hold_its_fill(dtype, label):
+    with pytest.raises(ValueError, match="cannot hold"):
+        call("pad", {"image": IMAGE, "mask": np.zeros((32, 32), dtype)}, mask_fill=label)
 
 
 def test_traced_size():

@@ -2,11 +2,13 @@
 
 import collections
 import functools
+import re
 
+import augment_models as models
 import jax
 import numpy as np
 import pytest
-from augment_cases import CASES, seeds
+from augment_cases import CASES, GRID, make_images, seeds
 
 from jaxdata import augment
 
@@ -51,10 +53,10 @@ def check_alignment(example):
             np.testing.assert_allclose(example["keypoints"][i], (spot[0] + 0.5) / frame, atol=1e-6)
 
 
-@pytest.mark.parametrize("case", [c for c in CASES if c.geometric], ids=lambda case: case.name)
+@pytest.mark.parametrize("case", GRID, ids=lambda case: case.name)
 def test_annotations_fit_the_pixels(case):
-    keys = seeds(40)
-    batch = jax.device_get(jax.jit(jax.vmap(case, (0, None)))(keys, drawn_example()))
+    keys, example = seeds(40), augment.resize_with_crop_or_pad(drawn_example(), *case.shape)
+    batch = jax.device_get(jax.jit(jax.vmap(case, (0, None)))(keys, example))
     for i in range(len(keys)):
         check_alignment(jax.tree.map(lambda rows, i=i: rows[i], batch))
 
@@ -117,8 +119,61 @@ def test_geometry_runs_on_a_mesh(kind):
     mesh = jax.make_mesh((jax.device_count(),), ("data",), (kind,))
     count = 8 * jax.device_count()
     batch = seeds(count), jax.tree.map(lambda x: np.stack([x] * count), drawn_example())
-    crop = functools.partial(augment.random_crop, size=(4, 5))
-    distort = jax.jit(jax.vmap(augment.chain(crop, augment.random_flip_left_right)))
-    result = jax.device_get(distort(*jax.device_put(batch, jax.NamedSharding(mesh, jax.P("data")))))
+    distort = augment.chain(
+        functools.partial(augment.random_crop, size=(6, 6), padding=1),
+        augment.with_probability(augment.flip_up_down, 0.5),
+        functools.partial(augment.translate, offset=(1 / 6, 0), method="nearest"),
+    )
+    batch = jax.device_put(batch, jax.NamedSharding(mesh, jax.P("data")))
+    program = jax.jit(jax.vmap(distort)).lower(*batch).compile()
+    assert not re.search("all-gather|all-reduce|collective-permute", program.as_text())
+    result = jax.device_get(program(*batch))
     for i in range(count):
         check_alignment(jax.tree.map(lambda rows, i=i: rows[i], result))
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+def test_every_op_keeps_a_batch_split_over_explicit_axes(case):
+    mesh = jax.make_mesh((8,), ("data",), (jax.sharding.AxisType.Explicit,))
+    batch = seeds(8), np.zeros((8, *case.shape, 3), np.uint8)
+    batch = jax.device_put(batch, jax.NamedSharding(mesh, jax.P("data")))
+    assert jax.eval_shape(jax.vmap(case), *batch).sharding.spec[0] == "data"
+
+
+@pytest.mark.parametrize("mode", ["reflect", "edge"])
+@pytest.mark.parametrize("shape", [(1, 1), (2, 3)])
+def test_borders_may_be_wider_than_the_image(mode, shape):
+    image = np.arange(np.prod(shape), dtype=np.uint8).reshape(shape)
+    result = augment.pad({"image": image, "mask": image}, 7, mode=mode)
+    np.testing.assert_array_equal(result["image"], np.pad(image, 7, mode))
+    np.testing.assert_array_equal(result["mask"], result["image"])
+
+
+@pytest.mark.parametrize(("mode", "in_scipy"), [("reflect", "mirror"), ("edge", "nearest")])
+def test_warps_take_the_same_borders(mode, in_scipy):
+    image = make_images((6, 7, 3), np.float32)
+    expected = models.affine(np.float64(image), 30, scale=0.3, mode=in_scipy)
+    np.testing.assert_allclose(augment.affine(image, 30, scale=0.3, mode=mode), expected, atol=1e-4)
+
+
+def test_the_image_and_the_mask_have_fills_of_their_own():
+    example = {"image": np.zeros((1, 2, 3), np.uint8), "mask": np.ones((1, 2), np.int8)}
+    fills = {"fill": (1, 0.2, 0), "mask_fill": -1}
+    for result in (
+        augment.pad(example, (0, 1), **fills),
+        augment.translate(example, (0, 0.5), **fills),
+    ):
+        assert result["image"][0, 0].tolist() == [255, 51, 0]
+        assert result["mask"][0, :2].tolist() == [-1, 1]
+
+
+def test_traced_offsets_are_moved_until_they_fit_and_take_their_boxes_along():
+    crop = jax.jit(lambda top, left: augment.crop_to_bounding_box(drawn_example(), top, left, 4, 5))
+    np.testing.assert_array_equal(crop(9, -3)["image"], drawn_example()["image"][2:, :5])
+    check_alignment(crop(9, -3))
+
+
+@pytest.mark.parametrize("k", range(-1, 5))
+def test_quarter_turns_may_be_traced(k):
+    image = np.arange(9).reshape(3, 3)
+    np.testing.assert_array_equal(jax.jit(augment.rot90)(image, k), np.rot90(image, k))

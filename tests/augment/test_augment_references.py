@@ -1,0 +1,352 @@
+"""Each op against tf.image and torchvision. These skip unless the libraries are installed:
+
+pip install ".[test]" tensorflow-cpu torchvision && pytest tests/augment/test_augment_references.py
+"""
+
+import functools
+import warnings
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from augment_cases import seeds
+from scipy import ndimage, stats
+
+from jaxdata import augment
+from jaxdata.augment import _magnitudes, _steps, _warp
+
+with warnings.catch_warnings():
+    warnings.simplefilter("ignore")
+    # In the other order, the two libraries' copies of LLVM can crash the process.
+    v2 = pytest.importorskip("torchvision.transforms.v2")
+    torch = pytest.importorskip("torch")
+    tf = pytest.importorskip("tensorflow")
+
+F = v2.functional
+BILINEAR, BICUBIC = v2.InterpolationMode.BILINEAR, v2.InterpolationMode.BICUBIC
+HEIGHT, WIDTH = 37, 52
+UNLIKELY = 1e-4
+
+
+@pytest.fixture(params=[np.uint8, np.float32])
+def image(request):
+    """Smooth colours and noise, from level 8 to level 240."""
+    noise = np.random.default_rng(0).normal(size=(HEIGHT, WIDTH, 3))
+    field = ndimage.gaussian_filter(noise, (3, 3, 0)) + 0.03 * noise
+    levels = np.round(8 + 232 * (field - field.min()) / np.ptp(field))
+    return (levels if request.param == np.uint8 else levels / 255).astype(request.param)
+
+
+def assert_agrees(ours, theirs, levels=1, misses=0.0):
+    """Within `levels` on uint8 and 2e-3 on floats, at all but a share `misses` of the values."""
+    assert ours.shape == theirs.shape
+    theirs, tolerance = np.float64(theirs), 2e-3
+    if ours.dtype == np.uint8:
+        theirs, tolerance = theirs.clip(0, 255), levels
+    errors = np.abs(np.float64(ours) - theirs)
+    assert (errors > tolerance).mean() <= misses, errors.max()
+
+
+def in_torch(fn, image, *args, **kwargs):
+    planes = torch.from_numpy(np.array(image)).permute(2, 0, 1)
+    return fn(planes, *args, **kwargs).permute(1, 2, 0).numpy()
+
+
+def clipped(image):
+    """torchvision clips floats."""
+    return image if image.dtype == np.uint8 else image.clip(0, 1)
+
+
+METHODS = ["nearest", "bilinear", "bicubic"]
+SAME_IN_TF = [
+    *[(name, ()) for name in ("flip_left_right", "flip_up_down", "transpose", "rgb_to_grayscale")],
+    ("per_image_standardization", ()),
+    *[("rot90", (k,)) for k in (-1, 0, 1, 2, 7)],
+    *[("central_crop", (fraction,)) for fraction in (0.01, 0.33, 0.5, 0.875, 1.0)],
+    ("crop_to_bounding_box", (3, 5, 20, 47)),
+    ("pad_to_bounding_box", (3, 0, 45, 60)),
+    *[("resize_with_crop_or_pad", size) for size in ((20, 61), (40, 21), (37, 52), (1, 1))],
+    *[("adjust_brightness", (delta,)) for delta in (-0.3, 0.11)],
+    *[("adjust_contrast", (factor,)) for factor in (0.3, 1.9)],
+    *[("adjust_saturation", (factor,)) for factor in (0.0, 0.4, 3.0)],
+    *[("adjust_hue", (delta,)) for delta in (-1.0, -0.4, 0.07, 0.5)],
+    *[("adjust_gamma", amounts) for amounts in ((0.4,), (2.2, 1.3))],
+]
+
+
+@pytest.mark.parametrize(("name", "args"), SAME_IN_TF, ids=str)
+def test_same_call_in_tf_image(image, name, args):
+    assert_agrees(
+        getattr(augment, name)(image, *args), getattr(tf.image, name)(image, *args).numpy()
+    )
+
+
+def test_colour_spaces_in_tf_image(image):
+    grey, floats = image[..., :1], np.asarray(augment.to_float(image))
+    assert_agrees(
+        augment.grayscale_to_rgb(grey), tf.image.grayscale_to_rgb(tf.constant(grey)).numpy()
+    )
+    assert_agrees(floats, tf.image.convert_image_dtype(image, tf.float32).numpy())
+    assert_agrees(augment.rgb_to_hsv(floats), tf.image.rgb_to_hsv(floats).numpy())
+    assert_agrees(augment.hsv_to_rgb(floats), tf.image.hsv_to_rgb(floats).numpy())
+
+
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("antialias", [True, False])
+@pytest.mark.parametrize("size", [(16, 20), (74, 31), (90, 131), (1, 2)])
+def test_resize_in_tf_image(image, method, antialias, size):
+    theirs = tf.image.resize(image, size, method, antialias=antialias).numpy()
+    assert_agrees(augment.resize(image, size, method, antialias=antialias), theirs)
+
+
+@pytest.mark.parametrize("size", [(16, 16), (20, 99), (64, 48), (33, 47), (224, 224)])
+def test_resizing_without_distortion_in_tf_image(image, size):
+    theirs = tf.image.resize_with_pad(image, *size, antialias=True).numpy()
+    assert_agrees(augment.resize_with_pad(image, *size), theirs)
+    theirs = tf.image.resize(image, size, preserve_aspect_ratio=True, antialias=True).numpy()
+    assert_agrees(augment.resize(image, size, preserve_aspect_ratio=True), theirs)
+
+
+CORNERS = np.array([[3, 6], [1, 45], [33, 50], [30, 2]])
+FRAME_XY = [[0, 0], [WIDTH, 0], [WIDTH, HEIGHT], [0, HEIGHT]]
+FIELD = np.float32(np.random.default_rng(1).uniform(-2, 2, (HEIGHT, WIDTH, 2)))
+GRID_FIELD = torch.from_numpy(np.float32(FIELD[None, :, :, ::-1] * [[[[2 / WIDTH, 2 / HEIGHT]]]]))
+BOX = np.array([4, 9, 30, 41]) / [HEIGHT, WIDTH, HEIGHT, WIDTH]
+
+
+def torch_affine(x, degrees=0.0, pixels=(0, 0), scale=1.0, shear=(0.0, 0.0)):
+    return F.affine(x, -degrees, list(pixels[::-1]), scale, list(shear[::-1]), BILINEAR)
+
+
+IN_TORCHVISION = {
+    "pad": (lambda x: augment.pad(x, ((1, 2), (3, 4))), lambda x: F.pad(x, [3, 1, 4, 2])),
+    "reflect": (lambda x: augment.pad(x, 5, mode="reflect"), lambda x: F.pad(x, [5], 0, "reflect")),
+    "edge": (lambda x: augment.pad(x, 5, mode="edge"), lambda x: F.pad(x, [5], 0, "edge")),
+    "resized_crop": (
+        lambda x: augment.resized_crop(x, BOX, (11, 50)),
+        lambda x: F.resized_crop(x, 4, 9, 26, 32, [11, 50]),
+    ),
+    "bicubic_crop": (
+        lambda x: augment.resized_crop(x, BOX, (11, 50), "bicubic"),
+        lambda x: F.resized_crop(x, 4, 9, 26, 32, [11, 50], BICUBIC),
+    ),
+    "rotate": (lambda x: augment.rotate(x, 33), lambda x: F.rotate(x, 33, BILINEAR)),
+    "translate": (
+        lambda x: augment.translate(x, (2.5 / HEIGHT, -7 / WIDTH)),
+        lambda x: torch_affine(x, pixels=(2.5, -7)),
+    ),
+    "shear": (lambda x: augment.shear(x, (10, -25)), lambda x: torch_affine(x, shear=(10, -25))),
+    "affine": (
+        lambda x: augment.affine(x, 70, (3 / HEIGHT, 5 / WIDTH), 0.8, (-12, 20)),
+        lambda x: torch_affine(x, 70, (3, 5), 0.8, (-12, 20)),
+    ),
+    "perspective": (
+        lambda x: augment.perspective(x, CORNERS / [HEIGHT, WIDTH]),
+        lambda x: F.perspective(x, FRAME_XY, CORNERS[:, ::-1].tolist()),
+    ),
+    "elastic": (lambda x: augment.elastic(x, FIELD), lambda x: F.elastic(x, GRID_FIELD)),
+    "brightness": (lambda x: augment.color_jitter(x, 1.4), lambda x: F.adjust_brightness(x, 1.4)),
+    "contrast": (
+        lambda x: augment.color_jitter(x, contrast=1.4),
+        lambda x: F.adjust_contrast(x, 1.4),
+    ),
+    "saturation": (
+        lambda x: augment.color_jitter(x, saturation=1.4),
+        lambda x: F.adjust_saturation(x, 1.4),
+    ),
+    "hue": (lambda x: augment.color_jitter(x, hue=-0.2), lambda x: F.adjust_hue(x, -0.2)),
+    "invert": (augment.invert, F.invert),
+    "solarize": (
+        lambda x: augment.solarize(x, 0.5),
+        lambda x: F.solarize(x, 0.5 if x.is_floating_point() else 128),
+    ),
+    "autocontrast": (augment.autocontrast, F.autocontrast),
+    "equalize": (augment.equalize, F.equalize),
+    "sharpness": (lambda x: augment.adjust_sharpness(x, 2), lambda x: F.adjust_sharpness(x, 2)),
+    "blur": (
+        lambda x: augment.gaussian_blur(x, 1.7, 9),
+        lambda x: F.gaussian_blur(x, [9, 9], [1.7, 1.7]),
+    ),
+    "cutout": (
+        lambda x: augment.cutout(x, BOX),
+        lambda x: F.erase(x, 4, 9, 26, 32, torch.tensor(0)),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", IN_TORCHVISION)
+def test_in_torchvision(image, name):
+    ours, theirs = IN_TORCHVISION[name]
+    assert_agrees(clipped(ours(image)), clipped(in_torch(theirs, image)))
+
+
+@pytest.mark.parametrize("bits", range(9))
+def test_posterize_in_torchvision(image, bits):
+    levels = np.uint8(np.round(augment.to_float(image) * 255))
+    theirs = in_torch(F.posterize, levels, bits) / (1 if image.dtype == np.uint8 else 255)
+    assert_agrees(augment.posterize(image, bits), theirs, levels=0)
+
+
+def test_imagenet_eval_in_torchvision(image):
+    statistics = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+    steps = (
+        v2.Resize(32),
+        v2.CenterCrop(28),
+        v2.ToDtype(torch.float32, True),
+        v2.Normalize(*statistics),
+    )
+    theirs = in_torch(v2.Compose(steps), image)
+    tolerance = 1.01 / 255 / 0.224 if image.dtype == np.uint8 else 2e-3
+    np.testing.assert_allclose(augment.imagenet_eval(image, (28, 28)), theirs, atol=tolerance)
+
+
+def torch_name(op):
+    return "AutoContrast" if op.name == "AUTOCONTRAST" else op.name.title().replace("_", "")
+
+
+@pytest.mark.parametrize("method", ["nearest", "bilinear"])
+@pytest.mark.parametrize("op", _steps.Op, ids=lambda op: op.name)
+def test_each_step_of_a_policy_in_torchvision(image, op, method):
+    floats = image.dtype != np.uint8
+    if op.name == "POSTERIZE" and floats:
+        pytest.skip("posterize's docstring gives the difference")
+    size = {"TRANSLATE_X": 5.7, "TRANSLATE_Y": -5.7, "ROTATE": 19, "POSTERIZE": 5}.get(
+        op.name, 0.27
+    )
+    source = _warp.canvas(image, method, "constant", 0, 0)
+    ours = _steps.apply(source, jnp.int32(op), jnp.float32(size), jnp.float32(1 if floats else 255))
+    apply = v2.RandAugment()._apply_image_or_video_transform
+    theirs = in_torch(
+        apply, image, torch_name(op), size, v2.InterpolationMode(method), {"others": None}
+    )
+    # A place halfway between two pixels may round to either.
+    assert_agrees(clipped(ours.image), theirs, misses=2e-3 if method == "nearest" else 0)
+
+
+def steps_in_torchvision(policy, count):
+    """The (op, amount) of each step that it takes."""
+    drawn, image = [], torch.zeros(3, HEIGHT, WIDTH, dtype=torch.uint8)
+
+    def record(image, name, magnitude, **_):
+        drawn.append((name, magnitude))
+        return image
+
+    policy._apply_image_or_video_transform = record
+    for _ in range(count):
+        policy(image)
+    return drawn
+
+
+FRAME = HEIGHT, WIDTH
+POLICIES = {
+    "rand": (v2.RandAugment, lambda key: _magnitudes.rand_steps(key, 2, jnp.float32(9), FRAME)),
+    "trivial": (v2.TrivialAugmentWide, _magnitudes.trivial_steps),
+    "imagenet": (v2.AutoAugment, lambda key: _magnitudes.auto_steps(key, "imagenet", FRAME)),
+    "cifar10": (
+        lambda: v2.AutoAugment(v2.AutoAugmentPolicy.CIFAR10),
+        lambda key: _magnitudes.auto_steps(key, "cifar10", FRAME),
+    ),
+    "mix": (
+        lambda: v2.AugMix(6, 1, 1),
+        lambda key: [_magnitudes.mix_step(key, "", jnp.float32(6), FRAME, True)],
+    ),
+}
+
+
+@pytest.mark.parametrize("name", POLICIES)
+def test_policies_draw_what_torchvision_draws(name):
+    def tally(steps):
+        unsized = ("AutoContrast", "Equalize", "Invert")
+        return [
+            f"{op} {0 if op in unsized else round(size + 1e-4, 2) + 0}"
+            for op, size in steps
+            if op != "Identity"
+        ]
+
+    torch.manual_seed(0)
+    make, draw = POLICIES[name]
+    count = 20_000
+    theirs = tally(steps_in_torchvision(make(), count))
+    ops, sizes = map(np.concatenate, zip(*jax.vmap(draw)(seeds(count)), strict=True))
+    ours = tally(
+        (torch_name(_steps.Op(op)), float(size)) for op, size in zip(ops, sizes, strict=True)
+    )
+    assert set(ours) == set(theirs)
+    assert len(ours) == pytest.approx(len(theirs), rel=0.02)
+    table = [np.unique(steps, return_counts=True)[1] for steps in (ours, theirs)]
+    assert stats.chi2_contingency(table).pvalue > UNLIKELY
+
+
+def assert_same_distribution(ours, theirs):
+    for mine, other in zip(np.transpose(ours), np.transpose(theirs), strict=True):
+        assert stats.ks_2samp(mine, other, method="asymp").pvalue > UNLIKELY
+
+
+@pytest.mark.parametrize("frame", [(37, 52), (9, 200)])
+def test_windows_are_drawn_as_in_torchvision(frame):
+    torch.manual_seed(0)
+    blank, keys = torch.zeros(1, *frame), seeds(4000)
+    example = {"image": np.ones(frame), "keypoints": np.float32([[0, 0], [1, 1]])}
+    crop = functools.partial(augment.random_resized_crop, size=(1, 1))
+    origin, far = np.moveaxis(jax.vmap(crop, (0, None))(keys, example)["keypoints"], 1, 0)
+    extent = np.array(frame) / np.asarray(far - origin)
+    drawn = [v2.RandomResizedCrop(1).make_params([blank]) for _ in range(len(keys))]
+    theirs = [[d[name] for name in ("top", "left", "height", "width")] for d in drawn]
+    assert_same_distribution(np.round(np.hstack([-np.asarray(origin) * extent, extent])), theirs)
+
+    def measures(kept):
+        rows, columns = (np.asarray(kept == 0).any(axis) for axis in (2, 1))
+        return np.transpose([rows.argmax(1), columns.argmax(1), rows.sum(1), columns.sum(1)])
+
+    ours = jax.vmap(augment.random_erasing, (0, None))(keys, example["image"])
+    theirs = np.stack([v2.RandomErasing()(blank + 1)[0] for _ in range(len(keys))])
+    assert_same_distribution(measures(ours), measures(theirs))
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs"),
+    [
+        (
+            functools.partial(
+                augment.random_color_jitter, brightness=0.8, contrast=0.8, saturation=0.8, hue=0.2
+            ),
+            v2.ColorJitter(0.8, 0.8, 0.8, 0.2),
+        ),
+        (augment.random_elastic, v2.ElasticTransform(fill=None)),
+        (
+            functools.partial(
+                augment.random_affine, max_degrees=40, scale=(0.6, 1.1), max_shear=(0, 20)
+            ),
+            v2.RandomAffine(40, None, (0.6, 1.1), 20, BILINEAR),
+        ),
+        (functools.partial(augment.random_gaussian_blur, kernel_size=9), v2.GaussianBlur(9)),
+        (augment.random_gaussian_noise, v2.GaussianNoise(clip=False)),
+    ],
+    ids=["jitter", "elastic", "affine", "blur", "noise"],
+)
+def test_random_results_are_distributed_as_in_torchvision(ours, theirs):
+    torch.manual_seed(0)
+    # Dull and dark enough that torchvision never clips.
+    image = np.float32(np.random.default_rng(0).uniform(0.2, 0.26, (48, 48, 3)))
+    results = (
+        jax.vmap(ours, (0, None))(seeds(600), image),
+        np.stack([in_torch(theirs, image) for _ in range(600)]),
+    )
+    probes = [
+        np.hstack([r[:, 20, 24], r[:, 30, 9], np.abs(r - image).mean((1, 2))])
+        for r in map(np.asarray, results)
+    ]
+    assert_same_distribution(*probes)
+
+
+def test_box_forms_in_torchvision():
+    from torchvision.ops import box_convert
+
+    boxes, frame = np.float32([[0.1, 0.2, 0.5, 0.9]]), (HEIGHT, WIDTH)
+    voc = torch.from_numpy(augment.boxes_to_voc(boxes, frame))
+    np.testing.assert_allclose(
+        augment.boxes_to_coco(boxes, frame), box_convert(voc, "xyxy", "xywh"), 1e-6
+    )
+    centred = box_convert(voc, "xyxy", "cxcywh").numpy() / [WIDTH, HEIGHT, WIDTH, HEIGHT]
+    np.testing.assert_allclose(augment.boxes_to_yolo(boxes), centred, 1e-6)
