@@ -252,6 +252,6 @@ def is_traced(value: object) -> bool:
 def _limited(name: str, array: Array, image: jax.Array | None, within: Limits) -> jax.Array:
     values = known(array)
     if values is not None and ((values < within.lowest) | (values > within.highest)).any():
-        shown = values if values.ndim else f"{values:g}"
+        shown = values.round(6).tolist() if values.ndim else f"{values:g}"
         raise BadValue(f"{name} must be {within.words}, but is {shown}.{within.fix}")
     return jnp.asarray(array, np.float32 if image is None else work_dtype(image))

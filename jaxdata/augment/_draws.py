@@ -109,6 +109,7 @@ def first_where(accepted: jax.Array, tries: jax.Array, otherwise: jax.Array) -> 
 
 def derive(key: jax.Array, label: str) -> jax.Array:
     """A key of the same kind as `key`, unrelated to it and to those of other labels."""
+    check_key(key)
     words = jnp.stack([_bits(key, f"{label}/{i}") for i in range(len(_words(key)))])
     if _is_typed(key):
         return jax.random.wrap_key_data(words, impl=jax.random.key_impl(key))

@@ -10,6 +10,7 @@ from jax.typing import ArrayLike
 from jaxdata.augment._arguments import Limits, amount, flag, height_and_width
 from jaxdata.augment._combine import chain, views, with_probability
 from jaxdata.augment._crop import random_crop, resize_with_crop_or_pad
+from jaxdata.augment._draws import check_key
 from jaxdata.augment._filters import random_gaussian_blur
 from jaxdata.augment._flip import random_flip_left_right
 from jaxdata.augment._hue import grayscale_to_rgb, random_grayscale
@@ -35,6 +36,7 @@ def cifar_train(key: jax.Array, x: Example, policy: Callable[..., Any] | None = 
     >>> cifar_train(jax.random.key(0), jnp.zeros((32, 32, 3), jnp.uint8)).dtype.name
     'float32'
     """
+    check_key(key)
     crop = partial(random_crop, size=get_colours(x).shape[:2], padding=4)
     x = chain(crop, random_flip_left_right, *_optional(policy))(key, x)
     return _normalize_cifar(grayscale_to_rgb(x))
@@ -47,6 +49,7 @@ def cifar_eval(x: Example) -> Example:
     >>> cifar_eval(jnp.zeros((32, 32, 3), jnp.uint8)).dtype.name
     'float32'
     """
+    get_colours(x)
     return _normalize_cifar(grayscale_to_rgb(x))
 
 
@@ -68,7 +71,8 @@ def imagenet_train(
     >>> imagenet_train(jax.random.key(0), jnp.zeros((30, 40), jnp.uint8), (16, 16)).shape
     (16, 16, 3)
     """
-    crop = partial(random_resized_crop, size=size)
+    check_key(key)
+    crop = partial(random_resized_crop, size=height_and_width(size, get_colours(x)))
     x = chain(crop, random_flip_left_right, *_optional(policy))(key, x)
     return _normalize_imagenet(grayscale_to_rgb(x))
 
@@ -112,6 +116,7 @@ def simclr_views(
     >>> first.shape, second.shape
     ((4, 4, 3), (4, 4, 3))
     """
+    check_key(key)
     image = get_colours(x)
     s = amount("strength", strength, within=Limits(0, 2.5, "from 0 to 2.5"))
     jitter = partial(

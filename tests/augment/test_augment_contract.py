@@ -17,7 +17,7 @@ from augment_cases import CASES, RECIPES, make_images, seeds
 from jaxdata import augment
 from jaxdata._runtime import kernel
 
-# These only draw for, or string together, ops that have cases of their own, and are slow to compile.
+# These are slow to compile, and are made of ops that have cases of their own.
 SAME_ARITHMETIC = {case.name for case in RECIPES} | {"trivial_augment", "auto_augment"}
 
 

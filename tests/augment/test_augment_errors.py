@@ -10,7 +10,7 @@ from augment_cases import CASES, seeds
 from jaxdata import augment
 
 IMAGE = np.zeros((32, 32, 3), np.uint8)
-BY_NAME = {case.name: case for case in CASES}
+BY_NAME = {case.name: case for case in reversed(CASES)}
 ONE_IMAGE = [name for name in BY_NAME if name not in ("to_float", "normalize")]
 
 
@@ -31,9 +31,8 @@ def call(name, x=IMAGE, **arguments):
     ],
 )
 def test_not_one_image(name, shape, fix):
-    with pytest.raises(ValueError, match=f"^[a-z_0-9]+: .*{fix}") as error:
+    with pytest.raises(ValueError, match=f"^{name}: .*{fix}"):
         call(name, np.zeros(shape, np.uint8))
-    assert name == "cifar_eval" or str(error.value).startswith(name)
 
 
 @pytest.mark.parametrize("shape", [(64, 64, 13), (20, 30, 8), (3, 32, 3), (1, 1, 13), (3, 32)])

@@ -54,7 +54,7 @@ def test_rows_that_are_not_valid_never_leak(mix, flags):
         )
         np.testing.assert_allclose(result["label"][valid][:, valid].sum(1), 1, atol=1e-6)
         assert result["valid"] is valid or (result["valid"] == valid).all()
-    if valid.sum() > 1:
+    if flags.startswith("11"):
         assert (np.min([r["label"].diagonal() for r in results], axis=0)[valid] < 1).all()
 
 

@@ -128,7 +128,8 @@ def test_a_loader_gives_the_same_pixels_on_one_device_and_on_a_mesh():
     ds = jd.Dataset.from_tensor_slices(make_images((256, 24, 30, 3), np.uint8))
     ds = ds.random_map(distort, seed=0).batch(256)
     assert "one CPU kernel" in ds.explain()
-    (looped,), (split,) = ds, ds.prefetch_to_device(jax.make_mesh((8,), ("data",)))
+    (looped,) = ds.iterator(epoch=0)
+    (split,) = ds.prefetch_to_device(jax.make_mesh((8,), ("data",))).iterator(epoch=0)
     np.testing.assert_array_equal(looped, split)
 
 

@@ -67,7 +67,7 @@ def test_boxes_and_keypoints_fit_drawn_rectangles(name):
             elif valid:
                 assert (box[2:] - box[:2]).min() < 2
             if result.get("keypoints_valid", [True] * 3)[i]:
-                assert mask[tuple(np.int32(result["keypoints"][i] * frame))] == i + 1
+                assert mask[tuple(np.int32(result["keypoints"][i] * (frame - 1e-3)))] == i + 1
     # A box holds all its pixels. It is longer only by the tip of a corner too thin to be sampled.
     assert np.min(gaps) > -1
     assert np.quantile(gaps, 0.98) < 1.5
@@ -113,7 +113,7 @@ def test_a_box_is_the_hull_of_its_points_that_stay_in_the_frame(seed, degrees, s
 @pytest.mark.parametrize("name", ["affine", "perspective", "elastic"])
 def test_gradients_of_boxes_are_finite_even_for_padding(name):
     def total(boxes):
-        example = {"image": np.zeros((6, 7), np.uint8), "boxes": boxes}
+        example = {"image": np.zeros(FRAME, np.uint8), "boxes": boxes}
         return GEOMETRY[name](jax.random.key(0), example)["boxes"].sum()
 
     boxes = np.float32([[0, 0, 0, 0], [0, 0, 1, 1], [0.4, 0.2, 0.4, 0.9], [0.4, 0.4, 0.6, 0.6]])
