@@ -1,6 +1,6 @@
 """Start-up and memory of each reader at ten times the records, and at ten times the files.
 
-    python benchmarks/scaling_readers.py [--records 20000] [READER ...]
+    python benchmarks/scaling_readers.py [--records 10000] [READER ...]
 
 Each case runs in a new process, after a small run of the same reader to load its libraries.
 Start-up is from the call to the first shuffled batch, the best of three. Memory is the most that
@@ -125,7 +125,7 @@ def run(kind: str, files: int, each: int) -> tuple[float, float, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("readers", nargs="*", default=list(READERS))
-    parser.add_argument("--records", type=int, default=20_000)
+    parser.add_argument("--records", type=int, default=10_000)
     args = parser.parse_args()
     each = args.records // 10
     print(f"{'':26}{'start-up s':>12}{'times':>7}{'held MB':>9}{'B/record':>10}{'records/s':>11}")

@@ -126,13 +126,13 @@ class TFRecordFile:
             else:
                 whole = not stride and len(header) == _HEADER
                 cause = "the record length there fails its checksum" if whole else _CUT
-                if not self._salvage:
-                    raise self._damaged(offset, cause)
                 before = offsets[-2] if offset and offsets[-2] not in self._broken else None
                 if before is not None and not _is_sound(read, before, offset):
                     # The record before may have lost bytes, so that the next begins inside it.
                     offsets.pop()
                     offset, cause = before, _WRONG
+                if not self._salvage:
+                    raise self._damaged(offset, cause)
                 self._broken[offset] = cause
                 offset = _next_header(read, offset + 1, size)
             offsets.append(offset)

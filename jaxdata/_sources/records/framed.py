@@ -50,6 +50,7 @@ class _Framed(FileSource):
                     self.skipped += (Skipped(name, str(error)),)
         self._shards = Shards(runs)
         self.stored = len(self._shards)
+        self.choose_readers(self._stored_bytes)
         self._schema = Schema() if parse else None
         if skip_bad:
             self.leave_out_damaged(self._learn, self._stored_bytes)

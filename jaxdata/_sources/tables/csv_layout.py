@@ -38,8 +38,9 @@ def _sample(data: bytes, delimiter: bytes, quoted: bool = True) -> list[Row]:
     """The first rows that are not empty."""
     found, cells = [], 0
     for row in csv_text.rows(data, delimiter, quoted):
-        cells += len(row.cells) if row.filled else 0
-        found += [row] if row.filled else []
+        if any(row.cells):
+            found.append(row)
+            cells += len(row.cells)
         if len(found) == _SAMPLE_ROWS or (cells > _SAMPLE_CELLS and len(found) > 10):
             break
     return found
@@ -63,7 +64,8 @@ def delimiter(data: bytes) -> bytes:
     numeric = len(lines) > 1 and all(re.fullmatch(r"-?\d+(,\d+)?", line) for line in lines[1:])
     if numeric and "," not in lines[0]:
         return b";"  # One column, perhaps with decimal commas.
-    fits = {d: _table_width(_sample(data, d)) for d in _DELIMITERS}
+    seen = [d for d in _DELIMITERS if any(d.decode() in line for line in lines)] or [b","]
+    fits = {d: _table_width(_sample(data, d)) for d in seen}
     best = max(fits, key=lambda d: (fits[d][1], fits[d][0] > 1))
     if fits[best][0] > 1:
         return best

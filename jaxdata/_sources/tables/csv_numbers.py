@@ -39,6 +39,12 @@ def matches(cells: Text, pattern: str) -> np.ndarray:
     return pc.match_substring_regex(cells, pattern).fill_null(False).to_numpy()
 
 
+def may_hold(cells: Text, characters: bytes) -> bool:
+    """False only if no cell has any of these ASCII characters. Much quicker than `matches`."""
+    texts = (chunk.buffers()[2].to_pybytes() for chunk in cells.chunks if chunk.buffers()[2])
+    return any(character in text for text in texts for character in characters)
+
+
 def present(cells: Text) -> np.ndarray:
     return cells.is_valid().to_numpy()
 
@@ -56,7 +62,7 @@ def _pattern(decimal: str, spaces: bool) -> str:
 
 
 def _respelled(cells: Text) -> Text:
-    if matches(cells, f"[{''.join(_RESPELL)}]").any():
+    if not pc.all(pc.string_is_ascii(cells), min_count=0).as_py():
         for odd, usual in _RESPELL.items():
             cells = pc.replace_substring(cells, odd, usual)
     return cells
@@ -101,9 +107,9 @@ def quick(cells: Text) -> np.ndarray | None:
         except pa.ArrowInvalid:
             continue
         if kind == pa.int64():
-            return None if matches(cells, "[xX]").any() else numbers  # pyarrow reads hexadecimal.
+            return None if may_hold(cells, b"xX") else numbers  # pyarrow reads hexadecimal.
         small = np.abs(numbers) < 2**53
-        return numbers if small.all() and matches(cells, "[.eE]").any() else None
+        return numbers if small.all() and (numbers % 1).any() else None
     return None
 
 

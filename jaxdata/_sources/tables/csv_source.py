@@ -30,27 +30,30 @@ class Csv(FileSource):
         found = file_source.find(path, rf"\.[ct]sv{compression.SUFFIX}$")
         super().__init__("read_csv", found, tuple(options))
         self._csv_options = options
-        files = [Cells(name, options) for name in found]
+        self._columns = self._parse(options)
+        pa.default_memory_pool().release_unused()
+
+    def _parse(self, options: Options) -> dict[str, np.ndarray]:
+        files = [Cells(name, options) for name in self._files]
         self._starts = np.cumsum([0, *map(len, files)])
         self.stored = int(self._starts[-1])
         fields, texts = _join(files, options.columns)
         wanted = _dtypes(options, fields, files[0])
         # Columns that were not asked for still show how the file writes numbers.
-        others = [column for file in files for column in file.columns.values()]
-        converter = Converter(others, options.decimal, files[0].delimiter.decode())
-        self._columns: dict[str, np.ndarray] = {}
+        every = [column for file in files for column in file.columns.values()]
+        converter = Converter(every, options.decimal, files[0].delimiter.decode())
+        parsed = {}
         for field, text in zip(fields, texts, strict=True):
             try:
-                self._columns[field] = _own(converter.convert(text, wanted[field]))
+                parsed[field] = _own(converter.convert(text, wanted[field]))
             except Doubt as doubt:
                 at, row = self._find(doubt.row)
                 raise ValueError(
-                    f"{found[at]}, line {files[at].lines(row + 1)[row]}: "
+                    f"{files[at].path}, line {files[at].lines(row + 1)[row]}: "
                     f"{text[doubt.row].as_py()[:60]!r} in column {field!r} "
                     + str(doubt).format(name=repr(field))
                 ) from None
-        del files, texts, others, converter
-        pa.default_memory_pool().release_unused()
+        return parsed
 
     def spec(self) -> dict[str, Spec]:
         return {name: Spec((), column.dtype) for name, column in self._columns.items()}

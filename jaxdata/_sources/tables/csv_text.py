@@ -43,7 +43,7 @@ class Row(NamedTuple):
 
     @property
     def filled(self) -> int:
-        return sum(1 for cell in self.cells if cell)
+        return len(self.cells) - self.cells.count("")
 
 
 def load(name: str, encoding: str | None) -> bytes:

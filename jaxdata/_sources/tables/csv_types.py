@@ -95,7 +95,8 @@ class Converter:
     @functools.cached_property
     def _evidence(self) -> set[str]:
         if self._delimiter != ";" and not any(
-            matches(cells, r"^[^a-zA-Z]*\d,\d").any() for cells in self._columns
+            csv_numbers.may_hold(cells, b",") and matches(cells, r"^[^a-zA-Z]*\d,\d").any()
+            for cells in self._columns
         ):
             return {"."}
         return csv_numbers.evident_marks(self._columns)

@@ -35,6 +35,8 @@ class _Group(NamedTuple):
 
 
 class Parquet(FileSource):
+    max_readers = 1  # Reads that come in order decode each group once.
+
     def __init__(self, path: paths.Paths, asked: tuple[str, ...] | None) -> None:
         found, keys = _find(path)
         super().__init__("read_parquet", found, asked)
@@ -142,8 +144,7 @@ class Parquet(FileSource):
         """Whether reads jump back among the groups more often than new passes explain."""
         self._jumps += int((np.diff(owners, prepend=self._last) < 0).sum())
         self._last, self._taken = int(owners[-1]), self._taken + len(owners)
-        # Threads may deliver reads a little out of order at each group's end.
-        return bool(self._jumps > 2 + self._taken * len(self._groups) / self.stored)
+        return bool(self._jumps > 2 + 2 * self._taken // self.stored)
 
     def _convert(self, pieces: list[tuple[np.ndarray, pa.Table]], indices: np.ndarray) -> Columns:
         def convert(table: pa.Table) -> Columns:
