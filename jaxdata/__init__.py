@@ -1,7 +1,14 @@
 """A fast, reproducible data loader for JAX, with augmentation on the accelerator."""
 
 from jaxdata import augment, io
-from jaxdata._dataset import AUTOTUNE, INFINITE_CARDINALITY, UNKNOWN_CARDINALITY, Dataset, as_numpy
+from jaxdata._dataset import (
+    AUTOTUNE,
+    INFINITE_CARDINALITY,
+    UNKNOWN_CARDINALITY,
+    Dataset,
+    as_numpy,
+    scan,
+)
 from jaxdata._sources.image_folder.reading import read_image_folder
 from jaxdata._sources.loading import load, load_arrays
 from jaxdata._sources.records.reading import (
@@ -33,4 +40,5 @@ __all__ = [
     "read_image_folder",
     "read_parquet",
     "read_tfrecords",
+    "scan",
 ]

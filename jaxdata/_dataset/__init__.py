@@ -4,5 +4,6 @@ from jaxdata._dataset.checks import AUTOTUNE
 from jaxdata._dataset.conversion import as_numpy
 from jaxdata._dataset.dataset import Dataset
 from jaxdata._dataset.reading import INFINITE_CARDINALITY, UNKNOWN_CARDINALITY
+from jaxdata._dataset.scanning import scan
 
-__all__ = ["AUTOTUNE", "INFINITE_CARDINALITY", "UNKNOWN_CARDINALITY", "Dataset", "as_numpy"]
+__all__ = ["AUTOTUNE", "INFINITE_CARDINALITY", "UNKNOWN_CARDINALITY", "Dataset", "as_numpy", "scan"]

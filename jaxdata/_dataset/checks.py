@@ -85,7 +85,17 @@ def _seed(seed: Any) -> int:
     return number % 2**64
 
 
+def indexed(stage: Stage, verb: str) -> Stage:
+    if stage.is_stream:
+        raise ValueError(
+            f"{verb} needs indexed data, and a stream can only go forward. "
+            "Call it earlier in the chain, or after cache()."
+        )
+    return stage
+
+
 def finite(stage: Stage, verb: str) -> int:
+    indexed(stage, verb)
     if stage.length is None:
         raise ValueError(f"{verb} needs a dataset that ends. Call it before repeat(), or take(n).")
     return stage.length
@@ -106,7 +116,23 @@ def indices(values: Any, length: int | None) -> np.ndarray:
     low, high = (0, MOST_ELEMENTS) if length is None else (-length, length)
     outside = array[(array < low) | (array >= high)]
     if outside.size:
-        size = "an endless dataset" if length is None else f"a dataset of {length} elements"
+        size = "a dataset with no length" if length is None else f"a dataset of {length} elements"
         raise IndexError(f"Index {outside[0]} is out of range for {size}.")
     array = array.astype(np.int64)
     return np.where(array < 0, array + high, array)
+
+
+def weights(values: Any, count: int, of: str) -> np.ndarray:
+    """A private float64 copy, scaled so that the largest is 1."""
+    array = np.array(values)
+    if array.shape != (count,) or array.dtype.kind not in "iufb":
+        raise ValueError(
+            f"weights must be {count} numbers, one for each {of}. "
+            f"Got shape {array.shape} and dtype {array.dtype}."
+        )
+    array = array.astype(np.float64)
+    if (bad := np.flatnonzero(~np.isfinite(array) | (array < 0))).size:
+        raise ValueError(f"Weight {bad[0]} is {array[bad[0]]}. It must be finite, and 0 or more.")
+    if not array.any():
+        raise ValueError("The weights are all zero, so nothing could be drawn.")
+    return array / array.max()

@@ -82,6 +82,10 @@ class Foreign(Source):
             )
         return [columns.capture(record) for record in records]
 
+    def fingerprint(self) -> Any:
+        ends = self.read(np.array([0, self._length - 1])) if self._length else None
+        return ends, self._items
+
     def spec(self) -> Tree | None:
         whole = next(iter(self._whole.values()), None)
         return jax.tree.map(lambda column: columns.spec_of(column, 1), whole)
@@ -90,6 +94,6 @@ class Foreign(Source):
         def read_all() -> Columns:
             everything = np.arange(self._length)
             pieces = np.split(everything, range(_HELD_AT_ONCE, self._length, _HELD_AT_ONCE))
-            return columns.merge([self.read(piece) for piece in pieces], everything, self.name)
+            return columns.merge([self.read(piece) for piece in pieces], None, self.name)
 
         return self._whole.get(None, read_all)

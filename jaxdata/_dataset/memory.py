@@ -2,43 +2,18 @@
 
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
 from jaxdata._plan import columns, trees
-from jaxdata._plan.columns import Column, Columns, Ragged
+from jaxdata._plan.arrays import Arrays
+from jaxdata._plan.columns import Column, Columns
 from jaxdata._plan.source import Source
 from jaxdata._plan.trees import Spec, Tree
 from jaxdata._runtime import machine
-
-
-class Arrays(Source):
-    """Columns that are already in memory, or mapped into it."""
-
-    def __init__(self, whole: Columns, name: str) -> None:
-        self.name = name
-        self._columns = whole
-        self._leaves = jax.tree.leaves(whole)
-        self._spec = jax.tree.map(lambda column: columns.spec_of(column, 1), whole)
-        self.instant = not any(isinstance(column, Ragged) for column in self._leaves)
-
-    def __len__(self) -> int:
-        return len(self._leaves[0])
-
-    def read(self, indices: np.ndarray) -> Columns:
-        return jax.tree.map(lambda column: columns.take(column, indices), self._columns)
-
-    def spec(self) -> Tree:
-        return self._spec
-
-    def nbytes(self) -> int:
-        return sum(column.nbytes for column in self._leaves)
-
-    def columns(self) -> Columns:
-        return self._columns
 
 
 class Range(Source):
@@ -61,18 +36,61 @@ class Range(Source):
     def spec(self) -> Tree:
         return Spec((), self._dtype)
 
+    def fingerprint(self) -> Any:
+        return self._numbers, self._dtype.name
+
+
+class Windows(Arrays):
+    """Overlapping views, which would grow many times over if they were made resident."""
+
+    def __init__(self, series: Columns, size: int, stride: int) -> None:
+        def windows(column: np.ndarray) -> np.ndarray:
+            view = np.lib.stride_tricks.sliding_window_view(column, size, axis=0)
+            return np.moveaxis(view, -1, 1)[::stride]
+
+        super().__init__(jax.tree.map(windows, series), f"from_windows({size}, {stride})")
+        self._identity = (series, size, stride)
+
+    def fingerprint(self) -> Any:
+        return self._identity
+
+    def sequences(self) -> None:
+        return None
+
+    def nbytes(self) -> None:
+        return None
+
 
 def slices(tree: Tree) -> Arrays:
-    leaves, treedef = _fields(tree, "from_tensor_slices")
+    return Arrays(_columns(tree, "from_tensor_slices", _column), "from_tensor_slices")
+
+
+def windows(tree: Tree, size: int, stride: int) -> Windows:
+    def series(value: Any, name: str) -> np.ndarray:
+        shared = isinstance(value, np.ndarray) and value.ndim and trees.is_numeric(value.dtype)
+        column = value if shared and value.dtype.isnative else _column(value, name)
+        if not isinstance(column, np.ndarray):
+            raise ValueError(f"from_windows needs rows of one shape, and those of {name} differ.")
+        if len(column) < size:
+            raise ValueError(
+                f"A window of {size} does not fit in the {len(column)} rows of {name}."
+            )
+        return column
+
+    return Windows(_columns(tree, "from_windows", series), size, stride)
+
+
+def _columns(tree: Tree, verb: str, convert: Callable[[Any, str], Column]) -> Columns:
+    leaves, treedef = _fields(tree, verb)
     names = trees.field_names(treedef)
-    made = [_column(leaf, name) for leaf, name in zip(leaves, names, strict=True)]
+    made = [convert(leaf, name) for leaf, name in zip(leaves, names, strict=True)]
     for column, name in zip(made, names, strict=True):
         if len(column) != len(made[0]):
             raise ValueError(
-                f"from_tensor_slices needs fields of one length, but {names[0]} has "
+                f"{verb} needs fields of one length, but {names[0]} has "
                 f"{len(made[0])} rows and {name} has {len(column)}."
             )
-    return Arrays(treedef.unflatten(made), "from_tensor_slices")
+    return treedef.unflatten(made)
 
 
 def single(tree: Tree) -> Arrays:

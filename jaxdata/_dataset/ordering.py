@@ -8,14 +8,16 @@ from collections.abc import Sequence
 from typing import Any
 
 from jaxdata._dataset import checks
-from jaxdata._plan import hashing, stages, survey
+from jaxdata._plan import hashing, mixture, stages, streams, survey
 from jaxdata._plan.stages import Stage
 from jaxdata._runtime import specs
 
 
 def repeat(stage: Stage, count: int | None) -> Stage:
-    if stage.length is None:
+    if stage.endless:
         return stages.Slice(stage, "take", stop=0) if count == 0 else stage
+    if stage.length is None:
+        return stages.Repeat(stage, count)
     if stage.length == 0 and count is None:
         raise ValueError(f"repeat() would never give an element. {_why_empty(stage)}")
     if count is not None and count * stage.length > checks.MOST_ELEMENTS:
@@ -31,6 +33,27 @@ def _why_empty(stage: Stage) -> str:
             f"{empty.parent.length} elements. Use a smaller batch, or repeat before batch."
         )
     return f"The dataset is empty from {empty.describe()} on."
+
+
+def shuffle(stage: Stage, size: int | None, seed: Any, reshuffle: bool) -> Stage:
+    if size == 0:
+        raise ValueError("buffer_size must be at least 1. For a seed, write shuffle(seed=0).")
+    if not stage.is_stream:
+        return stages.Shuffle(stage, checks.randomness(seed), reshuffle)
+    if size is None:
+        raise ValueError(
+            "A stream is shuffled through a buffer, so pass its size, as in shuffle(10_000). "
+            "To shuffle all of it, cache() first, or shuffle earlier in the chain."
+        )
+    return streams.Buffer(stage, size, checks.randomness(seed), reshuffle)
+
+
+def mix(parts: Sequence[Stage], weights: Any, seed: Any, stops: bool) -> Stage:
+    if not parts:
+        raise ValueError("sample_from_datasets needs at least one Dataset.")
+    scaled = checks.weights([1] * len(parts) if weights is None else weights, len(parts), "dataset")
+    shares = tuple(float(f"{weight:.12g}") for weight in scaled / scaled.sum())
+    return _checked(mixture.Mixture(tuple(parts), shares, checks.randomness(seed), stops))
 
 
 def skip(stage: Stage, count: int | None) -> Stage:
@@ -49,7 +72,9 @@ def skip(stage: Stage, count: int | None) -> Stage:
 def shard(stage: Stage, shards: int, index: int) -> Stage:
     if index >= shards:
         raise ValueError(f"index must be below num_shards, which is {shards}. Got {index}.")
-    unseeded = (isinstance(s, stages.Shuffle) and not s.random.given for s in stage.walk())
+    unseeded = (
+        hasattr(s, "reshuffle") and s.randomness and not s.randomness.given for s in stage.walk()
+    )
     if shards > 1 and any(unseeded):
         warnings.warn(
             "shard follows a shuffle with no seed. Each process would draw its own order, so "
@@ -68,7 +93,9 @@ def split(stage: Stage, fractions: Sequence[Any], seed: Any) -> list[Stage]:
         )
     if any(isinstance(s, stages.Repeat) and s.count != 1 for s in stage.walk()):
         raise ValueError("After repeat, the parts would share examples. Split first, then repeat.")
-    shuffles = list(survey.reshuffles(stage))
+    if any(isinstance(s, stages.Sample | mixture.Mixture) for s in stage.walk()):
+        raise ValueError("After random draws, the parts would share examples. Split first.")
+    shuffles = [s for s in survey.reshuffles(stage) if isinstance(s, stages.Shuffle)]
     whole = survey.frozen(stage) if shuffles else stage
     if seed is not None:
         whole = stages.Shuffle(whole, checks.randomness(seed), False, hashing.SPLIT)
@@ -85,14 +112,17 @@ def split(stage: Stage, fractions: Sequence[Any], seed: Any) -> list[Stage]:
 
 
 def concatenate(first: Stage, second: Stage) -> Stage:
-    if first.length is None:
+    if first.endless:
         raise ValueError("The first dataset never ends, so the second would never be reached.")
     parts = [
         part
         for stage in (first, second)
         for part in (stage.parts if isinstance(stage, stages.Concatenate) else [stage])
     ]
-    joined = stages.Concatenate(tuple(parts))
+    return _checked(stages.Concatenate(tuple(parts)))
+
+
+def _checked(joined: Stage) -> Stage:
     if specs.is_cheap(joined):
         specs.of(joined, False)  # Refuses parts that do not match.
     return joined

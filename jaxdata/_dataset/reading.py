@@ -1,12 +1,13 @@
 """The half of a Dataset that looks at a recipe and runs it."""
 
-from typing import Any
+from typing import Any, Self
 
 import jax
 import numpy as np
 
 from jaxdata._dataset import checks
-from jaxdata._plan import route, survey, trees
+from jaxdata._plan import route, stages, survey, trees
+from jaxdata._plan.function import Function
 from jaxdata._plan.source import Skipped
 from jaxdata._plan.stages import Rows, Stage
 from jaxdata._plan.trees import Spec, Tree
@@ -28,6 +29,23 @@ class Readable:
             )
         self._stage = stage
 
+    def _with(self, stage: Stage) -> Self:
+        return type(self)(stage)
+
+    def _asked(self, verb: str, fn: Any, host: Any) -> Stage:
+        """Pairs of each element and what `fn` says of it."""
+        function = Function(checks.function(fn, verb), beside=verb)
+        return stages.Map(self._stage, function, checks.flag(host, "host"))
+
+    @staticmethod
+    def _stage_of(dataset: Any, verb: str) -> Stage:
+        if not isinstance(dataset, Readable):
+            raise TypeError(
+                f"{verb} takes Datasets. Got {type(dataset).__name__}. "
+                "Make one with Dataset.from_tensor_slices."
+            )
+        return dataset._stage
+
     def __iter__(self) -> Iterator:
         """Starts the next epoch. Leaves are `jax.Array`s, and NumPy object arrays for text."""
         return Iterator(self._stage, survey.next_epoch(self._stage), 0, numpy=False)
@@ -45,16 +63,20 @@ class Readable:
         return Iterator(self._stage, epoch, start, numpy=False)
 
     def __len__(self) -> int:
-        if self._stage.length is None:
+        if self._stage.endless:
             raise TypeError("This dataset never ends, so it has no len(). See cardinality().")
+        if self._stage.length is None:
+            raise TypeError("A stream has no len(), since it is not known. cache() gives it one.")
         return self._stage.length
 
     def __bool__(self) -> bool:
         return True
 
     def cardinality(self) -> int:
-        """The number of elements, or `INFINITE_CARDINALITY`."""
-        return INFINITE_CARDINALITY if self._stage.length is None else self._stage.length
+        """The number of elements, `INFINITE_CARDINALITY` or `UNKNOWN_CARDINALITY`."""
+        if self._stage.length is None:
+            return INFINITE_CARDINALITY if self._stage.endless else UNKNOWN_CARDINALITY
+        return self._stage.length
 
     @property
     def element_spec(self) -> Tree:
@@ -78,35 +100,41 @@ class Readable:
     @property
     def class_names(self) -> list[str] | None:
         """The name of each label, where the sources have them and agree."""
-        named = {s.class_names for s in survey.sources(self._stage) if s.class_names is not None}
-        return list(named.pop()) if len(named) == 1 else None
+        names = survey.class_names(self._stage)
+        return None if names is None else list(names)
 
     @property
     def skipped(self) -> list[Skipped]:
         """What `skip_bad=True` left out, each with `.where` and `.reason`."""
-        return [
-            bad for source in dict.fromkeys(survey.sources(self._stage)) for bad in source.skipped
-        ]
+        return survey.skipped(self._stage)
 
     def explain(self) -> str:
         """Says what runs where, and why. It reads and compiles as the first `next()` would."""
         return explain.explain(self._stage)
 
     def __repr__(self) -> str:
-        length = self._stage.length
-        size = "endless" if length is None else f"{length:,} element{'s' * (length != 1)}"
+        size = "endless" if self._stage.is_stream and self._stage.endless else "a stream"
         try:
+            if not self._stage.is_stream:
+                length = self._stage.length
+                size = "endless" if length is None else f"{length:,} element{'s' * (length != 1)}"
             return f"<Dataset: {size} of {self._spec()}>"
         except Exception as error:
             return f"<Dataset: {size}, whose element_spec raises {type(error).__name__}>"
 
     def _element(self, position: int) -> Any:
         positions = checks.indices([position], self._stage.length)
+        if self._stage.is_stream:
+            one = stages.Slice(self._stage, "take", position, position + 1)
+            with Iterator(one, 0, 0, numpy=False) as iterator:
+                for element in iterator:
+                    return element
+            raise IndexError(f"The stream ends before element {position}.")
         found = route.route(self._stage, Rows.at(positions))
         inputs = [future.result() for future in fetch.inline().inputs(found, 0)]
         target = Target.of(self._stage, numpy=False)
         chunk = assemble.to_chunk(found.expr, 1, target, Stats(), *inputs)
-        return (chunk() if callable(chunk) else chunk)[0][0]
+        return (chunk.run() if isinstance(chunk, assemble.Launch) else chunk)[0][0]
 
     def __array__(self, *_: Any, **__: Any) -> np.ndarray:
         # NumPy would otherwise fetch the elements one by one, even endlessly.

@@ -7,6 +7,7 @@ rows. A leaf is a numeric array, an object array of text, or `Ragged` where rows
 import dataclasses
 import math
 import os
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -106,6 +107,27 @@ def row(columns: Columns, index: Any) -> Tree:
     return jax.tree.map(lambda column: column[index], columns)
 
 
+def part(columns: Columns, start: int, stop: int) -> Columns:
+    """Some neighbouring rows, as views."""
+    return jax.tree.map(
+        lambda c: Ragged(c.rows[start:stop]) if isinstance(c, Ragged) else c[start:stop], columns
+    )
+
+
+def take_all(columns: Columns, indices: np.ndarray) -> Columns:
+    return jax.tree.map(lambda column: take(column, indices), columns)
+
+
+def nbytes(columns: Columns) -> int:
+    """The memory that columns take, with their text."""
+    return sum(
+        sum(map(sys.getsizeof, c.flat))
+        if getattr(c, "dtype", None) == np.dtype(object)
+        else c.nbytes
+        for c in jax.tree.leaves(columns)
+    )
+
+
 def to_array(value: Any) -> np.ndarray:
     """A private NumPy copy of one field. Text and unknown objects go into an object array."""
     if isinstance(value, os.PathLike):
@@ -150,17 +172,17 @@ def stack(elements: Sequence[Tree], origin: str) -> Columns:
     return treedef.unflatten([stack_rows(_unify(rows, name)) for name, rows in fields])
 
 
-def merge(parts: Sequence[Columns], order: np.ndarray, origin: str) -> Columns:
-    """Joins columns end to end, and takes the rows at `order`."""
+def merge(parts: Sequence[Columns], order: np.ndarray | None, origin: str) -> Columns:
+    """Joins columns end to end, and takes the rows at `order`, or all."""
     treedef, fields = by_field(parts, origin)
     merged = []
     for name, pieces in fields:
         dense = [piece for piece in pieces if isinstance(piece, np.ndarray)]
         if len(dense) == len(pieces) and len({piece.shape[1:] for piece in dense}) == 1:
-            merged.append(take(np.concatenate(_unify(dense, name)), order))
+            column: Column = np.concatenate(_unify(dense, name))
         else:
-            rows = _unify([row for piece in pieces for row in rows_of(piece)], name)
-            merged.append(take(Ragged(objects(rows)), order))
+            column = stack_rows(_unify([row for piece in pieces for row in rows_of(piece)], name))
+        merged.append(column if order is None else take(column, order))
     return treedef.unflatten(merged)
 
 

@@ -3,8 +3,13 @@
 import functools
 import pathlib
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
+
+import jax
+
+from jaxdata._plan import trees
+from jaxdata._plan.trees import Tree
 
 T = TypeVar("T")
 
@@ -36,11 +41,20 @@ class Memo:
 class Function:
     """One call of `map`. Two calls with one `fn` stay apart, as its closure may have changed."""
 
-    def __init__(self, fn: Callable[..., Any]) -> None:
+    def __init__(self, fn: Callable[..., Any], beside: str | None = None) -> None:
+        """With `beside`, the name of a verb such as `filter`, the result is a pair of the
+        element and what `fn` says of it."""
         self.fn = fn
+        self.beside = beside
         self.name = _name(fn)
         self.traces = Memo()
         self.programs = Memo()
+
+    def __call__(self, keys: Sequence[Any], element: Tree) -> Tree:
+        if self.beside is None:
+            return self.fn(*keys, *trees.arguments(element))
+        # The function gets containers of its own, in case it changes them.
+        return element, self.fn(*trees.arguments(jax.tree.map(lambda leaf: leaf, element)))
 
 
 def _name(fn: Any) -> str:

@@ -9,7 +9,7 @@ import math
 import numpy as np
 
 # Tags keep the uses of one seed unrelated.
-SHUFFLE, SPLIT, KEY, REPEAT = 1, 2, 3, 4
+SHUFFLE, SPLIT, KEY, REPEAT, SAMPLE, MIX, BUFFER, INNER = range(1, 9)
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 _ODD_A = np.uint64(0xBF58476D1CE4E5B9)
@@ -32,6 +32,11 @@ def fold(*words: int | np.ndarray) -> np.ndarray:
     for word in words:
         state = _mix((state + _GOLDEN) ^ np.asarray(word).astype(np.uint64))
     return state
+
+
+def fractions(*words: int | np.ndarray) -> np.ndarray:
+    """Like `fold`, but spread evenly from 0 up to 1."""
+    return (fold(*words) >> 11) * 2.0**-53
 
 
 def collapse(words: np.ndarray) -> np.ndarray:

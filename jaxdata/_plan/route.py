@@ -61,8 +61,7 @@ Expr = Input | Apply | Group | Pick | Nest
 
 
 class Fetch(NamedTuple):
-    """Rows that the host must produce: of a source, a host map, a concatenation, or batches of
-    two sizes."""
+    """Rows that the host must produce: of a host stage, or of batches of two sizes."""
 
     stage: Stage
     rows: Rows
@@ -102,8 +101,9 @@ def _descend(stage: Stage, rows: Rows, found: Route) -> Expr:
     depth = len(rows.shape)
     if isinstance(stage, stages.Zip):
         return Nest(tuple(_descend(part, rows, found) for part in stage.parts), stage.treedef)
-    if not isinstance(stage, stages.Unary) or (isinstance(stage, stages.Map) and stage.host):
+    if stage.on_host:
         return feed(Fetch(stage, rows))
+    assert isinstance(stage, stages.Unary)
     if isinstance(stage, stages.Batch) and stage.short:
         short = stage.is_short(rows).reshape(len(rows.positions), -1)
         found.short |= bool(short[0].any())
@@ -168,6 +168,12 @@ def functions(expr: Expr) -> list[Function]:
         case Nest():
             return [function for child in expr.children for function in functions(child)]
     return functions(expr.child) + ([expr.function] if isinstance(expr, Apply) else [])
+
+
+def has_batch(expr: Expr) -> bool:
+    if isinstance(expr, Nest):
+        return any(map(has_batch, expr.children))
+    return not isinstance(expr, Input) and (isinstance(expr, Group) or has_batch(expr.child))
 
 
 def with_valid(batch: Tree, valid: Any, follows_padding: bool) -> Tree:

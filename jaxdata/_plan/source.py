@@ -1,6 +1,8 @@
 """What a recipe needs from the data at its root."""
 
 import abc
+import dataclasses
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +16,14 @@ class Skipped(NamedTuple):
 
     where: str
     reason: str
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Sequences:
+    """One field of all records, joined on its first axis. Record i is `bounds[i]:bounds[i + 1]`."""
+
+    values: np.ndarray
+    bounds: np.ndarray
 
 
 class Source(abc.ABC):
@@ -64,6 +74,10 @@ class Source(abc.ABC):
         """
         return None
 
+    def sequences(self) -> Tree | None:
+        """Each field as `Sequences`, if every record's length is known without reading it."""
+        return None
+
     def nbytes(self) -> int | None:
         """The size of `columns()`, known without reading. None if that is not known."""
         return None
@@ -74,3 +88,33 @@ class Source(abc.ABC):
         Nobody writes to them. Allocate them with `aligned_empty`, so that a CPU device shares them.
         """
         raise NotImplementedError
+
+
+class Stream(abc.ABC):
+    """The lesser kind of source: it can only go forward."""
+
+    name: str
+
+    replay: str | None = "from its start"
+    """What a restore reads again, in words for `explain()`. None if it goes straight there."""
+
+    @abc.abstractmethod
+    def records(self, mark: Any, report: Callable[[Exception], None]) -> Iterator[tuple[Any, Tree]]:
+        """Pairs of a mark and a record that `columns.capture` made, from `mark` or None on.
+
+        A mark is an integer or a tuple of them, from which its record comes first. Marks are part
+        of saved states, and tuples come back as lists. Errors that concern one record go to
+        `report`, which raises them unless `ignore_errors` follows.
+        """
+
+    def spec(self) -> Tree | None:
+        """One element as a tree of `Spec`. None takes all but the sizes from the first record."""
+        return None
+
+    def identity(self) -> Any:
+        """JSON-able facts that decide the order, such as the sizes of files, but no path."""
+        return None
+
+    def fingerprint(self) -> Any:
+        """As for a `Source`."""
+        return None

@@ -60,6 +60,9 @@ class Randomness:
     given: bool
     next_epoch: int = 0
 
+    def __str__(self) -> str:
+        return f"seed={self.seed}" if self.given else "no seed"
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Stage:
@@ -69,8 +72,29 @@ class Stage:
 
     @functools.cached_property
     def length(self) -> int | None:
-        """The number of elements, or None if they never end."""
-        return self._length()
+        """The number of elements, or None if they never end or come from a stream."""
+        return None if self.is_stream else self._length()
+
+    @functools.cached_property
+    def is_stream(self) -> bool:
+        """Whether elements can only be made in order."""
+        return any(parent.is_stream for parent in self.parents)
+
+    @property
+    def endless(self) -> bool:
+        return self._endless_stream() if self.is_stream else self.length is None
+
+    def _endless_stream(self) -> bool:
+        return any(parent.endless for parent in self.parents)
+
+    @property
+    def on_host(self) -> bool:
+        """Whether the host makes these elements, so that no program reaches above them."""
+        return False
+
+    @property
+    def randomness(self) -> Randomness | None:
+        return getattr(self, "random", None)
 
     def _length(self) -> int | None:
         raise NotImplementedError
@@ -89,10 +113,21 @@ class Stage:
             yield from parent.walk()
         yield self
 
+    def lineage(self) -> Iterator["Stage"]:
+        """Like `walk`, but also through what has been cached or already pulled from a stream."""
+        for stage in self.walk():
+            if isinstance(stage, Read) and stage.origin is not None:
+                yield from stage.origin.lineage()
+            yield stage
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Read(Stage):
     source: Source
+    origin: Stage | None = None
+    """The recipe that made the records, if one did."""
+
+    on_host = True
 
     def _length(self) -> int:
         return len(self.source)
@@ -130,9 +165,13 @@ class Map(Unary):
     random: Randomness | None = None
     threads: int | None = None
 
+    @property
+    def on_host(self) -> bool:
+        return self.host
+
     @functools.cached_property
     def _salt(self) -> list[int]:
-        upstream = list(self.parent.walk())
+        upstream = list(self.parent.lineage())
         draws = sum(isinstance(s, Map) and s.random is not None for s in upstream)
         shards = [(s.step, s.start) for s in upstream if isinstance(s, Slice) and s.verb == "shard"]
         return [draws, len(shards), *(number for shard in shards for number in shard)]
@@ -147,7 +186,7 @@ class Map(Unary):
         return is_padded(self.parent)
 
     def describe(self) -> str:
-        verb = "random_map" if self.random else "map"
+        verb = self.function.beside or ("random_map" if self.random else "map")
         return f"{verb}({self.function.name}{', host=True' if self.host else ''})"
 
 
@@ -199,7 +238,7 @@ class Shuffle(Unary):
         number = (rounds.offset + rows.positions * rounds.step) // rounds.period
         start, stop = rounds.start(number), rounds.start(number + 1)
         sizes = (stop if self.length is None else np.minimum(stop, self.length)) - start
-        epochs = np.broadcast_to(_repetition_epochs(epochs, number), rows.shape)
+        epochs = np.broadcast_to(repetition_epochs(epochs, number), rows.shape)
         positions = rows.positions - start
         for size in np.unique(hashing.collapse(sizes)):
             same = sizes == size
@@ -213,11 +252,10 @@ class Shuffle(Unary):
         return hashing.permute(positions, length, keys)
 
     def describe(self) -> str:
-        seed = f"seed={self.random.seed}" if self.random.given else "no seed"
-        return f"shuffle({seed}{'' if self.reshuffle else ', the same in every epoch'})"
+        return f"shuffle({self.random}{'' if self.reshuffle else ', the same in every epoch'})"
 
 
-def _repetition_epochs(epochs: np.ndarray, repetitions: np.ndarray) -> np.ndarray:
+def repetition_epochs(epochs: np.ndarray, repetitions: np.ndarray) -> np.ndarray:
     return hashing.fold(hashing.REPEAT, hashing.collapse(epochs), hashing.collapse(repetitions))
 
 
@@ -235,6 +273,9 @@ class Repeat(Unary):
     def _length(self) -> int | None:
         return None if self.count is None else self.count * self._period
 
+    def _endless_stream(self) -> bool:
+        return self.count is None
+
     @property
     def rounds(self) -> Rounds:
         inner = self.parent.rounds
@@ -244,7 +285,7 @@ class Repeat(Unary):
 
     def locate(self, rows: Rows) -> Rows:
         repetitions = rows.positions // self._period
-        epochs = np.broadcast_to(_repetition_epochs(rows.epochs, repetitions), rows.shape)
+        epochs = np.broadcast_to(repetition_epochs(rows.epochs, repetitions), rows.shape)
         return Rows(rows.positions - repetitions * self._period, epochs, rows.live)
 
     def describe(self) -> str:
@@ -263,6 +304,9 @@ class Slice(Unary):
     def _length(self) -> int | None:
         ends = [end for end in (self.stop, self.parent.length) if end is not None]
         return len(range(self.start, min(ends), self.step)) if ends else None
+
+    def _endless_stream(self) -> bool:
+        return self.stop is None and self.parent.endless
 
     @property
     def rounds(self) -> Rounds | None:
@@ -295,6 +339,26 @@ class Select(Unary):
 
     def describe(self) -> str:
         return f"select({len(self.indices):,} indices)"
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Sample(Unary):
+    """Draws with replacement. `shares` is the running sum of the weights, and ends at 1."""
+
+    shares: np.ndarray
+    random: Randomness
+
+    @property
+    def rounds(self) -> None:
+        return None
+
+    def locate(self, rows: Rows) -> Rows:
+        epochs = hashing.collapse(rows.epochs)
+        draws = hashing.fractions(hashing.SAMPLE, self.random.seed, epochs, rows.positions)
+        return rows.moved(np.searchsorted(self.shares, draws, side="right"))
+
+    def describe(self) -> str:
+        return f"sample({len(self.shares):,} weights, {self.random})"
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -359,6 +423,9 @@ class Zip(Join):
     def _length(self) -> int | None:
         return min((part.length for part in self.parts if part.length is not None), default=None)
 
+    def _endless_stream(self) -> bool:
+        return all(part.endless for part in self.parts)
+
     @property
     def rounds(self) -> Rounds | None:
         rounds = [part.rounds for part in self.parts]
@@ -371,7 +438,25 @@ class Zip(Join):
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Concatenate(Join):
+class Union(Join):
+    """Each element is that of one part."""
+
+    on_host = True
+
+    def owners(self, rows: Rows) -> tuple[np.ndarray, np.ndarray]:
+        """For each row, its part and its position there."""
+        raise NotImplementedError
+
+    def divide(self, rows: Rows) -> Iterator[tuple[Stage, np.ndarray, Rows]]:
+        """For each part that is asked for: a mask over `rows`, and its own rows."""
+        owners, positions = self.owners(rows)
+        for owner in np.unique(owners):
+            mask = owners == owner
+            yield self.parts[owner], mask, rows.moved(positions).pick(mask)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Concatenate(Union):
     """Only the last part may be endless."""
 
     @functools.cached_property
@@ -389,13 +474,9 @@ class Concatenate(Join):
             return None
         return inner._replace(offset=inner.offset - int(self.starts[-1]) * inner.step)
 
-    def divide(self, rows: Rows) -> Iterator[tuple[Stage, np.ndarray, Rows]]:
-        """For each part that is asked for: a mask over `rows`, and its own rows."""
+    def owners(self, rows: Rows) -> tuple[np.ndarray, np.ndarray]:
         owners = np.searchsorted(self.starts, rows.positions, side="right") - 1
-        local = rows.moved(rows.positions - self.starts[owners])
-        for owner in np.unique(owners):
-            mask = owners == owner
-            yield self.parts[owner], mask, local.pick(mask)
+        return owners, rows.positions - self.starts[owners]
 
     def describe(self) -> str:
         return f"concatenate({len(self.parts)} datasets)"
@@ -403,4 +484,4 @@ class Concatenate(Join):
 
 def is_padded(stage: Stage) -> bool:
     """Whether the elements carry a `valid` that `pad_remainder` added."""
-    return any(isinstance(s, Batch) and s.pad for s in stage.walk())
+    return any(isinstance(s, Batch) and s.pad for s in stage.lineage())

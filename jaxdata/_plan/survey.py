@@ -2,14 +2,17 @@
 
 import collections
 import dataclasses
+import functools
+import itertools
 import math
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 
-from jaxdata._plan import stages
-from jaxdata._plan.source import Source
+from jaxdata._plan import hashing, packing, stages
+from jaxdata._plan.source import Skipped, Source
 from jaxdata._plan.stages import Rows, Stage
 
 _EPOCH_LOCK = threading.Lock()
@@ -18,8 +21,7 @@ _SURVEYED_ELEMENTS = 1 << 16
 
 def next_epoch(stage: Stage) -> int:
     """Takes the largest counter of the recipe's random stages, and sets them all to one more."""
-    random = [s.random for s in stage.walk() if isinstance(s, stages.Map | stages.Shuffle)]
-    counters = [counter for counter in random if counter is not None]
+    counters = [s.randomness for s in stage.walk() if s.randomness]
     with _EPOCH_LOCK:
         epoch = max((counter.next_epoch for counter in counters), default=0)
         for counter in counters:
@@ -31,8 +33,20 @@ def maps(stage: Stage, *, host: bool) -> list[stages.Map]:
     return [s for s in stage.walk() if isinstance(s, stages.Map) and s.host == host]
 
 
-def sources(stage: Stage) -> list[Source]:
+def sources(stage: Stage, *, cached: bool = False) -> list[Source]:
+    """With `cached`, what caches were made from stands in their place."""
+    if cached:
+        return [s.source for s in stage.lineage() if isinstance(s, stages.Read) and not s.origin]
     return [s.source for s in stage.walk() if isinstance(s, stages.Read)]
+
+
+def class_names(stage: Stage) -> tuple[str, ...] | None:
+    named = {source.class_names for source in sources(stage) if source.class_names is not None}
+    return named.pop() if len(named) == 1 else None
+
+
+def skipped(stage: Stage) -> list[Skipped]:
+    return [bad for source in dict.fromkeys(sources(stage)) for bad in source.skipped]
 
 
 def demand(stage: Stage, elements: float = math.inf) -> dict[Source, float]:
@@ -62,7 +76,7 @@ def direct_sources(stage: Stage) -> list[Source]:
     """The sources whose records reach the delivering program with no host work on the way."""
     if isinstance(stage, stages.Read):
         return [stage.source]
-    if isinstance(stage, stages.Concatenate) or (isinstance(stage, stages.Map) and stage.host):
+    if stage.on_host or stage.is_stream:
         return []
     return [source for parent in stage.parents for source in direct_sources(parent)]
 
@@ -82,28 +96,56 @@ def delivers_short_batch(stage: Stage, epoch: int, start: int) -> bool:
 def _meets_short(stage: Stage, rows: Rows) -> bool:
     if isinstance(stage, stages.Batch):
         return bool(stage.is_short(rows).any())
+    if isinstance(stage, packing.Pack):
+        return False
     if isinstance(stage, stages.Unary):
         return _meets_short(stage.parent, stage.locate(rows))
-    if isinstance(stage, stages.Concatenate):
+    if isinstance(stage, stages.Union):
         return any(_meets_short(part, own) for part, _, own in stage.divide(rows))
     return any(_meets_short(parent, rows) for parent in stage.parents)
 
 
-def reshuffles(stage: Stage) -> Iterator[stages.Shuffle]:
+def reshuffles(stage: Stage) -> Iterator[Stage]:
     """The shuffles that change which example a position holds, looking up as far as a repeat."""
-    if isinstance(stage, stages.Shuffle) and stage.reshuffle and stage.rounds is None:
+    if getattr(stage, "reshuffle", False) and (stage.is_stream or stage.rounds is None):
         yield stage
     if not isinstance(stage, stages.Repeat):
         for parent in stage.parents:
             yield from reshuffles(parent)
 
 
+def rebuilt(stage: Stage, changes: Callable[[Stage], dict[str, Any]]) -> Stage:
+    """The recipe with other values in some stages' fields. What stays the same is shared."""
+    fields = changes(stage)
+    parents = tuple(rebuilt(parent, changes) for parent in stage.parents)
+    if parents != stage.parents:
+        fields |= {"parts": parents} if isinstance(stage, stages.Join) else {"parent": parents[0]}
+    return dataclasses.replace(stage, **fields) if fields else stage
+
+
 def frozen(stage: Stage) -> Stage:
     """The recipe with every shuffle held at one order. Random maps still draw afresh."""
-    if isinstance(stage, stages.Join):
-        return dataclasses.replace(stage, parts=tuple(map(frozen, stage.parts)))
-    if isinstance(stage, stages.Shuffle):
-        return dataclasses.replace(stage, parent=frozen(stage.parent), reshuffle=False)
-    if isinstance(stage, stages.Unary):
-        return dataclasses.replace(stage, parent=frozen(stage.parent))
-    return stage
+    return rebuilt(stage, lambda s: {"reshuffle": False} if hasattr(s, "reshuffle") else {})
+
+
+def pinned(stage: Stage) -> Stage:
+    """The recipe with its drawn seeds as they are now, safe from another iterator's restore."""
+    return _reseeded(stage, lambda random: random.seed)
+
+
+def seeded(stage: Stage, seed: int) -> Stage:
+    """The recipe with seeds made from `seed` in place of those that were drawn."""
+    numbers = itertools.count()
+    return _reseeded(stage, lambda _: int(hashing.fold(hashing.INNER, seed, next(numbers))[0]))
+
+
+def _reseeded(stage: Stage, seed_for: Callable[[stages.Randomness], int]) -> Stage:
+    seed_for = functools.cache(seed_for)  # Stages that share a draw keep doing so.
+
+    def changes(step: Stage) -> dict[str, Any]:
+        random = step.randomness
+        if random is None or random.given:
+            return {}
+        return {"random": stages.Randomness(seed_for(random), given=False)}
+
+    return rebuilt(stage, changes)

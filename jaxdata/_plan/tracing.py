@@ -118,7 +118,7 @@ def _trace(
         ]
         element = treedef.unflatten(leaves)
         keys = [jax.random.wrap_key_data(tracers[-1], impl="threefry2x32")] if keyed else []
-        result = _call(function, (*keys, *trees.arguments(element)), keyed)
+        result = _call(function, keys, element)
         outputs, structure = trees.flatten(result)
         if not outputs:
             raise TypeError(f"{function.name} returned {result!r}. It must return the new element.")
@@ -143,12 +143,13 @@ def _trace(
     return Traced(closed, tuple(arrays), reads, *found)
 
 
-def _call(function: Function, arguments: tuple[Any, ...], keyed: bool) -> Tree:
+def _call(function: Function, keys: Sequence[jax.Array], element: Tree) -> Tree:
     try:
-        return function.fn(*arguments)
+        return function(keys, element)
     except (TypeError, AttributeError, jax.errors.JAXIndexError) as error:
         cause = str(error).strip().partition("\n")[0].rstrip(".")
-        advice = _arity_advice(function, len(arguments), keyed) or _HOST_ADVICE
+        count = len(keys) + len(trees.arguments(element))
+        advice = _arity_advice(function, count, bool(keys)) or _HOST_ADVICE
         raise TypeError(f"JAX cannot trace {function.name}: {cause}. {advice}") from error
     except StopIteration as error:
         raise RuntimeError(f"{function.name} raised StopIteration.") from error

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -12,26 +12,33 @@ from jaxdata._plan.columns import Columns, Ragged
 from jaxdata._plan.function import Memo
 from jaxdata._plan.trees import Spec, Tree, TreeDef
 from jaxdata._runtime import placement, ragged, resident
+from jaxdata._runtime.local_rows import Local
 from jaxdata._runtime.placement import Target
-from jaxdata._runtime.program import Program
+from jaxdata._runtime.program import Inputs, Program
 from jaxdata._runtime.resident import Stored
 from jaxdata._runtime.stats import Stats
 from jaxdata._runtime.threads import Settings
 
 Item = tuple[Tree, Tree]
 """An element, and the text that was kept out of it."""
-Launch = Callable[[], list[Item]]
+
+
+class Launch(NamedTuple):
+    """A program for several devices, with its arguments sent. Only the consumer's thread may run
+    it, since collectives from two threads can pair up wrongly."""
+
+    run: Callable[[], list[Item]]
+    local_rows: str
+    """The shapes of the rows that only this process has seen."""
+
+
 Chunk = list[Item] | Launch
-"""Elements, or the launch that makes them. Only the consumer's thread may launch on several
-devices, since collectives from two threads can pair up wrongly."""
 
 
 class Assembly:
     """What to do with inputs of one structure, shape and dtype."""
 
-    def __init__(
-        self, wired: wiring.Wiring, gathers: dict[int, tuple[int, int]], target: Target
-    ) -> None:
+    def __init__(self, wired: wiring.Wiring, inputs: Inputs, target: Target) -> None:
         self.wiring, self._target = wired, target
         outputs = wired.outputs
         specs = [Spec(wired.specs[s].shape[1:], wired.specs[s].dtype) for s in outputs]
@@ -41,13 +48,20 @@ class Assembly:
         self._computed = [i for i in numeric if outputs[i] >= wired.inputs or not target.numpy]
         self._sent: list[int] = []
         self.program = None
-        if wired.steps or any(outputs[i] in gathers for i in self._computed):
+        computed = [outputs[i] for i in self._computed]
+        if wired.steps or any(slot in inputs.gathers or slot in inputs.local for slot in computed):
             shardings = None if target.numpy else [self._shardings[i] for i in self._computed]
-            self.program = Program(wired, gathers, [outputs[i] for i in self._computed], shardings)
+            self.program = Program(wired, inputs, computed, shardings, target.across_hosts)
         else:
             self._computed, self._sent = [], self._computed
         self._kept = [i for i in range(len(outputs)) if i not in self._computed + self._sent]
         self._item = _item_maker(wired.treedef, numeric, target.arrays_only)
+        self._local = [slot for slot in wired.sources_of(computed) if slot in inputs.local]
+
+    def arrays_only(self, computed: Sequence[jax.Array]) -> Tree:
+        """The element that the program's outputs make, without any text."""
+        found = dict(zip(self._computed, computed, strict=True))
+        return self._item([found.get(i) for i in range(len(self.wiring.outputs))])[0]
 
     def columns(self, leaves: Sequence[Any], count: int, stats: Stats) -> list[Any]:
         """The output columns, on the host."""
@@ -81,13 +95,19 @@ class Assembly:
         def launch() -> list[Item]:
             return items(stats.timed("device_seconds", program.launch, calls))
 
-        return launch if len(program.site.devices) > 1 else launch()
+        if len(program.site.devices) == 1:
+            return launch()
+        shapes = (f"{self.wiring.names[s]} as {leaves[s].row_spec}" for s in self._local)
+        return Launch(launch, ", ".join(shapes))
 
     def _send(self, leaves: Sequence[Any], count: int) -> list[list[jax.Array]]:
         slots = [self.wiring.outputs[i] for i in self._sent]
         whole = [narrowing.narrow(resident.on_host(leaves[s]), self.wiring.names[s]) for s in slots]
         rows = [[column[row, ...] for column in whole] for row in range(count)]
-        return jax.device_put(rows, [[self._shardings[i] for i in self._sent]] * count)
+        shardings = [self._shardings[i] for i in self._sent]
+        if self._target.across_hosts:
+            return [list(map(placement.put, row, shardings)) for row in rows]
+        return jax.device_put(rows, [shardings] * count)
 
 
 def _item_maker(
@@ -127,6 +147,11 @@ def to_chunk(expr: route.Expr, count: int, target: Target, stats: Stats, *inputs
     leaves, treedef = jax.tree.flatten(inputs)
     if assembly := find(expr, leaves, treedef, target, stats):
         return assembly.elements(leaves, count, stats)
+    if any(isinstance(leaf, Local) for leaf in leaves):
+        raise ValueError(
+            "Examples differ in shape, so no process can know the shape of the global batch. "
+            "Give them one shape on the host, with a resize or pad_to, or use padded_batch."
+        )
     whole = to_columns(expr, count, stats, *inputs)
     items: list[Item] = []
     for index in range(count):
@@ -137,9 +162,12 @@ def to_chunk(expr: route.Expr, count: int, target: Target, stats: Stats, *inputs
 
 
 def find(
-    expr: route.Expr, leaves: Sequence[Any], treedef: TreeDef, target: Target, stats: Stats
+    expr: route.Expr, leaves: Sequence[Any], treedef: TreeDef, target: Target, stats: Stats | None
 ) -> Assembly | None:
-    """The compiled assembly for these inputs, or None if they must be taken row by row."""
+    """The assembly for these inputs, or None if they must be taken row by row.
+
+    With no `stats` it is not compiled, and serves only as part of another program.
+    """
     firsts: dict[int, int] = {}
     gathers = {
         slot: (firsts.setdefault(id(leaf.indices), slot), leaf.indices.ndim)
@@ -151,14 +179,17 @@ def find(
     )
     # A table's length is part of the program.
     lengths = tuple(len(leaves[slot].column) for slot in gathers)
-    key = (expr, treedef, specs, tuple(gathers.items()), lengths, target, Settings.current())
+    local: Any = {slot: x.share.layout for slot, x in enumerate(leaves) if isinstance(x, Local)}
+    arrival = (*gathers.items(), lengths, *local.items())
+    key = (expr, treedef, specs, arrival, target, Settings.current(), stats is None)
 
     def build() -> Assembly | None:
-        wired = ragged.wire(expr, treedef, [s if isinstance(s, Spec) else Spec(*s) for s in specs])
+        described = [spec if isinstance(spec, Spec) else Spec(*spec) for spec in specs]
+        wired = ragged.wire(expr, treedef, described, target.numpy)
         if wired is None:
             return None
-        assembly = Assembly(wired, gathers, target)
-        if assembly.program:
+        assembly = Assembly(wired, Inputs(gathers, local), target)
+        if assembly.program and stats:
             stats.timed("compile_seconds", assembly.program.compile, leaves)
             stats.add("compiles", 1)
         return assembly

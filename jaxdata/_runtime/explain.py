@@ -1,15 +1,18 @@
 """Says in words what runs where, and why."""
 
+import contextlib
+
 import jax
 import numpy as np
 from jax.sharding import NamedSharding
 
-from jaxdata._plan import route, stages, trees
+from jaxdata._plan import route, stages, streams, survey, trees
 from jaxdata._plan.source import Source
 from jaxdata._plan.stages import Rows, Stage
 from jaxdata._runtime import assemble, feed, fetch, pacing, resident, specs
 from jaxdata._runtime.placement import Target
 from jaxdata._runtime.stats import Stats
+from jaxdata._runtime.streaming import running, segments
 from jaxdata._runtime.threads import Pool, Settings
 
 
@@ -28,21 +31,28 @@ def explain(stage: Stage) -> Text:
     lines = [f"{name:{width}}  {role}" for name, role in rows]
     if stage.length == 0:
         return Text("\n".join([*lines, "", "There are no elements."]))
-    held = {s: resident.Held(s, v.resident) for s, v in verdicts.items() if v.held}
-    pace = pacing.choose(stage, target, {s for s, whole in held.items() if whole.dense})
+    held = resident.hold(verdicts)
+    pace = pacing.choose(stage, target, held)
     element = specs.element(stage)
+    count = "endless" if stage.endless else "a stream" if stage.is_stream else f"{stage.length:,}"
     lines += [
         "",
-        f"Elements: {'endless' if stage.length is None else f'{stage.length:,}'}, of {element}",
+        f"Elements: {count}, of {element}",
         f"Program: {_program(stage, target, held, pace)}",
         f"Delivery: to {_destination(target)}, {pace.chunk} at a time, "
         f"at most {pace.chunk * (pace.depth + 1)} ahead",
+        f"Resume: {'; '.join(_replays(stage)) or 'in constant time'}",
     ]
     leaves, treedef = jax.tree.flatten(element)
     for spec, name in zip(leaves, trees.field_names(treedef), strict=True):
         if not trees.is_numeric(spec.dtype):
             where = "iterator.host_fields" if target.arrays_only else "the element"
             lines.append(f"Host only: {name} is not numeric, and comes in {where}")
+        elif None in spec.shape[bool(survey.batches(stage)) :] and not _is_bucketed(stage):
+            lines.append(
+                f"Warning: the shape of {name} keeps changing, and a jitted step compiles for each "
+                "one. Fix it with pad_to, padded_shapes, pack or pad_to_bucket_boundary=True."
+            )
     if len(specs.variants(stage)) > 1:
         lines.append(
             "Note: the last batch is short, so a jitted step compiles again for it. "
@@ -51,15 +61,32 @@ def explain(stage: Stage) -> Text:
     return Text("\n".join(lines))
 
 
+def _is_bucketed(stage: Stage) -> bool:
+    return any(isinstance(s, streams.Buckets) and s.to_boundary for s in stage.walk())
+
+
+def _replays(stage: Stage) -> list[str]:
+    """What a restore has to read again."""
+    found = []
+    for step in stage.walk():
+        if isinstance(step, streams.Generate) and step.stream.replay:
+            found.append(f"{step.describe()} replays {step.stream.replay}")
+        elif isinstance(step, streams.Buffer | streams.Buckets):
+            found.append(f"{step.describe()} replays from the oldest element that it held")
+        elif isinstance(step, streams.Interleave):
+            found.append(f"{step.describe()} opens its inner datasets again")
+    return found
+
+
 def _rows(
     stage: Stage, verdicts: dict[Source, resident.Verdict], indent: int, returns: bool
 ) -> list[tuple[str, str]]:
     """A name and a role for each stage. `returns` says that host work follows."""
-    on_host = isinstance(stage, stages.Concatenate) or (
-        isinstance(stage, stages.Map) and stage.host
-    )
+    on_host = stage.on_host or (stage.is_stream and not streams.in_segment(stage))
     inner = indent + 2 * isinstance(stage, stages.Join)
     above = [row for p in stage.parents for row in _rows(p, verdicts, inner, returns or on_host)]
+    if isinstance(stage, streams.Filter):
+        return above  # Its predicate is the stage above.
     return [*above, (" " * indent + stage.describe(), _role(stage, verdicts, returns))]
 
 
@@ -73,8 +100,12 @@ def _role(stage: Stage, verdicts: dict[Source, resident.Verdict], returns: bool)
             return "on the device, then copied back for the host work below (slow)"
         case stages.Map():
             return "on the device, in the program"
-        case stages.Concatenate():
+        case stages.Union():
             return "the parts above are joined on the host"
+        case streams.Generate() | streams.Sequential():
+            return "a stream: on the host, in order"
+        case _ if stage.on_host:
+            return "on the host, a batch at a time"
         case stages.Prefetch():
             return "sets the delivery"
         case stages.Zip() | stages.Field() | stages.Enumerate():
@@ -86,11 +117,20 @@ def _program(
     stage: Stage, target: Target, held: dict[Source, resident.Held], pace: pacing.Pace
 ) -> str:
     """Compiles for the first chunk, as iteration would."""
+    if stage.is_stream:
+        context = running.start(0, Stats())
+        with contextlib.closing(context.pool):
+            job = next(segments.pulled_jobs(context, stage, None, 1), None)
+        if job is None:
+            return "none, as the stream is empty"
+        stage = job.stage
     found = route.route(stage, Rows.at(np.zeros(1, np.int64)))
     found = found.pick(np.zeros(1 if found.short else pace.chunk, np.int64))
     stats = Stats()
     fetcher = fetch.Fetcher(Pool(0, Settings.current()), stats, held)
-    leaves, treedef = jax.tree.flatten(tuple(f.result() for f in fetcher.inputs(found, 0)))
+    leaves, treedef = jax.tree.flatten(
+        tuple(f.result() for f in fetcher.inputs(found, 0, target.across_hosts))
+    )
     assembly = assemble.find(found.expr, leaves, treedef, target, stats)
     if assembly is None:
         return "rows differ in shape, so maps run one row at a time and compile for each (slow)"

@@ -1,10 +1,11 @@
-"""One run through a recipe from some position on, with chunks being made ahead."""
+"""One run through an indexed recipe from some position on, with chunks being made ahead."""
 
 import collections
 import functools
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import Future
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,14 +13,65 @@ from jaxdata._plan import route, survey
 from jaxdata._plan.source import Source
 from jaxdata._plan.stages import Rows, Stage
 from jaxdata._runtime import assemble, machine, pacing, placement, resident
-from jaxdata._runtime.assemble import Item
+from jaxdata._runtime.assemble import Chunk, Item, Launch
 from jaxdata._runtime.fetch import Fetcher
+from jaxdata._runtime.hosts import Hosts
 from jaxdata._runtime.placement import Target
+from jaxdata._runtime.state import Progress
 from jaxdata._runtime.stats import Stats
 from jaxdata._runtime.threads import Pool, Settings
 
 # Routing costs little more for this many rows than for one.
 _ROUTED_ROWS = 1 << 14
+
+
+class Run(NamedTuple):
+    """What an iterator hands to each of its feeds."""
+
+    stage: Stage
+    target: Target
+    stats: Stats
+    hosts: Hosts | None
+    progress: Progress
+
+    @property
+    def forced(self) -> bool | None:
+        return placement.forced_residency(self.stage)
+
+    def hold(self) -> dict[Source, resident.Held]:
+        """Loads the sources that are kept whole, once any other hosts have agreed."""
+        machine.reuse_freed_memory()
+        if self.hosts:
+            self.hosts.agree_on_start(self.stage, self.progress)
+        decided = verdicts(self.stage, self.target)
+        for source, verdict in decided.items():
+            if self.forced and not (verdict.resident or self.target.numpy):
+                message = (
+                    f"resident=True has no effect on {source.name}, which is {verdict.reason}."
+                )
+                warnings.warn(message, stacklevel=6)
+        if self.hosts:
+            decided = self._agreed(decided)
+        return resident.hold(decided)
+
+    def _agreed(self, decided: dict[Source, resident.Verdict]) -> dict[Source, resident.Verdict]:
+        """Machines differ in memory, but must run one program. Data is resident on all or none."""
+        assert self.hosts is not None
+        assert self.target.across_hosts is not None
+        everywhere = placement.replicated(self.target.across_hosts.mesh)
+        own = [
+            verdict.resident and resident.upload(source, everywhere, bool(self.forced))
+            for source, verdict in decided.items()
+        ]
+        agreed = map(all, zip(*self.hosts.exchange(own), strict=True))
+        return {s: resident.Verdict(yes, yes, "") for s, yes in zip(decided, agreed, strict=True)}
+
+    def launched(self, chunk: Chunk) -> list[Item]:
+        if not isinstance(chunk, Launch):
+            return chunk
+        if self.hosts and chunk.local_rows:
+            self.hosts.agree_on_rows(chunk.local_rows)
+        return chunk.run()
 
 
 def verdicts(stage: Stage, target: Target) -> dict[Source, resident.Verdict]:
@@ -31,91 +83,90 @@ def verdicts(stage: Stage, target: Target) -> dict[Source, resident.Verdict]:
 class Feed:
     """It may be left in any state by an exception, and is then thrown away."""
 
-    def __init__(
-        self, stage: Stage, epoch: int, start: int, target: Target, stats: Stats, one_by_one: bool
-    ) -> None:
-        machine.reuse_freed_memory()
-        decided = verdicts(stage, target)
-        held = {s: resident.Held(s, v.resident) for s, v in decided.items() if v.held}
-        if placement.forced_residency(stage) and not target.numpy:
-            _warn_unless_resident(decided)
-        in_memory = {source for source, whole in held.items() if whole.dense}
-        self.pace = pacing.choose(stage, target, in_memory, one_by_one)
-        self.pool = Pool(self.pace.threads, Settings.current())
-        self._fetcher = Fetcher(self.pool, stats, held)
-        self._chunks = _chunks(stage, epoch, start, self.pace)
-        self._target, self._stats = target, stats
-        self._queue: collections.deque[Future] = collections.deque()
+    def __init__(self, run: Run, one_by_one: bool) -> None:
+        held = run.hold()
+        self._pace = pacing.choose(run.stage, run.target, held, one_by_one)
+        self._depth = self._pace.first_depth
+        self.chunked = self._pace.chunk > 1
+        self.pool = Pool(self._pace.threads, Settings.current())
+        self._fetcher = Fetcher(self.pool, run.stats, held)
+        self._chunks = _chunks(run.stage, run.progress.epoch, run.progress.position, self._pace)
+        self._run = run
+        self._queue: collections.deque[tuple[Future, int]] = collections.deque()
         self.ready: collections.deque[Item] = collections.deque()
+
+    def depths(self) -> tuple[int, int]:
+        return depths(tuple(self._queue), len(self.ready))
 
     def refill(self) -> None:
         """Waits until `ready` has an element."""
         self._submit()
-        chunk = self._stats.timed("wait_seconds", self._queue[0].result)
+        chunk = self._run.stats.timed("wait_seconds", self._queue[0][0].result)
         self._queue.popleft()
-        self.ready.extend(chunk() if callable(chunk) else chunk)
+        self.ready.extend(self._run.launched(chunk))
+        self._depth = pacing.within_bytes(self._pace.depth, self.ready[0], len(self.ready))
         self._submit()
-        # Dispatch returns at once, so the devices make the next chunk while this one is used.
-        if callable(chunk) and self._queue and _succeeded(self._queue[0]):
-            launch = self._queue[0].result()
-            if callable(launch):
-                self._queue[0] = _outcome(launch)
+        # Dispatch returns at once, so the devices can make the next chunk while this one is used.
+        # Across hosts, the order of programs must not depend on what happens to be done.
+        if self._queue and not self._run.hosts:
+            future, count = self._queue[0]
+            if _succeeded(future) and isinstance(future.result(), Launch):
+                self._queue[0] = _launch_early(future.result()), count
 
     def _submit(self) -> None:
-        while len(self._queue) < self.pace.depth and (planned := next(self._chunks, None)):
+        target, stats = self._run.target, self._run.stats
+        while len(self._queue) < self._depth and (planned := next(self._chunks, None)):
             position, count, found = planned
-            make = functools.partial(
-                assemble.to_chunk, found.expr, count, self._target, self._stats
-            )
-            inputs = self._fetcher.inputs(found, position)
-            self._queue.append(self.pool.submit(position, make, inputs))
+            make = functools.partial(assemble.to_chunk, found.expr, count, target, stats)
+            inputs = self._fetcher.inputs(found, position, target.across_hosts)
+            self._queue.append((self.pool.submit(position, make, inputs), count))
 
-    def close(self) -> None:
-        """Safe from any thread. A consumer that is waiting gets CancelledError."""
-        self.pool.close()
-        for future in tuple(self._queue):
-            future.cancel()
+
+def depths(queue: Iterable[tuple[Future, int]], ready: int) -> tuple[int, int]:
+    """How many elements are being made ahead, and how many of those are done."""
+    counts = [(count, count * _succeeded(future)) for future, count in queue]
+    return ready + sum(all_ for all_, _ in counts), ready + sum(done for _, done in counts)
 
 
 def _succeeded(future: Future) -> bool:
     return future.done() and not future.cancelled() and future.exception() is None
 
 
-def _outcome(launch: assemble.Launch) -> Future:
-    """Launches now, and keeps the result or the error for its turn."""
+def _launch_early(launch: Launch) -> Future:
+    """Keeps the result or the error for its turn."""
     future: Future = Future()
     try:
-        items = launch()
+        future.set_result(launch.run())
     except Exception as error:
         future.set_exception(error)
-    else:
-        future.set_result(lambda: items)
     return future
 
 
+def routes(
+    stage: Stage, epoch: int, position: int, unit: int, first: int, most: int
+) -> Iterator[tuple[int, route.Route]]:
+    """The position and route of each run of like elements. Runs grow from `first` to `most`
+    units, and end early only where batches change size."""
+    units = min(first, most)
+    while stage.length is None or position < stage.length:
+        stop = position + units * unit
+        stop = stop if stage.length is None else min(stop, stage.length)
+        found = route.route(stage, Rows.at(np.arange(position, stop), epoch))
+        if found.even < stop - position:
+            found = route.route(stage, Rows.at(np.arange(position, position + found.even), epoch))
+        yield position, found
+        position += found.even
+        units = min(max(-(-2 * found.even // unit), units // 2), most) if first < most else most
+
+
 def _chunks(
-    stage: Stage, epoch: int, position: int, pace: pacing.Pace
+    stage: Stage, epoch: int, start: int, pace: pacing.Pace
 ) -> Iterator[tuple[int, int, route.Route]]:
     """The position, number of elements and route of each chunk."""
-    longest = max(_ROUTED_ROWS // (pace.rows * pace.chunk), 1) * pace.chunk
-    block = min(pace.chunk * pace.depth, longest)
-    while stage.length is None or position < stage.length:
-        stop = position + block if stage.length is None else min(position + block, stage.length)
-        found = route.route(stage, Rows.at(np.arange(position, stop), epoch))
-        count = found.even
-        if count < stop - position:
-            found = route.route(stage, Rows.at(np.arange(position, position + count), epoch))
+    most = max(_ROUTED_ROWS // (pace.rows * pace.chunk), 1)
+    for position, found in routes(stage, epoch, start, pace.chunk, pace.first_depth, most):
         size = 1 if found.short else pace.chunk
-        for first in range(0, count, size):
+        for first in range(0, found.even, size):
             # The last chunk repeats its last element, so that it needs no program of its own.
-            filled = np.minimum(np.arange(first, first + size), count - 1)
-            yield position + first, min(size, count - first), found.pick(filled)
-        position += count
-        block = min(-(-2 * max(count, block // 4) // pace.chunk) * pace.chunk, longest)
-
-
-def _warn_unless_resident(decided: dict[Source, resident.Verdict]) -> None:
-    for source, verdict in decided.items():
-        if not verdict.resident:
-            message = f"resident=True has no effect on {source.name}, which is {verdict.reason}."
-            warnings.warn(message, stacklevel=5)
+            filled = np.minimum(np.arange(first, first + size), found.even - 1)
+            yield position + first, min(size, found.even - first), found.pick(filled)

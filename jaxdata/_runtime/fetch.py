@@ -1,22 +1,24 @@
-"""Schedules the host's share of a route: reads, host maps and concatenation."""
+"""Schedules the host's share of a route: reads, host maps, padding and joins."""
 
 import functools
 import math
+import warnings
 from collections.abc import Iterable, Mapping
 from concurrent.futures import Future
 from typing import Any
 
 import jax
 import numpy as np
+from jax.sharding import NamedSharding
 
-from jaxdata._plan import columns, route, stages, survey
+from jaxdata._plan import columns, mixture, packing, padding, route, stages, survey
 from jaxdata._plan.columns import Columns
 from jaxdata._plan.source import Source
 from jaxdata._plan.stages import Rows, Stage
-from jaxdata._runtime import assemble, host_map, machine
+from jaxdata._runtime import assemble, host_map, local_rows, machine
 from jaxdata._runtime.resident import Held
 from jaxdata._runtime.stats import Stats
-from jaxdata._runtime.threads import Lanes, Pool, Settings
+from jaxdata._runtime.threads import Lanes, Pool, Settings, done
 
 
 def threads_of(stage: stages.Map) -> int:
@@ -30,12 +32,25 @@ class Fetcher:
     def __init__(self, pool: Pool, stats: Stats, held: Mapping[Source, Held]) -> None:
         self._pool, self._stats, self._held = pool, stats, held
         self._lanes: dict[Any, Lanes] = {}
+        self._warned: set[tuple[Stage, int]] = set()
 
-    def inputs(self, found: route.Route, priority: int) -> list[Future]:
-        return [
-            self._fetch(x.stage, x.rows, priority) if isinstance(x, route.Fetch) else _done(x)
-            for x in found.inputs
-        ]
+    def inputs(
+        self, found: route.Route, priority: int, across_hosts: NamedSharding | None = None
+    ) -> list[Future]:
+        """With `across_hosts`, only the rows that it puts on this process's devices are made."""
+        return [self._input(wanted, priority, across_hosts) for wanted in found.inputs]
+
+    def _input(
+        self, wanted: route.Fetch | np.ndarray, priority: int, across_hosts: NamedSharding | None
+    ) -> Future:
+        if isinstance(wanted, np.ndarray):
+            return done(wanted)
+        stage, rows = wanted
+        share = local_rows.share(across_hosts, rows.shape) if across_hosts else None
+        if share is None or (isinstance(stage, stages.Read) and stage.source in self._held):
+            return self._fetch(stage, rows, priority)
+        local = self._fetch(stage, rows.pick(share.mask), priority)
+        return self._pool.submit(priority, share.wrap, [local])
 
     def columns(self, stage: Stage, rows: Rows, priority: int) -> Future:
         """The elements at `rows`, which have one axis, as host columns."""
@@ -46,21 +61,35 @@ class Fetcher:
     def _fetch(self, stage: Stage, rows: Rows, priority: int) -> Future:
         if isinstance(stage, stages.Read):
             return self._read(stage.source, rows.positions, priority)
-        flat = rows.flat()
+        flat, lead = rows.flat(), rows.shape
         if isinstance(stage, stages.Map):
-            return self._map(stage, flat, rows.shape, priority)
-        parts: Iterable[tuple[Stage, np.ndarray, Rows]]
-        if isinstance(stage, stages.Concatenate):
-            parts = stage.divide(flat)
-        else:
-            assert isinstance(stage, stages.Batch)
-            short = stage.is_short(flat)
+            return self._map(stage, flat, lead, priority)
+        if isinstance(stage, packing.Pack):
+            read = functools.partial(self._stats.timed, "read_seconds", stage.read, flat)
+            return self._pool.submit(priority, lambda: _fold(read(), lead))
+        if isinstance(stage, mixture.Mixture):
+            self._warn_of_spent_parts(stage, flat)
+        if isinstance(stage, stages.Union):
+            return self._merge(stage.divide(flat), lead, stage.describe(), priority)
+        if isinstance(stage, stages.Batch) and (short := stage.is_short(flat)).any() != short.all():
             parts = [(stage, mask, flat.pick(mask)) for mask in (short, ~short)]
-        return self._merge(parts, rows.shape, stage.describe(), priority)
+            return self._merge(parts, lead, stage.describe(), priority)
+        assert isinstance(stage, padding.PadTo | padding.PaddedBatch)
+        above = self.columns(stage.parent, stage.locate(flat).flat(), priority)
+        finish = functools.partial(self._stats.timed, "host_map_seconds", stage.finish)
+        return self._pool.submit(
+            priority, lambda made: _fold(finish(made, math.prod(lead)), lead), [above]
+        )
+
+    def _warn_of_spent_parts(self, stage: mixture.Mixture, rows: Rows) -> None:
+        for part in stage.spent(int(rows.positions.max())):
+            if (stage, part) not in self._warned:
+                self._warned.add((stage, part))
+                warnings.warn(mixture.ran_out(part), stacklevel=1)
 
     def _read(self, source: Source, indices: np.ndarray, priority: int) -> Future:
         if source in self._held:
-            return _done(self._held[source].rows(indices))
+            return done(self._held[source].rows(indices))
         stats = self._stats
 
         def read() -> Columns:
@@ -79,7 +108,7 @@ class Fetcher:
                 priority,
                 functools.partial(timed, stage, rows, piece, lambda: pool.closed),
                 inputs,
-                lanes=self._lanes_of(stage, threads),
+                lanes=self._lanes_of(stage.function, threads),
                 foreign=True,
             )
             for piece in np.array_split(indices, min(threads, len(indices)))
@@ -121,9 +150,3 @@ def inline() -> Fetcher:
 
 def _fold(flat: Columns, lead: tuple[int, ...]) -> Columns:
     return jax.tree.map(lambda column: columns.fold(column, lead), flat)
-
-
-def _done(value: Any) -> Future:
-    future: Future = Future()
-    future.set_result(value)
-    return future

@@ -50,7 +50,7 @@ def _call(stage: stages.Map, rng: list[np.random.Generator], element: Tree) -> T
     # The function may change a dict in place.
     before = dict(element) if stage.follows_padding and isinstance(element, dict) else None
     try:
-        result = function.fn(*rng, *trees.arguments(element))
+        result = function(rng, element)
     except StopIteration as error:
         raise RuntimeError(
             f"{function.name} raised StopIteration, which would cut the epoch short."

@@ -1,17 +1,21 @@
 """The iterator: it owns the position, and through its feed the threads and transfers."""
 
 import concurrent.futures
+import dataclasses
 import threading
+import warnings
 import weakref
+from collections.abc import Mapping
 from typing import Any, Self
 
-from jaxdata._plan import survey
+from jaxdata._plan import order, survey
 from jaxdata._plan.stages import Stage
 from jaxdata._plan.trees import Tree
-from jaxdata._runtime import specs, threads
-from jaxdata._runtime.feed import Feed
+from jaxdata._runtime import hosts, resident, scan, specs, state, threads
+from jaxdata._runtime.feed import Feed, Run
 from jaxdata._runtime.placement import Target
 from jaxdata._runtime.stats import Stats
+from jaxdata._runtime.streaming.feed import StreamFeed
 
 
 class Iterator:
@@ -25,53 +29,68 @@ class Iterator:
 
     def __init__(self, stage: Stage, epoch: int, start: int, *, numpy: bool) -> None:
         self.host_fields: Tree = {}
-        self._stage, self._epoch, self._position = stage, epoch, start
-        self._target = Target.of(stage, numpy)
-        self._stats = Stats()
+        target = Target.of(stage, numpy)
+        peers = hosts.Hosts(target.across_hosts) if target.across_hosts else None
+        if peers:
+            peers.agree_on_recipe(stage)
+        self._recipe = stage
+        self._run = Run(survey.pinned(stage), target, Stats(), peers, state.Progress(epoch, start))
         self._delivered = 0
-        self._feed: Feed | None = None
-        self._closed = False
+        self._feed: Feed | StreamFeed | None = None
+        self._closed = self._ended = False
         self._turn = threading.RLock()
-        _check_shardings(stage, epoch, start, self._target)
+        _check_shardings(self._run)
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> Any:
         with self._turn:
-            if self._closed:
-                raise _closed_error()
-            length = self._stage.length
-            if length is not None and self._position >= length:
-                raise StopIteration
-            feed = self._feed
+            feed, progress = self._feed, self._run.progress
             if feed is None or not feed.ready:
                 feed = self._refill()
             element, self.host_fields = feed.ready.popleft()
-            self._position += 1
+            progress.position += 1
             self._delivered += 1
-            if self._position == length:
+            if progress.position == self._run.stage.length:
                 self._stop()
             return element
 
-    def _refill(self, one_by_one: bool = False) -> Feed:
-        feed = self._feed or self._start(one_by_one)
+    def _refill(self, one_by_one: bool = False) -> Feed | StreamFeed:
+        run = self._run
+        if self._closed:
+            raise _closed_error()
+        if self._ended or run.progress.position == run.stage.length:
+            raise StopIteration
+        feed = None
         try:
+            feed = self._feed or self._start(one_by_one)
             if self._closed:
                 raise _closed_error()
             feed.refill()
-            return feed
         except BaseException as error:
             self._stop()
             if self._closed and isinstance(error, concurrent.futures.CancelledError):
                 raise _closed_error() from None
-            if feed.pace.chunk == 1 or self._closed or not isinstance(error, Exception):
+            if run.hosts:
+                hosts.note_failure(error)
+            if run.hosts or self._closed or not isinstance(error, Exception):
                 raise
-        # The elements of the chunk that come before the bad one are still due.
-        return self._refill(one_by_one=True)
+            if isinstance(error, resident.DidNotFit) and not run.forced:
+                warnings.warn(error.give_up(), stacklevel=3)
+            elif feed is not None and feed.chunked:
+                one_by_one = True  # The elements before the bad one are still due.
+            else:
+                raise
+        else:
+            if feed.ready:
+                return feed
+            self._ended = True
+            self._stop()
+        return self._refill(one_by_one)
 
-    def _start(self, one_by_one: bool) -> Feed:
-        feed = Feed(self._stage, self._epoch, self._position, self._target, self._stats, one_by_one)
+    def _start(self, one_by_one: bool) -> Feed | StreamFeed:
+        feed = (StreamFeed if self._run.stage.is_stream else Feed)(self._run, one_by_one)
         self._finalizer = weakref.finalize(self, feed.pool.close)
         self._feed = feed
         return feed
@@ -80,7 +99,56 @@ class Iterator:
         feed, self._feed = self._feed, None
         if feed is not None:
             self._finalizer.detach()
-            feed.close()
+            feed.pool.close()
+
+    def get_state(self) -> dict[str, Any]:
+        """A small JSON-able dict that counts what was delivered. It is the same on every host."""
+        with self._turn:
+            return state.encode(self._run.stage, self._run.progress)
+
+    def set_state(self, saved: Mapping[str, Any]) -> None:
+        """Goes on from a state that `get_state` gave, on any number of hosts and devices.
+
+        The Dataset's next `iter()` then starts the epoch after it. A state that does not fit is
+        a ValueError, and leaves the iterator as it was.
+        """
+        with self._turn:
+            if self._closed:
+                raise _closed_error()
+            progress, seeds = state.decode(self._recipe, saved)
+            self._stop()
+            for random, seed in zip(order.randomness(self._recipe), seeds, strict=True):
+                random.seed, random.next_epoch = seed, progress.epoch + 1
+            self._run = self._run._replace(stage=survey.pinned(self._recipe), progress=progress)
+            self._ended, self.host_fields = False, {}
+
+    def _scan(self, step: scan.Step, init: Any) -> tuple[Any, Any]:
+        """Scans what is left. The state moves only if all of it succeeds."""
+        with self._turn:
+            run, before = self._run, dataclasses.replace(self._run.progress)
+            if self._closed:
+                raise _closed_error()
+            if run.stage.endless:
+                raise ValueError("scan needs a dataset that ends. Use take(steps), or repeat(n).")
+            self._stop()
+            scan.check_short_batch(step, init, run)
+            try:
+                try:
+                    pieces = scan.resident_pieces(run)
+                except resident.DidNotFit as error:
+                    if run.forced:
+                        raise
+                    warnings.warn(error.give_up(), stacklevel=3)
+                    pieces = None
+                result = scan.run_pieces(step, init, pieces or scan.stacked_pieces(self), run)
+            except BaseException:
+                self._stop()
+                self._run, self._ended = run._replace(progress=before), False
+                raise
+            if pieces and run.stage.length is not None:
+                self._delivered += run.stage.length - before.position
+                run.progress.position = run.stage.length
+            return result
 
     def close(self) -> None:
         """Stops the threads and frees what was prefetched. Dropping the iterator does the same."""
@@ -99,20 +167,26 @@ class Iterator:
     def stats(self) -> dict[str, float]:
         """Counts and times so far.
 
-        `wait_seconds` is how long the consumer waited. The other times are summed over threads.
+        `wait_seconds` is how long the consumer waited. `read_`, `host_map_`, `transfer_`,
+        `device_` and `compile_seconds` are summed over threads. `queued` elements are being made
+        ahead, and `ready` of them are done.
         """
-        return {"delivered": self._delivered, **self._stats.totals()}
+        feed = self._feed
+        queued, ready = feed.depths() if feed else (0, 0)
+        counts = {"delivered": self._delivered, "queued": queued, "ready": ready}
+        return counts | self._run.stats.totals()
 
 
 def _closed_error() -> ValueError:
     return ValueError("This iterator is closed. Call iter() on the Dataset for a new one.")
 
 
-def _check_shardings(stage: Stage, epoch: int, start: int, target: Target) -> None:
+def _check_shardings(run: Run) -> None:
     """Finds a batch that the devices cannot divide now, and not at the end of the epoch."""
+    stage, target = run.stage, run.target
     counts = {sharding.num_devices for sharding in target.shardings if sharding is not None}
     sizes = {size for batch in survey.batches(stage) for size in (batch.size, batch.short)}
     # Finding shapes may run host maps, so it is left out where arithmetic shows that all is well.
     if stage.length != 0 and any(size % count for size in sizes for count in counts):
-        for element in specs.variants(stage, epoch, start):
+        for element in specs.variants(stage, run.progress.epoch, run.progress.position):
             target.resolve(element)

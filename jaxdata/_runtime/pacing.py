@@ -2,14 +2,17 @@
 
 import dataclasses
 import math
+from collections.abc import Collection, Mapping
 
 import jax
 
 from jaxdata._plan import stages, survey
 from jaxdata._plan.source import Source
 from jaxdata._plan.stages import Stage
+from jaxdata._plan.trees import Tree
 from jaxdata._runtime import fetch, machine, specs
 from jaxdata._runtime.placement import Target
+from jaxdata._runtime.resident import Held
 
 DEFAULT_PREFETCH = 2
 # A dispatch costs about as much as a small batch does, so one makes several.
@@ -19,6 +22,8 @@ _LONGEST_HOST_CHUNK = 1024
 # Chunks that are queued only to keep threads busy take at most this much.
 _SPARE_BYTES = 1 << 28
 _MOST_WORKERS = 8
+_MOST_READERS = 64
+MOST_BYTES_AHEAD = 1 << 29
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,32 +32,44 @@ class Pace:
     """Elements in each piece of work: a power of two."""
     depth: int
     """Chunks that are being made or are waiting for the consumer."""
+    first_depth: int
+    """The same, until the size of an element is known."""
     threads: int
     rows: int
     """Source records in one element."""
 
 
-def choose(stage: Stage, target: Target, in_memory: set[Source], one_by_one: bool = False) -> Pace:
+def choose(
+    stage: Stage, target: Target, held: Mapping[Source, Held], one_by_one: bool = False
+) -> Pace:
+    in_memory = {source for source, whole in held.items() if whole.dense}
     sizes = [s.size for s in stage.walk() if isinstance(s, stages.Prefetch)]
     ahead = sizes[-1] if sizes else DEFAULT_PREFETCH
     rows = max(int(sum(survey.demand(stage, 1).values())), 1)
     workers = min(machine.cores(), _MOST_WORKERS)
     lanes = [fetch.threads_of(s) for s in survey.maps(stage, host=True)]
     chunk, busy = 1, max([workers, *(math.ceil(threads / rows) for threads in lanes)])
-    if _is_instant(stage, in_memory) and (nbytes := _element_bytes(stage)):
+    if is_instant(stage, in_memory) and (nbytes := _element_bytes(stage)):
         chunk = 1 if one_by_one else _chunk(stage, target, nbytes)
         busy = min(workers, max(_SPARE_BYTES // (nbytes * chunk), 1))
     depth = max(math.ceil(ahead / chunk), busy) + 1
     # With a thread for every read in flight, one that blocks cannot hold up an earlier one.
     readers = [s for s in survey.sources(stage) if not (s.instant or s in in_memory)]
-    reads = sum(min(source.max_readers or depth, depth) for source in readers)
-    return Pace(chunk, depth, workers + sum(lanes) + reads, rows)
+    reads = sum(min(source.max_readers or _MOST_READERS, depth) for source in readers)
+    first_depth = min(depth, busy + 1 if rows == 1 or chunk > 1 else DEFAULT_PREFETCH + 1)
+    return Pace(chunk, depth, first_depth, workers + sum(lanes) + reads, rows)
 
 
-def _is_instant(stage: Stage, in_memory: set[Source]) -> bool:
+def within_bytes(depth: int, sample: Tree, count: int) -> int:
+    """`depth`, or less if so many chunks of `count` elements like `sample` are too large."""
+    nbytes = count * sum(getattr(leaf, "nbytes", 0) for leaf in jax.tree.leaves(sample))
+    return min(depth, max(MOST_BYTES_AHEAD // max(nbytes, 1), 2))
+
+
+def is_instant(stage: Stage, in_memory: Collection[Source]) -> bool:
     """Whether elements can be made together, since none can block and all are alike."""
     for step in stage.walk():
-        if isinstance(step, stages.Concatenate) and survey.batches(step):
+        if step.is_stream or (isinstance(step, stages.Union) and survey.batches(step)):
             return False
     sources = survey.sources(stage)
     return not survey.maps(stage, host=True) and all(s.instant or s in in_memory for s in sources)
@@ -62,7 +79,7 @@ def _element_bytes(stage: Stage) -> int | None:
     """The most that an element takes at any stage, or None if a size varies."""
     sizes = []
     for step in stage.walk():
-        if isinstance(step, stages.Read | stages.Map | stages.Concatenate):
+        if step.on_host or isinstance(step, stages.Map):
             leaves = jax.tree.leaves(specs.of(step, False))
             if any(None in spec.shape for spec in leaves):
                 return None

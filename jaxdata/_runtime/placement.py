@@ -1,12 +1,14 @@
 """Where each field of a delivered element goes."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
-from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
+import numpy as np
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec, Sharding
 
 from jaxdata._plan import route, stages, trees
 from jaxdata._plan.stages import Stage
@@ -30,6 +32,22 @@ class Target:
         shardings, structure = jax.tree.flatten(_wanted(stage), is_leaf=lambda node: node is None)
         return cls(False, arrays_only, tuple(shardings), structure)
 
+    @functools.cached_property
+    def across_hosts(self) -> NamedSharding | None:
+        """Of the shardings that span processes, the one that splits rows the most ways."""
+        spanning = [
+            sharding
+            for sharding in self.shardings
+            if isinstance(sharding, NamedSharding) and not sharding.is_fully_addressable
+        ]
+        if not spanning:
+            return None
+        if any(s and s.device_set != spanning[0].device_set for s in self.shardings):
+            raise ValueError(
+                "When one field's sharding spans processes, all need the same devices."
+            )
+        return max(spanning, key=lambda s: [ways(s, part) for part in s.spec])
+
     def device(self) -> Any:
         """One of the devices that elements go to."""
         for sharding in filter(None, self.shardings):
@@ -45,6 +63,24 @@ class Target:
 
 
 HOST = Target(numpy=True)
+
+
+def put(array: np.ndarray, sharding: Sharding | None) -> jax.Array:
+    """`device_put`, without the collective that it runs for a sharding across processes."""
+    if sharding is None or sharding.is_fully_addressable:
+        return jax.device_put(array, sharding)
+    return jax.make_array_from_callback(
+        array.shape, sharding, lambda index: np.asarray(array[index])
+    )
+
+
+def automatic(mesh: Any) -> Mesh:
+    """Functions are traced with no mesh, so XLA has to work out the layout within a program."""
+    return Mesh(mesh.devices, mesh.axis_names, axis_types=(AxisType.Auto,) * len(mesh.axis_names))
+
+
+def replicated(mesh: Any) -> NamedSharding:
+    return NamedSharding(automatic(mesh), PartitionSpec())
 
 
 def first_device(sharding: Any) -> Any:
@@ -77,7 +113,7 @@ def normalize(wanted: Any) -> Tree:
     if isinstance(wanted, tuple):
         return tuple(map(normalize, wanted))
     if isinstance(wanted, jax.Device):
-        wanted = SingleDeviceSharding(wanted)
+        wanted = jax.sharding.make_single_device_sharding(wanted)
     if isinstance(wanted, Mesh):
         if len(wanted.axis_names) != 1:
             raise ValueError(
@@ -97,10 +133,8 @@ def normalize(wanted: Any) -> Tree:
         )
     if isinstance(wanted, NamedSharding) and not isinstance(wanted.mesh, Mesh):
         raise TypeError("The sharding's mesh is abstract. Build it on a Mesh of real devices.")
-    if not wanted.is_fully_addressable:
-        raise ValueError(
-            "The sharding spans devices of other processes. Use one over jax.local_devices()."
-        )
+    if not wanted.addressable_devices:
+        raise ValueError(f"Process {jax.process_index()} has none of the sharding's devices.")
     return wanted
 
 
@@ -167,11 +201,11 @@ def _fit(sharding: Sharding | None, spec: Spec, name: str) -> Sharding | None:
         return sharding
     parts = tuple(sharding.spec)[: len(spec.shape)]
     for axis, (size, part) in enumerate(zip(spec.shape, parts, strict=False)):
-        ways = _ways(sharding, part)
-        if size is not None and size % ways:
+        count = ways(sharding, part)
+        if size is not None and size % count:
             raise ValueError(
-                f"Axis {axis} of {name} has size {size}, which {ways} devices cannot divide. "
-                f"Use a batch size that is a multiple of {ways}, and for a short last batch "
+                f"Axis {axis} of {name} has size {size}, which {count} devices cannot divide. "
+                f"Use a batch size that is a multiple of {count}, and for a short last batch "
                 "pass drop_remainder=True or pad_remainder=True to batch."
             )
     if len(parts) == len(sharding.spec):
@@ -179,6 +213,6 @@ def _fit(sharding: Sharding | None, spec: Spec, name: str) -> Sharding | None:
     return sharding.update(spec=PartitionSpec(*parts))
 
 
-def _ways(sharding: NamedSharding, part: str | Sequence[str] | None) -> int:
+def ways(sharding: NamedSharding, part: str | Sequence[str] | None) -> int:
     axes = [part] if isinstance(part, str) else part or []
     return math.prod(sharding.mesh.shape[axis] for axis in axes)

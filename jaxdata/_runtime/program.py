@@ -3,16 +3,16 @@
 import functools
 import logging
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax.sharding import Sharding
+from jax.sharding import NamedSharding, Sharding
 
 from jaxdata._plan import narrowing, trees
 from jaxdata._plan.trees import Spec
 from jaxdata._plan.wiring import Step, Wiring
-from jaxdata._runtime import forms, kernel, resident
+from jaxdata._runtime import forms, kernel, placement, resident
 from jaxdata._runtime.forms import Arrays, Gather, Op
 from jaxdata._runtime.site import Site
 
@@ -28,24 +28,34 @@ _LEAST_SENT_BYTES = 1 << 16
 Call = tuple[list[jax.Array], list[Any]]
 
 
+class Inputs(NamedTuple):
+    """How some input slots arrive, other than as whole arrays."""
+
+    gathers: dict[int, tuple[int, int]]
+    """For each resident slot: the first slot with the same indices, and their number of axes."""
+    local: dict[int, Sharding]
+    """The layout of each slot of which this process has only its share."""
+
+
 class Program:
     """Computes the slots `outputs` for a chunk of elements.
 
-    `gathers` maps each resident slot to the first slot with the same indices, and to the number
-    of their axes. With `shardings`, the result is a list of elements; with None, whole columns.
+    With `shardings`, the result is a list of elements; with None, whole columns.
     """
 
     def __init__(
         self,
         wiring: Wiring,
-        gathers: dict[int, tuple[int, int]],
+        inputs: Inputs,
         outputs: list[int],
         shardings: Sequence[Sharding | None] | None,
+        across_hosts: NamedSharding | None,
     ) -> None:
         self._wiring, self._outputs, self._split = wiring, outputs, shardings is not None
-        self._wanted = list(shardings or [None] * len(outputs))
-        specs = wiring.specs
-        self.site = Site([Spec(specs[s].shape[1:], specs[s].dtype) for s in outputs], self._wanted)
+        self.wanted = list(shardings or [None] * len(outputs))
+        specs, gathers, self._local = wiring.specs, inputs.gathers, inputs.local
+        written = [Spec(specs[slot].shape[1:], specs[slot].dtype) for slot in outputs]
+        self.site = Site(written, self.wanted, across_hosts)
         needed = wiring.sources_of(outputs)
         self._tables = [slot for slot in needed if slot in gathers]
         self.gathers = bool(self._tables)
@@ -62,7 +72,9 @@ class Program:
         self._compiled: Any = None
 
     def _layout(self, slot: int, spec: Spec) -> Sharding | None:
-        own = self._wanted[self._outputs.index(slot)] if slot in self._outputs else None
+        if slot in self._local:
+            return self._local[slot]
+        own = self.wanted[self._outputs.index(slot)] if slot in self._outputs else None
         shape = spec.shape[1:-1] if slot in self._wiring.keys else spec.shape[1:]
         return self.site.rows(shape, own)
 
@@ -101,7 +113,7 @@ class Program:
         return "one CPU kernel that loops over the examples", unrolled, True
 
     def compile(self, leaves: Sequence[Any]) -> None:
-        tables = [leaves[slot].table.on(self.site.everywhere) for slot in self._tables]
+        tables = self._tables_of(leaves)
         arguments = [
             jax.ShapeDtypeStruct(
                 (self._width, *spec.shape[1:]), narrowing.device_dtype(spec.dtype), sharding=layout
@@ -133,27 +145,39 @@ class Program:
 
         options: dict[str, Any] = {}
         if self.site.everywhere is not None:
-            written = [s if self.site.reaches(s) else self.site.everywhere for s in self._wanted]
+            written = [s if self.site.reaches(s) else self.site.everywhere for s in self.wanted]
             options["out_shardings"] = [written] * self._width
         with jax.set_mesh(None):
             return jax.jit(jaxdata_batches, **options).lower(tables, arguments)
 
-    def send(self, leaves: Sequence[Any], count: int) -> list[Call]:
+    def element(self, tables: Arrays, row: Arrays) -> list[jax.Array]:
+        """One element, from one row of each argument. For use within another program."""
+        slots = dict(zip(self._arguments, row, strict=True))
+        return forms.run(self._ops, tables, slots, self._outputs, skip=1, looped=False)
+
+    def _tables_of(self, leaves: Sequence[Any]) -> list[jax.Array]:
+        return [leaves[slot].table.on(self.site.everywhere) for slot in self._tables]
+
+    def send(self, leaves: Sequence[Any], count: int, width: int | None = None) -> list[Call]:
         """The arguments of the calls that make the first `count` elements."""
-        tables = [leaves[slot].table.on(self.site.everywhere) for slot in self._tables]
-        arrays = [
-            leaves[~slot].indices.astype(np.uint32)
-            if slot < 0
-            else narrowing.narrow(resident.on_host(leaves[slot]), self._wiring.names[slot])
-            for slot in self._arguments
-        ]
+        width, tables = width or self._width, self._tables_of(leaves)
+        arrays = [self._argument(leaves, slot) for slot in self._arguments]
         calls = []
-        for start in range(0, count, self._width):
-            part = [array[start : start + self._width] for array in arrays]
+        for start in range(0, count, width):
+            part = arrays if width == self._chunk else [x[start : start + width] for x in arrays]
             if len(self.site.devices) > 1 or sum(x.nbytes for x in part) >= _LEAST_SENT_BYTES:
-                part = jax.device_put(part, self._layouts)
+                pairs = zip(part, self._layouts, strict=True)
+                part = [x if isinstance(x, jax.Array) else placement.put(x, to) for x, to in pairs]
             calls.append((tables, part))
         return calls
+
+    def _argument(self, leaves: Sequence[Any], slot: int) -> Any:
+        if slot < 0:
+            return leaves[~slot].indices.astype(np.uint32)
+        leaf, name = leaves[slot], self._wiring.names[slot]
+        if slot in self._local:
+            return leaf.put(narrowing.narrow(leaf.column, name))
+        return narrowing.narrow(resident.on_host(leaf), name)
 
     def launch(self, calls: Sequence[Call]) -> list[Any]:
         results = []
@@ -163,7 +187,7 @@ class Program:
                 # Waiting here keeps this thread's core busy with this call, and no more.
                 jax.block_until_ready(made[-1])
             results += made
-        for index, wanted in enumerate(self._wanted):
+        for index, wanted in enumerate(self.wanted):
             if wanted is not None and not self.site.reaches(wanted):
                 for element in results:
                     element[index] = jax.device_put(element[index], wanted)

@@ -12,8 +12,10 @@ from jaxdata._plan.columns import Column, Columns, Ragged
 from jaxdata._plan.trees import Spec, TreeDef
 
 
-def wire(expr: route.Expr, treedef: TreeDef, specs: Sequence[Spec]) -> wiring.Wiring | None:
-    """The wiring, or None if a ragged field is computed with or delivered."""
+def wire(
+    expr: route.Expr, treedef: TreeDef, specs: Sequence[Spec], to_host: bool
+) -> wiring.Wiring | None:
+    """The wiring, or None if a ragged field is computed with, batched or sent to a device."""
     uneven = {slot for slot, spec in enumerate(specs) if None in spec.shape}
     try:
         wired = wiring.wire(expr, treedef, specs)
@@ -21,7 +23,8 @@ def wire(expr: route.Expr, treedef: TreeDef, specs: Sequence[Spec]) -> wiring.Wi
         if uneven:
             return None  # If the function is at fault, it fails again on a real row.
         raise
-    return None if uneven.intersection(wired.outputs) else wired
+    passes = to_host and not route.has_batch(expr)
+    return wired if passes or uneven.isdisjoint(wired.outputs) else None
 
 
 def single(whole: Columns, index: tuple[int, ...]) -> Columns:
@@ -40,7 +43,7 @@ def evaluate(expr: route.Expr, inputs: Sequence[Columns], dense: Callable[..., C
         key = node.key and route.Input(1)
         alone = dataclasses.replace(node, child=route.Input(0), key=key, depth=1)
         rows = [dense(alone, *single((element, keys), index)) for index in np.ndindex(lead)]
-        merged = columns.merge(rows, np.arange(len(rows)), node.function.name)
+        merged = columns.merge(rows, None, node.function.name)
         return jax.tree.map(lambda column: columns.fold(column, lead), merged)
 
     def group(_: route.Group, rows: Columns) -> Columns:
@@ -60,7 +63,7 @@ def _stack_last_axis(path: tuple[Any, ...], column: Column) -> Column:
                 f"batch cannot stack {trees.field_name(path)}, which has the shapes {shapes[0]} "
                 f"and {shapes[1]}. Bring it to one shape first, or drop it in a map: resize "
                 "images, as in map(lambda x: jd.io.decode_image(x, (224, 224)), host=True), and "
-                "pad sequences with pad_to. To batch batches, give the inner one "
+                "pad sequences with pad_to or padded_batch. To batch batches, give the inner one "
                 "drop_remainder=True or pad_remainder=True."
             )
         batches.append(np.stack(list(rows)))

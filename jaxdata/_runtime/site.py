@@ -4,8 +4,8 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec, Sharding
-from jax.sharding import SingleDeviceSharding as OneDevice
+import jax
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
 from jaxdata._plan.trees import Spec
 from jaxdata._runtime import placement
@@ -14,7 +14,12 @@ from jaxdata._runtime import placement
 class Site:
     """Where the largest output goes. Outputs that are wanted elsewhere are moved afterwards."""
 
-    def __init__(self, specs: Sequence[Spec], shardings: Sequence[Sharding | None]) -> None:
+    def __init__(
+        self,
+        specs: Sequence[Spec],
+        shardings: Sequence[Sharding | None],
+        across_hosts: NamedSharding | None,
+    ) -> None:
         placed = [pair for pair in zip(specs, shardings, strict=True) if pair[1] is not None]
         self._mesh: Mesh | None = None
         self.everywhere: Sharding | None = None
@@ -24,16 +29,16 @@ class Site:
             return
         spec, lead = max(placed, key=lambda pair: _rank(*pair))
         assert lead is not None
+        if across_hosts and getattr(lead, "mesh", None) != across_hosts.mesh:
+            lead = NamedSharding(across_hosts.mesh, PartitionSpec())  # Local rows arrive on it.
         if isinstance(lead, NamedSharding) and isinstance(lead.mesh, Mesh):
-            # Functions are traced with no mesh, so XLA has to work out the layout within.
-            auto = (AxisType.Auto,) * len(lead.mesh.axis_names)
-            self._mesh = Mesh(lead.mesh.devices, lead.mesh.axis_names, axis_types=auto)
+            self._mesh = placement.automatic(lead.mesh)
             self._lead = (spec.shape, tuple(lead.spec))
             self.everywhere = NamedSharding(self._mesh, PartitionSpec())
             self.devices = list(self._mesh.devices.flat)
         else:
             self.devices = [placement.first_device(lead)]
-            self.everywhere = OneDevice(self.devices[0])
+            self.everywhere = jax.sharding.make_single_device_sharding(self.devices[0])
 
     @property
     def is_one_cpu(self) -> bool:

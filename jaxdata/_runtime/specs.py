@@ -1,17 +1,31 @@
 """The shapes and dtypes of a recipe's elements, found by tracing wherever that is enough."""
 
-import contextlib
+import functools
 import weakref
 
 import jax
 import numpy as np
 
-from jaxdata._plan import columns, narrowing, route, stages, survey, tracing, trees
+from jaxdata._plan import (
+    columns,
+    narrowing,
+    packing,
+    padding,
+    route,
+    stages,
+    streams,
+    survey,
+    tracing,
+    trees,
+)
+from jaxdata._plan.columns import Columns
 from jaxdata._plan.function import Memo
 from jaxdata._plan.stages import Rows, Stage
 from jaxdata._plan.trees import Spec, Tree
 from jaxdata._runtime import fetch
+from jaxdata._runtime.streaming import running
 
+_PROBED_ELEMENTS = 8
 _PROBED: "weakref.WeakKeyDictionary[Stage, Memo]" = weakref.WeakKeyDictionary()
 
 
@@ -24,7 +38,7 @@ def element(stage: Stage) -> Tree:
 def variants(stage: Stage, epoch: int | None = None, start: int = 0) -> list[Tree]:
     """One tree of `Spec` for full batches and one for a short batch, if a pass meets them."""
     shorts = [batch for batch in survey.batches(stage) if batch.short]
-    if not shorts:
+    if stage.is_stream or not shorts:
         return [of(stage, False)]
     reordered = epoch is None and any(
         isinstance(s, stages.Shuffle) and set(shorts).intersection(s.walk()) for s in stage.walk()
@@ -38,8 +52,9 @@ def variants(stage: Stage, epoch: int | None = None, start: int = 0) -> list[Tre
 
 def is_cheap(stage: Stage) -> bool:
     """Whether the specs are known without reading or running the user's code."""
-    mapped = any(isinstance(step, stages.Map) for step in stage.walk())
-    return not mapped and all(source.spec() is not None for source in survey.sources(stage))
+    if stage.is_stream or any(isinstance(step, stages.Map) for step in stage.lineage()):
+        return False
+    return all(source.spec() is not None for source in survey.sources(stage))
 
 
 def of(stage: Stage, short: bool) -> Tree:
@@ -47,29 +62,63 @@ def of(stage: Stage, short: bool) -> Tree:
     match stage:
         case stages.Read():
             spec = stage.source.spec()
+            if spec is None and stage.origin is not None:
+                return _merge(variants(stage.origin), stage.describe())
             return _probe(stage, short) if spec is None else spec
+        case streams.Generate():
+            spec = stage.stream.spec()
+            return jax.tree.map(_unsized, _probe(stage, short)) if spec is None else spec
+        case streams.Interleave() | streams.IgnoreErrors():
+            return _probe(stage, short)
         case stages.Map():
             return _probe(stage, short) if stage.host else _traced(stage, short)
         case stages.Zip():
             return stage.treedef.unflatten([of(part, short) for part in stage.parts])
-        case stages.Concatenate():
+        case stages.Union():
             parts = [part for part in stage.parts if part.length != 0] or stage.parts[:1]
-            return _merge([of(part, short) for part in parts], "concatenate")
+            return _merge([of(part, short) for part in parts], stage.describe())
+        case streams.Sequential() if not stage.parent.is_stream:
+            return _after(stage, _merge(variants(stage.parent), stage.describe()), short)
     assert isinstance(stage, stages.Unary)
-    above = of(stage.parent, short)
+    return _after(stage, of(stage.parent, short), short)
+
+
+def _after(stage: stages.Unary, above: Tree, short: bool) -> Tree:
     match stage:
         case stages.Field():
             return route.pick_field(above, stage.name)
         case stages.Enumerate():
             return (Spec((), np.dtype(np.int64)), above)
+        case padding.PadTo():
+            return stage.finish(above, 0)
+        case packing.Pack() | streams.PackStream():
+            return packing.spec(above, stage.size)
+        case streams.Filter():
+            return above[0]
+        case streams.Unbatch():
+            return jax.tree.map(lambda spec: Spec(spec.shape[1:], spec.dtype), above)
+        case streams.Buckets():
+            fixed = stage.sizes[0] if stage.drop and len(set(stage.sizes)) == 1 else None
+            return (stage.padding or padding.Padding(None, None)).spec(above[0], fixed)
         case stages.Batch():
-            size = stage.short if stage.short and (short or stage.length == 1) else stage.size
-            batch = jax.tree.map(lambda spec: Spec((size, *spec.shape), spec.dtype), above)
-            if stage.pad:
-                valid = Spec((size,), np.dtype(bool))
-                return route.with_valid(batch, valid, stages.is_padded(stage.parent))
-            return batch
+            return _batched(stage, above, short)
     return above
+
+
+def _batched(stage: stages.Batch, above: Tree, short: bool) -> Tree:
+    size: int | None = stage.short if stage.short and (short or stage.length == 1) else stage.size
+    if stage.is_stream and not (stage.drop or stage.pad or stage.parent.endless):
+        size = None
+    if isinstance(stage, padding.PaddedBatch):
+        return stage.padding.spec(above, size)
+    batch = jax.tree.map(lambda spec: Spec((size, *spec.shape), spec.dtype), above)
+    if not stage.pad:
+        return batch
+    return route.with_valid(batch, Spec((size,), np.dtype(bool)), stages.is_padded(stage.parent))
+
+
+def _unsized(spec: Spec) -> Spec:
+    return Spec((None,) * len(spec.shape), spec.dtype)
 
 
 def _traced(stage: stages.Map, short: bool) -> Tree:
@@ -87,26 +136,52 @@ def _traced(stage: stages.Map, short: bool) -> Tree:
 
 
 def _probe(stage: Stage, short: bool) -> Tree:
-    """Runs the recipe for its first and last elements. A size on which they agree is taken to
-    be fixed."""
-    if stage.length == 0:
-        raise ValueError(f"{stage.describe()} has no element to learn shapes and dtypes from.")
-    last = (stage.length or 1) - 1
-    batched = any(batch.short for batch in survey.batches(stage))
-
-    def at(position: int) -> Tree:
-        made = fetch.inline().columns(stage, Rows.at(np.array([position])), 0).result()
-        return jax.tree.map(lambda column: columns.spec_of(column, 1), made)
+    """Runs the recipe for a few elements. A size on which they agree is taken to be fixed."""
+    short = short and any(batch.short for batch in survey.batches(stage))
 
     def run() -> Tree:
-        found = [at(last if batched and short else 0)]
-        if last and not batched:
-            with contextlib.suppress(Exception):  # Iteration reports it, when it gets there.
-                found.append(at(last))
-        return _merge(found, stage.describe())
+        made = _first_few(stage) if stage.is_stream else _ends(stage, short)
+        if not made:
+            raise ValueError(f"{stage.describe()} has no element to learn shapes and dtypes from.")
+        specs = [jax.tree.map(lambda column: columns.spec_of(column, 1), rows) for rows in made]
+        merged = _merge(specs, stage.describe())
+        loose = [b.size for b in survey.batches(stage) if b.is_stream and not (b.drop or b.pad)]
+        # A few elements of a stream do not show its short last batch.
+        return jax.tree.map(functools.partial(_loosened, loose), merged)
 
-    key = (batched and short, narrowing.x64())
-    return _PROBED.setdefault(stage, Memo()).get(key, run)
+    return _PROBED.setdefault(stage, Memo()).get((short, narrowing.x64()), run)
+
+
+def _loosened(sizes: list[int], spec: Spec) -> Spec:
+    return (
+        Spec((None, *spec.shape[1:]), spec.dtype) if spec.shape and spec.shape[0] in sizes else spec
+    )
+
+
+def _ends(stage: Stage, short: bool) -> list[Columns]:
+    def at(position: int) -> Columns:
+        return fetch.inline().columns(stage, Rows.at(np.array([position])), 0).result()
+
+    if stage.length == 0:
+        return []
+    last = (stage.length or 1) - 1
+    if any(batch.short for batch in survey.batches(stage)):
+        return [at(last if short else 0)]
+    made, failure = [], None
+    for position in sorted({0, last}):
+        try:
+            made.append(at(position))
+        except Exception as error:  # Iteration reports it, when it gets there.
+            failure = failure or error
+    if failure and not made:
+        raise failure
+    return made
+
+
+def _first_few(stage: Stage) -> list[Columns]:
+    wanted = 1 if isinstance(stage, streams.Generate) else _PROBED_ELEMENTS
+    with running.blocks(stages.Slice(stage, "take", stop=wanted)) as blocks:
+        return [block.columns for block in blocks]
 
 
 def _merge(specs: list[Tree], origin: str) -> Tree:

@@ -19,6 +19,7 @@ class Stats:
             "device_seconds": 0.0,
             "compile_seconds": 0.0,
             "compiles": 0,
+            "ignored_errors": 0,
         }
 
     def add(self, name: str, amount: float) -> None:

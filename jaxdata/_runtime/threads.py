@@ -49,10 +49,18 @@ class Lanes:
         self.width = width
         self._recent: collections.deque[Future] = collections.deque()
 
-    def enter(self, future: Future) -> list[Future]:
-        """What the task of `future` has to wait for."""
-        self._recent.append(future)
-        return [self._recent.popleft()] if len(self._recent) > self.width else []
+    def enter(self, future: Future) -> Future:
+        """What the task of `future` has to wait for. It holds no result, so it keeps none alive."""
+        turn: Future = Future()
+        future.add_done_callback(lambda _: turn.set_result(None))
+        self._recent.append(turn)
+        return self._recent.popleft() if len(self._recent) > self.width else done(None)
+
+
+def done(value: Any) -> Future:
+    future: Future = Future()
+    future.set_result(value)
+    return future
 
 
 @dataclasses.dataclass
@@ -78,6 +86,8 @@ class Pool:
         self._threads: list[threading.Thread] = []
         self._idle = 0
         self._in_foreign_code: set[threading.Thread] = set()
+        self._unfinished: set[Future] = set()
+        self._spawned: set[threading.Thread] = set()
         _POOLS.add(self)
 
     def submit(
@@ -94,9 +104,27 @@ class Pool:
         `foreign` marks users' code and I/O, which may never return.
         """
         future: Future = Future()
-        after = lanes.enter(future) if lanes else ()
+        self._unfinished.add(future)
+        future.add_done_callback(self._unfinished.discard)
+        if self.closed:
+            future.cancel()
+        after = [lanes.enter(future)] if lanes else ()
         self._advance(_Task(priority, fn, needs, after, foreign, future))
         return future
+
+    def spawn(self, fn: Callable[[], None]) -> None:
+        """Runs foreign code on a thread of its own, which may wait for tasks."""
+
+        def work() -> None:
+            try:
+                with self._settings.applied():
+                    fn()
+            finally:
+                self._spawned.discard(threading.current_thread())
+
+        thread = threading.Thread(target=work, name="jaxdata", daemon=True)
+        self._spawned.add(thread)
+        thread.start()
 
     def _advance(self, task: _Task) -> None:
         if self.closed:
@@ -105,7 +133,7 @@ class Pool:
             if not awaited.done():
                 awaited.add_done_callback(lambda _: self._advance(task))
                 return
-            if awaited not in task.after and awaited.exception() is not None:
+            if awaited.cancelled() or awaited.exception() is not None:
                 break
         if not self._size:
             _run(task)
@@ -140,8 +168,10 @@ class Pool:
             return heapq.heappop(self._heap)[-1]
 
     def close(self) -> None:
-        """Drops the tasks that have not begun. It does not wait."""
+        """Cancels every task's future, and drops those that have not begun. It does not wait."""
         self.closed = True
+        for future in tuple(self._unfinished):
+            future.cancel()
         with self._wake:
             self._wake.notify_all()
 
@@ -150,9 +180,9 @@ class Pool:
 
         A thread that returns from XLA while Python shuts down aborts the process.
         """
-        for thread in list(self._threads):
+        for thread in (*self._threads, *self._spawned):
             while thread.is_alive() and thread is not threading.current_thread():
-                if thread in self._in_foreign_code and time.monotonic() > deadline:
+                if thread in self._in_foreign_code | self._spawned and time.monotonic() > deadline:
                     break
                 thread.join(0.02)
 

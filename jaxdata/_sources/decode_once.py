@@ -14,8 +14,7 @@ from jaxdata._plan import columns
 from jaxdata._plan.columns import Columns, Ragged
 from jaxdata._plan.source import Source
 from jaxdata._plan.trees import Spec, Tree, TreeDef
-from jaxdata._runtime import machine
-from jaxdata._sources import progress
+from jaxdata._runtime import machine, progress
 
 # How much is decoded in one go. It bounds the temporaries.
 _CHUNK_BYTES = 1 << 21

@@ -16,8 +16,7 @@ from jaxdata._plan import columns
 from jaxdata._plan.columns import Columns, Ragged
 from jaxdata._plan.source import Skipped, Source
 from jaxdata._plan.stages import Read
-from jaxdata._runtime import paths
-from jaxdata._sources import progress
+from jaxdata._runtime import paths, progress
 from jaxdata._sources.formats import limits
 
 SKIP_HINT = "To leave out what is damaged, pass skip_bad=True."

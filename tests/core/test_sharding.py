@@ -45,7 +45,7 @@ def test_examples_and_keys_do_not_depend_on_placement_or_batch_size(resident, sh
 @pytest.mark.parametrize(
     "sharding",
     [
-        jax.sharding.SingleDeviceSharding(jax.devices()[5]),
+        jax.sharding.make_single_device_sharding(jax.devices()[5]),
         NamedSharding(jax.make_mesh((8,), ("data",)), P("data")),
         NamedSharding(GRID, P("data")),
         NamedSharding(GRID, P(("data", "model"))),

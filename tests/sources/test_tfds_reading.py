@@ -7,7 +7,7 @@ import tfds_builders as toys
 
 import jaxdata as jd
 from jaxdata._runtime import machine
-from jaxdata._sources import progress
+from jaxdata._runtime import progress
 from jaxdata._sources.formats import images
 from jaxdata._sources.tfds import locate
 

@@ -13,7 +13,7 @@ import zipfile
 
 import numpy as np
 
-from jaxdata._sources import progress
+from jaxdata._runtime import progress
 from jaxdata._sources.formats import compression, limits, pickles
 
 ORIGIN = "https://storage.googleapis.com/tensorflow/tf-keras-datasets/"

@@ -11,8 +11,8 @@ from jaxdata._plan import columns
 from jaxdata._plan.columns import Columns
 from jaxdata._plan.source import Skipped
 from jaxdata._plan.trees import Spec, Tree
-from jaxdata._runtime import paths
-from jaxdata._sources import file_source, progress
+from jaxdata._runtime import paths, progress
+from jaxdata._sources import file_source
 from jaxdata._sources.file_source import SKIP_HINT, FileSource
 from jaxdata._sources.formats import compression, limits, tfrecord
 from jaxdata._sources.formats.array_record import ArrayRecordFile, RemoteArrayRecordFile

@@ -1,0 +1,39 @@
+"""The verb `cache`."""
+
+import os
+import pathlib
+import warnings
+from typing import Any
+
+from jaxdata._plan import stages, streams
+from jaxdata._plan.stages import Stage
+from jaxdata._runtime import paths
+from jaxdata._runtime.caching.cached import Cached
+
+
+def cache(stage: Stage, path: Any, version: Any) -> Stage:
+    if not (version is None or type(version) in (int, float, str)):
+        raise TypeError(f"version must be a number or text. Got {version!r}.")
+    folder = _folder(path)
+    if stage.endless:
+        raise ValueError("cache needs a dataset that ends. Call it before repeat().")
+    if stage.length == 0:
+        return stage
+    random = [s for s in stage.walk() if s.randomness and not isinstance(s, streams.Interleave)]
+    if frozen := [s.describe() for s in random if getattr(s, "reshuffle", True)]:
+        warnings.warn(
+            f"cache runs {frozen[-1]} once, so its draws are now frozen: every epoch gets the "
+            "same ones. Put cache before it.",
+            stacklevel=3,
+        )
+    return stages.Read(Cached(stage, folder, version), origin=stage)
+
+
+def _folder(path: Any) -> pathlib.Path | None:
+    if not (path is None or isinstance(path, str | os.PathLike)):
+        raise TypeError(f"cache takes the path of a folder, or nothing. Got {path!r}.")
+    if path is None or path == "":
+        return None
+    if paths.is_url(os.fspath(path)):
+        raise ValueError(f"A cache is memory-mapped, so it needs a local folder. Got {path}.")
+    return pathlib.Path(path).expanduser().absolute()

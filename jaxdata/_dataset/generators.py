@@ -1,0 +1,136 @@
+"""The stream behind `from_generator`."""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from jaxdata._plan import columns, trees
+from jaxdata._plan.source import Stream
+from jaxdata._plan.trees import Spec, Tree
+
+
+class Generator(Stream):
+    def __init__(
+        self, fn: Callable[..., Iterable[Any]], args: tuple[Any, ...], signature: Tree
+    ) -> None:
+        if not callable(fn):
+            raise TypeError(
+                f"from_generator takes a function, so that each epoch can start afresh. Got a "
+                f"{type(fn).__name__}. Write from_generator(lambda: make_items(...))."
+            )
+        self.name = f"from_generator({getattr(fn, '__name__', type(fn).__name__)})"
+        self._fn, self._args = fn, args
+        self._signature = None if signature is None else _specs(signature)
+        self._last: Any = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_last": None}
+
+    def spec(self) -> Tree | None:
+        return self._signature
+
+    def fingerprint(self) -> Any:
+        return {"generator": self._fn, "args": self._args, "signature": repr(self._signature)}
+
+    def records(self, mark: Any, report: Callable[[Exception], None]) -> Iterator[tuple[Any, Tree]]:
+        items = self._fn(*self._args)
+        if not isinstance(items, Iterable) and not hasattr(items, "__getitem__"):
+            raise TypeError(f"{self.name} must yield elements. It returned {items!r}.")
+        items = iter(items)
+        if items is self._last:
+            raise ValueError(
+                f"{self.name} got the same iterator as in an earlier pass, which has used it up. "
+                "Make the generator inside the function."
+            )
+        self._last = items
+        expected = None if self._signature is None else trees.flatten(self._signature)
+        for position in itertools.count():
+            try:
+                item = next(items)
+            except StopIteration:
+                if position < (mark or 0):
+                    raise ValueError(f"{self.name} now ends before position {mark}.") from None
+                return
+            except Exception as error:  # It cannot go on, so even `ignore_errors` gets this.
+                error.add_note(f"Raised by {self.name} at position {position}.")
+                raise
+            if expected is None:
+                expected = _inferred(columns.capture(item))
+            if position >= (mark or 0):
+                try:
+                    yield position, self._conformed(item, expected[0], expected[1], position)
+                except (TypeError, ValueError, OverflowError) as error:
+                    report(error)
+
+    def _conformed(self, item: Any, specs: list[Spec], treedef: Any, position: int) -> Tree:
+        where = f"At position {position} of {self.name}"
+        leaves, structure = trees.flatten(item)
+        if structure != treedef or not leaves:
+            raise ValueError(
+                f"{where}, the structure is {trees.outline(structure)}, and not "
+                f"{trees.outline(treedef)}. Give every element the same fields, and at least one."
+            )
+        arrays = []
+        for index, (leaf, spec) in enumerate(zip(leaves, specs, strict=True)):
+            array = columns.to_array(leaf)
+            if array.shape == (0,) and isinstance(leaf, list) and spec.shape:
+                array = np.empty((0, *(size or 0 for size in spec.shape[1:])), spec.dtype)
+            if self._signature is None and array.size and spec.dtype == _NOT_YET:
+                specs[index] = spec = Spec((None,) * array.ndim, array.dtype)
+            cast = self._cast(array, leaf, spec.dtype)
+            sizes = zip(array.shape, spec.shape, strict=False)
+            if (
+                cast is None
+                or array.ndim != len(spec.shape)
+                or any(m not in (n, None) for n, m in sizes)
+            ):
+                raise ValueError(
+                    f"{where}, {trees.field_names(treedef)[index]} is "
+                    f"{Spec(array.shape, array.dtype)}, which does not fit {spec}. Yield one dtype "
+                    "and rank throughout, or state them in output_signature."
+                )
+            arrays.append(cast)
+        return treedef.unflatten(arrays)
+
+    def _cast(self, array: np.ndarray, leaf: Any, dtype: np.dtype) -> np.ndarray | None:
+        """Python's numbers have no dtype of their own, and a signature asks for a cast."""
+        if array.dtype == dtype or dtype == _NOT_YET:
+            return array
+        loose = self._signature is not None or not hasattr(leaf, "dtype")
+        if not (loose and trees.is_numeric(array.dtype) and trees.is_numeric(dtype)):
+            return None
+        if self._signature is None and (array.dtype.kind, dtype.kind) not in _PYTHON_CASTS:
+            return None
+        with np.errstate(all="ignore"):
+            cast = array.astype(dtype)
+        if dtype.kind in "biu":
+            return cast if (cast == array).all() else None
+        return cast if (np.isfinite(cast) == np.isfinite(array)).all() else None
+
+
+# An empty list says nothing of its dtype.
+_NOT_YET = np.dtype(np.longdouble)
+_PYTHON_CASTS = {("i", "f"), ("i", "i"), ("i", "u"), ("f", "f")}
+
+
+def _inferred(element: Tree) -> tuple[list[Spec], Any]:
+    arrays, treedef = trees.flatten(element)
+    dtypes = [_NOT_YET if a.shape == (0,) and a.dtype == np.float64 else a.dtype for a in arrays]
+    return [Spec((None,) * a.ndim, dtype) for a, dtype in zip(arrays, dtypes, strict=True)], treedef
+
+
+def _specs(signature: Tree) -> Tree:
+    leaves, treedef = trees.flatten(signature)
+    specs = []
+    for leaf, name in zip(leaves, trees.field_names(treedef), strict=True):
+        if not (hasattr(leaf, "shape") and hasattr(leaf, "dtype")):
+            raise TypeError(
+                f"output_signature needs a shape and a dtype for {name}, as in "
+                f"jax.ShapeDtypeStruct((None, 3), np.float32). Got {leaf!r}."
+            )
+        dtype = np.dtype(getattr(leaf.dtype, "as_numpy_dtype", leaf.dtype))
+        shape = tuple(None if size is None or size < 0 else int(size) for size in leaf.shape)
+        specs.append(Spec(shape, np.dtype(object) if dtype.kind in "SUT" else dtype))
+    return treedef.unflatten(specs)

@@ -1,0 +1,57 @@
+"""The source for columns that are already in memory, or mapped into it."""
+
+import functools
+import os
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxdata._plan import columns, packing
+from jaxdata._plan.columns import Columns, Ragged
+from jaxdata._plan.source import Source
+from jaxdata._plan.trees import Tree
+
+
+class Arrays(Source):
+    def __init__(self, whole: Columns, name: str) -> None:
+        self.name = name
+        self._columns = whole
+        self._leaves = jax.tree.leaves(whole)
+        self._spec = jax.tree.map(lambda column: columns.spec_of(column, 1), whole)
+        self.instant = not any(isinstance(column, Ragged) for column in self._leaves)
+
+    def __len__(self) -> int:
+        return len(self._leaves[0])
+
+    def read(self, indices: np.ndarray) -> Columns:
+        return columns.take_all(self._columns, indices)
+
+    def spec(self) -> Tree:
+        return self._spec
+
+    def fingerprint(self) -> Any:
+        """The contents, and the state of the files that a column of paths names."""
+        texts = [c for c in self._leaves if isinstance(c, np.ndarray) and c.dtype.hasobject]
+        named = [c for c in texts if any(_stamp(item) for item in (*c.flat[:8], *c.flat[-1:]))]
+        return self._columns, [[_stamp(item) for item in column.flat] for column in named]
+
+    def sequences(self) -> Tree:
+        return self._sequences
+
+    @functools.cached_property
+    def _sequences(self) -> Tree:
+        return jax.tree.map(packing.join, self._columns)
+
+    def nbytes(self) -> int | None:
+        return sum(column.nbytes for column in self._leaves)
+
+    def columns(self) -> Columns:
+        return self._columns
+
+
+def _stamp(item: Any) -> str | None:
+    if not (isinstance(item, str | bytes) and os.path.isfile(item)):
+        return None
+    status = os.stat(item)
+    return f"{status.st_size} {status.st_mtime_ns}"

@@ -1,0 +1,112 @@
+"""What decides a recipe's order, in words. Saved states hold these, so they must never change."""
+
+import hashlib
+import json
+
+import numpy as np
+
+from jaxdata._plan import mixture, packing, stages, streams
+from jaxdata._plan.stages import Randomness, Rows, Stage
+
+
+def randomness(stage: Stage) -> list[Randomness]:
+    return [step.randomness for step in stage.lineage() if step.randomness]
+
+
+def signature(stage: Stage, *, with_count: bool) -> list[str]:
+    """One line for each stage that decides the order. Seeds are left to `randomness`."""
+    loose = None if with_count else outermost_repeat(stage)
+    # A mark has a level for each run of maps and batches between two other stream stages.
+    runs = {
+        parent
+        for step in stage.walk()
+        if not streams.in_segment(step)
+        for parent in step.parents
+        if parent.is_stream and streams.in_segment(parent)
+    }
+    lines = []
+    for step in stage.lineage():
+        lines.append("repeat" if step is loose else _line(step))
+        lines.append("maps or batches" if step in runs else None)
+    return [line for line in lines if line]
+
+
+def _line(stage: Stage) -> str | None:
+    match stage:
+        case stages.Read(origin=None):
+            return f"a source of {stage.length} records"
+        case stages.Read(origin=Stage() as origin) if origin.is_stream or randomness(origin):
+            return f"a cache of {stage.length} elements"
+        case stages.Map() if stage.random:
+            return "random_map"
+        case stages.Shuffle():
+            return f"shuffle(reshuffle_each_iteration={stage.reshuffle}, use {stage.tag})"
+        case stages.Repeat():
+            return f"repeat({stage.count})"
+        case stages.Slice():
+            return f"{stage.verb}[{stage.start}:{stage.stop}:{stage.step}]"
+        case stages.Select():
+            return f"select(indices {_digest(stage.indices.astype('<i8'))})"
+        case stages.Sample():
+            return f"sample(weights {_digest(stage.shares.astype('<f8'))})"
+        case stages.Batch():
+            return f"batch({stage.size}, drop_remainder={stage.drop}, pad_remainder={stage.pad})"
+        case stages.Zip():
+            return f"zip({len(stage.parts)})"
+        case stages.Concatenate():
+            return f"concatenate({len(stage.parts)})"
+        case mixture.Mixture():
+            return f"sample_from_datasets({list(stage.weights)}, stops={stage.stops})"
+        case packing.Pack():
+            return f"pack({stage.size}) of {stage.tokens} tokens"
+        case streams.PackStream():
+            return f"pack({stage.size}) of a stream"
+        case streams.Generate():
+            return f"a stream of {json.dumps(stage.stream.identity())}"
+        case streams.Buffer():
+            return f"shuffle({stage.size}, reshuffle_each_iteration={stage.reshuffle})"
+        case streams.Interleave():
+            return f"interleave({stage.cycle}, {stage.block})"
+        case streams.Buckets():
+            return f"buckets({stage.boundaries}, {stage.sizes}, drop_remainder={stage.drop})"
+        case streams.Filter():
+            return "take_while" if stage.stops else "filter"
+        case streams.Unbatch():
+            return "unbatch"
+        case streams.IgnoreErrors():
+            return "ignore_errors"
+    return None
+
+
+def _digest(array: np.ndarray) -> str:
+    return hashlib.sha256(array.tobytes()).hexdigest()[:12]
+
+
+def outermost_repeat(stage: Stage) -> stages.Repeat | None:
+    """The last `repeat`, if a different count leaves the elements before the end as they are."""
+    shuffled = False
+    while isinstance(stage, stages.Unary) and not isinstance(stage, stages.Repeat):
+        regroups = isinstance(stage, stages.Batch | packing.Pack)
+        if isinstance(stage, stages.Sample | streams.Sequential) or (shuffled and regroups):
+            return None
+        shuffled |= isinstance(stage, stages.Shuffle | stages.Select)
+        stage = stage.parent
+    return stage if isinstance(stage, stages.Repeat) else None
+
+
+def is_cut(stage: Stage, position: int) -> bool:
+    """Whether this element is short or padded because the outermost repeat ends in it."""
+    repeat = outermost_repeat(stage)
+    rows = Rows.at(np.array([position]))
+    while repeat is not None and isinstance(stage, stages.Unary) and stage is not repeat:
+        last = stage.length is not None and (rows.positions == stage.length - 1).any()
+        if isinstance(stage, packing.Pack):
+            documents = stage.parent.length or 0
+            return bool(last and documents // stage.period * stage.tokens % stage.size)
+        if isinstance(stage, stages.Batch) and last and not stage.drop:
+            assert stage.parent.length is not None
+            if stage.parent.length % stage.size:
+                return True
+        rows = stage.locate(rows)
+        stage = stage.parent
+    return False

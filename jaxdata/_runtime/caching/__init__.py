@@ -1,0 +1,1 @@
+"""`cache`: runs a recipe once, and keeps its elements in memory or in a folder."""

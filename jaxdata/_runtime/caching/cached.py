@@ -1,0 +1,150 @@
+"""The source that `cache` puts in place of a recipe. It is built when it is first needed."""
+
+import pathlib
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+import psutil
+
+from jaxdata._plan import columns, order, stages, streams, survey
+from jaxdata._plan.arrays import Arrays
+from jaxdata._plan.columns import Columns
+from jaxdata._plan.source import Source
+from jaxdata._plan.stages import Stage
+from jaxdata._plan.trees import Tree
+from jaxdata._runtime import progress, resident, specs
+from jaxdata._runtime.caching import fingerprint
+from jaxdata._runtime.caching.folder import Folder
+from jaxdata._runtime.streaming import running
+
+
+class Cached(Source):
+    def __init__(self, origin: Stage, path: pathlib.Path | None, version: Any) -> None:
+        self.name = "cache()" if path is None else f"cache({str(path)!r})"
+        self._origin, self._path, self._version = origin, path, version
+        self.class_names = survey.class_names(origin)
+        self.skipped = tuple(survey.skipped(origin))
+        self._lock = threading.Lock()
+        self._built: tuple[list[int], Source] | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Cached, (self._origin, self._path, self._version)
+
+    def build(self) -> Source:
+        # A restore may have changed the seeds that were drawn. A folder keeps its first draws.
+        seeds = [] if self._path else [random.seed for random in order.randomness(self._origin)]
+        with self._lock:
+            if self._built is None or self._built[0] != seeds:
+                self._built = seeds, self._on_disk(self._path) if self._path else self._in_memory()
+            return self._built[1]
+
+    def _blocks(self) -> Iterator[Columns]:
+        length, count = self._origin.length, 0
+        bar = progress.Bar(total=length, desc=f"Building {self.name}", unit=" elements")
+        with bar, running.blocks(self._origin) as blocks:
+            for block in blocks:
+                yield block.columns
+                bar.update(block.size)
+                count += block.size
+        if not count:
+            raise ValueError(f"{self._origin.describe()} gives no element, so there is no cache.")
+
+    def _on_disk(self, path: pathlib.Path) -> Source:
+        def identify() -> fingerprint.Fingerprint:
+            return fingerprint.of(self._origin) | {"the version": repr(self._version)}
+
+        def structure() -> Any:
+            return jax.tree.structure(specs.of(self._origin, False))
+
+        return Folder(path, _kind(self._origin), structure).open_or_build(identify, self._blocks)
+
+    def _in_memory(self) -> Source:
+        length, free = self._origin.length, psutil.virtual_memory().available
+        parts: list[Columns] = []
+        whole: Columns = None
+        count = nbytes = 0
+        for rows in self._blocks():
+            size = len(jax.tree.leaves(rows)[0])
+            nbytes += columns.nbytes(rows)
+            if not count and length and _is_dense(rows):
+                _check_room(nbytes // size * length * _is_numeric(rows), free)
+                whole = jax.tree.map(lambda column: _room_for(column, length), rows)
+            _check_room(nbytes, free)
+            # Rows go straight into their place for as long as they are alike.
+            if whole is not None and not parts and _fits(rows, whole):
+                for target, column in zip(*map(jax.tree.leaves, (whole, rows)), strict=True):
+                    target[count : count + size] = column
+            else:
+                parts += [columns.part(whole, 0, count)] * (count > 0 and not parts) + [rows]
+            count += size
+        return Arrays(columns.merge(parts, None, "cache") if parts else whole, self.name)
+
+    @property
+    def instant(self) -> bool:  # type: ignore[override]
+        return self.build().instant
+
+    def __len__(self) -> int:
+        length = self._origin.length
+        return len(self.build()) if length is None else length
+
+    def read(self, indices: np.ndarray) -> Columns:
+        return self.build().read(indices)
+
+    def spec(self) -> Tree | None:
+        return self._built and self._built[1].spec()
+
+    def locate(self, index: int) -> str:
+        return f"element {index} of {self.name}"
+
+    def fingerprint(self) -> Any:
+        return repr(self._version)
+
+    def sequences(self) -> Tree | None:
+        return self.build().sequences()
+
+    def nbytes(self) -> int | None:
+        return self.build().nbytes()
+
+    def columns(self) -> Columns:
+        return self.build().columns()
+
+
+def _kind(stage: Stage) -> list[str]:
+    """What tells two recipes under one path apart. A change in anything else replaces a cache."""
+    names = [source.name for source in survey.sources(stage, cached=True)]
+    return names + [
+        step.describe()
+        for step in stage.lineage()
+        if isinstance(step, stages.Slice | streams.Generate)
+    ]
+
+
+def _is_dense(rows: Columns) -> bool:
+    return all(isinstance(column, np.ndarray) for column in jax.tree.leaves(rows))
+
+
+def _is_numeric(rows: Columns) -> bool:
+    return not any(column.dtype.hasobject for column in jax.tree.leaves(rows))
+
+
+def _room_for(column: np.ndarray, length: int) -> np.ndarray:
+    make = np.empty if column.dtype.hasobject else columns.aligned_empty
+    return make((length, *column.shape[1:]), column.dtype)
+
+
+def _fits(rows: Columns, whole: Columns) -> bool:
+    def spec(tree: Columns) -> Tree:
+        return jax.tree.map(lambda column: columns.spec_of(column, 1), tree)
+
+    return _is_dense(rows) and spec(rows) == spec(whole)
+
+
+def _check_room(nbytes: int, free: int) -> None:
+    if nbytes > free:
+        raise MemoryError(
+            f"cache() needs {resident.readable(nbytes)} or more, and {resident.readable(free)} of "
+            "memory is free. Keep it on disk with cache(path)."
+        )

@@ -1,0 +1,196 @@
+"""Digests of any Python value, the same in every process. A function's covers what it uses."""
+
+import functools
+import hashlib
+import logging
+import os
+import site
+import sys
+import sysconfig
+import types
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxdata._plan import trees
+from jaxdata._plan.columns import Ragged
+from jaxdata._runtime import paths
+
+NAMED_DEPTH = 6
+_MOST_DEPTH = 40
+_MOST_NAMED_KEYS = 64
+_HASHED_AT_ONCE = 1 << 24
+_PLAIN = (type(None), bool, int, float, complex, str, bytes, range, type(...))
+
+
+class Digests:
+    def __init__(self) -> None:
+        self.parts: dict[str, str] = {}
+        self.roots: set[int] = set()
+        """The ids of functions whose code counts even if it is in an installed library."""
+        self._open: list[int] = []
+        self._digests: dict[int, tuple[Any, str]] = {}
+
+    def name(self, name: str, value: Any, depth: int = 0) -> None:
+        """Records `value`, and what it holds under longer names while they stay few."""
+        if depth >= NAMED_DEPTH or id(value) in self._open:
+            self.parts[name] = self.digest(value)
+            return
+        own, members = self._split(value)
+        if not isinstance(members, dict) or len(members) > _MOST_NAMED_KEYS:
+            self.parts[name] = self.digest(value)
+            return
+        self.parts[name] = _hash([own, *map(str.encode, members)])
+        self._open.append(id(value))
+        for key, member in members.items():
+            self.name(f"{name}.{key}", member, depth + 1)
+        self._open.pop()
+
+    def digest(self, value: Any) -> str:
+        if type(value) in _PLAIN:
+            return _hash([repr(value).encode()])
+        if id(value) in self._open or len(self._open) > _MOST_DEPTH:
+            return "again"
+        if id(value) not in self._digests:
+            self._open.append(id(value))
+            own, members = self._split(value)
+            items = members.items() if isinstance(members, dict) else enumerate(members)
+            inner = (f"{key}:{self.digest(member)}".encode() for key, member in items)
+            self._digests[id(value)] = value, _hash([own, *inner])
+            self._open.pop()
+        return self._digests[id(value)][1]
+
+    def _split(self, value: Any) -> tuple[bytes, dict[str, Any] | list[Any]]:
+        """What a value is in itself, and the values that it holds."""
+        if type(value) in _PLAIN:
+            return repr(value).encode(), []
+        if isinstance(value, np.ndarray | np.generic | jax.Array):
+            return _array(value)
+        if isinstance(value, Ragged):
+            return b"ragged", list(value.rows.flat)
+        if isinstance(value, os.PathLike):
+            return os.fsencode(value), []
+        if type(value) in (list, tuple):
+            if set(map(type, value)).issubset(_PLAIN):
+                return repr(list(value)).encode(), []
+            return b"list", list(value)
+        if isinstance(value, set | frozenset):
+            return b"set", sorted(map(self.digest, value))
+        if isinstance(value, Mapping) and value is not os.environ:
+            if all(type(key) is str for key in value):
+                return b"dict", dict(value)
+            return b"dict", [item for pair in value.items() for item in pair]
+        if isinstance(value, functools.partial):
+            return b"partial", {"func": value.func, "args": value.args, **value.keywords}
+        if isinstance(value, types.MethodType):
+            return b"method", {"func": value.__func__, "self": value.__self__}
+        if isinstance(value, types.CodeType):
+            return value.co_code, [value.co_names, value.co_consts]
+        if isinstance(value, types.FunctionType):
+            return self._function(value)
+        if isinstance(value, type):
+            return _class(value)
+        if isinstance(value, types.ModuleType | logging.Logger) or value is os.environ:
+            return getattr(value, "__name__", "").encode(), []
+        return _object(value)
+
+    def _function(self, fn: Any) -> tuple[bytes, dict[str, Any] | list[Any]]:
+        captured = {}
+        for name, cell in zip(fn.__code__.co_freevars, fn.__closure__ or (), strict=True):
+            try:
+                captured[name] = cell.cell_contents
+            except ValueError:  # Not assigned yet.
+                continue
+        if (fn.__module__ or "").startswith("jaxdata."):
+            # By name alone, so that caches outlive our releases.
+            made = "<locals>" in fn.__qualname__
+            return fn.__qualname__.partition(".")[0].encode(), [*captured.values()] * made
+        members = {"defaults": (fn.__defaults__, fn.__kwdefaults__), **captured}
+        if _is_library(fn.__code__.co_filename) and id(fn) not in self.roots:
+            wrapped = [fn.__wrapped__] if hasattr(fn, "__wrapped__") else []
+            inner = [*captured.values()] if "<locals>" in fn.__code__.co_qualname else []
+            return fn.__qualname__.encode(), wrapped or inner
+        members["code"] = fn.__code__
+        if not _is_library(fn.__code__.co_filename):
+            members |= dict(_globals(fn.__globals__, _names(fn.__code__)))
+        return b"function", members
+
+
+def _names(code: types.CodeType) -> list[str]:
+    inner = (_names(const) for const in code.co_consts if isinstance(const, types.CodeType))
+    return sorted(set(code.co_names).union(*inner))
+
+
+def _globals(scope: dict[str, Any], names: list[str], depth: int = 0) -> Iterator[tuple[str, Any]]:
+    """The values that a function may refer to, also as attributes of the user's own modules."""
+    for name in filter(scope.__contains__, names):
+        value = scope[name]
+        yield name, value
+        if isinstance(value, types.ModuleType) and depth < 3 and not _is_library_module(value):
+            for inner, member in _globals(vars(value), names, depth + 1):
+                yield f"{name}.{inner}", member
+
+
+def _class(cls: type) -> tuple[bytes, dict[str, Any]]:
+    name = cls.__qualname__.encode()
+    if _is_library_module(sys.modules.get(cls.__module__)):
+        return name, {}
+    members = {}
+    for key, member in vars(cls).items():
+        member = getattr(member, "__func__", None) or getattr(member, "fget", member)
+        if isinstance(member, types.FunctionType) or not key.startswith("_"):
+            members[key] = member
+    return name, {**members, "bases": cls.__bases__}
+
+
+def _object(value: Any) -> tuple[bytes, dict[str, Any] | list[Any]]:
+    name = getattr(value, "__qualname__", "")
+    name = name.encode() if isinstance(name, str) else b""
+    if callable(value) and (wrapped := getattr(value, "__wrapped__", None)):
+        return name, {"wrapped": wrapped}
+    try:
+        reduced: Any = value.__reduce_ex__(4)
+    except Exception:  # A lock, a connection or an open file.
+        reduced = (None, [getattr(value, "name", None)], getattr(value, "__dict__", None))
+    if isinstance(reduced, str):
+        return reduced.encode(), [getattr(value, "__self__", None)]
+    items = [list(each) for each in reduced[3:5] if each is not None]
+    state = reduced[2] if len(reduced) > 2 else None
+    return name, {"class": type(value), "arguments": reduced[1], "state": state, "items": items}
+
+
+def _array(value: Any) -> tuple[bytes, list[Any]]:
+    if isinstance(value, np.memmap) and value.filename and value.size:
+        start = value.ctypes.data - np.frombuffer(value._mmap, np.uint8).ctypes.data  # type: ignore[attr-defined]
+        place = (value.offset, start, value.shape, value.strides, value.dtype.str)
+        return b"memmap", [paths.stamp(os.fspath(value.filename)), place]
+    array = np.asarray(jax.random.key_data(value) if trees.is_key(value.dtype) else value)
+    own = f"{array.dtype.name}{array.shape}".encode()
+    if array.dtype.hasobject:
+        return own, [array.ravel().tolist()]
+    rows = np.atleast_1d(array)
+    step = max(_HASHED_AT_ONCE * len(rows) // max(rows.nbytes, 1), 1)
+    return own, [_hash(rows[i : i + step].tobytes() for i in range(0, len(rows), step))]
+
+
+def _hash(pieces: Iterable[bytes]) -> str:
+    digest = hashlib.sha256()
+    for piece in pieces:
+        digest.update(len(piece).to_bytes(8))
+        digest.update(piece)
+    return digest.hexdigest()[:24]
+
+
+def _is_library_module(module: Any) -> bool:
+    name, file = getattr(module, "__name__", ""), getattr(module, "__file__", None)
+    if name.partition(".")[0] == "jaxdata":
+        return True
+    return _is_library(file) if file else name != "__main__" and not hasattr(module, "__path__")
+
+
+@functools.cache
+def _is_library(file: str) -> bool:
+    folders = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
+    return file.startswith(("<frozen", *(os.path.join(folder, "") for folder in folders)))

@@ -1,0 +1,133 @@
+"""Stream stages that hold rows back. A restore reads again from the oldest row that was held."""
+
+import bisect
+import collections
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxdata._plan import columns, hashing, packing, streams
+from jaxdata._plan.columns import Columns
+from jaxdata._plan.trees import Tree
+from jaxdata._runtime.streaming import rowwise
+from jaxdata._runtime.streaming.blocks import BLOCK_ROWS, Block, Context, Mark, Where
+
+
+def _elements(rows: Columns) -> list[Tree]:
+    """Copies, so that one held row does not keep its whole block alive."""
+    leaves, treedef = jax.tree.flatten(rows)
+    each = ([row.copy() for row in columns.rows_of(leaf)] for leaf in leaves)
+    return [treedef.unflatten(row) for row in zip(*each, strict=True)]
+
+
+def shuffle(context: Context, stage: streams.Buffer, mark: Mark) -> Iterator[Block]:
+    """Each new row pushes a random one out of the buffer. At the end, the rest is permuted."""
+    given, oldest = mark or (0, None)
+    reader, size = context.reader(stage.parent, oldest), stage.size
+    salt = (hashing.BUFFER, stage.random.seed, context.epoch if stage.reshuffle else 0)
+    held: dict[int, tuple[int, Tree]] = {}
+    places, looked = collections.deque([reader.where]), reader.ordinal
+    largest = 1
+    while reader.wait():
+        places.append(reader.where)
+        first = reader.ordinal
+        rows, count = reader.some()
+        largest = max(largest, count)
+        ordinals = np.arange(first, first + count)
+        drawn = (hashing.fold(*salt, ordinals) % size).astype(np.int64)
+        slots = np.where(ordinals < size, ordinals, drawn).tolist()
+        out = []
+        for ordinal, slot, element in zip(ordinals.tolist(), slots, _elements(rows), strict=True):
+            if ordinal - size >= given:
+                out.append(held[slot][1])
+            held[slot] = ordinal, element
+        if out:
+            yield Block(columns.stack(out, stage.describe()), len(out), (given, places[0]))
+            given += len(out)
+        if reader.ordinal - looked > size // 4:
+            looked, needed = reader.ordinal, min(ordinal for ordinal, _ in held.values())
+            while len(places) > 1 and places[1].ordinal <= needed:
+                places.popleft()
+    left = min(reader.ordinal, size)
+    if not left:
+        return
+    order = hashing.permute(np.arange(left), left, hashing.fold(*salt, reader.ordinal, 0))
+    for start in range(given - (reader.ordinal - left), left, largest):
+        out = [held.pop(slot)[1] for slot in order[start : start + largest].tolist()]
+        yield Block(columns.stack(out, stage.describe()), len(out), (given, places[0]))
+        given += len(out)
+
+
+def buckets(context: Context, stage: streams.Buckets, mark: Mark) -> Iterator[Block]:
+    """A mark says, for each bucket, the ordinal before which its rows have been delivered."""
+    oldest, done = mark or (None, [0] * len(stage.sizes))
+    reader, done = context.reader(stage.parent, oldest), list(done)
+    held: list[list[Tree]] = [[] for _ in done]
+    since: dict[int, Where] = {}
+
+    def flush(bucket: int, ordinal: int) -> Block:
+        mark = (min(since.values(), key=lambda where: where.ordinal), tuple(done))
+        batch = _batch(stage, bucket, columns.stack(held[bucket], stage.describe()))
+        held[bucket], done[bucket] = [], ordinal
+        del since[bucket]
+        return Block(jax.tree.map(lambda array: array[None], batch), 1, mark)
+
+    while reader.wait():
+        where = reader.where
+        rows, lengths = rowwise.said(stage, reader.some()[0], "iu", "integer")
+        pairs = zip(_elements(rows), lengths.tolist(), strict=True)
+        for ordinal, (element, length) in enumerate(pairs, where.ordinal):
+            bucket = bisect.bisect_right(stage.boundaries, length)
+            if stage.to_boundary and bucket == len(stage.boundaries):
+                raise ValueError(
+                    f"Element {ordinal} has length {length}. With pad_to_bucket_boundary=True, "
+                    f"lengths must be below the last boundary, {stage.boundaries[-1]}."
+                )
+            if ordinal >= done[bucket]:
+                held[bucket].append(element)
+                since.setdefault(bucket, where)
+                if len(held[bucket]) == stage.sizes[bucket]:
+                    yield flush(bucket, ordinal + 1)
+    for bucket in [] if stage.drop else sorted(since):
+        yield flush(bucket, reader.ordinal)
+
+
+def _batch(stage: streams.Buckets, bucket: int, rows: Columns) -> Tree:
+    if stage.padding is not None:
+        return stage.padding.batch(
+            rows, stage.boundaries[bucket] - 1 if stage.to_boundary else None
+        )
+    if any(isinstance(column, columns.Ragged) for column in jax.tree.leaves(rows)):
+        raise ValueError("With no_padding=True, the elements of a bucket must have one shape.")
+    return rows
+
+
+def pack(context: Context, stage: streams.PackStream, mark: Mark) -> Iterator[Block]:
+    """A mark is the place of a document, and how many tokens from there on have been used."""
+    oldest, used = mark or (None, 0)
+    reader, size = context.reader(stage.parent, oldest), stage.size
+    held: collections.deque[tuple[Where, dict[str, Any], np.ndarray]] = collections.deque()
+    tokens, more = 0, True
+    while more:
+        more = bool(reader.wait())
+        if more:
+            where = reader.where
+            values, bounds = packing.joined(reader.some()[0])
+            if bounds[-1]:
+                held.append((where, values, np.diff(bounds)))
+                tokens += int(bounds[-1])
+        firsts = np.arange(used, tokens - (size - 1 if more else 0), size)
+        if not len(firsts):
+            continue
+        values = columns.merge([part for _, part, _ in held], None, stage.describe())
+        bounds = np.cumsum(np.concatenate([[0], *(lengths for *_, lengths in held)]))
+        step = max(BLOCK_ROWS**2 // 4 // size, 1)
+        for some in np.split(firsts, range(step, len(firsts), step)):
+            rows = packing.cut(values, bounds, bounds, some, size)
+            yield Block(rows, len(some), (held[0][0], int(some[0])))
+        used = int(firsts[-1]) + size
+        while held and (spent := int(held[0][2].sum())) <= used:
+            held.popleft()
+            used, tokens = used - spent, tokens - spent

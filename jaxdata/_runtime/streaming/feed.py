@@ -1,0 +1,51 @@
+"""One run through a stream from some mark on, with chunks being made ahead."""
+
+import collections
+import functools
+from collections.abc import Iterator
+from concurrent.futures import Future
+
+from jaxdata._plan import route
+from jaxdata._runtime import assemble, feed, fetch, pacing
+from jaxdata._runtime.assemble import Item
+from jaxdata._runtime.streaming import running, segments
+from jaxdata._runtime.streaming.blocks import BLOCK_ROWS, Context, Mark, Pump
+from jaxdata._runtime.streaming.segments import Job
+
+
+class StreamFeed:
+    """Like `Feed`, but it also keeps the stream's place in the run's progress."""
+
+    def __init__(self, run: feed.Run, one_by_one: bool) -> None:
+        run.hold()
+        context = running.start(run.progress.epoch, run.stats)
+        self.pool, self._run = context.pool, run
+        self.chunked = False
+        self.ready: collections.deque[Item] = collections.deque()
+        self._pace = pacing.choose(run.stage, run.target, {})
+        most = BLOCK_ROWS if run.target.numpy and not one_by_one else 1
+        started = _started(context, run, (run.progress.position, run.progress.place), most)
+        self._pump = Pump(self.pool, started, self._pace.first_depth)
+
+    def depths(self) -> tuple[int, int]:
+        queue = [(future, job.size) for future, job in self._pump.items()]
+        return feed.depths(queue, len(self.ready))
+
+    def refill(self) -> None:
+        """Waits until `ready` has an element, unless the stream has ended."""
+        run, self.chunked = self._run, False
+        for future, job in run.stats.timed("wait_seconds", self._pump.get):
+            self.chunked = job.size > 1
+            self.ready.extend(run.launched(run.stats.timed("wait_seconds", future.result)))
+            run.progress.place, run.progress.cut = job.where, job.cut
+            self._pump.room = pacing.within_bytes(self._pace.depth, self.ready[0], job.size)
+
+
+def _started(
+    context: Context, run: feed.Run, mark: Mark, most: int
+) -> Iterator[tuple[Future, Job]]:
+    fetcher = fetch.Fetcher(context.pool, run.stats, {})
+    for job in segments.pulled_jobs(context, run.stage, mark, most):
+        found = route.route(job.stage, job.rows(context.epoch))
+        make = functools.partial(assemble.to_chunk, found.expr, job.size, run.target, run.stats)
+        yield context.pool.submit(job.start, make, fetcher.inputs(found, job.start)), job

@@ -1,0 +1,52 @@
+"""Finds the generator for each stage."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from jaxdata._plan import mixture, stages, streams
+from jaxdata._plan.stages import Stage
+from jaxdata._runtime.stats import Stats
+from jaxdata._runtime.streaming import buffered, joining, rowwise, segments
+from jaxdata._runtime.streaming.blocks import Block, Context, Mark
+from jaxdata._runtime.threads import Pool, Settings
+
+# Threads start on demand, and each host map limits its own. This only has to be enough.
+_MOST_THREADS = 256
+_GENERATORS: dict[type, Callable[[Context, Any, Mark], Iterator[Block]]] = {
+    mixture.Mixture: joining.mix,
+    stages.Concatenate: joining.concatenate,
+    stages.Repeat: rowwise.repeat,
+    stages.Zip: joining.zip_,
+    streams.Buckets: buffered.buckets,
+    streams.Buffer: buffered.shuffle,
+    streams.Filter: rowwise.filter_,
+    streams.Generate: rowwise.generate,
+    streams.IgnoreErrors: rowwise.ignore_errors,
+    streams.Interleave: joining.interleave,
+    streams.PackStream: buffered.pack,
+    streams.Unbatch: rowwise.unbatch,
+}
+
+
+def _run(context: Context, stage: Stage, mark: Mark) -> Iterator[Block]:
+    if not stage.is_stream:
+        return segments.indexed(context, stage, mark)
+    if streams.in_segment(stage):
+        return segments.segment(context, stage, mark)
+    return _GENERATORS[type(stage)](context, stage, mark)
+
+
+def start(epoch: int, stats: Stats) -> Context:
+    """The caller closes its pool."""
+    return Context(Pool(_MOST_THREADS, Settings.current()), stats, epoch, _run)
+
+
+@contextlib.contextmanager
+def blocks(stage: Stage) -> Iterator[Iterator[Block]]:
+    """Epoch 0 of any recipe on the host, made on all cores."""
+    context = start(0, Stats())
+    try:
+        yield context.blocks(stage, None)
+    finally:
+        context.pool.close()

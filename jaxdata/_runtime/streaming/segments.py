@@ -1,0 +1,165 @@
+"""Runs maps, batches and slices for a stream, with the machinery of indexed data.
+
+Rows are pulled from the stream first. They then stand in as a source under a copy of the stages
+above, which learn the length only if the stream has ended.
+"""
+
+import collections
+import dataclasses
+from collections.abc import Iterator
+from concurrent.futures import CancelledError, Future
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxdata._plan import columns, stages, streams, survey
+from jaxdata._plan.columns import Columns
+from jaxdata._plan.source import Source
+from jaxdata._plan.stages import Rows, Stage
+from jaxdata._runtime import fetch
+from jaxdata._runtime.streaming import blocks
+from jaxdata._runtime.streaming.blocks import BLOCK_BYTES, BLOCK_ROWS, Block, Context, Mark, Where
+
+_UNENDED = 2**61
+_DEPTH = 3
+
+
+class Job(NamedTuple):
+    """Some neighbouring elements of an indexed stage. `where` is its stream, if it has one."""
+
+    stage: Stage
+    start: int
+    size: int
+    where: Where | None = None
+    cut: bool = False
+    """Whether the stream ended within it."""
+
+    def rows(self, epoch: int) -> Rows:
+        # Device maps compile for each number of rows, so that is kept to powers of two.
+        padded = 1 << (self.size - 1).bit_length() if survey.maps(self.stage, host=False) else 0
+        return Rows.at(
+            self.start + np.minimum(np.arange(padded or self.size), self.size - 1), epoch
+        )
+
+
+@dataclasses.dataclass(eq=False)
+class _Pulled(Source):
+    name: str
+    length: int
+    first: int = 0
+    rows: Columns = None
+
+    def __len__(self) -> int:
+        return self.length
+
+    def read(self, indices: np.ndarray) -> Columns:
+        return columns.take_all(self.rows, indices - self.first)
+
+
+def base_of(stage: Stage) -> Stage:
+    """The stream under the last run of maps, batches and slices."""
+    while streams.in_segment(stage):
+        stage = stage.parent
+    return stage
+
+
+def _over(stage: Stage, pulled: _Pulled) -> Stage:
+    if streams.in_segment(stage):
+        return dataclasses.replace(stage, parent=_over(stage.parent, pulled))
+    return stages.Read(pulled, origin=stage)
+
+
+def _span(stage: Stage, first: int, last: int) -> tuple[int, int]:
+    """The first and last rows of the stream that these elements are made from."""
+    while isinstance(stage, stages.Unary):
+        if isinstance(stage, stages.Batch):
+            assert stage.parent.length is not None
+            first, last = first * stage.size, min((last + 1) * stage.size, stage.parent.length) - 1
+        elif isinstance(stage, stages.Slice):
+            first, last = (stage.start + end * stage.step for end in (first, last))
+        stage = stage.parent
+    return first, last
+
+
+def pulled_jobs(context: Context, stage: Stage, mark: Mark, most: int) -> Iterator[Job]:
+    """Jobs of up to `most` elements. A mark is a position, and a place at or before its rows."""
+    position, where = mark or (0, None)
+    base = base_of(stage)
+    reader, name = context.reader(base, where), base.describe()
+    unended = _over(stage, _Pulled(name, _UNENDED))
+    limit = unended.length or 0
+    while position < limit:
+        first, last = _span(unended, position, position)
+        reader.skip_to(first)
+        size, ready = 1, first + reader.wait()
+        where = reader.where
+        while (
+            2 * size <= min(most, limit - position)
+            and _span(unended, position, position + 2 * size - 1)[1] < ready
+        ):
+            size *= 2
+        last = _span(unended, position, position + size - 1)[1]
+        rows, _ = reader.take(last + 1 - first)
+        ended = reader.ordinal <= last
+        over = _over(stage, _Pulled(name, reader.ordinal if ended else _UNENDED, first, rows))
+        if (over.length or 0) < position:
+            raise blocks.shorter_error(name)
+        if over.length == position:
+            return
+        yield Job(over, position, size, where, ended)
+        position += size
+
+
+def segment(context: Context, stage: Stage, mark: Mark) -> Iterator[Block]:
+    fetcher = fetch.Fetcher(context.pool, context.stats, {})
+    jobs = pulled_jobs(context, stage, mark, BLOCK_ROWS)
+    started = ((job, _start(fetcher, job, context)) for job in jobs)
+    room = max([_DEPTH, *map(fetch.threads_of, survey.maps(stage, host=True))])
+    for ((job, future),) in blocks.Pump(context.pool, started, room).drain():
+        yield from _finish(context, job, future)
+
+
+def indexed(context: Context, stage: Stage, mark: Mark) -> Iterator[Block]:
+    """Blocks start small, so that the first rows come soon. A mark is a position."""
+    fetcher = fetch.Fetcher(context.pool, context.stats, {})
+    threads = max([1, *map(fetch.threads_of, survey.maps(stage, host=True))])
+    growth = 32 if survey.maps(stage, host=False) else 2
+    position, size = mark or 0, 1
+    end = _UNENDED if stage.length is None else stage.length
+    if position > end:
+        raise blocks.shorter_error(stage.describe())
+    queue: collections.deque[tuple[Job, Future]] = collections.deque()
+    while queue or position < end:
+        while position < end and len(queue) < max(_DEPTH, threads // size + 1):
+            job = Job(stage, position, min(size, end - position))
+            queue.append((job, _start(fetcher, job, context)))
+            position += job.size
+        job, future = queue.popleft()
+        for block in _finish(context, job, future):
+            fitting = BLOCK_BYTES * block.size // max(columns.nbytes(block.columns), 1)
+            size = 1 << max(min(job.size * growth, fitting, BLOCK_ROWS), 1).bit_length() - 1
+            yield block
+
+
+def _start(fetcher: fetch.Fetcher, job: Job, context: Context) -> Future:
+    return fetcher.columns(job.stage, job.rows(context.epoch), job.start)
+
+
+def _finish(context: Context, job: Job, future: Future) -> Iterator[Block]:
+    """If the job failed, its elements are made one by one, to find which are at fault."""
+    try:
+        made = future.result()
+    except CancelledError:
+        raise
+    except Exception as error:
+        if job.size == 1:
+            context.report(error)
+            return
+    else:
+        mark = job.start if job.where is None else (job.start, job.where)
+        yield Block(columns.part(made, 0, job.size), job.size, mark)
+        return
+    fetcher = fetch.Fetcher(context.pool, context.stats, {})
+    singles = [job._replace(start=job.start + i, size=1) for i in range(job.size)]
+    for single, started in [(single, _start(fetcher, single, context)) for single in singles]:
+        yield from _finish(context, single, started)

@@ -1,0 +1,206 @@
+import collections
+import functools
+import os
+import pathlib
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import jaxdata as jd
+from jaxdata import Dataset
+from jaxdata._runtime import machine
+
+Pair = collections.namedtuple("Pair", "x y")
+SCALE = 2
+
+
+@pytest.fixture(params=["memory", "disk"])
+def path(request, tmp_path):
+    return tmp_path / "cache" if request.param == "disk" else None
+
+
+def rows(ds):
+    return list(jd.as_numpy(ds))
+
+
+def numbers(ds):
+    return [int(x) for x in jd.as_numpy(ds)]
+
+
+class Noting:
+    def __init__(self):
+        self.seen = []
+
+    def __call__(self, x):
+        self.seen.append(int(x))
+        return x * 2
+
+
+def test_upstream_runs_once_and_the_result_is_indexed(path):
+    fn = Noting()
+    ds = Dataset.range(50).map(fn, host=True).cache(path)
+    assert len(ds) == 50
+    assert fn.seen == []
+    passes = [numbers(ds.shuffle(seed=seed)) for seed in (0, 1)]
+    assert passes[0] != passes[1]
+    assert sorted(passes[0]) == sorted(passes[1]) == list(range(0, 100, 2))
+    assert sorted(fn.seen) == list(range(50))
+
+
+def test_a_cached_stream_has_a_length(path):
+    ds = Dataset.range(30).filter(lambda x: x % 3 == 0).cache(path)
+    assert (len(ds), int(ds[-1])) == (10, 27)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda i: {"a": np.full((2, 3), i, np.uint8), "b": (i / 2, None, {"c": i > 3})},
+        lambda i: Pair(np.arange(i), "é\0\udcff" * i),
+        lambda i: (b"\0" * i, [str(i)] * i, None),
+        lambda i: list(range(max(i - 20, 0))),
+        lambda i: np.ones((2, 1 + (i == 37)), jnp.bfloat16),
+        lambda i: {1: np.datetime64(i, "s"), 2: np.zeros((0, 3))},
+        lambda i: 0.5 if i == 30 else i,
+        lambda i: 2**62 + i,
+    ],
+)
+def test_elements_come_back_as_they_were(make, path):
+    ds = Dataset.range(40).map(lambda i: make(int(i)), host=True)
+    cached = rows(ds.cache(path))
+    np.testing.assert_equal(cached, rows(ds))
+    assert isinstance(cached[0], Pair) == isinstance(make(0), Pair)
+
+
+@settings(max_examples=25, derandomize=True, deadline=None)
+@given(st.lists(st.tuples(st.text(), st.lists(st.integers(-(2**63), 2**63 - 1))), min_size=1))
+def test_any_text_and_lengths_survive_the_disk(tmp_path_factory, items):
+    ds = Dataset.from_source(items).cache(tmp_path_factory.mktemp("cache"))
+    assert [(text, ids.tolist()) for text, ids in rows(ds)] == items
+
+
+def test_batches_are_the_same_on_the_device_in_memory_and_on_disk(tmp_path, monkeypatch):
+    def batches(path, resident=None):
+        ds = Dataset.range(40).map(lambda i: np.full((8, 8), i, np.uint8), host=True).cache(path)
+        ds = ds.shuffle(seed=0).random_map(jd.augment.random_flip_up_down, seed=1).batch(16)
+        ds = ds.prefetch_to_device(resident=resident)
+        return np.concatenate(list(ds)).tolist(), ds.explain()
+
+    expected, how = batches(None)
+    assert "resident on the device" in how
+    assert "resident on the device" in batches(tmp_path)[1]
+    assert batches(tmp_path)[0] == batches(tmp_path, resident=False)[0] == expected
+    monkeypatch.setattr(machine, "host_budget", lambda: 1)
+    found, how = batches(tmp_path)
+    assert found == expected
+    assert "read in batches" in how
+
+
+def test_a_cache_changes_no_key_and_keeps_class_names(path):
+    ds = jd.load("fashion_mnist_sample", "test[:20]").shard(2, 1)
+    keys = [rows(each.random_map(lambda key, _: key, seed=0)) for each in (ds, ds.cache(path))]
+    np.testing.assert_equal(*keys)
+    assert ds.cache(path).class_names == ds.class_names
+
+
+@pytest.mark.parametrize(
+    "ds", [Dataset.range(3).random_map(lambda key, x: x), Dataset.range(3).shuffle(seed=0)]
+)
+def test_frozen_draws_warn(ds):
+    with pytest.warns(UserWarning, match="frozen"):
+        ds.cache()
+
+
+def test_a_folder_is_reused_though_the_function_counts_its_calls(tmp_path):
+    fn = Noting()
+    for _ in range(3):
+        assert numbers(Dataset.range(3).map(fn, host=True).cache(tmp_path)) == [0, 2, 4]
+    assert len(fn.seen) == 3
+
+
+def by_global(x):
+    return x * SCALE
+
+
+def by_helper(x):
+    return by_global(x)
+
+
+class Scaler:
+    def __init__(self, scale):
+        self.options = {"scale": np.array([scale])}
+
+    def method(self, x):
+        return x * self.options["scale"][0]
+
+
+@pytest.mark.parametrize("host", [True, False])
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda n: (lambda x: x * 2) if n == 2 else (lambda x: x * 3),
+        lambda n: lambda x: x * n,
+        lambda n: lambda x, scale=n: x * scale,
+        lambda n: functools.partial(lambda scale, x: x * scale, n),
+        lambda n: Scaler(n).method,
+        lambda n: by_helper,
+    ],
+)
+def test_a_changed_function_is_noticed(make, host, tmp_path, monkeypatch):
+    for scale in (2, 3):
+        monkeypatch.setitem(globals(), "SCALE", scale)
+        assert numbers(Dataset.range(2).map(make(scale), host=host).cache(tmp_path)) == [0, scale]
+    assert len([entry for entry in tmp_path.iterdir() if entry.is_dir()]) == 1
+
+
+def test_changed_arrays_and_files_are_noticed(tmp_path, caplog):
+    file = tmp_path / "number.txt"
+    for value in (1, 2):
+        array = np.array([0, value, 0])
+        assert numbers(Dataset.from_tensor_slices(array).cache(tmp_path / "a")) == array.tolist()
+        assert numbers(Dataset.from_source(array.tolist()).cache(tmp_path / "b")) == array.tolist()
+        file.write_text(str(value))
+        os.utime(file, (value, value))
+        ds = Dataset.from_tensor_slices([file])
+        ds = ds.map(lambda name: int(pathlib.Path(name).read_text()), host=True)
+        assert numbers(ds.cache(tmp_path / "c")) == [value]
+    assert "the source" in caplog.text
+
+
+def test_version_covers_what_cannot_be_noticed(tmp_path, monkeypatch):
+    def read(version):
+        ds = Dataset.range(1).map(lambda _: int(os.environ["JAXDATA_TEST"]), host=True)
+        return numbers(ds.cache(tmp_path, version=version))
+
+    monkeypatch.setenv("JAXDATA_TEST", "1")
+    assert read(1) == [1]
+    monkeypatch.setenv("JAXDATA_TEST", "2")
+    assert (read(1), read(2)) == ([1], [2])
+
+
+def test_parts_of_a_split_share_one_path(tmp_path):
+    fn = Noting()
+    for _ in range(2):
+        parts = Dataset.range(4).map(fn, host=True).split(0.5, 0.5)
+        assert [numbers(part.cache(tmp_path)) for part in parts] == [[0, 2], [4, 6]]
+    assert len(fn.seen) == 4
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda at: Dataset.range(3).repeat().cache(), "before repeat"),
+        (lambda at: Dataset.range(3).cache("s3://bucket/x"), "local folder"),
+        (lambda at: Dataset.range(3).cache(3), "path of a folder"),
+        (lambda at: Dataset.range(3).cache(__file__), "is a file"),
+        (lambda at: Dataset.from_tensors(object()).cache(at), "in memory"),
+        (lambda at: Dataset.range(3).filter(lambda x: x > 5).cache(at), "no element"),
+        (lambda at: Dataset.range(2**50).cache(), r"cache\(path\)"),
+    ],
+)
+def test_bad_uses(make, message, tmp_path):
+    with pytest.raises((TypeError, ValueError, OSError, MemoryError), match=message):
+        rows(make(tmp_path).take(1))

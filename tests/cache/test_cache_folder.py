@@ -1,0 +1,138 @@
+"""Kills, full disks, damage, races, and the stored format."""
+
+import errno
+import json
+import pathlib
+import resource
+import shutil
+import signal
+import subprocess
+import sys
+import textwrap
+
+import numpy as np
+import pytest
+
+import jaxdata as jd
+from jaxdata import Dataset
+
+SAMPLE = pathlib.Path(__file__).parent / "version_1"
+
+
+def sample_recipe(path):
+    """It holds no function, since Python's bytecode differs between its versions."""
+    tree = {"n": np.arange(3, dtype=np.int16), "pair": ([[1.5], [], [2.0, 3.0]], ["é", "", "c"])}
+    return Dataset.from_tensor_slices(tree).shard(1, 0).enumerate(5).cache(path, version="a")
+
+
+def contents(ds):
+    return [(i, e["n"], e["pair"][0].tolist(), e["pair"][1]) for i, e in jd.as_numpy(ds)]
+
+
+EXPECTED = [(5, 0, [1.5], "é"), (6, 1, [], ""), (7, 2, [2.0, 3.0], "c")]
+
+
+def files(folder):
+    return {p.relative_to(folder): p.read_bytes() for p in folder.rglob("*") if p.is_file()}
+
+
+def test_a_cache_of_format_version_1_is_served_as_it_is(tmp_path):
+    copy = shutil.copytree(SAMPLE, tmp_path / "cache")
+    assert contents(sample_recipe(copy)) == EXPECTED
+    assert files(copy) == files(SAMPLE)
+
+
+@pytest.mark.parametrize("name", ["manifest.json", "1.values", "2.bounds", "3.ends"])
+@pytest.mark.parametrize("damage", ["delete", "cut", "empty"])
+def test_a_damaged_cache_is_built_again(tmp_path, name, damage, caplog):
+    (file,) = shutil.copytree(SAMPLE, tmp_path / "cache").glob(f"*/{name}")
+    data = file.read_bytes()
+    file.unlink() if damage == "delete" else file.write_bytes(data[: -3 if damage == "cut" else 0])
+    assert contents(sample_recipe(tmp_path / "cache")) == EXPECTED
+    assert "damaged" in caplog.text
+
+
+def test_a_newer_format_is_refused_and_kept(tmp_path):
+    (file,) = shutil.copytree(SAMPLE, tmp_path / "cache").glob("*/manifest.json")
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"version": 2}))
+    with pytest.raises(ValueError, match="Upgrade"):
+        contents(sample_recipe(tmp_path / "cache"))
+    assert file.exists()
+
+
+def test_what_it_did_not_make_is_never_deleted(tmp_path):
+    (tmp_path / "notes.txt").write_text("mine")
+    assert contents(sample_recipe(tmp_path)) == EXPECTED
+    (folder,) = (entry for entry in tmp_path.iterdir() if entry.is_dir())
+    shutil.rmtree(folder)
+    folder.mkdir()
+    (folder / "0.values").write_text("mine too")
+    with pytest.raises(FileExistsError, match="did not make"):
+        contents(sample_recipe(tmp_path))
+    assert (tmp_path / "notes.txt").read_text() + (
+        folder / "0.values"
+    ).read_text() == "minemine too"
+
+
+def test_a_full_disk_leaves_nothing(tmp_path):
+    ds = Dataset.range(100_000).cache(tmp_path)
+    handler, limits = (
+        signal.signal(signal.SIGXFSZ, signal.SIG_IGN),
+        resource.getrlimit(resource.RLIMIT_FSIZE),
+    )
+    resource.setrlimit(resource.RLIMIT_FSIZE, (300_000, limits[1]))
+    try:
+        with pytest.raises(OSError, match=str(errno.EFBIG)):
+            ds[0]
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        signal.signal(signal.SIGXFSZ, handler)
+    assert [entry.suffix for entry in tmp_path.iterdir()] in ([], [".lock"])
+    assert int(ds[-1]) == 99_999
+
+
+PROGRAM = """
+    import os, sys, time, jaxdata as jd
+
+    def slow(x):
+        if x == 150 and os.environ.get("DIE"):
+            os.kill(os.getpid(), 9)
+        with open(sys.argv[1] + ".calls", "a") as calls:
+            calls.write(".")
+        time.sleep(0.02)
+        return x
+
+    print(sum(jd.as_numpy(jd.Dataset.range(200).map(slow, host=True).cache(sys.argv[1]))))
+"""
+
+
+def start(program, *arguments, **options):
+    command = [sys.executable, "-c", textwrap.dedent(program), *arguments]
+    return subprocess.Popen(command, stdout=subprocess.PIPE, text=True, **options)
+
+
+def test_after_a_kill_two_processes_build_one_cache_once(tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setenv("DIE", "1")
+        killed = start(PROGRAM, tmp_path / "cache")
+    assert (killed.communicate()[0], killed.returncode) == ("", -signal.SIGKILL)
+    (tmp_path / "cache.calls").unlink()
+    both = [start(PROGRAM, tmp_path / "cache") for _ in range(2)]
+    assert [process.communicate()[0] for process in both] == ["19900\n"] * 2
+    assert len((tmp_path / "cache.calls").read_text()) == 200
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="RLIMIT_DATA covers all memory on Linux only")
+def test_a_cache_larger_than_the_process_may_be_is_built_and_read(tmp_path):
+    program = """
+        import resource, sys, numpy as np, psutil, jaxdata as jd
+
+        list(jd.Dataset.range(9).map(int, host=True).batch(2))
+        cap = psutil.Process().memory_info().data + 400_000_000
+        resource.setrlimit(resource.RLIMIT_DATA, (cap, cap))
+        ds = jd.Dataset.range(3000).map(lambda i: np.full(250_000, i % 251, np.uint8), host=True)
+        print(sum(int(np.asarray(batch)[:, -1].sum()) for batch in ds.cache(sys.argv[1]).shuffle().batch(20)))
+    """
+    printed = start(program, tmp_path / "cache").communicate()[0]
+    shutil.rmtree(tmp_path / "cache")
+    assert int(printed) == sum(i % 251 for i in range(3000))
