@@ -131,7 +131,8 @@ def test_a_cache_larger_than_the_process_may_be_is_built_and_read(tmp_path):
         cap = psutil.Process().memory_info().data + 400_000_000
         resource.setrlimit(resource.RLIMIT_DATA, (cap, cap))
         ds = jd.Dataset.range(3000).map(lambda i: np.full(250_000, i % 251, np.uint8), host=True)
-        print(sum(int(np.asarray(batch)[:, -1].sum()) for batch in ds.cache(sys.argv[1]).shuffle().batch(20)))
+        ds = ds.cache(sys.argv[1]).shuffle().batch(20)
+        print(sum(int(np.asarray(batch)[:, -1].sum()) for batch in ds))
     """
     printed = start(program, tmp_path / "cache").communicate()[0]
     shutil.rmtree(tmp_path / "cache")
