@@ -37,6 +37,7 @@ def affine(
         method: "bilinear" or "nearest". A mask is always sampled nearest.
         mode, fill, mask_fill: What lies beyond the edge, as in `pad`.
 
+    >>> import jax.numpy as jnp
     >>> affine(jnp.array([[1, 2], [3, 4]]), degrees=180, offset=(0, 0.5)).tolist()
     [[0, 4], [0, 2]]
     """
@@ -68,6 +69,7 @@ def random_affine(
         max_shear: The largest angle of shear either way: one number, or (y, x).
         method, mode, fill, mask_fill: As in `affine`.
 
+    >>> import jax.numpy as jnp
     >>> random_affine(jax.random.key(0), jnp.ones((1, 4)), scale=(2, 3)).round(3).tolist()
     [[1.0, 1.0, 1.0, 1.0]]
     """
@@ -92,6 +94,7 @@ def rotate(
         degrees: The angle, counter-clockwise.
         method, mode, fill, mask_fill: As in `affine`.
 
+    >>> import jax.numpy as jnp
     >>> rotate(jnp.array([[1, 2], [3, 4]]), 90).tolist()
     [[2, 4], [1, 3]]
     """
@@ -117,6 +120,7 @@ def random_rotate(
         max_degrees: A scalar, 0 or more.
         method, mode, fill, mask_fill: As in `affine`.
 
+    >>> import jax.numpy as jnp
     >>> int(random_rotate(jax.random.key(0), jnp.arange(9).reshape(3, 3), 180)[1, 1])
     4
     """
@@ -141,6 +145,7 @@ def translate(
         offset: How far (down, right), as fractions of the height and the width.
         method, mode, fill, mask_fill: As in `affine`.
 
+    >>> import jax.numpy as jnp
     >>> translate(jnp.array([[1, 2, 3, 4]]), (0, 0.25)).tolist()
     [[0, 1, 2, 3]]
     """
@@ -166,6 +171,7 @@ def random_translate(
         max_offset: The largest move either way, as a fraction: one number, or (y, x).
         method, mode, fill, mask_fill: As in `affine`.
 
+    >>> import jax.numpy as jnp
     >>> random_translate(jax.random.key(0), jnp.array([[1, 1]]), 0.3, mode="edge").tolist()
     [[1, 1]]
     """
@@ -191,6 +197,7 @@ def shear(
             positive y slides the left side down.
         method, mode, fill, mask_fill: As in `affine`.
 
+    >>> import jax.numpy as jnp
     >>> shear(jnp.array([[0, 1, 0], [0, 2, 0], [0, 3, 0]]), (0, 45)).tolist()
     [[0, 0, 1], [0, 2, 0], [3, 0, 0]]
     """
@@ -216,6 +223,7 @@ def random_shear(
         max_degrees: The largest angle either way, below 90: one number, or (y, x).
         method, mode, fill, mask_fill: As in `affine`.
 
+    >>> import jax.numpy as jnp
     >>> random_shear(jax.random.key(0), jnp.arange(9).reshape(3, 3), (0, 30))[1].tolist()
     [3, 4, 5]
     """

@@ -27,6 +27,7 @@ def adjust_brightness(x: Example, delta: ArrayLike) -> Example:
         delta: A scalar. For an integer image, a fraction of full scale from -1 to 1, and the
             result rounds and saturates. For a float image, in its own units, with no clipping.
 
+    >>> import jax.numpy as jnp
     >>> adjust_brightness(jnp.array([[0, 250]], jnp.uint8), 10 / 255).tolist()
     [[10, 255]]
     """
@@ -44,6 +45,7 @@ def random_brightness(key: jax.Array, x: Example, max_delta: ArrayLike) -> Examp
         x: An (H, W, C) or (H, W) image, or a dict with one under "image".
         max_delta: A scalar, 0 or more. For an integer image, a fraction of full scale, at most 1.
 
+    >>> import jax.numpy as jnp
     >>> image = random_brightness(jax.random.key(0), jnp.full((2, 2, 3), 100, jnp.uint8), 10 / 255)
     >>> 90 <= int(image[0, 0, 0]) <= 110
     True
@@ -63,6 +65,7 @@ def adjust_contrast(x: Example, contrast_factor: ArrayLike) -> Example:
             and saturates; a float image is not clipped.
         contrast_factor: A scalar: 1 changes nothing, and 0 makes each channel flat.
 
+    >>> import jax.numpy as jnp
     >>> adjust_contrast(jnp.array([[100, 200]], jnp.uint8), 2.5).tolist()
     [[25, 255]]
     """
@@ -80,6 +83,7 @@ def random_contrast(key: jax.Array, x: Example, lower: ArrayLike, upper: ArrayLi
         lower: A scalar, 0 or more.
         upper: A scalar, `lower` or more.
 
+    >>> import jax.numpy as jnp
     >>> random_contrast(jax.random.key(0), jnp.array([[1.0, 3.0]]), 2, 2).tolist()
     [[0.0, 4.0]]
     """

@@ -26,6 +26,7 @@ def chain(*fns: Callable[..., Any]) -> Step:
             named `key`, and else as `fn(x)`. Bind other arguments by name, with
             `functools.partial`. Adding a step that takes no key leaves the others' keys alone.
 
+    >>> from jaxdata.augment import flip_left_right, random_crop, to_float
     >>> distort = chain(functools.partial(random_crop, size=(2, 2)), flip_left_right, to_float)
     >>> distort(jax.random.key(0), jnp.full((4, 4), 255, jnp.uint8)).tolist()
     [[1.0, 1.0], [1.0, 1.0]]
@@ -53,6 +54,7 @@ def with_probability(fn: Callable[..., Any], p: ArrayLike) -> Step:
         fn: A step, as in `chain`. It must keep every shape and dtype.
         p: A scalar from 0 to 1.
 
+    >>> from jaxdata.augment import invert
     >>> with_probability(invert, 1)(jax.random.key(0), jnp.array([[0.25]])).tolist()
     [[0.75]]
     """
@@ -76,6 +78,7 @@ def one_of(*fns: Callable[..., Any], weights: Numbers | None = None) -> Step:
         *fns: Steps, as in `chain`. Their results must agree in every shape and dtype.
         weights: One number of 0 or more for each step; they need not sum to 1. By default, equal.
 
+    >>> from jaxdata.augment import flip_left_right, invert
     >>> pick = one_of(flip_left_right, invert, weights=(1, 0))
     >>> pick(jax.random.key(0), jnp.array([[1, 2]], jnp.uint8)).tolist()
     [[2, 1]]
@@ -103,6 +106,7 @@ def views(*fns: Callable[..., Any]) -> Step:
         *fns: Steps, as in `chain`. Each gets a key of its own, so `views(fn, fn)` gives two
             independent views. They may differ in size.
 
+    >>> from jaxdata.augment import invert, transpose
     >>> [view.shape for view in views(transpose, invert)(jax.random.key(0), jnp.ones((1, 2)))]
     [(2, 1), (1, 2)]
     """

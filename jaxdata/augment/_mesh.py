@@ -44,4 +44,4 @@ def _is_explicit(leaf: Any) -> bool:
 
 def _is_opaque(node: Any) -> bool:
     """Whether flattening would fail, as it does for a dict whose keys cannot be sorted."""
-    return type(node) is dict and not all(isinstance(name, str) for name in node)
+    return isinstance(node, dict) and not all(isinstance(name, str) for name in node)

@@ -33,6 +33,7 @@ def cifar_train(key: jax.Array, x: Example, policy: Callable[..., Any] | None = 
         x: An RGB or grey image, of integers or from 0 to 1; or a dict with one under "image".
         policy: A step to apply before normalizing, such as `rand_augment`.
 
+    >>> import jax.numpy as jnp
     >>> cifar_train(jax.random.key(0), jnp.zeros((32, 32, 3), jnp.uint8)).dtype.name
     'float32'
     """
@@ -46,6 +47,7 @@ def cifar_train(key: jax.Array, x: Example, policy: Callable[..., Any] | None = 
 def cifar_eval(x: Example) -> Example:
     """Normalizes as `cifar_train` does, and nothing more.
 
+    >>> import jax.numpy as jnp
     >>> cifar_eval(jnp.zeros((32, 32, 3), jnp.uint8)).dtype.name
     'float32'
     """
@@ -68,6 +70,7 @@ def imagenet_train(
         size: The result's (height, width).
         policy: A step to apply before normalizing, such as `rand_augment`.
 
+    >>> import jax.numpy as jnp
     >>> imagenet_train(jax.random.key(0), jnp.zeros((30, 40), jnp.uint8), (16, 16)).shape
     (16, 16, 3)
     """
@@ -85,6 +88,7 @@ def imagenet_eval(x: Example, size: Sequence[int] = (224, 224)) -> Example:
         x: An RGB or grey image, of integers or from 0 to 1; or a dict with one under "image".
         size: The result's (height, width). The margin stays in proportion.
 
+    >>> import jax.numpy as jnp
     >>> imagenet_eval(jnp.zeros((30, 40, 3), jnp.uint8), (14, 14)).shape
     (14, 14, 3)
     """
@@ -112,6 +116,7 @@ def simclr_views(
         strength: Of the colour jitter, from 0 to 2.5. The paper has 0.5 for CIFAR-10.
         blur: Whether half the views are blurred. The paper has no blur for CIFAR-10.
 
+    >>> import jax.numpy as jnp
     >>> first, second = simclr_views(jax.random.key(0), jnp.zeros((9, 9, 3), jnp.uint8), (4, 4))
     >>> first.shape, second.shape
     ((4, 4, 3), (4, 4, 3))
