@@ -1,9 +1,22 @@
 import pathlib
+import socket
 
 import jax
 import pytest
 
 jax.config.update("jax_num_cpu_devices", 8)
+
+
+@pytest.fixture(autouse=True)
+def _loopback_only(monkeypatch):
+    look_up = socket.getaddrinfo
+
+    def guarded(host, *args, **kwargs):
+        assert host in ("127.0.0.1", "localhost", None), f"a test tried to reach {host}"
+        return look_up(host, *args, **kwargs)
+
+    monkeypatch.setattr(socket, "getaddrinfo", guarded)
+    monkeypatch.setenv("no_proxy", "*")
 
 
 @pytest.fixture(scope="session")

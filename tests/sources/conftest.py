@@ -1,6 +1,5 @@
 import pathlib
 import shutil
-import socket
 
 import pytest
 import tfds_builders
@@ -11,18 +10,6 @@ def data_dir(tmp_path, monkeypatch):
     """An empty default data directory, so that no test touches the user's."""
     monkeypatch.setenv("TFDS_DATA_DIR", str(tmp_path / "data"))
     return tmp_path / "data"
-
-
-@pytest.fixture(autouse=True)
-def _loopback_only(monkeypatch):
-    look_up = socket.getaddrinfo
-
-    def guarded(host, *args, **kwargs):
-        assert host == "127.0.0.1", f"a test tried to reach {host}"
-        return look_up(host, *args, **kwargs)
-
-    monkeypatch.setattr(socket, "getaddrinfo", guarded)
-    monkeypatch.setenv("no_proxy", "*")
 
 
 @pytest.fixture(scope="session")
