@@ -72,9 +72,13 @@ def stack_rows(rows: Sequence[np.ndarray]) -> Column:
     shape = rows[0].shape
     if any(row.shape != shape for row in rows):
         return Ragged(objects(rows))
-    if not shape or not trees.is_numeric(rows[0].dtype):
+    if not trees.is_numeric(rows[0].dtype):
         return np.stack(rows)
-    return np.stack(rows, out=aligned_empty((len(rows), *shape), rows[0].dtype))
+    if not shape:
+        return np.array(rows)
+    out = aligned_empty((len(rows), *shape), rows[0].dtype)
+    np.concatenate(rows, out=out.reshape(len(rows) * shape[0], *shape[1:]))
+    return out
 
 
 def take(column: Column, indices: np.ndarray) -> Column:
@@ -130,6 +134,10 @@ def nbytes(columns: Columns) -> int:
 
 def to_array(value: Any) -> np.ndarray:
     """A private NumPy copy of one field. Text and unknown objects go into an object array."""
+    if type(value) is np.ndarray and value.dtype.kind in "biuf" and value.dtype.isnative:
+        return value.copy()  # The common cases skip the slower checks below.
+    if isinstance(value, np.number | float):
+        return np.array(value)
     if isinstance(value, os.PathLike):
         value = os.fspath(value)
     if isinstance(value, str | bytes):

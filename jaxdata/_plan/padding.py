@@ -73,7 +73,7 @@ class Padding:
             padded.append(Spec((size, *shape), spec.dtype))
         return treedef.unflatten(padded)
 
-    def _each(self, element: Tree) -> tuple[list[Any], list[Any], list[str]]:
+    def _each(self, element: Tree) -> tuple[list[Any], list[Any], Sequence[str]]:
         names = trees.field_names(jax.tree.structure(element))
         shapes = _spread(self.shapes, element, "padded_shapes")
         return shapes, _spread(self.values, element, "padding_values"), names

@@ -1,6 +1,7 @@
 """Elements as pytrees: dicts, tuples and namedtuples are structure, and a list is data."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -53,7 +54,7 @@ def is_key(dtype: Any) -> bool:
 def flatten(tree: Tree) -> tuple[list[Any], TreeDef]:
     """Flattens what a user gave us: lists stay whole, and any mapping counts as a dict."""
     leaves, treedef = jax.tree.flatten(tree, is_leaf=_is_list)
-    if any(isinstance(leaf, Mapping) for leaf in leaves):
+    if any(type(leaf) is not np.ndarray and isinstance(leaf, Mapping) for leaf in leaves):
         plain = [dict(leaf) if isinstance(leaf, Mapping) else leaf for leaf in leaves]
         return flatten(treedef.unflatten(plain))
     return leaves, treedef
@@ -63,10 +64,11 @@ def _is_list(node: Any) -> bool:
     return isinstance(node, list)
 
 
-def field_names(treedef: TreeDef) -> list[str]:
+@functools.lru_cache(maxsize=256)
+def field_names(treedef: TreeDef) -> tuple[str, ...]:
     """How an error refers to each leaf: `field 'objects/bbox'`, `field 1`, `the element`."""
     paths = jax.tree.leaves_with_path(treedef.unflatten(range(treedef.num_leaves)))
-    return [field_name(path) for path, _ in paths]
+    return tuple(field_name(path) for path, _ in paths)
 
 
 def field_name(path: tuple[Any, ...]) -> str:

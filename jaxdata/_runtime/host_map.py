@@ -58,7 +58,7 @@ def _call(stage: stages.Map, rng: list[np.random.Generator], element: Tree) -> T
     leaves, treedef = trees.flatten(result)
     if not leaves:
         raise TypeError(f"{function.name} returned {result!r}. It must return the new element.")
-    if route.loses_valid(before, treedef.unflatten(leaves), leaves):
+    if before is not None and route.loses_valid(before, treedef.unflatten(leaves), leaves):
         raise route.lost_valid_error(function)
     return treedef.unflatten([columns.to_array(leaf) for leaf in leaves])
 

@@ -96,4 +96,7 @@ def _chunk(stage: Stage, target: Target, nbytes: int) -> int:
     chunk = 1 << min(max(_CHUNK_BYTES // nbytes, 1), most).bit_length() - 1
     if stage.length is None:
         return chunk
-    return min(chunk, 1 << max(stage.length - 1, 0).bit_length())
+    if target.numpy:
+        return min(chunk, 1 << max(stage.length - 1, 0).bit_length())
+    # Each element of a chunk adds to the time to compile, which a short pass would not win back.
+    return min(chunk, 1 << max(math.isqrt(stage.length) // 2, 1).bit_length() - 1)

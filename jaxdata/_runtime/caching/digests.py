@@ -140,7 +140,7 @@ def _class(cls: type) -> tuple[bytes, dict[str, Any]]:
     members = {}
     for key, member in vars(cls).items():
         member = getattr(member, "__func__", None) or getattr(member, "fget", member)
-        if isinstance(member, types.FunctionType) or not key.startswith("_"):
+        if isinstance(member, types.FunctionType) or not key.startswith(("__", "_abc_")):
             members[key] = member
     return name, {**members, "bases": cls.__bases__}
 
