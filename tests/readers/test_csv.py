@@ -86,6 +86,7 @@ SAME = {
     "trailing delimiters": CLEAN.replace("\n", ",\n"),
     "trailing delimiter in header": HEADER.replace("\n", ",\n") + BODY,
     "trailing delimiter in rows": HEADER + BODY.replace("\n", ",\n"),
+    "dashes": HEADER + "-,,---,-\n" + BODY,
     "header again": CLEAN.replace("\n3", f"\n{HEADER}3"),
     "gzip": gz(CLEAN.encode()),
     "bzip2": bz2.compress(CLEAN.encode()),

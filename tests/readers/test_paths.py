@@ -3,6 +3,7 @@
 import io
 import os
 import pickle
+import shutil
 import subprocess
 import sys
 import zipfile
@@ -159,6 +160,22 @@ def test_list_files(tmp_path, monkeypatch):
     assert lists(jd.Dataset.list_files("d/*.txt", seed=0)) == first
     with pytest.raises(FileNotFoundError, match=r"No file matches d/\*.jpg"):
         jd.Dataset.list_files("d/*.jpg")
+
+
+def test_fingerprints_of_named_datasets():
+    def of(split, **options):
+        return source(jd.load("fashion_mnist_sample", split, **options)).fingerprint()
+
+    assert of("test[:2]") == of("test[:2]") != of("test[1:3]") != of("test[1:3]", decode=False)
+
+
+def test_fingerprint_of_prepared_data(shared, tmp_path):
+    shutil.copytree(shared / "tfds_data_dir", tmp_path / "copy")
+    loaded = source(jd.load("mnist:3.0.1", "test[5:]", data_dir=tmp_path / "copy"))
+    before, (shard,) = loaded.fingerprint(), tmp_path.rglob("*.tfrecord*")
+    os.utime(shard, (1, 1))
+    assert loaded.fingerprint() != before
+    assert loaded.locate(0) == f"record 5 of {shard}"
 
 
 def test_import_leaves_the_readers_libraries_alone():

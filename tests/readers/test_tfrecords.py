@@ -108,7 +108,8 @@ def test_damage_is_placed_and_can_be_skipped(tmp_path, data, lost, parse, pack):
     kept = [n for n in range(10) if n != lost]
     assert lists(ds) == [{"n": n} if parse else example(n=n) for n in kept]
     assert [f"offset {lost * STRIDE}" in bad.where for bad in ds.skipped] == [True]
-    assert f"offset {kept[5] * STRIDE}" in source(ds).locate(5)
+    start = data.index(tfrecords([example(n=kept[5])]))
+    assert f"offset {start}" in source(ds).locate(5)
 
 
 @pytest.mark.parametrize("pack", [gzip.compress, zlib.compress, bz2.compress, lzma.compress])

@@ -33,6 +33,10 @@ class Cells:
         if self._header.row:
             repeats = np.flatnonzero(self._all_equal(cells, self._header.names))
             self._kept = np.setdiff1d(self._kept, repeats, assume_unique=True)
+        if len(self) and len(cells) > 1 and self._header.row:
+            # Dashes under the header are a rule, or a row of units that names none.
+            ruled = all(re.fullmatch("[-=]*", column[self._kept[0]].as_py()) for column in cells)
+            self._kept = self._kept[ruled:]
         if len(self._kept) < len(cells[0]):
             cells = [column.take(self._kept) for column in cells]
         self.columns = _named(self._header.names, cells)
