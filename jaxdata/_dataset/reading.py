@@ -11,7 +11,7 @@ from jaxdata._plan.function import Function
 from jaxdata._plan.source import Skipped
 from jaxdata._plan.stages import Rows, Stage
 from jaxdata._plan.trees import Spec, Tree
-from jaxdata._runtime import assemble, explain, fetch, specs
+from jaxdata._runtime import assemble, explain, fetch, hosts, specs
 from jaxdata._runtime.iterator import Iterator
 from jaxdata._runtime.placement import Target
 from jaxdata._runtime.stats import Stats
@@ -124,6 +124,12 @@ class Readable:
 
     def _element(self, position: int) -> Any:
         positions = checks.indices([position], self._stage.length)
+        target = Target.of(self._stage, numpy=False)
+        if target.across_hosts:  # One process may ask alone, so no program may span them.
+            local = survey.rebuilt(
+                self._stage, lambda s: {"sharding": None} if isinstance(s, stages.Place) else {}
+            )
+            return hosts.spread(self._with(local)._element(position), target)
         if self._stage.is_stream:
             one = stages.Slice(self._stage, "take", position, position + 1)
             with Iterator(one, 0, 0, numpy=False) as iterator:
@@ -132,7 +138,6 @@ class Readable:
             raise IndexError(f"The stream ends before element {position}.")
         found = route.route(self._stage, Rows.at(positions))
         inputs = [future.result() for future in fetch.inline().inputs(found, 0)]
-        target = Target.of(self._stage, numpy=False)
         chunk = assemble.to_chunk(found.expr, 1, target, Stats(), *inputs)
         return (chunk.run() if isinstance(chunk, assemble.Launch) else chunk)[0][0]
 

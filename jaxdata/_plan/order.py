@@ -2,11 +2,14 @@
 
 import hashlib
 import json
+import weakref
 
 import numpy as np
 
 from jaxdata._plan import mixture, packing, stages, streams
 from jaxdata._plan.stages import Randomness, Rows, Stage
+
+_DIGESTS: "weakref.WeakKeyDictionary[Stage, str]" = weakref.WeakKeyDictionary()
 
 
 def randomness(stage: Stage) -> list[Randomness]:
@@ -46,9 +49,9 @@ def _line(stage: Stage) -> str | None:
         case stages.Slice():
             return f"{stage.verb}[{stage.start}:{stage.stop}:{stage.step}]"
         case stages.Select():
-            return f"select(indices {_digest(stage.indices.astype('<i8'))})"
+            return f"select(indices {_digest(stage, stage.indices, '<i8')})"
         case stages.Sample():
-            return f"sample(weights {_digest(stage.shares.astype('<f8'))})"
+            return f"sample(weights {_digest(stage, stage.shares, '<f8')})"
         case stages.Batch():
             return f"batch({stage.size}, drop_remainder={stage.drop}, pad_remainder={stage.pad})"
         case stages.Zip():
@@ -78,20 +81,33 @@ def _line(stage: Stage) -> str | None:
     return None
 
 
-def _digest(array: np.ndarray) -> str:
-    return hashlib.sha256(array.tobytes()).hexdigest()[:12]
+def _digest(stage: Stage, array: np.ndarray, dtype: str) -> str:
+    """Kept, since a state may be taken at every step."""
+    if stage not in _DIGESTS:
+        _DIGESTS[stage] = hashlib.sha256(array.astype(dtype).tobytes()).hexdigest()[:12]
+    return _DIGESTS[stage]
 
 
 def outermost_repeat(stage: Stage) -> stages.Repeat | None:
     """The last `repeat`, if a different count leaves the elements before the end as they are."""
-    shuffled = False
+    # Whether a later stage would hide or move a last batch that the count cuts short.
+    hidden = False
     while isinstance(stage, stages.Unary) and not isinstance(stage, stages.Repeat):
-        regroups = isinstance(stage, stages.Batch | packing.Pack)
-        if isinstance(stage, stages.Sample | streams.Sequential) or (shuffled and regroups):
+        if _looks_ahead(stage) or (hidden and isinstance(stage, stages.Batch | packing.Pack)):
             return None
-        shuffled |= isinstance(stage, stages.Shuffle | stages.Select)
+        hidden |= isinstance(stage, stages.Shuffle | stages.Select | streams.Sequential)
         stage = stage.parent
     return stage if isinstance(stage, stages.Repeat) else None
+
+
+def _looks_ahead(stage: Stage) -> bool:
+    """Whether early elements can depend on where the parent ends."""
+    if isinstance(stage, streams.Interleave):
+        return stage.cycle > 1
+    one_by_one = streams.Filter | streams.IgnoreErrors | streams.Unbatch
+    return isinstance(stage, stages.Sample | streams.Sequential) and not isinstance(
+        stage, one_by_one
+    )
 
 
 def is_cut(stage: Stage, position: int) -> bool:

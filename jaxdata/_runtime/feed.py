@@ -41,7 +41,8 @@ class Run(NamedTuple):
     def hold(self) -> dict[Source, resident.Held]:
         """Loads the sources that are kept whole, once any other hosts have agreed."""
         machine.reuse_freed_memory()
-        if self.hosts:
+        # After a failed read this process starts again alone, so it must exchange nothing.
+        if self.hosts and self.hosts.resident is None:
             self.hosts.agree_on_start(self.stage, self.progress)
         decided = verdicts(self.stage, self.target)
         for source, verdict in decided.items():
@@ -52,19 +53,22 @@ class Run(NamedTuple):
                 warnings.warn(message, stacklevel=6)
         if self.hosts:
             decided = self._agreed(decided)
-        return resident.hold(decided)
+        return self.stats.timed("read_seconds", resident.hold, decided)
 
     def _agreed(self, decided: dict[Source, resident.Verdict]) -> dict[Source, resident.Verdict]:
         """Machines differ in memory, but must run one program. Data is resident on all or none."""
         assert self.hosts is not None
         assert self.target.across_hosts is not None
-        everywhere = placement.replicated(self.target.across_hosts.mesh)
-        own = [
-            verdict.resident and resident.upload(source, everywhere, bool(self.forced))
-            for source, verdict in decided.items()
-        ]
-        agreed = map(all, zip(*self.hosts.exchange(own), strict=True))
-        return {s: resident.Verdict(yes, yes, "") for s, yes in zip(decided, agreed, strict=True)}
+        if self.hosts.resident is None:
+            everywhere = placement.replicated(self.target.across_hosts.mesh)
+            own = [
+                verdict.resident and resident.upload(source, everywhere, bool(self.forced))
+                for source, verdict in decided.items()
+            ]
+            answers = self.hosts.exchange("loading the data", own)
+            self.hosts.resident = [*map(all, zip(*answers, strict=True))]
+        agreed = zip(decided, self.hosts.resident, strict=True)
+        return {source: resident.Verdict(yes, yes, "") for source, yes in agreed}
 
     def launched(self, chunk: Chunk) -> list[Item]:
         if not isinstance(chunk, Launch):
@@ -104,7 +108,9 @@ class Feed:
         chunk = self._run.stats.timed("wait_seconds", self._queue[0][0].result)
         self._queue.popleft()
         self.ready.extend(self._run.launched(chunk))
-        self._depth = pacing.within_bytes(self._pace.depth, self.ready[0], len(self.ready))
+        depth = pacing.within_bytes(self._pace.depth, self.ready[0], len(self.ready))
+        # What is read can be far larger than what a map makes of it.
+        self._depth = pacing.within_bytes(depth, self._fetcher.largest, 1)
         self._submit()
         # Dispatch returns at once, so the devices can make the next chunk while this one is used.
         # Across hosts, the order of programs must not depend on what happens to be done.

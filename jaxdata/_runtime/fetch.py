@@ -26,6 +26,16 @@ def threads_of(stage: stages.Map) -> int:
     return stage.threads or min(32, machine.cores() + 2)
 
 
+class Largest:
+    """The size of the largest read or result of a host map so far."""
+
+    nbytes = 0
+
+    def see(self, made: Columns) -> Columns:
+        self.nbytes = max(self.nbytes, columns.nbytes(made))
+        return made
+
+
 class Fetcher:
     """Only one thread calls it. The tasks that it submits hold no reference to an iterator."""
 
@@ -33,6 +43,7 @@ class Fetcher:
         self._pool, self._stats, self._held = pool, stats, held
         self._lanes: dict[Any, Lanes] = {}
         self._warned: set[tuple[Stage, int]] = set()
+        self.largest = Largest()
 
     def inputs(
         self, found: route.Route, priority: int, across_hosts: NamedSharding | None = None
@@ -90,10 +101,11 @@ class Fetcher:
     def _read(self, source: Source, indices: np.ndarray, priority: int) -> Future:
         if source in self._held:
             return done(self._held[source].rows(indices))
-        stats = self._stats
+        stats, largest = self._stats, self.largest
 
         def read() -> Columns:
-            return _fold(stats.timed("read_seconds", source.read, indices.ravel()), indices.shape)
+            records = stats.timed("read_seconds", source.read, indices.ravel())
+            return _fold(largest.see(records), indices.shape)
 
         lanes = self._lanes_of(source, source.max_readers) if source.max_readers else None
         return self._pool.submit(priority, read, lanes=lanes, foreign=True)
@@ -113,8 +125,9 @@ class Fetcher:
             )
             for piece in np.array_split(indices, min(threads, len(indices)))
         ]
+        see = self.largest.see
         return pool.submit(
-            priority, lambda *made: _fold(host_map.stack(stage, which, *made), lead), pieces
+            priority, lambda *made: _fold(see(host_map.stack(stage, which, *made)), lead), pieces
         )
 
     def _merge(

@@ -1,14 +1,11 @@
 """What the processes under one sharding must agree on, and how they find out.
 
-Every exchange is a collective, so only the consumer's thread may start one.
+Every exchange is a collective, so only the consumer's thread may start one, and whether it does
+must never depend on something that one process alone knows.
 """
 
-import atexit
 import functools
 import json
-import os
-import sys
-import zlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,77 +13,105 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jaxdata._plan import order, survey
+from jaxdata._plan import order, survey, trees
+from jaxdata._plan.source import Source
 from jaxdata._plan.stages import Stage
-from jaxdata._runtime import placement, state
+from jaxdata._runtime import leaving, placement, state
+from jaxdata._runtime.placement import Target
 
 _MESSAGE_BYTES = 4096
 _COMPARED_RECORDS = 16
-_FAILURES: list[BaseException] = []
-_ADVICE = (
-    "When a sharding spans processes, all must run the same recipe with the same seeds: "
-    "each reads its own rows, with no shard() and no seed made from process_index()."
+# Floats that each machine computed may differ by a rounding.
+_TOLERANCE = 1e-5
+_ONE_RECIPE = (
+    "When a sharding spans processes, all must run the same recipe on the same data with the same "
+    "seeds: each reads its own rows, with no shard() and no seed made from process_index()."
 )
+_IN_STEP = "Every process must call iter() as often as the others, and restore the same state."
+_ONE_SHAPE = "Give every example one shape before batch, with a resize or pad_to."
 
 
 class Hosts:
+    """The processes that share one iterator.
+
+    Attributes:
+        resident: For each source, whether all keep it on their devices. None until they have
+            agreed on where the pass starts.
+    """
+
     def __init__(self, sharding: Any) -> None:
         devices = sorted(sharding.device_set, key=lambda device: -device.id)
         leaders = {device.process_index: device for device in devices}
-        self._processes = sorted(leaders)
-        self._mesh = Mesh(np.array([leaders[index] for index in self._processes]), "hosts")
+        self.processes = sorted(leaders)
+        self._mesh = Mesh(np.array([leaders[index] for index in self.processes]), "hosts")
         self._row_specs: str | None = None
+        self.resident: list[bool] | None = None
+        leaving.watch()
 
-    def exchange(self, value: Any, room: int = _MESSAGE_BYTES) -> list[Any]:
-        """The JSON-able `value` of each process."""
+    def exchange(self, topic: str, value: Any) -> list[Any]:
+        """The JSON-able `value` of each process. `topic` says what this one is doing."""
+        topics, values = zip(*self._gather([topic, value], _MESSAGE_BYTES), strict=True)
+        self._compare([[f"come to {each}"] for each in topics], _IN_STEP)
+        return list(values)
+
+    def _gather(self, value: Any, room: int) -> list[Any]:
         text = json.dumps(value).encode()
         message = (len(text).to_bytes(8) + text)[:room].ljust(room)
-        rows = np.tile(np.frombuffer(message, np.uint8), (len(self._processes), 1))
-        with jax.set_mesh(None):
+        rows = np.tile(np.frombuffer(message, np.uint8), (len(self.processes), 1))
+        with jax.set_mesh(None), jax.transfer_guard("allow"):
             sent = placement.put(rows, NamedSharding(self._mesh, PartitionSpec("hosts")))
             received = np.asarray(_to_all(self._mesh)(sent).addressable_data(0))
-        lengths = [int.from_bytes(row[:8]) for row in received]
+        lengths = [int.from_bytes(row[:8].tobytes()) for row in received]
         if max(lengths) + 8 > room:
-            return self.exchange(value, 1 << (max(lengths) + 8).bit_length())
+            return self._gather(value, 1 << (max(lengths) + 8).bit_length())
         return [
             json.loads(row[8 : 8 + n].tobytes()) for row, n in zip(received, lengths, strict=True)
         ]
 
-    def same(self, lines: Sequence[str], advice: str = _ADVICE) -> None:
-        self._compare(self.exchange(lines), advice)
-
     def _compare(self, lines: Sequence[Sequence[str]], advice: str) -> None:
-        for process, own in zip(self._processes, lines, strict=True):
+        for process, own in zip(self.processes, lines, strict=True):
             if difference := state.differences(lines[0], own):
                 raise ValueError(
-                    f"The hosts differ: process {self._processes[0]} has {difference[0]} where "
+                    f"The hosts differ: process {self.processes[0]} has {difference[0]} where "
                     f"process {process} has {difference[1]}. {advice}"
                 )
 
-    def agree_on_recipe(self, stage: Stage) -> None:
-        """Compares recipes, and takes absent seeds from the first process."""
+    def agree_on_recipe(self, stage: Stage, target: Target) -> None:
+        """Takes absent seeds from the first process, and compares recipes."""
         random = order.randomness(stage)
-        lines = [*order.signature(stage, with_count=True), *map(str, random), *_samples(stage)]
-        answers = self.exchange([lines, [each.seed for each in random]])
-        self._compare([answer[0] for answer in answers], _ADVICE)
-        for each, seed in zip(random, answers[0][1], strict=True):
+        # Seeds come first, since the length of a cache can depend on them.
+        own = [[*map(str, random)], [each.seed for each in random]]
+        words, seeds = zip(*self.exchange("iter()", own), strict=True)
+        self._compare(words, _ONE_RECIPE)
+        for each, seed in zip(random, seeds[0], strict=True):
             each.seed = seed
+        lines = [*order.signature(stage, with_count=True), *map(_layout, target.shardings)]
+        self._compare(self.exchange("iter()", lines), _ONE_RECIPE)
 
     def agree_on_start(self, stage: Stage, progress: state.Progress) -> None:
         seeds = [f"seed={random.seed}" for random in order.randomness(stage)]
-        self.same(
+        sources = survey.sources(stage)
+        own = [
             [f"epoch {progress.epoch}", f"position {progress.position}", *seeds],
-            "Every process must call iter() as often as the others, and restore the same state.",
-        )
+            # This decides how many elements one program makes.
+            [f"a source {'in memory' if each.instant else 'read in batches'}" for each in sources],
+            [*map(_sums, sources)],
+        ]
+        places, kinds, sums = zip(*self.exchange("the first next()", own), strict=True)
+        self._compare(places, _IN_STEP)
+        self._compare(kinds, _ONE_RECIPE)
+        for source, found in zip(sources, zip(*sums, strict=True), strict=True):
+            ours = f"one content in {source.name}"
+            lines = [[ours if _close(found[0], each) else "another"] for each in found]
+            self._compare(lines, _ONE_RECIPE)
 
     def agree_on_rows(self, specs: str) -> None:
         """Each process sees only its own rows, so their shapes are compared once and then kept."""
-        advice = "Give every example one shape before batch, with a resize or pad_to."
         if self._row_specs is None:
-            self.same([specs], advice)
+            self._compare(self.exchange("the first batch", [specs]), _ONE_SHAPE)
             self._row_specs = specs
         elif specs != self._row_specs:
-            raise ValueError(f"Examples were {self._row_specs}, and are now {specs}. {advice}")
+            raise ValueError(f"Examples were {self._row_specs}, and are now {specs}. {_ONE_SHAPE}")
 
 
 @functools.cache
@@ -94,31 +119,38 @@ def _to_all(mesh: Mesh) -> Any:
     return jax.jit(lambda rows: rows, out_shardings=NamedSharding(mesh, PartitionSpec()))
 
 
-def _samples(stage: Stage) -> list[str]:
-    """Tells apart arrays of one length, as when each process was given its own part."""
-    lines = []
-    for source in survey.sources(stage):
-        if source.instant and len(source):
-            indices = np.arange(_COMPARED_RECORDS) * ((len(source) - 1) // _COMPARED_RECORDS or 1)
-            leaves = jax.tree.leaves(source.read(np.minimum(indices, len(source) - 1)))
-            # Floats that each machine computed may differ by a rounding.
-            rounded = [np.float16(x.clip(-6e4, 6e4)) if x.dtype.kind == "f" else x for x in leaves]
-            data = b"".join(x.tobytes() for x in rounded if x.dtype.kind in "biuf")
-            lines.append(f"data with the checksum {zlib.crc32(data):08x}")
-    return lines
+def _layout(sharding: Any) -> str:
+    if sharding is None:
+        return "no sharding"
+    return f"the sharding {sharding.spec} of the devices {sharding.mesh.device_ids.tolist()}"
 
 
-def note_failure(error: BaseException) -> None:
-    _FAILURES[:] = [error]
+def _sums(source: Source) -> list[tuple[float, float]]:
+    """Tells apart arrays of one length, as when each process was given its own part.
+
+    For each numeric field: a weighted sum of a few records, and how far it may be off.
+    """
+    if not (source.instant and len(source)):
+        return []
+    indices = np.arange(_COMPARED_RECORDS) * ((len(source) - 1) // _COMPARED_RECORDS or 1)
+    sums = []
+    for column in jax.tree.leaves(source.read(np.minimum(indices, len(source) - 1))):
+        if isinstance(column, np.ndarray) and trees.is_numeric(column.dtype):
+            values = np.nan_to_num(column.real.astype(np.float64).ravel()).clip(-1e30, 1e30)
+            terms = values * (np.arange(values.size) % 251 + 1)
+            slack = 1e-12 if column.dtype.kind in "biu" else _TOLERANCE
+            sums.append((float(terms.sum()), slack * float(np.abs(terms).sum())))
+    return sums
 
 
-@atexit.register
-def _leave_at_once() -> None:
-    """JAX's own exit waits for the other processes, which are waiting for this one's batch."""
-    error = getattr(sys, "last_value", None)
-    while error is not None and error not in _FAILURES:
-        error = error.__context__
-    if error is not None:
-        sys.stdout.flush()
-        sys.stderr.flush()
-        os._exit(1)
+def _close(first: Sequence[Sequence[float]], second: Sequence[Sequence[float]]) -> bool:
+    pairs = zip(first, second, strict=False)
+    return len(first) == len(second) and all(abs(a[0] - b[0]) <= a[1] for a, b in pairs)
+
+
+def spread(element: trees.Tree, target: Target) -> trees.Tree:
+    """An element that this process made whole, as global arrays. No other process takes part."""
+    leaves, treedef = jax.tree.flatten(element)
+    specs = [trees.Spec(np.shape(x), getattr(x, "dtype", np.dtype(object))) for x in leaves]
+    pairs = zip(leaves, target.resolve(treedef.unflatten(specs)), strict=True)
+    return treedef.unflatten(x if to is None else placement.put(x, to) for x, to in pairs)

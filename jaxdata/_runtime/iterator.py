@@ -8,17 +8,19 @@ import weakref
 from collections.abc import Mapping
 from typing import Any, Self
 
+import jax
+
 from jaxdata._plan import order, survey
 from jaxdata._plan.stages import Stage
 from jaxdata._plan.trees import Tree
-from jaxdata._runtime import hosts, resident, scan, specs, state, threads
+from jaxdata._runtime import checkpoints, hosts, leaving, resident, scan, specs, state, threads
 from jaxdata._runtime.feed import Feed, Run
 from jaxdata._runtime.placement import Target
 from jaxdata._runtime.stats import Stats
 from jaxdata._runtime.streaming.feed import StreamFeed
 
 
-class Iterator:
+class Iterator(checkpoints.Checkpointable):
     """One pass over a Dataset. Work starts at the first `next()`.
 
     After an error, `next()` tries the same element again, so nothing is skipped unseen.
@@ -32,7 +34,7 @@ class Iterator:
         target = Target.of(stage, numpy)
         peers = hosts.Hosts(target.across_hosts) if target.across_hosts else None
         if peers:
-            peers.agree_on_recipe(stage)
+            peers.agree_on_recipe(stage, target)
         self._recipe = stage
         self._run = Run(survey.pinned(stage), target, Stats(), peers, state.Progress(epoch, start))
         self._delivered = 0
@@ -64,7 +66,7 @@ class Iterator:
             raise StopIteration
         feed = None
         try:
-            feed = self._feed or self._start(one_by_one)
+            feed = self._feed or run.stats.timed("wait_seconds", self._start, one_by_one)
             if self._closed:
                 raise _closed_error()
             feed.refill()
@@ -73,7 +75,7 @@ class Iterator:
             if self._closed and isinstance(error, concurrent.futures.CancelledError):
                 raise _closed_error() from None
             if run.hosts:
-                hosts.note_failure(error)
+                leaving.note(failed=True)
             if run.hosts or self._closed or not isinstance(error, Exception):
                 raise
             if isinstance(error, resident.DidNotFit) and not run.forced:
@@ -83,6 +85,8 @@ class Iterator:
             else:
                 raise
         else:
+            if run.hosts:
+                leaving.note(failed=False)
             if feed.ready:
                 return feed
             self._ended = True
@@ -121,11 +125,17 @@ class Iterator:
                 random.seed, random.next_epoch = seed, progress.epoch + 1
             self._run = self._run._replace(stage=survey.pinned(self._recipe), progress=progress)
             self._ended, self.host_fields = False, {}
+            if self._run.hosts:
+                self._run.hosts.resident = None
+
+    def _spans_all_processes(self) -> bool:
+        return bool(self._run.hosts and len(self._run.hosts.processes) == jax.process_count())
 
     def _scan(self, step: scan.Step, init: Any) -> tuple[Any, Any]:
         """Scans what is left. The state moves only if all of it succeeds."""
         with self._turn:
             run, before = self._run, dataclasses.replace(self._run.progress)
+            delivered = self._delivered
             if self._closed:
                 raise _closed_error()
             if run.stage.endless:
@@ -144,6 +154,7 @@ class Iterator:
             except BaseException:
                 self._stop()
                 self._run, self._ended = run._replace(progress=before), False
+                self._delivered = delivered
                 raise
             if pieces and run.stage.length is not None:
                 self._delivered += run.stage.length - before.position

@@ -1,5 +1,6 @@
 """Under a sharding that spans processes, reads only the rows that this one's devices hold."""
 
+import collections
 import dataclasses
 import functools
 from typing import Any
@@ -32,19 +33,28 @@ class Share:
 
 @functools.lru_cache(maxsize=64)
 def share(sharding: NamedSharding, lead: tuple[int, ...]) -> Share | None:
-    """None where all the rows are needed. The first axis of `lead` counts elements."""
+    """None where every process needs all the rows. The first axis of `lead` counts elements."""
     parts = tuple(sharding.spec)[: len(lead) - 1]
     if any(
         size % placement.ways(sharding, part) for size, part in zip(lead[1:], parts, strict=False)
     ):
         return None
     layout = NamedSharding(placement.automatic(sharding.mesh), PartitionSpec(None, *parts))
-    pieces: list[Any] = list(layout.addressable_devices_indices_map(lead).values())
-    indices = tuple(
-        np.unique(np.concatenate([np.arange(size)[piece[axis]] for piece in pieces]))
-        for axis, size in enumerate(lead)
-    )
-    return None if tuple(map(len, indices)) == lead else Share(lead, layout, indices)
+    pieces: dict[int, list[Any]] = collections.defaultdict(list)
+    everywhere: Any = layout.devices_indices_map(lead)
+    for device, piece in everywhere.items():
+        pieces[device.process_index].append(piece)
+    needs = {
+        process: tuple(
+            np.unique(np.concatenate([np.arange(size)[piece[axis]] for piece in own]))
+            for axis, size in enumerate(lead)
+        )
+        for process, own in pieces.items()
+    }
+    # All processes must run one program, so one that needs every row still takes this path.
+    if all(tuple(map(len, indices)) == lead for indices in needs.values()):
+        return None
+    return Share(lead, layout, needs[placement.first_device(layout).process_index])
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

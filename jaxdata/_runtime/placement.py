@@ -7,7 +7,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
-import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec, Sharding
 
 from jaxdata._plan import route, stages, trees
@@ -65,13 +64,15 @@ class Target:
 HOST = Target(numpy=True)
 
 
-def put(array: np.ndarray, sharding: Sharding | None) -> jax.Array:
+def put(array: Any, sharding: Sharding | None) -> jax.Array:
     """`device_put`, without the collective that it runs for a sharding across processes."""
     if sharding is None or sharding.is_fully_addressable:
         return jax.device_put(array, sharding)
-    return jax.make_array_from_callback(
-        array.shape, sharding, lambda index: np.asarray(array[index])
-    )
+
+    def piece(index: Any) -> Any:
+        return array[*index, ...]
+
+    return jax.make_array_from_callback(array.shape, sharding, piece)
 
 
 def automatic(mesh: Any) -> Mesh:

@@ -21,9 +21,12 @@ class Progress:
     epoch: int
     position: int
     place: Any = None
-    """Where a stream stood, at or before the next element."""
+    """Where a stream stood before the last element, or a function from a position to that."""
     cut: bool = False
     """Whether a stream's end made the last element short or padded."""
+
+    def where(self) -> Any:
+        return self.place(self.position - 1) if callable(self.place) else self.place
 
 
 def encode(stage: Stage, progress: Progress) -> dict[str, Any]:
@@ -40,7 +43,7 @@ def encode(stage: Stage, progress: Progress) -> dict[str, Any]:
         "seeds": [str(random.seed) for random in order.randomness(stage)],
         "repeats": repeat and repeat.count,
         "cut": cut,
-        "stream": json.loads(json.dumps(progress.place)),
+        "stream": json.loads(json.dumps(progress.where())),
     }
     return {**state, "check": _checksum(state)}
 
@@ -62,7 +65,13 @@ def decode(stage: Stage, state: Any) -> tuple[Progress, list[int]]:
             "Build the Dataset as it was, or start afresh with iterator(epoch, start)."
         )
     seeds = [int(seed) for seed in state["seeds"]]
+    taken: dict[Any, int] = {}
     for random, seed in zip(order.randomness(stage), seeds, strict=True):
+        if taken.setdefault(random, seed) != seed and not random.given:
+            raise ValueError(
+                "The state is from another recipe: it has two seeds where this Dataset uses one "
+                "random stage twice. Build the Dataset as it was."
+            )
         if random.given and random.seed != seed:
             raise ValueError(
                 f"The state has seed={seed} where this Dataset has seed={random.seed}. "
