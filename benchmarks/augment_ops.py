@@ -3,13 +3,13 @@
     python benchmarks/augment_ops.py [NAME ...]
 
 An op is the only map of a repeated dataset of uint8 RGB noise, and the consumer waits for every
-batch. Compiling is not timed. Where torchvision is installed, a second column gives its v2
-transform on one thread, times the number of cores: what a DataLoader could reach with no overhead.
+batch. Compiling is not timed. Rates are examples for each second of CPU time, over all threads, so
+they are for one core. Where torchvision is installed, a second column gives its v2 transform in a
+bare loop, with no loader and no batching.
 """
 
 import argparse
 import itertools
-import os
 import time
 from collections.abc import Callable
 from functools import partial
@@ -135,8 +135,8 @@ def cases(side: int) -> dict[str, tuple[dict[str, Any], Callable[[Any], Any] | N
 def rate(call: Callable[[], Any], examples: int, warm_up: int) -> float:
     for _ in range(warm_up):
         call()
-    start, done = time.perf_counter(), 0
-    while (elapsed := time.perf_counter() - start) < SECONDS:
+    start, done = time.process_time(), 0
+    while (elapsed := time.process_time() - start) < SECONDS:
         call()
         done += examples
     return done / elapsed
@@ -165,7 +165,7 @@ def torchvision_rate(make: Callable[[Any], Any] | None, images: np.ndarray) -> f
     torch.set_num_threads(1)
     planes = itertools.cycle(torch.from_numpy(images).permute(0, 3, 1, 2).contiguous())
     transform = make(v2)
-    return rate(lambda: transform(next(planes)), os.cpu_count() or 1, warm_up=5)
+    return rate(lambda: transform(next(planes)), 1, warm_up=5)
 
 
 def rounded(value: float | None) -> str:

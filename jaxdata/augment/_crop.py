@@ -1,15 +1,12 @@
 """Crops and padding: windows that may reach beyond the image. No pixel is blended."""
 
-import functools
 from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from jaxdata.augment import _draws
-from jaxdata.augment._annotations import move
 from jaxdata.augment._arguments import (
     Fill,
     Limits,
@@ -21,12 +18,11 @@ from jaxdata.augment._arguments import (
     traced_or_whole,
     whole_number,
 )
-from jaxdata.augment._border import Border, borders, look_up
+from jaxdata.augment._border import borders
 from jaxdata.augment._image import Example, get_image
 from jaxdata.augment._op import BadType, BadValue, describe, op
-from jaxdata.augment._pixels import as_rows, channel_count
+from jaxdata.augment._window import Offset, window
 
-Offset = int | jax.Array
 Padding = int | Sequence[int] | Sequence[Sequence[int]]
 
 
@@ -70,7 +66,11 @@ def random_crop(
     if padded == image.shape[:2]:
         return window(x, image, top, left, (height, width))
     top, left = top.astype(jnp.int32) - above, left.astype(jnp.int32) - before
-    return window(x, image, top, left, (height, width), edges)
+    reach = (
+        (above, padded[0] - image.shape[0] - above),
+        (before, padded[1] - image.shape[1] - before),
+    )
+    return window(x, image, top, left, (height, width), edges, reach=reach)
 
 
 @op
@@ -183,50 +183,6 @@ def resize_with_crop_or_pad(
     edges = borders(x, image, "constant", fill, mask_fill)
     top, left = int(spare[0] / 2), int(spare[1] / 2)
     return window(x, image, top, left, size, edges if min(spare) < 0 else None)
-
-
-def window(
-    x: Example,
-    image: jax.Array,
-    top: Offset,
-    left: Offset,
-    size: tuple[int, int],
-    edges: tuple[Border, Border] | None = None,
-    *,
-    keeps_frame: bool = False,
-) -> Example:
-    """The part of `x` of `size` from (top, left) on. Without `edges`, it must lie in the image."""
-
-    def move_points(y: jax.Array, x: jax.Array) -> tuple[jax.Array, jax.Array]:
-        return (
-            y * (image.shape[0] / size[0]) - jnp.asarray(top, y.dtype) / size[0],
-            x * (image.shape[1] / size[1]) - jnp.asarray(left, x.dtype) / size[1],
-        )
-
-    def cut(pixels: jax.Array, which: int = 1) -> jax.Array:
-        if edges:
-            return _overhanging(pixels, top, left, size, edges[which])
-        if isinstance(top, int) and isinstance(left, int):
-            return pixels[top : top + size[0], left : left + size[1]]
-        return _inner(pixels, top, left, size)
-
-    return move(x, cut(image, 0), cut, move_points, keeps_frame=keeps_frame)
-
-
-@functools.partial(jax.jit, static_argnames="size")
-def _inner(pixels: jax.Array, top: jax.Array, left: jax.Array, size: tuple[int, int]) -> jax.Array:
-    channels = channel_count(pixels)
-    start = top.astype(jnp.uint32), left.astype(jnp.uint32) * np.uint32(channels)
-    rows = lax.dynamic_slice(as_rows(pixels), start, (size[0], size[1] * channels))
-    return rows.reshape(*size, *pixels.shape[2:])
-
-
-@functools.partial(jax.jit, static_argnames="size")
-def _overhanging(
-    pixels: jax.Array, top: jax.Array, left: jax.Array, size: tuple[int, int], border: Border
-) -> jax.Array:
-    rows, columns = (jnp.arange(side, dtype=jnp.int32) for side in size)
-    return look_up(pixels, (rows + top)[:, None], (columns + left)[None], border)
 
 
 def _margins(padding: Padding, image: jax.Array) -> tuple[int, int, tuple[int, int]]:

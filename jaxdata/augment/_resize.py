@@ -23,11 +23,11 @@ from jaxdata.augment._arguments import (
     target_size,
 )
 from jaxdata.augment._border import borders
-from jaxdata.augment._crop import window
 from jaxdata.augment._image import Example, get_image, get_pixels
 from jaxdata.augment._op import op
 from jaxdata.augment._pixels import unfused, work_dtype
 from jaxdata.augment._resample import METHODS, resample
+from jaxdata.augment._window import window
 
 AREA = Limits(0, 1, "shares of the image's area, from 0 to 1")
 _TRIES = 10

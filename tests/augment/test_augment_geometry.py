@@ -177,3 +177,16 @@ def test_traced_offsets_are_moved_until_they_fit_and_take_their_boxes_along():
 def test_quarter_turns_may_be_traced(k):
     image = np.arange(9).reshape(3, 3)
     np.testing.assert_array_equal(jax.jit(augment.rot90)(image, k), np.rot90(image, k))
+
+
+def test_large_images_are_padded_as_small_ones_are():
+    image = make_images((150, 160, 3), np.uint8)
+    example, sides = {"image": image, "mask": image[..., 0]}, ((1, 3), (2, 0))
+    padded = augment.pad(example, sides, fill=0.2, mask_fill=51)
+    np.testing.assert_array_equal(padded["image"], models.pad(image, sides, constant_values=51))
+    np.testing.assert_array_equal(padded["mask"], padded["image"][..., 0])
+    for key in seeds(8):
+        direct = augment.random_crop(key, image, (150, 160), padding=sides, fill=0.2)
+        np.testing.assert_array_equal(direct, augment.random_crop(key, padded["image"], (150, 160)))
+    expected = models.pad(image[25:125], ((0, 0), (2, 3)))
+    np.testing.assert_array_equal(augment.resize_with_crop_or_pad(image, 100, 165), expected)
