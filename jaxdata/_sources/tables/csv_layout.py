@@ -106,7 +106,7 @@ def _is_value(cell: str) -> bool:
 
 
 def _is_text(cell: str) -> bool:
-    return cell.lower() not in MISSING and not _is_value(cell)
+    return cell.strip("-=").lower() not in MISSING and not _is_value(cell)
 
 
 def _typed_columns(table: list[Row]) -> list[int]:
