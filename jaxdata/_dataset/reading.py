@@ -11,7 +11,7 @@ from jaxdata._plan.function import Function
 from jaxdata._plan.source import Skipped
 from jaxdata._plan.stages import Rows, Stage
 from jaxdata._plan.trees import Spec, Tree
-from jaxdata._runtime import assemble, explain, fetch, hosts, specs
+from jaxdata._runtime import assemble, display, explain, fetch, hosts, specs
 from jaxdata._runtime.iterator import Iterator
 from jaxdata._runtime.placement import Target
 from jaxdata._runtime.stats import Stats
@@ -121,6 +121,11 @@ class Readable:
             return f"<Dataset: {size} of {self._spec()}>"
         except Exception as error:
             return f"<Dataset: {size}, whose element_spec raises {type(error).__name__}>"
+
+    def _repr_html_(self) -> str | None:
+        """A table for notebooks. With None they show `repr`, which names the error."""
+        size, _, fields = repr(self).removeprefix("<Dataset: ").partition(" of ")
+        return display.as_html(self._stage, size, self._spec()) if fields else None
 
     def _element(self, position: int) -> Any:
         positions = checks.indices([position], self._stage.length)

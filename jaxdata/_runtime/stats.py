@@ -5,6 +5,8 @@ import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from jax.profiler import TraceAnnotation
+
 T = TypeVar("T")
 
 
@@ -20,6 +22,9 @@ class Stats:
             "compile_seconds": 0.0,
             "compiles": 0,
             "ignored_errors": 0,
+            "worker_seconds": 0.0,
+            "worker_requests": 0,
+            "shared_requests": 0,
         }
 
     def add(self, name: str, amount: float) -> None:
@@ -27,9 +32,11 @@ class Stats:
             self._totals[name] += amount
 
     def timed(self, name: str, fn: Callable[..., T], *arguments: Any) -> T:
+        """Also a span in JAX's profiler, such as `jaxdata.read`."""
         start = time.perf_counter()
         try:
-            return fn(*arguments)
+            with TraceAnnotation(f"jaxdata.{name.removesuffix('_seconds')}"):
+                return fn(*arguments)
         finally:
             self.add(name, time.perf_counter() - start)
 

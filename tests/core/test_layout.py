@@ -10,7 +10,7 @@ import jaxdata as jd
 
 PACKAGE = pathlib.Path(jd.__file__).parent
 LEAVES = ["augment", "io"]
-LAYERS = ["_sources", "_dataset", "_runtime", "_plan", *LEAVES]
+LAYERS = ["_cli", "_config", "_tools", "_sources", "_dataset", "_runtime", "_plan", *LEAVES]
 
 
 def imported(folder):
@@ -26,6 +26,7 @@ def imported(folder):
 @pytest.mark.parametrize("layer", LAYERS)
 def test_imports_only_go_down(layer):
     allowed = [layer] if layer in LEAVES else LAYERS[LAYERS.index(layer) :]
+    allowed += ["testing"] * (layer == "_cli")
     used = {name.split(".")[1] for name in imported(layer) if name.startswith("jaxdata.")}
     assert used <= set(allowed)
 
@@ -48,3 +49,13 @@ print(sorted(heavy & set(sys.modules)), xla_bridge.backends_are_initialized())
 
 def test_the_version_is_the_installed_one():
     assert jd.__version__ == importlib.metadata.version("jaxdata")
+
+
+def test_each_public_name_is_imported_for_type_checkers_from_where_it_is_found():
+    block = ast.parse((PACKAGE / "__init__.py").read_text())
+    imports = [node for node in ast.walk(block) if isinstance(node, ast.ImportFrom)]
+    ours = [node for node in imports if node.module.startswith("jaxdata")]
+    homes = {alias.name: node.module for node in ours for alias in node.names}
+    assert sorted(homes) == sorted(jd.__all__)
+    for name, module in homes.items():
+        assert getattr(jd, name) is getattr(importlib.import_module(module), name)

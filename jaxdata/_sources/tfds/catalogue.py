@@ -79,6 +79,14 @@ def declared_names(declared: Any, leaf: Leaf) -> tuple[str, ...] | None:
         return None
 
 
+def with_splits(declared: Any, sizes: dict[str, int]) -> Any:
+    """A builder's `DatasetInfo`, with splits of these sizes."""
+    with borrow.tfds(declared.name) as tfds:
+        splits = [tfds.core.SplitInfo(name, [size], 0) for name, size in sizes.items()]
+        declared.set_splits(tfds.core.SplitDict(splits))
+    return declared
+
+
 def read_info(folder: pathlib.Path, declared: Any) -> Any:
     """tfds' own `DatasetInfo` of a prepared folder."""
     with borrow.tfds(str(folder)) as tfds:

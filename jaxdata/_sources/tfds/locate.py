@@ -8,7 +8,7 @@ from typing import Any
 from jaxdata._sources import wording
 from jaxdata._sources.sample import info as sample_info
 from jaxdata._sources.store import Store
-from jaxdata._sources.tfds import catalogue, metadata, mocked, names
+from jaxdata._sources.tfds import catalogue, made_up, metadata, mocked, names
 from jaxdata._sources.tfds.names import Name
 from jaxdata._sources.tfds.prepared import Prepared
 
@@ -19,6 +19,8 @@ def find_or_prepare(text: str, data_dir: Folder, download: bool, manual_dir: Fol
     name = names.parse(text)
     root = _local(data_dir or os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets")
     manual = _local(manual_dir) if manual_dir else None
+    if made_up.IN_FORCE:
+        return made_up.MadeUp(text, _mocked_builder(name, root), made_up.IN_FORCE[-1])
     if mocked.in_force():
         return mocked.Mocked(text, _mocked_builder(name, root))
     _refuse_own_folder(root, name.dataset)

@@ -1,0 +1,37 @@
+# ImageNet. The host decodes only what each crop needs; the device flips and normalizes.
+# Preparing it takes the two tar files: jaxdata prepare imagenet.yaml manual_dir=FOLDER
+vars:
+  batch_size: 256
+  size: [224, 224]
+  manual_dir: null
+
+mesh: {data: -1}
+
+datasets:
+  train:
+    - load: {name: imagenet2012, split: train, decode: false, manual_dir: "${vars.manual_dir}"}
+    - shuffle: {seed: 0}
+    - random_map:
+        seed: 1
+        host: true
+        fn:
+          decode_random_resized_crop: {size: "${vars.size}"}
+    - random_map:
+        seed: 2
+        fn:
+          - random_flip_left_right
+          - normalize: &statistics {mean: [0.485, 0.456, 0.406], std: [0.229, 0.224, 0.225]}
+    - batch: {batch_size: "${vars.batch_size}", drop_remainder: true}
+    - prefetch_to_device: {sharding: data}
+
+  validation:
+    - load: {name: imagenet2012, split: validation, decode: false, manual_dir: "${vars.manual_dir}"}
+    - map:
+        host: true
+        fn:
+          decode_image: {size: "${vars.size}", fit: crop, crop_fraction: 0.875}
+    - map:
+        fn:
+          normalize: *statistics
+    - batch: {batch_size: "${vars.batch_size}", pad_remainder: true}
+    - prefetch_to_device: {sharding: data}

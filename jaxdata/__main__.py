@@ -1,0 +1,4 @@
+from jaxdata._cli.main import main
+
+if __name__ == "__main__":
+    main(prog_name="jaxdata")

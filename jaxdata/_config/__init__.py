@@ -1,0 +1,1 @@
+"""From YAML to recipes: read, extend, override, check, and only then build."""

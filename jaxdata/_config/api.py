@@ -1,0 +1,195 @@
+"""What a config can name. All of it is read off the public functions and their signatures."""
+
+import collections.abc
+import dataclasses
+import enum
+import functools
+import inspect
+import os
+import types
+import typing
+from collections.abc import Callable, Iterator
+from inspect import Parameter
+from typing import Any
+
+import jaxdata
+from jaxdata._dataset import Dataset
+from jaxdata._dataset.reading import Readable
+
+Schema = dict[str, Any]
+FROM = "from"
+_TYPES = {bool: "boolean", int: "integer", float: "number", str: "string", type(None): "null"}
+_LISTS = (list, tuple, collections.abc.Sequence, collections.abc.Iterable)
+
+
+class Role(enum.Enum):
+    SOURCE = "source"
+    VERB = "verb"
+    OP = "op"
+
+
+class Kind(enum.Enum):
+    """How an argument is written."""
+
+    VALUE = enum.auto()
+    PATH = enum.auto()
+    FUNCTION = enum.auto()
+    DATASET = enum.auto()
+    SHARDING = enum.auto()
+
+
+@dataclasses.dataclass(frozen=True)
+class Argument:
+    kind: Kind
+    schema: Schema
+    """The values that it takes, as JSON Schema. For `many`, each of them."""
+    required: bool = False
+    many: bool = False
+    """A list, with one item for each function or dataset, or for each of `*args`."""
+    spread: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class Entry:
+    fn: Callable[..., Any]
+    arguments: dict[str, Argument]
+    """Those that a config gives: not the dataset, the key or the element."""
+    draws: str | None = None
+    """For a random op, its first parameter: `key` on the device, and `rng` on the host."""
+    makes_op: bool = False
+    takes_any: bool = False
+
+
+@functools.cache
+def entries(role: Role) -> dict[str, Entry]:
+    found = {name: describe(fn, role) for name, fn in _functions(role)}
+    if role is Role.SOURCE:
+        found[FROM] = describe(_from, role)
+    if role is Role.VERB:
+        # A chain goes on with one dataset, and `split` gives several.
+        part = Argument(Kind.VALUE, {"type": "integer"}, required=True)
+        split = found["split"]
+        found["split"] = dataclasses.replace(split, arguments=split.arguments | {"part": part})
+    return found
+
+
+def _from(dataset: Dataset) -> Dataset:
+    """Goes on from another dataset of this config."""
+    return dataset
+
+
+def _functions(role: Role) -> Iterator[tuple[str, Callable[..., Any]]]:
+    if role is Role.OP:
+        for module in (jaxdata.augment, jaxdata.io):
+            yield from ((name, getattr(module, name)) for name in module.__all__)
+        return
+    for name, fn in inspect.getmembers(Dataset, inspect.isfunction):
+        static = isinstance(inspect.getattr_static(Dataset, name), staticmethod)
+        if name.startswith("_") or static != (role is Role.SOURCE):
+            continue
+        if static or name == "apply" or "Self" in str(fn.__annotations__.get("return")):
+            yield name, fn
+    if role is Role.SOURCE:
+        for name in jaxdata.__all__:
+            fn = getattr(jaxdata, name)
+            if inspect.isfunction(fn) and (name == "load" or _hints(fn).get("return") is Dataset):
+                yield name, fn
+
+
+def describe(fn: Callable[..., Any], role: Role) -> Entry:
+    try:
+        parameters = list(inspect.signature(fn).parameters.values())
+    except (TypeError, ValueError):  # Some built-in functions have no signature.
+        return Entry(fn, {}, takes_any=True)
+    hints, ours = _hints(fn), is_ours(fn)
+    makes_op = role is Role.OP and ours and _is_function(hints.get("return"))
+    first = parameters[0].name if parameters else None
+    draws = first if role is Role.OP and first in ("key", "rng") else None
+    supplied = 0 if role is Role.SOURCE or makes_op else 1 + bool(draws)
+    arguments = {}
+    for parameter in parameters[supplied:]:
+        if parameter.kind is Parameter.VAR_KEYWORD:
+            continue
+        argument = _argument(parameter, hints.get(parameter.name, Any), ours)
+        # A tuple is spread over a user's op, so its other parameters may be part of the element.
+        spreads = role is Role.OP and not ours and parameter.kind is not Parameter.KEYWORD_ONLY
+        arguments[parameter.name] = (
+            dataclasses.replace(argument, required=False) if spreads else argument
+        )
+    takes_any = any(parameter.kind is Parameter.VAR_KEYWORD for parameter in parameters)
+    return Entry(fn, arguments, draws, makes_op, takes_any)
+
+
+def is_ours(fn: Any) -> bool:
+    return (getattr(fn, "__module__", None) or "").startswith("jaxdata.")
+
+
+def _hints(fn: Any) -> dict[str, Any]:
+    try:
+        return typing.get_type_hints(fn)
+    except Exception:  # A user's annotations may name what only a type checker imports.
+        return {}
+
+
+def _argument(parameter: Parameter, hint: Any, ours: bool) -> Argument:
+    name = parameter.name if ours else ""
+    spread = many = parameter.kind is Parameter.VAR_POSITIONAL
+    kind, schema = Kind.VALUE, _schema(hint)
+    if any(map(_is_function, _options(hint))):
+        kind = Kind.FUNCTION
+    elif name == "datasets" or hint in (Dataset, Readable):
+        kind, many = Kind.DATASET, name == "datasets"
+    elif name == "sharding":
+        kind = Kind.SHARDING
+    elif name == "path" or any(map(_is_path, _options(hint))):
+        kind, schema = Kind.PATH, schema or _schema(str | None)
+    elif name == "seed":
+        schema = _schema(int | None)
+    elif name == "split":  # One split, since a chain is one dataset.
+        schema = _schema(str)
+    elif name == "class_names":  # Or the dataset to take them from.
+        schema = {"anyOf": [*schema["anyOf"], _schema(str)]}
+    if many and kind is Kind.VALUE:
+        schema = {"anyOf": [schema, {"type": "array", "items": schema}]}
+    required = parameter.default is Parameter.empty or (name, parameter.default) == ("split", None)
+    if parameter.default is None and schema and not required and "anyOf" not in schema:
+        schema = {"anyOf": [schema, _schema(type(None))]}
+    return Argument(kind, schema, required, many, spread)
+
+
+def _options(hint: Any) -> tuple[Any, ...]:
+    union = typing.get_origin(hint) in (typing.Union, types.UnionType)
+    return typing.get_args(hint) if union else (hint,)
+
+
+def _is_function(hint: Any) -> bool:
+    return (typing.get_origin(hint) or hint) is collections.abc.Callable
+
+
+def _is_path(hint: Any) -> bool:
+    cls = typing.get_origin(hint) or hint
+    return isinstance(cls, type) and issubclass(cls, os.PathLike)
+
+
+def _schema(hint: Any) -> Schema:
+    """An empty schema takes anything."""
+    if Any in _options(hint):
+        return {}
+    found: list[Schema] = []
+    for option in _options(hint):
+        cls, inner = typing.get_origin(option) or option, typing.get_args(option)
+        if cls in _LISTS:
+            alike = inner and (cls is not tuple or len(set(inner) - {...}) == 1)
+            schema = {"type": "array", "items": _schema(inner[0]) if alike else {}}
+        elif cls in (dict, collections.abc.Mapping):
+            schema = {"type": "object", "additionalProperties": _schema(inner[1]) if inner else {}}
+        elif cls in _TYPES or _is_path(option):
+            schema = {"type": _TYPES.get(cls, "string")}
+        elif cls is complex or getattr(cls, "__module__", "").startswith(("jax", "numpy")):
+            continue  # The other members of `ArrayLike` cover what YAML can write.
+        else:
+            return {}
+        found += [schema] * (schema not in found)
+    if complex in _options(hint):  # `ArrayLike` takes a flag only by accident.
+        found = [schema for schema in found if schema["type"] not in ("boolean", "integer")]
+    return {"anyOf": found} if len(found) > 1 else found[0] if found else {}

@@ -1,0 +1,107 @@
+"""The JSON Schema of a config, for editors."""
+
+import inspect
+
+from jaxdata._config import api, checking
+from jaxdata._config.api import Argument, Entry, Kind, Role, Schema
+
+_IMPORT_PATH = "[.:]"
+_STRING = {"type": "string"}
+
+
+def schema() -> Schema:
+    definitions: dict[str, Schema] = {role.value: _step(role) for role in Role}
+    definitions["variable"] = {"type": "string", "pattern": r"^\$\{.+\}$"}
+    definitions["function"] = _any(_ref("op"), _list(_ref("function")))
+    definitions["chain"] = {
+        "description": "A source, then steps in order.",
+        "type": "array",
+        "minItems": 1,
+        "items": [_ref("source")],
+        "additionalItems": _ref("verb"),
+    }
+    changes = {"type": "object", "description": "Changes to the steps of an extended config."}
+    return {
+        "$schema": "http://json-schema.org/draft-07/schema#",
+        "title": "A jaxdata config",
+        "type": "object",
+        "additionalProperties": False,
+        "properties": {
+            "$schema": _STRING,
+            "extends": _any(_STRING, _list(_STRING)),
+            "vars": {"type": "object", "description": "Values to use as ${vars.name}."},
+            "mesh": _mapping(_any({"type": "integer", "minimum": -1}, _ref("variable"))),
+            "datasets": _mapping(_any(_ref("chain"), changes, {"type": "null"}, _ref("variable"))),
+        },
+        "definitions": definitions,
+    }
+
+
+def _step(role: Role) -> Schema:
+    entries = dict(sorted(api.entries(role).items()))
+    bare = [name for name, entry in entries.items() if not _required(entry)]
+    with_arguments = {
+        "type": "object",
+        "minProperties": 1,
+        "maxProperties": 1,
+        "properties": {name: _body(entry) for name, entry in entries.items()},
+        "patternProperties": {_IMPORT_PATH: {}},
+        "additionalProperties": False,
+    }
+    return _any({"enum": bare}, {"type": "string", "pattern": _IMPORT_PATH}, with_arguments)
+
+
+def _body(entry: Entry) -> Schema:
+    values = {name: _value(argument) for name, argument in entry.arguments.items()}
+    required = _required(entry)
+    forms = [
+        {"type": "object", "properties": values, "additionalProperties": False}
+        | ({"required": required} if required else {})
+    ]
+    if not required:
+        forms.append({"type": "null"})
+    if values and required in ([], list(values)[:1]):
+        forms.append({"not": {"type": "object"}, "allOf": list(values.values())[:1]})
+    summary = (inspect.getdoc(entry.fn) or "").partition("\n\n")[0]
+    return {"description": " ".join(summary.split()), "anyOf": forms}
+
+
+def _value(argument: Argument) -> Schema:
+    if argument.kind is Kind.SHARDING:
+        return _any(checking.SPEC, {"type": "object"})
+    if argument.kind is Kind.FUNCTION:
+        return _ref("function") if argument.required else _any(_ref("function"), {"type": "null"})
+    if argument.kind is Kind.DATASET:
+        one = _any(_STRING, _ref("chain"))
+        return _any(_STRING, _list(one), _mapping(one)) if argument.many else one
+    return _or_variable(argument.schema)
+
+
+def _or_variable(schema: Schema) -> Schema:
+    if not schema:
+        return schema
+    options = [
+        _list(_or_variable(option["items"])) if "items" in option else option
+        for option in schema.get("anyOf", [schema])
+    ]
+    return _any(*options, _ref("variable"))
+
+
+def _required(entry: Entry) -> list[str]:
+    return [name for name, argument in entry.arguments.items() if argument.required]
+
+
+def _any(*options: Schema) -> Schema:
+    return {"anyOf": list(options)}
+
+
+def _list(items: Schema) -> Schema:
+    return {"type": "array", "items": items}
+
+
+def _mapping(values: Schema) -> Schema:
+    return {"type": "object", "additionalProperties": values}
+
+
+def _ref(name: str) -> Schema:
+    return {"$ref": f"#/definitions/{name}"}

@@ -1,0 +1,136 @@
+"""Reads every record of a recipe's sources, and finds each one that fails."""
+
+import concurrent.futures
+import dataclasses
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxdata._dataset import Dataset
+from jaxdata._plan import padding, stages, streams
+from jaxdata._plan.stages import Rows, Stage
+from jaxdata._runtime import fetch, machine, progress
+
+_CHUNK = 128
+_CHUNKS_AHEAD = 64
+_PER_EXAMPLE = stages.Map | stages.Field | stages.Enumerate | padding.PadTo
+_ORDER = stages.Shuffle | stages.Repeat | stages.Slice | stages.Select | stages.Sample
+
+
+class Problem(NamedTuple):
+    where: str
+    reason: str
+    skipped: bool = False
+    """Whether the recipe leaves it out by itself."""
+
+
+class Scan:
+    """What several datasets share is read once."""
+
+    def __init__(self) -> None:
+        self.records = 0
+        self.problems: dict[str, Problem] = {}
+        self._done: set[tuple[Any, ...]] = set()
+
+    def add(self, problem: Problem) -> None:
+        self.problems.setdefault(problem.where, problem)
+
+    def dataset(self, name: str, ds: Dataset) -> None:
+        lines = list(_lines(ds._stage, ()))
+        covered = {step.function for root, steps in lines for step in _maps(_usable(steps))}
+        clean = True
+        for root, steps in lines:
+            forgiven = any(isinstance(step, streams.IgnoreErrors) for step in steps)
+            for problem in self._source(root, _usable(steps)):
+                self.add(problem._replace(skipped=forgiven))
+                clean &= forgiven
+        # The rest of the recipe is tried on one batch, or on all if it has host work of its own.
+        more = any(s.host and s.function not in covered for s in _maps(list(ds._stage.lineage())))
+        more |= any(isinstance(step, streams.Interleave) for step in ds._stage.lineage())
+        if clean:
+            try:
+                with ds.iterator() as batches:
+                    for _ in batches:
+                        if ds._stage.endless or not more:
+                            break
+            except Exception as error:
+                self.add(Problem(name, reason(error)))
+
+    def _source(self, root: Stage, steps: list[Stage]) -> Iterator[Problem]:
+        key = (root, *steps)
+        if key in self._done:
+            return
+        self._done.add(key)
+        if isinstance(root, streams.Generate):
+            yield from self._stream(root)
+            return
+        assert isinstance(root, stages.Read)
+        stage, source = root, root.source
+        for step in steps:
+            stage = dataclasses.replace(step, parent=stage)  # type: ignore[assignment, call-arg]
+
+        def failures(indices: np.ndarray) -> list[Problem]:
+            try:
+                fetch.inline().columns(stage, Rows.at(indices), 0).result()
+            except Exception as error:
+                if len(indices) == 1:
+                    return [Problem(source.locate(int(indices[0])), reason(error))]
+                return [bad for half in np.array_split(indices, 2) for bad in failures(half)]
+            return []
+
+        limits = [source.max_readers, *(step.threads for step in _maps(steps)), machine.cores()]
+        pool = concurrent.futures.ThreadPoolExecutor(min(filter(None, limits)))
+        bar = progress.Bar(total=len(source), desc="Checking", unit=" records", disable=None)
+        try:
+            for start in range(0, len(source), _CHUNK * _CHUNKS_AHEAD):
+                indices = np.arange(start, min(start + _CHUNK * _CHUNKS_AHEAD, len(source)))
+                chunks = np.split(indices, range(_CHUNK, len(indices), _CHUNK))
+                for chunk, found in zip(chunks, pool.map(failures, chunks), strict=True):
+                    self.records += len(chunk)
+                    bar.update(len(chunk))
+                    yield from found
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+            bar.close()
+
+    def _stream(self, root: streams.Generate) -> Iterator[Problem]:
+        errors: list[Exception] = []
+        try:
+            records = root.stream.records(None, errors.append)
+            self.records += sum(1 for _ in progress.Bar(records, desc="Checking", disable=None))
+        except Exception as error:
+            errors.append(error)
+        for number, failure in enumerate(errors, 1):
+            yield Problem(f"{root.describe()}, failure {number}", reason(failure))
+
+
+def reason(error: BaseException) -> str:
+    known = isinstance(error, ValueError | OSError)
+    return str(error) if known else f"{type(error).__name__}: {error}"
+
+
+def _lines(stage: Stage, below: tuple[Stage, ...]) -> Iterator[tuple[Stage, tuple[Stage, ...]]]:
+    """Each source, with the stages that follow it. A cache stands for what it was made from."""
+    if isinstance(stage, stages.Read) and stage.origin:
+        yield from _lines(stage.origin, below)
+    elif not stage.parents:
+        yield stage, below
+    for parent in stage.parents:
+        yield from _lines(parent, (stage, *below))
+
+
+def _usable(steps: tuple[Stage, ...]) -> list[Stage]:
+    """The work on single examples, up to the last that the host does, and with no reordering."""
+    kept = []
+    for step in steps:
+        if step.is_stream or not isinstance(step, _PER_EXAMPLE | _ORDER | stages.Prefetch):
+            break
+        kept += [step] * isinstance(step, _PER_EXAMPLE)
+    while kept and not kept[-1].on_host:
+        kept.pop()
+    return kept
+
+
+def _maps(steps: list[Stage]) -> list[stages.Map]:
+    return [step for step in steps if isinstance(step, stages.Map)]
