@@ -4,7 +4,7 @@
 
 Each case runs in a new process, after a small run of the same reader to load its libraries.
 Start-up is from the call to the first shuffled batch, the best of three. Memory is the most that
-the process owns (its resident set, less mapped files) during a shuffled pass, above that before
+the process owns (its resident set, less mapped files) over 200 shuffled batches, above that before
 the call. A source within a tenth of RAM is normally held whole, if it is CIFAR, IDX or Parquet;
 here that budget is set to nothing, so that they behave as data too large for it does. A CSV file
 is always held whole.
@@ -31,6 +31,7 @@ from jaxdata._runtime import machine
 from jaxdata._sources.formats import tfrecord
 
 WIDTH = 784
+STEPS = 200
 READERS: dict[str, Any] = {
     "tfrecord": jd.read_tfrecords,
     "tfrecord.gz": jd.read_tfrecords,
@@ -86,30 +87,32 @@ def owned() -> int:
     return info.rss - getattr(info, "shared", 0)
 
 
-def measure(kind: str, small: pathlib.Path, folder: pathlib.Path) -> tuple[float, float, float]:
-    """Seconds to start, megabytes held, and records a second."""
+def measure(kind: str, small: pathlib.Path, folder: pathlib.Path) -> tuple[float, float]:
+    """Seconds to start, and megabytes held."""
     machine.host_budget = lambda: 0
 
     def batches(path: pathlib.Path) -> Any:
-        return iter(jd.as_numpy(READERS[kind](path).shuffle(seed=0).batch(128)))
+        return iter(jd.as_numpy(READERS[kind](path).shuffle(seed=0).repeat().batch(128)))
 
-    list(batches(small))
-    before, most, steps = owned(), 0, 0
-    stream = batches(folder)
-    began = time.perf_counter()
-    for steps, _ in enumerate(stream, 1):
-        most = max(most, owned()) if steps % 16 == 0 else most
-    rate = 128 * steps / (time.perf_counter() - began)
+    with batches(small) as stream:
+        next(stream)
+    before, most = owned(), 0
+    with batches(folder) as stream:
+        for step in range(1, STEPS + 1):
+            next(stream)
+            if step % 100 == 0:
+                time.sleep(0.5)  # Lets the prefetch queue fill, so that it is alike in all cases.
+                most = max(most, owned())
     starts = []
     for _ in range(3):
         began = time.perf_counter()
         with batches(folder) as stream:
             next(stream)
             starts.append(time.perf_counter() - began)
-    return min(starts), (most - before) / 1e6, rate
+    return min(starts), (most - before) / 1e6
 
 
-def run(kind: str, files: int, each: int) -> tuple[float, float, float]:
+def run(kind: str, files: int, each: int) -> tuple[float, float]:
     with tempfile.TemporaryDirectory() as root:
         small, folder = pathlib.Path(root, "small"), pathlib.Path(root, "data")
         small.mkdir()
@@ -128,16 +131,16 @@ def main() -> None:
     parser.add_argument("--records", type=int, default=10_000)
     args = parser.parse_args()
     each = args.records // 10
-    print(f"{'':26}{'start-up s':>12}{'times':>7}{'held MB':>9}{'B/record':>10}{'records/s':>11}")
+    print(f"{'':26}{'start-up s':>12}{'times':>7}{'held MB':>9}{'B/record':>10}")
     for kind in args.readers:
         cases = {"": (10, each), "10x records": (10, 10 * each), "10x files": (100, each)}
         if kind == "idx":
             cases = {"": (1, 10 * each), "10x records": (1, 100 * each)}
         results = {name: run(kind, *case) for name, case in cases.items()}
-        for name, (start, held, rate) in results.items():
+        for name, (start, held) in results.items():
             times = f"{start / results[''][0]:.1f}" if name else ""
             growth = f"{(held - results[''][1]) * 1e6 / (90 * each):.0f}" if name else ""
-            print(f"{kind:13}{name:13}{start:12.3f}{times:>7}{held:9.1f}{growth:>10}{rate:11,.0f}")
+            print(f"{kind:13}{name:13}{start:12.3f}{times:>7}{held:9.1f}{growth:>10}")
 
 
 if __name__ == "__main__":
