@@ -1,13 +1,16 @@
 """The stream behind `from_generator`."""
 
+import inspect
 import itertools
+import sys
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
 from jaxdata._plan import columns, trees
-from jaxdata._plan.source import Stream
+from jaxdata._plan.source import Piece, Stream
 from jaxdata._plan.trees import Spec, Tree
 
 
@@ -23,7 +26,8 @@ class Generator(Stream):
         self.name = f"from_generator({getattr(fn, '__name__', type(fn).__name__)})"
         self._fn, self._args = fn, args
         self._signature = None if signature is None else _specs(signature)
-        self._last: Any = None
+        self._last: Callable[[], Any] | None = None
+        self._has_given = False
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_last": None}
@@ -34,69 +38,102 @@ class Generator(Stream):
     def fingerprint(self) -> Any:
         return {"generator": self._fn, "args": self._args, "signature": repr(self._signature)}
 
-    def records(self, mark: Any, report: Callable[[Exception], None]) -> Iterator[tuple[Any, Tree]]:
-        items = self._fn(*self._args)
-        if not isinstance(items, Iterable) and not hasattr(items, "__getitem__"):
-            raise TypeError(f"{self.name} must yield elements. It returned {items!r}.")
-        items = iter(items)
-        if items is self._last:
-            raise ValueError(
-                f"{self.name} got the same iterator as in an earlier pass, which has used it up. "
-                "Make the generator inside the function."
-            )
-        self._last = items
+    def pieces(self, mark: Any, report: Callable[[Exception], None]) -> Iterator[Piece]:
+        items = self._open()
         expected = None if self._signature is None else trees.flatten(self._signature)
+        inner: dict[int, tuple[int, ...]] = {}
         for position in itertools.count():
             try:
                 item = next(items)
             except StopIteration:
+                if not position and self._has_given:
+                    raise self._used_up("gave elements in an earlier pass, and now none") from None
                 if position < (mark or 0):
                     raise ValueError(f"{self.name} now ends before position {mark}.") from None
                 return
             except Exception as error:  # It cannot go on, so even `ignore_errors` gets this.
                 error.add_note(f"Raised by {self.name} at position {position}.")
                 raise
-            if expected is None:
-                expected = _inferred(columns.capture(item))
-            if position >= (mark or 0):
-                try:
-                    yield position, self._conformed(item, expected[0], expected[1], position)
-                except (TypeError, ValueError, OverflowError) as error:
+            self._has_given, due = True, position >= (mark or 0)
+            if not due and expected and len(inner) == len(expected[0]):
+                continue  # A replay has nothing more to learn.
+            try:
+                expected = expected or _inferred(columns.capture(item))
+                arrays = self._conformed(item, expected[0], expected[1], inner, position)
+            except (TypeError, ValueError, OverflowError) as error:
+                if self.name not in str(error):
+                    error.add_note(f"Raised for position {position} of {self.name}.")
+                if due:
                     report(error)
+                continue
+            if due:
+                rows = expected[1].unflatten([array[None] for array in arrays])
+                yield Piece(rows, (position,), sum(map(_nbytes, arrays)))
 
-    def _conformed(self, item: Any, specs: list[Spec], treedef: Any, position: int) -> Tree:
-        where = f"At position {position} of {self.name}"
+    def _open(self) -> Iterator[Any]:
+        items = self._fn(*self._args)
+        if not isinstance(items, Iterable) and not hasattr(items, "__getitem__"):
+            raise TypeError(f"{self.name} must yield elements. It returned {items!r}.")
+        rewinds = inspect.isfunction(getattr(type(items), "__iter__", None))
+        iterator = iter(items)
+        if self._last and iterator is self._last() and not (rewinds and iterator is items):
+            raise self._used_up("got the same iterator as in an earlier pass")
+        try:  # Keeping a generator alive would keep its files open.
+            self._last = weakref.ref(iterator)
+        except TypeError:
+            self._last = lambda: iterator
+        return iterator
+
+    def _used_up(self, symptom: str) -> ValueError:
+        return ValueError(
+            f"{self.name} {symptom}. An iterator can be read only once, and element_spec reads "
+            "too, so make it inside the function."
+        )
+
+    def _conformed(
+        self,
+        item: Any,
+        specs: list[Spec],
+        treedef: Any,
+        inner: dict[int, tuple[int, ...]],
+        position: int,
+    ) -> list[np.ndarray]:
+        """`inner` learns each field's shape, but for its first axis, to give to empty lists."""
         leaves, structure = trees.flatten(item)
         if structure != treedef or not leaves:
             raise ValueError(
-                f"{where}, the structure is {trees.outline(structure)}, and not "
-                f"{trees.outline(treedef)}. Give every element the same fields, and at least one."
+                f"At position {position} of {self.name}, the structure is "
+                f"{trees.outline(structure)}, and not {trees.outline(treedef)}. Give every "
+                "element the same fields, and at least one."
             )
         arrays = []
         for index, (leaf, spec) in enumerate(zip(leaves, specs, strict=True)):
             array = columns.to_array(leaf)
             if array.shape == (0,) and isinstance(leaf, list) and spec.shape:
-                array = np.empty((0, *(size or 0 for size in spec.shape[1:])), spec.dtype)
-            if self._signature is None and array.size and spec.dtype == _NOT_YET:
-                specs[index] = spec = Spec((None,) * array.ndim, array.dtype)
+                rest = inner.get(index, [size or 0 for size in spec.shape[1:]])
+                array = np.empty((0, *rest), array.dtype if spec.dtype is _NOT_YET else spec.dtype)
+            elif index not in inner and array.size:
+                if spec.dtype is _NOT_YET and array.ndim:
+                    specs[index] = spec = Spec((None,) * array.ndim, array.dtype)
+                inner[index] = array.shape[1:]
             cast = self._cast(array, leaf, spec.dtype)
             sizes = zip(array.shape, spec.shape, strict=False)
             if (
                 cast is None
                 or array.ndim != len(spec.shape)
-                or any(m not in (n, None) for n, m in sizes)
+                or (self._signature is not None and any(m not in (n, None) for n, m in sizes))
             ):
                 raise ValueError(
-                    f"{where}, {trees.field_names(treedef)[index]} is "
-                    f"{Spec(array.shape, array.dtype)}, which does not fit {spec}. Yield one dtype "
-                    "and rank throughout, or state them in output_signature."
+                    f"At position {position} of {self.name}, {trees.field_names(treedef)[index]} "
+                    f"is {Spec(array.shape, array.dtype)}, which does not fit {spec}. Yield one "
+                    "dtype and rank throughout, or state them in output_signature."
                 )
             arrays.append(cast)
-        return treedef.unflatten(arrays)
+        return arrays
 
     def _cast(self, array: np.ndarray, leaf: Any, dtype: np.dtype) -> np.ndarray | None:
         """Python's numbers have no dtype of their own, and a signature asks for a cast."""
-        if array.dtype == dtype or dtype == _NOT_YET:
+        if array.dtype == dtype or dtype is _NOT_YET:
             return array
         loose = self._signature is not None or not hasattr(leaf, "dtype")
         if not (loose and trees.is_numeric(array.dtype) and trees.is_numeric(dtype)):
@@ -111,8 +148,12 @@ class Generator(Stream):
 
 
 # An empty list says nothing of its dtype.
-_NOT_YET = np.dtype(np.longdouble)
+_NOT_YET = np.dtype(np.float64, metadata={"unknown": True})
 _PYTHON_CASTS = {("i", "f"), ("i", "i"), ("i", "u"), ("f", "f")}
+
+
+def _nbytes(array: np.ndarray) -> int:
+    return sum(map(sys.getsizeof, array.flat)) if array.dtype.hasobject else array.nbytes
 
 
 def _inferred(element: Tree) -> tuple[list[Spec], Any]:

@@ -1,5 +1,6 @@
 """The verbs for sequences of unequal length."""
 
+import functools
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
@@ -13,6 +14,9 @@ _LONGEST_ROW = 1 << 28
 
 
 class SequenceVerbs(Readable):
+    def _specs(self) -> Callable[[], Any]:
+        return functools.partial(specs.of, self._stage, False)
+
     def pad_to(self, lengths: Mapping[str, int] | int, *, value: Any = 0) -> Self:
         """Pads or cuts fields along their first axis, and adds a bool `<field>_valid` for each.
 
@@ -30,7 +34,7 @@ class SequenceVerbs(Readable):
             paths = {tuple(name.split("/")): _length(n) for name, n in lengths.items()}
         else:
             raise TypeError(f"pad_to takes a length for each field's name. Got {lengths!r}.")
-        stage = padding.PadTo(self._stage, paths, value)
+        stage = padding.PadTo(self._stage, paths, value, self._specs())
         if specs.is_cheap(stage):
             specs.of(stage, False)
         return self._with(stage)
@@ -50,7 +54,7 @@ class SequenceVerbs(Readable):
         size = checks.integer(batch_size, "batch_size", 1)
         drop = checks.flag(drop_remainder, "drop_remainder")
         how = padding.Padding(padded_shapes, padding_values)
-        return self._with(padding.PaddedBatch(self._stage, size, drop, False, how))
+        return self._with(padding.PaddedBatch(self._stage, size, drop, False, how, self._specs()))
 
     def bucket_by_sequence_length(
         self,
@@ -67,7 +71,8 @@ class SequenceVerbs(Readable):
 
         Bucket `i` takes the lengths from boundary `i - 1` up to, but not including, boundary `i`.
         `element_length_func` is Python, and gets NumPy. With `pad_to_bucket_boundary`, a bucket
-        pads to its boundary less one, so that a jitted step compiles once for each bucket.
+        pads to its boundary less one, so that a jitted step compiles once for each bucket. That is
+        the first axis of each field, unless `padded_shapes` or the source fixes its size.
         """
         boundaries = tuple(checks.integer(n, "A boundary", 1) for n in bucket_boundaries)
         sizes = tuple(checks.integer(n, "A batch size", 1) for n in bucket_batch_sizes)
@@ -86,6 +91,8 @@ class SequenceVerbs(Readable):
             None if checks.flag(no_padding, "no_padding") else how,
             checks.flag(pad_to_bucket_boundary, "pad_to_bucket_boundary"),
             checks.flag(drop_remainder, "drop_remainder"),
+            self._specs(),
+            functools.partial(specs.declared, self._stage),
         )
         return self._with(stage)
 

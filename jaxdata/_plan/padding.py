@@ -1,7 +1,7 @@
 """Brings rows of unequal shape to one: `pad_to` and `padded_batch`."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -25,12 +25,30 @@ def _filled(
         item = next((row.flat[0] for row in rows if row.size), "")
         blank = item[:0] if isinstance(item, str | bytes) else None
         return np.full(shape, value if isinstance(value, str | bytes) else blank, dtype)
+    if not (value is None or trees.is_numeric(np.asarray(value).dtype)) or np.ndim(value):
+        raise TypeError(f"The padding value for {name} must be one number. Got {value!r}.")
     out = columns.aligned_empty(shape, dtype)
     with np.errstate(all="ignore"):
         out[...] = fill = np.asarray(value or 0).astype(dtype)
     if dtype.kind in "biu" and fill != (value or 0):
         raise ValueError(f"The padding value {value} does not fit in {dtype}, the dtype of {name}.")
     return out
+
+
+def informed(rows: Columns, element: Callable[[], Tree]) -> Columns:
+    """Gives a column of nothing but empty lists the dtype and the other axes of its field."""
+
+    def blank(column: Any) -> bool:
+        if isinstance(column, columns.Ragged):
+            return all(row.shape == (0,) for row in column.rows)
+        return isinstance(column, np.ndarray) and column.shape[1:] == (0,)
+
+    def shaped(column: Column, spec: Spec) -> Column:
+        if not (blank(column) and spec.shape):
+            return column
+        return np.empty((len(column), 0, *(size or 0 for size in spec.shape[1:])), spec.dtype)
+
+    return jax.tree.map(shaped, rows, element()) if any(map(blank, jax.tree.leaves(rows))) else rows
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -40,27 +58,36 @@ class Padding:
     shapes: Any
     values: Any
 
-    def batch(self, rows: Columns, unknown: int | None = None) -> Tree:
-        """One batch. Sizes that `shapes` leaves open become `unknown`, or the largest."""
+    def batch(self, rows: Columns, length: int | None = None, declared: Tree = None) -> Tree:
+        """One batch. Sizes that `shapes` leaves open become `length`, or the largest.
+
+        Where `shapes` says nothing, `length` is for what varies in the specs `declared`, or
+        without those for the first axis.
+        """
         leaves, treedef = jax.tree.flatten(rows)
+        specs = jax.tree.leaves(declared) or [None] * len(leaves)
         batched = []
-        for column, wanted, value, name in zip(leaves, *self._each(rows), strict=True):
-            each = columns.rows_of(column)
-            if len({row.ndim for row in each}) > 1:
-                raise ValueError(f"The rows of {name} differ in rank, so they cannot be padded.")
+        for column, spec, wanted, value, name in zip(leaves, specs, *self._each(rows), strict=True):
+            each = _of_one_rank(columns.rows_of(column), name)
             largest = tuple(map(max, zip(*{row.shape for row in each}, strict=True)))
             fixed = _shape(wanted, len(largest), name)
+            if wanted is None and length is not None and largest:
+                fixed = spec.shape if spec else (None, *largest[1:])
             shape = [
-                n if n is not None else unknown or m for n, m in zip(fixed, largest, strict=True)
+                n if n is not None else length or m for n, m in zip(fixed, largest, strict=True)
             ]
             if any(n < m for n, m in zip(shape, largest, strict=True)):
                 raise ValueError(
                     f"A row of {name} has the shape {largest}, more than the padded shape "
-                    f"{tuple(shape)}. Raise that, or cut rows with pad_to."
+                    f"{tuple(shape)}. Raise that in padded_shapes, or cut rows with pad_to."
                 )
             out = _filled((len(each), *shape), each, value, name)
-            for index, row in enumerate(each):
-                out[index : index + 1][:, *_corner(row)] = row
+            if len(shape) == 1:
+                for target, row in zip(out, each, strict=True):
+                    target[: len(row)] = row
+            else:
+                for index, row in enumerate(each):
+                    out[index : index + 1][:, *map(slice, row.shape)] = row
             batched.append(out)
         return treedef.unflatten(batched)
 
@@ -79,8 +106,15 @@ class Padding:
         return shapes, _spread(self.values, element, "padding_values"), names
 
 
-def _corner(row: np.ndarray) -> Any:
-    return tuple(map(slice, row.shape))
+def _of_one_rank(rows: list[np.ndarray], name: str) -> list[np.ndarray]:
+    ranks = {row.ndim for row in rows}
+    if len(ranks) == 1:
+        return rows
+    # An empty Python list says nothing of the other axes.
+    rows = [row.reshape((0,) * max(ranks)) if row.shape == (0,) else row for row in rows]
+    if len({row.ndim for row in rows}) > 1:
+        raise ValueError(f"The rows of {name} differ in rank, so they cannot be padded.")
+    return rows
 
 
 def _spread(given: Any, element: Tree, argument: str) -> list[Any]:
@@ -113,15 +147,18 @@ def _shape(wanted: Any, rank: int, name: str) -> Shape:
 @dataclasses.dataclass(frozen=True, eq=False)
 class PaddedBatch(stages.Batch):
     padding: Padding
+    element: Callable[[], Tree]
+    """Gives the specs of the parent's elements."""
 
     on_host = True
 
     def finish(self, rows: Columns, count: int) -> Columns:
         """`count` batches, from all their rows."""
         size = len(jax.tree.leaves(rows)[0]) // count
-        made = [
-            self.padding.batch(columns.part(rows, i * size, (i + 1) * size)) for i in range(count)
-        ]
+        parts = (columns.part(rows, i * size, (i + 1) * size) for i in range(count))
+        made = [self.padding.batch(informed(part, self.element)) for part in parts]
+        if count == 1:
+            return jax.tree.map(lambda array: array[None], made[0])
         return columns.stack(made, "padded_batch")
 
     def describe(self) -> str:
@@ -134,11 +171,13 @@ class PadTo(stages.Unary):
 
     lengths: Mapping[tuple[Any, ...], int]
     value: Any
+    element: Callable[[], Tree]
 
     on_host = True
 
     def finish(self, rows: Columns, _: int) -> Columns:
         """Takes columns, or one element's specs."""
+        rows = informed(rows, self.element)
         for path, length in self.lengths.items():
             rows = self._pad(rows, path, length, ())
         return rows
@@ -174,7 +213,7 @@ class PadTo(stages.Unary):
             return Spec((length, *spec.shape[1:]), spec.dtype), Spec((length,), np.dtype(bool))
         rows = columns.rows_of(column)
         # An empty Python list says nothing of the other axes, or of the dtype.
-        known = [row for row in rows if row.shape != (0,)] or rows
+        known = [row for row in rows if len(row)] or [max(rows, key=lambda row: row.shape[1:])]
         if len(inner := {row.shape[1:] for row in known}) > 1:
             raise ValueError(
                 f"pad_to pads the first axis of {name}, but its others differ too: {sorted(inner)}."

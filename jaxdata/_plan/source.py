@@ -2,7 +2,7 @@
 
 import abc
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -90,6 +90,14 @@ class Source(abc.ABC):
         raise NotImplementedError
 
 
+class Piece(NamedTuple):
+    """Some neighbouring records of a stream, with a mark for each, and about what they weigh."""
+
+    rows: Columns
+    marks: Sequence[Any]
+    nbytes: int
+
+
 class Stream(abc.ABC):
     """The lesser kind of source: it can only go forward."""
 
@@ -99,8 +107,8 @@ class Stream(abc.ABC):
     """What a restore reads again, in words for `explain()`. None if it goes straight there."""
 
     @abc.abstractmethod
-    def records(self, mark: Any, report: Callable[[Exception], None]) -> Iterator[tuple[Any, Tree]]:
-        """Pairs of a mark and a record that `columns.capture` made, from `mark` or None on.
+    def pieces(self, mark: Any, report: Callable[[Exception], None]) -> Iterator[Piece]:
+        """The records from `mark` or None on, as soon as any are ready.
 
         A mark is an integer or a tuple of them, from which its record comes first. Marks are part
         of saved states, and tuples come back as lists. Errors that concern one record go to

@@ -94,6 +94,9 @@ class Buckets(Sequential):
     padding: Padding | None
     to_boundary: bool
     drop: bool
+    element: Callable[[], Tree]
+    declared: Callable[[], Tree]
+    """Both give the specs of an element, but this gives None where they are only a guess."""
 
     def describe(self) -> str:
         return f"bucket_by_sequence_length({list(self.boundaries)}, {list(self.sizes)})"

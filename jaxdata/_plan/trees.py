@@ -33,6 +33,9 @@ class Spec:
 def common_shape(shapes: Iterable[tuple[int | None, ...]]) -> tuple[int | None, ...]:
     """None for each size that differs. Shapes of different ranks give `(None,)`."""
     distinct = set(shapes)
+    if (0,) in distinct and len(longest := max(distinct, key=len)) > 1:
+        # An empty Python list says nothing of the other axes.
+        distinct = distinct - {(0,)} | {(0, *longest[1:])}
     if len(set(map(len, distinct))) > 1:
         return (None,)
     return tuple(

@@ -53,10 +53,13 @@ def explain(stage: Stage) -> Text:
                 f"Warning: the shape of {name} keeps changing, and a jitted step compiles for each "
                 "one. Fix it with pad_to, padded_shapes, pack or pad_to_bucket_boundary=True."
             )
-    if len(specs.variants(stage)) > 1:
+    may_be_short = any(
+        b.is_stream and not (b.drop or b.pad or b.endless) for b in survey.batches(stage)
+    )
+    if len(specs.variants(stage)) > 1 or may_be_short:
         lines.append(
-            "Note: the last batch is short, so a jitted step compiles again for it. "
-            "pad_remainder=True or drop_remainder=True avoids that."
+            f"Note: the last batch {'may be' if may_be_short else 'is'} short, so a jitted step "
+            "compiles again for it. pad_remainder=True or drop_remainder=True avoids that."
         )
     return Text("\n".join(lines))
 

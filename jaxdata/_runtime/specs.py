@@ -1,5 +1,6 @@
 """The shapes and dtypes of a recipe's elements, found by tracing wherever that is enough."""
 
+import contextlib
 import functools
 import weakref
 
@@ -18,7 +19,7 @@ from jaxdata._plan import (
     tracing,
     trees,
 )
-from jaxdata._plan.columns import Columns
+from jaxdata._plan.columns import Column, Columns
 from jaxdata._plan.function import Memo
 from jaxdata._plan.stages import Rows, Stage
 from jaxdata._plan.trees import Spec, Tree
@@ -26,6 +27,7 @@ from jaxdata._runtime import fetch
 from jaxdata._runtime.streaming import running
 
 _PROBED_ELEMENTS = 8
+_BLANK = Spec((0,), np.dtype(np.float64))
 _PROBED: "weakref.WeakKeyDictionary[Stage, Memo]" = weakref.WeakKeyDictionary()
 
 
@@ -57,6 +59,23 @@ def is_cheap(stage: Stage) -> bool:
     return all(source.spec() is not None for source in survey.sources(stage))
 
 
+def declared(stage: Stage) -> Tree | None:
+    """One element, if no shape has to be guessed from a few elements."""
+    for step in stage.walk():
+        if isinstance(step, streams.Generate):
+            if step.stream.spec() is None:
+                return None
+        elif isinstance(step, streams.Interleave | streams.IgnoreErrors):
+            return None
+        elif isinstance(step, stages.Map) and not step.function.beside:
+            sizes = (n for spec in jax.tree.leaves(declared(step.parent)) for n in spec.shape)
+            if step.host or None in sizes:
+                return None
+    if any(source.spec() is None for source in survey.sources(stage)):
+        return None
+    return _merge(variants(stage), stage.describe())
+
+
 def of(stage: Stage, short: bool) -> Tree:
     """One element in its host dtypes. With `short`, each `batch` gives its short last batch."""
     match stage:
@@ -70,6 +89,9 @@ def of(stage: Stage, short: bool) -> Tree:
             return jax.tree.map(_unsized, _probe(stage, short)) if spec is None else spec
         case streams.Interleave() | streams.IgnoreErrors():
             return _probe(stage, short)
+        case stages.Map() if stage.function.beside:
+            # Only the stage below sees the answer, and the function need not run for the rest.
+            return of(stage.parent, short), Spec((), np.dtype(bool))
         case stages.Map():
             return _probe(stage, short) if stage.host else _traced(stage, short)
         case stages.Zip():
@@ -143,13 +165,40 @@ def _probe(stage: Stage, short: bool) -> Tree:
         made = _first_few(stage) if stage.is_stream else _ends(stage, short)
         if not made:
             raise ValueError(f"{stage.describe()} has no element to learn shapes and dtypes from.")
-        specs = [jax.tree.map(lambda column: columns.spec_of(column, 1), rows) for rows in made]
-        merged = _merge(specs, stage.describe())
+        if not (stage.is_stream or short) and stage.length and any(map(_is_blank, made)):
+            made += _spread(stage)
+        treedef, fields = columns.by_field(made, stage.describe())
+        merged = treedef.unflatten(_common(name, pieces) for name, pieces in fields)
         loose = [b.size for b in survey.batches(stage) if b.is_stream and not (b.drop or b.pad)]
         # A few elements of a stream do not show its short last batch.
         return jax.tree.map(functools.partial(_loosened, loose), merged)
 
     return _PROBED.setdefault(stage, Memo()).get((short, narrowing.x64()), run)
+
+
+def _is_blank(rows: Columns) -> bool:
+    """Whether a field is an empty Python list, which says nothing of its dtype or other axes."""
+    return any(columns.spec_of(column, 1) == _BLANK for column in jax.tree.leaves(rows))
+
+
+def _spread(stage: Stage) -> list[Columns]:
+    made = []
+    for position in np.unique(np.linspace(0, (stage.length or 1) - 1, _PROBED_ELEMENTS, dtype=int)):
+        with contextlib.suppress(Exception):  # Iteration reports it, when it gets there.
+            made.append(_at(stage, position))
+    return made
+
+
+def _common(name: str, pieces: list[Column]) -> Spec:
+    specs = {columns.spec_of(row) for piece in pieces for row in columns.rows_of(piece)}
+    known = {spec for spec in specs if spec.shape != (0,)} or specs
+    shape = trees.common_shape(spec.shape for spec in known)
+    dtype = columns.common_dtype({spec.dtype for spec in known}, name)
+    return Spec((None, *shape[1:]) if known != specs or shape == (0,) else shape, dtype)
+
+
+def _at(stage: Stage, position: int) -> Columns:
+    return fetch.inline().columns(stage, Rows.at(np.array([position])), 0).result()
 
 
 def _loosened(sizes: list[int], spec: Spec) -> Spec:
@@ -159,18 +208,15 @@ def _loosened(sizes: list[int], spec: Spec) -> Spec:
 
 
 def _ends(stage: Stage, short: bool) -> list[Columns]:
-    def at(position: int) -> Columns:
-        return fetch.inline().columns(stage, Rows.at(np.array([position])), 0).result()
-
     if stage.length == 0:
         return []
     last = (stage.length or 1) - 1
     if any(batch.short for batch in survey.batches(stage)):
-        return [at(last if short else 0)]
+        return [_at(stage, last if short else 0)]
     made, failure = [], None
     for position in sorted({0, last}):
         try:
-            made.append(at(position))
+            made.append(_at(stage, position))
         except Exception as error:  # Iteration reports it, when it gets there.
             failure = failure or error
     if failure and not made:
@@ -179,9 +225,14 @@ def _ends(stage: Stage, short: bool) -> list[Columns]:
 
 
 def _first_few(stage: Stage) -> list[Columns]:
-    wanted = 1 if isinstance(stage, streams.Generate) else _PROBED_ELEMENTS
-    with running.blocks(stages.Slice(stage, "take", stop=wanted)) as blocks:
-        return [block.columns for block in blocks]
+    def first(count: int) -> list[Columns]:
+        with running.blocks(stages.Slice(stage, "take", stop=count)) as blocks:
+            return [block.columns for block in blocks]
+
+    if not isinstance(stage, streams.Generate):
+        return first(_PROBED_ELEMENTS)
+    made = first(1)
+    return first(_PROBED_ELEMENTS) if any(map(_is_blank, made)) else made
 
 
 def _merge(specs: list[Tree], origin: str) -> Tree:

@@ -2,17 +2,20 @@
 
 import bisect
 import collections
+import functools
 from collections.abc import Iterator
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxdata._plan import columns, hashing, packing, streams
+from jaxdata._plan import columns, hashing, packing, padding, streams
 from jaxdata._plan.columns import Columns
 from jaxdata._plan.trees import Tree
-from jaxdata._runtime.streaming import rowwise
-from jaxdata._runtime.streaming.blocks import BLOCK_ROWS, Block, Context, Mark, Where
+from jaxdata._runtime.streaming import blocks, rowwise
+from jaxdata._runtime.streaming.blocks import BLOCK_ROWS, Block, Context, Mark, Marks, Where
+
+_LEAST_STRIDE = 256
 
 
 def _elements(rows: Columns) -> list[Tree]:
@@ -28,12 +31,18 @@ def shuffle(context: Context, stage: streams.Buffer, mark: Mark) -> Iterator[Blo
     reader, size = context.reader(stage.parent, oldest), stage.size
     salt = (hashing.BUFFER, stage.random.seed, context.epoch if stage.reshuffle else 0)
     held: dict[int, tuple[int, Tree]] = {}
-    places, looked = collections.deque([reader.where]), reader.ordinal
+    # The buffer's oldest row is looked for only at fixed steps, which also makes it cheap.
+    places, stride = collections.deque([reader.where]), max(size // 4, _LEAST_STRIDE)
+
+    def block(out: list[Tree]) -> Block:
+        first, place = given, places[0]
+        rows = columns.stack(out, stage.describe())
+        return Block(rows, len(out), lambda row: (first + row, place))
+
     largest = 1
     while reader.wait():
-        places.append(reader.where)
         first = reader.ordinal
-        rows, count = reader.some()
+        rows, count, _ = reader.some(stride - first % stride)
         largest = max(largest, count)
         ordinals = np.arange(first, first + count)
         drawn = (hashing.fold(*salt, ordinals) % size).astype(np.int64)
@@ -44,10 +53,11 @@ def shuffle(context: Context, stage: streams.Buffer, mark: Mark) -> Iterator[Blo
                 out.append(held[slot][1])
             held[slot] = ordinal, element
         if out:
-            yield Block(columns.stack(out, stage.describe()), len(out), (given, places[0]))
+            yield block(out)
             given += len(out)
-        if reader.ordinal - looked > size // 4:
-            looked, needed = reader.ordinal, min(ordinal for ordinal, _ in held.values())
+        if reader.ordinal % stride == 0:
+            places.append(reader.where)
+            needed = min(ordinal for ordinal, _ in held.values())
             while len(places) > 1 and places[1].ordinal <= needed:
                 places.popleft()
     left = min(reader.ordinal, size)
@@ -56,7 +66,7 @@ def shuffle(context: Context, stage: streams.Buffer, mark: Mark) -> Iterator[Blo
     order = hashing.permute(np.arange(left), left, hashing.fold(*salt, reader.ordinal, 0))
     for start in range(given - (reader.ordinal - left), left, largest):
         out = [held.pop(slot)[1] for slot in order[start : start + largest].tolist()]
-        yield Block(columns.stack(out, stage.describe()), len(out), (given, places[0]))
+        yield block(out)
         given += len(out)
 
 
@@ -66,19 +76,20 @@ def buckets(context: Context, stage: streams.Buckets, mark: Mark) -> Iterator[Bl
     reader, done = context.reader(stage.parent, oldest), list(done)
     held: list[list[Tree]] = [[] for _ in done]
     since: dict[int, Where] = {}
+    declared = stage.declared() if stage.to_boundary else None
 
     def flush(bucket: int, ordinal: int) -> Block:
         mark = (min(since.values(), key=lambda where: where.ordinal), tuple(done))
-        batch = _batch(stage, bucket, columns.stack(held[bucket], stage.describe()))
+        batch = _batch(stage, bucket, declared, columns.stack(held[bucket], stage.describe()))
         held[bucket], done[bucket] = [], ordinal
         del since[bucket]
-        return Block(jax.tree.map(lambda array: array[None], batch), 1, mark)
+        return Block(jax.tree.map(lambda array: array[None], batch), 1, lambda _: mark)
 
     while reader.wait():
-        where = reader.where
-        rows, lengths = rowwise.said(stage, reader.some()[0], "iu", "integer")
+        first, (asked, _, places) = reader.ordinal, reader.some()
+        rows, lengths = rowwise.said(stage, asked, "iu", "integer")
         pairs = zip(_elements(rows), lengths.tolist(), strict=True)
-        for ordinal, (element, length) in enumerate(pairs, where.ordinal):
+        for ordinal, (element, length) in enumerate(pairs, first):
             bucket = bisect.bisect_right(stage.boundaries, length)
             if stage.to_boundary and bucket == len(stage.boundaries):
                 raise ValueError(
@@ -87,47 +98,53 @@ def buckets(context: Context, stage: streams.Buckets, mark: Mark) -> Iterator[Bl
                 )
             if ordinal >= done[bucket]:
                 held[bucket].append(element)
-                since.setdefault(bucket, where)
+                if bucket not in since:
+                    since[bucket] = places(ordinal - first)
                 if len(held[bucket]) == stage.sizes[bucket]:
                     yield flush(bucket, ordinal + 1)
     for bucket in [] if stage.drop else sorted(since):
         yield flush(bucket, reader.ordinal)
 
 
-def _batch(stage: streams.Buckets, bucket: int, rows: Columns) -> Tree:
+def _batch(stage: streams.Buckets, bucket: int, declared: Tree, rows: Columns) -> Tree:
     if stage.padding is not None:
-        return stage.padding.batch(
-            rows, stage.boundaries[bucket] - 1 if stage.to_boundary else None
-        )
+        length = stage.boundaries[bucket] - 1 if stage.to_boundary else None
+        return stage.padding.batch(padding.informed(rows, stage.element), length, declared)
     if any(isinstance(column, columns.Ragged) for column in jax.tree.leaves(rows)):
         raise ValueError("With no_padding=True, the elements of a bucket must have one shape.")
     return rows
 
 
 def pack(context: Context, stage: streams.PackStream, mark: Mark) -> Iterator[Block]:
-    """A mark is the place of a document, and how many tokens from there on have been used."""
+    """A mark is the place of a document, and how many of its tokens have been used."""
     oldest, used = mark or (None, 0)
     reader, size = context.reader(stage.parent, oldest), stage.size
-    held: collections.deque[tuple[Where, dict[str, Any], np.ndarray]] = collections.deque()
+    held: collections.deque[tuple[Marks, dict[str, Any], np.ndarray]] = collections.deque()
     tokens, more = 0, True
     while more:
         more = bool(reader.wait())
         if more:
-            where = reader.where
-            values, bounds = packing.joined(reader.some()[0])
+            documents, _, places = reader.some()
+            values, bounds = packing.joined(documents)
             if bounds[-1]:
-                held.append((where, values, np.diff(bounds)))
+                held.append((places, values, np.diff(bounds)))
                 tokens += int(bounds[-1])
         firsts = np.arange(used, tokens - (size - 1 if more else 0), size)
         if not len(firsts):
             continue
         values = columns.merge([part for _, part, _ in held], None, stage.describe())
         bounds = np.cumsum(np.concatenate([[0], *(lengths for *_, lengths in held)]))
+        places = blocks.chained([(len(lengths), places) for places, _, lengths in held])
         step = max(BLOCK_ROWS**2 // 4 // size, 1)
         for some in np.split(firsts, range(step, len(firsts), step)):
             rows = packing.cut(values, bounds, bounds, some, size)
-            yield Block(rows, len(some), (held[0][0], int(some[0])))
+            yield Block(rows, len(some), functools.partial(_token_mark, places, bounds, some))
         used = int(firsts[-1]) + size
         while held and (spent := int(held[0][2].sum())) <= used:
             held.popleft()
             used, tokens = used - spent, tokens - spent
+
+
+def _token_mark(places: Marks, bounds: np.ndarray, firsts: np.ndarray, row: int) -> Mark:
+    document = int(np.searchsorted(bounds, firsts[row], side="right")) - 1
+    return places(document), int(firsts[row] - bounds[document])

@@ -9,7 +9,8 @@ from jaxdata._plan import route
 from jaxdata._runtime import assemble, feed, fetch, pacing
 from jaxdata._runtime.assemble import Item
 from jaxdata._runtime.streaming import running, segments
-from jaxdata._runtime.streaming.blocks import BLOCK_ROWS, Context, Mark, Pump
+from jaxdata._runtime.streaming.blocks import BLOCK_ROWS, Context, Mark
+from jaxdata._runtime.streaming.pump import Pump
 from jaxdata._runtime.streaming.segments import Job
 
 
@@ -24,7 +25,7 @@ class StreamFeed:
         self.ready: collections.deque[Item] = collections.deque()
         self._pace = pacing.choose(run.stage, run.target, {})
         most = BLOCK_ROWS if run.target.numpy and not one_by_one else 1
-        started = _started(context, run, (run.progress.position, run.progress.place), most)
+        started = _started(context, run, (run.progress.position, run.progress.where()), most)
         self._pump = Pump(self.pool, started, self._pace.first_depth)
 
     def depths(self) -> tuple[int, int]:
@@ -37,7 +38,7 @@ class StreamFeed:
         for future, job in run.stats.timed("wait_seconds", self._pump.get):
             self.chunked = job.size > 1
             self.ready.extend(run.launched(run.stats.timed("wait_seconds", future.result)))
-            run.progress.place, run.progress.cut = job.where, job.cut
+            run.progress.place, run.progress.cut = job.place, job.cut
             self._pump.room = pacing.within_bytes(self._pace.depth, self.ready[0], job.size)
 
 

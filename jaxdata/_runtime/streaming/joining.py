@@ -1,116 +1,166 @@
 """Stream stages that read several datasets."""
 
 import dataclasses
-import itertools
+import functools
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
 from jaxdata._plan import columns, hashing, mixture, stages, streams, survey
 from jaxdata._plan.trees import Tree
-from jaxdata._runtime.streaming.blocks import Block, Context, Mark, Reader, Where, shorter_error
+from jaxdata._runtime.streaming import blocks
+from jaxdata._runtime.streaming.blocks import BLOCK_ROWS, Block, Context, Mark, Marks, Reader, Where
 
-_DRAWN_AT_ONCE = 256
+_WHOLE = 2**62
 
 
 def zip_(context: Context, stage: stages.Zip, mark: Mark) -> Iterator[Block]:
+    """Under `ignore_errors`, an element that fails takes its partners with it."""
+    if context.report is not blocks.strict:
+        context = dataclasses.replace(context, report=_unpairable, report_hole=context.report)
     places = mark or [None] * len(stage.parts)
     readers = [context.reader(*pair) for pair in zip(stage.parts, places, strict=True)]
     while all(reader.wait() for reader in readers):
-        size, mark = min(r.available for r in readers), tuple(r.where for r in readers)
-        yield Block(stage.treedef.unflatten([r.some(size)[0] for r in readers]), size, mark)
+        size = min(reader.available for reader in readers)
+        rows, _, marks = zip(*(reader.some(size) for reader in readers), strict=True)
+        if not any(part is None for part in rows):
+            yield Block(stage.treedef.unflatten(rows), size, functools.partial(_each, marks))
+
+
+def _each(marks: tuple[Marks, ...], row: int) -> Mark:
+    return tuple(own(row) for own in marks)
+
+
+def _unpairable(error: Exception) -> None:
+    error.add_note(
+        "ignore_errors cannot leave this out from below a zip, whose parts would fall out of step. "
+        "Zip first, and map afterwards."
+    )
+    raise error
 
 
 def concatenate(context: Context, stage: stages.Concatenate, mark: Mark) -> Iterator[Block]:
     first, inner = mark or (0, None)
     for number in range(first, len(stage.parts)):
         for block in context.blocks(stage.parts[number], inner if number == first else None):
-            yield block._replace(mark=(number, block.mark))
+            yield block.within(number)
+
+
+def _woven(readers: Mapping[int, Reader], owners: np.ndarray, origin: str) -> Block:
+    """A row from the reader of each owner in turn, for as long as no reader has to wait.
+
+    A mark is a dict of each reader's place.
+    """
+    for number in np.unique(owners).tolist():
+        turns = np.flatnonzero(owners == number)
+        if len(turns) > readers[number].available:
+            owners = owners[: turns[readers[number].available]]
+    places = {number: reader.places() for number, reader in readers.items()}
+    counts = zip(*(array.tolist() for array in np.unique(owners, return_counts=True)), strict=True)
+    rows, *others = [readers[number].some(count).columns for number, count in counts]
+    if others:
+        rows = columns.merge([rows, *others], np.argsort(np.argsort(owners, stable=True)), origin)
+
+    def marks(row: int) -> Mark:
+        return {n: place(int((owners[:row] == n).sum())) for n, place in places.items()}
+
+    return Block(rows, len(owners), marks)
 
 
 def mix(context: Context, stage: mixture.Mixture, mark: Mark) -> Iterator[Block]:
     """Draws each element's part on its own. A part that has run out has the place False."""
-    start, places = mark or (0, [None] * len(stage.parts))
+    step, places = mark or (0, [None] * len(stage.parts))
     readers = {
         number: context.reader(stage.parts[number], place)
         for number, place in enumerate(places)
         if place is not False and stage.weights[number]
     }
+
+    def marks(first: int, woven: Marks, row: int) -> Mark:
+        found = woven(row)
+        return first + row, tuple(found.get(number, False) for number in range(len(stage.parts)))
+
     spent: list[int] = []
-    for step, draw in enumerate(_draws(stage.random.seed, context.epoch, start), start):
-        if not readers:
-            return
-        target = draw * sum(stage.weights[number] for number in readers)
-        shares = zip(readers, itertools.accumulate(stage.weights[n] for n in readers), strict=True)
-        number = next((number for number, share in shares if target < share), max(readers))
-        if readers[number].wait():
+    while readers:
+        steps = np.arange(step, step + BLOCK_ROWS)
+        draws = hashing.fractions(hashing.MIX, stage.random.seed, context.epoch, steps)
+        shares = np.cumsum([stage.weights[number] for number in readers])
+        owners = np.array(list(readers))[np.searchsorted(shares[:-1], draws * shares[-1], "right")]
+        if readers[number := int(owners[0])].wait():
             while spent:
                 warnings.warn(mixture.ran_out(spent.pop()), stacklevel=1)
-            places = tuple(n in readers and readers[n].where for n in range(len(places)))
-            yield Block(*readers[number].some(1), (step, places))
+            block = _woven(readers, owners, stage.describe())
+            yield block._replace(marks=functools.partial(marks, step, block.marks))
+            step += block.size
         elif stage.stops:
             return
         else:
             del readers[number]
             spent.append(number)
-
-
-def _draws(seed: int, epoch: int, start: int) -> Iterator[float]:
-    for first in itertools.count(start, _DRAWN_AT_ONCE):
-        steps = np.arange(first, first + _DRAWN_AT_ONCE)
-        yield from hashing.fractions(hashing.MIX, seed, epoch, steps).tolist()
-
-
-@dataclasses.dataclass
-class _Open:
-    """An inner dataset, and the place of the element that it was made from."""
-
-    origin: Where
-    reader: Reader
+            step += 1
 
 
 def interleave(context: Context, stage: streams.Interleave, mark: Mark) -> Iterator[Block]:
     """Takes turns among the slots, as tf.data does: one that ends is refilled at its next turn."""
-    oldest, read, turn, taken, saved = mark or (None, 0, 0, 0, [None] * stage.cycle)
+    oldest, read, turn, taken, saved = mark or (None, 0, 0, 0, ())
     outer = context.reader(stage.parent, oldest)
-    slots: list[_Open | None] = [None] * stage.cycle
+    cycle, run = stage.cycle, stage.block or _WHOLE
+    readers: dict[int, Reader] = {}
+    origins: dict[int, Where] = {}
 
-    def open_next(place: Where | None) -> _Open | None:
+    def open_next(slot: int, place: Where | None) -> None:
         origin = outer.where
-        element = columns.row(outer.some(1)[0], 0)
+        element = columns.row(outer.some(1).columns, 0)
         try:
             inner = _recipe(stage, element, origin.ordinal)
         except Exception as error:
             context.report(error)
-            return None
-        epoch = hashing.fold(hashing.INNER, context.epoch, origin.ordinal)[0]
-        return _Open(origin, context.at(epoch).reader(inner, place))
+        else:
+            epoch = hashing.fold(hashing.INNER, context.epoch, origin.ordinal)[0]
+            readers[slot], origins[slot] = context.at(epoch).reader(inner, place), origin
 
-    for (ordinal, place), index in sorted((slot, i) for i, slot in enumerate(saved) if slot):
+    def marks(
+        woven: Marks, owners: np.ndarray, taken: int, read: int, made: dict[int, Where], row: int
+    ) -> Mark:
+        opened = sorted((made[slot].ordinal, slot, place) for slot, place in woven(row).items())
+        return made[opened[0][1]], read, int(owners[row]), (taken + row) % run, opened
+
+    for ordinal, slot, place in saved:
         outer.skip_to(ordinal)
         if not outer.wait():
-            raise shorter_error(stage.parent.describe())
-        slots[index] = open_next(place)
+            raise blocks.shorter_error(stage.parent.describe())
+        open_next(slot, place)
     outer.skip_to(read)
 
     more = True
-    while more or any(slots):
-        slot = slots[turn]
-        if slot is None and more and (more := bool(outer.wait())):
-            slots[turn] = open_next(None)
-            continue
-        if slot is not None and slot.reader.wait():
-            first = min((s.origin for s in slots if s), key=lambda where: where.ordinal)
-            saved = tuple(s and (s.origin.ordinal, s.reader.where) for s in slots)
-            rows, size = slot.reader.some(stage.block and stage.block - taken)
-            yield Block(rows, size, (first, outer.ordinal, turn, taken, saved))
-            taken += size
-            if taken != stage.block:
-                continue
+    while more or readers:
+        if turn not in readers and more and (more := bool(outer.wait())):
+            open_next(turn, None)
+        elif turn in readers and readers[turn].wait():
+            owners = _turns(readers, turn, cycle, more)
+            rounds = (taken + np.arange(BLOCK_ROWS)) // run
+            whole = len(owners) == len(readers) and (len(readers) == cycle or not more)
+            owners = owners[rounds % len(owners) if whole else rounds[rounds < len(owners)]]
+            block = _woven(readers, owners, stage.describe())
+            known = (block.marks, owners[: block.size].copy(), taken, outer.ordinal, dict(origins))
+            yield block._replace(marks=functools.partial(marks, *known))
+            taken = (taken + block.size) % run
+            turn = (int(owners[block.size - 1]) + (not taken)) % cycle
         else:
-            slots[turn] = None
-        turn, taken = (turn + 1) % stage.cycle, 0
+            readers.pop(turn, None)
+            turn, taken = (turn + 1) % cycle, 0
+
+
+def _turns(readers: Mapping[int, Reader], turn: int, cycle: int, more: bool) -> np.ndarray:
+    """The slots from `turn` on, once round or until one that may have to be filled."""
+    slots = []
+    for slot in (*range(turn, cycle), *range(turn)):
+        if slot in readers:
+            slots.append(slot)
+        elif more:
+            break
+    return np.array(slots)
 
 
 def _recipe(stage: streams.Interleave, element: Tree, ordinal: int) -> stages.Stage:

@@ -1,30 +1,36 @@
 """Stream stages that read one parent straight through."""
 
 import dataclasses
+import functools
 import itertools
 import warnings
 from collections.abc import Iterator
-from typing import Any
 
 import jax
 import numpy as np
 
 from jaxdata._plan import columns, stages, streams, trees
-from jaxdata._plan.columns import Columns, Ragged
-from jaxdata._runtime.streaming.blocks import BLOCK_BYTES, BLOCK_ROWS, Block, Context, Mark, Pump
+from jaxdata._plan.columns import Column, Columns, Ragged
+from jaxdata._plan.source import Piece
+from jaxdata._runtime.streaming.blocks import BLOCK_BYTES, BLOCK_ROWS, Block, Context, Mark, Marks
+from jaxdata._runtime.streaming.pump import Pump
 
 _MOST_WARNINGS = 5
 _HOPELESS_ERRORS = 1000
+_HOPELESS_DRAWS = 64
 
 
 def generate(context: Context, stage: streams.Generate, mark: Mark) -> Iterator[Block]:
-    def weigh(record: tuple[Mark, Any]) -> float:
-        return max(columns.nbytes(record[1]) / BLOCK_BYTES, 1 / BLOCK_ROWS)
+    def weigh(piece: Piece) -> float:
+        return max(piece.nbytes / BLOCK_BYTES, len(piece.marks) / BLOCK_ROWS)
 
-    records = stage.stream.records(mark, context.report)
-    for ready in Pump(context.pool, records, 1, weigh).drain(BLOCK_ROWS):
-        rows = columns.stack([record for _, record in ready], stage.describe())
-        yield Block(rows, len(ready), ready[0][0])
+    pieces = stage.stream.pieces(mark, context.report)
+    for ready in Pump(context.pool, pieces, 1, weigh).drain(BLOCK_ROWS):
+        rows = ready[0].rows
+        if len(ready) > 1:
+            rows = columns.merge([piece.rows for piece in ready], None, stage.describe())
+        marks = [mark for piece in ready for mark in piece.marks]
+        yield Block(rows, len(marks), marks.__getitem__)
 
 
 def said(
@@ -47,12 +53,23 @@ def filter_(context: Context, stage: streams.Filter, mark: Mark) -> Iterator[Blo
         if keep.any():
             patience = float("inf")
             kept = np.flatnonzero(keep)
-            yield Block(columns.take_all(rows, kept), len(kept), block.mark)
+            rows = jax.tree.map(functools.partial(_picked, kept), rows)
+            yield Block(rows, len(kept), functools.partial(_kept_mark, block.marks, kept))
         if stage.stops and not keep.all():
             return
         patience -= block.size
         if patience < 0:
             raise ValueError(f"{stage.parent.describe()} keeps nothing of an endless repeat.")
+
+
+def _picked(kept: np.ndarray, column: Column) -> Column:
+    if isinstance(column, Ragged):  # Nobody else has these rows, so they need no copy.
+        return columns.stack_rows(column.rows[kept].tolist())
+    return columns.take(column, kept)
+
+
+def _kept_mark(marks: Marks, kept: np.ndarray, row: int) -> Mark:
+    return marks(int(kept[row]))
 
 
 def _futile_after(stage: stages.Stage) -> float:
@@ -98,29 +115,64 @@ def ignore_errors(context: Context, stage: streams.IgnoreErrors, mark: Mark) -> 
 
 
 def unbatch(context: Context, stage: streams.Unbatch, mark: Mark) -> Iterator[Block]:
-    reader = context.reader(stage.parent, mark)
+    """A mark is the place of a batch, and how many of its rows have been given."""
+    where, given = mark or (None, 0)
+    reader = context.reader(stage.parent, where)
     while reader.wait():
-        where = reader.where
-        rows, _ = reader.some(1)
-        leaves, treedef = jax.tree.flatten(rows)
-        batch = [leaf[0] if isinstance(leaf, Ragged) else leaf[0, ...] for leaf in leaves]
-        if len({array.shape[:1] for array in batch}) > 1 or not batch[0].ndim:
-            fields = zip(trees.field_names(treedef), batch, strict=True)
-            shapes = ", ".join(f"{name} has shape {array.shape}" for name, array in fields)
-            context.report(ValueError(f"unbatch needs one first axis in all fields, but {shapes}."))
-        elif len(batch[0]):
-            yield Block(treedef.unflatten(batch), len(batch[0]), where)
+        ordinal = reader.ordinal
+        batches, count, places = reader.some()
+        leaves, treedef = jax.tree.flatten(batches)
+        sizes = np.array([_first_sizes(leaf) for leaf in leaves])
+        bad = np.flatnonzero((sizes != sizes[0]).any(axis=0) | (sizes[0] < 0)).tolist()
+        for first, stop in zip([0, *(row + 1 for row in bad)], [*bad, count], strict=True):
+            bounds = np.append(0, np.cumsum(sizes[0, first:stop]))
+            if bounds[-1] > given:
+                rows = jax.tree.map(_flattened, columns.part(batches, first, stop))
+                marks = functools.partial(_inner_mark, places, first, bounds - given)
+                yield Block(columns.part(rows, given, bounds[-1]), int(bounds[-1] - given), marks)
+            given = 0
+            if stop < count:
+                fields = zip(trees.field_names(treedef), leaves, strict=True)
+                shapes = ", ".join(
+                    f"{n} has shape {columns.rows_of(x)[stop].shape}" for n, x in fields
+                )
+                context.report(
+                    ValueError(
+                        f"unbatch needs one first axis in all fields, but at position "
+                        f"{ordinal + stop}, {shapes}."
+                    )
+                )
+
+
+def _first_sizes(column: Column) -> list[int]:
+    if isinstance(column, Ragged):
+        return [len(row) if row.ndim else -1 for row in column.rows]
+    return [column.shape[1] if column.ndim > 1 else -1] * len(column)
+
+
+def _flattened(column: Column) -> Column:
+    if isinstance(column, Ragged):
+        return columns.merge([row for row in column.rows if len(row)], None, "unbatch")
+    return column.reshape(len(column) * column.shape[1], *column.shape[2:])
+
+
+def _inner_mark(places: Marks, first: int, bounds: np.ndarray, row: int) -> Mark:
+    batch = int(np.searchsorted(bounds, row, side="right")) - 1
+    return places(first + batch), row - int(bounds[batch])
 
 
 def repeat(context: Context, stage: stages.Repeat, mark: Mark) -> Iterator[Block]:
     first, inner = mark or (0, None)
+    # Random draws may leave one repetition empty and not the next.
+    random = any(isinstance(s, stages.Map | stages.Sample) and s.random for s in stage.walk())
+    empties = 0
     for number in itertools.count(first) if stage.count is None else range(first, stage.count):
         epoch = stages.repetition_epochs(np.array([context.epoch], np.uint64), np.array([number]))
-        empty = inner is None
+        empties += 1
         for block in context.at(epoch[0]).blocks(stage.parent, inner):
-            empty = False
-            yield block._replace(mark=(number, block.mark))
-        if empty and stage.count is None:
+            empties = 0
+            yield block.within(number)
+        if stage.count is None and empties >= (_HOPELESS_DRAWS if random else 1):
             raise ValueError(
                 f"repeat() would never give an element, since {stage.parent.describe()} gave none "
                 f"in repetition {number}."

@@ -34,7 +34,7 @@ def _run(context: Context, stage: Stage, mark: Mark) -> Iterator[Block]:
         return segments.indexed(context, stage, mark)
     if streams.in_segment(stage):
         return segments.segment(context, stage, mark)
-    return _GENERATORS[type(stage)](context, stage, mark)
+    return _GENERATORS[type(stage)](context.without_holes(), stage, mark)
 
 
 def start(epoch: int, stats: Stats) -> Context:

@@ -6,10 +6,12 @@ above, which learn the length only if the stream has ended.
 
 import collections
 import dataclasses
+import functools
 from collections.abc import Iterator
 from concurrent.futures import CancelledError, Future
 from typing import NamedTuple
 
+import jax
 import numpy as np
 
 from jaxdata._plan import columns, stages, streams, survey
@@ -18,19 +20,21 @@ from jaxdata._plan.source import Source
 from jaxdata._plan.stages import Rows, Stage
 from jaxdata._runtime import fetch
 from jaxdata._runtime.streaming import blocks
-from jaxdata._runtime.streaming.blocks import BLOCK_BYTES, BLOCK_ROWS, Block, Context, Mark, Where
+from jaxdata._runtime.streaming.blocks import BLOCK_BYTES, BLOCK_ROWS, Block, Context, Mark, Marks
+from jaxdata._runtime.streaming.pump import Pump
 
 _UNENDED = 2**61
 _DEPTH = 3
 
 
 class Job(NamedTuple):
-    """Some neighbouring elements of an indexed stage. `where` is its stream, if it has one."""
+    """Some neighbouring elements of an indexed stage."""
 
     stage: Stage
     start: int
     size: int
-    where: Where | None = None
+    place: Marks | None = None
+    """From a position to where its stream stood, if it has one."""
     cut: bool = False
     """Whether the stream ended within it."""
 
@@ -92,30 +96,33 @@ def pulled_jobs(context: Context, stage: Stage, mark: Mark, most: int) -> Iterat
         first, last = _span(unended, position, position)
         reader.skip_to(first)
         size, ready = 1, first + reader.wait()
-        where = reader.where
         while (
             2 * size <= min(most, limit - position)
             and _span(unended, position, position + 2 * size - 1)[1] < ready
         ):
             size *= 2
         last = _span(unended, position, position + size - 1)[1]
-        rows, _ = reader.take(last + 1 - first)
+        rows, _, places = reader.take(last + 1 - first)
         ended = reader.ordinal <= last
         over = _over(stage, _Pulled(name, reader.ordinal if ended else _UNENDED, first, rows))
         if (over.length or 0) < position:
             raise blocks.shorter_error(name)
         if over.length == position:
             return
-        yield Job(over, position, size, where, ended)
+        yield Job(over, position, size, functools.partial(_place, unended, first, places), ended)
         position += size
+
+
+def _place(stage: Stage, first: int, places: Marks, position: int) -> Mark:
+    return places(_span(stage, position, position)[0] - first)
 
 
 def segment(context: Context, stage: Stage, mark: Mark) -> Iterator[Block]:
     fetcher = fetch.Fetcher(context.pool, context.stats, {})
-    jobs = pulled_jobs(context, stage, mark, BLOCK_ROWS)
+    jobs = pulled_jobs(context.without_holes(), stage, mark, BLOCK_ROWS)
     started = ((job, _start(fetcher, job, context)) for job in jobs)
     room = max([_DEPTH, *map(fetch.threads_of, survey.maps(stage, host=True))])
-    for ((job, future),) in blocks.Pump(context.pool, started, room).drain():
+    for ((job, future),) in Pump(context.pool, started, room).drain():
         yield from _finish(context, job, future)
 
 
@@ -123,8 +130,8 @@ def indexed(context: Context, stage: Stage, mark: Mark) -> Iterator[Block]:
     """Blocks start small, so that the first rows come soon. A mark is a position."""
     fetcher = fetch.Fetcher(context.pool, context.stats, {})
     threads = max([1, *map(fetch.threads_of, survey.maps(stage, host=True))])
-    growth = 32 if survey.maps(stage, host=False) else 2
-    position, size = mark or 0, 1
+    growth = 2 if threads > 1 and not survey.maps(stage, host=False) else 32
+    position, size = mark or 0, _first_size(stage)
     end = _UNENDED if stage.length is None else stage.length
     if position > end:
         raise blocks.shorter_error(stage.describe())
@@ -137,27 +144,47 @@ def indexed(context: Context, stage: Stage, mark: Mark) -> Iterator[Block]:
         job, future = queue.popleft()
         for block in _finish(context, job, future):
             fitting = BLOCK_BYTES * block.size // max(columns.nbytes(block.columns), 1)
-            size = 1 << max(min(job.size * growth, fitting, BLOCK_ROWS), 1).bit_length() - 1
+            size = _rounded(min(job.size * growth, fitting))
             yield block
+
+
+def _rounded(rows: int) -> int:
+    return 1 << max(min(rows, BLOCK_ROWS), 1).bit_length() - 1
+
+
+def _first_size(stage: Stage) -> int:
+    """One, unless rows are in memory and cost nothing but their bytes."""
+    plain = stages.Read | stages.Slice | stages.Shuffle | stages.Repeat | stages.Field | stages.Zip
+    sources = survey.sources(stage)
+    if not (all(isinstance(s, plain) for s in stage.walk()) and all(s.instant for s in sources)):
+        return 1
+    nbytes = sum(spec.nbytes for source in sources for spec in jax.tree.leaves(source.spec()))
+    return _rounded(BLOCK_BYTES // max(nbytes, 1))
 
 
 def _start(fetcher: fetch.Fetcher, job: Job, context: Context) -> Future:
     return fetcher.columns(job.stage, job.rows(context.epoch), job.start)
 
 
+def _mark(start: int, place: Marks | None, row: int) -> Mark:
+    return start + row if place is None else (start + row, place(start + row))
+
+
 def _finish(context: Context, job: Job, future: Future) -> Iterator[Block]:
     """If the job failed, its elements are made one by one, to find which are at fault."""
+    marks = functools.partial(_mark, job.start, job.place)
     try:
         made = future.result()
     except CancelledError:
         raise
     except Exception as error:
         if job.size == 1:
-            context.report(error)
+            (context.report_hole or context.report)(error)
+            if context.report_hole:
+                yield Block(None, 1, marks)
             return
     else:
-        mark = job.start if job.where is None else (job.start, job.where)
-        yield Block(columns.part(made, 0, job.size), job.size, mark)
+        yield Block(columns.part(made, 0, job.size), job.size, marks)
         return
     fetcher = fetch.Fetcher(context.pool, context.stats, {})
     singles = [job._replace(start=job.start + i, size=1) for i in range(job.size)]

@@ -15,7 +15,7 @@ from jaxdata._runtime import paths
 from jaxdata._sources import wording
 from jaxdata._sources.formats import limits
 
-SUFFIX = r"(?:\.(?:gz|gzip|bz2|xz|zip|zlib))?"
+SUFFIX = r"(?:\.(?:gz|gzip|bz2|xz|zip|zlib|zst|zstd))?"
 """A pattern for the end of a name that may be compressed."""
 
 _BLOCK = 1 << 20
@@ -24,6 +24,7 @@ _MAGIC = {
     "bzip2": rb"BZh[1-9](1AY&SY|\x17rE8P)",
     "xz": rb"\xfd7zXZ\x00",
     "zip": rb"PK\x03\x04",
+    "zstd": rb"\x28\xb5\x2f\xfd",
     "zlib": rb"\x78[\x01\x9c\xda]",
 }
 _STREAMS: dict[str, Any] = {"gzip": gzip.open, "bzip2": bz2.open, "xz": lzma.open}
@@ -88,6 +89,12 @@ def _unpack(name: str, file: IO[bytes], codec: str, size: int) -> Iterator[bytes
                 yield block
         if inflater.unused_data or file.read(1):
             raise zlib.error("more bytes follow the end of the stream")
+        return
+    if codec == "zstd":
+        import pyarrow
+
+        with pyarrow.CompressedInputStream(file, codec) as stream:
+            yield from iter(lambda: stream.read(size), b"")
         return
     with _only_member(name, file) if codec == "zip" else _STREAMS[codec](file) as stream:
         yield from iter(lambda: stream.read1(size), b"")

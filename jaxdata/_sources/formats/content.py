@@ -13,6 +13,8 @@ from typing import IO, Any
 from jaxdata._runtime import paths
 from jaxdata._sources.formats import compression, limits
 
+_BLOCK = 1 << 20
+
 Reader = Callable[[int, int], bytes]
 """From an offset and a size to the bytes there. They are fewer only at the end."""
 
@@ -98,6 +100,24 @@ class Content:
         else:
             with open(self.path, "rb", buffering=0) as file:
                 yield functools.partial(_read, file)
+
+    def blocks(self) -> Iterator[bytes]:
+        """All the bytes, in order."""
+        with self.open() as read:
+            offset = 0
+            while block := read(offset, _BLOCK):
+                yield block
+                offset += len(block)
+
+    def stamp(self) -> Any:
+        """What changes when a file that is read in place does."""
+        return None if paths.is_url(self.path) else paths.stamp(self.path)[1:]
+
+    def check_unchanged(self, stamp: Any) -> None:
+        if self.stamp() != stamp:
+            raise limits.Refused(
+                f"{self.path} has changed since it was indexed. Make the Dataset again."
+            )
 
     def _unpacked(self) -> tuple[int, int]:
         assert self._spool is not None

@@ -4,6 +4,7 @@ RECORD_BYTES = 2**31 - 1
 """One record. Protobuf cannot hold more."""
 
 CSV_ROW_BYTES = 1 << 26
+LINE_BYTES = 1 << 28
 ROW_GROUP_BYTES = 1 << 34
 
 # Deflate reaches 1,000 on a run of zeros, and real data rarely passes 50.

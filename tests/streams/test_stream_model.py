@@ -1,0 +1,43 @@
+"""Random chains, against a plain Python model and against their own unbroken runs."""
+
+import json
+
+import pytest
+from stream_chains import Chain, plain
+
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:ignore_errors left out",
+    "ignore:.* has run out",
+    "ignore:(skip|shard) follows a shuffle",
+)
+
+
+@pytest.mark.parametrize("seed", range(80))
+def test_a_chain_gives_what_the_model_does(seed):
+    chain = Chain(seed)
+    ds = chain.build()
+    assert plain(ds.as_numpy_iterator()) == plain(chain.expected), chain
+    if seed % 4 == 0:
+        assert plain(ds) == plain(chain.expected), chain
+
+
+def run(iterator):
+    elements, states = [], [json.dumps(iterator.get_state())]
+    for element in iterator:
+        elements += plain([element])
+        states.append(json.dumps(iterator.get_state()))
+    return elements, states
+
+
+@pytest.mark.parametrize("seed", range(50))
+def test_a_chain_resumes_at_every_position(seed):
+    chain = Chain(seed, draws=True)
+    elements, states = run(chain.build().iterator(epoch=seed % 3))
+    ds = chain.build()  # With other seeds, where none were given.
+    for position, state in enumerate(states):
+        iterator = ds.as_numpy_iterator()
+        iterator.set_state(json.loads(state))
+        rest, later = run(iterator)
+        assert rest == elements[position:], (chain, position)
+        if '"stream": null' not in states[-1]:
+            assert later == states[position:], "The state depends on timing."
