@@ -105,18 +105,19 @@ def peer(paths: list[str], decode: Callable[[tf.Tensor], tf.Tensor]) -> Loader:
     return lambda: (batch for batch in ds)
 
 
-def rate(loader: Loader, seconds: float) -> float:
-    """Images a second."""
+def run(loader: Loader, seconds: float) -> tuple[float, float]:
+    """Images a second, and microseconds of CPU time for each."""
     batches = loader()
     for _ in range(WARM_BATCHES):
         batch = next(batches)
         assert tuple(batch.shape) == (BATCH, *SIZE, 3)
-    count, start = 0, time.perf_counter()
+    count, start, busy = 0, time.perf_counter(), time.process_time()
     while (elapsed := time.perf_counter() - start) < seconds:
         count += len(next(batches))
+    busy = time.process_time() - busy
     batches.close()
     time.sleep(0.1)  # Work that was under way must not count against the next loader.
-    return count / elapsed
+    return count / elapsed, busy / count * 1e6
 
 
 def measure(paths: list[str], workload: str, rounds: int, seconds: float) -> dict[str, Any]:
@@ -127,15 +128,18 @@ def measure(paths: list[str], workload: str, rounds: int, seconds: float) -> dic
     else:
         peers = {"tf.data": peer(paths, whole), "tf.data, scaled": peer(paths, halved_if_large)}
     rates: dict[str, list[float]] = {name: [] for name in loaders | peers}
+    costs: dict[str, list[float]] = {name: [] for name in rates}
     for _ in range(rounds):
         for name, loader in (loaders | peers).items():
-            rates[name].append(rate(loader, seconds))
+            rate, cost = run(loader, seconds)
+            rates[name].append(rate)
+            costs[name].append(cost)
     best = max((rates[name] for name in peers), key=statistics.median)
     ratios = {
         name: statistics.median(a / b for a, b in zip(rates[name], best, strict=True))
         for name in loaders
     }
-    return {"rates": rates, "ratios": ratios, "target": TARGETS[workload]}
+    return {"rates": rates, "cpu_us": costs, "ratios": ratios, "target": TARGETS[workload]}
 
 
 def main() -> None:
@@ -158,7 +162,8 @@ def main() -> None:
         for name, rates in result["rates"].items():
             ratio = f"{result['ratios'][name]:6.2f} times" if name in result["ratios"] else ""
             spread = f"({min(rates):,.0f} to {max(rates):,.0f})"
-            print(f"  {name:22} {statistics.median(rates):8,.0f} a second {spread:20} {ratio}")
+            rate, cost = statistics.median(rates), statistics.median(result["cpu_us"][name])
+            print(f"  {name:22} {rate:8,.0f} a second {spread:20} {cost:6,.0f} us of CPU {ratio}")
     if args.json:
         args.json.write_text(json.dumps(results, indent=2) + "\n")
 

@@ -13,7 +13,6 @@ from jaxdata._plan.columns import Column, Columns
 from jaxdata._plan.source import Skipped, Source
 from jaxdata._plan.trees import Spec, Tree
 from jaxdata._runtime import machine, paths, progress
-from jaxdata._sources.image_folder import turns
 from jaxdata.io import _decode, _inputs, _window
 from jaxdata.io._picture import Unreadable
 
@@ -78,8 +77,7 @@ class ImageFolder(Source):
 
     def read(self, indices: np.ndarray) -> Columns:
         files = [self._files[index] for index in indices.tolist()]
-        with turns.for_files(files):
-            return {"image": self._images(files), "label": self._labels[indices]}
+        return {"image": self._images(files), "label": self._labels[indices]}
 
     def _images(self, files: list[str]) -> Column:
         decode, size, channels, *_ = self._options
@@ -115,7 +113,7 @@ class ImageFolder(Source):
         pool = concurrent.futures.ThreadPoolExecutor(machine.cores())
         bar = progress.Bar(total=len(files), desc=f"Checking {self.name}", unit=" images")
         try:
-            for found in pool.map(_check, chunks):
+            for found in pool.map(lambda chunk: list(map(_damage, chunk)), chunks):
                 reasons += found
                 bar.update(len(found))
         finally:
@@ -125,11 +123,6 @@ class ImageFolder(Source):
         self.skipped = tuple(Skipped(file, reason) for file, reason in checked if reason)
         self._files = Names([file for file, reason in checked if not reason])
         self._labels = self._labels[[not reason for reason in reasons]]
-
-
-def _check(files: list[str]) -> list[str | None]:
-    with turns.for_files(files):
-        return list(map(_damage, files))
 
 
 def _damage(file: str) -> str | None:
