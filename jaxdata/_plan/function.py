@@ -4,7 +4,7 @@ import functools
 import pathlib
 import threading
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import jax
 
@@ -36,6 +36,20 @@ class Memo:
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return Memo, ()
+
+
+class kept(functools.cached_property[T]):
+    """`cached_property` without the lock that all instances share in Python 3.11.
+
+    A length may wait for threads that ask for other lengths, which that lock turns into a deadlock.
+    """
+
+    if not TYPE_CHECKING:
+
+        def __get__(self, instance, owner=None):
+            if instance is None:
+                return self
+            return vars(instance).setdefault(self.attrname, self.func(instance))
 
 
 class Function:

@@ -5,13 +5,13 @@ Each run of 1,024 positions holds every part in proportion to its weight, in a r
 
 import bisect
 import dataclasses
-import functools
 from fractions import Fraction
 from typing import NamedTuple
 
 import numpy as np
 
 from jaxdata._plan import hashing, stages
+from jaxdata._plan.function import kept
 from jaxdata._plan.stages import Randomness, Rounds, Rows
 
 _RUN = 1024
@@ -43,7 +43,7 @@ class Mixture(stages.Union):
     stops: bool
     """Whether it ends as soon as one part does."""
 
-    @functools.cached_property
+    @kept
     def phases(self) -> list[Phase]:
         lengths = [part.length for part in self.parts]
         phases: list[Phase] = []

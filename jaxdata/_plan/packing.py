@@ -1,7 +1,6 @@
 """Joins token sequences end to end, and cuts them into rows."""
 
 import dataclasses
-import functools
 import threading
 from typing import Any
 
@@ -10,6 +9,7 @@ import numpy as np
 
 from jaxdata._plan import columns, route, stages
 from jaxdata._plan.columns import Column, Columns, Ragged
+from jaxdata._plan.function import kept
 from jaxdata._plan.source import Sequences
 from jaxdata._plan.stages import Rounds, Rows, Stage
 from jaxdata._plan.trees import Spec, Tree, is_numeric
@@ -152,7 +152,7 @@ class Pack(stages.Unary):
         pack = Pack(parent, size, period)
         return pack if pack._stored is not None and pack.tokens else None
 
-    @functools.cached_property
+    @kept
     def _stored(self) -> tuple[dict[str, np.ndarray], np.ndarray] | None:
         read, *chain = self.parent.walk()
         assert isinstance(read, stages.Read)
@@ -165,12 +165,12 @@ class Pack(stages.Unary):
             return None  # As a stream, it will say what is wrong.
         return _shared(fields(named))
 
-    @functools.cached_property
+    @kept
     def tokens(self) -> int:
         """In one repetition."""
         return int(self._table(0, 0, 0)[1][-1])
 
-    @functools.cached_property
+    @kept
     def _tables(self) -> dict[tuple[int, ...], tuple[np.ndarray, np.ndarray]]:
         return {}
 

@@ -1,14 +1,13 @@
 """The stages of a recipe. Each is plain data, and maps its own rows to those of its parent."""
 
 import dataclasses
-import functools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxdata._plan import hashing
-from jaxdata._plan.function import Function
+from jaxdata._plan.function import Function, kept
 from jaxdata._plan.source import Source
 from jaxdata._plan.trees import TreeDef
 
@@ -70,12 +69,12 @@ class Stage:
     def parents(self) -> tuple["Stage", ...]:
         return ()
 
-    @functools.cached_property
+    @kept
     def length(self) -> int | None:
         """The number of elements, or None if they never end or come from a stream."""
         return None if self.is_stream else self._length()
 
-    @functools.cached_property
+    @kept
     def is_stream(self) -> bool:
         """Whether elements can only be made in order."""
         return any(parent.is_stream for parent in self.parents)
@@ -169,7 +168,7 @@ class Map(Unary):
     def on_host(self) -> bool:
         return self.host
 
-    @functools.cached_property
+    @kept
     def _salt(self) -> list[int]:
         upstream = list(self.parent.lineage())
         draws = sum(isinstance(s, Map) and s.random is not None for s in upstream)
@@ -181,7 +180,7 @@ class Map(Unary):
         epochs = hashing.collapse(rows.epochs)
         return hashing.fold(hashing.KEY, self.random.seed, *self._salt, epochs, rows.positions)
 
-    @functools.cached_property
+    @kept
     def follows_padding(self) -> bool:
         return is_padded(self.parent)
 
@@ -459,7 +458,7 @@ class Union(Join):
 class Concatenate(Union):
     """Only the last part may be endless."""
 
-    @functools.cached_property
+    @kept
     def starts(self) -> np.ndarray:
         return np.cumsum([0, *(part.length or 0 for part in self.parts[:-1])])
 
