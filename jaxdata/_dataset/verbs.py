@@ -5,7 +5,7 @@ from typing import Any, Self, TypeVar
 
 import numpy as np
 
-from jaxdata._dataset import caching, checks, ordering
+from jaxdata._dataset import caching, checks, ordering, service
 from jaxdata._dataset.reading import Readable
 from jaxdata._plan import stages, survey
 from jaxdata._plan.function import Function
@@ -155,6 +155,18 @@ class Verbs(Readable):
                 this for what is not, such as a file that a function opens.
         """
         return self._with(caching.cache(self._stage, path, version))
+
+    def on_workers(self, address: str | None = None, *, workers: int | None = None) -> Self:
+        """Runs the reads and host maps above on a Ray cluster. The batches stay the same.
+
+        Device maps still run on this process's devices. It needs the extra `ray`.
+
+        Args:
+            address: `host:port`, as `jaxdata serve` prints it, or that of any Ray cluster's head.
+                None uses the Ray that the program has joined, or starts a private one here.
+            workers: The most that work for this iterator at once. None is one for each core.
+        """
+        return self._with(service.on_workers(self._stage, address, workers))
 
     def prefetch(self, buffer_size: int | None = checks.AUTOTUNE) -> Self:
         """Keeps at least `buffer_size` delivered elements ready. Iteration always prefetches."""

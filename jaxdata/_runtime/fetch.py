@@ -11,12 +11,13 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding
 
-from jaxdata._plan import columns, mixture, packing, padding, route, stages, survey
+from jaxdata._plan import columns, mixture, packing, padding, remote, route, stages, survey
 from jaxdata._plan.columns import Columns
 from jaxdata._plan.source import Source
 from jaxdata._plan.stages import Rows, Stage
 from jaxdata._runtime import assemble, host_map, local_rows, machine
 from jaxdata._runtime.resident import Held
+from jaxdata._runtime.service import client
 from jaxdata._runtime.stats import Stats
 from jaxdata._runtime.threads import Lanes, Pool, Settings, done
 
@@ -43,6 +44,7 @@ class Fetcher:
         self._pool, self._stats, self._held = pool, stats, held
         self._lanes: dict[Any, Lanes] = {}
         self._warned: set[tuple[Stage, int]] = set()
+        self._clients: dict[Stage, client.Client] = {}
         self.largest = Largest()
 
     def inputs(
@@ -75,6 +77,8 @@ class Fetcher:
         flat, lead = rows.flat(), rows.shape
         if isinstance(stage, stages.Map):
             return self._map(stage, flat, lead, priority)
+        if isinstance(stage, remote.Remote):
+            return self._remote(stage, flat, lead, priority)
         if isinstance(stage, packing.Pack):
             read = functools.partial(self._stats.timed, "read_seconds", stage.read, flat)
             return self._pool.submit(priority, lambda: _fold(read(), lead))
@@ -129,6 +133,19 @@ class Fetcher:
         return pool.submit(
             priority, lambda *made: _fold(see(host_map.stack(stage, which, *made)), lead), pieces
         )
+
+    def _remote(
+        self, stage: remote.Remote, rows: Rows, lead: tuple[int, ...], priority: int
+    ) -> Future:
+        pool, stats, see = self._pool, self._stats, self.largest.see
+        if pool.is_inline:  # One look at an element does not start a cluster.
+            made = self.columns(stage.parent, rows, priority)
+            return pool.submit(priority, lambda flat: _fold(flat, lead), [made])
+        if stage not in self._clients:
+            self._clients[stage] = client.Client(stage)
+        ask = functools.partial(self._clients[stage].fetch, rows, stats, lambda: pool.closed)
+        lanes = self._lanes_of(stage, stage.workers) if stage.workers else None
+        return pool.submit(priority, lambda: _fold(see(ask()), lead), lanes=lanes, foreign=True)
 
     def _merge(
         self,

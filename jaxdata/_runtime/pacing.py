@@ -6,19 +6,22 @@ from collections.abc import Collection, Mapping
 
 import jax
 
-from jaxdata._plan import stages, survey
+from jaxdata._plan import remote, stages, survey
 from jaxdata._plan.source import Source
 from jaxdata._plan.stages import Stage
 from jaxdata._plan.trees import Tree
 from jaxdata._runtime import fetch, machine, specs
 from jaxdata._runtime.placement import Target
 from jaxdata._runtime.resident import Held
+from jaxdata._runtime.service import client
 
 DEFAULT_PREFETCH = 2
 # A dispatch costs about as much as a small batch does, so one makes several.
 _CHUNK_BYTES = 1 << 22
 _LONGEST_DEVICE_CHUNK = 32
 _LONGEST_HOST_CHUNK = 1024
+# In JAX 0.10, several CPU devices deadlock once 32 programs with collectives are in flight.
+_LONGEST_CPU_MESH_CHUNK = 8
 # Chunks that are queued only to keep threads busy take at most this much.
 _SPARE_BYTES = 1 << 28
 _MOST_WORKERS = 8
@@ -30,13 +33,19 @@ MOST_BYTES_AHEAD = 1 << 29
 class Pace:
     chunk: int
     """Elements in each piece of work: a power of two."""
-    depth: int
-    """Chunks that are being made or are waiting for the consumer."""
+    local_depth: int
     first_depth: int
-    """The same, until the size of an element is known."""
+    """The depth until the size of an element is known."""
     threads: int
     rows: int
     """Source records in one element."""
+    remote: Stage | None
+    """The recipe, if workers make some of it."""
+
+    @property
+    def depth(self) -> int:
+        """Chunks that are being made or are waiting for the consumer."""
+        return max(self.local_depth, client.in_flight(self.remote) if self.remote else 0)
 
 
 def choose(
@@ -57,7 +66,9 @@ def choose(
     readers = [s for s in survey.sources(stage) if not (s.instant or s in in_memory)]
     reads = sum(min(source.max_readers or _MOST_READERS, depth) for source in readers)
     first_depth = min(depth, busy + 1 if rows == 1 or chunk > 1 else DEFAULT_PREFETCH + 1)
-    return Pace(chunk, depth, first_depth, workers + sum(lanes) + reads, rows)
+    if remote.remotes(stage):
+        return Pace(chunk, depth, first_depth, workers + client.MOST_IN_FLIGHT, rows, stage)
+    return Pace(chunk, depth, first_depth, workers + sum(lanes) + reads, rows, None)
 
 
 def within_bytes(depth: int, sample: Tree, count: int) -> int:
@@ -93,6 +104,8 @@ def _chunk(stage: Stage, target: Target, nbytes: int) -> int:
     if any(traced.jaxpr.effects for traced in traces):
         return 1
     most = _LONGEST_HOST_CHUNK if target.numpy else _LONGEST_DEVICE_CHUNK
+    if any(s and s.num_devices > 1 for s in target.shardings) and target.device().platform == "cpu":
+        most = _LONGEST_CPU_MESH_CHUNK
     chunk = 1 << min(max(_CHUNK_BYTES // nbytes, 1), most).bit_length() - 1
     if stage.length is None:
         return chunk

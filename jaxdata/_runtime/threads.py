@@ -78,7 +78,7 @@ class Pool:
 
     def __init__(self, size: int, settings: Settings) -> None:
         self.closed = False
-        self._size = size
+        self._size, self.is_inline = size, not size
         self._settings = settings
         self._heap: list[tuple[int, int, _Task]] = []
         self._order = itertools.count()
@@ -189,6 +189,11 @@ class Pool:
 
 def _run(task: _Task) -> None:
     with contextlib.suppress(InvalidStateError):  # The future was cancelled meanwhile.
+        for need in task.needs:
+            # Raising it again here would only lengthen its traceback.
+            if not need.cancelled() and (failure := need.exception()) is not None:
+                task.future.set_exception(failure)
+                return
         try:
             result = task.fn(*[need.result() for need in task.needs])
         except BaseException as error:

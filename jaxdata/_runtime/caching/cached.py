@@ -33,6 +33,10 @@ class Cached(Source):
     def __reduce__(self) -> tuple[Any, ...]:
         return Cached, (self._origin, self._path, self._version)
 
+    def of(self, origin: Stage) -> "Cached":
+        """The same cache, made by a recipe that gives the same elements."""
+        return Cached(origin, self._path, self._version)
+
     def build(self) -> Source:
         # A restore may have changed the seeds that were drawn. A folder keeps its first draws.
         seeds = [] if self._path else [random.seed for random in order.randomness(self._origin)]

@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import logging
+import mmap
 import os
 import site
 import sys
@@ -18,7 +19,7 @@ from jaxdata._plan import trees
 from jaxdata._plan.columns import Ragged
 from jaxdata._runtime import paths
 
-NAMED_DEPTH = 6
+_NAMED_DEPTH = 6
 _MOST_DEPTH = 40
 _MOST_NAMED_KEYS = 64
 _HASHED_AT_ONCE = 1 << 24
@@ -35,7 +36,7 @@ class Digests:
 
     def name(self, name: str, value: Any, depth: int = 0) -> None:
         """Records `value`, and what it holds under longer names while they stay few."""
-        if depth >= NAMED_DEPTH or id(value) in self._open:
+        if depth >= _NAMED_DEPTH or id(value) in self._open:
             self.parts[name] = self.digest(value)
             return
         own, members = self._split(value)
@@ -162,10 +163,8 @@ def _object(value: Any) -> tuple[bytes, dict[str, Any] | list[Any]]:
 
 
 def _array(value: Any) -> tuple[bytes, list[Any]]:
-    if isinstance(value, np.memmap) and value.filename and value.size:
-        start = value.ctypes.data - np.frombuffer(value._mmap, np.uint8).ctypes.data  # type: ignore[attr-defined]
-        place = (value.offset, start, value.shape, value.strides, value.dtype.str)
-        return b"memmap", [paths.stamp(os.fspath(value.filename)), place]
+    if isinstance(value, np.memmap) and (place := place_in_file(value)):
+        return b"memmap", [paths.stamp(place[0]), place[1:], value.dtype.str]
     array = np.asarray(jax.random.key_data(value) if trees.is_key(value.dtype) else value)
     own = f"{array.dtype.name}{array.shape}".encode()
     if array.dtype.hasobject:
@@ -175,12 +174,26 @@ def _array(value: Any) -> tuple[bytes, list[Any]]:
     return own, [_hash(rows[i : i + step].tobytes() for i in range(0, len(rows), step))]
 
 
+def place_in_file(array: Any) -> tuple[str, int, tuple[int, ...], tuple[int, ...]] | None:
+    """The file, first byte, shape and strides of a memmap that shows what its file holds."""
+    if not (array.filename and array.size) or array.mode == "c":
+        return None
+    mapped_from = array.offset - array.offset % mmap.ALLOCATIONGRANULARITY
+    start = mapped_from + array.ctypes.data - np.frombuffer(array._mmap, np.uint8).ctypes.data
+    return os.fspath(array.filename), start, array.shape, array.strides
+
+
 def _hash(pieces: Iterable[bytes]) -> str:
     digest = hashlib.sha256()
     for piece in pieces:
         digest.update(len(piece).to_bytes(8))
         digest.update(piece)
     return digest.hexdigest()[:24]
+
+
+def is_users_python(module: Any) -> bool:
+    file = vars(module).get("__file__") if isinstance(module, types.ModuleType) else None
+    return isinstance(file, str) and file.endswith(".py") and not _is_library_module(module)
 
 
 def _is_library_module(module: Any) -> bool:

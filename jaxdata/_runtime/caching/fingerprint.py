@@ -5,29 +5,33 @@ changed, and values that the functions themselves change, such as counters, can 
 caches hold fingerprints, so a change here makes users build theirs again.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, MutableMapping
 from typing import Any
 
 import numpy as np
 
-from jaxdata._plan import narrowing, order, stages, streams
+from jaxdata._plan import narrowing, order, remote, stages, streams
 from jaxdata._plan.function import Function
 from jaxdata._plan.stages import Stage
-from jaxdata._runtime.caching.digests import NAMED_DEPTH, Digests
+from jaxdata._runtime.caching.digests import Digests
 
 Fingerprint = dict[str, str]
 # The fields of stages that change elements, and not their order.
 _OPTIONS = {"name", "start", "lengths", "value", "padding", "to_boundary"}
 
 
-def of(stage: Stage) -> Fingerprint:
-    found = Digests()
+def of(stage: Stage, sources: MutableMapping[Any, str] | None = None) -> Fingerprint:
+    """`sources` keeps the digests of sources, for a caller that accepts their not being fresh."""
+    found, sources = Digests(), {} if sources is None else sources
     seeds = [random.seed if random.given else None for random in order.randomness(stage)]
     found.name("the order", (order.signature(stage, with_count=True), seeds))
-    for number, step in enumerate(stage.lineage()):
+    steps = [s for s in stage.lineage() if not isinstance(s, stages.Prefetch | remote.Remote)]
+    for number, step in enumerate(steps):
         name = f"step {number + 1}"
         if isinstance(step, stages.Read) and step.origin is None:
-            found.name(f"{name}, the source", _records(step), depth=NAMED_DEPTH)
+            if step.source not in sources:
+                sources[step.source] = found.digest(_records(step))
+            found.parts[f"{name}, the source"] = sources[step.source]
         elif isinstance(step, stages.Read):
             found.name(f"{name}, the version", step.source.fingerprint())
         elif isinstance(step, streams.Generate):

@@ -1,0 +1,46 @@
+"""`on_workers`: which stages of a recipe are made on other machines."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+from jaxdata._plan import stages, survey
+from jaxdata._plan.arrays import Arrays
+from jaxdata._plan.stages import Stage
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Remote(stages.Unary):
+    """Its parent, a host stage of indexed data, is made by workers."""
+
+    address: str | None
+    workers: int | None
+
+    on_host = True
+
+    def describe(self) -> str:
+        return "on_workers()"
+
+
+def spread(stage: Stage, wrap: Callable[[Stage], Stage]) -> Stage:
+    """Wraps the host stages nearest to the end. Device maps below them stay with the trainer."""
+    if isinstance(stage, Remote):
+        return stage
+    if stage.on_host and not stage.is_stream and not remotes(stage):
+        return wrap(stage)
+    parents = tuple(spread(parent, wrap) for parent in stage.parents)
+    if parents == stage.parents:
+        return stage
+    fields: Any = {"parts": parents} if isinstance(stage, stages.Join) else {"parent": parents[0]}
+    return dataclasses.replace(stage, **fields)
+
+
+def remotes(stage: Stage) -> list[Remote]:
+    return [step for step in stage.walk() if isinstance(step, Remote)]
+
+
+def has_work(stage: Stage) -> bool:
+    """Whether making it takes more than copying from memory or from a cache."""
+    reads = [s.source for s in stage.walk() if isinstance(s, stages.Read) and s.origin is None]
+    slow = [source for source in reads if not (isinstance(source, Arrays) or source.instant)]
+    return bool(slow or survey.maps(stage, host=True))

@@ -1,0 +1,107 @@
+"""What a Ray worker does: it makes some rows of a recipe, as a trainer's own threads would."""
+
+import collections
+import contextlib
+import hashlib
+import importlib.metadata
+import os
+import pickle
+import socket
+import time
+import traceback
+from typing import Any, NamedTuple
+
+import jax
+
+from jaxdata._plan import columns
+from jaxdata._plan.columns import Columns
+from jaxdata._plan.stages import Rows, Stage
+from jaxdata._runtime import machine
+from jaxdata._runtime.service import nodes
+from jaxdata._runtime.stats import Stats
+from jaxdata._runtime.threads import Pool, Settings
+
+_KEPT_RECIPES = 8
+_MOST_THREADS = 256
+
+
+class Recipe(NamedTuple):
+    stage: Stage
+    x64: bool
+    folder: str
+    """The trainer's working folder, for relative paths."""
+
+
+class Report(NamedTuple):
+    nbytes: int
+    seconds: dict[str, float]
+    error: bytes | None = None
+
+
+_RECIPES: collections.OrderedDict[str, tuple[Recipe, Pool]] = collections.OrderedDict()
+
+
+def digest(*pieces: bytes) -> str:
+    return hashlib.sha256(b"".join(len(p).to_bytes(8) + p for p in pieces)).hexdigest()[:32]
+
+
+def run(key: str, payload: list[Any], rows: Rows) -> tuple[Columns, Report]:
+    """An error comes back as a value, so that Ray neither retries nor logs it."""
+    from jaxdata._runtime.fetch import Fetcher  # It imports this package.
+
+    stats, start = Stats(), time.perf_counter()
+    try:
+        recipe, pool = _opened(key, payload[0])
+        os.chdir(recipe.folder if os.path.isdir(recipe.folder) else "/")
+        with Settings(recipe.x64, None).applied():
+            made = Fetcher(pool, stats, {}).columns(recipe.stage, rows, 0).result()
+    except Exception as error:
+        return None, Report(0, {}, _portable(error))
+    seconds = {name: stats.totals()[name] for name in ("read_seconds", "host_map_seconds")}
+    seconds["worker_seconds"] = time.perf_counter() - start
+    return made, Report(columns.nbytes(made), seconds)
+
+
+def _opened(key: str, reference: Any) -> tuple[Recipe, Pool]:
+    import ray
+
+    if key not in _RECIPES:
+        _prepare_process()
+        version, pickled = pickle.loads(ray.get(reference))
+        if version != (own := importlib.metadata.version("jaxdata")):
+            raise RuntimeError(
+                f"The trainer has jaxdata {version}, and this worker {own}. Install the same."
+            )
+        try:
+            recipe = pickle.loads(pickled)
+        except (ImportError, AttributeError) as error:
+            error.add_note("Workers need the packages that the recipe uses, in the same versions.")
+            raise
+        _RECIPES[key] = recipe, Pool(_MOST_THREADS, Settings(recipe.x64, None))
+        if len(_RECIPES) > _KEPT_RECIPES:
+            _RECIPES.popitem(last=False)[1][1].close()
+    _RECIPES.move_to_end(key)
+    return _RECIPES[key]
+
+
+def _prepare_process() -> None:
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    jax.config.update("jax_platforms", "cpu")
+    if nodes.REAL_HOME in os.environ:
+        os.environ["HOME"] = os.environ[nodes.REAL_HOME]
+    machine.reuse_freed_memory()
+
+
+def _portable(error: Exception) -> bytes:
+    from ray import cloudpickle
+
+    notes = getattr(error, "__notes__", [])
+    error.__notes__ = []
+    told = "".join(traceback.format_exception(error)).rstrip()
+    notes = [*notes, f"On a worker on {socket.gethostname()}:\n{told}"]
+    pickled = pickle.dumps((RuntimeError(f"{type(error).__name__}: {error}"), notes))
+    with contextlib.suppress(Exception):  # Not every exception survives pickling.
+        exact = cloudpickle.dumps((error, notes))
+        pickle.loads(exact)
+        pickled = exact
+    return pickled
