@@ -38,7 +38,9 @@ Chunk = list[Item] | Launch
 class Assembly:
     """What to do with inputs of one structure, shape and dtype."""
 
-    def __init__(self, wired: wiring.Wiring, inputs: Inputs, target: Target) -> None:
+    def __init__(
+        self, wired: wiring.Wiring, inputs: Inputs, target: Target, embedded: bool
+    ) -> None:
         self.wiring, self._target = wired, target
         outputs = wired.outputs
         specs = [Spec(wired.specs[s].shape[1:], wired.specs[s].dtype) for s in outputs]
@@ -49,7 +51,8 @@ class Assembly:
         self._sent: list[int] = []
         self.program = None
         computed = [outputs[i] for i in self._computed]
-        if wired.steps or any(slot in inputs.gathers or slot in inputs.local for slot in computed):
+        special = any(slot in inputs.gathers or slot in inputs.local for slot in computed)
+        if wired.steps or special or embedded:
             shardings = None if target.numpy else [self._shardings[i] for i in self._computed]
             self.program = Program(wired, inputs, computed, shardings, target.across_hosts)
         else:
@@ -188,7 +191,7 @@ def find(
         wired = ragged.wire(expr, treedef, described, target.numpy)
         if wired is None:
             return None
-        assembly = Assembly(wired, Inputs(gathers, local), target)
+        assembly = Assembly(wired, Inputs(gathers, local), target, embedded=stats is None)
         if assembly.program and stats:
             stats.timed("compile_seconds", assembly.program.compile, leaves)
             stats.add("compiles", 1)

@@ -13,7 +13,17 @@ import jax
 from jaxdata._plan import order, survey
 from jaxdata._plan.stages import Stage
 from jaxdata._plan.trees import Tree
-from jaxdata._runtime import checkpoints, hosts, leaving, resident, scan, specs, state, threads
+from jaxdata._runtime import (
+    checkpoints,
+    hosts,
+    leaving,
+    resident,
+    scan,
+    scan_pieces,
+    specs,
+    state,
+    threads,
+)
 from jaxdata._runtime.feed import Feed, Run
 from jaxdata._runtime.placement import Target
 from jaxdata._runtime.stats import Stats
@@ -144,13 +154,14 @@ class Iterator(checkpoints.Checkpointable):
             scan.check_short_batch(step, init, run)
             try:
                 try:
-                    pieces = scan.resident_pieces(run)
+                    pieces = scan_pieces.fused(run)
                 except resident.DidNotFit as error:
                     if run.forced:
                         raise
                     warnings.warn(error.give_up(), stacklevel=3)
                     pieces = None
-                result = scan.run_pieces(step, init, pieces or scan.stacked_pieces(self), run)
+                stacked = scan_pieces.stacked(self, run.target.device().platform == "cpu")
+                result = scan.run_pieces(step, init, pieces or stacked, run)
             except BaseException:
                 self._stop()
                 self._run, self._ended = run._replace(progress=before), False

@@ -1,7 +1,7 @@
 """Ends a failed process promptly, when other processes are waiting for its part of a batch.
 
 JAX's exit waits minutes for the others, and they wait for this one in a collective. So after a
-failure the exit gets a deadline. If all the processes leave together, they meet it and exit as usual.
+failure the exit gets a deadline. Processes that all leave together meet it, and exit as usual.
 """
 
 import atexit

@@ -71,6 +71,10 @@ class Program:
         self._width = self._unrolled or self._chunk
         self._compiled: Any = None
 
+    @property
+    def is_kernel(self) -> bool:
+        return self._looped
+
     def _layout(self, slot: int, spec: Spec) -> Sharding | None:
         if slot in self._local:
             return self._local[slot]
@@ -183,8 +187,9 @@ class Program:
         results = []
         for call in calls:
             made = self._compiled(*call)
-            if self.site.is_one_cpu and made:
-                # Waiting here keeps this thread's core busy with this call, and no more.
+            if self.site.devices[0].platform == "cpu" and made:
+                # Waiting here keeps this thread's core busy with this call, and no more. With
+                # several devices it also holds back a consumer that never waits for its steps.
                 jax.block_until_ready(made[-1])
             results += made
         for index, wanted in enumerate(self.wanted):

@@ -1,8 +1,8 @@
 """`jax.lax.scan` over the elements of a pass."""
 
+import collections
 import functools
-import itertools
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
@@ -12,61 +12,12 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxdata._plan import survey, trees
 from jaxdata._plan.trees import Tree
-from jaxdata._runtime import assemble, feed, fetch, pacing, placement, specs
+from jaxdata._runtime import feed, placement, specs
 from jaxdata._runtime.assemble import Assembly
-from jaxdata._runtime.threads import Pool, Settings
+from jaxdata._runtime.scan_pieces import Piece
 
 Step = Callable[[Any, Any], tuple[Any, Any]]
-# One compiled loop covers this many records' indices and keys, of resident data.
-_ROWS_AT_ONCE = 1 << 22
-# Other data is stacked on the device, so its chunks are small.
-_STACKED_BYTES = 1 << 26
-_MOST_STACKED = 16
-
-Piece = tuple[Assembly | None, Any, Any, int]
-"""How elements are made, the tables, the arguments to scan over, and how many elements."""
-
-
-def resident_pieces(run: feed.Run) -> Iterator[Piece] | None:
-    """The rest of a pass as loops that make their own batches, if all its data is resident."""
-    stage, target = run.stage, run.target
-    if stage.is_stream or any(step.on_host and step.parents for step in stage.walk()):
-        return None
-    if len({frozenset(s.device_set) for s in target.shardings if s is not None}) > 1:
-        return None
-    held = run.hold()
-    if not all(s in held and held[s].dense and any(held[s].tables) for s in survey.sources(stage)):
-        return None
-    fetcher = fetch.Fetcher(Pool(0, Settings.current()), run.stats, held)
-    most = max(_ROWS_AT_ONCE // pacing.choose(stage, target, held).rows, 1)
-
-    def piece(found: Any) -> Piece | None:
-        leaves, treedef = jax.tree.flatten(tuple(f.result() for f in fetcher.inputs(found, 0)))
-        assembly = assemble.find(found.expr, leaves, treedef, target, None)
-        if assembly is None or assembly.program is None:
-            return None
-        ((tables, arguments),) = assembly.program.send(leaves, found.even, found.even)
-        return assembly, tables, arguments, found.even
-
-    routes = feed.routes(stage, run.progress.epoch, run.progress.position, 1, most, most)
-    pieces: Iterator[Any] = (piece(found) for _, found in routes)
-    first = next(pieces, None)
-    return first and itertools.chain([first], pieces)
-
-
-def stacked_pieces(elements: Iterable[Tree]) -> Iterator[Piece]:
-    """Runs of elements of one shape. What does not fill a run goes one by one, so that each
-    shape compiles twice at most."""
-    arrays = (trees.prune(x, lambda leaf: isinstance(leaf, jax.Array)) for x in elements)
-    for _, alike in itertools.groupby(arrays, lambda x: jax.tree.map(jax.typeof, x)):
-        group = []
-        for element in alike:
-            group.append(element)
-            nbytes = sum(leaf.nbytes for leaf in jax.tree.leaves(element))
-            if len(group) == _MOST_STACKED or len(group) * nbytes >= _STACKED_BYTES:
-                yield None, (), group, len(group)
-                group = []
-        yield from ((None, (), [element], 1) for element in group)
+_PIECES_IN_FLIGHT = 4
 
 
 def _loop(step: Step, assembly: Assembly | None, carry: Any, tables: Any, xs: Any, n: int) -> Any:
@@ -98,22 +49,39 @@ def _compiled(step: Step, assembly: Assembly | None, treedef: Any, shardings: An
 
 
 def run_pieces(step: Step, carry: Any, pieces: Iterable[Piece], run: feed.Run) -> tuple[Any, Any]:
-    if not isinstance(step, Hashable):
-        step = step.__call__  # A bound method hashes by the identity of its object.
+    step = _hashable(step)
     carry = jax.tree.map(functools.partial(_placed, run.target), carry)
     outputs: list[Any] = []
-    for assembly, tables, xs, count in pieces:
-        if any(jax.typeof(leaf).weak_type for leaf in jax.tree.leaves(carry)):
-            carry = _settled(carry, _compiled(step, assembly, None, ()), tables, xs, count)
-        leaves, treedef = jax.tree.flatten(carry)
-        shardings = tuple(leaf.sharding if leaf.committed else None for leaf in leaves)
-        carry, output = _compiled(step, assembly, treedef, shardings)(carry, tables, xs, count)
-        if outputs:
-            _check_alike(outputs[0], output)
+    layout: Any = None
+    shapes: dict[Any, Any] = {}
+    running: collections.deque[Any] = collections.deque()
+    for assembly, tables, xs, size in pieces:
+        if layout is None:
+            if any(jax.typeof(leaf).weak_type for leaf in jax.tree.leaves(carry)):
+                carry = _settled(carry, _compiled(step, assembly, None, ()), tables, xs, size)
+            leaves, treedef = jax.tree.flatten(carry)
+            layout = treedef, tuple(leaf.sharding if leaf.committed else None for leaf in leaves)
+        carry, output = _compiled(step, assembly, *layout)(carry, tables, xs, size)
         outputs.append(output)
+        leaves, treedef = jax.tree.flatten(output)
+        shapes.setdefault((treedef, *(leaf.shape[1:] for leaf in leaves)), output)
+        if len(shapes) > 1:
+            raise _uneven_error(*(jax.tree.map(lambda y: y.shape[1:], o) for o in shapes.values()))
+        # Dispatch does not wait, so the data of every piece could pile up on the device.
+        running.append(leaves[:1] or jax.tree.leaves(carry)[:1])
+        if len(running) > _PIECES_IN_FLIGHT:
+            jax.block_until_ready(running.popleft())
     if not outputs:
         return carry, _nothing(step, carry, run)
     return carry, outputs[0] if len(outputs) == 1 else jax.tree.map(_joined, *outputs)
+
+
+def _hashable(step: Step) -> Step:
+    try:
+        hash(step)
+    except TypeError:
+        return step.__call__  # A bound method hashes by the identity of its object.
+    return step
 
 
 def _placed(target: placement.Target, leaf: Any) -> jax.Array:
@@ -137,12 +105,6 @@ def _settled(carry: Any, loop: Any, *arguments: Any) -> Any:
     return jax.tree.map(settle, carry, loop.eval_shape(carry, *arguments)[0])
 
 
-def _check_alike(first: Any, other: Any) -> None:
-    shapes = [jax.tree.map(lambda leaf: leaf.shape[1:], output) for output in (first, other)]
-    if shapes[0] != shapes[1]:
-        raise _uneven_error(*shapes)
-
-
 def _uneven_error(first: Any, other: Any) -> ValueError:
     return ValueError(
         f"scan cannot stack what the step returns: its shape is {first} for one batch and {other} "
@@ -160,12 +122,15 @@ def _abstract(element: Tree) -> Tree:
 def check_short_batch(step: Step, carry: Any, run: feed.Run) -> None:
     """Refuses before the first step what would fail after the last."""
     stage, progress = run.stage, run.progress
-    if not any(batch.short for batch in survey.batches(stage)) or not isinstance(step, Hashable):
+    if not any(batch.short for batch in survey.batches(stage)):
         return
     variants = specs.variants(stage, progress.epoch, progress.position)
     if len(variants) == 2 and all(None not in s.shape for s in jax.tree.leaves(variants)):
         try:
-            outputs = [jax.eval_shape(step, carry, _abstract(element))[1] for element in variants]
+            outputs = [
+                jax.eval_shape(_hashable(step), carry, _abstract(element))[1]
+                for element in variants
+            ]
         except Exception:  # It may need the batch's sharding. The real run will tell.
             return
         shapes = [jax.tree.map(lambda leaf: leaf.shape, output) for output in outputs]
