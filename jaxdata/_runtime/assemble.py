@@ -64,7 +64,8 @@ class Assembly:
     def arrays_only(self, computed: Sequence[jax.Array]) -> Tree:
         """The element that the program's outputs make, without any text."""
         found = dict(zip(self._computed, computed, strict=True))
-        return self._item([found.get(i) for i in range(len(self.wiring.outputs))])[0]
+        positions = self.wiring.treedef.unflatten(range(len(self.wiring.outputs)))
+        return jax.tree.map(found.get, trees.prune(positions, found.__contains__))
 
     def columns(self, leaves: Sequence[Any], count: int, stats: Stats) -> list[Any]:
         """The output columns, on the host."""

@@ -148,10 +148,8 @@ class Iterator(checkpoints.Checkpointable):
             delivered = self._delivered
             if self._closed:
                 raise _closed_error()
-            if run.stage.endless:
-                raise ValueError("scan needs a dataset that ends. Use take(steps), or repeat(n).")
+            scan.check(step, init, run)
             self._stop()
-            scan.check_short_batch(step, init, run)
             try:
                 try:
                     pieces = scan_pieces.fused(run)

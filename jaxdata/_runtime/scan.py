@@ -3,6 +3,7 @@
 import collections
 import functools
 from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 from typing import Any
 
 import jax
@@ -18,6 +19,7 @@ from jaxdata._runtime.scan_pieces import Piece
 
 Step = Callable[[Any, Any], tuple[Any, Any]]
 _PIECES_IN_FLIGHT = 4
+_EVEN = "For batches of one size, pass drop_remainder=True or pad_remainder=True to batch."
 
 
 def _loop(step: Step, assembly: Assembly | None, carry: Any, tables: Any, xs: Any, n: int) -> Any:
@@ -27,8 +29,11 @@ def _loop(step: Step, assembly: Assembly | None, carry: Any, tables: Any, xs: An
     assert program is not None
 
     def body(carry: Any, row: Any) -> Any:
-        arrays = map(_laid_out, program.element(tables, row), program.wanted)
-        return step(carry, assembly.arrays_only(list(arrays)))
+        # The caller's mesh may be explicit, and maps leave their layout to XLA.
+        mesh = getattr(program.site.everywhere, "mesh", None)
+        with jax.sharding.use_abstract_mesh(mesh.abstract_mesh) if mesh else nullcontext():
+            made = program.element(tables, row)
+        return step(carry, assembly.arrays_only([*map(_laid_out, made, program.wanted)]))
 
     return jax.lax.scan(body, carry, xs, n)
 
@@ -61,7 +66,12 @@ def run_pieces(step: Step, carry: Any, pieces: Iterable[Piece], run: feed.Run) -
                 carry = _settled(carry, _compiled(step, assembly, None, ()), tables, xs, size)
             leaves, treedef = jax.tree.flatten(carry)
             layout = treedef, tuple(leaf.sharding if leaf.committed else None for leaf in leaves)
-        carry, output = _compiled(step, assembly, *layout)(carry, tables, xs, size)
+        try:
+            carry, output = _compiled(step, assembly, *layout)(carry, tables, xs, size)
+        except (TypeError, ValueError) as error:
+            if outputs:
+                error.add_note(f"The step worked on earlier batches. {_EVEN}")
+            raise
         outputs.append(output)
         leaves, treedef = jax.tree.flatten(output)
         shapes.setdefault((treedef, *(leaf.shape[1:] for leaf in leaves)), output)
@@ -86,8 +96,6 @@ def _hashable(step: Step) -> Step:
 
 def _placed(target: placement.Target, leaf: Any) -> jax.Array:
     """What is on no device yet goes, replicated, to those of the batches."""
-    if isinstance(leaf, jax.core.Tracer):
-        raise TypeError("scan reads data, so call it outside jit, grad and vmap.")
     sharding = next(filter(None, target.shardings), None)
     if sharding is None or getattr(leaf, "committed", False):
         return jnp.asarray(leaf)
@@ -108,8 +116,7 @@ def _settled(carry: Any, loop: Any, *arguments: Any) -> Any:
 def _uneven_error(first: Any, other: Any) -> ValueError:
     return ValueError(
         f"scan cannot stack what the step returns: its shape is {first} for one batch and {other} "
-        "for another. For a short last batch, pass drop_remainder=True or pad_remainder=True to "
-        "batch, or reduce over the batch in the step."
+        f"for another. {_EVEN} Or reduce over the batch in the step."
     )
 
 
@@ -119,23 +126,30 @@ def _abstract(element: Tree) -> Tree:
     return jax.tree.map(lambda s: jax.ShapeDtypeStruct(s.shape, canonical(s.dtype)), arrays)
 
 
-def check_short_batch(step: Step, carry: Any, run: feed.Run) -> None:
+def check(step: Step, carry: Any, run: feed.Run) -> None:
     """Refuses before the first step what would fail after the last."""
     stage, progress = run.stage, run.progress
+    staged = jax.device_put(np.zeros((), np.int32))
+    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((carry, staged))):
+        raise TypeError("scan reads data, so call it outside jit, grad and vmap.")
+    if stage.endless:
+        raise ValueError("scan needs a dataset that ends. Use take(steps), or repeat(n).")
     if not any(batch.short for batch in survey.batches(stage)):
         return
     variants = specs.variants(stage, progress.epoch, progress.position)
-    if len(variants) == 2 and all(None not in s.shape for s in jax.tree.leaves(variants)):
+    if len(variants) < 2 or any(None in spec.shape for spec in jax.tree.leaves(variants)):
+        return
+    shapes: list[Any] = []
+    for element in variants:
         try:
-            outputs = [
-                jax.eval_shape(_hashable(step), carry, _abstract(element))[1]
-                for element in variants
-            ]
-        except Exception:  # It may need the batch's sharding. The real run will tell.
-            return
-        shapes = [jax.tree.map(lambda leaf: leaf.shape, output) for output in outputs]
-        if shapes[0] != shapes[1]:
-            raise _uneven_error(*shapes)
+            _, output = jax.eval_shape(_hashable(step), carry, _abstract(element))
+        except Exception as error:
+            if not shapes:  # It may need the batch's sharding. The real run will tell.
+                return
+            raise ValueError(f"The step fails on the short last batch. {_EVEN}") from error
+        shapes.append(jax.tree.map(lambda leaf: leaf.shape, output))
+    if shapes[0] != shapes[1]:
+        raise _uneven_error(*shapes)
 
 
 def _nothing(step: Step, carry: Any, run: feed.Run) -> Any:

@@ -53,12 +53,14 @@ def fused(run: feed.Run) -> Iterator[Piece] | None:
     fetcher = fetch.Fetcher(Pool(0, Settings.current()), run.stats, held)
 
     def find(found: route.Route) -> tuple[Any, list[Any]]:
-        leaves, treedef = jax.tree.flatten(tuple(f.result() for f in fetcher.inputs(found, 0)))
-        return assemble.find(found.expr, leaves, treedef, target, None), leaves
+        with jax.set_mesh(None):  # As on the threads of iteration, whose tables these are too.
+            leaves, treedef = jax.tree.flatten(tuple(f.result() for f in fetcher.inputs(found, 0)))
+            return assemble.find(found.expr, leaves, treedef, target, None), leaves
 
     def piece(assembly: Any, leaves: list[Any]) -> Piece:
         size = leaves[0].shape[0]
-        (call,) = run.stats.timed("transfer_seconds", assembly.program.send, leaves, size, size)
+        with jax.set_mesh(None):
+            (call,) = run.stats.timed("transfer_seconds", assembly.program.send, leaves, size, size)
         return Piece(assembly, *call, size)
 
     epoch, position = run.progress.epoch, run.progress.position
