@@ -46,7 +46,8 @@ def yolo(folder: pathlib.Path, labels: str) -> jd.Dataset:
     def read(path: str) -> Example:
         notes = folder / labels / f"{pathlib.Path(path).stem}.txt"
         # In this layout, a picture with no objects needs no file.
-        rows = np.array(notes.read_text().split() if notes.exists() else [], float).reshape(-1, 5)
+        lines = notes.read_text("utf-8-sig").splitlines() if notes.exists() else []
+        rows = np.array([line.split() for line in lines if line.strip()] or np.empty((0, 5)), float)
         boxes = augment.boxes_from_yolo(rows[:, 1:].astype(np.float32))
         return {"image": path, "boxes": boxes, "classes": rows[:, 0].astype(int)}
 

@@ -58,8 +58,8 @@ def _label(mask_fill: Any, mask: jax.Array) -> jax.Array:
 def look_up(pixels: jax.Array, rows: jax.Array, columns: jax.Array, border: Border) -> jax.Array:
     """The pixels at int32 `rows` (H, 1) and `columns` (1, W), which may lie outside the image.
 
-    For a small image on a CPU, this one gather is faster than padding and then slicing, which XLA may fuse with the
-    ops around it into a loop several times slower.
+    For a small image on a CPU, this one gather is faster than padding and then slicing, which XLA
+    may fuse with the ops around it into a loop several times slower.
     """
     found = take(pixels.reshape(-1, len(border.fill)), _nearest(pixels, rows, columns, border), 0)
     if border.mode == "constant":

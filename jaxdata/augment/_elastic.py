@@ -98,10 +98,10 @@ def _move_points(field: jax.Array, y: jax.Array, x: jax.Array) -> tuple[jax.Arra
     old = jnp.stack([y.reshape(1, -1) * height, x.reshape(1, -1) * width], axis=-1) - 0.5
     border = Border("edge", jnp.zeros(2, field.dtype))
 
-    def step(_: jax.Array, moved: jax.Array) -> jax.Array:
+    def step(_: ArrayLike, moved: jax.Array) -> jax.Array:
         new = old - moved
         # Going only part of the way also settles where the field is steep.
         return 0.3 * moved + 0.7 * sample(field, new[..., 0], new[..., 1], border, "bilinear")
 
-    moved = lax.fori_loop(0, _STEPS, step, jnp.zeros(old.shape, jnp.result_type(old, field)))
+    moved = lax.fori_loop(1, _STEPS, step, step(0, jnp.zeros_like(old)))
     return y - moved[..., 0].reshape(y.shape) / height, x - moved[..., 1].reshape(x.shape) / width

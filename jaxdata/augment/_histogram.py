@@ -138,8 +138,10 @@ def _counts_below(bins: jax.Array, wanted: jax.Array, channels: int) -> jax.Arra
             one_more = lax.dynamic_slice(counts, (place,), (1,)) + 1
             return lax.dynamic_update_slice(counts, one_more, (place,)), None
 
-        counts, _ = lax.scan(count, jnp.zeros(256 * channels, jnp.int32), bins.ravel())
-        none = jnp.zeros(channels, jnp.int32)
+        # Under `shard_map`, these zeros vary over the same devices as `bins`, as a carry must.
+        zeros = jnp.zeros_like(bins, jnp.int32, shape=(256 * channels,))
+        counts, _ = lax.scan(count, zeros, bins.ravel())
+        none = zeros[:channels]
         return lax.scan(lambda total, n: (total + n, total), none, counts.reshape(channels, 256).T)[
             1
         ].T

@@ -133,11 +133,14 @@ def test_geometry_runs_on_a_mesh(kind):
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
-def test_every_op_keeps_a_batch_split_over_explicit_axes(case):
+def test_every_op_keeps_a_batch_split_over_explicit_axes_and_under_shard_map(case):
     mesh = jax.make_mesh((8,), ("data",), (jax.sharding.AxisType.Explicit,))
-    batch = seeds(8), np.zeros((8, *case.shape, 3), np.uint8)
+    images = np.zeros((8, *case.shape, 3), np.uint8)
+    batch = seeds(8), {"image": images, "boxes": np.zeros((8, 1, 4), np.float32)}
     batch = jax.device_put(batch, jax.NamedSharding(mesh, jax.P("data")))
-    assert jax.eval_shape(jax.vmap(case), *batch).sharding.spec[0] == "data"
+    by_hand = jax.shard_map(jax.vmap(case), mesh=mesh, out_specs=jax.P("data"))
+    for mapped in (jax.vmap(case), by_hand):
+        assert jax.eval_shape(mapped, *batch)["image"].sharding.spec[0] == "data"
 
 
 @pytest.mark.parametrize("mode", ["reflect", "edge"])
