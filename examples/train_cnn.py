@@ -2,6 +2,7 @@
 
 python examples/train_cnn.py                  # the sample that ships with jaxdata
 python examples/train_cnn.py fashion_mnist    # any tfds set of labelled images of one size
+python examples/train_cnn.py configs/cifar10_randaugment.yaml magnitude=5    # a config
 """
 
 import argparse
@@ -49,7 +50,10 @@ class CNN(nnx.Module):
 def train_step(model: CNN, optimizer: nnx.Optimizer, batch: Batch) -> jax.Array:
     def loss_of(model: CNN) -> jax.Array:
         logits = model(batch["image"])
-        return optax.softmax_cross_entropy_with_integer_labels(logits, batch["label"]).mean()
+        labels = batch["label"]
+        if labels.ndim == 1:  # After MixUp they are soft already.
+            labels = jax.nn.one_hot(labels, logits.shape[-1])
+        return optax.softmax_cross_entropy(logits, labels).mean()
 
     loss, gradients = nnx.value_and_grad(loss_of)(model)
     optimizer.update(model, gradients)
@@ -59,26 +63,49 @@ def train_step(model: CNN, optimizer: nnx.Optimizer, batch: Batch) -> jax.Array:
 @nnx.jit
 def count_correct(model: CNN, batch: Batch) -> jax.Array:
     """How many rows are right, and how many are not padding."""
-    right = model(batch["image"]).argmax(-1) == batch["label"]
-    return jnp.stack([(right & batch["valid"]).sum(), batch["valid"].sum()])
+    labels = batch["label"] if batch["label"].ndim == 1 else batch["label"].argmax(-1)
+    right = model(batch["image"]).argmax(-1) == labels
+    valid = batch.get("valid", jnp.ones_like(right))
+    return jnp.stack([(right & valid).sum(), valid.sum()])
+
+
+def from_name(args: argparse.Namespace) -> tuple[jd.Dataset, jd.Dataset]:
+    mesh, size = jax.sharding.Mesh(jax.devices(), "data"), args.batch_size or 128
+    train, test = jd.load(
+        args.dataset, ["train", "test"], data_dir=args.data_dir, manual_dir=args.manual_dir
+    )
+    train = train.shuffle(seed=0).random_map(distort, seed=1).batch(size, drop_remainder=True)
+    test = test.map(centre).batch(size, pad_remainder=True)
+    return train.prefetch_to_device(mesh), test.prefetch_to_device(mesh)
+
+
+def from_config(args: argparse.Namespace) -> tuple[jd.Dataset, jd.Dataset]:
+    options = {
+        "*.batch.batch_size": args.batch_size,
+        "*.load.data_dir": args.data_dir,
+        "*.load.manual_dir": args.manual_dir,
+    }
+    given = [f"{path}={value}" for path, value in options.items() if value is not None]
+    try:
+        datasets = jd.from_config(args.dataset, [*given, *args.overrides])
+    except ValueError as error:
+        raise SystemExit(str(error)) from None
+    return datasets["train"], datasets["validation" if "validation" in datasets else "test"]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("dataset", nargs="?", default="fashion_mnist_sample")
+    parser.add_argument("dataset", nargs="?", default="fashion_mnist_sample", help="or a config")
+    parser.add_argument("overrides", nargs="*", help="for a config, such as batch_size=64")
     parser.add_argument("--epochs", type=int, default=6)
-    parser.add_argument("--batch-size", type=int, default=128, help="over all devices")
+    parser.add_argument("--batch-size", type=int, help="over all devices; by default 128")
     parser.add_argument("--data-dir", help="where tfds keeps its datasets")
     parser.add_argument("--manual-dir", help="a folder with the raw files, in place of a download")
-    args = parser.parse_args()
-
-    mesh = jax.sharding.Mesh(jax.devices(), "data")
-    train, test = jd.load(
-        args.dataset, ["train", "test"], data_dir=args.data_dir, manual_dir=args.manual_dir
-    )
-    train = train.shuffle(seed=0).random_map(distort, seed=1)
-    train = train.batch(args.batch_size, drop_remainder=True).prefetch_to_device(mesh)
-    test = test.map(centre).batch(args.batch_size, pad_remainder=True).prefetch_to_device(mesh)
+    args = parser.parse_intermixed_args()
+    is_config = args.dataset.endswith((".yaml", ".yml", ".json"))
+    if args.overrides and not is_config:
+        parser.error("overrides need a config")
+    train, test = from_config(args) if is_config else from_name(args)
 
     model = CNN(train.element_spec["image"].shape[1:], len(train.class_names), nnx.Rngs(0))
     schedule = optax.cosine_onecycle_schedule(args.epochs * len(train), 5e-3)

@@ -81,8 +81,8 @@ def _lines(name: str, facts: dict[str, Any]) -> Iterator[str]:
     yield f"{name}: {size}"
     yield from output.table([(key, output.shape(field)) for key, field in facts["fields"].items()])
     if names := facts["class_names"]:
-        more = ", ..." * (len(names) > _MOST_LISTED)
-        yield f"  {output.counted(len(names), 'class', 'classes')}: {', '.join(names[:_MOST_LISTED])}{more}"
+        listed = ", ".join(names[:_MOST_LISTED]) + ", ..." * (len(names) > _MOST_LISTED)
+        yield f"  {output.counted(len(names), 'class', 'classes')}: {listed}"
     if facts["skipped"]:
         yield f"  {facts['skipped']:,} skipped as damaged"
     if facts["plan"]:
@@ -113,4 +113,4 @@ def _statistics(stats: dict[str, Any]) -> Iterator[str]:
     counts = list((stats["class_counts"] or {}).items())
     yield from output.table([(name, f"{n:,}") for name, n in counts[:_MOST_LISTED]], "    ")
     if rest := [n for _, n in counts[_MOST_LISTED:]]:
-        yield f"    {len(rest):,} more classes, of {min(rest):,} to {max(rest):,} (--json lists all)"
+        yield f"    {len(rest):,} more classes, of {min(rest):,} to {max(rest):,}: see --json"

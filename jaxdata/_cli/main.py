@@ -10,7 +10,7 @@ from typing import Any
 import click
 
 import jaxdata
-from jaxdata._cli import check, inspect, output, prepare, preview, profile, run, schema
+from jaxdata._cli import check, inspect, output, prepare, preview, profile, run, schema, serve, status
 
 FAILED, BAD_INPUT, INTERRUPTED, PIPE_CLOSED = 1, 2, 130, 141
 
@@ -69,5 +69,5 @@ def main(debug: bool) -> None:
     """
 
 
-for _module in (run, inspect, preview, prepare, check, profile, schema):
+for _module in (run, inspect, preview, prepare, check, profile, schema, serve, status):
     main.add_command(_module.command)

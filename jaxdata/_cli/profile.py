@@ -13,6 +13,7 @@ _WORDS = {
     "transfer": "transfer",
     "device": "the device program",
     "compile": "compiling",
+    "workers": "the workers",
     "overhead": "the cost of each batch in Python",
 }
 
@@ -38,7 +39,8 @@ def command(target: opening.Target, seconds: float, as_json: bool) -> None:
 
 def _lines(facts: dict[str, Any]) -> Iterator[str]:
     step = f"{facts['ms_per_batch']:,.2f} ms"
-    yield f"{facts['dataset']}: {facts['examples_per_second']:,.0f} examples a second, {step} a batch"
+    rate = f"{facts['examples_per_second']:,.0f}"
+    yield f"{facts['dataset']}: {rate} examples a second, {step} a batch"
     rows = [
         (_WORDS[name], f"{stage['busy']:4.0%}", f"{stage['thread_ms_per_batch']:9,.2f} ms")
         for name, stage in facts["stages"].items()

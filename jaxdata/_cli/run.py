@@ -72,4 +72,5 @@ def _place(field: dict[str, Any]) -> str:
     devices = field.get("devices", ["the host"])
     if len(devices) == 1:
         return f"on {devices[0]}"
-    return f"on {len(devices)} devices, {devices[0]} to {devices[-1]}, each with {field['shard_shape']}"
+    span = f"{devices[0]} to {devices[-1]}"
+    return f"on {len(devices)} devices, {span}, each with {field['shard_shape']}"

@@ -97,8 +97,10 @@ class Scan:
     def _stream(self, root: streams.Generate) -> Iterator[Problem]:
         errors: list[Exception] = []
         try:
-            records = root.stream.records(None, errors.append)
-            self.records += sum(1 for _ in progress.Bar(records, desc="Checking", disable=None))
+            with progress.Bar(desc="Checking", unit=" records", disable=None) as bar:
+                for piece in root.stream.pieces(None, errors.append):
+                    self.records += len(piece.marks)
+                    bar.update(len(piece.marks))
         except Exception as error:
             errors.append(error)
         for number, failure in enumerate(errors, 1):
@@ -122,7 +124,7 @@ def _lines(stage: Stage, below: tuple[Stage, ...]) -> Iterator[tuple[Stage, tupl
 
 def _usable(steps: tuple[Stage, ...]) -> list[Stage]:
     """The work on single examples, up to the last that the host does, and with no reordering."""
-    kept = []
+    kept: list[Stage] = []
     for step in steps:
         if step.is_stream or not isinstance(step, _PER_EXAMPLE | _ORDER | stages.Prefetch):
             break

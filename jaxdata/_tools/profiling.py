@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 import jax
 
 from jaxdata._dataset import Dataset
-from jaxdata._plan import stages, streams, survey
+from jaxdata._plan import remote, stages, streams, survey
 from jaxdata._plan.stages import Stage
 from jaxdata._runtime import feed, fetch, machine, placement
 from jaxdata._runtime.stats import Stats
@@ -102,6 +102,8 @@ def profile(ds: Dataset, seconds: float) -> dict[str, Any]:
     lanes = {"host_map": max(map(fetch.threads_of, survey.maps(ds._stage, host=True)), default=1)}
     width = {name: lanes.get(name, machine.cores()) for name in STAGES}
     slowest = max(busiest, key=lambda name: spent[name][1] / width[name], default="overhead")
+    if slowest == "overhead" and remote.remotes(ds._stage):
+        slowest = "workers"  # Their time is spent in other processes.
     return {
         "examples_per_second": free.rate(),
         "ms_per_batch": 1e3 * free.seconds / free.batches,
@@ -119,18 +121,18 @@ def profile(ds: Dataset, seconds: float) -> dict[str, Any]:
 
 
 class _TimedStream:
-    """Iteration does not time a stream's records, since there are many and each is small."""
+    """Iteration does not time the reads of a stream."""
 
     def __init__(self, stream: Any, timeline: Timeline) -> None:
         self._stream, self._timeline = stream, timeline
 
     def __getattr__(self, name: str) -> Any:
         method = getattr(self._stream, name)
-        return (lambda *args: self._timed(method(*args))) if name == "records" else method
+        return (lambda *args: self._timed(method(*args))) if name == "pieces" else method
 
-    def _timed(self, records: Iterator[Any]) -> Iterator[Any]:
-        while (record := self._timeline.timed("read_seconds", next, records, None)) is not None:
-            yield record
+    def _timed(self, pieces: Iterator[Any]) -> Iterator[Any]:
+        while (piece := self._timeline.timed("read_seconds", next, pieces, None)) is not None:
+            yield piece
 
 
 def _with_timed_streams(stage: Stage, timeline: Timeline) -> Stage:
@@ -164,7 +166,7 @@ def _advice(slowest: str, stage: Stage) -> Iterator[str]:
             f"One that computes needs more than these {machine.cores()} cores."
         )
     elif slowest == "transfer":
-        yield "Send uint8, and turn it into floats in a map on the device. Drop unused fields first."
+        yield "Send uint8, and make floats in a map on the device. Drop unused fields first."
         if not all(verdict.resident for verdict in feed.verdicts(stage, target).values()):
             yield "If the data fits on the device, give prefetch_to_device `resident: true`."
     elif slowest == "device":
@@ -174,6 +176,8 @@ def _advice(slowest: str, stage: Stage) -> Iterator[str]:
             yield "Crop or shrink before costly ops, and `cache` after maps that are not random."
         if on_cpu:
             yield "The device is a CPU. Profile again on the accelerator that you will train on."
+    elif slowest == "workers":
+        yield "Nothing here is busy, so it waits for the workers or the network. Add workers."
     elif slowest == "compile":
         yield "Shapes keep changing, and each compiles. Fix them with pad_to, pack or a resize."
     else:

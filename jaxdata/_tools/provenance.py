@@ -43,13 +43,14 @@ def trail(stage: Stage, epoch: int, step: int, place: tuple[int, ...]) -> list[V
         if isinstance(stage, stages.Read) and stage.origin and not stage.origin.is_stream:
             stage, row = stage.origin, Rows.at(row.positions)
         elif isinstance(stage, stages.Batch):
-            stage, row = stage.parent, stage.locate(row).pick((slice(None), place_left.pop(0)))
+            row = stage.locate(row).pick((slice(None), place_left.pop(0)))
+            stage = stage.parent
         elif isinstance(stage, stages.Union):
             stage, _, row = next(stage.divide(row))
         elif isinstance(stage, stages.Zip):
             stage = stage.parts[0]
         elif isinstance(stage, stages.Unary) and not isinstance(stage, packing.Pack):
-            stage, row = stage.parent, stage.locate(row)
+            row, stage = stage.locate(row), stage.parent
         else:
             break
     return visits

@@ -82,7 +82,8 @@ def describe(tree: Tree) -> dict[str, dict[str, Any]]:
             "dtype": "text" if dtype == "object" else dtype,
         }
         if isinstance(leaf, jax.Array):
-            devices = sorted(leaf.sharding.device_set, key=lambda device: device.id)
+            devices: list[Any] = list(leaf.sharding.device_set)
+            devices.sort(key=lambda device: device.id)
             described[name] |= {
                 "devices": [f"{device.platform}:{device.id}" for device in devices],
                 "shard_shape": list(leaf.sharding.shard_shape(leaf.shape)),

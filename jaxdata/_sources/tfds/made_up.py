@@ -107,6 +107,7 @@ class _Examples(Source):
         if leaf.dtype.hasobject:
             texts = [b"%s %d" % (leaf.key.encode(), n) for n in rng.integers(1000, size=shape).flat]
             return columns.objects(texts).reshape(shape)
+        values: np.ndarray
         if leaf.dtype.kind == "f":
             values = rng.random(shape)
             if shape == (4,):  # As a box needs: each minimum is below its maximum.
