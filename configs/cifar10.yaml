@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=schema.json
 # CIFAR-10 with the classic distortions: a 24 x 24 crop, a flip, brightness and contrast.
 vars:
   batch_size: 128

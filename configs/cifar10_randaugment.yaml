@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=schema.json
 # CIFAR-10 with RandAugment on each image, and MixUp on each batch. Training labels are soft.
 extends: cifar10.yaml
 

@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=schema.json
 # A table of numbers, to predict one column from the others:
 # jaxdata run csv.yaml path=housing.csv target=medv
 vars:

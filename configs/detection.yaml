@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=schema.json
 # Pascal VOC. Boxes move with the image, and objects["bbox_valid"] marks those that are left.
 vars:
   batch_size: 16

@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=schema.json
 # Your own pictures, in one folder for each class: jaxdata run image_folder.yaml root=~/pets
 vars:
   root: data/images

@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=schema.json
 # ImageNet. The host decodes only what each crop needs; the device flips and normalizes.
 # Preparing it takes the two tar files: jaxdata prepare imagenet.yaml manual_dir=FOLDER
 vars:

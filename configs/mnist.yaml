@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=schema.json
 # The quickstart on MNIST. Digits are not mirrored: they are turned and moved a little.
 extends: quickstart.yaml
 

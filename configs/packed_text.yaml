@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=schema.json
 # Lines of text as byte tokens, packed into full rows: jaxdata run packed_text.yaml path='*.txt'
 vars:
   path: data/*.txt

@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=schema.json
 # The sample that ships with jaxdata: shuffled, augmented on the device, and sharded.
 vars:
   dataset: fashion_mnist_sample

@@ -10,7 +10,18 @@ from typing import Any
 import click
 
 import jaxdata
-from jaxdata._cli import check, inspect, output, prepare, preview, profile, run, schema, serve, status
+from jaxdata._cli import (
+    check,
+    inspect,
+    output,
+    prepare,
+    preview,
+    profile,
+    run,
+    schema,
+    serve,
+    status,
+)
 
 FAILED, BAD_INPUT, INTERRUPTED, PIPE_CLOSED = 1, 2, 130, 141
 

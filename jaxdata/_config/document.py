@@ -34,6 +34,7 @@ def read(config: Any, changes: Any = ()) -> Document:
         stack.add(root)
     else:
         raise TypeError(f"from_config takes a path or a mapping. Got {type(config).__name__}.")
+    declared = dict(stack.sections["vars"])
     for path, value in overrides.parse(changes):
         _override(stack, steps, path, value)
 
@@ -42,6 +43,9 @@ def read(config: Any, changes: Any = ()) -> Document:
     for name in ("mesh", "datasets"):
         filled[name] = variables.fill(root.holding(stack.sections[name]))
         nodes.check_size(filled[name])
+    for name, node in stack.sections["vars"].items():
+        if node is not declared.get(name):
+            variables.check_used(name)
     mesh = _mesh(filled["mesh"].value)
     chains = {name: steps.chain(node) for name, node in filled["datasets"].value.items()}
     checker = checking.Checker(steps, chains, list(mesh))

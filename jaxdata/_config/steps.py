@@ -60,7 +60,12 @@ class Steps:
         arguments = {}
         for key, value in _by_name(name, entry, body).items():
             if key not in entry.arguments and not entry.takes_any:
-                raise value.error(nodes.unknown("argument", key, short(name), entry.arguments))
+                message = nodes.unknown("argument", key, short(name), entry.arguments)
+                is_op = key in api.entries(Role.OP) or imports.is_import_path(key)
+                hint = " An op goes under fn, or after a dash." * (
+                    is_op and "fn" in entry.arguments
+                )
+                raise value.error(message + hint)
             known = entry.arguments.get(key)
             arguments[key] = value if known is None else self._argument(known, value)
         return node.holding(Call(name, arguments))

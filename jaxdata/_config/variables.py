@@ -12,6 +12,12 @@ class Variables:
         self._values: dict[str, Node] = {}
         self._open: list[str] = []
 
+    def check_used(self, name: str) -> None:
+        if name not in self._values:
+            raise self._declared[name].error(
+                f"This changes nothing: no step uses ${{vars.{name}}}."
+            )
+
     def fill(self, node: Node) -> Node:
         value = node.value
         if isinstance(value, Call):

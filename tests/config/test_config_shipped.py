@@ -1,0 +1,170 @@
+"""Each config in configs/ against its chain in Python."""
+
+import itertools
+import json
+import pathlib
+import runpy
+from functools import partial
+
+import jax
+import jsonschema
+import numpy as np
+import pytest
+import yaml
+from PIL import Image
+
+import jaxdata as jd
+from jaxdata import augment
+from jaxdata._cli.opening import QUICKSTART
+from jaxdata._config.schema import schema
+
+CONFIGS = pathlib.Path(__file__).parents[2] / "configs"
+STEPS = runpy.run_path(CONFIGS / "steps.py")
+JITTER = partial(
+    augment.random_color_jitter, brightness=0.3, contrast=0.3, saturation=0.3, hue=0.02
+)
+
+
+def placed(ds):
+    return ds.prefetch_to_device(jax.sharding.Mesh(jax.devices(), "data"))
+
+
+def trained(ds):
+    return placed(ds.batch(8, drop_remainder=True))
+
+
+def evaluated(ds):
+    return placed(ds.batch(8, pad_remainder=True))
+
+
+def small_images(name, *ops):
+    train, test = jd.load(name, ["train", "test"])
+    train = train.shuffle(seed=0).random_map(augment.chain(*ops, augment.to_float), seed=1)
+    return {"train": trained(train), "test": evaluated(test.map(augment.to_float))}
+
+
+def quickstart():
+    crop = partial(augment.random_crop, size=(28, 28), padding=2)
+    light = partial(augment.random_brightness, max_delta=0.1)
+    return [], small_images("fashion_mnist_sample", crop, augment.random_flip_left_right, light)
+
+
+def mnist():
+    turn = partial(augment.random_affine, max_degrees=10, max_offset=0.08)
+    return [], small_images("mnist", turn)
+
+
+def cifar10():
+    distort = augment.chain(
+        partial(augment.random_crop, size=(24, 24)),
+        augment.random_flip_left_right,
+        augment.to_float,
+        partial(augment.random_brightness, max_delta=0.25),
+        partial(augment.random_contrast, lower=0.2, upper=1.8),
+        augment.per_image_standardization,
+    )
+    train, test = jd.load("cifar10", ["train", "test"])
+    test = test.map(
+        lambda x: augment.per_image_standardization(augment.resize_with_crop_or_pad(x, 24, 24))
+    )
+    train = train.shuffle(seed=0).random_map(distort, seed=1)
+    return [], {"train": trained(train), "test": evaluated(test)}
+
+
+def cifar10_randaugment():
+    train, test = jd.load("cifar10", ["train", "test"])
+    distort = partial(augment.cifar_train, policy=augment.rand_augment)
+    train = train.shuffle(seed=0).random_map(distort, seed=1).batch(8, drop_remainder=True)
+    train = train.random_map(partial(augment.mixup, num_classes=10), seed=2)
+    return [], {"train": placed(train), "test": evaluated(test.map(augment.cifar_eval))}
+
+
+def imagenet():
+    train, held = jd.load("imagenet2012", ["train", "validation"], decode=False)
+    scale = partial(augment.normalize, mean=(0.485, 0.456, 0.406), std=(0.229, 0.224, 0.225))
+    crop = partial(jd.io.decode_random_resized_crop, size=(224, 224))
+    train = train.shuffle(seed=0).random_map(crop, seed=1, host=True)
+    train = train.random_map(augment.chain(augment.random_flip_left_right, scale), seed=2)
+    centre = partial(jd.io.decode_image, size=(224, 224), fit="crop", crop_fraction=0.875)
+    held = held.map(centre, host=True).map(scale)
+    return [], {"train": trained(train), "validation": evaluated(held)}
+
+
+def image_folder():
+    for i, pixels in enumerate(np.random.default_rng(0).integers(256, size=(20, 40, 50, 3))):
+        pathlib.Path(f"pets/{i % 3}").mkdir(parents=True, exist_ok=True)
+        Image.fromarray(pixels[i:].astype(np.uint8)).save(f"pets/{i % 3}/{i}.jpg")
+    train, held = jd.read_image_folder("pets", decode=False).split(0.8, 0.2, seed=0)
+    crop = partial(jd.io.decode_random_resized_crop, size=(128, 128), scale=(0.35, 1))
+    distort = augment.chain(augment.random_flip_left_right, JITTER, augment.to_float)
+    train = train.shuffle(seed=0).random_map(crop, seed=1, host=True).random_map(distort, seed=2)
+    held = held.map(partial(jd.io.decode_image, size=(128, 128), fit="crop"), host=True)
+    held = held.map(augment.to_float)
+    return ["root=pets"], {"train": trained(train), "validation": evaluated(held)}
+
+
+def detection():
+    ds = jd.load("voc/2007", "train", decode=False).shuffle(seed=0)
+    ds = ds.map(partial(jd.io.decode_image, size=(320, 320), fit="pad"), host=True)
+    ds = ds.pad_to({"objects": 50, "labels": 20, "labels_no_difficult": 20})
+    crop = partial(augment.random_resized_crop, size=(256, 256), scale=(0.4, 1))
+    distort = augment.chain(crop, augment.random_flip_left_right, JITTER, augment.to_float)
+    return [], {"train": trained(ds.random_map(distort, seed=1))}
+
+
+def csv():
+    rows = "".join(f"{i},town {i},{i / 4},{i % 3}\n" for i in range(30))
+    pathlib.Path("t.csv").write_text(f"b,name,a,y\n{rows}")
+    ds = jd.read_csv("t.csv")
+    ds = ds.map(lambda r: {"features": jax.numpy.stack([r["a"], r["b"]]), "label": r["y"]})
+    train, test = ds.split(0.8, 0.2, seed=0)
+    train = train.shuffle(seed=0).batch(8, drop_remainder=True)
+    return ["path=t.csv", "target=y"], {"train": train, "test": test.batch(8, pad_remainder=True)}
+
+
+def packed_text():
+    lines = "".join(f"línea {i} {'x' * i}\n" for i in range(99))
+    pathlib.Path("a.txt").write_text(lines, encoding="utf-8")
+    ds = jd.read_text_lines("a.txt").map(STEPS["byte_tokens"], host=True).cache()
+    return ["path=*.txt"], {"train": trained(ds.shuffle(seed=0).pack(256))}
+
+
+@pytest.mark.parametrize("path", sorted(CONFIGS.glob("*.yaml")), ids=lambda path: path.stem)
+def test_a_config_gives_the_batches_of_its_chain(path):
+    with jd.testing.mock_data(20):
+        overrides, chains = globals()[path.stem]()
+        datasets = jd.from_config(path, ["batch_size=8", *overrides])
+    assert list(datasets) == list(chains)
+    for name, chain in chains.items():
+        got, wanted = (list(itertools.islice(ds, 2)) for ds in (datasets[name], chain))
+        assert got
+        assert jax.tree.structure(got) == jax.tree.structure(wanted)
+        for mine, theirs in zip(*map(jax.tree.leaves, (got, wanted)), strict=True):
+            np.testing.assert_array_equal(mine, theirs, strict=True)
+            assert mine.sharding == theirs.sharding
+    jsonschema.validate(yaml.safe_load(path.read_text()), schema())
+    jsonschema.validate(datasets.resolved(), schema())
+
+
+def test_the_copies_are_current():
+    assert QUICKSTART.read_text() == (CONFIGS / "quickstart.yaml").read_text()
+    stored = json.loads((CONFIGS / "schema.json").read_text())
+    assert stored == schema(), "Run: jaxdata schema > configs/schema.json"
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        "shufle",
+        {"batch": {"size": 3}},
+        {"batch": "many"},
+        {"batch": {"drop_remainder": True}},
+        {"map": [{"random_crop": {"size": "big"}}]},
+        {"range": 3},
+    ],
+)
+def test_the_schema_refuses_what_from_config_does(step):
+    config = {"datasets": {"a": [{"range": 3}, step]}}
+    assert not jsonschema.Draft7Validator(schema()).is_valid(config)
+    with pytest.raises(ValueError, match=r"^config\.datasets\.a\.1"):
+        jd.from_config(config)
