@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxdata._plan import columns
+from jaxdata._plan import arrays, columns
 from jaxdata._plan.columns import Columns
 from jaxdata._plan.function import Memo
 from jaxdata._plan.source import Source
@@ -84,7 +84,8 @@ class Foreign(Source):
 
     def fingerprint(self) -> Any:
         ends = self.read(np.array([0, self._length - 1])) if self._length else None
-        return ends, self._items
+        listed = self._items if isinstance(self._items, list | tuple) else ()
+        return ends, self._items, arrays.stamps(jax.tree.leaves(listed))
 
     def spec(self) -> Tree | None:
         whole = next(iter(self._whole.values()), None)

@@ -45,6 +45,7 @@ class StreamVerbs(Readable):
         cycle_length: int | None = None,
         block_length: int | None = None,
         num_parallel_calls: int | None = None,
+        deterministic: bool | None = None,
     ) -> Self:
         """Like `flat_map`, but takes `block_length` elements in turn from `cycle_length` Datasets.
 

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding
 
-from jaxdata._plan import route, stages, streams, survey, trees
+from jaxdata._plan import remote, route, stages, streams, survey, trees
 from jaxdata._plan.source import Source
 from jaxdata._plan.stages import Rows, Stage
 from jaxdata._runtime import assemble, feed, fetch, pacing, resident, specs
@@ -27,6 +27,8 @@ def explain(stage: Stage) -> Text:
     target = Target.of(stage, numpy=False)
     verdicts = feed.verdicts(stage, target)
     rows = _rows(stage, verdicts, 0, False)
+    if remote.remotes(stage):
+        rows = [(name, _beside_workers(role, stage)) for name, role in rows]
     width = max(len(name) for name, _ in rows)
     lines = [f"{name:{width}}  {role}" for name, role in rows]
     if stage.length == 0:
@@ -88,9 +90,22 @@ def _rows(
     on_host = stage.on_host or (stage.is_stream and not streams.in_segment(stage))
     inner = indent + 2 * isinstance(stage, stages.Join)
     above = [row for p in stage.parents for row in _rows(p, verdicts, inner, returns or on_host)]
+    if isinstance(stage, remote.Remote):
+        return [(name, _on_workers(role)) for name, role in above]
     if isinstance(stage, streams.Filter):
         return above  # Its predicate is the stage above.
     return [*above, (" " * indent + stage.describe(), _role(stage, verdicts, returns))]
+
+
+def _on_workers(role: str) -> str:
+    return role if role.startswith(("chooses", "changes", "sets")) else f"on workers: {role}"
+
+
+def _beside_workers(role: str, stage: Stage) -> str:
+    if "host" not in role or role.startswith(("on workers", "on the device")):
+        return role
+    why = "a stream goes in order, so it cannot be spread" if stage.is_stream else "not on workers"
+    return f"{role}; {why}"
 
 
 def _role(stage: Stage, verdicts: dict[Source, resident.Verdict], returns: bool) -> str:

@@ -175,6 +175,20 @@ def repeat(context: Context, stage: stages.Repeat, mark: Mark) -> Iterator[Block
         if stage.count is None and empties >= (_HOPELESS_DRAWS if random else 1):
             raise ValueError(
                 f"repeat() would never give an element, since {stage.parent.describe()} gave none "
-                f"in repetition {number}."
+                f"in repetition {number}.{_why_empty(context.at(epoch[0]), stage.parent)}"
             )
         inner = None
+
+
+def _why_empty(context: Context, stage: stages.Stage) -> str:
+    while isinstance(stage, stages.Unary):
+        if isinstance(stage, stages.Batch) and stage.drop:
+            reader = context.reader(stage.parent)
+            reader.skip_to(stage.size)
+            if 0 < reader.ordinal < stage.size:
+                return (
+                    f" Batches of {stage.size} with drop_remainder=True leave nothing of "
+                    f"{reader.ordinal} elements. Use a smaller batch, or repeat before batch."
+                )
+        stage = stage.parent
+    return ""

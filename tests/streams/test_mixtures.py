@@ -1,0 +1,104 @@
+"""Mixtures, weighted draws and the shuffle buffer. Their orders are a promise."""
+
+import collections
+
+import numpy as np
+import pytest
+
+import jaxdata as jd
+
+D = jd.Dataset
+
+
+def counted(*bounds):
+    return D.from_generator(lambda: range(*bounds))
+
+
+def numbers(ds, epoch=0):
+    return [number for batch in ds.batch(4096).iterator(epoch) for number in batch.tolist()]
+
+
+PINNED = {
+    "buffer": counted(12).shuffle(4, seed=0),
+    "sample": D.range(12).sample(range(12), seed=0),
+    "mixture": D.sample_from_datasets([D.range(50), D.range(50, 99)], [2, 1], seed=0).take(12),
+    "streams": D.sample_from_datasets([counted(500), D.range(500, 999)], [2, 1], 0, True).take(12),
+}
+ORDERS = {
+    "buffer": [[0, 1, 5, 3, 7, 6, 2, 10, 8, 11, 4, 9], [0, 1, 4, 6, 3, 2, 5, 7, 8, 9, 11, 10]],
+    "sample": [
+        [11, 6, 10, 11, 9, 9, 11, 11, 11, 11, 11, 8],
+        [2, 9, 11, 10, 6, 8, 9, 5, 10, 7, 9, 9],
+    ],
+    "mixture": [
+        [0, 1, 2, 50, 51, 3, 4, 5, 6, 7, 52, 8],
+        [50, 51, 0, 52, 1, 2, 53, 54, 55, 56, 57, 58],
+    ],
+    "streams": [
+        [0, 1, 2, 3, 500, 4, 5, 6, 7, 8, 9, 10],
+        [0, 1, 2, 3, 4, 5, 500, 6, 7, 501, 502, 503],
+    ],
+}
+
+
+@pytest.mark.filterwarnings("ignore:.* has run out")
+@pytest.mark.parametrize("name", PINNED)
+def test_orders_never_change(name):
+    assert [numbers(PINNED[name], epoch) for epoch in (0, 1)] == ORDERS[name]
+
+
+@pytest.mark.parametrize("make", [D.range, counted])
+def test_a_mixture_follows_its_weights_and_each_part_its_order(make):
+    parts = [make(start, start + 10**6) for start in (0, 10**6, 2 * 10**6)]
+    drawn = np.array(numbers(D.sample_from_datasets(parts, [3, 0, 1], seed=1).take(4000)))
+    first = drawn[drawn < 10**6]
+    assert len(first) == pytest.approx(3000, abs=100)
+    assert first.tolist() == list(range(len(first)))
+    assert drawn[drawn >= 10**6].tolist() == list(range(2 * 10**6, 2 * 10**6 + 4000 - len(first)))
+
+
+@pytest.mark.parametrize("make", [D.range, counted])
+def test_a_part_that_runs_out_warns_or_stops(make):
+    parts = [make(0, 5), make(5, 100)]
+    with pytest.warns(UserWarning, match="Dataset 0 .* has run out"):
+        assert sorted(numbers(D.sample_from_datasets(parts, seed=0))) == list(range(100))
+    stopped = numbers(D.sample_from_datasets(parts, seed=0, stop_on_empty_dataset=True))
+    assert set(range(5)) <= set(stopped) <= set(range(30))
+
+
+def test_a_mixture_of_indexed_parts_starts_anywhere():
+    ds = D.sample_from_datasets(
+        [D.range(9).shuffle(seed=0).repeat(), D.range(9, 20).repeat()], seed=0
+    )
+    later = [int(x) for x in ds.take(10**12 + 3).iterator(0, 10**12)]
+    assert later == [int(ds[10**12 + i]) for i in range(3)]
+    assert "in constant time" in ds.explain()
+
+
+@pytest.mark.parametrize("weights", [[1, -1], [0, 0], [1], [1, np.nan], [1, np.inf], ["a", "b"]])
+def test_bad_weights_are_refused(weights):
+    with pytest.raises(ValueError, match=r"[wW]eight"):
+        D.sample_from_datasets([D.range(2), D.range(2)], weights)
+    with pytest.raises(ValueError, match=r"[wW]eight"):
+        D.range(2).sample(weights)
+
+
+def test_sample_balances_classes():
+    labels = np.repeat([0, 1, 2], [2700, 270, 30])
+    ds = D.from_tensor_slices(labels).sample(1 / np.bincount(labels)[labels], seed=0)
+    assert np.bincount(numbers(ds)) == pytest.approx([1000] * 3, abs=100)
+
+
+def test_a_buffer_as_long_as_the_stream_gives_every_order_evenly():
+    ds = counted(3).shuffle(3, seed=0).repeat(300).batch(3)
+    counts = np.array(list(collections.Counter(map(tuple, ds.as_numpy_iterator())).values()))
+    assert len(counts) == 6
+    assert ((counts - 50) ** 2 / 50).sum() < 20.5
+
+
+def test_a_buffer_moves_no_element_forward_by_more_than_its_size():
+    ds = counted(3000).shuffle(50, seed=0, reshuffle_each_iteration=False)
+    order = numbers(ds)
+    assert sorted(order) == list(range(3000))
+    assert max(np.subtract(order, range(3000))) == 49
+    assert numbers(ds, epoch=1) == order

@@ -1,0 +1,169 @@
+import hypothesis
+import jax
+import numpy as np
+import pytest
+from hypothesis import strategies as st
+
+import jaxdata as jd
+
+D = jd.Dataset
+WAYS = {
+    "stored": D.from_tensor_slices,
+    "generated": lambda rows: D.from_generator(lambda: rows),
+    "mapped": lambda rows: D.range(len(rows)).map(lambda i: rows[i], host=True),
+}
+each_way = pytest.mark.parametrize("make", WAYS.values(), ids=WAYS)
+
+
+def values(ds):
+    return [jax.tree.map(lambda leaf: leaf.tolist(), e) for e in ds.as_numpy_iterator()]
+
+
+def packed(documents, size):
+    tokens = [(token, number) for number, document in enumerate(documents) for token in document]
+    rows = []
+    for start in range(0, len(tokens), size):
+        row, owners = zip(*tokens[start : start + size], strict=True)
+        fields = {
+            "tokens": row,
+            "segment_ids": [sorted(set(owners)).index(owner) + 1 for owner in owners],
+            "positions": [i - owners.index(owner) for i, owner in enumerate(owners)],
+        }
+        rows.append({name: [*field, *[0] * (size - len(row))] for name, field in fields.items()})
+    return rows
+
+
+@each_way
+@hypothesis.settings(derandomize=True, deadline=None, max_examples=25, database=None)
+@hypothesis.given(
+    st.lists(st.lists(st.integers(0, 99), max_size=12), min_size=1, max_size=8), st.integers(1, 9)
+)
+def test_pack_loses_no_token(make, documents, size):
+    assert values(make(documents).pack(size)) == packed(documents, size)
+
+
+def test_pack_stays_indexed_over_a_cache_and_follows_the_shuffle(tmp_path):
+    documents = [[i] * (i % 7) for i in range(40)]
+    for path in (None, tmp_path):
+        ds = WAYS["generated"](documents).cache(path).shuffle(seed=0).repeat(3)
+        expected = packed([x.tolist() for x in ds.iterator(0)], 8)
+        assert len(ds.pack(8)) == len(expected)
+        assert [jax.tree.map(lambda x: x.tolist(), e) for e in ds.pack(8).iterator(0)] == expected
+    assert ds.repeat().pack(8)[10**12]["segment_ids"].min() == 1
+
+
+def test_pack_cuts_all_fields_alike():
+    ds = D.from_tensor_slices({"ids": [[1, 2, 3], [4]], "loss": [[0.5, 1, 1], [2.0]]}).pack(2)
+    assert [(e["ids"], e["loss"]) for e in values(ds)] == [([1, 2], [0.5, 1]), ([3, 4], [1, 2])]
+
+
+@pytest.mark.parametrize(
+    ("tree", "message"),
+    [
+        (["text"], "Tokenize"),
+        ({"a": [[1]], "b": [[1, 2]]}, "differ in length"),
+        ({"a": [[1]], "label": [1]}, "'label'"),
+        ({"positions": [[1]]}, "Rename"),
+    ],
+)
+def test_pack_explains_what_it_cannot_take(tree, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        list(D.from_tensor_slices(tree).pack(2))
+
+
+@each_way
+def test_a_batch_of_empty_lists_keeps_the_dtype(make):
+    ds = make([[], [], [1, 2], [3], []])
+    assert ds.element_spec.dtype == np.int32
+    batches = list(ds.padded_batch(2, [3], -1))
+    assert [x.dtype for x in batches] == [np.int32] * 3
+    assert [x.tolist() for x in batches[1:]] == [[[1, 2, -1], [3, -1, -1]], [[-1, -1, -1]]]
+
+
+def test_padded_batch_takes_shapes_and_values_by_field():
+    ds = D.from_tensor_slices({"ids": [[1], [2, 3]], "words": [["a"], ["b", "c"]], "y": [0, 1]})
+    assert values(ds.padded_batch(2, {"ids": 3}, {"ids": 9})) == [
+        {"ids": [[1, 9, 9], [2, 3, 9]], "words": [["a", ""], ["b", "c"]], "y": [0, 1]}
+    ]
+    for arguments, message in [
+        (({"ids": 1},), r"'ids' has the shape \(2,\)"),
+        (({"id": 3},), "names"),
+        ((None, {"ids": 0.5}), "does not fit"),
+        ((None, {"ids": "x"}), "one number"),
+    ]:
+        with pytest.raises((TypeError, ValueError), match=message):
+            list(ds.padded_batch(2, *arguments))
+
+
+def test_buckets_compile_once_for_each_shape_and_explain_warns_otherwise():
+    lengths = np.random.default_rng(0).integers(1, 16, 200)
+    ds = D.from_generator(lambda: map(np.ones, lengths))
+    arguments = (len, [5, 9, 17], [8, 4, 2, 1])
+    fixed = ds.bucket_by_sequence_length(
+        *arguments, pad_to_bucket_boundary=True, drop_remainder=True
+    )
+    iterator = iter(fixed.map(lambda x: x * 2))
+    assert {x.shape for x in iterator} == {(8, 4), (4, 8), (2, 16)}
+    assert iterator.stats()["compiles"] == 3
+    assert "keeps changing" not in fixed.explain()
+    assert "keeps changing" in ds.bucket_by_sequence_length(*arguments).explain()
+    assert "keeps changing" in ds.padded_batch(4).explain()
+    with pytest.raises(ValueError, match="below the last boundary"):
+        list(ds.bucket_by_sequence_length(len, [5], [2, 2], pad_to_bucket_boundary=True))
+
+
+def test_only_what_varies_is_padded_to_a_boundary():
+    frames = [np.ones((n, 20)) for n in (1, 3)]
+
+    def shapes(ds, length):
+        batch = next(
+            iter(ds.bucket_by_sequence_length(length, [9], [2, 2], pad_to_bucket_boundary=True))
+        )
+        return [x.shape for x in jax.tree.leaves(batch)]
+
+    assert shapes(D.from_generator(lambda: frames), len) == [(2, 8, 20)]
+    assert shapes(D.from_tensor_slices((frames, np.eye(2))), lambda x, _: len(x)) == [
+        (2, 8, 20),
+        (2, 2),
+    ]
+
+
+@each_way
+def test_pad_to_gives_boxes_one_shape_even_where_there_are_none(make):
+    box = [0.0, 0.1, 0.5, 0.4]
+    ds = make([[], [box], [box] * 3, []]).map(lambda boxes: {"boxes": boxes}, host=True)
+    found = values(ds.pad_to({"boxes": 2}))
+    assert [np.shape(e["boxes"]) for e in found] == [(2, 4)] * 4
+    assert [sum(e["boxes_valid"]) for e in found] == [0, 1, 2, 0]
+    assert found[1]["boxes"] == [box, [0] * 4]
+
+
+def test_pad_to_covers_tfds_objects_and_augment_honours_the_mask():
+    boxes = [np.float32([[0, 0, 0.5, 0.25]] * n).reshape(-1, 4) for n in (1, 0, 3)]
+    objects = {"bbox": boxes, "label": [[7], [], [1, 2, 3]]}
+    ds = D.from_tensor_slices({"image": np.zeros((3, 4, 4, 3), np.uint8), "objects": objects})
+    [batch] = values(ds.pad_to({"objects": 2}, value=-1).map(jd.augment.flip_left_right).batch(3))
+    assert batch["objects"]["label"] == [[7, -1], [-1, -1], [1, 2]]
+    assert batch["objects"]["bbox_valid"] == [[True, False], [False, False], [True, True]]
+    assert batch["objects"]["bbox"][0][0] == [0, 0.75, 0.5, 1]
+    with pytest.raises(KeyError, match="objects/box"):
+        ds.pad_to({"objects/box": 2})
+
+
+def test_windows_read_a_memmap_in_place(tmp_path):
+    tokens = np.memmap(tmp_path / "tokens", np.uint16, "w+", shape=1 << 28)
+    ds = D.from_windows(tokens, 1025, 1024)
+    tokens[-1024] = 5
+    assert len(ds) == (1 << 18) - 1
+    assert ds[-1].tolist() == [0] * 1024 + [5]
+    assert next(iter(ds.shuffle(seed=0).batch(4))).shape == (4, 1025)
+
+
+def test_windows_of_several_series():
+    ds = D.from_windows({"x": np.arange(10).reshape(5, 2), "y": np.arange(5)}, 2, 3)
+    assert values(ds) == [
+        {"x": [[0, 1], [2, 3]], "y": [0, 1]},
+        {"x": [[6, 7], [8, 9]], "y": [3, 4]},
+    ]
+    with pytest.raises(ValueError, match="does not fit"):
+        D.from_windows(np.arange(3), 4)
