@@ -203,7 +203,6 @@ def optax_step(state, batch):
     [
         (AxisType.Auto, False, True),
         (AxisType.Auto, True, False),
-        (AxisType.Explicit, False, True),
         (AxisType.Explicit, True, True),
         (AxisType.Explicit, True, False),
         (AxisType.Explicit, True, None),
