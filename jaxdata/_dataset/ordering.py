@@ -69,6 +69,16 @@ def skip(stage: Stage, count: int | None) -> Stage:
     return stages.Slice(stage, "skip", start=count)
 
 
+def select(stage: Stage, indices: Any) -> Stage:
+    if any(survey.reshuffles(stage)):
+        warnings.warn(
+            "select follows a shuffle that changes every epoch, so the indices mean other examples "
+            "each time. Select first and then shuffle, or use split.",
+            stacklevel=3,
+        )
+    return stages.Select(stage, checks.indices(indices, stage.length))
+
+
 def shard(stage: Stage, shards: int, index: int) -> Stage:
     if index >= shards:
         raise ValueError(f"index must be below num_shards, which is {shards}. Got {index}.")

@@ -34,7 +34,7 @@ class Readable:
 
     def _asked(self, verb: str, fn: Any, host: Any) -> Stage:
         """Pairs of each element and what `fn` says of it."""
-        function = Function(checks.function(fn, verb), beside=verb)
+        function = Function(checks.function(fn, verb), verb, traced=not host)
         return stages.Map(self._stage, function, checks.flag(host, "host"))
 
     @staticmethod

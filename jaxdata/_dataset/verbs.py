@@ -16,13 +16,18 @@ T = TypeVar("T")
 
 class Verbs(Readable):
     def map(
-        self, fn: Callable[..., Any], num_parallel_calls: int | None = None, *, host: bool = False
+        self,
+        fn: Callable[..., Any],
+        num_parallel_calls: int | None = None,
+        deterministic: bool | None = None,
+        *,
+        host: bool = False,
     ) -> Self:
         """Applies `fn` to each element. A tuple is spread over its arguments.
 
         `fn` is traced by JAX when it is first needed, and runs on the device in one program with
         its neighbours. With `host=True` it may be any Python: it gets NumPy values, and runs on
-        `num_parallel_calls` threads with the order kept.
+        `num_parallel_calls` threads. The order is kept, whatever `deterministic` allows.
         """
         return self._map("map", fn, host, None, num_parallel_calls)
 
@@ -43,7 +48,8 @@ class Verbs(Readable):
     def _map(
         self, verb: str, fn: Any, host: Any, random: stages.Randomness | None, threads: Any
     ) -> Self:
-        function, host = Function(checks.function(fn, verb)), checks.flag(host, "host")
+        host = checks.flag(host, "host")
+        function = Function(checks.function(fn, verb), traced=not host)
         return self._with(stages.Map(self._stage, function, host, random, checks.threads(threads)))
 
     def shuffle(
@@ -68,6 +74,7 @@ class Verbs(Readable):
         batch_size: int,
         drop_remainder: bool = False,
         num_parallel_calls: int | None = None,
+        deterministic: bool | None = None,
         *,
         pad_remainder: bool = False,
     ) -> Self:
@@ -120,8 +127,7 @@ class Verbs(Readable):
 
     def select(self, indices: Any) -> Self:
         """The elements at `indices`, in that order, or those where a bool mask is True."""
-        stage = checks.indexed(self._stage, "select")
-        return self._with(stages.Select(stage, checks.indices(indices, stage.length)))
+        return self._with(ordering.select(checks.indexed(self._stage, "select"), indices))
 
     def sample(self, weights: Any, *, seed: Any = None) -> Self:
         """Draws `len(self)` elements with replacement, each with a chance that follows its weight.

@@ -32,9 +32,7 @@ class Arrays(Source):
 
     def fingerprint(self) -> Any:
         """The contents, and the state of the files that a column of paths names."""
-        texts = [c for c in self._leaves if isinstance(c, np.ndarray) and c.dtype.hasobject]
-        named = [c for c in texts if any(_stamp(item) for item in (*c.flat[:8], *c.flat[-1:]))]
-        return self._columns, [[_stamp(item) for item in column.flat] for column in named]
+        return self._columns, [stamps(c.ravel()) for c in self._leaves if _is_text(c)]
 
     def sequences(self) -> Tree:
         return self._sequences
@@ -50,8 +48,17 @@ class Arrays(Source):
         return self._columns
 
 
+def _is_text(column: Any) -> bool:
+    return isinstance(column, np.ndarray) and column.dtype.hasobject
+
+
+def stamps(items: Any) -> list[str | None]:
+    """The size and time of each file, if the items look like local paths."""
+    return list(map(_stamp, items)) if any(map(_stamp, (*items[:8], *items[-1:]))) else []
+
+
 def _stamp(item: Any) -> str | None:
-    if not (isinstance(item, str | bytes) and os.path.isfile(item)):
+    if not (isinstance(item, str | bytes | os.PathLike) and os.path.isfile(item)):
         return None
     status = os.stat(item)
     return f"{status.st_size} {status.st_mtime_ns}"

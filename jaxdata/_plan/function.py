@@ -1,5 +1,6 @@
 """A user's mapped function, and what has been traced and compiled for it."""
 
+import copy
 import functools
 import pathlib
 import threading
@@ -8,7 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import jax
 
-from jaxdata._plan import trees
+from jaxdata._plan import captured, trees
 from jaxdata._plan.trees import Tree
 
 T = TypeVar("T")
@@ -55,14 +56,23 @@ class kept(functools.cached_property[T]):
 class Function:
     """One call of `map`. Two calls with one `fn` stay apart, as its closure may have changed."""
 
-    def __init__(self, fn: Callable[..., Any], beside: str | None = None) -> None:
+    def __init__(
+        self, fn: Callable[..., Any], beside: str | None = None, traced: bool = False
+    ) -> None:
         """With `beside`, the name of a verb such as `filter`, the result is a pair of the
         element and what `fn` says of it."""
-        self.fn = fn
+        snapshot = captured.Snapshot(fn) if traced else None
+        self.fn = snapshot.fn if snapshot else fn
+        self.draws = bool(snapshot and snapshot.draws)
         self.beside = beside
         self.name = _name(fn)
         self.traces = Memo()
         self.programs = Memo()
+
+    def untraced(self) -> "Function":
+        fresh = copy.copy(self)
+        fresh.traces, fresh.programs = Memo(), Memo()
+        return fresh
 
     def __call__(self, keys: Sequence[Any], element: Tree) -> Tree:
         if self.beside is None:

@@ -203,15 +203,15 @@ def pick_field(element: Tree, name: str) -> Tree:
 
 def loses_valid(element: Tree, result: Tree, leaves: Sequence[Any]) -> bool:
     """Whether a map of a padded dict neither returned a field `valid` nor moved it elsewhere."""
-    if not (isinstance(element, dict) and VALID in element):
-        return False
-    return not _has_valid(result) and not any(leaf is element[VALID] for leaf in leaves)
+    masks = _masks(element)
+    kept = _masks(result) or any(leaf is mask for leaf in leaves for mask in masks)
+    return bool(masks) and not kept
 
 
-def _has_valid(tree: Tree) -> bool:
+def _masks(tree: Tree) -> list[Any]:
     if isinstance(tree, dict):
-        return VALID in tree or any(map(_has_valid, tree.values()))
-    return isinstance(tree, tuple) and any(map(_has_valid, tree))
+        return [tree[VALID]] if VALID in tree else _masks(tuple(tree.values()))
+    return [mask for item in tree for mask in _masks(item)] if isinstance(tree, tuple) else []
 
 
 def lost_valid_error(function: Function) -> ValueError:

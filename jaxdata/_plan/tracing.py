@@ -76,11 +76,11 @@ def trace(
         before = _global_random_state()
         traced = _trace(function, treedef, signature, keyed, follows_padding)
         # Another thread may have drawn meanwhile, so a second trace has to confirm it.
-        if _global_random_state() != before:
+        if function.draws or _global_random_state() != before:
             again = _trace(function, treedef, signature, keyed, follows_padding)
             if _contents(again) != _contents(traced):
                 raise ValueError(
-                    f"{function.name} draws from numpy.random or random. A device map is traced "
+                    f"{function.name} draws random numbers outside JAX. A device map is traced "
                     "once, so every example would get the same draw. Use random_map and draw "
                     "from its key with jax.random, or use random_map(..., host=True)."
                 )
@@ -134,9 +134,14 @@ def _trace(
         return [result for result in results if not isinstance(result, int)]
 
     # One trace serves every placement, so it must not see a mesh that the caller has set.
-    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())), jax.disable_jit(False):
         shapes = (jax.ShapeDtypeStruct(specs[i].shape, specs[i].dtype) for i in arrays)
         closed = jax.make_jaxpr(flat)(*shapes)
+    if any(jax.typeof(const).sharding.mesh.explicit_axes for const in closed.consts):
+        raise ValueError(
+            f"{function.name} uses an array that lives on a mesh, but a map is compiled for any "
+            "devices. Give it a copy from jax.device_get, or pass it with functools.partial."
+        )
     jaxpr = closed.jaxpr
     mentioned = {id(v) for eqn in jaxpr.eqns for v in eqn.invars} | set(map(id, jaxpr.outvars))
     reads = tuple(i for i, var in zip(arrays, jaxpr.invars, strict=True) if id(var) in mentioned)

@@ -48,7 +48,7 @@ def apply(
 def _call(stage: stages.Map, rng: list[np.random.Generator], element: Tree) -> Tree:
     function = stage.function
     # The function may change a dict in place.
-    before = dict(element) if stage.follows_padding and isinstance(element, dict) else None
+    before = jax.tree.map(lambda leaf: leaf, element) if stage.follows_padding else None
     try:
         result = function(rng, element)
     except StopIteration as error:

@@ -68,6 +68,8 @@ class Iterator(checkpoints.Checkpointable):
                 self._stop()
             return element
 
+    next = __next__
+
     def _refill(self, one_by_one: bool = False) -> Feed | StreamFeed:
         run = self._run
         if self._closed:

@@ -96,7 +96,7 @@ def default_device() -> Any:
 
 
 def places(stage: Stage) -> list[stages.Place]:
-    return [s for s in stage.walk() if isinstance(s, stages.Place)]
+    return [s for s in stage.lineage() if isinstance(s, stages.Place)]
 
 
 def forced_residency(stage: Stage) -> bool | None:
@@ -142,6 +142,8 @@ def normalize(wanted: Any) -> Tree:
 def _wanted(stage: Stage) -> Tree:
     if isinstance(stage, stages.Place):
         return stage.sharding
+    if isinstance(stage, stages.Read) and stage.origin is not None:
+        return _wanted(stage.origin)
     above = [_wanted(parent) for parent in stage.parents]
     given = [wanted for wanted in above if wanted is not None]
     if not given:

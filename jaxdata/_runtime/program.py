@@ -151,7 +151,7 @@ class Program:
         if self.site.everywhere is not None:
             written = [s if self.site.reaches(s) else self.site.everywhere for s in self.wanted]
             options["out_shardings"] = [written] * self._width
-        with jax.set_mesh(None):
+        with jax.set_mesh(None), jax.disable_jit(False):
             return jax.jit(jaxdata_batches, **options).lower(tables, arguments)
 
     def element(self, tables: Arrays, row: Arrays) -> list[jax.Array]:
@@ -186,7 +186,8 @@ class Program:
     def launch(self, calls: Sequence[Call]) -> list[Any]:
         results = []
         for call in calls:
-            made = self._compiled(*call)
+            with jax.disable_jit(False):
+                made = self._compiled(*call)
             if self.site.devices[0].platform == "cpu" and made:
                 # Waiting here keeps this thread's core busy with this call, and no more. With
                 # several devices it also holds back a consumer that never waits for its steps.

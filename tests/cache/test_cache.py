@@ -2,10 +2,14 @@ import collections
 import functools
 import os
 import pathlib
+import re
+import sys
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -204,3 +208,82 @@ def test_parts_of_a_split_share_one_path(tmp_path):
 def test_bad_uses(make, message, tmp_path):
     with pytest.raises((TypeError, ValueError, OSError, MemoryError), match=message):
         rows(make(tmp_path).take(1))
+
+
+class Lazy:
+    def __init__(self, scale):
+        self._scale = scale
+
+    @functools.cached_property
+    def table(self):
+        return [0, self._scale]
+
+    def __call__(self, x):
+        return self.table[x]
+
+
+def by_pattern(scale):
+    pattern = re.compile("a" * scale)
+    return lambda x: x * pattern.match("aaaa").end()
+
+
+def by_vocabulary(scale):
+    known = collections.defaultdict(int, {"1": scale})
+    return lambda x: known[str(x)]
+
+
+def by_model(scale):
+    model = nnx.Linear(1, 1, kernel_init=nnx.initializers.constant(scale), rngs=nnx.Rngs(0))
+    embed = nnx.jit(lambda model, x: model(x)[0])
+    return lambda x: embed(model, np.float32([x]))
+
+
+def by_chain(scale):
+    return functools.partial(jd.augment.chain(lambda x: x * scale), jax.random.key(0))
+
+
+@pytest.mark.parametrize("make", [Lazy, by_pattern, by_vocabulary, by_model, by_chain])
+def test_a_changed_value_deep_in_an_object_is_noticed(make, tmp_path, caplog):
+    for scale in (2, 2, 3):
+        fn = make(scale)
+        assert numbers(Dataset.range(2).map(fn, host=True).cache(tmp_path)) == [0, scale]
+        assert ("again" in caplog.text) == (scale == 3)
+
+
+def test_an_edited_module_that_the_function_imports_is_noticed(tmp_path, monkeypatch):
+    def fn(x):
+        import edited_helpers
+
+        return x * edited_helpers.SCALE
+
+    monkeypatch.syspath_prepend(tmp_path)
+    for scale in (2, 30):
+        (tmp_path / "edited_helpers.py").write_text(f"SCALE = {scale}")
+        assert numbers(Dataset.range(2).map(fn).cache(tmp_path / "cache")) == [0, scale]
+        del sys.modules["edited_helpers"]
+
+
+def test_a_trace_from_before_a_change_is_not_stored_under_the_new_value(tmp_path):
+    options = {"scale": 2}
+
+    def recipe():
+        return Dataset.range(2).map(lambda x: x * options["scale"]).cache(tmp_path)
+
+    looked_at = recipe()
+    repr(looked_at)
+    options["scale"] = 3
+    assert numbers(looked_at) == numbers(recipe()) == [0, 3]
+
+
+def test_a_renamed_zip_field_is_noticed(tmp_path):
+    for name in ("image", "picture"):
+        assert rows(Dataset.zip({name: Dataset.range(1)}).cache(tmp_path)) == [{name: 0}]
+
+
+def test_two_caches_of_one_chain_may_share_a_path(tmp_path):
+    assert numbers(Dataset.range(2).cache(tmp_path).map(jnp.negative).cache(tmp_path)) == [0, -1]
+
+
+def test_a_sharding_above_a_cache_still_holds():
+    ds = Dataset.range(4).batch(2).prefetch_to_device(jax.devices()[3]).cache()
+    assert ds[0].devices() == {jax.devices()[3]}

@@ -93,3 +93,9 @@ def test_a_source_that_changes_length_is_noticed():
     items.append(4)
     with pytest.raises(RuntimeError, match="had 3 items and now has 4"):
         list(ds)
+
+
+def test_valid_is_guarded_inside_a_tuple_too():
+    ds = Dataset.from_tensor_slices({"x": [1, 2, 3]}).batch(2, pad_remainder=True).enumerate()
+    with pytest.raises(ValueError, match="drops the field 'valid'"):
+        list(ds.map(lambda step, batch: batch["x"]))

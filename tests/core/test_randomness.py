@@ -160,3 +160,8 @@ def test_split_never_overlaps_or_changes_members(seed, shuffled):
         assert set(order(test, epoch)) == set(range(100)) - members
     assert (order(train, 0) != order(train, 1)) == shuffled
     assert (members == set(range(80))) == (seed is None and not shuffled)
+
+
+def test_select_after_a_reshuffle_warns():
+    with pytest.warns(UserWarning, match="Select first"):
+        numbers(10).shuffle(seed=0).select([8, 9])

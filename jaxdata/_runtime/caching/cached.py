@@ -2,6 +2,7 @@
 
 import pathlib
 import threading
+import zlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -17,6 +18,7 @@ from jaxdata._plan.stages import Stage
 from jaxdata._plan.trees import Tree
 from jaxdata._runtime import progress, resident, specs
 from jaxdata._runtime.caching import fingerprint
+from jaxdata._runtime.caching.digests import Digests
 from jaxdata._runtime.caching.folder import Folder
 from jaxdata._runtime.streaming import running
 
@@ -48,7 +50,9 @@ class Cached(Source):
     def _blocks(self) -> Iterator[Columns]:
         length, count = self._origin.length, 0
         bar = progress.Bar(total=length, desc=f"Building {self.name}", unit=" elements")
-        with bar, running.blocks(self._origin) as blocks:
+        # An earlier trace may hold other values than the fingerprint has just seen.
+        origin = survey.rebuilt(self._origin, _untraced) if self._path else self._origin
+        with bar, running.blocks(origin) as blocks:
             for block in blocks:
                 yield block.columns
                 bar.update(block.size)
@@ -57,8 +61,10 @@ class Cached(Source):
             raise ValueError(f"{self._origin.describe()} gives no element, so there is no cache.")
 
     def _on_disk(self, path: pathlib.Path) -> Source:
-        def identify() -> fingerprint.Fingerprint:
-            return fingerprint.of(self._origin) | {"the version": repr(self._version)}
+        def identify() -> Digests:
+            found = fingerprint.of(self._origin)
+            found.name("the version", repr(self._version))
+            return found
 
         def structure() -> Any:
             return jax.tree.structure(specs.of(self._origin, False))
@@ -118,12 +124,20 @@ class Cached(Source):
 
 def _kind(stage: Stage) -> list[str]:
     """What tells two recipes under one path apart. A change in anything else replaces a cache."""
-    names = [source.name for source in survey.sources(stage, cached=True)]
-    return names + [
-        step.describe()
-        for step in stage.lineage()
-        if isinstance(step, stages.Slice | streams.Generate)
-    ]
+    kind = []
+    for step in stage.lineage():
+        if isinstance(step, stages.Read):
+            length = f" of {step.length}" if isinstance(step.source, Arrays) else ""
+            kind.append("cache" if step.origin else step.source.name + length)
+        elif isinstance(step, stages.Select):
+            kind.append(f"select({zlib.crc32(step.indices.astype('<i8'))})")
+        elif isinstance(step, stages.Slice | streams.Generate):
+            kind.append(step.describe())
+    return kind
+
+
+def _untraced(stage: Stage) -> dict[str, Any]:
+    return {"function": stage.function.untraced()} if isinstance(stage, stages.Map) else {}
 
 
 def _is_dense(rows: Columns) -> bool:

@@ -1,13 +1,14 @@
 """Digests of any Python value, the same in every process. A function's covers what it uses."""
 
+import copyreg
 import functools
 import hashlib
+import importlib.util
 import logging
 import mmap
 import os
-import site
-import sys
-import sysconfig
+import pathlib
+import re
 import types
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -15,10 +16,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxdata._plan import trees
+from jaxdata._plan import captured, trees
 from jaxdata._plan.columns import Ragged
 from jaxdata._runtime import paths
 
+Split = tuple[bytes, dict[str, Any] | list[Any]]
 _NAMED_DEPTH = 6
 _MOST_DEPTH = 40
 _MOST_NAMED_KEYS = 64
@@ -29,6 +31,8 @@ _PLAIN = (type(None), bool, int, float, complex, str, bytes, range, type(...))
 class Digests:
     def __init__(self) -> None:
         self.parts: dict[str, str] = {}
+        self.tallies: dict[str, int] = {}
+        """Named integers and the lengths of named lists, in which a function may count its calls."""
         self.roots: set[int] = set()
         """The ids of functions whose code counts even if it is in an installed library."""
         self._open: list[int] = []
@@ -36,12 +40,15 @@ class Digests:
 
     def name(self, name: str, value: Any, depth: int = 0) -> None:
         """Records `value`, and what it holds under longer names while they stay few."""
-        if depth >= _NAMED_DEPTH or id(value) in self._open:
-            self.parts[name] = self.digest(value)
-            return
-        own, members = self._split(value)
-        if not isinstance(members, dict) or len(members) > _MOST_NAMED_KEYS:
-            self.parts[name] = self.digest(value)
+        if type(value) is int or type(value) is list:
+            self.tallies[name] = value if type(value) is int else len(value)
+        own, members = self._split(value) if id(value) not in self._open else (b"again", [])
+        if (
+            depth >= _NAMED_DEPTH
+            or not isinstance(members, dict)
+            or len(members) > _MOST_NAMED_KEYS
+        ):
+            self.parts[name] = self.digest(value, (own, members))
             return
         self.parts[name] = _hash([own, *map(str.encode, members)])
         self._open.append(id(value))
@@ -49,21 +56,21 @@ class Digests:
             self.name(f"{name}.{key}", member, depth + 1)
         self._open.pop()
 
-    def digest(self, value: Any) -> str:
+    def digest(self, value: Any, split: Split | None = None) -> str:
         if type(value) in _PLAIN:
             return _hash([repr(value).encode()])
         if id(value) in self._open or len(self._open) > _MOST_DEPTH:
             return "again"
         if id(value) not in self._digests:
             self._open.append(id(value))
-            own, members = self._split(value)
+            own, members = split or self._split(value)
             items = members.items() if isinstance(members, dict) else enumerate(members)
             inner = (f"{key}:{self.digest(member)}".encode() for key, member in items)
             self._digests[id(value)] = value, _hash([own, *inner])
             self._open.pop()
         return self._digests[id(value)][1]
 
-    def _split(self, value: Any) -> tuple[bytes, dict[str, Any] | list[Any]]:
+    def _split(self, value: Any) -> Split:
         """What a value is in itself, and the values that it holds."""
         if type(value) in _PLAIN:
             return repr(value).encode(), []
@@ -75,10 +82,12 @@ class Digests:
             return os.fsencode(value), []
         if type(value) in (list, tuple):
             if set(map(type, value)).issubset(_PLAIN):
-                return repr(list(value)).encode(), []
-            return b"list", list(value)
+                return repr(value).encode(), []
+            return type(value).__name__.encode(), list(value)
         if isinstance(value, set | frozenset):
             return b"set", sorted(map(self.digest, value))
+        if type(value).__module__.startswith("absl.flags"):
+            return b"flags", [_flags(value)]
         if isinstance(value, Mapping) and value is not os.environ:
             if all(type(key) is str for key in value):
                 return b"dict", dict(value)
@@ -94,29 +103,55 @@ class Digests:
         if isinstance(value, type):
             return _class(value)
         if isinstance(value, types.ModuleType | logging.Logger) or value is os.environ:
-            return getattr(value, "__name__", "").encode(), []
+            return getattr(value, "__name__", "").encode(), _source_files(value)
         return _object(value)
 
-    def _function(self, fn: Any) -> tuple[bytes, dict[str, Any] | list[Any]]:
-        captured = {}
-        for name, cell in zip(fn.__code__.co_freevars, fn.__closure__ or (), strict=True):
-            try:
-                captured[name] = cell.cell_contents
-            except ValueError:  # Not assigned yet.
-                continue
+    def _function(self, fn: Any) -> Split:
+        cells = zip(fn.__code__.co_freevars, fn.__closure__ or (), strict=True)
+        closure = {name: cell.cell_contents for name, cell in cells if captured.is_set(cell)}
         if (fn.__module__ or "").startswith("jaxdata."):
             # By name alone, so that caches outlive our releases.
-            made = "<locals>" in fn.__qualname__
-            return fn.__qualname__.partition(".")[0].encode(), [*captured.values()] * made
-        members = {"defaults": (fn.__defaults__, fn.__kwdefaults__), **captured}
-        if _is_library(fn.__code__.co_filename) and id(fn) not in self.roots:
-            wrapped = [fn.__wrapped__] if hasattr(fn, "__wrapped__") else []
-            inner = [*captured.values()] if "<locals>" in fn.__code__.co_qualname else []
-            return fn.__qualname__.encode(), wrapped or inner
-        members["code"] = fn.__code__
-        if not _is_library(fn.__code__.co_filename):
+            name = re.split(r"\W", fn.__qualname__)[0]
+            return name.encode(), [] if captured.is_named(fn) else [*closure.values()]
+        attributes = {k: v for k, v in vars(fn).items() if k == "__wrapped__" or k[:1] != "_"}
+        if not captured.is_users(fn) and id(fn) not in self.roots:
+            made = "<locals>" in fn.__code__.co_qualname
+            return fn.__qualname__.encode(), [[*closure.values()], attributes] * made
+        members = {"defaults": (fn.__defaults__, fn.__kwdefaults__), **closure}
+        members |= {"code": fn.__code__, "attributes": attributes}
+        if captured.is_users(fn):
             members |= dict(_globals(fn.__globals__, _names(fn.__code__)))
+            members["imports"] = _imported_files(fn)
         return b"function", members
+
+
+def _flags(value: Any) -> Any:
+    if hasattr(type(value), "flag_values_dict"):
+        return value.flag_values_dict()
+    return getattr(value, "value", None)
+
+
+def _imported_files(fn: Any) -> list[Any]:
+    """The sources of the user's modules that a function imports when it runs."""
+    steps = captured.instructions(fn.__code__)
+    names = {step.argval.partition(".")[0] for step in steps if step.opname == "IMPORT_NAME"}
+    names |= {(fn.__module__ or "").partition(".")[0]} if "" in names else set()
+    specs = (importlib.util.find_spec(name) for name in sorted(names - {"", "__main__", "jaxdata"}))
+    return [_files(spec.origin, spec.submodule_search_locations) for spec in specs if spec]
+
+
+def _source_files(module: Any) -> list[Any]:
+    if not (isinstance(module, types.ModuleType) and captured.is_users(module)):
+        return []
+    return _files(vars(module).get("__file__"), vars(module).get("__path__"))
+
+
+def _files(file: str | None, folders: Iterable[str] | None) -> list[bytes]:
+    roots = [folder for folder in folders or () if not captured.is_installed(folder)]
+    found = sorted(path for root in roots for path in pathlib.Path(root).rglob("*.py"))
+    if file and os.path.isfile(file) and not (found or captured.is_installed(file)):
+        found = [pathlib.Path(file)]
+    return [path.read_bytes() for path in found]
 
 
 def _names(code: types.CodeType) -> list[str]:
@@ -128,31 +163,36 @@ def _globals(scope: dict[str, Any], names: list[str], depth: int = 0) -> Iterato
     """The values that a function may refer to, also as attributes of the user's own modules."""
     for name in filter(scope.__contains__, names):
         value = scope[name]
+        if type(value).__name__ == "FlagValues":
+            value = {flag: value[flag].value for flag in names if flag in value} or value
         yield name, value
-        if isinstance(value, types.ModuleType) and depth < 3 and not _is_library_module(value):
+        if isinstance(value, types.ModuleType) and depth < 3 and captured.is_users(value):
             for inner, member in _globals(vars(value), names, depth + 1):
                 yield f"{name}.{inner}", member
 
 
 def _class(cls: type) -> tuple[bytes, dict[str, Any]]:
     name = cls.__qualname__.encode()
-    if _is_library_module(sys.modules.get(cls.__module__)):
+    if not captured.is_users(cls):
         return name, {}
     members = {}
     for key, member in vars(cls).items():
         member = getattr(member, "__func__", None) or getattr(member, "fget", member)
-        if isinstance(member, types.FunctionType) or not key.startswith(("__", "_abc_")):
+        if callable(member) or not key.startswith(("__", "_abc_")):
             members[key] = member
     return name, {**members, "bases": cls.__bases__}
 
 
-def _object(value: Any) -> tuple[bytes, dict[str, Any] | list[Any]]:
+def _object(value: Any) -> Split:
     name = getattr(value, "__qualname__", "")
     name = name.encode() if isinstance(name, str) else b""
-    if callable(value) and (wrapped := getattr(value, "__wrapped__", None)):
-        return name, {"wrapped": wrapped}
+    if type(value).__name__ == "FlaxId":  # It counts the modules that were made before.
+        return name, []
+    if callable(value) and not captured.is_users(type(value)) and hasattr(value, "__wrapped__"):
+        return name, {"wrapped": value.__wrapped__}
     try:
-        reduced: Any = value.__reduce_ex__(4)
+        reduce = copyreg.dispatch_table.get(type(value))
+        reduced: Any = reduce(value) if reduce else value.__reduce_ex__(4)
     except Exception:  # A lock, a connection or an open file.
         reduced = (None, [getattr(value, "name", None)], getattr(value, "__dict__", None))
     if isinstance(reduced, str):
@@ -164,7 +204,9 @@ def _object(value: Any) -> tuple[bytes, dict[str, Any] | list[Any]]:
 
 def _array(value: Any) -> tuple[bytes, list[Any]]:
     if isinstance(value, np.memmap) and (place := place_in_file(value)):
-        return b"memmap", [paths.stamp(place[0]), place[1:], value.dtype.str]
+        # Writing through a memmap need not change its file's time at once.
+        sample = None if value.mode == "r" else np.array(value[:: max(len(value) >> 12, 1)])
+        return b"memmap", [paths.stamp(place[0]), place[1:], value.dtype.str, sample]
     array = np.asarray(jax.random.key_data(value) if trees.is_key(value.dtype) else value)
     own = f"{array.dtype.name}{array.shape}".encode()
     if array.dtype.hasobject:
@@ -176,7 +218,7 @@ def _array(value: Any) -> tuple[bytes, list[Any]]:
 
 def place_in_file(array: Any) -> tuple[str, int, tuple[int, ...], tuple[int, ...]] | None:
     """The file, first byte, shape and strides of a memmap that shows what its file holds."""
-    if not (array.filename and array.size) or array.mode == "c":
+    if not (array.filename and array.size and array.ndim) or array.mode == "c":
         return None
     mapped_from = array.offset - array.offset % mmap.ALLOCATIONGRANULARITY
     start = mapped_from + array.ctypes.data - np.frombuffer(array._mmap, np.uint8).ctypes.data
@@ -189,21 +231,3 @@ def _hash(pieces: Iterable[bytes]) -> str:
         digest.update(len(piece).to_bytes(8))
         digest.update(piece)
     return digest.hexdigest()[:24]
-
-
-def is_users_python(module: Any) -> bool:
-    file = vars(module).get("__file__") if isinstance(module, types.ModuleType) else None
-    return isinstance(file, str) and file.endswith(".py") and not _is_library_module(module)
-
-
-def _is_library_module(module: Any) -> bool:
-    name, file = getattr(module, "__name__", ""), getattr(module, "__file__", None)
-    if name.partition(".")[0] == "jaxdata":
-        return True
-    return _is_library(file) if file else name != "__main__" and not hasattr(module, "__path__")
-
-
-@functools.cache
-def _is_library(file: str) -> bool:
-    folders = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
-    return file.startswith(("<frozen", *(os.path.join(folder, "") for folder in folders)))

@@ -1,11 +1,10 @@
 """Digests of everything that a recipe's elements depend on, the same in every process.
 
-A fingerprint maps names such as `step 2, decode.size` to digests. So a stale cache can say what
-changed, and values that the functions themselves change, such as counters, can be left out. Saved
-caches hold fingerprints, so a change here makes users build theirs again.
+Its parts have names such as `step 2, decode.size`, so that a stale cache can say what changed.
+Saved caches hold fingerprints, so a change here makes users build theirs again.
 """
 
-from collections.abc import Iterable, MutableMapping
+from collections.abc import MutableMapping
 from typing import Any
 
 import numpy as np
@@ -15,12 +14,11 @@ from jaxdata._plan.function import Function
 from jaxdata._plan.stages import Stage
 from jaxdata._runtime.caching.digests import Digests
 
-Fingerprint = dict[str, str]
 # The fields of stages that change elements, and not their order.
 _OPTIONS = {"name", "start", "lengths", "value", "padding", "to_boundary"}
 
 
-def of(stage: Stage, sources: MutableMapping[Any, str] | None = None) -> Fingerprint:
+def of(stage: Stage, sources: MutableMapping[Any, str] | None = None) -> Digests:
     """`sources` keeps the digests of sources, for a caller that accepts their not being fresh."""
     found, sources = Digests(), {} if sources is None else sources
     seeds = [random.seed if random.given else None for random in order.randomness(stage)]
@@ -40,11 +38,13 @@ def of(stage: Stage, sources: MutableMapping[Any, str] | None = None) -> Fingerp
             found.roots.add(id(function.fn))
             found.name(f"{name}, the function", (step.on_host, function.beside))
             found.name(f"{name}, {getattr(function.fn, '__name__', 'its function')}", function.fn)
+        elif isinstance(step, stages.Zip):
+            found.name(f"{name}, the fields", step.treedef.unflatten([0] * len(step.parts)))
         elif options := {k: v for k, v in vars(step).items() if k in _OPTIONS}:
             found.name(name, (_options(options), isinstance(step, stages.Enumerate)))
     if any(isinstance(step, stages.Map) and not step.host for step in stage.lineage()):
         found.name("JAX's 64-bit mode", narrowing.x64())
-    return found.parts
+    return found
 
 
 def _options(options: dict[str, Any]) -> dict[str, Any]:
@@ -59,12 +59,27 @@ def _records(read: stages.Read) -> Any:
     return fingerprint
 
 
-def changed(first: Fingerprint, second: Fingerprint, ignored: Iterable[str] = ()) -> list[str]:
-    """The outermost names that differ."""
-    found = list(ignored)
-    known = len(found)
-    for name in sorted(first.keys() | second.keys()):
-        inside = any(name == outer or name.startswith(f"{outer}.") for outer in found)
-        if first.get(name) != second.get(name) and not inside:
-            found.append(name)
-    return found[known:]
+def record(before: Digests, after: Digests) -> dict[str, Any]:
+    """What a manifest keeps. Running changes some values: a function may fill a table as it goes,
+    or count its calls."""
+    names = sorted(before.parts.keys() | after.parts.keys())
+    moved = [name for name in names if before.parts.get(name) != after.parts.get(name)]
+    # A file that changed during the build makes the cache stale from the start.
+    moved = [name for name in moved if not name.endswith("the source")]
+    counters = [name for name in moved if before.tallies.get(name) != after.tallies.get(name)]
+    return {
+        "before": before.parts,
+        "after": {name: after.parts.get(name) for name in moved},
+        "counters": [name for name in counters if name in before.tallies and name in after.tallies],
+    }
+
+
+def changed(recorded: dict[str, Any], now: Digests) -> list[str]:
+    """The names that are neither as they were before the build, nor as they were after it."""
+    before, after = recorded["before"], recorded["after"]
+    return [
+        name
+        for name in sorted(before.keys() | now.parts.keys())
+        if now.parts.get(name) not in (before.get(name), after.get(name, before.get(name)))
+        and name not in recorded["counters"]
+    ]

@@ -26,7 +26,7 @@ from jaxdata._plan.columns import Columns
 from jaxdata._plan.source import Source
 from jaxdata._plan.trees import Tree, TreeDef
 from jaxdata._runtime.caching import field_files, fingerprint
-from jaxdata._runtime.caching.fingerprint import Fingerprint
+from jaxdata._runtime.caching.digests import Digests
 
 VERSION = 1
 _MANIFEST = "manifest.json"
@@ -87,7 +87,7 @@ class Folder:
         self._structure = structure
 
     def open_or_build(
-        self, identify: Callable[[], Fingerprint], blocks: Callable[[], Iterable[Columns]]
+        self, identify: Callable[[], Digests], blocks: Callable[[], Iterable[Columns]]
     ) -> Mapped:
         wanted = identify()
         with contextlib.suppress(Stale):  # No lock yet, so that a read-only cache opens.
@@ -106,10 +106,7 @@ class Folder:
                 _remove(old)
             try:
                 manifest = _write(building, blocks())
-                # What the functions changed by running, such as a counter, is not their input.
-                volatile = fingerprint.changed(wanted, identify())
-                volatile = [name for name in volatile if not name.endswith("the source")]
-                _seal(building, manifest | {"fingerprint": wanted, "volatile": volatile})
+                _seal(building, manifest | {"fingerprint": fingerprint.record(wanted, identify())})
                 building.rename(self.path)
             except BaseException as error:
                 _remove(building)
@@ -118,9 +115,9 @@ class Folder:
                 raise
             return self._open(wanted)
 
-    def _open(self, wanted: Fingerprint) -> Mapped:
+    def _open(self, wanted: Digests) -> Mapped:
         manifest = self._manifest()
-        if changes := fingerprint.changed(manifest["fingerprint"], wanted, manifest["volatile"]):
+        if changes := fingerprint.changed(manifest["fingerprint"], wanted):
             raise Stale(f"this changed: {'; '.join(changes[:3])}")
         plain = manifest["structure"]
         treedef = self._structure() if plain is None else jax.tree.structure(_from_json(plain))

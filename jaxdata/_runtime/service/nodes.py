@@ -27,7 +27,7 @@ _LEAST_STORE_BYTES = 1 << 27
 
 
 class Node:
-    """A head on `host`, or with `join` a machine of another's cluster. It ends with this process."""
+    """A head on `host`, or with `join` a member of another's cluster. It ends with this process."""
 
     def __init__(
         self, host: str, *, port: int = 0, cpus: int | None = None, join: str | None = None

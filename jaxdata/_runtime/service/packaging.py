@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxdata._plan import narrowing, order, stages, survey
+from jaxdata._plan import captured, narrowing, order, stages, survey
 from jaxdata._plan.stages import Stage
 from jaxdata._runtime.caching import digests, fingerprint
 from jaxdata._runtime.service import worker
@@ -23,7 +23,7 @@ _LOCK = threading.Lock()
 def name(stage: Stage, sources: MutableMapping[Any, str]) -> str:
     """`sources` remembers the digests of sources, which can take long to make."""
     seeds = [random.seed for random in order.randomness(stage)]
-    facts = [fingerprint.of(stage, sources), seeds, narrowing.x64(), os.getcwd()]
+    facts = [fingerprint.of(stage, sources).parts, seeds, narrowing.x64(), os.getcwd()]
     return worker.digest(json.dumps(facts, sort_keys=True).encode())
 
 
@@ -66,7 +66,8 @@ def _dumps(value: Any) -> bytes:
             module
             for name, module in tuple(sys.modules.items())
             if name == getattr(module, "__name__", None) not in already
-            and digests.is_users_python(module)
+            and str(vars(module).get("__file__")).endswith(".py")
+            and captured.is_users(module)
         ]
         for module in own:
             cloudpickle.register_pickle_by_value(module)

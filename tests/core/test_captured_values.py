@@ -1,0 +1,77 @@
+"""A device map uses the values that its function referred to when `map` was called."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+from recipes import numbers, values
+
+from jaxdata import Dataset, augment
+
+STEP = 1
+
+
+def add_step(x):
+    return x + STEP
+
+
+def test_loop_variables_are_bound_at_map():
+    labelled = [numbers(1).map(lambda x: (x, label)) for label in range(3)]  # noqa: B023
+    assert [values(ds) for ds in labelled] == [[(0, 0)], [(0, 1)], [(0, 2)]]
+
+
+def test_globals_of_helpers_are_bound_at_map(monkeypatch):
+    ds = numbers(1).map(lambda x: add_step(x))
+    chained = numbers(1).random_map(augment.chain(add_step))
+    monkeypatch.setitem(globals(), "STEP", 10)
+    assert values(ds) == values(chained) == [1]
+    assert values(ds.map(add_step)) == [11]
+
+
+def test_a_counter_and_a_name_defined_later_still_work():
+    traces = 0
+
+    def fn(x):
+        nonlocal traces
+        traces += 1
+        return later(x)
+
+    ds = numbers(2).map(fn)
+    later = jnp.negative
+    assert (values(ds), traces) == ([0, -1], 1)
+
+
+def test_a_numpy_generator_in_a_device_map_is_refused():
+    rng = np.random.default_rng(0)
+    for fn in (lambda x: x + rng.normal(), lambda x: x + np.random.default_rng().normal()):
+        with pytest.raises(ValueError, match="random_map"):
+            list(numbers(2).map(fn))
+    assert len(list(numbers(2).map(lambda x: x + np.random.default_rng(0).normal()))) == 2
+
+
+@pytest.mark.parametrize("sharded", [False, True])
+def test_arrays_and_models_made_under_a_mesh_can_be_used(sharded):
+    mesh = jax.make_mesh((8,), ("data",))
+    with jax.set_mesh(mesh):
+        ones = jnp.ones(3)
+        model = nnx.Linear(3, 3, kernel_init=nnx.initializers.ones, rngs=nnx.Rngs(0))
+        ds = Dataset.from_tensor_slices(np.ones((8, 3))).map(lambda x: x + ones).map(model)
+        ds = ds.map(functools.partial(jnp.subtract, ones)).batch(8)
+        assert values(ds.prefetch_to_device(mesh if sharded else None)) == [[[-5] * 3] * 8]
+
+
+def test_an_array_on_a_mesh_that_cannot_be_moved_is_named():
+    class Holder:
+        with jax.set_mesh(jax.make_mesh((8,), ("data",))):
+            ones = jnp.ones(3)
+
+    with pytest.raises(ValueError, match="device_get"):
+        list(numbers(2).map(lambda x: x + Holder.ones))
+
+
+def test_maps_run_while_jit_is_disabled():
+    with jax.disable_jit():
+        assert values([numbers(2).map(jnp.negative).batch(2)[0]]) == [[0, -1]]
