@@ -52,7 +52,9 @@ class Snapshot:
         self.draws |= any(isinstance(each, _GENERATORS) for each in (value, *members))
         if type(value) is functools.partial:
             options = {name: self._value(option) for name, option in value.keywords.items()}
-            return functools.partial(*map(self._value, (value.func, *value.args)), **options)
+            return functools.partial(
+                self._value(value.func), *map(self._value, value.args), **options
+            )
         if isinstance(value, types.MethodType) and isinstance(value.__func__, types.FunctionType):
             return types.MethodType(self._value(value.__func__), self._value(value.__self__))
         if isinstance(value, types.FunctionType):

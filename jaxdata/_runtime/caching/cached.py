@@ -130,7 +130,7 @@ def _kind(stage: Stage) -> list[str]:
             length = f" of {step.length}" if isinstance(step.source, Arrays) else ""
             kind.append("cache" if step.origin else step.source.name + length)
         elif isinstance(step, stages.Select):
-            kind.append(f"select({zlib.crc32(step.indices.astype('<i8'))})")
+            kind.append(f"select({zlib.crc32(step.indices.astype('<i8').tobytes())})")
         elif isinstance(step, stages.Slice | streams.Generate):
             kind.append(step.describe())
     return kind

@@ -32,7 +32,7 @@ class Digests:
     def __init__(self) -> None:
         self.parts: dict[str, str] = {}
         self.tallies: dict[str, int] = {}
-        """Named integers and the lengths of named lists, in which a function may count its calls."""
+        """Named integers and lengths of lists, in which a function may count its calls."""
         self.roots: set[int] = set()
         """The ids of functions whose code counts even if it is in an installed library."""
         self._open: list[int] = []
@@ -41,7 +41,7 @@ class Digests:
     def name(self, name: str, value: Any, depth: int = 0) -> None:
         """Records `value`, and what it holds under longer names while they stay few."""
         if type(value) is int or type(value) is list:
-            self.tallies[name] = value if type(value) is int else len(value)
+            self.tallies[name] = len(value) if isinstance(value, list) else value
         own, members = self._split(value) if id(value) not in self._open else (b"again", [])
         if (
             depth >= _NAMED_DEPTH

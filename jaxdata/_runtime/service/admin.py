@@ -46,7 +46,9 @@ def status(address: str) -> dict[str, Any]:
         named = ray.util.list_named_actors(all_namespaces=True)
         ours = [entry["name"] for entry in named if entry["namespace"] == coordinator.NAMESPACE]
         actors = [ray.get_actor(name, coordinator.NAMESPACE) for name in ours]
-        reports = ray.get([actor.report.remote() for actor in actors], timeout=_ANSWER_SECONDS)
+        reports: list[Any] = ray.get(
+            [actor.report.remote() for actor in actors], timeout=_ANSWER_SECONDS
+        )
         machines = [
             {
                 "host": node["NodeManagerAddress"],

@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import importlib.util
+import logging
 import os
 import signal
 import sys
@@ -143,7 +144,7 @@ def attach(node: nodes.Node, host: str) -> None:
         ray.init(
             node.address,
             log_to_driver=False,
-            logging_level="ERROR",
+            logging_level=logging.ERROR,
             _node_ip_address=host,
             _temp_dir=str(node.folder),
         )

@@ -47,7 +47,7 @@ class Coordinator:
     def __init__(self, shares: bool, transient: bool) -> None:
         import ray
 
-        self._run = ray.remote(num_returns=2, max_retries=RETRIES)(worker.run)
+        self._run: Any = ray.remote(num_returns=2, max_retries=RETRIES)(worker.run)
         store = ray.cluster_resources().get("object_store_memory", 0) / len(ray.nodes())
         self._room = min(store // 4, _MOST_KEPT_BYTES) if shares else 0
         self._cpus = ray.cluster_resources().get("CPU", 0)

@@ -7,6 +7,7 @@ parent ends, even by SIGKILL.
 import contextlib
 import ctypes
 import json
+import logging
 import os
 import shutil
 import sys
@@ -25,7 +26,7 @@ def head(options: dict[str, Any]) -> str:
     import ray
 
     # A head from `ray start` would post a usage report even with reporting turned off.
-    context = ray.init(
+    ray.init(
         address="local",
         num_cpus=options["cpus"],
         num_gpus=0,
@@ -33,11 +34,11 @@ def head(options: dict[str, Any]) -> str:
         object_store_memory=options["store_bytes"],
         include_dashboard=False,
         log_to_driver=False,
-        logging_level="ERROR",
+        logging_level=logging.ERROR,
         _node_ip_address=options["host"],
         _temp_dir=options["folder"],
     )
-    return context.address_info["gcs_address"]
+    return ray.get_runtime_context().gcs_address
 
 
 def join(options: dict[str, Any]) -> str:
