@@ -8,6 +8,7 @@ import atexit
 import collections
 import contextlib
 import dataclasses
+import functools
 import heapq
 import itertools
 import threading
@@ -131,7 +132,7 @@ class Pool:
             return
         for awaited in (*task.after, *task.needs):
             if not awaited.done():
-                awaited.add_done_callback(lambda _: self._advance(task))
+                awaited.add_done_callback(functools.partial(self._resume, [task]))
                 return
             if awaited.cancelled() or awaited.exception() is not None:
                 break
@@ -145,6 +146,10 @@ class Pool:
                 thread = threading.Thread(target=self._work, name="jaxdata", daemon=True)
                 thread.start()
                 self._threads.append(thread)
+
+    def _resume(self, once: list[_Task], _: Future) -> None:
+        """A future keeps its callbacks. Holding the task there would tie batches into a cycle."""
+        self._advance(once.pop())
 
     def _work(self) -> None:
         thread = threading.current_thread()

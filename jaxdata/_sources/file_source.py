@@ -151,7 +151,7 @@ def find(pattern: paths.Paths, usual: str) -> list[str]:
     return found
 
 
-def dataset(source: FileSource) -> Dataset:
+def dataset(source: Source) -> Dataset:
     """Called by a public reader, whose caller the warning points to."""
     if source.skipped:
         first = source.skipped[0]

@@ -1,5 +1,8 @@
 """The fast forms give what the plain ones do, and are chosen when they should be."""
 
+import gc
+import weakref
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -90,3 +93,16 @@ def test_an_effect_happens_once_for_each_element():
     list(numbers(5).map(lambda x: jax.debug.callback(lambda x: seen.append(int(x)), x) or x))
     jax.effects_barrier()
     assert sorted(seen) == [0, 1, 2, 3, 4]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_dropped_batch_is_freed_without_the_garbage_collector(stream):
+    ds = Dataset.from_source(Counting(400)).map(lambda x: np.full(9, x), host=True)
+    ds = ds.filter(lambda _: True, host=True) if stream else ds
+    gc.disable()
+    try:
+        iterator = iter(ds.map(jnp.negative).batch(4))
+        batches = [weakref.ref(next(iterator)) for _ in range(40)]
+        assert not any(batch() is not None for batch in batches[:20])
+    finally:
+        gc.enable()

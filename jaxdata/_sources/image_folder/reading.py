@@ -63,4 +63,4 @@ def read_image_folder(
     source = ImageFolder(name, names, list(itertools.chain(*groups)), labels, options)
     if skip_bad:
         source.leave_out_damaged()
-    return file_source.dataset(source)  # type: ignore[arg-type]
+    return file_source.dataset(source)
