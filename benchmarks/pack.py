@@ -48,9 +48,8 @@ def main() -> None:
     for name, own in rates.items():
         ratio = statistics.median(own) / statistics.median(rates["Grain"])
         target = f" (target {TARGET})" * (name == "jaxdata")
-        print(
-            f"{name:22} {statistics.median(own) / 1e6:6.1f} M tokens/s, {ratio:.1f} times Grain{target}"
-        )
+        rate = statistics.median(own) / 1e6
+        print(f"{name:22} {rate:6.1f} M tokens/s, {ratio:.1f} times Grain{target}")
 
 
 if __name__ == "__main__":

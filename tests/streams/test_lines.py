@@ -189,8 +189,8 @@ def test_a_bad_json_line_names_its_place(save, line, message, monkeypatch):
 
 
 def test_one_stray_line_does_not_decide_a_field(save):
-    path = save(jsonl({"a": 1}, {"a": {"b": 1}}, {"a": 2}, {"a": 3}))
-    with pytest.warns(UserWarning, match="line 2"):
+    path = save(jsonl({"a": "x"}, {"a": 1}, {"a": {"b": 1}}, {"a": 2}, 7, {"a": 3}))
+    with pytest.warns(UserWarning, match="line [135]"):
         assert values(jd.read_json_lines(path).ignore_errors()) == [{"a": i} for i in (1, 2, 3)]
 
 

@@ -37,12 +37,11 @@ def test_the_language_model_does_not_look_across_documents():
 
 def test_the_tabular_model_learns_from_numbers_and_categories(run, tmp_path):
     rng = np.random.default_rng(0)
-    rows = [
-        f"{size:.2f},{colour},{rng.choice(['', '1'])},{'yes' if (size > 50) == (colour == 'red') else 'no'}"
-        for size, colour in zip(
-            rng.uniform(0, 100, 400), rng.choice(["red", "blue"], 400), strict=True
-        )
-    ]
+    sizes, colours = rng.uniform(0, 100, 400).round(2), rng.choice(["red", "blue"], 400)
+    sold = np.where((sizes > 50) == (colours == "red"), "yes", "no")
+    rows = map(
+        ",".join, zip(map(str, sizes), colours, rng.choice(["", "1"], 400), sold, strict=True)
+    )
     (tmp_path / "table.csv").write_text("\n".join(["size,colour,noise,sold", *rows]))
     printed = run("tabular.py", tmp_path / "table.csv", "sold")
     assert float(re.fullmatch(r"accuracy ([\d.]+)% on 80 test rows\n", printed)[1]) > 88

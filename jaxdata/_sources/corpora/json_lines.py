@@ -1,5 +1,6 @@
 """The layout of `read_json_lines`. JSON states no types, so each field's is learned."""
 
+import collections
 import dataclasses
 import json
 import math
@@ -31,6 +32,11 @@ class _Field:
     present: int = 0
     holes: bool = False
     forced: np.dtype | None = None
+    votes: collections.Counter[tuple[type, int]] = dataclasses.field(
+        default_factory=collections.Counter
+    )
+    """How many values had each kind and rank. The usual one wins over stray lines."""
+    has_floats: bool = False
 
     @property
     def dtype(self) -> np.dtype:
@@ -74,25 +80,30 @@ class JsonLines(text.TextLines):
 
     def learn(self, record: bytes) -> None:
         leaves = self._leaves(record, learning=True)
-        if self._count and leaves and (() in leaves) != (() in self._fields):
-            return  # A stray value among objects, or the reverse.
         self._count += 1
         for path, value in leaves.items():
             field = self._fields.setdefault(path, _Field())
             shape, kinds = _inspect(value)
             field.present += value is not None
             field.holes |= bool(shape) and _NULL in kinds
-            if field.kind is None:
+            field.has_floats |= float in kinds
+            if not field.votes:
                 field.rank, field.inner = max(field.rank, len(shape)), shape[1:]
-                field.kind = next((kind for kind in (str, float, int, bool) if kind in kinds), None)
-            elif field.kind is int and float in kinds:
-                field.kind = float
+            if kind := next((kind for kind in (str, float, int, bool) if kind in kinds), None):
+                field.votes[int if kind is float else kind, len(shape)] += 1
 
     def survey(self, records: Any, name: str) -> None:
         super().survey(records, name)
-        # A null or an empty list may stand for objects.
-        above = {path[:end] for path in self._fields for end in range(len(path))}
-        self._fields = {path: field for path, field in self._fields.items() if path not in above}
+        # A null, an empty list or a stray value may stand where other lines have objects.
+        kept: dict[Path, _Field] = {}
+        above: set[Path] = set()
+        for path, field in sorted(
+            self._fields.items(), key=lambda item: (-item[1].votes.total(), -len(item[0]))
+        ):
+            own = {path[:end] for end in range(len(path))}
+            if path not in above and own.isdisjoint(kept):
+                kept[path], above = field, above | own
+        self._fields = kept
         known = {"/".join(path): path for path in self._fields}
         for key, dtype in self._forced.items():
             if key not in known and key not in (self._chosen or ()):
@@ -104,6 +115,9 @@ class JsonLines(text.TextLines):
         if not self._fields:
             raise ValueError(f"The lines of {name} hold no fields.")
         for field in self._fields.values():
+            for (kind, rank), _ in field.votes.most_common(1):
+                field.kind, field.rank = float if kind is int and field.has_floats else kind, rank
+                field.inner = (*field.inner, *[0] * rank)[: max(rank - 1, 0)]
             field.holes |= not field.rank and field.present < self._count
 
     def spec(self) -> Tree:
