@@ -32,12 +32,13 @@ class Checkpointable(abc.ABC):
 
     async def load(self, directory: Any) -> Awaitable[None]:
         """Orbax's `load_checkpointables` calls this. It restores the iterator in place."""
-        name = _own_file()
+        # Orbax would report an error from the background as a fault of its handlers.
+        self.set_state(_saved(directory, _own_file()))
+        return _nothing()
 
-        async def read() -> None:
-            self.set_state(_saved(directory, name))
 
-        return read()
+async def _nothing() -> None:
+    pass
 
 
 def _own_file() -> str:

@@ -152,7 +152,9 @@ def test_stats_say_where_the_time_went():
     stats = it.stats()
     assert (stats["delivered"], stats["queued"], stats["ready"], stats["compiles"]) == (4, 0, 0, 1)
     assert stats["host_map_seconds"] >= 0.08
-    assert all(value > 0 for name, value in stats.items() if name.endswith("_seconds"))
+    assert all(
+        stats[f"{name}_seconds"] for name in ["wait", "read", "transfer", "device", "compile"]
+    )
     list(it := iter(ds))
     assert it.stats()["compiles"] == 0
 

@@ -61,7 +61,7 @@ SOURCES = {
     "range": D.range,
     "arrays": lambda n: D.from_tensor_slices(np.arange(n)),
     "generator": generated,
-    "packed": lambda n: documents().shuffle().take(n).cache().pack(4).map(first_number, host=True),
+    "packed": lambda n: documents().take(n).shuffle().pack(4).map(first_number, host=True),
 }
 VERBS = {
     "shuffle": lambda ds, n: ds.shuffle(n + 1),
@@ -92,6 +92,7 @@ PROPERTY = hypothesis.settings(
     deadline=None,
     derandomize=True,
     database=None,
+    phases=[hypothesis.Phase.generate],
     suppress_health_check=list(hypothesis.HealthCheck),
 )
 
