@@ -148,6 +148,10 @@ def to_array(value: Any) -> np.ndarray:
         raise OverflowError(f"{value} does not fit in 64 bits. Store it as text or as a float.")
     if isinstance(value, jax.Array) and trees.is_key(value.dtype):
         value = jax.random.key_data(value)
+    if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
+        value = value.detach().cpu()
+        if value.dtype == torch.bfloat16:  # NumPy has no such dtype of its own.
+            return value.float().numpy().astype(jax.dtypes.bfloat16)
     array = np.asarray(value)
     if array.dtype.kind in "SUT":
         return array.astype(object)

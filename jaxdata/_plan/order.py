@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Iterator
 import weakref
 
 import numpy as np
@@ -19,19 +20,20 @@ def randomness(stage: Stage) -> list[Randomness]:
 def signature(stage: Stage, *, with_count: bool) -> list[str]:
     """One line for each stage that decides the order. Seeds are left to `randomness`."""
     loose = None if with_count else outermost_repeat(stage)
-    # A mark has a level for each run of maps and batches between two other stream stages.
-    runs = {
-        parent
-        for step in stage.walk()
-        if not streams.in_segment(step)
-        for parent in step.parents
-        if parent.is_stream and streams.in_segment(parent)
-    }
-    lines = []
-    for step in stage.lineage():
-        lines.append("repeat" if step is loose else _line(step))
-        lines.append("maps or batches" if step in runs else None)
-    return [line for line in lines if line]
+    return [line for line in _lines(stage, loose, marked=True) if line]
+
+
+def _lines(stage: Stage, loose: Stage | None, marked: bool) -> Iterator[str | None]:
+    """In the order of `lineage`. A stage that is used twice may have other neighbours each time."""
+    if isinstance(stage, stages.Read) and stage.origin is not None:
+        yield from _lines(stage.origin, loose, marked=False)
+    for parent in stage.parents:
+        yield from _lines(parent, loose, marked)
+        # A mark has a level for each run of maps and batches between two other stream stages.
+        ends_run = streams.in_segment(parent) and not streams.in_segment(stage)
+        if marked and parent.is_stream and ends_run:
+            yield "maps or batches"
+    yield "repeat" if stage is loose else _line(stage)
 
 
 def _line(stage: Stage) -> str | None:
