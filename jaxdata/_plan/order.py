@@ -2,8 +2,8 @@
 
 import hashlib
 import json
-from collections.abc import Iterator
 import weakref
+from collections.abc import Iterator
 
 import numpy as np
 
