@@ -30,6 +30,8 @@ def load_tokenizer(path: str | None) -> tuple[Tokenize, int]:
     from tokenizers import Tokenizer
 
     tokenizer = Tokenizer.from_file(path)
+    if hasattr(tokenizer, "compile"):  # From tokenizers 1.0 on.
+        tokenizer = tokenizer.compile()
     return lambda line: np.array(tokenizer.encode(line).ids, np.int32), tokenizer.get_vocab_size()
 
 

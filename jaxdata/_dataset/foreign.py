@@ -47,6 +47,12 @@ class Foreign(Source):
         new = np.append(True, np.diff(indices) != 0)
         with self._turns:
             records = self._records(indices[new].tolist())
+        for index, record in zip(indices[new], records, strict=True):
+            if record is None:
+                raise ValueError(
+                    f"{self.name} gave None at item {index}, as a filtered Grain dataset does. "
+                    "Filter after from_source instead."
+                )
         return columns.stack([records[i] for i in np.cumsum(new) - 1], self.name)
 
     def _records(self, indices: list[int]) -> list[Any]:

@@ -15,7 +15,7 @@ _LONGEST_ROW = 1 << 28
 
 class SequenceVerbs(Readable):
     def _specs(self) -> Callable[[], Any]:
-        return functools.partial(specs.of, self._stage, False)
+        return functools.partial(specs.likely, self._stage)
 
     def pad_to(self, lengths: Mapping[str, int] | int, *, value: Any = 0) -> Self:
         """Pads or cuts fields along their first axis, and adds a bool `<field>_valid` for each.

@@ -76,6 +76,13 @@ def declared(stage: Stage) -> Tree | None:
     return _merge(variants(stage), stage.describe())
 
 
+def likely(stage: Stage) -> Tree:
+    """One element, with the sizes that a few elements share even where nothing promises them."""
+    element = of(stage, False)
+    open_ = any(None in spec.shape[1:] for spec in jax.tree.leaves(element))
+    return _probe(stage, False) if open_ and stage.is_stream else element
+
+
 def of(stage: Stage, short: bool) -> Tree:
     """One element in its host dtypes. With `short`, each `batch` gives its short last batch."""
     match stage:

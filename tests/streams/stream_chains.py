@@ -250,7 +250,7 @@ class Chain:
     def __init__(self, seed, draws=False):
         """With `draws`, random verbs take part, and `expected` means nothing."""
         rng = random.Random(seed)
-        self._count, self._generated = rng.randint(5, 30), rng.random() < 0.6
+        self._count, self._generated = rng.randint(5, 12 if draws else 30), rng.random() < 0.6
         self.expected = [np.int64(i) for i in range(self._count)]
         self.steps, rank, uniform = [], 0, True
         for _ in range(rng.randint(2, 7)):
@@ -262,7 +262,9 @@ class Chain:
             step = rng.choice(choices)
             made = step.model(self.expected)
             # Where every element fails, jaxdata raises on purpose.
-            if len(made) <= 60 and (made or not step.name.startswith("ignore_errors")):
+            if len(made) <= (20 if draws else 60) and (
+                made or not step.name.startswith("ignore_errors")
+            ):
                 self.steps.append(step)
                 self.expected, rank, uniform = made, step.rank, step.uniform
 

@@ -86,25 +86,25 @@ def test_a_tokenizer_through_a_cache(tmp_path):
     lines = ["the cat sat", "", "the dog sat down"]
     (tmp_path / "a.txt").write_text("\n".join(lines))
 
-    def trained(corpus):
-        tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(unk_token="?"))
+    def made(*words):
+        vocabulary = {word: number for number, word in enumerate(["?", *words])}
+        tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, unk_token="?"))
         tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-        trainer = tokenizers.trainers.BpeTrainer(special_tokens=["?"], show_progress=False)
-        tokenizer.train_from_iterator(corpus, trainer)
-        return tokenizer
+        tokenizer.save(str(tmp_path / "tokenizer.json"))
+        return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
 
-    def check(tokenizer):
+    def tokens(tokenizer):
         ds = jd.read_text_lines(tmp_path / "a.txt").map(
             lambda line: tokenizer.encode(line).ids, host=True
         )
         ds = ds.cache(tmp_path / "tokens").pack(1)
-        assert [int(row["tokens"][0]) for row in ds] == tokenizer.encode(" ".join(lines)).ids
-        assert len(ds) >= 7
+        assert len(ds) == 7
+        return [int(row["tokens"][0]) for row in ds]
 
-    check(trained(lines))
-    check(other := trained(["those gnats"]))  # The cache must notice another vocabulary.
+    assert tokens(made("the", "cat", "sat")) == [1, 2, 3, 1, 0, 3, 0]
+    # The cache must notice another vocabulary.
+    assert tokens(made("dog", "the", "sat")) == [2, 0, 3, 2, 1, 3, 0]
     if importlib.util.find_spec("flax"):
-        other.save(str(tmp_path / "tokenizer.json"))
         example = runpy.run_path(
             str(pathlib.Path(__file__).parents[2] / "examples/language_model.py")
         )

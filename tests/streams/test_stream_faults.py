@@ -281,11 +281,11 @@ def test_a_state_does_not_fit_another_stream():
 def every_kind_of_mark():
     numbers = D.range(1, 40).interleave(lambda n: D.range(n % 5).shuffle(), 3, 2)
     ds = D.sample_from_datasets(
-        [numbers.repeat(), counted(9).concatenate(D.range(4)).repeat()], [2, 1]
+        [numbers.repeat(), counted(9).shuffle(4).concatenate(D.range(4)).repeat()], [2, 1]
     )
     ds = D.zip(ds, D.range(10**6)).map(lambda n, i: np.arange(n) + i, host=True)
     ds = ds.filter(lambda x: len(x) != 3, host=True).ignore_errors()
-    return ds.bucket_by_sequence_length(len, [3], [2, 3]).unbatch().shuffle(7).pack(5)["tokens"]
+    return ds.bucket_by_sequence_length(len, [3], [2, 3]).unbatch().pack(5)["tokens"]
 
 
 def test_a_stored_state_still_resumes():

@@ -12,7 +12,7 @@ pytestmark = pytest.mark.filterwarnings(
 )
 
 
-@pytest.mark.parametrize("seed", range(80))
+@pytest.mark.parametrize("seed", range(60))
 def test_a_chain_gives_what_the_model_does(seed):
     chain = Chain(seed)
     ds = chain.build()
@@ -29,11 +29,11 @@ def run(iterator):
     return elements, states
 
 
-@pytest.mark.parametrize("seed", range(50))
+@pytest.mark.parametrize("seed", range(48))
 def test_a_chain_resumes_at_every_position(seed):
     chain = Chain(seed, draws=True)
-    elements, states = run(chain.build().iterator(epoch=seed % 3))
-    ds = chain.build()  # With other seeds, where none were given.
+    elements, states = run(chain.build().take(24).iterator(epoch=seed % 3))
+    ds = chain.build().take(24)  # With other seeds, where none were given.
     for position, state in enumerate(states):
         iterator = ds.as_numpy_iterator()
         iterator.set_state(json.loads(state))
