@@ -91,7 +91,8 @@ def test_keras_gets_the_recipes_order(keras, endless, steps):
     ds = ds.map(lambda x: (x[None] * 1.0, x[None] * 1.0)).batch(2)
     model = keras.Sequential([keras.layers.Dense(1, kernel_initializer="zeros")])
     model.compile(keras.optimizers.SGD(0.0), "mae")
-    history = model.fit(jd.as_keras(ds), epochs=2, steps_per_epoch=steps, verbose=0).history
+    options = {"steps_per_epoch": steps, "shuffle": not endless, "verbose": 0}
+    history = model.fit(jd.as_keras(ds), epochs=2, **options).history
     passes = [[float(y.mean()) for _, y in ds.take(6).iterator(epoch)] for epoch in range(2)]
     wanted = np.reshape(passes[0][: 2 * steps] if steps else passes, (2, -1)).mean(1)
     assert history["loss"] == pytest.approx(wanted)
