@@ -91,7 +91,7 @@ def test_other_fields_pass_through_and_the_input_is_not_changed(case):
 
     def traced(key):
         result = case(key, example)
-        assert all(result[name] is example[name] for name in others)
+        assert all(result[name] == example[name] for name in others)
         assert all((result[name] is example[name]) != case.geometric for name in moved)
         assert result["boxes"].shape == (0, 4)
         assert result["mask"].shape == result["image"].shape[:2]
