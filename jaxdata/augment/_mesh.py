@@ -12,7 +12,7 @@ import jax
 R = TypeVar("R")
 
 
-def call(fn: Callable[..., R], *args: Any, **kwargs: Any) -> R:
+def call(fn: Callable[..., R], /, *args: Any, **kwargs: Any) -> R:
     """`fn(*args, **kwargs)`. Leaves that are not traced reach it, and leave it, as they are."""
     if not any(map(_is_explicit, jax.tree.leaves((args, kwargs), _is_opaque))):
         return fn(*args, **kwargs)
