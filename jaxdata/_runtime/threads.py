@@ -83,7 +83,9 @@ class Pool:
         self._settings = settings
         self._heap: list[tuple[int, int, _Task]] = []
         self._order = itertools.count()
-        self._wake = threading.Condition()  # Reentrant: the garbage collector may call `close`.
+        self._lock = threading.RLock()  # Reentrant: the garbage collector may call `close`.
+        # Take the lock itself: Ctrl-C within a Condition's `__enter__` would leave it held.
+        self._wake = threading.Condition(self._lock)
         self._threads: list[threading.Thread] = []
         self._idle = 0
         self._in_foreign_code: set[threading.Thread] = set()
@@ -139,7 +141,7 @@ class Pool:
         if not self._size:
             _run(task)
             return
-        with self._wake:
+        with self._lock:
             heapq.heappush(self._heap, (task.priority, next(self._order), task))
             self._wake.notify()
             if len(self._heap) > self._idle and len(self._threads) < self._size:
@@ -162,7 +164,7 @@ class Pool:
                 del task  # An idle thread must not hold on to a batch.
 
     def _next_task(self) -> _Task | None:
-        with self._wake:
+        with self._lock:
             self._idle += 1
             while not (self._heap or self.closed):
                 self._wake.wait()
@@ -177,7 +179,7 @@ class Pool:
         self.closed = True
         for future in tuple(self._unfinished):
             future.cancel()
-        with self._wake:
+        with self._lock:
             self._wake.notify_all()
 
     def join(self, deadline: float) -> None:
