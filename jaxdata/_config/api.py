@@ -192,4 +192,8 @@ def _schema(hint: Any) -> Schema:
         found += [schema] * (schema not in found)
     if complex in _options(hint):  # `ArrayLike` takes a flag only by accident.
         found = [schema for schema in found if schema["type"] not in ("boolean", "integer")]
+    # Python may reorder a union, and null reads best at the end.
+    found.sort(
+        key=lambda schema: (schema["type"] == "null", schema["type"] == "array", str(schema))
+    )
     return {"anyOf": found} if len(found) > 1 else found[0] if found else {}

@@ -80,8 +80,9 @@ def _value(argument: Argument) -> Schema:
 def _or_variable(schema: Schema) -> Schema:
     if not schema:
         return schema
+    inner = ("items", "additionalProperties")
     options = [
-        _list(_or_variable(option["items"])) if "items" in option else option
+        {key: _or_variable(value) if key in inner else value for key, value in option.items()}
         for option in schema.get("anyOf", [schema])
     ]
     return _any(*options, _ref("variable"))

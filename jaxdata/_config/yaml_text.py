@@ -123,6 +123,7 @@ class _Reader:
 
     def _mapping(self, depth: int) -> dict[str, Node]:
         found: dict[str, Node] = {}
+        merges = False
         for event in self._until_end():
             key, value = self._node(event, depth), self._node(next(self._events), depth)
             name = key.value if key.typed is None else key.typed
@@ -133,8 +134,8 @@ class _Reader:
                     f"The key {name!r} is here twice. The first is at {found[name].place.label}."
                 )
             found[name] = Node(value.value, key.place, value.typed)
-        merge = found.pop("<<", None)
-        return found if merge is None else self._inherited(merge) | found
+            merges |= key.typed == "<<"
+        return self._inherited(found.pop("<<")) | found if merges else found
 
     def _inherited(self, merge: Node) -> dict[str, Node]:
         inherited: dict[str, Node] = {}
@@ -152,6 +153,8 @@ class _Writer(yaml.SafeDumper):
     def represent_str(self, data: str) -> yaml.ScalarNode:
         # PyYAML would leave `1e-3` unquoted, which is text by its rules and a number by ours.
         style = None if isinstance(scalar(data), str) else "'"
+        if not data.isprintable():  # Other styles fold some kinds of line break.
+            style = '"'
         return self.represent_scalar("tag:yaml.org,2002:str", data, style)
 
 

@@ -110,7 +110,7 @@ def test_names_cannot_drive_the_terminal(cli, config, pets):
 
 
 def test_prepare_builds_caches_and_needs_no_devices(cli, config):
-    own = "def f(x):\n    open('calls', 'a').write('.')\n    return x"
+    own = "def f(x):\n    open('calls', 'w').close()\n    return x"
     steps = "map: {fn: own.f, host: true}", "cache: store", "cache", "batch: 4"
     name = config("range: 8", *steps, "prefetch_to_device: {}", own=own)
     caches = cli("prepare", name, "mesh={data: 64}", "--json")["datasets"]["train"]["caches"]
@@ -225,6 +225,9 @@ def test_ctrl_c_ends_quietly(config):
     start = "import signal as s; s.signal(s.SIGINT, s.default_int_handler)"
     program = f"{start}; from jaxdata._cli.main import main; main()"
     with subprocess.Popen([sys.executable, "-c", program, "run", name], **pipes) as process:
-        process.stdout.readline()
-        process.send_signal(signal.SIGINT)
-        assert (process.communicate()[1], process.returncode) == (b"", 130)
+        try:
+            process.stdout.readline()
+            process.send_signal(signal.SIGINT)
+            assert (process.communicate(timeout=60)[1], process.returncode) == (b"", 130)
+        finally:
+            process.kill()

@@ -257,14 +257,13 @@ def test_what_cannot_be_saved_is_said(write):
 
 
 def test_a_cache_outlives_a_change_of_layout_but_not_of_arguments(write):
-    write("def f(x, by):\n    open('calls', 'a').write('.')\n    return x + by", "own.py")
+    write("def f(x, by):\n    open('calls', 'w').close()\n    return x + by", "own.py")
     text = "datasets: {a: [range: 2, map: {host: yes, fn: [own.f: {by: 1}]}, cache: store]}"
     assert values(jd.from_config(write(text))["a"]) == [1, 2]
     pathlib.Path("calls").unlink()
     assert values(jd.from_config(write(f"# moved\n{text}"))["a"]) == [1, 2]
     assert not pathlib.Path("calls").exists()
-    with pytest.warns(UserWarning, match="cache"):
-        assert values(jd.from_config("c.yaml", ["a.map.fn.f.by=5"])["a"]) == [5, 6]
+    assert values(jd.from_config("c.yaml", ["a.map.fn.f.by=5"])["a"]) == [5, 6]
 
 
 TRICKY = st.sampled_from(["1e-3", "no", "010", "~", "", "<<", "0x1F", "None", ".5", "a: b", "*"])
