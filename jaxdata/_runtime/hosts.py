@@ -58,7 +58,7 @@ class Hosts:
         text = json.dumps(value).encode()
         message = (len(text).to_bytes(8) + text)[:room].ljust(room)
         rows = np.tile(np.frombuffer(message, np.uint8), (len(self.processes), 1))
-        with jax.set_mesh(None), jax.transfer_guard("allow"):
+        with jax.set_mesh(None), jax.transfer_guard("allow"), placement.alike_on_hosts(True):
             sent = placement.put(rows, NamedSharding(self._mesh, PartitionSpec("hosts")))
             received = np.asarray(_to_all(self._mesh)(sent).addressable_data(0))
         lengths = [int.from_bytes(row[:8].tobytes()) for row in received]

@@ -17,6 +17,7 @@ from jaxdata._runtime import (
     checkpoints,
     hosts,
     leaving,
+    placement,
     resident,
     scan,
     scan_pieces,
@@ -161,7 +162,8 @@ class Iterator(checkpoints.Checkpointable):
                     warnings.warn(error.give_up(), stacklevel=3)
                     pieces = None
                 stacked = scan_pieces.stacked(self, run.target.device().platform == "cpu")
-                result = scan.run_pieces(step, init, pieces or stacked, run)
+                with placement.alike_on_hosts(run.hosts):
+                    result = scan.run_pieces(step, init, pieces or stacked, run)
             except BaseException:
                 self._stop()
                 self._run, self._ended = run._replace(progress=before), False

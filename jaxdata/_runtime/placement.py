@@ -1,8 +1,10 @@
 """Where each field of a delivered element goes."""
 
+import contextlib
 import dataclasses
 import functools
 import math
+import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -73,6 +75,17 @@ def put(array: Any, sharding: Sharding | None) -> jax.Array:
         return array[*index, ...]
 
     return jax.make_array_from_callback(array.shape, sharding, piece)
+
+
+def alike_on_hosts(across_hosts: Any) -> contextlib.AbstractContextManager[Any]:
+    """Keeps call stacks out of what is lowered on this thread, if it is for several processes.
+
+    They are part of a program's fingerprint, and collectives hang if those differ. A map's stack
+    does differ, if one process traced it early for `repr` or `explain`.
+    """
+    # JAX's public switch is global, so it would change what other threads are lowering.
+    limit = getattr(sys.modules.get("jax._src.config"), "traceback_in_locations_limit", None)
+    return limit(0) if across_hosts and limit is not None else contextlib.nullcontext()
 
 
 def automatic(mesh: Any) -> Mesh:

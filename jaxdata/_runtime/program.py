@@ -55,6 +55,7 @@ class Program:
         self.wanted = list(shardings or [None] * len(outputs))
         specs, gathers, self._local = wiring.specs, inputs.gathers, inputs.local
         written = [Spec(specs[slot].shape[1:], specs[slot].dtype) for slot in outputs]
+        self._across_hosts = across_hosts
         self.site = Site(written, self.wanted, across_hosts)
         needed = wiring.sources_of(outputs)
         self._tables = [slot for slot in needed if slot in gathers]
@@ -151,7 +152,8 @@ class Program:
         if self.site.everywhere is not None:
             written = [s if self.site.reaches(s) else self.site.everywhere for s in self.wanted]
             options["out_shardings"] = [written] * self._width
-        with jax.set_mesh(None), jax.disable_jit(False):
+        alike = placement.alike_on_hosts(self._across_hosts)
+        with jax.set_mesh(None), jax.disable_jit(False), alike:
             return jax.jit(jaxdata_batches, **options).lower(tables, arguments)
 
     def element(self, tables: Arrays, row: Arrays) -> list[jax.Array]:
