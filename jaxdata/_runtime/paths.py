@@ -7,6 +7,7 @@ import glob
 import io
 import os
 import re
+import stat
 from collections.abc import Iterable, Iterator
 from typing import IO, Any
 
@@ -18,7 +19,8 @@ Paths = Path | Iterable[Path]
 _URL = re.compile(r"([a-zA-Z][\w+.-]*::)*[a-zA-Z][\w+.-]+://")
 _WILDCARD = re.compile(r"[*?[]")
 # What desktops, archives and Spark leave beside data, apart from names that start with a dot.
-_LITTER = {"__macosx", "__pycache__", "thumbs.db", "desktop.ini", "_success", "@eadir"}
+_LITTER = {"__macosx", "__pycache__", "thumbs.db", "desktop.ini", "@eadir"}
+_LITTER |= {"_success", "_temporary"}
 # Remote reads are mostly at random places, where fsspec's 5 to 50 MB of read-ahead is wasted.
 _REMOTE_BLOCK = 1 << 16
 
@@ -101,6 +103,8 @@ def is_folder(name: str) -> bool:
 def open_file(name: str, *, buffered: bool = True) -> IO[bytes]:
     """Opens a file for reading and seeking."""
     if not is_url(name):
+        if stat.S_ISFIFO(os.stat(name).st_mode):  # A second open would wait for ever.
+            raise OSError(f"{name} is a pipe, which can be read only once. Save it as a file.")
         return open(name, "rb", buffering=-1 if buffered else 0)
     system, path = _remote(name)
     if system.protocol == "memory":  # It would hand every thread the same open file.
@@ -174,11 +178,29 @@ def _matches(typed: str) -> list[str]:
     else:
         name = typed if os.path.exists(typed) else os.path.expanduser(typed)
         found = [name] if os.path.exists(name) else _local_matches(name)
+    if "**" in typed and len(found) > 1:
+        found = _each_once(found)
     if found:
         return found
     what = f"No file matches {typed}" if _WILDCARD.search(typed) else f"{typed} does not exist"
     relative = not is_url(typed) and not os.path.isabs(os.path.expanduser(typed))
     raise FileNotFoundError(f"{what}{f' in {os.getcwd()}' if relative else ''}.")
+
+
+def _each_once(found: list[str]) -> list[str]:
+    """`**` can match both a folder and what is in it, which a reader would then read twice."""
+    kept = set(found)
+    # Asking a server about each match is slow, and only a name above another can matter.
+    above = {part for name in found if is_url(name) for part in name.split("/")[:-1]}
+    for folder in found:
+        if folder in kept and (not is_url(folder) or base(folder) in above) and is_folder(folder):
+            inside = set(walk(folder))
+            if inside <= kept:
+                kept.remove(folder)
+            else:
+                prefix = folder.rstrip("/" + os.sep) + ("/" if is_url(folder) else os.sep)
+                kept -= inside | {n for n in kept if n != folder and n.startswith(prefix)}
+    return sorted(kept)
 
 
 def _local_matches(pattern: str) -> list[str]:

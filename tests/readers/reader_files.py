@@ -72,10 +72,10 @@ def tfrecords(payloads):
     return b"".join(part + masked_crc(part) for part in parts)
 
 
-def array_records(path, payloads):
+def array_records(path, payloads, options="group_size:1"):
     from array_record.python.array_record_module import ArrayRecordWriter
 
-    writer = ArrayRecordWriter(str(path), "group_size:1")
+    writer = ArrayRecordWriter(str(path), options)
     for payload in payloads:
         writer.write(payload)
     writer.close()

@@ -116,7 +116,8 @@ def test_no_pickle_runs_code(tmp_path):
         (pickle.dumps({"data": np.zeros((1, 3072)), "labels": [1]}), "float64, not uint8"),
         (pickle.dumps({"data": np.zeros((1, 3072), np.uint8), "labels": [256]}), "not all numbers"),
         (b"", "not a CIFAR file"),
-        (b"<html>" * 3073, "not a CIFAR file"),
+        (b"text, " * 3073, "not a CIFAR file"),
+        (b"<html>" * 3073, "a web page"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -1,14 +1,20 @@
 import bz2
 import csv
+import gc
 import io
+import pickle
+import tracemalloc
 import zipfile
 
 import numpy as np
+import psutil
+import pyarrow as pa
 import pytest
 from reader_files import gz, save, source, whole
 
 import jaxdata as jd
 from jaxdata._sources.formats import limits
+from jaxdata._sources.tables import csv_store
 
 NAN = float("nan")
 HEADER = "id,name,price,ok\n"
@@ -88,6 +94,7 @@ SAME = {
     "trailing delimiter in rows": HEADER + BODY.replace("\n", ",\n"),
     "dashes": HEADER + "-,,---,-\n" + BODY,
     "header again": CLEAN.replace("\n3", f"\n{HEADER}3"),
+    "joined files with marks": CLEAN.replace("\n3", f"\n\ufeff{HEADER}3"),
     "gzip": gz(CLEAN.encode()),
     "bzip2": bz2.compress(CLEAN.encode()),
     "zip": _zipped("t.csv", "__MACOSX/._t.csv"),
@@ -131,6 +138,10 @@ def test_late_decimal_and_missing_cells(read):
         ("a,b\ntrue,0x10\n,0x11\n", {"a": [1, NAN], "b": ["0x10", "0x11"]}),
         (",a,a\n0,1,2\n", {"Unnamed: 0": [0], "a": [1], "a.1": [2]}),
         ("0,1\n5,6\n7,8\n", {"0": [5, 7], "1": [6, 8]}),
+        ('x\n1\n""\n\n \n3\n', {"x": [1, NAN, 3]}),
+        ("# note\na b\n1.5 2\n3 4\n", {"a": [1.5, 3], "b": [2, 4]}),
+        ('a\tb\n"Hi\t1\nok\t2\n5"\t3\n', {"a": ['"Hi', "ok", '5"'], "b": [1, 2, 3]}),
+        ('a\tb\n"Hi\nyou"\t1\n', {"a": ["Hi\nyou"], "b": [1]}),
         ("id,2019\n1,6\n2,8\n", {"id": [1, 2], "2019": [6, 8]}),
         ("#,b\n1,x\n2,y\n", {"#": [1, 2], "b": ["x", "y"]}),
         ("colour,n\n#fff,1\n#000,2\n", {"colour": ["#fff", "#000"], "n": [1, 2]}),
@@ -158,6 +169,7 @@ def test_what_a_column_becomes(read, text, expected):
         "31/01/2024|01/02/2024",
         "1/31/24|2/1/24",
         "31.01.2024|1.2.2024",
+        "31.01.24|01.02.24",
         "31 Jan 2024|1-FEB-24",
         '"January 31, 2024"|2024-02-01',
         "2024-01-31 00:00|2024-02-01T00:00:00.000",
@@ -206,6 +218,19 @@ def test_spellings_of_dates(read, cells):
             {"columns": ["n", "t"]},
             {"n": [5.1, 4.9], "t": ["x", "y"]},
         ),
+        (
+            "0,1\n1,2\n",
+            r"line 1: .*columns=\[...\] with 2",
+            {"columns": ["a", "b"]},
+            {"a": [0, 1], "b": [1, 2]},
+        ),
+        (
+            "a,b\n1,24/01/31\n2,24/02/15\n",
+            "line 2: .*dtypes={'b': '%y/%m/%d'}, or '%d/%m/%y'",
+            {"dtypes": {"b": "%y/%m/%d"}},
+            {"a": [1, 2], "b": [np.datetime64("2024-01-31"), np.datetime64("2024-02-15")]},
+        ),
+        ("a,b\n1,2\n3,4\0\0\0\0", "line 3: .*zero bytes", {"skip_rows": [2]}, {"a": [1], "b": [2]}),
         (
             "land,2019\nx,1\n",
             "line 1: .*skip_rows=0",
@@ -288,6 +313,8 @@ def test_doubt_names_the_argument_that_settles_it(read, data, error, fix, expect
         ("a,b\n1,31/01/2024\n2,01/31/2024\n", {}, "line 3: .*no real date"),
         ("a,b\n1,2024-01-01T00:00Z\n2,2024-01-01T00:00\n", {}, "line 3: .*no time zone"),
         ("a;b\n1;0,5\n2;0.25\n3;1,5\n", {}, "line 3: .*another decimal mark"),
+        ("1,,\n2,3,4\n5,6,7\n", {"columns": list("abc")}, "line 1: .*skip_rows=0.*skip_rows=1"),
+        ("a\n9999-12-31\n", {"dtypes": "datetime64[ns]"}, "line 2: .*not fit"),
         ("a,b\n1,1e999\n", {}, "line 2: .*too large"),
         ("a,b\n1,0.5\n", {"decimal": ","}, "line 2: .*decimal=','"),
         ("a,b\n1,2\n3,\n", {"dtypes": int}, "line 3: .*no NaN"),
@@ -371,6 +398,38 @@ def test_dates_and_text_pass_a_device_map(read):
         "y",
         [-1, -2],
     )
+
+
+@pytest.mark.parametrize("resident", [None, True, False])
+def test_a_large_table_is_kept_in_a_file(read, monkeypatch, resident):
+    rows = [f"{n},{'é' * (n % 3)},2024-01-0{n % 9 + 1},{n % 2 > 0},{10**30 + n}" for n in range(50)]
+    text = "\n".join(["n,name,day,odd,id", *rows])
+    expected = whole(read(text).shuffle(seed=0))
+    monkeypatch.setattr(csv_store, "HELD_BYTES", 0)
+    ds = read(text)
+    np.testing.assert_equal(whole(ds.shuffle(seed=0)), expected)
+    order = expected["n"]
+    np.testing.assert_equal(pickle.loads(pickle.dumps(source(ds))).read(order), expected)
+    (batch,) = ds.shuffle(seed=0).batch(50).prefetch_to_device(resident=resident)
+    np.testing.assert_array_equal(batch["n"], order)
+
+
+def test_a_large_table_holds_no_memory_or_descriptors(read, monkeypatch):
+    monkeypatch.setattr(csv_store, "HELD_BYTES", 0)
+    text = ",".join(f"c{i}" for i in range(40)) + "\n" + (",".join(["12,word"] * 20) + "\n") * 5000
+    read(CLEAN)
+    gc.collect()
+    files, arrow = psutil.Process().num_fds(), pa.total_allocated_bytes()
+    tracemalloc.start()
+    try:
+        ds = read(text)
+        gc.collect()
+        held = tracemalloc.get_traced_memory()[0] + pa.total_allocated_bytes() - arrow
+    finally:
+        tracemalloc.stop()
+    assert held < len(text) / 4
+    assert psutil.Process().num_fds() <= files + 2
+    assert (ds[4999]["c0"], ds[4999]["c39"]) == (12, "word")
 
 
 def test_limits(read, monkeypatch):

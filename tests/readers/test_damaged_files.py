@@ -200,3 +200,22 @@ def _parquet():
 @given(damaged(_parquet()))
 def test_parquet_gives_rows_or_a_named_error(data):
     _outcome(jd.read_parquet, data)
+
+
+@pytest.fixture(scope="module")
+def array_record(tmp_path_factory):
+    pytest.importorskip("array_record")
+    return files.array_records(tmp_path_factory.mktemp("sound") / "a", _PAYLOADS).read_bytes()
+
+
+@seeded
+@given(st.data())
+def test_array_records_are_never_wrong(array_record, data):
+    # Nearly all of the file is padding. The records and index come first, and a postscript last.
+    start = data.draw(st.sampled_from([0, 0, len(array_record) - 2**16]))
+    suspect = array_record[:start] + data.draw(damaged(array_record[start:], 900))
+    if data.draw(st.booleans()):
+        suspect = suspect.ljust(len(array_record), b"\0")[: len(array_record)]
+    assert _outcome(jd.read_array_records, suspect) in (None, _RECORDS)
+    kept = _outcome(lambda path: jd.read_array_records(path, skip_bad=True), suspect) or []
+    assert kept == [record for record in _RECORDS if record in kept]

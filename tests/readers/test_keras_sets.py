@@ -37,6 +37,15 @@ def test_results_are_those_of_keras(case, home, server):
     assert not server.asked
 
 
+def test_a_file_of_ones_own_is_never_replaced_by_a_download(server, monkeypatch, tmp_path):
+    monkeypatch.chdir(SAMPLES.parent)
+    assert len(jd.load_arrays("imdb", path="samples/imdb.npz")[0][0])
+    for wrong in (tmp_path / "absent", SAMPLES / "imdb.npz"):
+        with pytest.raises(NotADirectoryError, match="manual_dir must be the folder"):
+            jd.load_arrays("imdb", manual_dir=wrong)
+    assert not server.asked
+
+
 def _offer(server, monkeypatch, data=None):
     real = (SAMPLES / "imdb.npz").read_bytes()
     monkeypatch.setitem(files.SHA256, "imdb", hashlib.sha256(real).hexdigest())

@@ -82,7 +82,7 @@ def test_fsspec_urls(case, tmp_path):
             memory.pipe(f"/{tmp_path.name}/{file.name}", file.read_bytes())
             archive.write(file, f"in/{file.name}")
     folder = f"memory://{tmp_path.name}"
-    for url in [folder, f"{folder}/*", f"{folder}/{path.name}", f"zip://in/*::{tmp_path}/all.zip"]:
+    for url in [folder, f"{folder}/**", f"{folder}/{path.name}", f"zip://in/*::{tmp_path}/all.zip"]:
         assert lists(read(url).select([2, 0, 1])) == [expected[i] for i in (2, 0, 1)], url
     memory.rm(folder, recursive=True)
 

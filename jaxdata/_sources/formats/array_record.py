@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from jaxdata._runtime import paths
+from jaxdata._sources.formats import riegeli
 
 # Opening a file parses its whole index, so readers are kept. Each holds a file descriptor.
 _MOST_IDLE = 128
@@ -40,18 +41,28 @@ class ArrayRecordFile:
 
     def read(self, indices: np.ndarray) -> list[bytes]:
         """The records at `indices`."""
-        with self._reader() as reader:
-            return reader.read(indices.tolist())
+        try:
+            with self._reader(f" at record {indices[0]}" if len(indices) == 1 else "") as reader:
+                return reader.read(indices.tolist())
+        except ValueError:
+            if len(indices) > 1:  # The library does not say where.
+                for half in np.array_split(indices, 2):
+                    self.read(half)
+            raise
+
+    def check_sizes(self) -> None:
+        riegeli.check_sizes(self.path, self._local_path())
 
     @contextlib.contextmanager
-    def _reader(self) -> Iterator[Any]:
+    def _reader(self, place: str = "") -> Iterator[Any]:
         # A reader closes when its last reference goes. One that failed is never put back.
         with self._lock:
             try:
                 reader = _idle.pop(id(self), None) or self._open()
                 yield reader
             except RuntimeError as error:
-                raise ValueError(f"{self.path} is damaged: {str(error).rstrip('.')}.") from None
+                cause = str(error).rstrip(".")
+                raise ValueError(f"{self.path} is damaged{place}: {cause}.") from None
             _idle[id(self)] = reader
         while len(_idle) > _MOST_IDLE:
             with contextlib.suppress(KeyError):  # Other threads took them meanwhile.

@@ -12,6 +12,7 @@ from typing import Any
 import google_crc32c
 import numpy as np
 
+from jaxdata._runtime import paths
 from jaxdata._sources.formats import limits
 from jaxdata._sources.formats.content import Content, Reader
 
@@ -75,6 +76,11 @@ class TFRecordFile:
     def read(self, indices: np.ndarray) -> list[bytes]:
         """The payloads at `indices`, checked against their checksums. Fastest in rising order."""
         offsets = self._index()
+        if not paths.is_url(self.path) and (size := self._content.size()) > offsets[-1]:
+            raise limits.Refused(
+                f"{self.path} had {offsets[-1]:,} bytes when it was indexed, and now has {size:,}. "
+                "Make the Dataset again."
+            )
         if self._broken:
             for offset in self._broken.keys() & offsets[indices].tolist():
                 raise self._damaged(offset, self._broken[offset])

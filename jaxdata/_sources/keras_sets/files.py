@@ -32,8 +32,12 @@ def find(name: str, file: Folder, data_dir: Folder, download: bool, manual: Fold
     """A file that is already there is used whatever its checksum, and is never replaced."""
     home = pathlib.Path(os.environ.get("KERAS_HOME") or "~/.keras") / "datasets"
     folders = [pathlib.Path(folder).expanduser() for folder in (manual, data_dir, home) if folder]
-    file = pathlib.Path(file or f"{name}.npz").expanduser()
-    for folder in folders:
+    named, file = bool(file), pathlib.Path(file or f"{name}.npz").expanduser()
+    if manual and not folders[0].is_dir():
+        raise NotADirectoryError(
+            f"manual_dir must be the folder that holds {file.name}, and {manual} is no folder."
+        )
+    for folder in [*folders, *([pathlib.Path()] if named else [])]:
         if (folder / file).is_file():
             return folder / file
     target = pathlib.Path(data_dir or home).expanduser() / file

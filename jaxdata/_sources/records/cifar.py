@@ -16,7 +16,7 @@ from jaxdata._plan.source import Skipped
 from jaxdata._plan.trees import Spec
 from jaxdata._runtime import paths
 from jaxdata._sources.file_source import SKIP_HINT, FileSource
-from jaxdata._sources.formats import compression, limits, pickles
+from jaxdata._sources.formats import compression, limits, pickles, signatures
 from jaxdata._sources.formats.content import Content, Spool
 from jaxdata._sources.formats.fixed import FixedFile, Rows, Table
 from jaxdata._sources.records import cifar_files
@@ -98,6 +98,7 @@ class Cifar(FileSource):
                 self._add_bytes(f"{member} in {name}", batches.pop(member))
             return lists
         head = compression.head(name, _HEAD, codec)
+        signatures.refuse_others(name, head, "cifar")
         if _is_pickle(head):
             self._add_bytes(name, compression.read(name))
             return []

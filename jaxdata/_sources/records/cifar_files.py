@@ -34,6 +34,11 @@ def find(path: paths.Paths, split: str) -> list[str]:
             raise ValueError(f"{typed} is training data, but split='test'. Pass its folder.")
         else:
             found += matches
+    if {"train", "test"} <= set(map(split_of, found)):
+        raise ValueError(
+            f"The list has both training and test files: {wording.listing(map(paths.base, found))}"
+            ". Pass their folder and a split. For both, concatenate the two Datasets."
+        )
     return found
 
 

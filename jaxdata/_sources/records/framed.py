@@ -14,7 +14,7 @@ from jaxdata._plan.trees import Spec, Tree
 from jaxdata._runtime import paths, progress
 from jaxdata._sources import file_source
 from jaxdata._sources.file_source import SKIP_HINT, FileSource
-from jaxdata._sources.formats import compression, limits, tfrecord
+from jaxdata._sources.formats import compression, file_sets, limits, signatures, tfrecord
 from jaxdata._sources.formats.array_record import ArrayRecordFile, RemoteArrayRecordFile
 from jaxdata._sources.formats.content import Content, Spool
 from jaxdata._sources.formats.shards import RecordFile, Run, Shards
@@ -26,7 +26,7 @@ T = TypeVar("T")
 SURVEY_RECORDS = 100_000
 SURVEY_BYTES = 1 << 28
 _SAMPLE_RECORDS = 4096
-_SHARD = r"(-\d+-of-\d+)?"
+_SHARD = r"([-_.]\d+(-of-\d+)?)?"
 
 
 class _Framed(FileSource):
@@ -34,7 +34,7 @@ class _Framed(FileSource):
     usual_name: str
 
     def __init__(self, pattern: paths.Paths, parse: bool, skip_bad: bool) -> None:
-        names = file_source.find(pattern, self.usual_name)
+        names = file_sets.find(pattern, self.usual_name)
         super().__init__(self.reader, names, (parse, skip_bad))
         self._spool, self._stored_bytes, runs = Spool(), 0, []
         with progress.Bar(names, desc=f"Indexing {self.name}", unit=" files") as bar:
@@ -91,6 +91,8 @@ class _Framed(FileSource):
         """`fn` of the records at `indices`, with errors that say which record is at fault."""
         try:
             records = self._shards.read(indices)
+        except limits.Refused:
+            raise
         except ValueError as error:
             raise ValueError(f"{error} {SKIP_HINT}") from None
         try:
@@ -116,7 +118,8 @@ class TFRecords(_Framed):
     usual_name = rf"(tfrec(ords?)?|\.records?){_SHARD}{compression.SUFFIX}$"
 
     def _open(self, name: str, skip_bad: bool) -> RecordFile:
-        head = compression.head(name, 16)
+        head = compression.head(name, signatures.HEAD)
+        signatures.refuse_others(name, head, "tfrecord")
         codec = None if tfrecord.begins_record(head) else compression.codec_of(head)
         if codec and not skip_bad:  # Spares unpacking all of a file that is something else.
             inner = compression.head(name, 16, codec)
@@ -137,4 +140,10 @@ class ArrayRecords(_Framed):
 
     def _open(self, name: str, skip_bad: bool) -> RecordFile:
         self._stored_bytes += paths.size(name)
-        return RemoteArrayRecordFile(name) if paths.is_url(name) else ArrayRecordFile(name)
+        head = compression.head(name, signatures.HEAD)
+        signatures.refuse_others(name, head, "array_record")
+        if codec := compression.codec_of(head):
+            raise ValueError(f"{name} is compressed as a whole, with {codec}. Decompress it first.")
+        file = RemoteArrayRecordFile(name) if paths.is_url(name) else ArrayRecordFile(name)
+        file.check_sizes()
+        return file

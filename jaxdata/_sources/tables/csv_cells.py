@@ -1,5 +1,6 @@
 """One CSV file as columns of trimmed text."""
 
+import io
 import itertools
 import re
 import unicodedata
@@ -26,10 +27,15 @@ class Cells:
     def __init__(self, path: str, options: Options) -> None:
         self.path = path
         data = _blank_out(csv_text.load(path, options.encoding), options.skip_rows)
+        _refuse_zeros(path, data)
         self._data, self.delimiter, self._quoted = _normalize(path, data, options.delimiter)
         self._header = csv_layout.header(path, self._data, self.delimiter, self._quoted, options)
-        cells = [pc.utf8_trim_whitespace(column) for column in self._parse()]
-        self._kept = np.flatnonzero(~self._all_equal(cells, [""] * len(cells)))
+        cells = self._parse()
+        # In a file of one column, "" is how a missing cell differs from an empty row.
+        missing = self._all_equal(cells, [""]) if len(cells) == 1 else False
+        for at, column in enumerate(cells):  # In place, so that one column at most is there twice.
+            cells[at] = pc.utf8_trim_whitespace(column)
+        self._kept = np.flatnonzero(missing | ~self._all_equal(cells, [""] * len(cells)))
         if self._header.row:
             repeats = np.flatnonzero(self._all_equal(cells, self._header.names))
             self._kept = np.setdiff1d(self._kept, repeats, assume_unique=True)
@@ -160,6 +166,15 @@ def _blank_out(data: bytes, skip_rows: int | tuple[int, ...] | None) -> bytes:
     return b"\n".join(lines)
 
 
+def _refuse_zeros(path: str, data: bytes) -> None:
+    if (at := data.find(bytes(4))) >= 0:
+        line = data.count(b"\n", 0, at) + 1
+        raise ValueError(
+            f"{path}, line {line}: the text has a run of zero bytes, as a crash or a broken "
+            f"download leaves. Replace the file, or list {line - 1} in skip_rows=[...]."
+        )
+
+
 def _normalize(path: str, data: bytes, given: str | None) -> tuple[bytes, bytes, bool]:
     """The text as pyarrow can parse it, its delimiter of one byte, and whether quotes count."""
     delimiter = given.encode() if given else None
@@ -178,6 +193,8 @@ def _normalize(path: str, data: bytes, given: str | None) -> tuple[bytes, bytes,
         else:
             data = re.sub(gap, _STAND_IN, data)
         delimiter = _STAND_IN
+    if delimiter == b"\t" and _quotes_would_join_rows(data):
+        return data, delimiter, False
     try:
         return csv_text.tighten_quotes(path, data, delimiter), delimiter, True
     except ValueError:
@@ -185,6 +202,14 @@ def _normalize(path: str, data: bytes, given: str | None) -> tuple[bytes, bytes,
         if delimiter != b"\t" or data.lstrip().startswith(b'"'):
             raise
         return data, delimiter, False
+
+
+def _quotes_would_join_rows(data: bytes) -> bool:
+    """Whether a quote seems to span lines, though each line has all its tabs."""
+    if not re.search(rb'"(?<![^\t\n]")[^"\n]*+(?:""[^"\n]*+)*+\n', data):
+        return False
+    tabs = {line.count(b"\t") for line in io.BytesIO(data) if line != b"\n"}
+    return len(tabs) == 1 and tabs != {0} and not data.lstrip().startswith(b'"')
 
 
 def _named(header: list[str], cells: list[pa.ChunkedArray]) -> dict[str, pa.ChunkedArray]:

@@ -39,6 +39,7 @@ def convert(cells: Text) -> np.ndarray:
         return stamps.to_numpy().astype(f"datetime64[{unit}]")
     except pa.ArrowInvalid:
         pass
+    _refuse_year_first(cells)
     day_first = _day_comes_first(cells)
     return _each(cells, lambda text: _parse(text, day_first), unit, "is no real date")
 
@@ -67,6 +68,25 @@ def _each(
         moments.append(moment)
     stamps = pa.array(moments, pa.timestamp("us")).take(pc.index_in(cells, distinct))
     return pa.chunked_array(stamps).to_numpy().astype(f"datetime64[{unit}]")
+
+
+def _refuse_year_first(cells: Text) -> None:
+    """24/01/31 is a real date both ways. A year that varies more than the day gives it away."""
+    # Series of the first or last day of each month are left alone.
+    short = matches(cells, r"^(1[3-9]|2[0-7])[/.]\d\d[/.](0[1-9]|[12]\d|3[01])($|\D)")
+    if not (short | ~present(cells)).all():
+        return
+    first, last = (
+        len(pc.utf8_slice_codeunits(cells.drop_null(), i, i + 2).unique()) for i in (0, 6)
+    )
+    if first < last:
+        text = cells[int(short.argmax())].as_py()
+        gap, time = text[2], _time_format(text)
+        refuse(
+            short,
+            "could begin or end with the year. Pass dtypes={{{name}: "
+            f"'%y{gap}%m{gap}%d{time}'}}}}, or '%d{gap}%m{gap}%y{time}'.",
+        )
 
 
 def _day_comes_first(cells: Text) -> bool:

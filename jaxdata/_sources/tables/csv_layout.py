@@ -69,7 +69,7 @@ def delimiter(data: bytes) -> bytes:
     best = max(fits, key=lambda d: (fits[d][1], fits[d][0] > 1))
     if fits[best][0] > 1:
         return best
-    words = [line.split() for line in lines]
+    words = [line.split() for line in lines if not line.startswith("#")]
     numbers = [word for row in words[1:] for word in row if re.fullmatch(r"[-+]?[\d.eE+-]+", word)]
     aligned = len({len(row) for row in words}) == 1 and len(words[0]) > 1
     return b" " if aligned and 2 * len(numbers) > sum(map(len, words[1:])) else b","
@@ -87,8 +87,15 @@ def header(name: str, data: bytes, delimiter: bytes, quoted: bool, options: Opti
     top = rows[at]
     given = options.columns or ()
     renamed = len(given) == len(top.cells) and not any(names.find(n, top.cells) for n in given)
-    is_data = _looks_like_data(top, typed)
+    is_data = _looks_like_data(top, typed) and not _numbers_columns(top, rows[at + 1 :])
     if renamed and (is_data or (told and not _looks_like_names(top, typed))):
+        for row in rows[:at]:
+            if len(row.cells) == width and not is_remark(row.cells):
+                raise ValueError(
+                    f"{name}, line {row.line}: this could be a title, or a row with empty cells. "
+                    f"For a row, pass skip_rows={row.line - 1}. For a title, pass "
+                    f"skip_rows={top.line - 1}."
+                )
         return Header(list(given), rows[at - 1].stop if at else 0, None)
     if not told:
         _refuse_doubt(name, rows, at, typed, is_data)
@@ -121,10 +128,17 @@ def _looks_like_names(row: Row, typed: list[int]) -> bool:
     return any(map(_is_text, cells)) and not any(map(_is_value, cells))
 
 
-def _looks_like_data(row: Row, typed: list[int]) -> bool:
-    numbered = [cell for cell in row.cells if cell] == [str(i) for i in range(row.filled)]
-    if numbered and row.filled > 1:  # How pandas names the columns of an array.
+def _numbers_columns(row: Row, below: list[Row]) -> bool:
+    """Whether a row is 0, 1, 2..., as pandas names columns, and is unlike the rows `below`."""
+    if row.filled < 2 or list(filter(None, row.cells)) != list(map(str, range(row.filled))):
         return False
+    cells = [cell for other in below for cell in other.cells]
+    # A pair such as 0,1 is also a likely start for a list of edges or labels.
+    small = row.filled < 4 and all(cell.isdigit() for cell in cells) and all(row.cells)
+    return not (small and {"0", "1"} & set(cells))
+
+
+def _looks_like_data(row: Row, typed: list[int]) -> bool:
     cells = [row.cells[i] for i in typed if i < len(row.cells)]
     return any(map(_is_value, cells)) and not any(map(_is_text, cells))
 
@@ -168,7 +182,7 @@ def _refuse_doubt(name: str, rows: list[Row], at: int, typed: list[int], is_data
         raise ValueError(
             f"{name}, line {top.line}: expected a header, but this looks like data ({shown}). If "
             f"there is no header, pass columns=[...] with {len(top.cells)} names. If this is the "
-            f"header, pass skip_rows={top.line - 1}."
+            f"header, pass skip_rows={top.line - 1}. If the cells are cut wrongly, pass delimiter."
         )
     below = rows[at + 1] if at + 1 < len(rows) else None
     if not below or len(below.cells) != len(top.cells) or below.cells == top.cells:

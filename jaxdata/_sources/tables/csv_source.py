@@ -5,14 +5,12 @@ import functools
 import numpy as np
 import pyarrow as pa
 
-from jaxdata._plan import columns, trees
 from jaxdata._plan.columns import Columns
 from jaxdata._plan.trees import Spec
 from jaxdata._runtime import paths
-from jaxdata._sources import file_source
 from jaxdata._sources.file_source import FileSource
-from jaxdata._sources.formats import compression
-from jaxdata._sources.tables import names
+from jaxdata._sources.formats import compression, file_sets
+from jaxdata._sources.tables import csv_store, names
 from jaxdata._sources.tables.csv_cells import Cells
 from jaxdata._sources.tables.csv_numbers import Doubt
 from jaxdata._sources.tables.csv_options import Options
@@ -27,13 +25,13 @@ class Csv(FileSource):
     instant = True
 
     def __init__(self, path: paths.Paths, options: Options) -> None:
-        found = file_source.find(path, rf"\.[ct]sv{compression.SUFFIX}$")
+        found = file_sets.find(path, rf"\.[ct]sv{compression.SUFFIX}$")
         super().__init__("read_csv", found, tuple(options))
         self._csv_options = options
         self._columns = self._parse(options)
         pa.default_memory_pool().release_unused()
 
-    def _parse(self, options: Options) -> dict[str, np.ndarray]:
+    def _parse(self, options: Options) -> dict[str, csv_store.Stored]:
         files = [Cells(name, options) for name in self._files]
         self._starts = np.cumsum([0, *map(len, files)])
         self.stored = int(self._starts[-1])
@@ -42,10 +40,10 @@ class Csv(FileSource):
         # Columns that were not asked for still show how the file writes numbers.
         every = [column for file in files for column in file.columns.values()]
         converter = Converter(every, options.decimal, files[0].delimiter.decode())
-        parsed = {}
-        for field, text in zip(fields, texts, strict=True):
+
+        def convert(field: str, text: pa.ChunkedArray) -> csv_store.Parsed:
             try:
-                parsed[field] = _own(converter.convert(text, wanted[field]))
+                return converter.convert(text, wanted[field])
             except Doubt as doubt:
                 at, row = self._find(doubt.row)
                 raise ValueError(
@@ -53,19 +51,22 @@ class Csv(FileSource):
                     f"{text[doubt.row].as_py()[:60]!r} in column {field!r} "
                     + str(doubt).format(name=repr(field))
                 ) from None
-        return parsed
+
+        size = sum(text.nbytes for text in texts)
+        kept = csv_store.keep(self.name, map(convert, fields, texts), size)
+        return dict(zip(fields, kept, strict=True))
 
     def spec(self) -> dict[str, Spec]:
-        return {name: Spec((), column.dtype) for name, column in self._columns.items()}
+        return {name: Spec((), csv_store.dtype_of(c)) for name, c in self._columns.items()}
 
     def nbytes(self) -> int:
-        return self.fixed_bytes()
+        return sum(map(csv_store.nbytes, self._columns.values()))
 
-    def columns(self) -> dict[str, np.ndarray]:
-        return self._columns
+    def _read_all(self) -> Columns:
+        return {name: csv_store.whole(column) for name, column in self._columns.items()}
 
     def read_stored(self, indices: np.ndarray) -> Columns:
-        return {name: columns.take(column, indices) for name, column in self._columns.items()}
+        return {name: csv_store.take(column, indices) for name, column in self._columns.items()}
 
     def locate_stored(self, index: int) -> str:
         at, row = self._find(index)
@@ -114,12 +115,3 @@ def _dtypes(options: Options, fields: list[str], first: Cells) -> dict[str, str 
         else:
             names.require(name, list(first.columns), first.path, " Check dtypes.")
     return wanted
-
-
-def _own(column: np.ndarray) -> np.ndarray:
-    """A copy that holds none of pyarrow's memory."""
-    if not trees.is_numeric(column.dtype):
-        return column.copy()
-    copy = columns.aligned_empty(column.shape, column.dtype)
-    copy[...] = column
-    return copy

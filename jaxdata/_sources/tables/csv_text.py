@@ -9,20 +9,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from jaxdata._sources.formats import compression
+from jaxdata._sources.formats import compression, signatures
 
 _MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
     codecs.BOM_UTF32_BE: "utf-32",
     codecs.BOM_UTF16_LE: "utf-16",
     codecs.BOM_UTF16_BE: "utf-16",
-}
-_OTHER_FORMATS = {
-    b"PAR1": "a Parquet file. Use read_parquet",
-    b"\xd0\xcf\x11\xe0": "a spreadsheet. Save it as CSV",
-    b"version https://git-lfs": "a Git LFS pointer. Run `git lfs pull`",
-    b"<!doctype html": "a web page. Download the raw file",
-    b"<!DOCTYPE html": "a web page. Download the raw file",
 }
 # What other scripts and code pages turn into when read as Windows-1252: runs of accented letters,
 # a capital or a symbol inside a word, and letters that Western text has next to none of.
@@ -48,9 +41,7 @@ class Row(NamedTuple):
 
 def load(name: str, encoding: str | None) -> bytes:
     data = compression.read(name)
-    for magic, what in _OTHER_FORMATS.items():
-        if data.startswith(magic):
-            raise ValueError(f"{name} is {what}.")
+    signatures.refuse_others(name, data[: signatures.HEAD], "csv")
     encoding = encoding or _encoding(name, data)
     if not (encoding == "utf-8" and _is_utf8(data)):
         try:
@@ -61,6 +52,7 @@ def load(name: str, encoding: str | None) -> bytes:
                 f"{name}, line {line}: the text is not {encoding}. Pass the right encoding."
             ) from None
     data = data.removeprefix(codecs.BOM_UTF8).removesuffix(b"\x1a")
+    data = data.replace(b"\n" + codecs.BOM_UTF8, b"\n")  # Where files were joined.
     return data.replace(b"\r\n", b"\n").replace(b"\r", b"\n") if b"\r" in data else data
 
 

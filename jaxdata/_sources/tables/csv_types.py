@@ -24,10 +24,10 @@ class Converter:
     def __init__(self, columns: Sequence[Text], decimal: str | None, delimiter: str) -> None:
         self._columns, self._decimal, self._delimiter = columns, decimal, delimiter
 
-    def convert(self, text: Text, wanted: str | None) -> np.ndarray:
-        """Raises `Doubt` for a cell that is in the way."""
+    def convert(self, text: Text, wanted: str | None) -> np.ndarray | Text:
+        """Text stays as it is. Raises `Doubt` for a cell that is in the way."""
         if wanted == TEXT:
-            return text.to_numpy()
+            return text
         if wanted is not None:
             return self._as_told(csv_numbers.with_nulls(text), wanted)
         numbers = csv_numbers.quick(text)
@@ -38,7 +38,7 @@ class Converter:
         if not found.any():
             # Only empty cells and the like. "None" and "-" alone may be categories.
             wordy = matches(text, r"(?i)^(none|[-?.\x{2013}\x{2014}]+)$").any()
-            return text.to_numpy() if wordy else np.full(len(text), np.nan)
+            return text if wordy else np.full(len(text), np.nan)
         if (matches(cells, _BOOL) | ~found).all():
             return _bools(cells, strict=False)
         dates = matches(cells, csv_dates.PATTERN)
@@ -57,7 +57,7 @@ class Converter:
                 "is a number with a unit. To drop the unit, pass dtypes={{{name}: float}}. "
                 + _AS_TEXT,
             )
-        return text.to_numpy()
+        return text
 
     def _as_told(self, cells: Text, wanted: str) -> np.ndarray:
         if "%" in wanted:
@@ -70,7 +70,11 @@ class Converter:
                 present(cells) & ~matches(cells, csv_dates.PATTERN),
                 "is no date in a usual form. Pass its format, as in dtypes={{{name}: '%Y%m%d'}}.",
             )
-            return csv_dates.convert(cells).astype(dtype)
+            dates = csv_dates.convert(cells)
+            if dtype == "datetime64[ns]":  # Older NumPy wraps around.
+                far = (dates < np.datetime64("1677-09-22")) | (dates > np.datetime64("2262-04-11"))
+                refuse(far, f"does not fit in {dtype}. Pass 'datetime64[us]' in dtypes.")
+            return dates.astype(dtype)
         if present(cells).any() and (matches(cells, _BOOL) | ~present(cells)).all():
             cells = pc.match_substring_regex(cells, _TRUE).cast(pa.int8()).cast(pa.large_string())
         bare = self._without_unit(cells)

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet
 
 from jaxdata._runtime import paths
-from jaxdata._sources.formats import limits
+from jaxdata._sources.formats import compression, limits, signatures
 from jaxdata._sources.formats.content import Content, Spool
 from jaxdata._sources.tables import arrow_columns
 
@@ -22,6 +22,9 @@ class ParquetFile:
         # Simple web servers cannot serve a part of a file.
         self._copy = Content(path, None, spool) if path.startswith("http") else None
         self._footer = None
+        self._stamp = None if paths.is_url(path) else paths.stamp(path)
+        if not self._copy:
+            signatures.refuse_others(path, compression.head(path, signatures.HEAD), "parquet")
         with self._open() as file:
             self._footer, self.schema = file.metadata, file.schema_arrow
             self.groups = [file.metadata.row_group(i).num_rows for i in range(file.num_row_groups)]
@@ -87,8 +90,22 @@ class ParquetFile:
         copy = self._copy
         stream: Any = pa.BufferReader(copy.view()) if copy else paths.open_file(self.path)
         with stream, self._named_errors(place):
+            self._check_unchanged(stream)
             yield pyarrow.parquet.ParquetFile(
-                stream, metadata=self._footer, page_checksum_verification=True, pre_buffer=False
+                stream,
+                metadata=self._footer,
+                page_checksum_verification=True,
+                pre_buffer=False,
+                coerce_int96_timestamp_unit="us",  # In nanoseconds, the year 9999 wraps around.
+            )
+
+    def _check_unchanged(self, stream: Any) -> None:
+        """The old footer would make nonsense of new bytes. A copy has the same footer."""
+        if self._footer is None or self._stamp is None or paths.stamp(self.path) == self._stamp:
+            return
+        if not pyarrow.parquet.read_metadata(stream).equals(self._footer):
+            raise limits.Refused(
+                f"{self.path} has changed since it was opened. Make the Dataset again."
             )
 
     @contextlib.contextmanager

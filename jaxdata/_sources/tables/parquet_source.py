@@ -19,8 +19,8 @@ from jaxdata._plan import columns
 from jaxdata._plan.columns import Columns
 from jaxdata._plan.trees import Spec, Tree
 from jaxdata._runtime import paths
-from jaxdata._sources import file_source
 from jaxdata._sources.file_source import FileSource
+from jaxdata._sources.formats import file_sets
 from jaxdata._sources.formats.content import Spool
 from jaxdata._sources.tables import arrow_columns, names
 from jaxdata._sources.tables.parquet_file import ParquetFile
@@ -226,7 +226,13 @@ def _find(path: paths.Paths) -> tuple[list[str], dict[str, np.ndarray]]:
     files, pairs = [], []
     for typed in paths.items(path):
         above = re.split(r"[/\\]", f"{os.getcwd()}/{typed}")
-        for name in file_source.find(typed, _USUAL):
+        for folder in filter(paths.is_folder, paths.expand(typed)):
+            if any(paths.base(name) == "_delta_log" for name, _ in paths.children(folder)):
+                raise ValueError(
+                    f"{folder} is a Delta table, whose folder also holds deleted rows. Pass the "
+                    "current files, as from deltalake.DeltaTable(path).file_uris()."
+                )
+        for name in file_sets.find(typed, _USUAL):
             parts = re.split(r"[/\\]", name)[:-1]
             files.append(name)
             pairs.append(dict(p.split("=", 1) for p in parts if "=" in p and p not in above))

@@ -17,7 +17,7 @@ def read_csv(
     encoding: str | None = None,
     skip_rows: int | Sequence[int] | None = None,
 ) -> Dataset:
-    """A dict of cells for each row: int64, float64, bool, datetime64 or text. Held in memory.
+    """A dict of cells for each row: int64, float64, bool, datetime64 or text.
 
     None means detected. What is ambiguous is an error that names the argument to pass. A missing
     number is NaN, which makes its column float; a missing date is NaT; missing text is "".

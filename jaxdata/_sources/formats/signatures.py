@@ -1,0 +1,28 @@
+"""Tells from its first bytes that a file was given to the wrong reader."""
+
+import re
+
+from jaxdata._sources.formats import tfrecord
+
+HEAD = 32
+_KINDS = {
+    "parquet": (rb"PAR1(\x15|\Z)", "a Parquet file. Use read_parquet"),
+    "array_record": (rb"\x83\xafp\xd1\r\x88J\?", "an ArrayRecord file. Use read_array_records"),
+    "idx": (rb"\0\0\x08[\x01\x03]\0[\0-\x0f]..(\0\0\0|[\0-\x09]{8})", "an IDX file. Use read_idx"),
+    "arrow": (rb"ARROW1\0", "an Arrow or Feather file. Save it as Parquet"),
+    "npy": (rb"\x93NUMPY", "a NumPy file. Pass np.load(...) to Dataset.from_tensor_slices"),
+    "xls": (rb"\xd0\xcf\x11\xe0", "a spreadsheet. Save it as CSV"),
+    "lfs": (rb"version https://git-lfs", "a Git LFS pointer. Run `git lfs pull`"),
+    "html": (rb"(?i)\s*<(!doctype )?html[ >]", "a web page. Download the raw file"),
+}
+
+
+def refuse_others(name: str, head: bytes, expected: str) -> None:
+    """Raises if `head` is the start of a known format other than the `expected` one."""
+    if tfrecord.begins_record(head):
+        if expected != "tfrecord":
+            raise ValueError(f"{name} is a TFRecord file. Use read_tfrecords.")
+        return
+    for kind, (pattern, what) in _KINDS.items():
+        if kind != expected and re.match(pattern, head, re.DOTALL):
+            raise ValueError(f"{name} is {what}.")
