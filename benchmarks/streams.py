@@ -22,7 +22,7 @@ import numpy as np
 
 import jaxdata as jd
 
-LINES, BATCH = 30_000, 64
+LINES, BATCH = 15_000, 64
 
 
 def write(path: pathlib.Path, copies: int = 1) -> str:
@@ -88,7 +88,7 @@ def peak_megabytes(path: str) -> float:
 
 def memory(folder: pathlib.Path) -> None:
     peaks = []
-    for copies in (2, 20):
+    for copies in (4, 40):
         with concurrent.futures.ProcessPoolExecutor(
             1, multiprocessing.get_context("spawn")
         ) as pool:

@@ -225,7 +225,10 @@ def _random_steps(rng, rank, uniform):
     n, seed = rng.randint(2, 9), rng.choice([None, 1, 2])
 
     def step(name, build, rank=rank, uniform=uniform):
-        return Step(f"{name}[n={n} seed={seed}]", list, lambda ds, _: build(ds), rank, uniform)
+        def model(rows):
+            return [np.resize(row, n) for row in rows] if name in ("pack", "pad_to") else rows
+
+        return Step(f"{name}[n={n} seed={seed}]", model, lambda ds, _: build(ds), rank, uniform)
 
     yield from 4 * [step("shuffle", lambda ds: ds.shuffle(n * n // 3, seed))]
     yield step(

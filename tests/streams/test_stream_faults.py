@@ -80,12 +80,21 @@ def test_random_maps_draw_the_same_keys_as_for_indexed_data():
         (D.range(5).filter(lambda x: x < 0).repeat(), "never give an element"),
         (D.range(5).repeat().filter(lambda x: x < 0), "keeps nothing"),
         (counted(0).repeat().pack(3), "never give an element"),
+        (D.from_tensor_slices([[], []]).repeat().pack(3), "keeps nothing"),
+        (D.from_tensor_slices([[], []]).repeat().unbatch(), "keeps nothing"),
+        (D.range(2).repeat().flat_map(lambda _: D.range(0)), "keeps nothing"),
     ],
-    ids=range(5),
+    ids=range(8),
 )
 def test_an_endless_nothing_is_an_error(ds, message):
     with pytest.raises(ValueError, match=message):
         next(iter(ds))
+
+
+def test_an_endless_stream_of_which_nothing_is_kept_warns(monkeypatch):
+    monkeypatch.setattr("jaxdata._runtime.streaming.futility._SUSPICIOUS_ROWS", 5)
+    with pytest.raises(UserWarning, match="has kept nothing"):
+        next(iter(counted(2).repeat().filter(lambda _: False, host=True)))
 
 
 def test_a_repetition_that_is_empty_by_chance_is_no_error():

@@ -14,6 +14,7 @@ from jaxdata._plan.columns import Columns
 from jaxdata._plan.trees import Tree
 from jaxdata._runtime.streaming import blocks, rowwise
 from jaxdata._runtime.streaming.blocks import BLOCK_ROWS, Block, Context, Mark, Marks, Where
+from jaxdata._runtime.streaming.futility import Watch
 
 _LEAST_STRIDE = 256
 
@@ -121,14 +122,17 @@ def pack(context: Context, stage: streams.PackStream, mark: Mark) -> Iterator[Bl
     reader, size = context.reader(stage.parent, oldest), stage.size
     held: collections.deque[tuple[Marks, dict[str, Any], np.ndarray]] = collections.deque()
     tokens, more = 0, True
+    watch = Watch(stage, stage.describe(), mark is not None)
     while more:
         more = bool(reader.wait())
         if more:
-            documents, _, places = reader.some()
+            documents, count, places = reader.some()
             values, bounds = packing.joined(documents)
             if bounds[-1]:
                 held.append((places, values, np.diff(bounds)))
                 tokens += int(bounds[-1])
+                watch.gave()
+            watch.read(count)
         firsts = np.arange(used, tokens - (size - 1 if more else 0), size)
         if not len(firsts):
             continue

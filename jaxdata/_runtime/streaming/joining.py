@@ -11,6 +11,7 @@ from jaxdata._plan import columns, hashing, mixture, stages, streams, survey
 from jaxdata._plan.trees import Tree
 from jaxdata._runtime.streaming import blocks
 from jaxdata._runtime.streaming.blocks import BLOCK_ROWS, Block, Context, Mark, Marks, Reader, Where
+from jaxdata._runtime.streaming.futility import Watch
 
 _WHOLE = 2**62
 
@@ -133,11 +134,12 @@ def interleave(context: Context, stage: streams.Interleave, mark: Mark) -> Itera
         open_next(slot, place)
     outer.skip_to(read)
 
-    more = True
+    more, watch = True, Watch(stage, stage.describe(), mark is not None)
     while more or readers:
         if turn not in readers and more and (more := bool(outer.wait())):
             open_next(turn, None)
         elif turn in readers and readers[turn].wait():
+            watch.gave()
             owners = _turns(readers, turn, cycle, more)
             rounds = (taken + np.arange(BLOCK_ROWS)) // run
             whole = len(owners) == len(readers) and (len(readers) == cycle or not more)
@@ -148,7 +150,7 @@ def interleave(context: Context, stage: streams.Interleave, mark: Mark) -> Itera
             taken = (taken + block.size) % run
             turn = (int(owners[block.size - 1]) + (not taken)) % cycle
         else:
-            readers.pop(turn, None)
+            watch.read(int(readers.pop(turn, None) is not None))
             turn, taken = (turn + 1) % cycle, 0
 
 

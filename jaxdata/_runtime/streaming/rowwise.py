@@ -13,6 +13,7 @@ from jaxdata._plan import columns, stages, streams, trees
 from jaxdata._plan.columns import Column, Columns, Ragged
 from jaxdata._plan.source import Piece
 from jaxdata._runtime.streaming.blocks import BLOCK_BYTES, BLOCK_ROWS, Block, Context, Mark, Marks
+from jaxdata._runtime.streaming.futility import Watch
 from jaxdata._runtime.streaming.pump import Pump
 
 _MOST_WARNINGS = 5
@@ -45,21 +46,19 @@ def said(
 
 
 def filter_(context: Context, stage: streams.Filter, mark: Mark) -> Iterator[Block]:
-    patience = _futile_after(stage.parent)
+    watch = Watch(stage, stage.parent.describe(), mark is not None)
     for block in context.blocks(stage.parent, mark):
         rows, keep = said(stage, block.columns, "b", "bool")
         if stage.stops:
             keep = np.logical_and.accumulate(keep)
         if keep.any():
-            patience = float("inf")
+            watch.gave()
             kept = np.flatnonzero(keep)
             rows = jax.tree.map(functools.partial(_picked, kept), rows)
             yield Block(rows, len(kept), functools.partial(_kept_mark, block.marks, kept))
         if stage.stops and not keep.all():
             return
-        patience -= block.size
-        if patience < 0:
-            raise ValueError(f"{stage.parent.describe()} keeps nothing of an endless repeat.")
+        watch.read(block.size)
 
 
 def _picked(kept: np.ndarray, column: Column) -> Column:
@@ -70,18 +69,6 @@ def _picked(kept: np.ndarray, column: Column) -> Column:
 
 def _kept_mark(marks: Marks, kept: np.ndarray, row: int) -> Mark:
     return marks(int(kept[row]))
-
-
-def _futile_after(stage: stages.Stage) -> float:
-    """After how many rows an endless stage has shown every element that it will ever give."""
-    alike = stages.Read | stages.Shuffle | stages.Repeat | stages.Field | stages.Prefetch
-    if stage.is_stream or stage.length is not None or stage.rounds is None:
-        return float("inf")
-    if all(
-        isinstance(s, alike) or (isinstance(s, stages.Map) and not s.random) for s in stage.walk()
-    ):
-        return 2 * stage.rounds.period
-    return float("inf")
 
 
 def ignore_errors(context: Context, stage: streams.IgnoreErrors, mark: Mark) -> Iterator[Block]:
@@ -118,6 +105,7 @@ def unbatch(context: Context, stage: streams.Unbatch, mark: Mark) -> Iterator[Bl
     """A mark is the place of a batch, and how many of its rows have been given."""
     where, given = mark or (None, 0)
     reader = context.reader(stage.parent, where)
+    watch = Watch(stage, stage.describe(), mark is not None)
     while reader.wait():
         ordinal = reader.ordinal
         batches, count, places = reader.some()
@@ -127,6 +115,7 @@ def unbatch(context: Context, stage: streams.Unbatch, mark: Mark) -> Iterator[Bl
         for first, stop in zip([0, *(row + 1 for row in bad)], [*bad, count], strict=True):
             bounds = np.append(0, np.cumsum(sizes[0, first:stop]))
             if bounds[-1] > given:
+                watch.gave()
                 rows = jax.tree.map(_flattened, columns.part(batches, first, stop))
                 marks = functools.partial(_inner_mark, places, first, bounds - given)
                 yield Block(columns.part(rows, given, bounds[-1]), int(bounds[-1] - given), marks)
@@ -142,6 +131,7 @@ def unbatch(context: Context, stage: streams.Unbatch, mark: Mark) -> Iterator[Bl
                         f"{ordinal + stop}, {shapes}."
                     )
                 )
+        watch.read(count)
 
 
 def _first_sizes(column: Column) -> list[int]:

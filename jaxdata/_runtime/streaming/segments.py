@@ -132,6 +132,8 @@ def indexed(context: Context, stage: Stage, mark: Mark) -> Iterator[Block]:
     threads = max([1, *map(fetch.threads_of, survey.maps(stage, host=True))])
     growth = 2 if threads > 1 and not survey.maps(stage, host=False) else 32
     position, size = mark or 0, _first_size(stage)
+    if size > 1 and (stage.length or size) < size:
+        fetcher = fetch.inline()  # A small inner dataset takes less than passing it to a thread.
     end = _UNENDED if stage.length is None else stage.length
     if position > end:
         raise blocks.shorter_error(stage.describe())

@@ -73,7 +73,8 @@ class JsonLines(text.TextLines):
         except json.JSONDecodeError as error:
             raise ValueError(
                 f"it is not JSON: {error.msg.removesuffix(' at')} at column {error.colno}. "
-                "Each line must hold one whole value, with no comma after it."
+                "Each line must hold one whole value, with no comma after it. For a file that is "
+                "one JSON list, use Dataset.from_source(json.load(file))."
             ) from None
         except RecursionError:
             raise ValueError("it is nested too deeply.") from None
