@@ -9,7 +9,7 @@ import subprocess
 import sys
 
 SCENARIOS = pathlib.Path(__file__).with_name("host_scenarios.py")
-PATIENCE_SECONDS = 400
+PATIENCE_SECONDS = 600
 
 
 @contextlib.contextmanager

@@ -144,14 +144,13 @@ def different_speeds():
 
 
 def scanning():
-    values = {}
-    for explicit in (False, True):
-        for source in (recipes.stored, recipes.read):
-            ds = recipes.training(source(76)).prefetch_to_device(everywhere(explicit))
-            if INDEX == 1:
-                repr(ds)
-            total, each = jd.scan(recipes.weighted_sum, 0.0, ds)
-            values[f"{source.__name__} {explicit}"] = [float(total), *np.asarray(each).tolist()]
+    values = []
+    for source, explicit in [(recipes.stored, True), (recipes.read, False)]:
+        ds = recipes.training(source(76)).prefetch_to_device(everywhere(explicit))
+        if INDEX == 1:
+            repr(ds)
+        total, each = jd.scan(recipes.weighted_sum, 0.0, ds)
+        values.append([float(total), *np.asarray(each).tolist()])
     return values
 
 

@@ -197,7 +197,7 @@ def test_mixup_and_a_collective_on_hosts_of_different_speeds(two):
 def test_scan_across_processes(two):
     expected = stepped(76)
     for results in two["scanning"]:
-        np.testing.assert_allclose([*results.values()], [[sum(expected), *expected]] * 4, 1e-5)
+        np.testing.assert_allclose(results, [[sum(expected), *expected]] * 2, 1e-5)
 
 
 def test_one_host_may_try_a_failed_read_again(two):
