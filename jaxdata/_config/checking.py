@@ -43,6 +43,8 @@ class Checker:
         entry, name = self._steps.entry(node, role), steps.short(node.value.name)
         arguments = {}
         for key, value in node.value.arguments.items():
+            if key == "seed" and value.typed == "":
+                raise value.error("seed has no value. Give a number, or null to have one drawn.")
             argument = entry.arguments.get(key, Argument(Kind.VALUE, {}))
             arguments[key] = self._argument(argument, value, f"{key} of {name}")
         for key, argument in entry.arguments.items():

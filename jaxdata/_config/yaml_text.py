@@ -110,6 +110,8 @@ class _Reader:
         elif isinstance(event, yaml.MappingStartEvent):
             node = node.holding(self._mapping(depth + 1))
         elif event.style is None:
+            if "\N{NO-BREAK SPACE}" in event.value:  # Text from a web page often has them.
+                raise node.error("Here is a no-break space. Type a plain one, or add quotes.")
             node = Node(scalar(event.value), node.place, event.value)
         else:
             node = node.holding(event.value)

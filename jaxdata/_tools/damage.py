@@ -1,6 +1,7 @@
 """Reads every record of a recipe's sources, and finds each one that fails."""
 
 import concurrent.futures
+import contextlib
 import dataclasses
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -11,6 +12,8 @@ from jaxdata._dataset import Dataset
 from jaxdata._plan import padding, stages, streams
 from jaxdata._plan.stages import Rows, Stage
 from jaxdata._runtime import fetch, machine, progress
+from jaxdata._runtime.stats import Stats
+from jaxdata._runtime.streaming import running
 
 _CHUNK = 128
 _CHUNKS_AHEAD = 64
@@ -62,13 +65,13 @@ class Scan:
         if key in self._done:
             return
         self._done.add(key)
-        if isinstance(root, streams.Generate):
-            yield from self._stream(root)
-            return
-        assert isinstance(root, stages.Read)
-        stage, source = root, root.source
+        stage = root
         for step in steps:
-            stage = dataclasses.replace(step, parent=stage)  # type: ignore[assignment, call-arg]
+            stage = dataclasses.replace(step, parent=stage)  # type: ignore[call-arg]
+        if not isinstance(root, stages.Read):
+            yield from self._stream(root.describe(), stage)
+            return
+        source = root.source
 
         def failures(indices: np.ndarray) -> list[Problem]:
             try:
@@ -94,17 +97,22 @@ class Scan:
             pool.shutdown(wait=False, cancel_futures=True)
             bar.close()
 
-    def _stream(self, root: streams.Generate) -> Iterator[Problem]:
+    def _stream(self, name: str, stage: Stage) -> Iterator[Problem]:
+        """A stream has no indices, so its errors must say where they are."""
         errors: list[Exception] = []
+        context = dataclasses.replace(running.start(0, Stats()), report=errors.append)
+        bar = progress.Bar(desc="Checking", unit=" records", disable=None)
         try:
-            with progress.Bar(desc="Checking", unit=" records", disable=None) as bar:
-                for piece in root.stream.pieces(None, errors.append):
-                    self.records += len(piece.marks)
-                    bar.update(len(piece.marks))
+            with contextlib.closing(context.pool), bar:
+                for block in context.blocks(stage, None):
+                    self.records += block.size
+                    bar.update(block.size)
         except Exception as error:
             errors.append(error)
+        self.records += len(errors)
         for number, failure in enumerate(errors, 1):
-            yield Problem(f"{root.describe()}, failure {number}", reason(failure))
+            notes = getattr(failure, "__notes__", [])
+            yield Problem(f"{name}, failure {number}", " ".join([reason(failure), *notes]))
 
 
 def reason(error: BaseException) -> str:
@@ -126,7 +134,7 @@ def _usable(steps: tuple[Stage, ...]) -> list[Stage]:
     """The work on single examples, up to the last that the host does, and with no reordering."""
     kept: list[Stage] = []
     for step in steps:
-        if step.is_stream or not isinstance(step, _PER_EXAMPLE | _ORDER | stages.Prefetch):
+        if not isinstance(step, _PER_EXAMPLE | _ORDER | stages.Prefetch):
             break
         kept += [step] * isinstance(step, _PER_EXAMPLE)
     while kept and not kept[-1].on_host:

@@ -151,10 +151,11 @@ def test_check_reads_streams_and_what_follows_them(cli, config):
             yield from range(3000)
 
         def f(x):
-            return 1 // (int(x) - 2500)
+            return 1 // (int(x) % 1000 - 500)
     """
     name = config("from_generator: own.numbers", "map: {fn: own.f, host: true}", own=own)
-    assert "ZeroDivisionError" in cli("check", name, code=1)
+    assert cli("check", name, code=1).count("ZeroDivisionError") == 3
+    assert "ZeroDivisionError" in cli("check", name, "train.0={range: 600}", code=1)
     assert cli("check", name, "~train.map") == "Read 3,000 records: none bad.\n"
 
 
