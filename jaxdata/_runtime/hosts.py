@@ -31,6 +31,10 @@ _IN_STEP = "Every process must call iter() as often as the others, and restore t
 _ONE_SHAPE = "Give every example one shape before batch, with a resize or pad_to."
 
 
+class Difference(ValueError):
+    """Raised in every process at once, so none is left waiting."""
+
+
 class Hosts:
     """The processes that share one iterator.
 
@@ -71,7 +75,7 @@ class Hosts:
     def _compare(self, lines: Sequence[Sequence[str]], advice: str) -> None:
         for process, own in zip(self.processes, lines, strict=True):
             if difference := state.differences(lines[0], own):
-                raise ValueError(
+                raise Difference(
                     f"The hosts differ: process {self.processes[0]} has {difference[0]} where "
                     f"process {process} has {difference[1]}. {advice}"
                 )

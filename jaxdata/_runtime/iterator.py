@@ -88,7 +88,7 @@ class Iterator(checkpoints.Checkpointable):
             if self._closed and isinstance(error, concurrent.futures.CancelledError):
                 raise _closed_error() from None
             if run.hosts:
-                leaving.note(failed=True)
+                leaving.note(failed=not isinstance(error, hosts.Difference))
             if run.hosts or self._closed or not isinstance(error, Exception):
                 raise
             if isinstance(error, resident.DidNotFit) and not run.forced:

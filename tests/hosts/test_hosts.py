@@ -14,14 +14,31 @@ import orbax.checkpoint.experimental.v1 as ocp
 import pytest
 from host_recipes import everywhere, pieces
 
-LAYOUTS = "data_first model_first crossed both_axes replicated explicit by_field two_meshes".split()
+LAYOUTS = [
+    "data_first",
+    "model_first",
+    "crossed",
+    "both_axes",
+    "replicated",
+    "explicit",
+    "by_field",
+    "two_meshes",
+]
 RESUMED = ["resident", "read", "stream"]
 IN_TWO = [
     *(f"recipe:{name}" for name in recipes.RECIPES),
     *(f"layout:{name}" for name in LAYOUTS),
     *(f"save:{name}" for name in RESUMED),
-    *"accumulation evaluation text unseeded unseeded_cache disagreements one_host_looks".split(),
-    *"different_speeds scanning retried unlike_memory orbax_save".split(),
+    *[
+        "accumulation",
+        "evaluation",
+        "text",
+        "unseeded",
+        "unseeded_cache",
+        "disagreements",
+        "one_host_looks",
+    ],
+    *["different_speeds", "scanning", "retried", "unlike_memory", "orbax_save"],
 ]
 IN_FOUR = [
     *(f"layout:{name}" for name in ["data_first", "model_first", "both_axes"]),
