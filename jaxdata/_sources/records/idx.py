@@ -142,7 +142,8 @@ def _choose(names: list[str], role: str, split: str, origin: str) -> str:
         )
         raise FileNotFoundError(
             f"{origin} holds no file of {split} {role}, such as {usual}-ubyte. It has "
-            f"{wording.listing(map(paths.base, names))}. For other names, pass [images, labels]."
+            f"{wording.listing(map(paths.base, names))}. Check split, or for other names, pass "
+            "[images, labels]."
         )
     return next(iter(found.values()))
 

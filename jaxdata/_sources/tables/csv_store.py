@@ -1,7 +1,7 @@
 """Keeps a CSV's parsed columns: in memory if they are few bytes, or else in a temporary file."""
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -13,8 +13,8 @@ from jaxdata._sources.formats.content import Spool
 HELD_BYTES = 1 << 24
 _TEXT_OBJECT_BYTES = 57  # A str without its characters, and a pointer to it.
 
-Parsed = np.ndarray | pa.ChunkedArray
-Stored = np.ndarray | pa.LargeStringArray
+Parsed: TypeAlias = np.ndarray | pa.ChunkedArray
+Stored: TypeAlias = np.ndarray | pa.LargeStringArray
 
 
 def keep(name: str, parsed: Iterable[Parsed], text_bytes: int) -> list[Stored]:
