@@ -100,7 +100,8 @@ def blend(image: jax.Array, other: jax.Array, factor: jax.Array) -> jax.Array:
     values = image.astype(factor.dtype)
     if is_integer(image):
         return add(image, (values - unfused(other)) * (unfused(factor) - 1))
-    return (bounded(values * factor) + other * (1 - factor)).astype(image.dtype)
+    # One bounded term cannot meet an opposite infinity, and `other` is often the smaller array.
+    return (values * factor + bounded(other * (1 - factor))).astype(image.dtype)
 
 
 def channel_count(image: jax.Array) -> int:

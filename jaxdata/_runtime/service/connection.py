@@ -36,7 +36,8 @@ class Connection:
         self.address, self.node, self.private = address, node, private
         self.cpus = 0.0
         self._ended = threading.Event()
-        self._users, self._change = 0, threading.Condition()
+        self._lock = threading.RLock()
+        self._users, self._change = 0, threading.Condition(self._lock)
         self._leaving = threading.Lock()
         threading.Thread(target=self._watch, name="jaxdata", daemon=True).start()
 
@@ -62,18 +63,18 @@ class Connection:
     @contextlib.contextmanager
     def in_use(self) -> Iterator[None]:
         """Shutting Ray down under a thread that is calling it would crash."""
-        with self._change:
+        with self._lock:
             self.check()
             self._users += 1
         try:
             yield
         finally:
-            with self._change:
+            with self._lock:
                 self._users -= 1
                 self._change.notify_all()
 
     def close(self) -> None:
-        with self._change:
+        with self._lock:
             self._ended.set()
             self._change.wait_for(lambda: not self._users, _LEAVE_SECONDS)
         with self._leaving:

@@ -24,7 +24,8 @@ class Pump(Generic[T]):
         self._pool, self.room = pool, room
         self._queue: collections.deque[tuple[T, float]] = collections.deque()
         self._weight = 0.0
-        self._change = threading.Condition()
+        self._lock = threading.RLock()  # Taken directly, as in `Pool`, to be safe from Ctrl-C.
+        self._change = threading.Condition(self._lock)
         self._ended = self._closed = False
         self._error: BaseException | None = None
         pool.spawn(lambda: self._work(items, weigh))
@@ -36,7 +37,7 @@ class Pump(Generic[T]):
         try:
             for item in items:
                 weight = weigh(item)
-                with self._change:
+                with self._lock:
                     self._queue.append((item, weight))
                     self._weight += weight
                     self._change.notify_all()
@@ -46,7 +47,7 @@ class Pump(Generic[T]):
         try:
             getattr(items, "close", lambda: None)()
         finally:
-            with self._change:
+            with self._lock:
                 self._ended = True
                 self._change.notify_all()
 
@@ -59,7 +60,7 @@ class Pump(Generic[T]):
 
     def get(self, most: int = 1) -> list[T]:
         """Waits for one item, and takes up to `most`. An empty list is the end."""
-        with self._change:
+        with self._lock:
             self._wait(lambda: self._queue or self._ended)
             if not self._queue and self._error:
                 raise self._error
