@@ -208,7 +208,8 @@ def _closed_error() -> ValueError:
 def _check_shardings(run: Run) -> None:
     """Finds a batch that the devices cannot divide now, and not at the end of the epoch."""
     stage, target = run.stage, run.target
-    counts = {sharding.num_devices for sharding in target.shardings if sharding is not None}
+    named = [each for each in target.shardings if isinstance(each, jax.sharding.NamedSharding)]
+    counts = {placement.ways(sharding, part) for sharding in named for part in sharding.spec}
     sizes = {size for batch in survey.batches(stage) for size in (batch.size, batch.short)}
     # Finding shapes may run host maps, so it is left out where arithmetic shows that all is well.
     if stage.length != 0 and any(size % count for size in sizes for count in counts):

@@ -144,7 +144,8 @@ def test_processes_that_need_unlike_numbers_of_rows(tmp_path):
 
 def test_gradient_accumulation_reads_half_of_the_second_axis(two):
     assert_same(field(two["accumulation"], "batches"), recipes.stored(32).batch(8).batch(2))
-    assert sorted(two["accumulation"][1]["records"]) == [n for n in range(32) if n % 8 >= 4]
+    read = set(two["accumulation"][1]["records"]) - {0}  # The first is read to learn its shape.
+    assert read == {n for n in range(32) if n % 8 >= 4}
 
 
 def test_padded_evaluation_counts_each_example_once(two):
