@@ -7,7 +7,7 @@ Start-up is from the call to the first shuffled batch, the best of three. Memory
 the process owns (its resident set, less mapped files) over 200 shuffled batches, above that before
 the call. A source within a tenth of RAM is normally held whole, if it is CIFAR, IDX or Parquet;
 here that budget is set to nothing, so that they behave as data too large for it does. A CSV file
-is always held whole.
+of up to 16 MiB is held whole.
 """
 
 import argparse
