@@ -86,7 +86,7 @@ def run_pieces(step: Step, carry: Any, pieces: Iterable[Piece], run: feed.Run) -
     return carry, outputs[0] if len(outputs) == 1 else jax.tree.map(_joined, *outputs)
 
 
-def _hashable(step: Step) -> Step:
+def _hashable(step: Any) -> Step:
     try:
         hash(step)
     except TypeError:

@@ -61,7 +61,7 @@ def fused(run: feed.Run) -> Iterator[Piece] | None:
         size = leaves[0].shape[0]
         with jax.set_mesh(None):
             (call,) = run.stats.timed("transfer_seconds", assembly.program.send, leaves, size, size)
-        return Piece(assembly, *call, size)
+        return Piece(assembly, call[0], call[1], size)
 
     epoch, position = run.progress.epoch, run.progress.position
     if position == stage.length:

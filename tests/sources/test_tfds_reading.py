@@ -6,8 +6,7 @@ import tensorflow_datasets as tfds
 import tfds_builders as toys
 
 import jaxdata as jd
-from jaxdata._runtime import machine
-from jaxdata._runtime import progress
+from jaxdata._runtime import machine, progress
 from jaxdata._sources.formats import images
 from jaxdata._sources.tfds import locate
 
