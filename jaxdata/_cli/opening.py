@@ -63,7 +63,9 @@ def takes_config(command: Callable[..., None]) -> Callable[..., None]:
             from jaxdata import testing
 
             click.get_current_context().with_resource(testing.mock_data())
-        if words and (os.path.isfile(words[0]) or not re.match(r"[\w.*-]+=|~[\w*]+\.", words[0])):
+        if words and (
+            os.path.isfile(words[0]) or not re.match(r"[\w.*-]+=|~[\w*]+(\.|$)", words[0])
+        ):
             command(Target(words[0], words[1:], dataset), **options)
         else:
             command(Target(None, words, dataset), **options)

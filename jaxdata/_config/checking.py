@@ -104,6 +104,10 @@ class Checker:
                     if not self._axes:
                         message = f"There is no mesh. Add `mesh: {{{axis.value}: -1}}` at the top."
                     raise axis.error(message.replace("axiss", "axes"))
+        parts = spec.value if isinstance(spec.value, list) else [spec]
+        named = [a.value for p in parts for a in (p.value if isinstance(p.value, list) else [p])]
+        if twice := [axis for axis in named if axis and named.count(axis) > 1]:
+            raise spec.error(f"The axis {twice[0]!r} is named twice. Each splits one dimension.")
         return spec
 
     def _check_ops(self, fn: Node, verb: str, host: bool) -> None:

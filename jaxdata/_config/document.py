@@ -43,8 +43,11 @@ def read(config: Any, changes: Any = ()) -> Document:
     for name in ("mesh", "datasets"):
         filled[name] = variables.fill(root.holding(stack.sections[name]))
         nodes.check_size(filled[name])
+    own = root.value["vars"].value if "vars" in root.value else None
     for name, node in stack.sections["vars"].items():
-        if node is not declared.get(name):
+        # A config that extends another sets variables in order to change it.
+        misspelt = "extends" in root.value and isinstance(own, dict) and name in own
+        if misspelt or node is not declared.get(name):
             variables.check_used(name)
     mesh = _mesh(filled["mesh"].value)
     chains = {name: steps.chain(node) for name, node in filled["datasets"].value.items()}

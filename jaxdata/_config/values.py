@@ -79,6 +79,8 @@ def absolute(node: Node) -> Node:
         return node.holding([absolute(item) for item in node.value])
     if not isinstance(node.value, str | os.PathLike):
         return node
+    if str(node.value).lower() in ("true", "false"):
+        raise node.error(f"{node.value} is no path. Give one, or remove the step to turn it off.")
     path = os.fspath(node.value)
     if not path or paths.is_url(path):
         return node.holding(path)

@@ -74,6 +74,10 @@ class Source(abc.ABC):
         """
         return None
 
+    def reseeded(self, origin: Any) -> "Source":
+        """For a cache: the one that this copy of its recipe, with other drawn seeds, makes."""
+        raise NotImplementedError
+
     def sequences(self) -> Tree | None:
         """Each field as `Sequences`, if every record's length is known without reading it."""
         return None

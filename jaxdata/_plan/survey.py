@@ -130,19 +130,24 @@ def frozen(stage: Stage) -> Stage:
 
 def pinned(stage: Stage) -> Stage:
     """The recipe with its drawn seeds as they are now, safe from another iterator's restore."""
-    return _reseeded(stage, lambda random: random.seed)
+    return reseeded(stage, lambda random: random.seed)
 
 
 def seeded(stage: Stage, seed: int) -> Stage:
     """The recipe with seeds made from `seed` in place of those that were drawn."""
     numbers = itertools.count()
-    return _reseeded(stage, lambda _: int(hashing.fold(hashing.INNER, seed, next(numbers))[0]))
+    return reseeded(stage, lambda _: int(hashing.fold(hashing.INNER, seed, next(numbers))[0]))
 
 
-def _reseeded(stage: Stage, seed_for: Callable[[stages.Randomness], int]) -> Stage:
+def reseeded(stage: Stage, seed_for: Callable[[stages.Randomness], int]) -> Stage:
+    """The recipe with `seed_for(random)` in place of each seed that was drawn."""
     seed_for = functools.cache(seed_for)  # Stages that share a draw keep doing so.
 
     def changes(step: Stage) -> dict[str, Any]:
+        if isinstance(step, stages.Read) and step.origin is not None:
+            origin = rebuilt(step.origin, changes)
+            same = origin is step.origin
+            return {} if same else {"source": step.source.reseeded(origin), "origin": origin}
         random = step.randomness
         if random is None or random.given:
             return {}

@@ -138,7 +138,7 @@ def _program(
     if stage.is_stream:
         context = running.start(0, Stats())
         with contextlib.closing(context.pool):
-            job = next(segments.pulled_jobs(context, stage, None, 1), None)
+            job = next(segments.pulled_jobs(context, stage, None, lambda: 1), None)
         if job is None:
             return "none, as the stream is empty"
         stage = job.stage

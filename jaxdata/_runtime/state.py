@@ -7,7 +7,7 @@ import zlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from jaxdata._plan import order
+from jaxdata._plan import order, survey
 from jaxdata._plan.stages import Stage
 
 VERSION = 1
@@ -58,15 +58,18 @@ def _checksum(state: Mapping[str, Any]) -> str:
 def decode(stage: Stage, state: Any) -> tuple[Progress, list[int]]:
     """The progress and the seeds in a state, if it fits the recipe. It changes nothing."""
     state = _verified(state)
+    seeds, recipe = [int(seed) for seed in state["seeds"]], stage
+    if len(seeds) == len(order.randomness(recipe)):  # Lengths can depend on the seeds.
+        saved_seeds = dict(zip(order.randomness(recipe), seeds, strict=True))
+        stage = survey.reseeded(recipe, saved_seeds.__getitem__)
     if difference := differences(state["recipe"], order.signature(stage, with_count=False)):
         saved, own = difference
         raise ValueError(
             f"The state is from another recipe: it has {saved} where this Dataset has {own}. "
             "Build the Dataset as it was, or start afresh with iterator(epoch, start)."
         )
-    seeds = [int(seed) for seed in state["seeds"]]
     taken: dict[Any, int] = {}
-    for random, seed in zip(order.randomness(stage), seeds, strict=True):
+    for random, seed in zip(order.randomness(recipe), seeds, strict=True):
         if taken.setdefault(random, seed) != seed and not random.given:
             raise ValueError(
                 "The state is from another recipe: it has two seeds where this Dataset uses one "

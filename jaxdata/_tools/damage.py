@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxdata._dataset import Dataset
-from jaxdata._plan import padding, stages, streams
+from jaxdata._plan import padding, stages, streams, survey
 from jaxdata._plan.stages import Rows, Stage
 from jaxdata._runtime import fetch, machine, progress
 from jaxdata._runtime.stats import Stats
@@ -54,11 +54,16 @@ class Scan:
         if clean:
             try:
                 with ds.iterator() as batches:
-                    for _ in batches:
-                        if ds._stage.endless or not more:
-                            break
+                    next(batches, None)
             except Exception as error:
-                self.add(Problem(name, reason(error)))
+                if not more:
+                    self.add(Problem(name, reason(error)))
+            once = survey.rebuilt(ds._stage, _once)
+            whole = once if not once.endless else stages.Slice(once, "take", stop=1)
+            records = self.records
+            for problem in self._stream(name, whole) if more else ():
+                self.add(problem)
+            self.records = records
 
     def _source(self, root: Stage, steps: list[Stage]) -> Iterator[Problem]:
         key = (root, *steps)
@@ -113,6 +118,10 @@ class Scan:
         for number, failure in enumerate(errors, 1):
             notes = getattr(failure, "__notes__", [])
             yield Problem(f"{name}, failure {number}", " ".join([reason(failure), *notes]))
+
+
+def _once(stage: Stage) -> dict[str, Any]:
+    return {"count": 1} if isinstance(stage, stages.Repeat) and stage.count != 0 else {}
 
 
 def reason(error: BaseException) -> str:

@@ -1,6 +1,7 @@
 """Class counts, and each channel's mean and deviation."""
 
 import collections
+import dataclasses
 import math
 from typing import Any
 
@@ -50,11 +51,20 @@ def stored(stage: Stage) -> Stage:
     if isinstance(stage, stages.Unary):
         above = stored(stage.parent)
         changes = isinstance(stage, _PREPARING) or (stage.on_host and not stage.is_stream)
+        if above is not stage.parent and _chooses(stage) and above.length == stage.parent.length:
+            return dataclasses.replace(stage, parent=above)  # A split below a map still counts.
         return above if changes or above is not stage.parent else stage
     parts = tuple(map(stored, stage.parents))
     if parts == stage.parents:
         return stage
     return stages.Concatenate(parts) if isinstance(stage, stages.Union) else parts[0]
+
+
+def _chooses(stage: stages.Unary) -> bool:
+    """Whether it picks among single examples, each in the place that it has in the source."""
+    regrouped = any(isinstance(s, stages.Batch | stages.Repeat) for s in stage.lineage())
+    picks = isinstance(stage, stages.Shuffle | stages.Slice | stages.Select)
+    return picks and not (regrouped or stage.is_stream)
 
 
 def statistics(ds: Dataset, limit: int | None = None) -> dict[str, Any]:

@@ -100,6 +100,8 @@ def _move_field(
     valid: Array = np.ones(rows.shape[:-1], bool)
     if fields.get(flag) is not None:
         valid = as_numbers(repr(flag), fields[flag])
+    if rows.ndim == 3 and valid.shape == rows.shape[:1]:  # One for each person, from `pad_to`.
+        valid = valid[:, None].repeat(rows.shape[1], axis=1)
     if valid.shape != rows.shape[:-1]:
         raise BadValue(
             f"{flag!r} must have one flag for each row of {name!r}, in shape {rows.shape[:-1]}, "

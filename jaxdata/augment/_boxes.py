@@ -118,6 +118,8 @@ def _sides(size: Numbers) -> list[Any]:
     values = known(sides)
     if sides.shape not in ((2,), (3,)) or (values is not None and (values <= 0).any()):
         raise BadValue(f"size must be the image's (height, width), above 0, but is {size}.")
+    if values is not None and len(values) == 3 and values[0] <= 4 < values[2]:
+        raise BadValue(f"size is {size}, which has its channels first. Pass (height, width).")
     return list(sides[:2].astype(np.float32)) if values is None else values[:2].tolist()
 
 

@@ -154,7 +154,11 @@ def _soft_labels(given: Any, count: int, num_classes: int, valid: Any) -> jax.Ar
                 f"'label' holds {wrong[0]:g}, but {num_classes} classes run from 0 to "
                 f"{num_classes - 1}. Check num_classes, or leave out unlabelled rows."
             )
-    return jax.nn.one_hot(labels.astype(np.int32), num_classes, dtype=jnp.float32)
+    # A traced label cannot raise, and all zeros would pass for a label.
+    classes = labels.astype(np.int32)
+    outside = ((classes < 0) | (classes >= num_classes)) & (True if valid is None else valid != 0)
+    one_hot = jax.nn.one_hot(classes, num_classes, dtype=jnp.float32)
+    return jnp.where(outside[:, None], jnp.nan, one_hot)
 
 
 @functools.partial(jax.jit, static_argnames="mix")

@@ -55,7 +55,8 @@ def sample(pixels: jax.Array, y: jax.Array, x: jax.Array, border: Border, method
     y, x = jnp.clip(y, -_FAR, _FAR), jnp.clip(x, -_FAR, _FAR)
     read, shape = reader(pixels, border), (*y.shape, *pixels.shape[2:])
     if method == "nearest":
-        return read(jnp.round(y), jnp.round(x)).reshape(shape)
+        # Ties all go one way, or a shift of half a pixel would drop every second column.
+        return read(jnp.floor(y + 0.501), jnp.floor(x + 0.501)).reshape(shape)
     y, x = settled(y), settled(x)
     top, left = jnp.floor(y), jnp.floor(x)
     down, across = (1 - (y - top), y - top), (1 - (x - left), x - left)

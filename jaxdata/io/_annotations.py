@@ -61,6 +61,8 @@ def _checked(
             f"{rows.dtype} of shape {rows.shape}. Keep any other columns in a field of their own."
         )
     valid = np.ones(rows.shape[:-1], bool) if flags is None else np.asarray(flags)
+    if rows.ndim == 3 and valid.shape == rows.shape[:1]:  # One for each person, from `pad_to`.
+        valid = valid[:, None].repeat(rows.shape[1], axis=1)
     if valid.shape != rows.shape[:-1]:
         raise ValueError(
             f"'{name}_valid' must have one flag for each row of {name!r}, in shape "

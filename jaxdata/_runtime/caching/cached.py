@@ -30,7 +30,9 @@ class Cached(Source):
         self.class_names = survey.class_names(origin)
         self.skipped = tuple(survey.skipped(origin))
         self._lock = threading.Lock()
-        self._built: tuple[list[int], Source] | None = None
+        self._built: Source | None = None
+        self._seeds: list[int] | None = None
+        self._reseeded: Cached | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Cached, (self._origin, self._path, self._version)
@@ -39,13 +41,24 @@ class Cached(Source):
         """The same cache, made by a recipe that gives the same elements."""
         return Cached(origin, self._path, self._version)
 
-    def build(self) -> Source:
-        # A restore may have changed the seeds that were drawn. A folder keeps its first draws.
-        seeds = [] if self._path else [random.seed for random in order.randomness(self._origin)]
+    def reseeded(self, origin: Stage) -> "Cached":
+        seeds = [random.seed for random in order.randomness(origin)]
         with self._lock:
-            if self._built is None or self._built[0] != seeds:
-                self._built = seeds, self._on_disk(self._path) if self._path else self._in_memory()
-            return self._built[1]
+            if seeds == self._seeds:
+                return self
+            if self._reseeded is None or self._reseeded._seeds != seeds:
+                self._reseeded = self.of(origin)
+                self._reseeded._seeds = seeds
+            return self._reseeded
+
+    def build(self) -> Source:
+        # A restore can change drawn seeds, so such a recipe is built from a copy that keeps them.
+        if self._seeds is None and (pinned := survey.pinned(self._origin)) is not self._origin:
+            return self.reseeded(pinned).build()
+        with self._lock:
+            if self._built is None:
+                self._built = self._on_disk(self._path) if self._path else self._in_memory()
+            return self._built
 
     def _blocks(self) -> Iterator[Columns]:
         length, count = self._origin.length, 0
@@ -104,7 +117,7 @@ class Cached(Source):
         return self.build().read(indices)
 
     def spec(self) -> Tree | None:
-        return self._built and self._built[1].spec()
+        return None if self._built is None else self._built.spec()
 
     def locate(self, index: int) -> str:
         return f"element {index} of {self.name}"

@@ -5,11 +5,13 @@ import functools
 from collections.abc import Iterator
 from concurrent.futures import Future
 
+import jax
+
 from jaxdata._plan import route
 from jaxdata._runtime import assemble, feed, fetch, pacing
 from jaxdata._runtime.assemble import Item
 from jaxdata._runtime.streaming import running, segments
-from jaxdata._runtime.streaming.blocks import BLOCK_ROWS, Context, Mark
+from jaxdata._runtime.streaming.blocks import Context, Mark
 from jaxdata._runtime.streaming.pump import Pump
 from jaxdata._runtime.streaming.segments import Job
 
@@ -24,8 +26,12 @@ class StreamFeed:
         self.chunked = False
         self.ready: collections.deque[Item] = collections.deque()
         self._pace = pacing.choose(run.stage, run.target, {})
-        most = BLOCK_ROWS if run.target.numpy and not one_by_one else 1
-        started = _started(context, run, (run.progress.position, run.progress.where()), most)
+        fetcher = fetch.Fetcher(self.pool, run.stats, {})
+        self._most = segments.Sizing(
+            fetcher, growth=32 if run.target.numpy and not one_by_one else 1
+        )
+        mark = (run.progress.position, run.progress.where())
+        started = _started(context, run, fetcher, mark, self._most)
         self._pump = Pump(self.pool, started, self._pace.first_depth)
 
     def depths(self) -> tuple[int, int]:
@@ -39,13 +45,14 @@ class StreamFeed:
             self.chunked = job.size > 1
             self.ready.extend(run.launched(run.stats.timed("wait_seconds", future.result)))
             run.progress.place, run.progress.cut = job.place, job.cut
+            sample = jax.tree.leaves(self.ready[0])
+            self._most.saw(job.size, job.size * sum(getattr(x, "nbytes", 0) for x in sample))
             self._pump.room = pacing.within_bytes(self._pace.depth, self.ready[0], job.size)
 
 
 def _started(
-    context: Context, run: feed.Run, mark: Mark, most: int
+    context: Context, run: feed.Run, fetcher: fetch.Fetcher, mark: Mark, most: segments.Sizing
 ) -> Iterator[tuple[Future, Job]]:
-    fetcher = fetch.Fetcher(context.pool, run.stats, {})
     for job in segments.pulled_jobs(context, run.stage, mark, most):
         found = route.route(job.stage, job.rows(context.epoch))
         make = functools.partial(assemble.to_chunk, found.expr, job.size, run.target, run.stats)

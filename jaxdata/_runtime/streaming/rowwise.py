@@ -72,28 +72,29 @@ def _kept_mark(marks: Marks, kept: np.ndarray, row: int) -> Mark:
 
 
 def ignore_errors(context: Context, stage: streams.IgnoreErrors, mark: Mark) -> Iterator[Block]:
-    errors, worked = 0, mark is not None
+    errors, in_a_row, worked = 0, 0, mark is not None
     last: Exception | None = None
 
     def hopeless() -> RuntimeError:
         return RuntimeError(
-            f"All {errors} elements before ignore_errors failed. The last: {last!r}"
+            f"All {in_a_row} elements {'in a row ' * worked}before ignore_errors failed. "
+            f"The last: {last!r}"
         )
 
     def report(error: Exception) -> None:
-        nonlocal errors, last
+        nonlocal errors, in_a_row, last
         if isinstance(error, MemoryError):
             raise error
-        errors, last = errors + 1, error
+        errors, in_a_row, last = errors + 1, in_a_row + 1, error
         context.stats.add("ignored_errors", 1)
         if errors <= _MOST_WARNINGS:
             told = " ".join([repr(error), *getattr(error, "__notes__", [])])
             warnings.warn(f"ignore_errors left out an element: {told}", stacklevel=1)
-        if errors >= _HOPELESS_ERRORS and not worked and stage.endless:
+        if in_a_row >= _HOPELESS_ERRORS and stage.endless:
             raise hopeless() from error
 
     for block in dataclasses.replace(context, report=report).blocks(stage.parent, mark):
-        worked = True
+        worked, in_a_row = True, 0
         yield block
     if errors and not worked:
         raise hopeless() from last

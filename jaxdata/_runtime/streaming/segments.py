@@ -7,7 +7,7 @@ above, which learn the length only if the stream has ended.
 import collections
 import dataclasses
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError, Future
 from typing import NamedTuple
 
@@ -85,8 +85,26 @@ def _span(stage: Stage, first: int, last: int) -> tuple[int, int]:
     return first, last
 
 
-def pulled_jobs(context: Context, stage: Stage, mark: Mark, most: int) -> Iterator[Job]:
-    """Jobs of up to `most` elements. A mark is a position, and a place at or before its rows."""
+class Sizing:
+    """Grows jobs for as long as what they read and make stays within a block's bytes."""
+
+    def __init__(self, fetcher: fetch.Fetcher, first: int = 1, growth: int = 32) -> None:
+        self._largest, self._growth = fetcher.largest, growth
+        self._size = self._longest = first
+
+    def __call__(self) -> int:
+        return self._size
+
+    def saw(self, size: int, nbytes: int) -> None:
+        self._longest = max(self._longest, size)
+        each = max(nbytes // size, self._largest.nbytes // self._longest, 1)
+        self._size = _rounded(min(self._longest * self._growth, BLOCK_BYTES // each))
+
+
+def pulled_jobs(
+    context: Context, stage: Stage, mark: Mark, most: Callable[[], int]
+) -> Iterator[Job]:
+    """Jobs of up to `most()` elements. A mark is a position, and a place at or before its rows."""
     position, where = mark or (0, None)
     base = base_of(stage)
     reader, name = context.reader(base, where), base.describe()
@@ -97,7 +115,7 @@ def pulled_jobs(context: Context, stage: Stage, mark: Mark, most: int) -> Iterat
         reader.skip_to(first)
         size, ready = 1, first + reader.wait()
         while (
-            2 * size <= min(most, limit - position)
+            2 * size <= min(most(), limit - position)
             and _span(unended, position, position + 2 * size - 1)[1] < ready
         ):
             size *= 2
@@ -119,11 +137,14 @@ def _place(stage: Stage, first: int, places: Marks, position: int) -> Mark:
 
 def segment(context: Context, stage: Stage, mark: Mark) -> Iterator[Block]:
     fetcher = fetch.Fetcher(context.pool, context.stats, {})
-    jobs = pulled_jobs(context.without_holes(), stage, mark, BLOCK_ROWS)
+    most = Sizing(fetcher)
+    jobs = pulled_jobs(context.without_holes(), stage, mark, most)
     started = ((job, _start(fetcher, job, context)) for job in jobs)
     room = max([_DEPTH, *map(fetch.threads_of, survey.maps(stage, host=True))])
     for ((job, future),) in Pump(context.pool, started, room).drain():
-        yield from _finish(context, job, future)
+        for block in _finish(context, job, future):
+            most.saw(block.size, columns.nbytes(block.columns))
+            yield block
 
 
 def indexed(context: Context, stage: Stage, mark: Mark) -> Iterator[Block]:
@@ -134,6 +155,7 @@ def indexed(context: Context, stage: Stage, mark: Mark) -> Iterator[Block]:
     position, size = mark or 0, _first_size(stage)
     if size > 1 and (stage.length or size) < size:
         fetcher = fetch.inline()  # A small inner dataset takes less than passing it to a thread.
+    most = Sizing(fetcher, size, growth)
     end = _UNENDED if stage.length is None else stage.length
     if position > end:
         raise blocks.shorter_error(stage.describe())
@@ -145,8 +167,8 @@ def indexed(context: Context, stage: Stage, mark: Mark) -> Iterator[Block]:
             position += job.size
         job, future = queue.popleft()
         for block in _finish(context, job, future):
-            fitting = BLOCK_BYTES * block.size // max(columns.nbytes(block.columns), 1)
-            size = _rounded(min(job.size * growth, fitting))
+            most.saw(block.size, columns.nbytes(block.columns))
+            size = most()
             yield block
 
 

@@ -128,7 +128,7 @@ class JsonLines(text.TextLines):
         rows = [self._leaves(record) for record in records]
         for row in rows:
             for path in row.keys() - self._fields.keys():
-                if _inspect(row[path])[1] - {_NULL}:
+                if not path or _inspect(row[path])[1] - {_NULL}:
                     raise self._unexpected(path)
         return _nested(
             {
