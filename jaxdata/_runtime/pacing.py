@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 
 import jax
 
-from jaxdata._plan import remote, stages, survey
+from jaxdata._plan import packing, remote, stages, survey
 from jaxdata._plan.source import Source
 from jaxdata._plan.stages import Stage
 from jaxdata._plan.trees import Tree
@@ -82,14 +82,20 @@ def is_instant(stage: Stage, in_memory: Collection[Source]) -> bool:
     for step in stage.walk():
         if step.is_stream or (isinstance(step, stages.Union) and survey.batches(step)):
             return False
-    sources = survey.sources(stage)
+    sources = [step.source for step in _made(stage) if isinstance(step, stages.Read)]
     return not survey.maps(stage, host=True) and all(s.instant or s in in_memory for s in sources)
+
+
+def _made(stage: Stage) -> list[Stage]:
+    """The stages whose elements are made. `pack` cuts its rows straight from stored tokens."""
+    above = () if isinstance(stage, packing.Pack) else stage.parents
+    return [*(step for parent in above for step in _made(parent)), stage]
 
 
 def _element_bytes(stage: Stage) -> int | None:
     """The most that an element takes at any stage, or None if a size varies."""
     sizes = []
-    for step in stage.walk():
+    for step in _made(stage):
         if step.on_host or isinstance(step, stages.Map):
             leaves = jax.tree.leaves(specs.of(step, False))
             if any(None in spec.shape for spec in leaves):

@@ -19,7 +19,7 @@ QUICKSTART = pathlib.Path(__file__).parents[2] / "configs" / "quickstart.yaml"
         (f"extends: {json.dumps(str(QUICKSTART))}\nvars: {{batchsize: 256}}", "changes nothing"),
         ("datasets: {a: [range: 3, cache: false]}", "no path"),
         (
-            "mesh: {data: -1}\ndatasets: {a: [range: 3, prefetch_to_device: {sharding: [data, data]}]}",
+            "mesh: {d: -1}\ndatasets: {a: [range: 3, prefetch_to_device: {sharding: [d, d]}]}",
             "named twice",
         ),
     ],
