@@ -56,7 +56,7 @@ def sample(pixels: jax.Array, y: jax.Array, x: jax.Array, border: Border, method
     read, shape = reader(pixels, border), (*y.shape, *pixels.shape[2:])
     if method == "nearest":
         # Ties all go one way, or a shift of half a pixel would drop every second column.
-        return read(jnp.floor(y + 0.501), jnp.floor(x + 0.501)).reshape(shape)
+        return read(jnp.floor(y + 0.5002), jnp.floor(x + 0.5002)).reshape(shape)
     y, x = settled(y), settled(x)
     top, left = jnp.floor(y), jnp.floor(x)
     down, across = (1 - (y - top), y - top), (1 - (x - left), x - left)
