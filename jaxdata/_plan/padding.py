@@ -230,10 +230,24 @@ class PadTo(stages.Unary):
 
 
 def _with_mask(tree: dict[Any, Any], name: str, valid: Any) -> dict[Any, Any]:
-    """Adds the mask, and keeps False what an earlier one cleared."""
-    if name in tree and not isinstance(valid, Spec):
-        for mask, earlier in zip(valid, columns.rows_of(tree[name]), strict=True):
-            if earlier.ndim != 1 or (earlier.size and earlier.dtype != bool):
-                raise ValueError(f"pad_to adds a field {name!r}, but there is one. Rename yours.")
-            mask[: len(earlier)] &= earlier[: len(mask)].astype(bool)
-    return {**tree, name: valid}
+    """Adds the mask, and keeps False what an earlier one cleared.
+
+    An earlier one keeps any further axes, as for the joints of each person.
+    """
+    if name not in tree:
+        return {**tree, name: valid}
+    if isinstance(valid, Spec):
+        return {**tree, name: Spec((*valid.shape, *tree[name].shape[1:]), valid.dtype)}
+    rows = columns.rows_of(tree[name])
+    inner = {row.shape[1:] for row in rows if row.shape != (0,)} or {()}
+    if len(inner) > 1 or any(not row.ndim or (row.size and row.dtype != bool) for row in rows):
+        raise ValueError(
+            f"pad_to adds a field {name!r}, but there is one, and it is not bools with an entry "
+            "for each row. Make it that, or rename it."
+        )
+    masks = np.zeros((*valid.shape, *inner.pop()), bool)
+    masks[valid] = True
+    for mask, earlier in zip(masks, rows, strict=True):
+        if earlier.size:
+            mask[: len(earlier)] &= earlier[: len(mask)]
+    return {**tree, name: masks}

@@ -3,7 +3,7 @@
 import jax
 from jax.typing import ArrayLike
 
-from jaxdata.augment._arguments import Fill, Numbers
+from jaxdata.augment._arguments import Fill, Mode, Numbers, WarpMethod
 from jaxdata.augment._image import Example
 from jaxdata.augment._motion import apply_given, apply_random
 from jaxdata.augment._op import op
@@ -18,8 +18,8 @@ def affine(
     scale: ArrayLike = 1,
     shear: Numbers = (0, 0),
     *,
-    method: str = "bilinear",
-    mode: str = "constant",
+    method: WarpMethod = "bilinear",
+    mode: Mode = "constant",
     fill: Fill = 0,
     mask_fill: float = 0,
 ) -> Example:
@@ -53,8 +53,8 @@ def random_affine(
     scale: Numbers = (1, 1),
     max_shear: Numbers = 0,
     *,
-    method: str = "bilinear",
-    mode: str = "constant",
+    method: WarpMethod = "bilinear",
+    mode: Mode = "constant",
     fill: Fill = 0,
     mask_fill: float = 0,
 ) -> Example:
@@ -82,8 +82,8 @@ def rotate(
     x: Example,
     degrees: ArrayLike,
     *,
-    method: str = "bilinear",
-    mode: str = "constant",
+    method: WarpMethod = "bilinear",
+    mode: Mode = "constant",
     fill: Fill = 0,
     mask_fill: float = 0,
 ) -> Example:
@@ -107,8 +107,8 @@ def random_rotate(
     x: Example,
     max_degrees: ArrayLike,
     *,
-    method: str = "bilinear",
-    mode: str = "constant",
+    method: WarpMethod = "bilinear",
+    mode: Mode = "constant",
     fill: Fill = 0,
     mask_fill: float = 0,
 ) -> Example:
@@ -133,8 +133,8 @@ def translate(
     x: Example,
     offset: Numbers,
     *,
-    method: str = "bilinear",
-    mode: str = "constant",
+    method: WarpMethod = "bilinear",
+    mode: Mode = "constant",
     fill: Fill = 0,
     mask_fill: float = 0,
 ) -> Example:
@@ -158,8 +158,8 @@ def random_translate(
     x: Example,
     max_offset: Numbers,
     *,
-    method: str = "bilinear",
-    mode: str = "constant",
+    method: WarpMethod = "bilinear",
+    mode: Mode = "constant",
     fill: Fill = 0,
     mask_fill: float = 0,
 ) -> Example:
@@ -184,8 +184,8 @@ def shear(
     x: Example,
     degrees: Numbers,
     *,
-    method: str = "bilinear",
-    mode: str = "constant",
+    method: WarpMethod = "bilinear",
+    mode: Mode = "constant",
     fill: Fill = 0,
     mask_fill: float = 0,
 ) -> Example:
@@ -210,8 +210,8 @@ def random_shear(
     x: Example,
     max_degrees: Numbers,
     *,
-    method: str = "bilinear",
-    mode: str = "constant",
+    method: WarpMethod = "bilinear",
+    mode: Mode = "constant",
     fill: Fill = 0,
     mask_fill: float = 0,
 ) -> Example:

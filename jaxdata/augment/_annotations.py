@@ -23,6 +23,10 @@ _EDGE = 1e-5
 _FORMS = {4: "(ymin, xmin, ymax, xmax)", 2: "(y, x)"}
 
 
+class InPixels(BadValue):
+    """Coordinates that are not fractions of the frame."""
+
+
 def move(
     x: Example,
     image: jax.Array,
@@ -136,7 +140,7 @@ def _check_fractions(name: str, rows: Array, valid: Array) -> None:
         columns = rows.shape[-1]
         sides = ", ".join(["height, width"] * (columns // 2))
         converters = ", or use boxes_from_coco or boxes_from_voc" if columns == 4 else ""
-        raise BadValue(
+        raise InPixels(
             f"{name!r} must be {_FORMS[columns]} from 0 to 1, but {found}, so it seems to be in "
             f"pixels. Put it in that order and divide it by [{sides}]{converters}."
         )

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Collection, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +16,9 @@ Array = jax.Array | np.ndarray
 Numbers = ArrayLike | Sequence[ArrayLike]
 # A colour: one number, or one for each channel.
 Fill = Numbers
+Mode = Literal["constant", "reflect", "edge"]
+ResizeMethod = Literal["nearest", "bilinear", "bicubic"]
+WarpMethod = Literal["nearest", "bilinear"]
 
 
 class Limits(NamedTuple):

@@ -3,13 +3,13 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, get_args
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxdata.augment._arguments import as_numbers, fill_colour, known, option
+from jaxdata.augment._arguments import Mode, as_numbers, fill_colour, known, option
 from jaxdata.augment._forms import settled
 from jaxdata.augment._image import Example
 from jaxdata.augment._op import BadValue
@@ -28,7 +28,7 @@ def borders(
     x: Example, image: jax.Array, mode: str, fill: Any, mask_fill: Any
 ) -> tuple[Border, Border]:
     """Reads an op's arguments, for the image and for the mask."""
-    option("mode", mode, ("constant", "reflect", "edge"))
+    option("mode", mode, get_args(Mode))
     for name, value in (("fill", fill), ("mask_fill", mask_fill)):
         values = known(as_numbers(name, value))
         if mode != "constant" and values is not None and values.any():

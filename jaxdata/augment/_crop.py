@@ -10,6 +10,7 @@ from jaxdata.augment import _draws
 from jaxdata.augment._arguments import (
     Fill,
     Limits,
+    Mode,
     amount,
     as_numbers,
     height_and_width,
@@ -33,7 +34,7 @@ def random_crop(
     size: Sequence[int],
     *,
     padding: Padding = 0,
-    mode: str = "constant",
+    mode: Mode = "constant",
     fill: Fill = 0,
     mask_fill: float = 0,
 ) -> Example:
@@ -114,7 +115,7 @@ def crop_to_bounding_box(
 
 @op
 def pad(
-    x: Example, padding: Padding, *, mode: str = "constant", fill: Fill = 0, mask_fill: float = 0
+    x: Example, padding: Padding, *, mode: Mode = "constant", fill: Fill = 0, mask_fill: float = 0
 ) -> Example:
     """Adds pixels around the image.
 

@@ -8,7 +8,7 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from jaxdata.augment import _draws
-from jaxdata.augment._arguments import NOT_NEGATIVE, Fill, amount, shaped
+from jaxdata.augment._arguments import NOT_NEGATIVE, Fill, Mode, WarpMethod, amount, shaped
 from jaxdata.augment._border import Border
 from jaxdata.augment._filters import blur, kernel_width
 from jaxdata.augment._image import Example
@@ -25,8 +25,8 @@ def elastic(
     x: Example,
     displacement: ArrayLike,
     *,
-    method: str = "bilinear",
-    mode: str = "constant",
+    method: WarpMethod = "bilinear",
+    mode: Mode = "constant",
     fill: Fill = 0,
     mask_fill: float = 0,
 ) -> Example:
@@ -57,8 +57,8 @@ def random_elastic(
     sigma: ArrayLike = 5.0,
     kernel_size: int | None = None,
     *,
-    method: str = "bilinear",
-    mode: str = "constant",
+    method: WarpMethod = "bilinear",
+    mode: Mode = "constant",
     fill: Fill = 0,
     mask_fill: float = 0,
 ) -> Example:

@@ -1,6 +1,7 @@
 """Cutout and random erasing. They cover part of the image, and leave annotations as they are."""
 
 from collections.abc import Sequence
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
@@ -74,7 +75,7 @@ def random_erasing(
     scale: Numbers = (0.02, 0.33),
     ratio: Numbers = (0.3, 3.3),
     *,
-    fill: Fill | str = 0,
+    fill: Fill | Literal["noise"] = 0,
 ) -> Example:
     """With probability `p`, fills a window drawn as torchvision's RandomErasing does.
 

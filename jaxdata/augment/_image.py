@@ -15,6 +15,7 @@ from jaxdata.augment._op import BadType, BadValue, describe
 Example = Any
 
 _MOST_COLOUR_CHANNELS = 4
+_MOST_USUAL_BANDS = 16
 _BATCH_FIX = "Put the map before batch(), or use jax.vmap."
 
 
@@ -88,12 +89,18 @@ def layout_problem(shape: tuple[int, ...]) -> str | None:
     if 0 in shape:
         return ", which has no pixels."
     # Multispectral images have many channels too, so only shapes unlikely for them are refused.
-    if len(shape) == 3 and shape[2] > _MOST_COLOUR_CHANNELS and shape[0] != shape[1]:
-        if shape[0] <= _MOST_COLOUR_CHANNELS:
-            return (
-                ", which looks channels-first. Use jnp.moveaxis(image, 0, -1); or for a batch of "
-                "grey images, jax.vmap."
-            )
-        if shape[1] == shape[2]:
-            return f", which looks like a batch of grey images. {_BATCH_FIX}"
+    height, width, channels = (*shape, 1)[:3]
+    if channels <= _MOST_COLOUR_CHANNELS:
+        return None
+    if height != width and height <= _MOST_COLOUR_CHANNELS:
+        return (
+            ", which looks channels-first. Use jnp.moveaxis(image, 0, -1); or for a batch of "
+            "grey images, jax.vmap."
+        )
+    signs = (height != width, width == channels, channels > _MOST_USUAL_BANDS)
+    if sum(signs) > 1:
+        return (
+            f", which looks like a batch of grey images. {_BATCH_FIX} If these are the bands of "
+            "one image, apply the op to a few at a time, with the same key."
+        )
     return None

@@ -8,7 +8,17 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxdata.augment import _draws
-from jaxdata.augment._arguments import UNIT, Fill, Limits, amount, as_numbers, known, shaped
+from jaxdata.augment._arguments import (
+    UNIT,
+    Fill,
+    Limits,
+    Mode,
+    WarpMethod,
+    amount,
+    as_numbers,
+    known,
+    shaped,
+)
 from jaxdata.augment._image import Example
 from jaxdata.augment._op import BadValue, op
 from jaxdata.augment._pixels import quotient, unfused
@@ -24,8 +34,8 @@ def perspective(
     x: Example,
     corners: ArrayLike,
     *,
-    method: str = "bilinear",
-    mode: str = "constant",
+    method: WarpMethod = "bilinear",
+    mode: Mode = "constant",
     fill: Fill = 0,
     mask_fill: float = 0,
 ) -> Example:
@@ -60,8 +70,8 @@ def random_perspective(
     x: Example,
     distortion: ArrayLike = 0.5,
     *,
-    method: str = "bilinear",
-    mode: str = "constant",
+    method: WarpMethod = "bilinear",
+    mode: Mode = "constant",
     fill: Fill = 0,
     mask_fill: float = 0,
 ) -> Example:

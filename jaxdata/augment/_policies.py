@@ -1,6 +1,7 @@
 """RandAugment, TrivialAugment, AutoAugment and AugMix."""
 
 import functools
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +13,7 @@ from jaxdata.augment._arguments import (
     POSITIVE,
     Fill,
     Limits,
+    WarpMethod,
     amount,
     option,
     white_level,
@@ -32,7 +34,7 @@ def rand_augment(
     num_ops: int = 2,
     magnitude: ArrayLike = 9,
     *,
-    method: str = "nearest",
+    method: WarpMethod = "nearest",
     fill: Fill = 0,
     mask_fill: float = 0,
     max_value: ArrayLike = 1.0,
@@ -65,7 +67,7 @@ def trivial_augment(
     key: jax.Array,
     x: Example,
     *,
-    method: str = "nearest",
+    method: WarpMethod = "nearest",
     fill: Fill = 0,
     mask_fill: float = 0,
     max_value: ArrayLike = 1.0,
@@ -90,9 +92,9 @@ def trivial_augment(
 def auto_augment(
     key: jax.Array,
     x: Example,
-    policy: str = "imagenet",
+    policy: Literal["imagenet", "cifar10"] = "imagenet",
     *,
-    method: str = "nearest",
+    method: WarpMethod = "nearest",
     fill: Fill = 0,
     mask_fill: float = 0,
     max_value: ArrayLike = 1.0,
@@ -122,7 +124,7 @@ def aug_mix(
     depth: int | None = None,
     alpha: ArrayLike = 1.0,
     *,
-    method: str = "bilinear",
+    method: WarpMethod = "bilinear",
     fill: Fill = 0,
     max_value: ArrayLike = 1.0,
 ) -> Example:

@@ -15,6 +15,7 @@ from jaxdata.augment._arguments import (
     Fill,
     Limits,
     Numbers,
+    ResizeMethod,
     box_in_frame,
     flag,
     height_and_width,
@@ -37,7 +38,7 @@ _TRIES = 10
 def resize(
     x: Example,
     size: Sequence[int],
-    method: str = "bilinear",
+    method: ResizeMethod = "bilinear",
     preserve_aspect_ratio: bool = False,
     antialias: bool = True,
 ) -> Example:
@@ -68,7 +69,7 @@ def resize_with_pad(
     x: Example,
     target_height: int,
     target_width: int,
-    method: str = "bilinear",
+    method: ResizeMethod = "bilinear",
     antialias: bool = True,
     *,
     fill: Fill = 0,
@@ -97,7 +98,11 @@ def resize_with_pad(
 
 @op
 def resized_crop(
-    x: Example, box: Numbers, size: Sequence[int], method: str = "bilinear", antialias: bool = True
+    x: Example,
+    box: Numbers,
+    size: Sequence[int],
+    method: ResizeMethod = "bilinear",
+    antialias: bool = True,
 ) -> Example:
     """Cuts out a box and resizes it, in one resampling.
 
@@ -124,7 +129,7 @@ def random_resized_crop(
     size: Sequence[int],
     scale: Numbers = (0.08, 1.0),
     ratio: Numbers = (3 / 4, 4 / 3),
-    method: str = "bilinear",
+    method: ResizeMethod = "bilinear",
     antialias: bool = True,
 ) -> Example:
     """Inception's crop: `resized_crop` of a window drawn as torchvision's RandomResizedCrop does.

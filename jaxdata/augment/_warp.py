@@ -4,14 +4,14 @@ Places are (y, x) in pixels, with whole numbers at the pixels' centres.
 """
 
 import functools
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxdata.augment._annotations import PointMap, move
-from jaxdata.augment._arguments import option
+from jaxdata.augment._arguments import WarpMethod, option
 from jaxdata.augment._border import Border, borders, reader
 from jaxdata.augment._forms import settled
 from jaxdata.augment._image import Example, get_image
@@ -33,7 +33,7 @@ class Canvas(NamedTuple):
 
 def canvas(x: Example, method: str, mode: str, fill: Any, mask_fill: Any) -> Canvas:
     image = get_image(x)
-    option("method", method, ("nearest", "bilinear"))
+    option("method", method, get_args(WarpMethod))
     return Canvas(x, image, method, *borders(x, image, mode, fill, mask_fill))
 
 

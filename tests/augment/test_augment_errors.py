@@ -35,7 +35,15 @@ def test_not_one_image(name, shape, fix):
         call(name, np.zeros(shape, np.uint8))
 
 
-@pytest.mark.parametrize("shape", [(64, 64, 13), (20, 30, 8), (3, 32, 3), (1, 1, 13), (3, 32)])
+@pytest.mark.parametrize("shape", [(32, 32, 32), (8, 20, 30), (128, 32, 100), (8, 12, 12)])
+def test_a_grey_batch_is_not_one_multispectral_image(shape):
+    with pytest.raises(ValueError, match="batch of grey images"):
+        augment.flip_up_down(np.zeros(shape, np.uint8))
+
+
+@pytest.mark.parametrize(
+    "shape", [(64, 64, 13), (64, 64, 200), (20, 30, 8), (3, 32, 3), (1, 1, 13), (3, 32)]
+)
 def test_unusual_images_are_not_refused(shape):
     assert augment.flip_up_down(np.zeros(shape, np.uint8)).shape == shape
 

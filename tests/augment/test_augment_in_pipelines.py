@@ -24,6 +24,24 @@ def test_the_keypoints_of_several_people_can_be_padded():
     assert flipped["keypoints"][0, 0].tolist() == [0.25, 0.75]
 
 
+@pytest.mark.parametrize("batch_size", [1, 3])
+def test_flags_for_each_joint_survive_padding_and_cropping(batch_size):
+    joints, seen = [[0.25, 0.25], [0.25, 0.25], [0.9, 0.9]], [True, False, True]
+    people = [1, 0, 3]
+    ds = Dataset.from_tensor_slices(
+        {
+            "image": np.zeros((3, 8, 8, 3), np.uint8),
+            "keypoints": [[joints] * n for n in people],
+            "keypoints_valid": [[seen] * n for n in people],
+        }
+    ).pad_to({"keypoints": 2})
+    assert ds.element_spec["keypoints_valid"].shape == (2, 3)
+    ds = ds.map(lambda x: augment.crop_to_bounding_box(x, 0, 0, 4, 4)).batch(batch_size)
+    kept, none = [True, False, False], [False] * 3
+    flags = np.concatenate([batch["keypoints_valid"] for batch in ds])
+    assert flags.tolist() == [[kept, none], [none, none], [kept, kept]]
+
+
 def test_converters_refuse_a_size_with_its_channels_first():
     with pytest.raises(ValueError, match="channels first"):
         augment.boxes_from_coco([[10, 20, 30, 40]], (3, 480, 640))
