@@ -18,6 +18,8 @@ from jaxdata._dataset.reading import Readable
 
 Schema = dict[str, Any]
 FROM = "from"
+NESTING = ("flat_map", "interleave")
+"""They draw a seed for the inner datasets that lack one, and a config has to record it."""
 _TYPES = {bool: "boolean", int: "integer", float: "number", str: "string", type(None): "null"}
 _LISTS = (list, tuple, collections.abc.Sequence, collections.abc.Iterable)
 
@@ -70,6 +72,10 @@ def entries(role: Role) -> dict[str, Entry]:
         part = Argument(Kind.VALUE, {"type": "integer"}, required=True)
         split = found["split"]
         found["split"] = dataclasses.replace(split, arguments=split.arguments | {"part": part})
+        seed = Argument(Kind.VALUE, _schema(int | None))
+        for name in NESTING:
+            arguments = found[name].arguments | {"seed": seed}
+            found[name] = dataclasses.replace(found[name], arguments=arguments)
     return found
 
 
@@ -176,8 +182,12 @@ def _schema(hint: Any) -> Schema:
     if Any in _options(hint):
         return {}
     found: list[Schema] = []
+    choices: list[Any] = []
     for option in _options(hint):
         cls, inner = typing.get_origin(option) or option, typing.get_args(option)
+        if cls is typing.Literal and all(type(choice) in _TYPES for choice in inner):
+            choices += inner
+            continue
         if cls in _LISTS:
             alike = inner and (cls is not tuple or len(set(inner) - {...}) == 1)
             schema = {"type": "array", "items": _schema(inner[0]) if alike else {}}
@@ -192,6 +202,10 @@ def _schema(hint: Any) -> Schema:
         found += [schema] * (schema not in found)
     if complex in _options(hint):  # `ArrayLike` takes a flag only by accident.
         found = [schema for schema in found if schema["type"] not in ("boolean", "integer")]
+    for cls, name in _TYPES.items():
+        listed = [choice for choice in choices if type(choice) is cls]
+        if listed and {"type": name} not in found:
+            found.append({"type": name, "enum": listed})
     # Python may reorder a union, and null reads best at the end.
     found.sort(
         key=lambda schema: (schema["type"] == "null", schema["type"] == "array", str(schema))

@@ -1,9 +1,8 @@
 """Makes the calls that a checked config spells out."""
 
-import contextlib
+import dataclasses
 import functools
 import math
-from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -12,12 +11,14 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxdata._config import api, functions, nodes, steps
 from jaxdata._config.api import Argument, Kind, Role
+from jaxdata._config.blame import blamed
 from jaxdata._config.document import Document
-from jaxdata._config.nodes import Call, ConfigError, Node
-from jaxdata._dataset import Dataset
+from jaxdata._config.nodes import Call, Node
+from jaxdata._dataset import Dataset, checks
 from jaxdata._plan import stages
 from jaxdata._plan.stages import Randomness, Stage
 from jaxdata._runtime import specs
+from jaxdata._tools import coordinates
 
 
 class Builder:
@@ -66,17 +67,20 @@ class Builder:
         entry, name = self.document.steps.entry(node, role), node.value.name
         spread, named = self._arguments(node, role)
         part = named.pop("part") if name == "split" else None
+        seed = named.pop("seed", None) if name in api.NESTING else None
         if self._skip_bad and "skip_bad" in entry.arguments:
             named["skip_bad"] = True
         if isinstance(named.get("class_names"), str) and api.is_ours(entry.fn):
             named["class_names"] = self.dataset(named["class_names"]).class_names
         self.failed_to_open = role is Role.SOURCE
-        with _blamed(node):
+        with blamed(node):
             result = entry.fn(*above, *spread, **named)
             if part is not None:
                 if not 0 <= part < len(result):
                     raise ValueError(f"part must be from 0 to {len(result) - 1}. Got {part}.")
                 result = result[part]
+            if seed is not None:
+                result = Dataset(dataclasses.replace(result._stage, random=checks.randomness(seed)))
             if role is Role.SOURCE and not api.is_ours(entry.fn):
                 result = Dataset.from_source(result)
         self.failed_to_open = False
@@ -97,16 +101,17 @@ class Builder:
             if stage not in self._origins:
                 self._origins[stage] = node
                 if isinstance(stage, stages.Map) and _is_traceable(stage):
-                    with _blamed(node):
+                    with blamed(node):
                         specs.of(stage, False)
 
     def check_shapes(self, dataset: Dataset) -> None:
-        """Finds the step at fault if the shapes cannot be found. It runs host maps to get there."""
+        """Finds the step at fault if a device map refuses its input. It runs host maps."""
         for stage in dataset._stage.lineage():
             if isinstance(stage, stages.Map) and not stage.host and stage.length != 0:
                 specs.of(stage.parent, False)
-                with _blamed(self._origins[stage]):
+                with blamed(self._origins[stage]):
                     specs.of(stage, False)
+                    coordinates.check(stage)
 
     def _arguments(self, node: Node, role: Role) -> tuple[list[Any], dict[str, Any]]:
         entry, call = self.document.steps.entry(node, role), node.value
@@ -143,14 +148,14 @@ class Builder:
     def _function(self, node: Node, random: bool, host: bool) -> Any:
         if isinstance(node.value, list):
             fns = [self._function(item, random, host) for item in node.value]
-            with _blamed(node):
+            with blamed(node):
                 return functions.joined(fns, random=random, host=host)
         if not isinstance(node.value, Call):
             return node.value
         entry = self.document.steps.entry(node, Role.OP)
         spread, named = self._arguments(node, Role.OP)
         if entry.makes_op:
-            with _blamed(node):
+            with blamed(node):
                 return entry.fn(*spread, **named)
         if spread:
             raise node.error("An op takes its arguments by name, so it cannot be given *args.")
@@ -178,30 +183,3 @@ def _is_traceable(stage: Stage) -> bool:
             if spec is None or any(None in leaf.shape for leaf in jax.tree.leaves(spec)):
                 return False
     return True
-
-
-@contextlib.contextmanager
-def _blamed(node: Node) -> Iterator[None]:
-    """Puts a place on an error: that of the op and the argument that it names, if any."""
-    try:
-        yield
-    except ConfigError:
-        raise
-    except Exception as error:
-        message = str(error)
-        if not isinstance(error, ValueError | TypeError | OSError):
-            message = f"{type(error).__name__}: {message}"
-        raise _culprit(node, message).error(message) from error
-
-
-def _culprit(node: Node, message: str) -> Node:
-    pending, named = [node], []
-    while pending:
-        each = pending.pop()
-        pending += nodes.children(each)
-        if isinstance(each.value, Call) and message.startswith(f"{each.value.name}: "):
-            named.append(each)
-    if len(named) == 1:
-        node, message = named[0], message.partition(": ")[2]
-    arguments = node.value.arguments if isinstance(node.value, Call) else {}
-    return arguments.get(message.partition(" ")[0], node)

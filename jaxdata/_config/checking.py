@@ -1,7 +1,10 @@
 """The checks that need a whole config. All pass before any source is opened."""
 
+import numpy as np
+
 from jaxdata._config import api, nodes, steps, values
 from jaxdata._config.api import Argument, Entry, Kind, Role
+from jaxdata._config.blame import blamed
 from jaxdata._config.nodes import Call, Node
 from jaxdata._dataset import Dataset
 
@@ -10,6 +13,7 @@ _AXES = {
 }
 SPEC = {"anyOf": [{"type": "string"}, {"type": "null"}, {"type": "array", "items": _AXES}]}
 _MAPS = ("map", "random_map")
+_ONE_PIXEL = b"P5 1 1 255 \0"
 
 
 class Checker:
@@ -58,7 +62,10 @@ class Checker:
         if node.value.name in _MAPS and role is Role.VERB:
             host = "host" in arguments and arguments["host"].value
             self._check_ops(arguments["fn"], name, bool(host))
-        return node.holding(Call(node.value.name, arguments))
+        checked = node.holding(Call(node.value.name, arguments))
+        if role is Role.OP and _is_decoder(entry):
+            _rehearse(entry, checked)
+        return checked
 
     def _argument(self, argument: Argument, node: Node, what: str) -> Node:
         if argument.kind is Kind.SHARDING:
@@ -103,7 +110,7 @@ class Checker:
                     message = nodes.unknown("axis", axis.value, "The mesh", self._axes)
                     if not self._axes:
                         message = f"There is no mesh. Add `mesh: {{{axis.value}: -1}}` at the top."
-                    raise axis.error(message.replace("axiss", "axes"))
+                    raise axis.error(message)
         parts = spec.value if isinstance(spec.value, list) else [spec]
         named = [a.value for p in parts for a in (p.value if isinstance(p.value, list) else [p])]
         if twice := [axis for axis in named if axis and named.count(axis) > 1]:
@@ -114,8 +121,8 @@ class Checker:
         """Whether each op suits the verb: random or not, on the host or on the device."""
         for op in _flattened(fn):
             entry, name = self._steps.entry(op, Role.OP), steps.short(op.value.name)
-            ours, module = api.is_ours(entry.fn), getattr(entry.fn, "__module__", "")
-            if ours and module.startswith("jaxdata.io") and not host:
+            ours = api.is_ours(entry.fn)
+            if _is_decoder(entry) and not host:
                 raise op.error(f"{name} runs on the host. Give its {verb} `host: true`.")
             if _draws(entry) and verb == "map" and (ours or isinstance(fn.value, list)):
                 raise op.error(f"{name} is random, so it goes under random_map, and not map.")
@@ -123,6 +130,17 @@ class Checker:
                 raise op.error(f"{name} runs on the device. Give it a random_map with no `host`.")
             if ours and not _draws(entry) and verb == "random_map" and op is fn:
                 raise op.error(f"{name} is not random, so it goes under map, and not random_map.")
+
+
+def _is_decoder(entry: Entry) -> bool:
+    return api.is_ours(entry.fn) and entry.fn.__module__.startswith("jaxdata.io.")
+
+
+def _rehearse(entry: Entry, node: Node) -> None:
+    """A decoder judges its arguments when it is called, so it is called on a made-up file."""
+    rng = [np.random.default_rng(0)] if entry.draws else []
+    with blamed(node):
+        entry.fn(*rng, _ONE_PIXEL, **nodes.plain(node.holding(node.value.arguments)))
 
 
 def _draws(entry: Entry) -> str | None:

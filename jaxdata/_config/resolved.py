@@ -17,9 +17,6 @@ from jaxdata._config.building import Builder
 from jaxdata._config.nodes import Call, Node
 from jaxdata._dataset import Dataset
 
-# Their own draw stands in for seeds that the inner datasets may well have.
-_NESTING = ("flat_map", "interleave")
-
 
 class Datasets(dict[str, Dataset]):
     """The datasets of a config, by name."""
@@ -124,7 +121,7 @@ def _written(node: Node, builder: Builder) -> Any:
 
 def _seed(node: Node, builder: Builder) -> dict[str, int]:
     drawn, name = builder.drawn.get(node), node.value.name
-    if not drawn or name in _NESTING:
+    if not drawn:
         return {}
     entry = api.entries(Role.VERB).get(name) or api.entries(Role.SOURCE).get(name)
     if entry and "seed" in entry.arguments and len(drawn) == 1:

@@ -1,11 +1,13 @@
 """Checks a value against the schema of its argument, and reads it as that type."""
 
 import contextlib
+import json
 import os
 
 from jaxdata._config.api import Schema
 from jaxdata._config.nodes import Node
 from jaxdata._runtime import paths
+from jaxdata._sources import wording
 
 _CLASSES: dict[str, tuple[type, ...]] = {
     "array": (list,),
@@ -28,14 +30,14 @@ _WORDS = {
 
 
 class _Mismatch(Exception):
-    pass
+    """Its text, if it has any, offers the nearest choice."""
 
 
 def checked(node: Node, schema: Schema, what: str) -> Node:
     try:
         return _read(node, schema)
-    except _Mismatch:
-        raise node.error(f"{what} must be {_words(schema)}. Got {node.shown()}.") from None
+    except _Mismatch as hint:
+        raise node.error(f"{what} must be {_words(schema)}. Got {node.shown()}.{hint}") from None
 
 
 def _read(node: Node, schema: Schema) -> Node:
@@ -51,13 +53,17 @@ def _read(node: Node, schema: Schema) -> Node:
             with contextlib.suppress(_Mismatch):
                 return _inside(node, option)
     if "integer" in options and isinstance(value, float) and value.is_integer():
-        return node.holding(int(value))  # As in `take: 1e4`.
-    if "string" in options and node.typed and value is not None:
-        return node.holding(node.typed)
+        return _inside(node.holding(int(value)), options["integer"])  # As in `take: 1e4`.
+    text = value if isinstance(value, str) else node.typed
+    if "string" in options and text and value is not None:
+        return _inside(node.holding(text), options["string"])
     raise _Mismatch
 
 
 def _inside(node: Node, schema: Schema) -> Node:
+    if "enum" in schema and node.value not in schema["enum"]:
+        is_text = isinstance(node.value, str)
+        raise _Mismatch(wording.nearest(node.value, schema["enum"]) if is_text else "")
     if isinstance(node.value, list):
         return node.holding([_read(item, schema.get("items", {})) for item in node.value])
     if isinstance(node.value, dict):
@@ -69,6 +75,8 @@ def _inside(node: Node, schema: Schema) -> Node:
 def _words(schema: Schema, plural: bool = False) -> str:
     if "anyOf" in schema:
         return " or ".join(_words(option, plural) for option in schema["anyOf"])
+    if "enum" in schema:
+        return " or ".join(repr(x) if isinstance(x, str) else json.dumps(x) for x in schema["enum"])
     inner = schema.get("items") or schema.get("additionalProperties")
     return _WORDS[schema["type"]][plural] + (f" of {_words(inner, True)}" if inner else "")
 

@@ -14,6 +14,7 @@ from jaxdata._plan.stages import Rows, Stage
 from jaxdata._runtime import fetch, machine, progress
 from jaxdata._runtime.stats import Stats
 from jaxdata._runtime.streaming import running
+from jaxdata._tools import coordinates
 
 _CHUNK = 128
 _CHUNKS_AHEAD = 64
@@ -55,6 +56,8 @@ class Scan:
             try:
                 with ds.iterator() as batches:
                     next(batches, None)
+                for step in survey.maps(ds._stage, host=False):
+                    coordinates.check(step)
             except Exception as error:
                 if not more:
                     self.add(Problem(name, reason(error)))

@@ -41,6 +41,13 @@ def label_name(example: Tree) -> str | None:
     return next((name for name in ("label", "1") if name in named(example)), None)
 
 
+def valid_rows(batch: Tree) -> Any:
+    """The flags that `pad_remainder` added, or None if a map has put them elsewhere."""
+    while isinstance(batch, tuple | dict):
+        batch = batch[-1] if isinstance(batch, tuple) else batch.get("valid")
+    return batch if getattr(batch, "dtype", None) == np.bool_ else None
+
+
 def scenes(example: Tree, class_names: Sequence[str] | None) -> list[Scene]:
     """One for each image of an example: those called `image`, or else any that look like one."""
     leaves = {name: _array(leaf) for name, leaf in named(example).items()}

@@ -10,8 +10,9 @@ import numpy as np
 
 from jaxdata._dataset import Dataset, checks
 from jaxdata._plan import stages, survey, trees
+from jaxdata._plan.columns import objects
 from jaxdata._plan.trees import Tree
-from jaxdata._tools import fields, provenance
+from jaxdata._tools import coordinates, fields, provenance, twins
 
 if TYPE_CHECKING:
     from PIL import Image
@@ -68,8 +69,12 @@ def examples(
             f"There is no step {step}: an epoch has {stage.length}, counted from 0. "
             "For a later epoch, give its number, and the step within it."
         )
+    for each in survey.maps(stage, host=False):
+        coordinates.check(each)
     names, shown = ds.class_names, []
-    for position, place, example in itertools.islice(_rows(ds, epoch, step, one_batch), count):
+    rows = list(itertools.islice(_rows(ds, epoch, step, one_batch), count))
+    replayed = _replayed(ds, epoch, step, len(rows)) if stage.is_stream else {}
+    for position, place, example in rows:
         after = fields.scenes(example, names)
         if not after:
             raise ValueError(
@@ -78,18 +83,32 @@ def examples(
             )
         visits = provenance.trail(stage, epoch, position, place)
         earlier = (fields.scenes(form, names) for form in provenance.earlier_forms(visits))
-        before = next((scenes[0] for scenes in earlier if scenes), None)
+        before = next((scenes[0] for scenes in earlier if scenes), replayed.get((position, place)))
         padding = provenance.is_padding(visits)
-        if stage.is_stream and stages.is_padded(stage) and isinstance(example, dict):
-            padding = not example.get("valid", True)
+        if stage.is_stream and stages.is_padded(stage):
+            padding = fields.valid_rows(example) == np.False_
         shown.append(Shown(position, provenance.record(visits), padding, before, after))
     if not shown:
         raise ValueError(f"The stream ends before step {step}.")
     return shown
 
 
+def _replayed(
+    ds: Dataset, epoch: int, step: int, count: int
+) -> dict[tuple[int, tuple[int, ...]], fields.Scene]:
+    """A stream's examples before augmentation, by step and place. It is read again for them."""
+    for twin in twins.twins(ds._stage):
+        found = {}
+        for position, place, row in itertools.islice(_rows(Dataset(twin), epoch, step), count):
+            if scenes := fields.scenes(twins.opened(row), ds.class_names):
+                found[position, place] = scenes[0]
+        if found:
+            return found
+    return {}
+
+
 def _rows(
-    ds: Dataset, epoch: int, step: int, one_batch: bool
+    ds: Dataset, epoch: int, step: int, one_batch: bool = False
 ) -> Iterator[tuple[int, tuple[int, ...], Tree]]:
     """Each example as it is delivered, with its step and its place in the batch."""
     axes = provenance.batch_axes(ds._stage)
@@ -104,8 +123,8 @@ def _rows(
 
 
 def _on_host(leaf: Any) -> np.ndarray:
-    if isinstance(leaf, str | bytes):
-        return np.array(leaf, object)
+    if not hasattr(leaf, "dtype"):  # Text, or another object, outside a batch.
+        return objects([leaf]).reshape(())
     return np.asarray(jax.random.key_data(leaf) if trees.is_key(leaf.dtype) else leaf)
 
 

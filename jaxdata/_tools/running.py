@@ -8,8 +8,10 @@ from collections.abc import Callable, Generator
 from typing import Any
 
 import jax
+import numpy as np
 
 from jaxdata._dataset import Dataset
+from jaxdata._plan import stages
 from jaxdata._plan.trees import Tree
 from jaxdata._runtime import progress
 from jaxdata._runtime.stats import Stats
@@ -33,6 +35,7 @@ class Loop:
     def __init__(self, ds: Dataset, stats: Stats, epochs: int | None = None) -> None:
         self._batches = _batches(ds, stats, epochs)
         self._axes = provenance.batch_axes(ds._stage)
+        self._padded = stages.is_padded(ds._stage)
         start = time.perf_counter()
         self.first = next(self._batches, None)
         if self.first is None:
@@ -42,7 +45,9 @@ class Loop:
         self.first_seconds = time.perf_counter() - start
 
     def examples_in(self, batch: Tree) -> int:
-        """Its rows, with any that pad it."""
+        """Its rows, less any that pad it."""
+        if self._padded and (valid := fields.valid_rows(batch)) is not None:
+            return int(np.count_nonzero(np.asarray(valid)))
         shapes = (getattr(leaf, "shape", ())[: self._axes] for leaf in jax.tree.leaves(batch))
         return math.prod(max(shapes, key=len))
 

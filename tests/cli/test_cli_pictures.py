@@ -127,3 +127,32 @@ def test_stages_are_spans_in_the_profiler(tmp_path):
     (file,) = tmp_path.rglob("*.xplane.pb")
     for name in ("read", "host_map", "transfer", "device", "compile", "wait"):
         assert f"jaxdata.{name}".encode() in file.read_bytes()
+
+
+def streamed():
+    return jd.Dataset.from_generator(
+        lambda: ({"image": np.full((6, 6), i, "u1")} for i in range(12))
+    )
+
+
+def inverted(key, x):
+    return augment.invert(x)
+
+
+@pytest.mark.parametrize(
+    "recipe",
+    [
+        lambda: streamed().random_map(inverted).shuffle(5).batch(5, pad_remainder=True).repeat(),
+        lambda: numbered().shuffle().filter(lambda x: x["image"].max() > 2).map(augment.invert),
+        lambda: streamed().shuffle(4).batch(2).batch(2).map(jax.vmap(jax.vmap(augment.invert))),
+    ],
+)
+def test_a_stream_shows_each_example_before_augmentation(recipe):
+    shown = [each for each in pictures.examples(recipe(), 10, 1, 1) if not each.padding]
+    assert len({each.before.image.max() for each in shown}) >= 7
+    assert all((each.before.image == 255 - each.after[0].image).all() for each in shown)
+
+
+def test_a_stream_shows_no_before_where_it_could_be_of_another_example():
+    ds = streamed().random_map(inverted).filter(lambda x: x["image"].max() % 2 == 0)
+    assert [each.before for each in pictures.examples(ds, 3, 0, 0)] == [None] * 3

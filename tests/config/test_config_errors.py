@@ -104,11 +104,11 @@ def test_a_bad_value_of_an_op_has_the_line_of_that_argument(write):
             - map:
                 - to_float
                 - resize:
-                    size: [8, 8]
-                    method: bilnear
+                    method: nearest
+                    size: [8, 0]
             - batch: 2
     """
-    with pytest.raises(ValueError, match=r"^c\.yaml:8: resize: method"):
+    with pytest.raises(ValueError, match=r"^c\.yaml:8: resize: size must be at least"):
         jd.from_config(write(text))
     with pytest.raises(ValueError, match=r"^override train.batch=0: batch_size must be at least"):
         jd.from_config("c.yaml", ["~train.map", "train.batch=0"])
