@@ -1,27 +1,22 @@
 """What a config can name. All of it is read off the public functions and their signatures."""
 
-import collections.abc
 import dataclasses
 import enum
 import functools
 import inspect
-import os
-import types
-import typing
 from collections.abc import Callable, Iterator
 from inspect import Parameter
 from typing import Any
 
 import jaxdata
+from jaxdata._config import hints
+from jaxdata._config.hints import Schema
 from jaxdata._dataset import Dataset
 from jaxdata._dataset.reading import Readable
 
-Schema = dict[str, Any]
 FROM = "from"
 NESTING = ("flat_map", "interleave")
 """They draw a seed for the inner datasets that lack one, and a config has to record it."""
-_TYPES = {bool: "boolean", int: "integer", float: "number", str: "string", type(None): "null"}
-_LISTS = (list, tuple, collections.abc.Sequence, collections.abc.Iterable)
 
 
 class Role(enum.Enum):
@@ -72,7 +67,7 @@ def entries(role: Role) -> dict[str, Entry]:
         part = Argument(Kind.VALUE, {"type": "integer"}, required=True)
         split = found["split"]
         found["split"] = dataclasses.replace(split, arguments=split.arguments | {"part": part})
-        seed = Argument(Kind.VALUE, _schema(int | None))
+        seed = Argument(Kind.VALUE, hints.as_schema(int | None))
         for name in NESTING:
             arguments = found[name].arguments | {"seed": seed}
             found[name] = dataclasses.replace(found[name], arguments=arguments)
@@ -98,7 +93,7 @@ def _functions(role: Role) -> Iterator[tuple[str, Callable[..., Any]]]:
     if role is Role.SOURCE:
         for name in jaxdata.__all__:
             fn = getattr(jaxdata, name)
-            if inspect.isfunction(fn) and (name == "load" or _hints(fn).get("return") is Dataset):
+            if inspect.isfunction(fn) and (name == "load" or hints.of(fn).get("return") is Dataset):
                 yield name, fn
 
 
@@ -107,8 +102,8 @@ def describe(fn: Callable[..., Any], role: Role) -> Entry:
         parameters = list(inspect.signature(fn).parameters.values())
     except (TypeError, ValueError):  # Some built-in functions have no signature.
         return Entry(fn, {}, takes_any=True)
-    hints, ours = _hints(fn), is_ours(fn)
-    makes_op = role is Role.OP and ours and _is_function(hints.get("return"))
+    annotations, ours = hints.of(fn), is_ours(fn)
+    makes_op = role is Role.OP and ours and hints.is_function(annotations.get("return"))
     first = parameters[0].name if parameters else None
     draws = first if role is Role.OP and first in ("key", "rng") else None
     supplied = 0 if role is Role.SOURCE or makes_op else 1 + bool(draws)
@@ -116,7 +111,7 @@ def describe(fn: Callable[..., Any], role: Role) -> Entry:
     for parameter in parameters[supplied:]:
         if parameter.kind is Parameter.VAR_KEYWORD:
             continue
-        argument = _argument(parameter, hints.get(parameter.name, Any), ours)
+        argument = _argument(parameter, annotations.get(parameter.name, Any), ours)
         # A tuple is spread over a user's op, so its other parameters may be part of the element.
         spreads = role is Role.OP and not ours and parameter.kind is not Parameter.KEYWORD_ONLY
         arguments[parameter.name] = (
@@ -130,84 +125,27 @@ def is_ours(fn: Any) -> bool:
     return (getattr(fn, "__module__", None) or "").startswith("jaxdata.")
 
 
-def _hints(fn: Any) -> dict[str, Any]:
-    try:
-        return typing.get_type_hints(fn)
-    except Exception:  # A user's annotations may name what only a type checker imports.
-        return {}
-
-
 def _argument(parameter: Parameter, hint: Any, ours: bool) -> Argument:
     name = parameter.name if ours else ""
     spread = many = parameter.kind is Parameter.VAR_POSITIONAL
-    kind, schema = Kind.VALUE, _schema(hint)
-    if any(map(_is_function, _options(hint))):
+    kind, schema = Kind.VALUE, hints.as_schema(hint)
+    if any(map(hints.is_function, hints.options(hint))):
         kind = Kind.FUNCTION
     elif name == "datasets" or hint in (Dataset, Readable):
         kind, many = Kind.DATASET, name == "datasets"
     elif name == "sharding":
         kind = Kind.SHARDING
-    elif name == "path" or any(map(_is_path, _options(hint))):
-        kind, schema = Kind.PATH, schema or _schema(str | None)
+    elif name == "path" or any(map(hints.is_path, hints.options(hint))):
+        kind, schema = Kind.PATH, schema or hints.as_schema(str | None)
     elif name == "seed":
-        schema = _schema(int | None)
+        schema = hints.as_schema(int | None)
     elif name == "split":  # One split, since a chain is one dataset.
-        schema = _schema(str)
+        schema = hints.as_schema(str)
     elif name == "class_names":  # Or the dataset to take them from.
-        schema = {"anyOf": [*schema["anyOf"], _schema(str)]}
+        schema = {"anyOf": [*schema["anyOf"], hints.as_schema(str)]}
     if many and kind is Kind.VALUE:
         schema = {"anyOf": [schema, {"type": "array", "items": schema}]}
     required = parameter.default is Parameter.empty or (name, parameter.default) == ("split", None)
     if parameter.default is None and schema and not required and "anyOf" not in schema:
-        schema = {"anyOf": [schema, _schema(type(None))]}
+        schema = {"anyOf": [schema, hints.as_schema(type(None))]}
     return Argument(kind, schema, required, many, spread)
-
-
-def _options(hint: Any) -> tuple[Any, ...]:
-    union = typing.get_origin(hint) in (typing.Union, types.UnionType)
-    return typing.get_args(hint) if union else (hint,)
-
-
-def _is_function(hint: Any) -> bool:
-    return (typing.get_origin(hint) or hint) is collections.abc.Callable
-
-
-def _is_path(hint: Any) -> bool:
-    cls = typing.get_origin(hint) or hint
-    return isinstance(cls, type) and issubclass(cls, os.PathLike)
-
-
-def _schema(hint: Any) -> Schema:
-    """An empty schema takes anything."""
-    if Any in _options(hint):
-        return {}
-    found: list[Schema] = []
-    choices: list[Any] = []
-    for option in _options(hint):
-        cls, inner = typing.get_origin(option) or option, typing.get_args(option)
-        if cls is typing.Literal and all(type(choice) in _TYPES for choice in inner):
-            choices += inner
-            continue
-        if cls in _LISTS:
-            alike = inner and (cls is not tuple or len(set(inner) - {...}) == 1)
-            schema = {"type": "array", "items": _schema(inner[0]) if alike else {}}
-        elif cls in (dict, collections.abc.Mapping):
-            schema = {"type": "object", "additionalProperties": _schema(inner[1]) if inner else {}}
-        elif cls in _TYPES or _is_path(option):
-            schema = {"type": _TYPES.get(cls, "string")}
-        elif cls is complex or getattr(cls, "__module__", "").startswith(("jax", "numpy")):
-            continue  # The other members of `ArrayLike` cover what YAML can write.
-        else:
-            return {}
-        found += [schema] * (schema not in found)
-    if complex in _options(hint):  # `ArrayLike` takes a flag only by accident.
-        found = [schema for schema in found if schema["type"] not in ("boolean", "integer")]
-    for cls, name in _TYPES.items():
-        listed = [choice for choice in choices if type(choice) is cls]
-        if listed and {"type": name} not in found:
-            found.append({"type": name, "enum": listed})
-    # Python may reorder a union, and null reads best at the end.
-    found.sort(
-        key=lambda schema: (schema["type"] == "null", schema["type"] == "array", str(schema))
-    )
-    return {"anyOf": found} if len(found) > 1 else found[0] if found else {}

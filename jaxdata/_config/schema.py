@@ -3,7 +3,8 @@
 import inspect
 
 from jaxdata._config import api, checking
-from jaxdata._config.api import Argument, Entry, Kind, Role, Schema
+from jaxdata._config.api import Argument, Entry, Kind, Role
+from jaxdata._config.hints import Schema
 
 _IMPORT_PATH = "[.:]"
 _STRING = {"type": "string"}

@@ -4,7 +4,7 @@ import contextlib
 import json
 import os
 
-from jaxdata._config.api import Schema
+from jaxdata._config.hints import Schema
 from jaxdata._config.nodes import Node
 from jaxdata._runtime import paths
 from jaxdata._sources import wording

@@ -61,16 +61,14 @@ from jaxdata.augment._flip import (
     random_flip_left_right,
     random_flip_up_down,
 )
+from jaxdata.augment._grey import grayscale_to_rgb, random_grayscale, rgb_to_grayscale
 from jaxdata.augment._histogram import autocontrast, equalize, random_autocontrast, random_equalize
 from jaxdata.augment._hue import (
     adjust_hue,
     adjust_saturation,
-    grayscale_to_rgb,
     hsv_to_rgb,
-    random_grayscale,
     random_hue,
     random_saturation,
-    rgb_to_grayscale,
     rgb_to_hsv,
 )
 from jaxdata.augment._jitter import color_jitter, random_color_jitter

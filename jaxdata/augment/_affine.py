@@ -3,10 +3,11 @@
 import jax
 from jax.typing import ArrayLike
 
-from jaxdata.augment._arguments import Fill, Mode, Numbers, WarpMethod
+from jaxdata.augment._arguments import Fill, Numbers
 from jaxdata.augment._image import Example
 from jaxdata.augment._motion import apply_given, apply_random
 from jaxdata.augment._op import op
+from jaxdata.augment._static import Mode, WarpMethod
 from jaxdata.augment._warp import canvas
 
 

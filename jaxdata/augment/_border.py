@@ -9,11 +9,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxdata.augment._arguments import Mode, as_numbers, fill_colour, known, option
+from jaxdata.augment._arguments import as_numbers, fill_colour, known
 from jaxdata.augment._forms import settled
 from jaxdata.augment._image import Example
 from jaxdata.augment._op import BadValue
 from jaxdata.augment._pixels import channel_count
+from jaxdata.augment._static import Mode, option
 
 
 @functools.partial(jax.tree_util.register_dataclass, data_fields=["fill"], meta_fields=["mode"])

@@ -7,21 +7,17 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxdata.augment import _draws
-from jaxdata.augment._arguments import (
-    Fill,
-    Limits,
+from jaxdata.augment._arguments import Fill, Limits, amount, as_numbers, known
+from jaxdata.augment._border import borders
+from jaxdata.augment._image import Example, get_image
+from jaxdata.augment._op import BadType, BadValue, describe, op
+from jaxdata.augment._static import (
     Mode,
-    amount,
-    as_numbers,
     height_and_width,
-    known,
     target_size,
     traced_or_whole,
     whole_number,
 )
-from jaxdata.augment._border import borders
-from jaxdata.augment._image import Example, get_image
-from jaxdata.augment._op import BadType, BadValue, describe, op
 from jaxdata.augment._window import Offset, window
 
 Padding = int | Sequence[int] | Sequence[Sequence[int]]

@@ -8,12 +8,13 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from jaxdata.augment import _draws
-from jaxdata.augment._arguments import NOT_NEGATIVE, Fill, Mode, WarpMethod, amount, shaped
+from jaxdata.augment._arguments import NOT_NEGATIVE, Fill, amount, shaped
 from jaxdata.augment._border import Border
 from jaxdata.augment._filters import blur, kernel_width
 from jaxdata.augment._image import Example
 from jaxdata.augment._op import op
 from jaxdata.augment._pixels import unfused
+from jaxdata.augment._static import Mode, WarpMethod
 from jaxdata.augment._warp import Canvas, canvas, grid, sample, warp
 
 _POINTS_ON_A_SIDE = 32

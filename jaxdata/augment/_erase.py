@@ -18,15 +18,14 @@ from jaxdata.augment._arguments import (
     amounts,
     box_in_frame,
     fill_colour,
-    height_and_width,
     is_traced,
-    option,
     span,
 )
 from jaxdata.augment._image import Example, get_image, with_image
 from jaxdata.augment._op import BadType, describe, op
 from jaxdata.augment._pixels import along_rows, as_rows, channel_count, full_scale, store, unfused
 from jaxdata.augment._resize import AREA, draw_window
+from jaxdata.augment._static import height_and_width, option
 
 
 @op

@@ -17,7 +17,6 @@ from jaxdata.augment._arguments import (
     check_fraction,
     interval,
     known,
-    whole_number,
 )
 from jaxdata.augment._border import take
 from jaxdata.augment._forms import settled
@@ -35,6 +34,7 @@ from jaxdata.augment._pixels import (
     store,
     unfused,
 )
+from jaxdata.augment._static import whole_number
 
 
 @op

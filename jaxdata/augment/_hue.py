@@ -1,4 +1,4 @@
-"""Hue, saturation and colour spaces."""
+"""Hue, saturation and HSV."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,7 +9,8 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxdata.augment import _draws
-from jaxdata.augment._arguments import NOT_NEGATIVE, UNIT, Limits, amount, interval
+from jaxdata.augment._arguments import NOT_NEGATIVE, Limits, amount, interval
+from jaxdata.augment._grey import grayscale_to_rgb
 from jaxdata.augment._image import Example, get_colours, get_intensities, with_image
 from jaxdata.augment._op import BadValue, op
 from jaxdata.augment._pixels import (
@@ -18,10 +19,10 @@ from jaxdata.augment._pixels import (
     channel_count,
     full_scale,
     is_integer,
+    planes,
     quotient,
     store,
     unfused,
-    work_dtype,
 )
 
 Adjustment = Callable[[jax.Array, jax.Array], jax.Array]
@@ -99,50 +100,6 @@ def random_hue(key: jax.Array, x: Example, max_delta: ArrayLike) -> Example:
 
 
 @op
-def rgb_to_grayscale(x: Example) -> Example:
-    """Gives (H, W, 1): `0.2989 R + 0.587 G + 0.114 B`, in the same dtype.
-
-    Args:
-        x: An RGB image, or a dict with one under "image". A grey image keeps its values.
-
-    >>> rgb_to_grayscale(jnp.array([[[255, 0, 0]]], jnp.uint8)).tolist()
-    [[[76]]]
-    """
-    return with_image(x, _grey(get_colours(x)))
-
-
-@op
-def grayscale_to_rgb(x: Example) -> Example:
-    """Gives (H, W, 3) by repeating the one channel.
-
-    Args:
-        x: An (H, W, 1) or (H, W) image, or a dict with one under "image". RGB stays as it is.
-
-    >>> grayscale_to_rgb(jnp.array([[7]])).tolist()
-    [[[7, 7, 7]]]
-    """
-    image = get_colours(x)
-    return with_image(x, jnp.broadcast_to(jnp.atleast_3d(image), (*image.shape[:2], 3)))
-
-
-@op
-def random_grayscale(key: jax.Array, x: Example, p: ArrayLike = 0.1) -> Example:
-    """Sets every channel to `rgb_to_grayscale`'s value, with probability `p`. The shape is kept.
-
-    Args:
-        key: One JAX key.
-        x: An RGB or grey image, or a dict with one under "image".
-        p: A scalar from 0 to 1.
-
-    >>> random_grayscale(jax.random.key(0), jnp.array([[[255, 0, 0]]], jnp.uint8), 1).tolist()
-    [[[76, 76, 76]]]
-    """
-    image = get_colours(x)
-    chosen = _draws.chance(key, "grayscale", amount("p", p, within=UNIT))
-    return with_image(x, _grey_if(chosen, image) if channel_count(image) == 3 else image)
-
-
-@op
 def rgb_to_hsv(x: Example) -> Example:
     """Gives hue, saturation and value as (H, W, 3), in the same dtype.
 
@@ -175,11 +132,6 @@ def hsv_to_rgb(x: Example) -> Example:
             "Pass a result of rgb_to_hsv."
         )
     return with_image(x, _to_rgb(image))
-
-
-def planes(image: jax.Array) -> list[jax.Array]:
-    """Each channel as (H, W, 1), in the work dtype."""
-    return jnp.split(image.astype(work_dtype(image)), 3, axis=2)
 
 
 def _at_any_scale(fn: Adjustment) -> Adjustment:
@@ -235,19 +187,6 @@ def _saturate(image: jax.Array, factor: jax.Array) -> jax.Array:
     _, chroma, value = _wheel(image)
     factor = jnp.minimum(factor, jnp.maximum(quotient(value, chroma), 1))
     return add(image, unfused(value - image.astype(value.dtype)) * (1 - factor))
-
-
-@jax.jit
-def _grey(image: jax.Array) -> jax.Array:
-    if channel_count(image) == 1:
-        return jnp.atleast_3d(image)
-    r, g, b = planes(image)
-    return store(unfused(0.2989 * r) + unfused(0.587 * g) + unfused(0.114 * b), image.dtype)
-
-
-@jax.jit
-def _grey_if(chosen: jax.Array, image: jax.Array) -> jax.Array:
-    return jax.lax.cond(chosen, lambda: jnp.broadcast_to(_grey(image), image.shape), lambda: image)
 
 
 @jax.jit

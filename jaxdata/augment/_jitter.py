@@ -12,10 +12,10 @@ from jax.typing import ArrayLike
 from jaxdata.augment import _draws
 from jaxdata.augment._arguments import NOT_NEGATIVE, amount
 from jaxdata.augment._forms import fastest, settled
-from jaxdata.augment._hue import HUE, MAX_HUE, planes, turn_hue
+from jaxdata.augment._hue import HUE, MAX_HUE, turn_hue
 from jaxdata.augment._image import Example, get_colours, with_image
 from jaxdata.augment._op import op
-from jaxdata.augment._pixels import blend, bounded, channel_count, channel_means, unfused
+from jaxdata.augment._pixels import blend, bounded, channel_count, channel_means, planes, unfused
 
 
 @op

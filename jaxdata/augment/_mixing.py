@@ -11,11 +11,12 @@ from jax.typing import ArrayLike
 
 from jaxdata.augment import _draws
 from jaxdata.augment._annotations import annotations
-from jaxdata.augment._arguments import NOT_NEGATIVE, amount, as_numbers, known, whole_number
+from jaxdata.augment._arguments import NOT_NEGATIVE, amount, as_numbers, known
 from jaxdata.augment._erase import paste
 from jaxdata.augment._image import get_pixels, layout_problem, with_fields
 from jaxdata.augment._op import BadType, BadValue, describe, op
 from jaxdata.augment._pixels import as_rows, blend, work_dtype
+from jaxdata.augment._static import whole_number
 
 # A dict or a tuple; an op returns the same kind.
 Batch = Any

@@ -8,20 +8,11 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxdata.augment import _draws
-from jaxdata.augment._arguments import (
-    UNIT,
-    Fill,
-    Limits,
-    Mode,
-    WarpMethod,
-    amount,
-    as_numbers,
-    known,
-    shaped,
-)
+from jaxdata.augment._arguments import UNIT, Fill, Limits, amount, as_numbers, known, shaped
 from jaxdata.augment._image import Example
 from jaxdata.augment._op import BadValue, op
 from jaxdata.augment._pixels import quotient, unfused
+from jaxdata.augment._static import Mode, WarpMethod
 from jaxdata.augment._warp import Canvas, canvas, grid, linear, warp
 
 _CORNERS = np.array([[0, 0], [0, 1], [1, 1], [1, 0]], np.float32)

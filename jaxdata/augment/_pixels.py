@@ -148,3 +148,8 @@ def _exact_channel_sums(rows: jax.Array, width: int, bits: int) -> jax.Array:
     high = _exact_channel_sums(rows >> room, width, bits - room)
     low = _exact_channel_sums(rows & (2**room - 1), width, room)
     return high * float(2**room) + low
+
+
+def planes(image: jax.Array) -> list[jax.Array]:
+    """Each channel as (H, W, 1), in the work dtype."""
+    return jnp.split(image.astype(work_dtype(image)), 3, axis=2)

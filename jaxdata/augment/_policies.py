@@ -9,21 +9,13 @@ from jax.typing import ArrayLike
 
 from jaxdata.augment import _draws, _magnitudes, _steps
 from jaxdata.augment._annotations import annotations
-from jaxdata.augment._arguments import (
-    POSITIVE,
-    Fill,
-    Limits,
-    WarpMethod,
-    amount,
-    option,
-    white_level,
-    whole_number,
-)
+from jaxdata.augment._arguments import POSITIVE, Fill, Limits, amount, white_level
 from jaxdata.augment._border import Border
 from jaxdata.augment._image import Example, get_colours, with_image
 from jaxdata.augment._learned import POLICIES
 from jaxdata.augment._op import op
 from jaxdata.augment._pixels import store, unfused
+from jaxdata.augment._static import WarpMethod, option, whole_number
 from jaxdata.augment._warp import Canvas, canvas
 
 

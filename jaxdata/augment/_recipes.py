@@ -7,18 +7,19 @@ from typing import Any
 import jax
 from jax.typing import ArrayLike
 
-from jaxdata.augment._arguments import Limits, amount, flag, height_and_width
+from jaxdata.augment._arguments import Limits, amount
 from jaxdata.augment._combine import chain, views, with_probability
 from jaxdata.augment._crop import random_crop, resize_with_crop_or_pad
 from jaxdata.augment._draws import check_key
 from jaxdata.augment._filters import random_gaussian_blur
 from jaxdata.augment._flip import random_flip_left_right
-from jaxdata.augment._hue import grayscale_to_rgb, random_grayscale
+from jaxdata.augment._grey import grayscale_to_rgb, random_grayscale
 from jaxdata.augment._image import Example, get_colours
 from jaxdata.augment._jitter import random_color_jitter
 from jaxdata.augment._op import op
 from jaxdata.augment._resize import random_resized_crop, resize
 from jaxdata.augment._scale import normalize, to_float
+from jaxdata.augment._static import flag, height_and_width
 
 _normalize_cifar = partial(normalize, mean=(0.4914, 0.4822, 0.4465), std=(0.2470, 0.2435, 0.2616))
 _normalize_imagenet = partial(normalize, mean=(0.485, 0.456, 0.406), std=(0.229, 0.224, 0.225))

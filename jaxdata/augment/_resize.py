@@ -10,24 +10,13 @@ from jax.typing import ArrayLike
 
 from jaxdata.augment import _draws
 from jaxdata.augment._annotations import move
-from jaxdata.augment._arguments import (
-    POSITIVE,
-    Fill,
-    Limits,
-    Numbers,
-    ResizeMethod,
-    box_in_frame,
-    flag,
-    height_and_width,
-    option,
-    span,
-    target_size,
-)
+from jaxdata.augment._arguments import POSITIVE, Fill, Limits, Numbers, box_in_frame, span
 from jaxdata.augment._border import borders
 from jaxdata.augment._image import Example, get_image, get_pixels
 from jaxdata.augment._op import op
 from jaxdata.augment._pixels import unfused, work_dtype
 from jaxdata.augment._resample import METHODS, resample
+from jaxdata.augment._static import ResizeMethod, flag, height_and_width, option, target_size
 from jaxdata.augment._window import window
 
 AREA = Limits(0, 1, "shares of the image's area, from 0 to 1")

@@ -13,13 +13,13 @@ from jaxdata.augment._arguments import (
     amount,
     check_fraction,
     interval,
-    traced_or_whole,
     white_level,
 )
 from jaxdata.augment._forms import settled
 from jaxdata.augment._image import Example, get_intensities, with_image
 from jaxdata.augment._op import BadValue, op
 from jaxdata.augment._pixels import bounded, full_scale, is_integer, store, unfused
+from jaxdata.augment._static import traced_or_whole
 
 # Pillow's threshold of 256, which spares even white.
 _ABOVE_WHITE = 256 / 255 + 1e-6

@@ -8,10 +8,10 @@ from jax import lax
 
 from jaxdata.augment import _draws
 from jaxdata.augment._annotations import move
-from jaxdata.augment._arguments import traced_or_whole
 from jaxdata.augment._flip import flip
 from jaxdata.augment._image import Example, get_image
 from jaxdata.augment._op import BadValue, op
+from jaxdata.augment._static import traced_or_whole
 
 
 @op

@@ -11,11 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxdata.augment._annotations import PointMap, move
-from jaxdata.augment._arguments import WarpMethod, option
 from jaxdata.augment._border import Border, borders, reader
 from jaxdata.augment._forms import settled
 from jaxdata.augment._image import Example, get_image
 from jaxdata.augment._pixels import ordered_sum, store, unfused, work_dtype
+from jaxdata.augment._static import WarpMethod, option
 
 # Far beyond any image, and small enough for int32.
 _FAR = 2.0**30
