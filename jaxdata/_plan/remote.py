@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
 
 from jaxdata._plan import stages, survey
 from jaxdata._plan.arrays import Arrays
@@ -28,11 +27,7 @@ def spread(stage: Stage, wrap: Callable[[Stage], Stage]) -> Stage:
         return stage
     if stage.on_host and not stage.is_stream and not remotes(stage):
         return wrap(stage)
-    parents = tuple(spread(parent, wrap) for parent in stage.parents)
-    if parents == stage.parents:
-        return stage
-    fields: Any = {"parts": parents} if isinstance(stage, stages.Join) else {"parent": parents[0]}
-    return dataclasses.replace(stage, **fields)
+    return survey.with_parents(stage, tuple(spread(parent, wrap) for parent in stage.parents))
 
 
 def remotes(stage: Stage) -> list[Remote]:

@@ -117,7 +117,11 @@ def reshuffles(stage: Stage) -> Iterator[Stage]:
 def rebuilt(stage: Stage, changes: Callable[[Stage], dict[str, Any]]) -> Stage:
     """The recipe with other values in some stages' fields. What stays the same is shared."""
     fields = changes(stage)
-    parents = tuple(rebuilt(parent, changes) for parent in stage.parents)
+    return with_parents(stage, tuple(rebuilt(p, changes) for p in stage.parents), **fields)
+
+
+def with_parents(stage: Stage, parents: tuple[Stage, ...], /, **fields: Any) -> Stage:
+    """A copy with these parents and fields, or the stage itself if nothing differs."""
     if parents != stage.parents:
         fields |= {"parts": parents} if isinstance(stage, stages.Join) else {"parent": parents[0]}
     return dataclasses.replace(stage, **fields) if fields else stage

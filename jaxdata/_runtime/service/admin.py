@@ -23,14 +23,11 @@ def head(host: str, port: int, cpus: int | None) -> Iterator[nodes.Node]:
             f"Cannot listen on {host}:{port}: {error.strerror}. Use an address of this machine, "
             "and a free port or --port 0."
         ) from None
-    with nodes.Node(host, port=port, cpus=cpus) as node:
-        connection.attach(node, host)
+    node = nodes.Node(host, port=port, cpus=cpus)
+    with contextlib.closing(connection.through(node, host)) as joined:
         import ray
 
-        try:
-            ray.get(coordinator.find(shares=True, transient=False).report.remote())
-        finally:
-            ray.shutdown()
+        ray.get(joined.coordinator().report.remote())
         yield node
 
 

@@ -9,7 +9,6 @@ import threading
 import time
 import uuid
 import warnings
-import weakref
 from collections.abc import Callable
 from concurrent.futures import CancelledError
 from typing import Any
@@ -27,9 +26,7 @@ from jaxdata._runtime.stats import Stats
 MOST_IN_FLIGHT = 2048
 _POLL_SECONDS = 0.5
 _PATIENCE_SECONDS = 60
-_COORDINATOR_TRIES = 3
-_SOURCES: "weakref.WeakKeyDictionary[Any, Any]" = weakref.WeakKeyDictionary()
-_PAYLOADS: "weakref.WeakKeyDictionary[Remote, tuple[str, bytes]]" = weakref.WeakKeyDictionary()
+_COORDINATOR_TRIES = 6
 _PROCESS = uuid.uuid4().hex
 
 
@@ -47,16 +44,13 @@ class Client:
     def __init__(self, stage: Remote) -> None:
         connection.prepare(stage.address)
         self._stage = stage
-        self._recipe = packaging.name(stage.parent, _SOURCES)
-        if _PAYLOADS.get(stage, [None])[0] != self._recipe:
-            _PAYLOADS[stage] = self._recipe, packaging.payload(stage.parent)
-        self._payload = _PAYLOADS[stage][1]
+        self._payload = packaging.payload(stage.parent)
+        self._recipe = packaging.name(stage.parent)
         self._connection = connection.connect(stage.address)
         program = os.path.basename(sys.argv[0]) or "python"
         name = f"{program} (process {os.getpid()} on {socket.gethostname()})"
         self._job = (f"{_PROCESS} {self._recipe}", name, self._recipe)
         self._lock = threading.Lock()
-        self._coordinator: Any = None
 
     def fetch(self, rows: Rows, stats: Stats, abandoned: Callable[[], bool]) -> Columns:
         """The elements at `rows`, which have one axis."""
@@ -65,8 +59,11 @@ class Client:
         key = worker.digest(self._recipe.encode(), *(array.tobytes() for array in rows))
         get = functools.partial(self._get, abandoned)
         with self._connection.in_use():
-            for _ in range(_COORDINATOR_TRIES):
-                actor = self._actor()
+            actor = None
+            # The coordinator ends with the trainer that started it, and Ray takes a moment to see.
+            for attempt in range(_COORDINATOR_TRIES):
+                time.sleep(attempt * _POLL_SECONDS)
+                actor = self._connection.coordinator(dead=actor)
                 try:
                     return self._fetch(actor, key, rows, stats, get)
                 except failures.RayError as error:
@@ -75,8 +72,6 @@ class Client:
                     failure = error
                 if not isinstance(failure, failures.RayActorError | failures.ObjectLostError):
                     break
-                with self._lock:
-                    self._coordinator = None if self._coordinator is actor else self._coordinator
         if isinstance(failure, failures.WorkerCrashedError | failures.OutOfMemoryError):
             raise RuntimeError(
                 f"{coordinator.RETRIES + 1} workers in a row died on {_span(rows)} of "
@@ -87,14 +82,6 @@ class Client:
             f"The service cannot make {_span(rows)}. Every node needs jaxdata, in the trainer's "
             f"version. Ray said: {failure}"
         )
-
-    def _actor(self) -> Any:
-        with self._lock:
-            if self._coordinator is None:
-                self._connection.check(probe=True)
-                shared = not self._connection.private
-                self._coordinator = coordinator.find(shares=shared, transient=shared)
-            return self._coordinator
 
     def _fetch(
         self, actor: Any, key: str, rows: Rows, stats: Stats, get: Callable[[Any], Any]

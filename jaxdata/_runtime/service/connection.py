@@ -10,8 +10,9 @@ import sys
 import threading
 import warnings
 from collections.abc import Iterator
+from typing import Any
 
-from jaxdata._runtime.service import addresses, nodes
+from jaxdata._runtime.service import addresses, coordinator, nodes
 
 _WATCH_SECONDS = 1
 _MISSED_PROBES = 3
@@ -33,12 +34,13 @@ class Connection:
     """
 
     def __init__(self, address: str, node: nodes.Node | None, private: bool = False) -> None:
-        self.address, self.node, self.private = address, node, private
+        self.address, self._node, self._private = address, node, private
         self.cpus = 0.0
         self._ended = threading.Event()
         self._lock = threading.RLock()
         self._users, self._change = 0, threading.Condition(self._lock)
-        self._leaving = threading.Lock()
+        self._leaving, self._finding = threading.Lock(), threading.Lock()
+        self._coordinator: Any = None
         threading.Thread(target=self._watch, name="jaxdata", daemon=True).start()
 
     @property
@@ -60,6 +62,14 @@ class Connection:
                 "once the service is back, or restore it in the recipe without on_workers."
             )
 
+    def coordinator(self, dead: Any = None) -> Any:
+        """The cluster's coordinator, or its successor if that is `dead`."""
+        with self._finding:
+            if self._coordinator is dead or self._coordinator is None:
+                self.check(probe=True)
+                self._coordinator = coordinator.find(shares=not self._private)
+            return self._coordinator
+
     @contextlib.contextmanager
     def in_use(self) -> Iterator[None]:
         """Shutting Ray down under a thread that is calling it would crash."""
@@ -78,7 +88,7 @@ class Connection:
             self._ended.set()
             self._change.wait_for(lambda: not self._users, _LEAVE_SECONDS)
         with self._leaving:
-            node, self.node = self.node, None
+            node, self._node = self._node, None
             if node:
                 sys.modules["ray"].shutdown()
                 node.stop()
@@ -119,21 +129,23 @@ def connect(address: str | None) -> Connection:
 
 
 def _join(address: str | None) -> Connection:
-    own = addresses.LOOPBACK
     if address is None:
-        node = nodes.Node(own)
-    else:
-        own = addresses.reach(address)
-        node = nodes.Node(own, cpus=0, join=address)
+        return through(nodes.Node(addresses.LOOPBACK), addresses.LOOPBACK, private=True)
+    host = addresses.reach(address)
+    return through(nodes.Node(host, cpus=0, join=address), host)
+
+
+def through(node: nodes.Node, host: str, private: bool = False) -> Connection:
+    """A connection that stops `node` when it closes."""
     try:
-        attach(node, own)
+        _attach(node, host)
     except BaseException:
         node.stop()
         raise
-    return Connection(node.address, node, private=address is None)
+    return Connection(node.address, node, private)
 
 
-def attach(node: nodes.Node, host: str) -> None:
+def _attach(node: nodes.Node, host: str) -> None:
     """Makes this process a Ray driver on `node`."""
     import ray
 

@@ -2,15 +2,19 @@
 
 It owns the tasks, so a trainer that dies takes no result with it. It never waits for one, so a
 trainer that stalls holds no other back: what has left the cache is simply made again.
+
+It ends with the program that started it. Were it detached, it would outlive that program's Ray
+job, and Ray ends the workers of a finished job whenever they are idle.
 """
 
 import collections
 import dataclasses
 import importlib.metadata
-import os
 import threading
 import time
 from typing import Any
+
+import numpy as np
 
 from jaxdata._runtime.service import worker
 
@@ -28,7 +32,8 @@ _RATE_SECONDS = 10
 class _Result:
     references: list[Any]
     made: float
-    nbytes: int = 0
+    nbytes: int
+    takers: set[str]
 
 
 @dataclasses.dataclass
@@ -44,7 +49,7 @@ class _Job:
 
 
 class Coordinator:
-    def __init__(self, shares: bool, transient: bool) -> None:
+    def __init__(self, shares: bool) -> None:
         import ray
 
         self._run: Any = ray.remote(num_returns=2, max_retries=RETRIES)(worker.run)
@@ -55,15 +60,16 @@ class Coordinator:
         self._results: collections.OrderedDict[str, _Result] = collections.OrderedDict()
         self._nbytes = self._typical = 0
         self._jobs: dict[str, _Job] = {}
-        self._used = time.monotonic()
         self._lock = threading.Lock()
-        threading.Thread(target=self._tidy, args=(transient,), daemon=True).start()
+        threading.Thread(target=self._tidy, daemon=True).start()
 
     def register(self, recipe: str, payload: bytes) -> None:
         import ray
 
+        # Ray does not copy an array, so a worker that has the recipe pays nothing for it.
+        reference = ray.put(np.frombuffer(payload, np.uint8))
         with self._lock:
-            self._recipes[recipe] = ray.put(payload), time.monotonic()
+            self._recipes[recipe] = reference, time.monotonic()
 
     def request(
         self, job: tuple[str, str, str], key: str, rows: Any, workers: int | None
@@ -77,17 +83,19 @@ class Coordinator:
         with self._lock:
             if recipe not in self._recipes:
                 return None
-            self._used = now = time.monotonic()
+            now = time.monotonic()
             payload, _ = self._recipes[recipe]
             self._recipes[recipe] = payload, now
             self._jobs.setdefault(identity, _Job(name, recipe)).seen = now
-            if key in self._results:
-                return self._results[key].references, True, self._cpus
+            # A trainer's next pass is made afresh, as it would be without workers.
+            if (result := self._results.get(key)) and identity not in result.takers:
+                result.takers.add(identity)
+                return result.references, True, self._cpus
+            self._drop(key)
             # With more workers than cores, as for slow storage, each claims a part of one.
             cpus = min(max(self._cpus * 100 // workers, 1) / 100, 1) if workers else 1
-            # In a list, so that a worker that has the recipe does not fetch it again.
-            references = self._run.options(num_cpus=cpus).remote(recipe, [payload], rows)
-            self._results[key] = _Result(references, now, self._typical)
+            references = self._run.options(num_cpus=cpus).remote(recipe, payload, rows)
+            self._results[key] = _Result(references, now, self._typical, {identity})
             self._nbytes += self._typical
             self._evict()
             return references, False, self._cpus
@@ -106,8 +114,7 @@ class Coordinator:
     def forget(self, key: str) -> None:
         """A failure is not kept, so that asking again tries again."""
         with self._lock:
-            if result := self._results.pop(key, None):
-                self._nbytes -= result.nbytes
+            self._drop(key)
 
     def report(self) -> dict[str, Any]:
         with self._lock:
@@ -125,20 +132,23 @@ class Coordinator:
             ]
             return {"jobs": jobs, "cache_bytes": self._nbytes, "cache_limit": int(self._room)}
 
+    def _drop(self, key: str) -> None:
+        if result := self._results.pop(key, None):
+            self._nbytes -= result.nbytes
+
     def _evict(self) -> None:
         expired = time.monotonic() - _KEPT_SECONDS
         while self._results:
-            oldest = next(iter(self._results.values()))
+            key, oldest = next(iter(self._results.items()))
             full = self._nbytes >= self._room or len(self._results) > _MOST_KEPT
             if not (full or oldest.made < expired):
                 return
-            self._nbytes -= self._results.popitem(last=False)[1].nbytes
+            self._drop(key)
 
-    def _tidy(self, transient: bool) -> None:
-        """On someone else's cluster, it goes away once it has not been used for a while."""
+    def _tidy(self) -> None:
         import ray
 
-        while not transient or time.monotonic() < self._used + _IDLE_SECONDS:
+        while True:
             time.sleep(1)
             self._cpus = ray.cluster_resources().get("CPU", 0)
             with self._lock:
@@ -146,7 +156,6 @@ class Coordinator:
                 old = time.monotonic() - _IDLE_SECONDS
                 self._jobs = {k: job for k, job in self._jobs.items() if job.seen > old}
                 self._recipes = {k: kept for k, kept in self._recipes.items() if kept[1] > old}
-        os._exit(0)
 
 
 def _rate(job: _Job, now: float) -> float:
@@ -154,7 +163,7 @@ def _rate(job: _Job, now: float) -> float:
     return round(sum(count for _, count in recent[1:]) / (now - recent[0][0]), 1) if recent else 0
 
 
-def name_here() -> str:
+def _name_here() -> str:
     """Programs with other code or another Ray runtime environment get a coordinator each."""
     import ray
 
@@ -163,16 +172,15 @@ def name_here() -> str:
     return f"coordinator-{version}-{worker.digest(environment.encode())[:8]}"
 
 
-def find(*, shares: bool, transient: bool) -> Any:
-    """The cluster's coordinator, which is started if there is none."""
+def find(*, shares: bool) -> Any:
+    """The cluster's coordinator, which is started if there is none. Its starter must hold it."""
     import ray
 
     options = {
-        "name": name_here(),
+        "name": _name_here(),
         "namespace": NAMESPACE,
-        "lifetime": "detached",
         "get_if_exists": True,
         "num_cpus": 0,
         "resources": {"node:__internal_head__": 0.001},  # Other nodes may come and go.
     }
-    return ray.remote(Coordinator).options(**options).remote(shares, transient)
+    return ray.remote(Coordinator).options(**options).remote(shares)

@@ -55,6 +55,7 @@ def join(options: dict[str, Any]) -> str:
         "min-worker-port": 0,  # Any free ports, so that several nodes can share a machine.
         "max-worker-port": 0,
         "dashboard-agent-listen-port": 0,
+        "include-log-monitor": False,
     }
     # The setting that keeps Ray on loopback also makes this command take us for a Mac, and refuse.
     scripts.ray_constants = types.SimpleNamespace(  # type: ignore[assignment]

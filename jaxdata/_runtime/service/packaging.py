@@ -1,5 +1,6 @@
 """Turns a recipe into bytes for the workers, and into a name that equal recipes share."""
 
+import hashlib
 import importlib.metadata
 import io
 import json
@@ -7,50 +8,69 @@ import os
 import pickle
 import sys
 import threading
-from collections.abc import MutableMapping
+import types
+import weakref
 from typing import Any
 
 import numpy as np
 
 from jaxdata._plan import captured, narrowing, order, stages, survey
+from jaxdata._plan.source import Source
 from jaxdata._plan.stages import Stage
 from jaxdata._runtime.caching import digests, fingerprint
 from jaxdata._runtime.service import worker
 
 _LOCK = threading.Lock()
+_DIGESTS: "weakref.WeakKeyDictionary[Source, str]" = weakref.WeakKeyDictionary()
+_HELD: "weakref.WeakKeyDictionary[Source, bytes]" = weakref.WeakKeyDictionary()
 
 
-def name(stage: Stage, sources: MutableMapping[Any, str]) -> str:
-    """`sources` remembers the digests of sources, which can take long to make."""
+def name(stage: Stage) -> str:
+    """Digests of sources can take long to make, so each is kept until its source is changed."""
+    for source in survey.sources(stage, cached=True):
+        held = hashlib.sha256()
+        _dump(source, types.SimpleNamespace(write=held.update))
+        if _HELD.get(source) != held.digest():
+            _DIGESTS.pop(source, None)
+            _HELD[source] = held.digest()
     seeds = [random.seed for random in order.randomness(stage)]
-    facts = [fingerprint.of(stage, sources).parts, seeds, narrowing.x64(), os.getcwd()]
+    folder = os.getcwd() if any(map(_may_open_relative_paths, stage.lineage())) else None
+    facts = [fingerprint.of(stage, _DIGESTS).parts, seeds, narrowing.x64(), folder]
     return worker.digest(json.dumps(facts, sort_keys=True).encode())
+
+
+def _may_open_relative_paths(stage: Stage) -> bool:
+    """Our readers make their paths absolute. What a function opens cannot be known."""
+    if isinstance(stage, stages.Read):
+        return not (stage.origin or type(stage.source).__module__.startswith("jaxdata._sources."))
+    return stage.is_stream or hasattr(stage, "function")
 
 
 def payload(stage: Stage) -> bytes:
     unplaced = survey.rebuilt(
         stage, lambda s: {"sharding": None} if type(s) is stages.Place else {}
     )
+    file = io.BytesIO()
     try:
-        pickled = _dumps(worker.Recipe(unplaced, narrowing.x64(), os.getcwd()))
+        _dump(worker.Recipe(unplaced, narrowing.x64(), os.getcwd()), file)
     except Exception as error:
         raise TypeError(
             f"{_culprit(unplaced)} cannot be sent to workers: {error}. Make locks, connections and "
             "open files inside the function, or move that step below on_workers."
         ) from error
-    return pickle.dumps((importlib.metadata.version("jaxdata"), pickled))
+    return pickle.dumps((importlib.metadata.version("jaxdata"), file.getvalue()))
 
 
 def _culprit(stage: Stage) -> str:
     for step in stage.walk():
         try:
-            _dumps(step)
+            _dump(step, io.BytesIO())
         except Exception:
             return step.describe()
     return stage.describe()
 
 
-def _dumps(value: Any) -> bytes:
+def _dump(value: Any, file: Any) -> None:
     """The user's own modules go along, since workers cannot import them."""
     from ray import cloudpickle
 
@@ -72,9 +92,7 @@ def _dumps(value: Any) -> bytes:
         for module in own:
             cloudpickle.register_pickle_by_value(module)
         try:
-            file = io.BytesIO()
             Pickler(file).dump(value)
-            return file.getvalue()
         finally:
             for module in own:
                 cloudpickle.unregister_pickle_by_value(module)

@@ -9,9 +9,10 @@ import pickle
 import socket
 import time
 import traceback
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
+import numpy as np
 
 from jaxdata._plan import columns
 from jaxdata._plan.columns import Columns
@@ -45,13 +46,13 @@ def digest(*pieces: bytes) -> str:
     return hashlib.sha256(b"".join(len(p).to_bytes(8) + p for p in pieces)).hexdigest()[:32]
 
 
-def run(key: str, payload: list[Any], rows: Rows) -> tuple[Columns, Report]:
+def run(key: str, payload: np.ndarray, rows: Rows) -> tuple[Columns, Report]:
     """An error comes back as a value, so that Ray neither retries nor logs it."""
     from jaxdata._runtime.fetch import Fetcher  # It imports this package.
 
     stats, start = Stats(), time.perf_counter()
     try:
-        recipe, pool = _opened(key, payload[0])
+        recipe, pool = _opened(key, payload)
         os.chdir(recipe.folder if os.path.isdir(recipe.folder) else "/")
         with Settings(recipe.x64, None).applied():
             made = Fetcher(pool, stats, {}).columns(recipe.stage, rows, 0).result()
@@ -62,12 +63,10 @@ def run(key: str, payload: list[Any], rows: Rows) -> tuple[Columns, Report]:
     return made, Report(columns.nbytes(made), seconds)
 
 
-def _opened(key: str, reference: Any) -> tuple[Recipe, Pool]:
-    import ray
-
+def _opened(key: str, payload: np.ndarray) -> tuple[Recipe, Pool]:
     if key not in _RECIPES:
         _prepare_process()
-        version, pickled = pickle.loads(ray.get(reference))
+        version, pickled = pickle.loads(payload.data)
         if version != (own := importlib.metadata.version("jaxdata")):
             raise RuntimeError(
                 f"The trainer has jaxdata {version}, and this worker {own}. Install the same."
