@@ -1,18 +1,21 @@
 """`on_workers` against local threads, on a service that this script starts on loopback.
 
-    python benchmarks/service.py FOLDER_OF_JPEGS [--parts slow jpeg sharing stall]
+    python benchmarks/service.py FOLDER_OF_JPEGS [--parts jpeg costs stall sharing slow]
 
-slow     Each read waits 50 ms, as on slow storage: 8 workers against 1.
 jpeg     The `jpeg` workload through workers on this machine, against local threads.
-sharing  Two trainer processes with one recipe: how often each photograph is decoded.
+costs    CPU time and bytes for each random crop of a photograph: the inputs of the sizing table.
 stall    The memory of the trainer and of the service while the consumer does nothing.
+sharing  Two trainer processes with one recipe: how often each photograph is decoded.
+slow     Each read waits 50 ms, as on slow storage: 8 workers against 1.
 """
 
 import argparse
 import concurrent.futures
 import contextlib
 import functools
+import itertools
 import multiprocessing
+import os
 import pathlib
 import statistics
 import subprocess
@@ -39,24 +42,30 @@ def jpeg(paths: list[str], decode: Any = None) -> jd.Dataset:
     return ds.map(lambda image: image.astype(jnp.float32) / 127.5 - 1)
 
 
-def family(service: psutil.Process) -> list[psutil.Process]:
-    return service.children(recursive=True)
+def sides(service: psutil.Process) -> tuple[list[psutil.Process], list[psutil.Process]]:
+    """The processes of the trainer, with its own Ray node, and those of the service."""
+    trainer, theirs = psutil.Process(), [service, *service.children(recursive=True)]
+    return [trainer, *set(trainer.children(recursive=True)).difference(theirs)], theirs
 
 
-def cpu_seconds(processes: list[psutil.Process]) -> float:
-    return sum(sum(process.cpu_times()[:2]) for process in processes)
+def start_workers(address: str, count: int) -> None:
+    """Waits until so many have each made a batch, since a worker takes seconds to start."""
+    pids = jd.Dataset.range(10**9).map(lambda _: time.sleep(0.1) or os.getpid(), host=True)
+    seen = set()
+    with pids.on_workers(address, workers=count).as_numpy_iterator() as made:
+        while len(seen) < count:
+            seen.add(int(next(made)))
 
 
-def rate(ds: jd.Dataset, warm: float, seconds: float, watched: Any = ()) -> tuple[float, float]:
-    """Examples a second, and the CPU seconds that the watched processes spend on each."""
+def rate(ds: jd.Dataset, warm: float, seconds: float) -> float:
+    """Examples a second, on a new iterator."""
     with iter(ds) as batches:
         next(batches)
         for duration in (warm, seconds):
-            processes = family(watched) if watched else []
-            count, start, busy = 0, time.perf_counter(), cpu_seconds(processes)
+            count, start = 0, time.perf_counter()
             while (elapsed := time.perf_counter() - start) < duration:
                 count += len(jax.block_until_ready(next(batches)))
-        return count / elapsed, (cpu_seconds(processes) - busy) / count
+        return count / elapsed
 
 
 def wait_for_storage(index: int) -> np.ndarray:
@@ -66,24 +75,51 @@ def wait_for_storage(index: int) -> np.ndarray:
 
 def slow(address: str, *_: Any) -> None:
     ds = jd.Dataset.range(10**9).shuffle().map(wait_for_storage, host=True).batch(BATCH)
-    one, _ = rate(ds.on_workers(address, workers=1), 1, 6)
-    eight, _ = rate(ds.on_workers(address, workers=8), 15, 8)
+    start_workers(address, 8)
+    one, eight = (rate(ds.on_workers(address, workers=count), 2, 8) for count in (1, 8))
     print(
         f"slow: 1 worker {one:.0f}/s, 8 workers {eight:.0f}/s: {eight / one:.1f} times (target 6)"
     )
 
 
-def local_against_workers(address: str, paths: list[str], service: psutil.Process) -> None:
-    # Every pass starts a new epoch, so the service's cache never has the rows.
+def local_against_workers(address: str, paths: list[str], _: Any) -> None:
     ds = jpeg(paths).repeat().batch(BATCH)
     remote = ds.on_workers(address)
-    rate(remote, 4, 1)
-    rounds = [(rate(remote, 1, 3, service), rate(ds, 0.5, 3)[0]) for _ in range(4)]
-    ratio = statistics.median(ours / local for (ours, _), local in rounds)
-    ours, cost = map(statistics.median, zip(*(measured for measured, _ in rounds), strict=True))
+    rate(remote, 8, 1)  # The first use of each page of Ray's store costs more.
+    rounds = [(rate(remote, 1, 3), rate(ds, 1, 3)) for _ in range(4)]
+    ratio = statistics.median(ours / local for ours, local in rounds)
+    ours = statistics.median(ours for ours, _ in rounds)
+    print(f"jpeg: {ours:,.0f}/s through workers, {ratio:.2f} times local threads (target 0.7)")
+
+
+def costs(address: str, paths: list[str], service: psutil.Process) -> None:
+    """It is read as NumPy, so that the trainer's share is the receiving alone."""
+    size, requests = 256, 16
+    crop = functools.partial(jd.io.decode_random_resized_crop, size=SIZE)
+    ds = jd.Dataset.from_tensor_slices(paths).shuffle(seed=0).random_map(crop, seed=1, host=True)
+
+    def spent() -> np.ndarray:
+        ours, theirs = sides(service)
+        head = [process for process in theirs if "Coordinator" in "".join(process.cmdline())]
+        groups = (set(theirs).difference(head), ours, head)
+        return np.array([sum(sum(p.cpu_times()[:2]) for p in group) for group in groups])
+
+    def settled() -> np.ndarray:
+        """Once nothing is being made, so that only whole batches are counted."""
+        while (stats := batches.stats())["ready"] < stats["queued"]:
+            time.sleep(0.05)
+        return spent()
+
+    with ds.repeat().batch(size).on_workers(address).as_numpy_iterator() as batches:
+        nbytes = max(batch[0].nbytes for batch in itertools.islice(batches, requests))
+        before = settled()
+        for _ in range(requests):
+            next(batches)
+        workers, trainer, head = (settled() - before) * 1e3 / requests
     print(
-        f"jpeg: {ours:,.0f}/s through workers, {ratio:.2f} times local threads (target 0.7); "
-        f"the service spends {cost * 1e3:.2f} ms of CPU on each photograph"
+        f"costs: each example takes {workers / size:.2f} ms of CPU on the workers' node, "
+        f"{trainer / size:.2f} ms on the trainer's, and {nbytes:,} bytes; "
+        f"each request of {size} takes at most {head:.1f} ms on the coordinator"
     )
 
 
@@ -119,15 +155,13 @@ def stall(address: str, paths: list[str], service: psutil.Process) -> None:
     def megabytes(processes: list[psutil.Process]) -> float:
         return sum(process.memory_full_info().pss for process in processes) / 1e6
 
-    trainer, seen = psutil.Process(), []
+    seen = []
     with iter(jpeg(paths).repeat().batch(BATCH).on_workers(address)) as batches:
         for _ in range(20):
             next(batches)
         for pause in (3, 15):
             time.sleep(pause)
-            theirs = family(service)
-            own = set(trainer.children(recursive=True)).difference(theirs, [service])
-            seen.append((megabytes([trainer, *own]), megabytes(theirs)))
+            seen.append([*map(megabytes, sides(service))])
     (trainer_then, service_then), (trainer_now, service_now) = seen
     print(
         f"stall: over 15 s, the trainer {trainer_then:,.0f} to {trainer_now:,.0f} MB, "
@@ -147,7 +181,7 @@ def served() -> Iterator[tuple[str, psutil.Process]]:
 
 
 def main() -> None:
-    parts = {"jpeg": local_against_workers, "stall": stall, "sharing": sharing, "slow": slow}
+    parts = {"jpeg": local_against_workers} | {f.__name__: f for f in (costs, stall, sharing, slow)}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("folder", type=pathlib.Path)
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
@@ -157,6 +191,7 @@ def main() -> None:
     if not paths:
         parser.error(f"{args.folder} holds no JPEG files")
     with served() as (address, service):
+        start_workers(address, len(os.sched_getaffinity(0)))
         for part in args.parts:
             parts[part](address, paths, service)
 

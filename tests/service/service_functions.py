@@ -1,6 +1,5 @@
 """A module of the user's own, which workers cannot import."""
 
-import os
 import time
 
 import numpy as np
@@ -11,7 +10,7 @@ def draw(rng, index):
     return rng.integers(0, 256, (64, 64, 3), np.uint8) // np.uint8(1 + index % 3)
 
 
-def note(folder, index):
-    with open(os.path.join(folder, "calls"), "a") as calls:
+def note(path, index):
+    with open(path, "a") as calls:
         calls.write(".")
     return index

@@ -1,20 +1,39 @@
 """Trainers, each run as a process of its own. A scenario prints what each of its checks saw."""
 
+import contextlib
 import json
 import os
 import pathlib
 import signal
+import subprocess
 import sys
+import tempfile
 import threading
 import time
 import traceback
+from unittest import mock
 
+import jax
 import numpy as np
 import psutil
+from click.testing import CliRunner
+from PIL import Image
 from service_functions import draw, note
 
 import jaxdata as jd
 from jaxdata import Dataset
+from jaxdata._cli.main import main
+from jaxdata._runtime.service import connection
+
+CONFIG = """
+datasets:
+  train:
+    - read_image_folder: {path: pictures, decode: false}
+    - shuffle: {seed: 0}
+    - random_map: {seed: 1, host: true, fn: {decode_random_resized_crop: {size: [8, 8]}}}
+    - on_workers: {workers: 2}
+    - batch: 2
+"""
 
 
 def recipe(length=96, **options):
@@ -33,6 +52,28 @@ def failure(fn):
     except Exception as error:
         return "".join(traceback.format_exception(error))
     return None
+
+
+def command(*arguments):
+    result = CliRunner().invoke(main, arguments)
+    assert result.exit_code == 0, result.output
+    return result.stdout
+
+
+@contextlib.contextmanager
+def served(*arguments):
+    line = [sys.executable, "-m", "jaxdata", "serve", "--cores", "1", *arguments]
+    with subprocess.Popen(line, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            yield process, process.stdout.readline().strip()
+        finally:
+            process.terminate()
+
+
+def write_pictures(folder):
+    (folder / "pictures/cat").mkdir(parents=True)
+    for index in range(6):
+        Image.new("RGB", (16, 16), (index, 0, 0)).save(folder / f"pictures/cat/{index}.png")
 
 
 def private(folder):
@@ -63,6 +104,16 @@ def private(folder):
     mapped = Dataset.from_tensor_slices(np.load("big.npy", mmap_mode="r")[1:, 7::2])
     seen["memmap"] = [int(x) for x in on_workers(mapped, lambda row: row[1])]
 
+    rows = [1, 2, 3]
+    changing = Dataset.from_source(rows).batch(3).on_workers()
+    seen["changed"] = [next(changing.as_numpy_iterator()).tolist()]
+    rows[1] = 9
+    seen["changed"] += [next(changing.as_numpy_iterator()).tolist()]
+
+    pathlib.Path("run.yaml").write_text(CONFIG)
+    lines = ("run", "inspect", "check", "preview", "profile --seconds 0.2")
+    seen["commands"] = {line: command(*line.split(), "run.yaml") for line in lines}
+
     pids = Dataset.range(6).map(lambda _: os.getpid(), host=True)
     seen["cache"] = [
         os.getpid() not in list(jd.as_numpy(ds))
@@ -78,46 +129,123 @@ def private(folder):
     seen["lock"] = failure(lambda: on_workers(Dataset.range(1), lambda x: lock and x))
     seen["elsewhere"] = failure(lambda: list(recipe(address="127.0.0.1:1")))
 
+    with mock.patch("importlib.metadata.version", return_value="0.0.0"):
+        seen["version"] = failure(lambda: on_workers(Dataset.range(1), lambda x: -x))
+
+    iterator = recipe(workers=1).iterator()
+    first = next(iterator)
+    sys.modules["ray"].kill(connection.current().coordinator())
+    seen["new coordinator"] = as_bytes([first, *iterator]) == as_bytes(recipe().iterator())
+
     deadly = Dataset.range(8).map(lambda x: os._exit(1) if x == 6 else x, host=True)
     seen["deadly"] = failure(lambda: list(deadly.batch(4).on_workers(workers=1)))
     seen["processes"] = [p.pid for p in psutil.Process().children(recursive=True)]
     return seen
 
 
-def sharer(address, folder):
-    ds = Dataset.range(60).map(lambda x: note(folder, x), host=True).batch(6).on_workers(address)
-    return [int(x) for batch in jd.as_numpy(ds) for x in batch]
+def host(address, folder, port, index):
+    """One of two processes: first the hosts of one program, and then two trainers of a sweep."""
+    folder, index, seen = pathlib.Path(folder), int(index), {}
+    jax.config.update("jax_num_cpu_devices", 1)
+    jax.distributed.initialize(
+        f"127.0.0.1:{port}",
+        2,
+        index,
+        coordinator_bind_address=f"127.0.0.1:{port}",
+        cluster_detection_method="deactivate",
+    )
+
+    def noted(name):
+        calls = str(folder / name)
+        return Dataset.range(60).map(lambda x: note(calls, x), host=True).batch(6)
+
+    def numbers(batches):
+        return [int(x) for batch in batches for x in np.asarray(batch)]
+
+    def meet(name):
+        (folder / f"{name}-{index}").touch()
+        while not (folder / f"{name}-{1 - index}").exists():
+            time.sleep(0.05)
+
+    mesh = jax.sharding.Mesh(jax.devices(), "data")
+    batches = noted("hosts").on_workers(address).prefetch_to_device(mesh)
+    seen["own rows"] = numbers(batch.addressable_data(0) for batch in batches)
+
+    shared = jd.as_numpy(noted("sweep").on_workers(address))
+    meet("start")
+    stalled = iter(shared)
+    first = next(stalled)
+    if index:
+        meet("stall")
+    seen["shared"] = numbers([first, *stalled])
+    if not index:
+        meet("stall")
+
+    other = Dataset.range(6).map(lambda x: x + index, host=True).batch(6)
+    seen["other recipe"] = numbers(jd.as_numpy(other.on_workers(address)))
+
+    os.chdir(tempfile.mkdtemp(dir=folder))
+    pathlib.Path("own").write_text(str(index))
+    relative = Dataset.range(1).map(lambda _: int(pathlib.Path("own").read_text()), host=True)
+    seen["own folder"] = numbers(jd.as_numpy(relative.batch(1).on_workers(address)))
+    pictures = jd.read_image_folder(folder / "pictures").batch(6).on_workers(address)
+    list(iterator := pictures.as_numpy_iterator())
+    seen["shared pictures"] = iterator.stats()["shared_requests"]
+    meet("end")
+    return seen
 
 
-def survivor(address, service, member, kills):
-    """Kills the service's workers, then a whole node, and then the service."""
-    service, member = psutil.Process(int(service)), psutil.Process(int(member))
-    ds, local = recipe(address=address).repeat(), iter(recipe().repeat())
-    iterator, same = iter(ds), []
+def survivor(address, service, kills):
+    """A node joins. Then workers are killed, then that whole node, and then the service."""
+    service, seen, same = psutil.Process(int(service)), {}, []
+    iterator, local = iter(recipe(address=address).repeat()), iter(recipe().repeat())
 
     def check(count):
         same.extend(as_bytes([next(iterator)]) == as_bytes([next(local)]) for _ in range(count))
 
-    def kill(processes):
-        for process in processes:
-            process.send_signal(signal.SIGKILL)
+    def kill(node):
+        for process in [node, *node.children(recursive=True)]:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.send_signal(signal.SIGKILL)
+
+    def busy(node):
+        while not (workers := _busy_workers(node)):
+            check(1)
+        return workers[0]
+
+    clock = Dataset.range(1).map(lambda _: time.time_ns(), host=True).on_workers(address)
+    seen["passes differ"] = len({int(x) for _ in range(2) for x in jd.as_numpy(clock)}) == 2
 
     check(3)
-    for _ in range(int(kills)):
-        while not (busy := [p for n in (service, member) for p in _busy_workers(n)]):
-            check(1)
-        kill(busy[:1])
-        check(12)
-    kill([member, *member.children(recursive=True)])
+    with served("--join", address) as (joined, _):
+        member = psutil.Process(joined.pid)
+        busy(member)
+        seen["nodes"] = json.loads(command("status", address, "--json"))["nodes"]
+        for turn in range(int(kills)):
+            kill(busy((service, member)[turn % 2]))
+            check(12)
+        kill(member)
     check(20)
-    kill([service, *service.children(recursive=True)])
+
+    limit = json.loads(command("status", address, "--json"))["cache_limit"]
+    large = Dataset.range(20).map(lambda _: np.zeros(limit // 16, np.uint8), host=True)
+    sum(map(len, jd.as_numpy(large.on_workers(address))))
+    seen["cache"] = json.loads(command("status", address, "--json"))["cache_bytes"] / limit
+
+    kill(service)
     start = time.monotonic()
-    lost = failure(lambda: check(1000))
-    waited = time.monotonic() - start
+    seen["lost"] = failure(lambda: check(1000))
+    seen["waited"] = time.monotonic() - start
     resumed = iter(recipe().repeat())
     resumed.set_state(iterator.get_state())
-    same.append(as_bytes([next(resumed)]) == as_bytes([next(local)]))
-    return {"same": same, "lost": lost, "waited": waited}
+    twin = iter(recipe().repeat())
+    twin.set_state(local.get_state())
+    same.append(as_bytes([next(resumed)]) == as_bytes([next(twin)]))
+    seen["still lost"] = failure(lambda: check(1))
+    if int(kills) > 2:
+        with served("--port", address.rpartition(":")[2]):
+            check(12)
+    return seen | {"same": same}
 
 
 def _busy_workers(node):

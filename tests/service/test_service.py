@@ -1,6 +1,10 @@
-"""`on_workers` on real Ray, on loopback."""
+"""`on_workers` on real Ray, on loopback.
 
-import contextlib
+With more kills than the usual 2, the lost service is also started again:
+
+    WORKER_KILLS=20 pytest tests/service -k survives
+"""
+
 import importlib.util
 import itertools
 import json
@@ -14,6 +18,7 @@ import sys
 import psutil
 import pytest
 from click.testing import CliRunner
+from service_scenarios import served, write_pictures
 
 import jaxdata as jd
 from jaxdata._cli.main import main
@@ -46,6 +51,7 @@ def start(folder, *arguments, **environment):
 @pytest.fixture(scope="module")
 def private(tmp_path_factory):
     folder = tmp_path_factory.mktemp("private")
+    write_pictures(folder)
     return start(folder, "private", folder)()
 
 
@@ -58,6 +64,9 @@ def test_a_private_cluster_gives_the_local_bytes_and_leaves_no_process(private):
     assert private["closures"] == [5, 6]
     assert private["memmap"] == [3009, 6009, 9009]
     assert private["cache"] == [True, True]
+    assert private["changed"] == [[1, 2, 3], [1, 9, 3]]
+    assert private["new coordinator"]
+    assert "on workers" in private["commands"]["inspect"]
     assert private["processes"]
     assert not any(map(psutil.pid_exists, private["processes"]))
 
@@ -76,38 +85,50 @@ def test_a_private_cluster_gives_the_local_bytes_and_leaves_no_process(private):
     assert "at the same path" in private["path"]
     assert "cannot be sent to workers" in private["lock"]
     assert "cannot also use" in private["elsewhere"]
+    assert "The trainer has jaxdata 0.0.0" in private["version"]
     assert "died on positions 4 to 7" in private["deadly"]
 
 
-@contextlib.contextmanager
-def served(*arguments):
-    command = [sys.executable, "-m", "jaxdata", "serve", "--cores", "1", *arguments]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
-        try:
-            yield process, process.stdout.readline().strip()
-        finally:
-            process.terminate()
+@pytest.fixture(scope="module")
+def service():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("RAY_AUTH_TOKEN", TOKEN)
+        with served("--port", "0") as (process, address):
+            patch.undo()
+            yield process, address
 
 
-def test_a_service_of_two_nodes_shares_work_and_survives_losses(tmp_path, monkeypatch):
-    monkeypatch.setenv("RAY_AUTH_TOKEN", TOKEN)
-    with served("--port", "0") as (service, address), served("--join", address) as (member, _):
-        assert address.startswith("127.0.0.1:")
-        assert "token" in start(tmp_path, "refused", address, RAY_AUTH_TOKEN="another")()
+def test_a_wrong_token_is_refused(service, tmp_path):
+    assert service[1].startswith("127.0.0.1:")
+    assert "token" in start(tmp_path, "refused", service[1], RAY_AUTH_TOKEN="another")()
 
-        trainers = [start(tmp_path, "sharer", address, tmp_path) for _ in range(2)]
-        assert [finish() for finish in trainers] == [list(range(60))] * 2
-        assert len((tmp_path / "calls").read_text()) == 60
 
-        command = [sys.executable, "-m", "jaxdata", "status", address, "--json"]
-        status = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
-        assert [node["cores"] for node in status["nodes"]] == [1, 1]
-        assert [job["elements"] for job in status["jobs"]] == [60, 60]
-        assert sum(job["shared"] for job in status["jobs"]) == 60
+def test_hosts_ask_for_their_own_rows_and_trainers_share_equal_work(service, tmp_path):
+    write_pictures(tmp_path)
+    with socket.create_server(("127.0.0.1", 0)) as unused:
+        port = unused.getsockname()[1]
+    arguments = tmp_path, "host", service[1], tmp_path, port
+    running = [start(*arguments, index, RAY_AUTH_TOKEN=TOKEN) for index in range(2)]
+    hosts = [finish() for finish in running]
+    for index, seen in enumerate(hosts):
+        assert seen["own rows"] == [x for x in range(60) if x // 3 % 2 == index]
+        assert seen["shared"] == list(range(60))
+        assert seen["other recipe"] == list(range(index, index + 6))
+        assert seen["own folder"] == [index]
+    assert [len((tmp_path / name).read_text()) for name in ("hosts", "sweep")] == [60, 60]
+    assert sum(seen["shared pictures"] for seen in hosts) == 1
 
-        seen = start(tmp_path, "survivor", address, service.pid, member.pid, 2)()
-        assert set(seen["same"]) == {True}
-        assert "was lost" in seen["lost"]
+
+def test_a_run_survives_the_loss_of_workers_and_of_a_node(service, tmp_path):
+    (process, address), kills = service, os.environ.get("WORKER_KILLS", 2)
+    seen = start(tmp_path, "survivor", address, process.pid, kills, RAY_AUTH_TOKEN=TOKEN)()
+    assert set(seen["same"]) == {True}
+    assert seen["passes differ"]
+    assert [node["cores"] for node in seen["nodes"]] == [1, 1]
+    assert 0.5 < seen["cache"] < 1
+    assert "was lost" in seen["lost"]
+    assert seen["waited"] < 60  # Else Ray would have ended the trainer.
+    assert "No service answers" in seen["still lost"]
 
 
 def test_ctrl_c_ends_a_service_and_all_its_processes():
