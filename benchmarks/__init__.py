@@ -1,0 +1,1 @@
+"""Measurements of jaxdata. `python -m benchmarks.compare` is the main one."""

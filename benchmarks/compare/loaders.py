@@ -1,0 +1,91 @@
+"""Who is measured, on which recipes, and where their work is known to differ."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from benchmarks.compare.workloads import Workload
+
+
+@dataclasses.dataclass(frozen=True)
+class Loader:
+    name: str
+    family: str
+    """What `--loaders` and `--python` call it. A family shares an environment."""
+    side: str
+    """Its module in `sides`."""
+    recipes: tuple[str, ...]
+    role: str = "peer"
+    """Only "ours" is held to targets, and only a "peer" can be the fastest peer. The others are
+    a "variant" of ours and a "reference"."""
+    options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    remarks: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    """By recipe."""
+    python: str | None = None
+    """In place of the family's interpreter."""
+
+    def runs(self, workload: Workload) -> bool:
+        if self.options.get("scan"):
+            return workload.consumer == "scan"
+        if workload.consumer in ("epochs", "scan"):
+            return self.role == "ours"
+        return workload.recipe in self.recipes
+
+
+_SMALL = ("mnist", "cifar")
+_PHOTOS = ("jpeg", "imagenet")
+_TF_JPEG = "does not antialias, and uses the fast inverse DCT"
+_GATHER = "gather and cast alone"
+
+LOADERS = (
+    Loader(
+        *("jaxdata", "jaxdata", "ours"),
+        (*_SMALL, *_PHOTOS, "randaugment", "jpeg_cached", "tfds", "pack", "transfer"),
+        role="ours",
+        remarks={"pack": "delivers NumPy, as Grain does", "tfds": "reads TFRecord"},
+    ),
+    Loader("jaxdata, ArrayRecord", "jaxdata", "ours", ("tfds",), "variant", {"array_record": True}),
+    Loader("jaxdata, not resident", "jaxdata", "ours", ("tfds",), "variant", {"resident": False}),
+    Loader("jaxdata, as a stream", "jaxdata", "ours", ("pack",), "variant", {"stream": True}),
+    Loader("jaxdata, scan", "jaxdata", "ours", ("cifar",), "variant", {"scan": True}),
+    Loader(
+        *("tf.data", "tf.data", "tf_data", (*_SMALL, *_PHOTOS, "jpeg_cached")),
+        remarks={
+            "jpeg": _TF_JPEG,
+            "jpeg_cached": _TF_JPEG,
+            "imagenet": f"{_TF_JPEG}; draws windows with `sample_distorted_bounding_box`",
+        },
+    ),
+    Loader("tf.data, vectorised", "tf.data", "tf_data", _SMALL, options={"vectorised": True}),
+    Loader(
+        *("tf.data, not cached", "tf.data", "tf_data", ("jpeg_cached",), "reference"),
+        options={"cache": False},
+        remarks={"jpeg_cached": "is the `jpeg` workload, run in the same rounds"},
+    ),
+    Loader("Grain", "grain", "grain_dataset", (*_SMALL, *_PHOTOS, "pack")),
+    Loader("torch", "torch", "torch_loader", (*_SMALL, *_PHOTOS, "randaugment")),
+    Loader(
+        *("DALI", "dali", "dali", (*_SMALL, *_PHOTOS, "randaugment")),
+        remarks={
+            "cifar": "turns contrast about mid-grey, not about each channel's mean",
+            "randaugment": "has its own list of ops and strengths",
+        },
+    ),
+    Loader(
+        *("tfds.data_source", "tfds", "tfds_source", ("tfds",)),
+        remarks={"tfds": "reads ArrayRecord, and decodes with OpenCV where that is installed"},
+    ),
+    Loader("by hand", "by-hand", "by_hand", (*_SMALL, "jpeg_cached"), "reference"),
+    Loader(
+        *("limit", "limit", "limit"),
+        (*_SMALL, *_PHOTOS, "randaugment", "jpeg_cached", "transfer"),
+        role="reference",
+        remarks={
+            **dict.fromkeys((*_SMALL, "randaugment", "jpeg_cached"), _GATHER),
+            "jpeg": "decoding alone, at the smallest scale that covers 224x224",
+            "imagenet": "decoding alone, as for `jpeg`; decoding only a window can beat it",
+            "transfer": "`jax.device_put` alone",
+        },
+    ),
+)
+FAMILIES = tuple(dict.fromkeys(loader.family for loader in LOADERS))

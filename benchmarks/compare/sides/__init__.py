@@ -1,0 +1,6 @@
+"""Each loader's form of the recipes. A side is imported only in its own process, and has:
+
+- `PACKAGES`, the distributions whose versions are reported;
+- `settings(job)`, a dict from a description to the keyword arguments that are worth a trial;
+- `batches(job, **settings)`, a generator of dicts of arrays, endless but for `tfds`.
+"""

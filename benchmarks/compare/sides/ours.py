@@ -1,0 +1,91 @@
+"""jaxdata, as the manual teaches it, with no setting to choose."""
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jaxdata as jd
+from benchmarks.compare.job import Batch, Batches, Job
+from benchmarks.compare.workloads import CLASSES, PHOTO, ROW, TFDS_NAME
+from jaxdata import Dataset, augment, io
+
+PACKAGES = ("jaxdata", "jax")
+
+jax.devices()  # Starting the back end is counted with the imports.
+
+
+def settings(job: Job) -> dict[str, dict[str, Any]]:
+    return {"": {}}
+
+
+def batches(job: Job) -> Batches:
+    ds = dataset(job)
+    with ds.as_numpy_iterator() if job.recipe == "pack" else iter(ds) as iterator:
+        yield from iterator
+
+
+def dataset(job: Job, endless: bool = True) -> Dataset:
+    resident = False if job.recipe == "transfer" else job.options.get("resident")
+    if job.recipe == "tfds":
+        form = "array_record" if job.options.get("array_record") else "tfrecord"
+        ds = jd.load(TFDS_NAME, "train", data_dir=job.folder / "tfds" / form, download=False)
+        return ds.shuffle(seed=0).batch(job.batch).prefetch_to_device(resident=resident)
+    if job.recipe == "pack":
+        ds = Dataset.from_tensor_slices(job.columns["tokens"]).shuffle(seed=0)
+        ds = ds.take_while(lambda _: True) if job.options.get("stream") else ds
+        return ds.pack(ROW).repeat().batch(job.batch)
+
+    ds = Dataset.from_tensor_slices(job.columns)
+    resize = partial(io.decode_image, size=(PHOTO, PHOTO))
+    if job.recipe == "jpeg_cached":
+        ds = ds.map(resize, host=True).cache()
+    ds = ds.shuffle(seed=0).repeat() if endless else ds.shuffle(seed=0)
+    match job.recipe:
+        case "mnist":
+            ds = ds.map(_to_float)
+        case "cifar":
+            ds = ds.random_map(_distort, seed=1)
+        case "randaugment":
+            ds = ds.random_map(_RAND_AUGMENT, seed=1)
+        case "jpeg":
+            ds = ds.map(resize, host=True).map(_scale)
+        case "jpeg_cached":
+            ds = ds.map(_scale)
+        case "imagenet":
+            ds = ds.random_map(_decode_window, seed=1, host=True)
+            ds = ds.random_map(augment.random_flip_left_right, seed=2).map(_scale)
+    return ds.batch(job.batch, drop_remainder=True).prefetch_to_device(resident=resident)
+
+
+def _to_float(example: Batch) -> Batch:
+    image = example["image"].astype(jnp.float32) / 255
+    return {"image": image, "label": jax.nn.one_hot(example["label"], CLASSES)}
+
+
+def _distort(key: jax.Array, example: Batch) -> Batch:
+    crop, flip, light, contrast = jax.random.split(key, 4)
+    image = augment.random_crop(crop, example["image"], (24, 24))
+    image = augment.random_flip_left_right(flip, image).astype(jnp.float32)
+    image = augment.random_brightness(light, image, 63)
+    image = augment.random_contrast(contrast, image, 0.2, 1.8)
+    image = augment.per_image_standardization(image)
+    return {"image": image, "label": jax.nn.one_hot(example["label"], CLASSES)}
+
+
+_RAND_AUGMENT = augment.chain(
+    partial(augment.random_crop, size=(32, 32), padding=4),
+    augment.random_flip_left_right,
+    partial(augment.rand_augment, num_ops=2, magnitude=9),
+    augment.to_float,
+)
+
+
+def _decode_window(rng: np.random.Generator, example: Batch) -> Batch:
+    return io.decode_random_resized_crop(rng, example, (PHOTO, PHOTO))
+
+
+def _scale(example: Batch) -> Batch:
+    return example | {"image": example["image"].astype(jnp.float32) / 127.5 - 1}

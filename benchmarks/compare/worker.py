@@ -1,0 +1,104 @@
+"""A loader's process. It answers `Process.ask`, one method for each question."""
+
+import contextlib
+import gc
+import importlib
+import importlib.metadata
+import json
+import os
+import pathlib
+import platform
+import re
+import resource
+import sys
+from multiprocessing.connection import Connection
+from typing import Any
+
+from benchmarks.compare import consumers
+from benchmarks.compare.consumers import Reply
+from benchmarks.compare.job import Job
+from benchmarks.compare.workloads import WORKLOADS
+
+
+class Worker:
+    consumer: consumers.Idle | None = None
+
+    def load(self, side: str, workload: str, folder: str, options: Any, gpu: bool) -> Reply:
+        """Imports, and reads the arrays. Nothing here is timed."""
+        kind = WORKLOADS[workload].consumer
+        self._class: type[consumers.Idle]
+        if kind in ("training", "scan"):
+            from benchmarks.compare import training
+
+            self._class = training.Scan if options.get("scan") else training.Training
+        else:
+            others = {"first pass": consumers.FirstPass, "epochs": consumers.Epochs}
+            self._class = others.get(kind, consumers.Idle)
+        self._side = importlib.import_module(f"benchmarks.compare.sides.{side}")
+        self._job = Job(WORKLOADS[workload], pathlib.Path(folder), options, gpu)
+        versions = {"python": platform.python_version()}
+        for package in self._side.PACKAGES + ("jax", "flax") * (kind == "training"):
+            with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+                versions[package] = importlib.metadata.version(package)
+        return {"versions": versions, "choices": list(self._side.settings(self._job))}
+
+    def trial(self, choice: str, seconds: float) -> Reply:
+        consumer = consumers.Idle(self._side, self._job, self._side.settings(self._job)[choice])
+        with contextlib.closing(consumer):
+            consumer.start()
+            consumer.warm_up(seconds / 2)
+            reply = consumer.turn(seconds, 1)
+        gc.collect()
+        return reply
+
+    def start(self, choice: str | None, seconds: float) -> Reply:
+        """With no choice, or one that this workload lacks, the side's first is taken."""
+        choices = self._side.settings(self._job)
+        choice = choice if choice in choices else next(iter(choices))
+        self.consumer = self._class(self._side, self._job, choices[choice])
+        reply = self.consumer.start()
+        self.consumer.warm_up(seconds / 2)
+        return reply | {"settings": choice}
+
+    def turn(self, seconds: float, rounds: int) -> Reply:
+        assert self.consumer
+        return self.consumer.turn(seconds, rounds)
+
+    def sample(self) -> Reply:
+        assert self.consumer
+        return self.consumer.sample()
+
+    def memory(self, device: bool) -> Reply:
+        reply = {"peak_mb": _peak_bytes() / 1e6}
+        if device and (jax := sys.modules.get("jax")) and (arrays := jax.live_arrays()):
+            # The CPU's allocator keeps no peak, so there it is what is held now.
+            stats = jax.local_devices()[0].memory_stats() or {}
+            held = stats.get("peak_bytes_in_use") or sum(array.nbytes for array in arrays)
+            reply["device_mb"] = held / 1e6
+        return reply
+
+
+def _peak_bytes() -> int:
+    if sys.platform == "darwin":
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    # On Linux, `ru_maxrss` starts at the parent's size.
+    status = pathlib.Path("/proc/self/status").read_text()
+    return int(re.findall(r"VmHWM:\s*(\d+)", status)[0]) * 1024
+
+
+def main() -> None:
+    line, worker = Connection(int(sys.argv[1])), Worker()
+    while True:
+        while worker.consumer and not line.poll() and worker.consumer.between_turns():
+            pass
+        question, arguments = json.loads(line.recv_bytes())
+        if question == "exit":
+            break
+        line.send_bytes(json.dumps(getattr(worker, question)(**arguments)).encode())
+    if worker.consumer:
+        worker.consumer.close()
+    os._exit(0)  # Tearing down a large library takes seconds.
+
+
+if __name__ == "__main__":
+    main()
