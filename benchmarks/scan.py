@@ -4,7 +4,7 @@
 
 The step is SGD on a linear classifier. The loop calls it jitted, and waits only at the end of the
 epoch. The two sides take turns, an epoch at a time, after one epoch each to compile. `mnist` and
-`cifar` are the workloads of in_memory.py; `table` has 32 floats in a row.
+`cifar` are the workloads of benchmarks.compare; `table` has 32 floats in a row.
 """
 
 import argparse

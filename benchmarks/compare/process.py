@@ -20,6 +20,8 @@ _ENVIRONMENT = {
     "TF_FORCE_GPU_ALLOW_GROWTH": "true",
     # The first batch must pay for its compilation.
     "JAX_ENABLE_COMPILATION_CACHE": "false",
+    # uv installs no bytecode, and compiling it in every process would count in time and memory.
+    "PYTHONDONTWRITEBYTECODE": "",
     "TF_CPP_MIN_LOG_LEVEL": "2",
 }
 
