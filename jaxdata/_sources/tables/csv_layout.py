@@ -6,10 +6,10 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from jaxdata._sources.tables import csv_text, names
+from jaxdata._sources.tables import csv_rows, names
 from jaxdata._sources.tables.csv_numbers import MISSING
 from jaxdata._sources.tables.csv_options import Options
-from jaxdata._sources.tables.csv_text import Row
+from jaxdata._sources.tables.csv_rows import Row
 
 _DELIMITERS = (b"\t", b";", b",", b"|")  # Among equals, the one that is rarer in text wins.
 _SAMPLE_ROWS = 100
@@ -37,7 +37,7 @@ def is_remark(cells: Sequence[str]) -> bool:
 def _sample(data: bytes, delimiter: bytes, quoted: bool = True) -> list[Row]:
     """The first rows that are not empty."""
     found, cells = [], 0
-    for row in csv_text.rows(data, delimiter, quoted):
+    for row in csv_rows.rows(data, delimiter, quoted):
         if any(row.cells):
             found.append(row)
             cells += len(row.cells)
@@ -82,7 +82,7 @@ def header(name: str, data: bytes, delimiter: bytes, quoted: bool, options: Opti
     told = options.skip_rows is not None
     width = _table_width(rows[1:] if told and len(rows) > 1 else rows)[0]
     table = [row for row in rows if len(row.cells) == width]
-    typed = _typed_columns(table)
+    typed = typed_columns(table)
     at = 0 if told else _skip_titles(rows, table, typed)
     top = rows[at]
     given = options.columns or ()
@@ -108,24 +108,24 @@ def header(name: str, data: bytes, delimiter: bytes, quoted: bool, options: Opti
     return Header(cells, top.stop, top)
 
 
-def _is_value(cell: str) -> bool:
+def is_value(cell: str) -> bool:
     return _VALUE.fullmatch(cell) is not None
 
 
-def _is_text(cell: str) -> bool:
-    return cell.strip("-=").lower() not in MISSING and not _is_value(cell)
+def is_text(cell: str) -> bool:
+    return cell.strip("-=").lower() not in MISSING and not is_value(cell)
 
 
-def _typed_columns(table: list[Row]) -> list[int]:
+def typed_columns(table: list[Row]) -> list[int]:
     """The columns that hold numbers, dates or bools."""
     body = table[len(table) // 2 :]
     columns = enumerate(zip(*(row.cells for row in body), strict=True))
-    return [i for i, cells in columns if sum(map(_is_value, cells)) > sum(map(_is_text, cells))]
+    return [i for i, cells in columns if sum(map(is_value, cells)) > sum(map(is_text, cells))]
 
 
 def _looks_like_names(row: Row, typed: list[int]) -> bool:
     cells = [row.cells[i] for i in typed if i < len(row.cells)]
-    return any(map(_is_text, cells)) and not any(map(_is_value, cells))
+    return any(map(is_text, cells)) and not any(map(is_value, cells))
 
 
 def _numbers_columns(row: Row, below: list[Row]) -> bool:
@@ -140,7 +140,7 @@ def _numbers_columns(row: Row, below: list[Row]) -> bool:
 
 def _looks_like_data(row: Row, typed: list[int]) -> bool:
     cells = [row.cells[i] for i in typed if i < len(row.cells)]
-    return any(map(_is_value, cells)) and not any(map(_is_text, cells))
+    return any(map(is_value, cells)) and not any(map(is_text, cells))
 
 
 def _skip_titles(rows: list[Row], table: list[Row], typed: list[int]) -> int:

@@ -49,9 +49,22 @@ def present(cells: Text) -> np.ndarray:
     return cells.is_valid().to_numpy()
 
 
+def first_present(cells: Text, count: int) -> Text:
+    rows = np.flatnonzero(present(cells))[:count]
+    return cells[: rows[-1] + 1 if len(rows) else 0].drop_null()
+
+
 def with_nulls(cells: Text) -> Text:
-    missing = pc.is_in(pc.ascii_lower(cells), pa.array(sorted(MISSING), pa.large_string()))
-    return pc.if_else(missing, None, cells) if pc.any(missing).as_py() else cells
+    """Shares the characters of `cells`, which may be most of a large file."""
+    words, chunks = pa.array(sorted(MISSING), pa.large_string()), []
+    for chunk in cells.chunks:
+        missing = pc.is_in(pc.ascii_lower(chunk), words)
+        if pc.any(missing).as_py():
+            chunk = pa.concat_arrays([chunk]) if chunk.offset else chunk
+            valid = pc.invert(missing).buffers()[1]
+            chunk = pa.Array.from_buffers(chunk.type, len(chunk), [valid, *chunk.buffers()[1:]])
+        chunks.append(chunk)
+    return pa.chunked_array(chunks, cells.type)
 
 
 def _pattern(decimal: str, spaces: bool) -> str:
@@ -72,16 +85,20 @@ def fitting(cells: Text, decimal: str) -> np.ndarray:
     """Which cells are numbers, if `decimal` is the decimal mark."""
     # Without a fraction anywhere, "101 202" is more likely a list than a number.
     spaces = matches(cells, rf"\d{re.escape(decimal)}\d").any()
-    return matches(_respelled(cells), _pattern(decimal, bool(spaces)))
+    pattern = _pattern(decimal, bool(spaces))
+    fits = [matches(_respelled(pa.chunked_array([chunk])), pattern) for chunk in cells.chunks]
+    return np.concatenate([np.empty(0, bool), *fits])
 
 
 def evident_marks(columns: Iterable[Text]) -> set[str]:
     """The decimal marks for which some column of numbers allows no other reading."""
     marks = set()
     for cells in columns:
-        cells = with_nulls(cells).drop_null()
-        if not (fitting(cells[:20], ".") | fitting(cells[:20], ",")).all():
+        cells = with_nulls(cells)
+        head = first_present(cells, 20)
+        if not (fitting(head, ".") | fitting(head, ",")).all():
             continue
+        cells = cells.drop_null()
         fits = [mark for mark in ".," if fitting(cells, mark).all()]
         if len(fits) == 1 and matches(cells, re.escape(fits[0])).any():
             marks.add(fits[0])

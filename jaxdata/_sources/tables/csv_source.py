@@ -1,6 +1,7 @@
 """The source of `read_csv`."""
 
 import functools
+import warnings
 
 import numpy as np
 import pyarrow as pa
@@ -20,7 +21,7 @@ _NO_HEADER = " If the file has no header, pass skip_rows=0 and a name for every 
 
 
 class Csv(FileSource):
-    """Whole columns decide the dtypes, so all files are parsed at once."""
+    """Whole columns decide the dtypes, so all files are parsed at the start."""
 
     instant = True
 
@@ -32,16 +33,20 @@ class Csv(FileSource):
         pa.default_memory_pool().release_unused()
 
     def _parse(self, options: Options) -> dict[str, csv_store.Stored]:
-        files = [Cells(name, options) for name in self._files]
+        shelf = csv_store.Shelf(self.name)
+        files = [Cells(name, options, shelf) for name in self._files]
         self._starts = np.cumsum([0, *map(len, files)])
         self.stored = int(self._starts[-1])
         fields, texts = _join(files, options.columns)
         wanted = _dtypes(options, fields, files[0])
         # Columns that were not asked for still show how the file writes numbers.
         every = [column for file in files for column in file.columns.values()]
-        converter = Converter(every, options.decimal, files[0].delimiter.decode())
+        converter = Converter(
+            lambda: map(shelf.get, every), options.decimal, files[0].delimiter.decode()
+        )
 
-        def convert(field: str, text: pa.ChunkedArray) -> csv_store.Parsed:
+        def convert(field: str, pieces: list[csv_store.Piece]) -> csv_store.Parsed:
+            text = shelf.get(pieces)
             try:
                 return converter.convert(text, wanted[field])
             except Doubt as doubt:
@@ -52,8 +57,7 @@ class Csv(FileSource):
                     + str(doubt).format(name=repr(field))
                 ) from None
 
-        size = sum(text.nbytes for text in texts)
-        kept = csv_store.keep(self.name, map(convert, fields, texts), size)
+        kept = csv_store.keep(self.name, map(convert, fields, texts), shelf.spilled)
         return dict(zip(fields, kept, strict=True))
 
     def spec(self) -> dict[str, Spec]:
@@ -77,7 +81,9 @@ class Csv(FileSource):
                 unchanged = False
             if not unchanged:
                 return f"row {row} of {self._files[at]}"
-            self._lines[at] = Cells(self._files[at], self._csv_options).lines()
+            with warnings.catch_warnings(action="ignore"):  # They were given at the start.
+                cells = Cells(self._files[at], self._csv_options, csv_store.Shelf(self.name))
+            self._lines[at] = cells.lines()
         return f"{self._files[at]}, line {self._lines[at][row]}"
 
     @functools.cached_property
@@ -92,9 +98,9 @@ class Csv(FileSource):
 
 def _join(
     files: list[Cells], asked: tuple[str, ...] | None
-) -> tuple[list[str], list[pa.ChunkedArray]]:
+) -> tuple[list[str], list[list[csv_store.Piece]]]:
     fields = list(asked or files[0].columns)
-    chunks: list[list[pa.Array]] = [[] for _ in fields]
+    chunks: list[list[csv_store.Piece]] = [[] for _ in fields]
     for file in files:
         known = list(file.columns)
         if asked:
@@ -103,8 +109,8 @@ def _join(
         else:
             own = names.match_all(fields, known, file.path, files[0].path)
         for pieces, name in zip(chunks, own, strict=True):
-            pieces += file.columns[name].chunks
-    return fields, [pa.chunked_array(pieces, pa.large_string()) for pieces in chunks]
+            pieces += file.columns[name]
+    return fields, chunks
 
 
 def _dtypes(options: Options, fields: list[str], first: Cells) -> dict[str, str | None]:

@@ -1,17 +1,17 @@
-"""From a file's bytes to UTF-8 with plain line ends, and from that to rows of cells."""
+"""From a file's bytes to blocks of whole lines, in UTF-8 with plain line ends."""
 
 import codecs
+import io
 import re
 from collections.abc import Iterator
-from typing import NamedTuple
 
-import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
+from jaxdata._sources.formats import compression, limits, signatures
+from jaxdata._sources.formats.content import Content
 
-from jaxdata._sources.formats import compression, signatures
-
+BLOCK_BYTES = 1 << 21
+_FOREIGN_LINES = 2000
 _MARKS = {
+    codecs.BOM_UTF8: "utf-8",
     codecs.BOM_UTF32_LE: "utf-32",
     codecs.BOM_UTF32_BE: "utf-32",
     codecs.BOM_UTF16_LE: "utf-16",
@@ -25,115 +25,127 @@ _NOT_WESTERN = re.compile(
 )
 
 
-class Row(NamedTuple):
-    line: int
-    """Where it begins, counted from 1."""
+class Lines:
+    """Each iteration reads the file anew. Lines to skip are emptied, so that none is renumbered."""
 
-    stop: int
-    """The offset after it."""
+    def __init__(
+        self, path: str, encoding: str | None, skip_rows: int | tuple[int, ...] | None
+    ) -> None:
+        self._path = path
+        self._content = Content(path, compression.codec_of(compression.head(path, 16)))
+        with self._content.open() as read:
+            head = read(0, max(signatures.HEAD, 256))
+        signatures.refuse_others(path, head[: signatures.HEAD], "csv")
+        self._encoding = encoding or _marked_encoding(head[:256]) or self._guess_encoding()
+        self._above = skip_rows if isinstance(skip_rows, int) else 0
+        listed = skip_rows if isinstance(skip_rows, tuple) else ()
+        count = self._count() if min(listed, default=0) < 0 else 0
+        self._listed = {line if line >= 0 else count + line for line in listed}
 
-    cells: list[str]
+    def __iter__(self) -> Iterator[bytes]:
+        first = 0
+        for block in self._decoded():
+            count = block.count(b"\n")
+            listed = {line - first for line in self._listed if first <= line < first + count}
+            if listed or first < self._above:
+                block = b"\n".join(
+                    b"" if at in listed or first + at < self._above else line
+                    for at, line in enumerate(block.split(b"\n"))
+                )
+            if (at := block.find(bytes(4))) >= 0:
+                line = first + block.count(b"\n", 0, at) + 1
+                raise ValueError(
+                    f"{self._path}, line {line}: the text has a run of zero bytes, as a crash or a "
+                    f"broken download leaves. Replace the file, or list {line - 1} in "
+                    "skip_rows=[...]."
+                )
+            yield block
+            first += count
 
-    @property
-    def filled(self) -> int:
-        return len(self.cells) - self.cells.count("")
+    def _count(self) -> int:
+        """The number of lines, without the empty ones at the end."""
+        count = seen = 0
+        for block in self._decoded():
+            if text := block.rstrip(b"\n"):
+                count = seen + text.count(b"\n") + 1
+            seen += block.count(b"\n")
+        return count
 
+    def _raw(self) -> Iterator[bytes]:
+        """The last is empty."""
+        with self._content.open() as read:
+            offset = 0
+            while block := read(offset, BLOCK_BYTES):
+                yield block
+                offset += len(block)
+        yield b""
 
-def load(name: str, encoding: str | None) -> bytes:
-    data = compression.read(name)
-    signatures.refuse_others(name, data[: signatures.HEAD], "csv")
-    encoding = encoding or _encoding(name, data)
-    if not (encoding == "utf-8" and _is_utf8(data)):
+    def _decoded(self) -> Iterator[bytes]:
+        codec = codecs.getincrementaldecoder(self._encoding)()
+        decoder = io.IncrementalNewlineDecoder(codec, translate=True)
+        line, rest = 1, b""
+        for raw in self._raw():
+            try:
+                data = rest + decoder.decode(raw, final=not raw).encode()
+            except UnicodeError as error:
+                raise ValueError(
+                    f"{self._path}, line {line + _lines_before(error)}: the text is not "
+                    f"{self._encoding}. Pass the right encoding."
+                ) from None
+            if not raw:
+                data = data.removesuffix(b"\x1a")
+                data += b"\n" if data and not data.endswith(b"\n") else b""
+            cut = data.rfind(b"\n") + 1
+            block, rest = data[:cut], data[cut:]
+            if len(rest) > limits.CSV_ROW_BYTES:
+                raise long_row(self._path)
+            if block:  # Marks also stand where files were joined.
+                yield block.removeprefix(codecs.BOM_UTF8).replace(b"\n" + codecs.BOM_UTF8, b"\n")
+                line += block.count(b"\n")
+
+    def _guess_encoding(self) -> str:
+        decoder, line = codecs.getincrementaldecoder("utf-8")(), 1
         try:
-            data = data.decode(encoding).encode()
-        except UnicodeError as error:
-            line = data.count(b"\n", 0, getattr(error, "start", 0)) + 1
-            raise ValueError(
-                f"{name}, line {line}: the text is not {encoding}. Pass the right encoding."
-            ) from None
-    data = data.removeprefix(codecs.BOM_UTF8).removesuffix(b"\x1a")
-    data = data.replace(b"\n" + codecs.BOM_UTF8, b"\n")  # Where files were joined.
-    return data.replace(b"\r\n", b"\n").replace(b"\r", b"\n") if b"\r" in data else data
+            for raw in self._raw():
+                decoder.decode(raw, final=not raw)
+                line += raw.count(b"\n")
+            return "utf-8"
+        except UnicodeDecodeError as error:
+            line += _lines_before(error)
+        found: list[bytes] = []
+        for raw in self._raw():
+            found += re.findall(rb"(?m)^[^\x80-\xff\n]*[\x80-\xff].*", raw)
+            if len(found) >= _FOREIGN_LINES:
+                break
+        foreign = b"\n".join(found[:_FOREIGN_LINES])
+        # Guessers often take Western text for its neighbours, so one is asked only for a hint.
+        if not _NOT_WESTERN.search(foreign.decode("cp1252", "replace").replace("\ufffd", "\x81")):
+            return "cp1252"
+        import charset_normalizer
+
+        guess = charset_normalizer.from_bytes(foreign).best()
+        raise ValueError(
+            f"{self._path}, line {line}: the text is neither UTF-8 nor Western Windows text. Pass "
+            f"its encoding, {'perhaps' if guess else 'as in'} "
+            f"encoding={guess.encoding if guess else 'cp1251'!r}."
+        )
 
 
-def _as_array(data: bytes) -> pa.Array:
-    offsets = pa.py_buffer(np.array([0, len(data)], np.int64))
-    return pa.Array.from_buffers(pa.large_binary(), 1, [None, offsets, pa.py_buffer(data)])
-
-
-def _is_utf8(data: bytes) -> bool:
-    try:
-        _as_array(data).cast(pa.large_string())  # Checks without making a copy.
-    except pa.ArrowInvalid:
-        return False
-    return True
-
-
-def _encoding(name: str, data: bytes) -> str:
-    for mark, encoding in _MARKS.items():
-        if data.startswith(mark):
-            return encoding
-    head = data[:256]
-    for parity, encoding in enumerate(["utf-16-be", "utf-16-le"]):
-        if head[parity::2].count(0) > len(head) // 4 and not head[1 - parity :: 2].count(0):
-            return encoding
-    if data.startswith(codecs.BOM_UTF8) or _is_utf8(data):
-        return "utf-8"
-    foreign = b"\n".join(re.findall(rb"(?m)^[^\x80-\xff\n]*[\x80-\xff].*", data)[:2000])
-    # Guessers often take Western text for its neighbours, so one is asked only for a hint.
-    if not _NOT_WESTERN.search(foreign.decode("cp1252", "replace").replace("\ufffd", "\x81")):
-        return "cp1252"
-    import charset_normalizer
-
-    guess = charset_normalizer.from_bytes(foreign).best()
-    try:
-        data.decode()
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-    raise ValueError(
-        f"{name}, line {line}: the text is neither UTF-8 nor Western Windows text. Pass its "
-        f"encoding, {'perhaps' if guess else 'as in'} "
-        f"encoding={guess.encoding if guess else 'cp1251'!r}."
+def long_row(path: str) -> limits.Refused:
+    return limits.Refused(
+        f"{path} has a row of over {limits.CSV_ROW_BYTES:,} bytes, which is the limit."
     )
 
 
-def rows(data: bytes, delimiter: bytes, quoted: bool = True) -> Iterator[Row]:
-    """Every row, empty ones too, with trimmed cells. Slow: it serves a file's start, and errors."""
-    end = rb"(%b|\n|\Z)" % re.escape(delimiter)
-    inside = rb'(?: *"([^"]*(?:""[^"]*)*)" *' if quoted else rb"(?:(?!)()"
-    cell = re.compile(rb"%b|([^%b\n]*))%b" % (inside, re.escape(delimiter), end))
-    line, start = 1, 0
-    while start < len(data):
-        cells, stop = [], start
-        while match := cell.match(data, stop):
-            text = match[2] if match[1] is None else match[1].replace(b'""', b'"')
-            cells.append(text.decode(errors="replace").strip())
-            stop = match.end()
-            if match[3] != delimiter:
-                break
-        yield Row(line, stop, cells)
-        line, start = line + data.count(b"\n", start, stop), stop
+def _lines_before(error: UnicodeError) -> int:
+    return error.object.count(b"\n", 0, error.start) if isinstance(error, UnicodeDecodeError) else 0
 
 
-def tighten_quotes(name: str, data: bytes, delimiter: bytes) -> bytes:
-    """Drops spaces around quoted cells, and refuses a quote that does not close its cell.
-
-    pyarrow would let such a quote swallow the rows that follow.
-    """
-    d = b"\\x%02x" % delimiter[0]
-    cell = rb'(?:"(?:[^"]|"")*"| *(?:[^" %b\n][^%b\n]*)?)' % (d, d)
-    sound = rb"\A%b(?:[%b\n]%b)*\z" % (cell, d, cell)
-    if b'"' not in data or pc.match_substring_regex(_as_array(data), sound.decode())[0].as_py():
-        return data
-
-    def tight(match: re.Match[bytes]) -> bytes:
-        if match[1] is None:
-            line = data.count(b"\n", 0, match.start()) + 1
-            raise ValueError(
-                f'{name}, line {line}: a cell begins with " but does not end with one. Close it, '
-                'and write each quote inside it as "". If the line is a title, pass skip_rows.'
-            )
-        return match[1]
-
-    opening = rb'(?<![^%b\n]) *(?:("[^"]*(?:""[^"]*)*") *(?![^%b\n])|")' % (d, d)
-    return re.sub(opening, tight, data)
+def _marked_encoding(head: bytes) -> str | None:
+    for mark, encoding in _MARKS.items():
+        if head.startswith(mark):
+            return encoding
+    for parity, encoding in enumerate(["utf-16-be", "utf-16-le"]):
+        if head[parity::2].count(0) > len(head) // 4 and not head[1 - parity :: 2].count(0):
+            return encoding
+    return None

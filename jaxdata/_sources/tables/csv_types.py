@@ -1,7 +1,7 @@
 """Decides what a whole column of text holds, and converts it."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable
 
 import numpy as np
 import pyarrow as pa
@@ -21,7 +21,9 @@ _DIRT = 0.02
 class Converter:
     """Converts the columns of one table. They are evidence of one another's decimal mark."""
 
-    def __init__(self, columns: Sequence[Text], decimal: str | None, delimiter: str) -> None:
+    def __init__(
+        self, columns: Callable[[], Iterable[Text]], decimal: str | None, delimiter: str
+    ) -> None:
         self._columns, self._decimal, self._delimiter = columns, decimal, delimiter
 
     def convert(self, text: Text, wanted: str | None) -> np.ndarray | Text:
@@ -88,7 +90,7 @@ class Converter:
 
     def _without_unit(self, cells: Text) -> Text | None:
         """The numbers of a column whose cells all have the same unit, or none."""
-        if not matches(cells.drop_null()[:100], csv_numbers.UNIT).any():
+        if not matches(csv_numbers.first_present(cells, 100), csv_numbers.UNIT).any():
             return None
         units = pc.replace_substring_regex(cells.drop_null(), r"[-+\d.,' \xa0]", "").unique()
         bare = pc.replace_substring_regex(cells, csv_numbers.UNIT, r"\1")
@@ -100,10 +102,10 @@ class Converter:
     def _evidence(self) -> set[str]:
         if self._delimiter != ";" and not any(
             csv_numbers.may_hold(cells, b",") and matches(cells, r"^[^a-zA-Z]*\d,\d").any()
-            for cells in self._columns
+            for cells in self._columns()
         ):
             return {"."}
-        return csv_numbers.evident_marks(self._columns)
+        return csv_numbers.evident_marks(self._columns())
 
     @property
     def _points_are_decimal(self) -> bool:
