@@ -37,9 +37,13 @@ def run(
     *,
     skip: int,
     looped: bool,
+    blanks: dict[int, jax.Array] | None = None,
 ) -> list[jax.Array]:
-    """Evaluates `outputs` from `slots`, which lack the first `skip` axes of each op's lead."""
-    slots = dict(slots)
+    """Evaluates `outputs` from `slots`, which lack the first `skip` axes of each op's lead.
+
+    `blanks` are arrays that may be overwritten with the slots that they are for.
+    """
+    slots, blanks = dict(slots), blanks or {}
     groups = [list(group) for _, group in itertools.groupby(ops, lambda op: op.lead)]
     for number, group in enumerate(groups):
         later = {slot for rest in groups[number + 1 :] for op in rest for slot in op.reads}
@@ -49,7 +53,8 @@ def run(
         fn = _one_row(group, reads, writes)
         lead = group[0].lead[skip:]
         if looped and any(loops(op, ops, skip) for op in group):
-            fn = kernel.loop(fn, lead)
+            into = {i: blanks[slot] for i, slot in enumerate(writes) if slot in blanks}
+            fn = kernel.loop(fn, lead, into)
         else:
             for size in reversed(lead):
                 fn = jax.vmap(fn, in_axes=(None, 0), axis_size=size)

@@ -63,20 +63,30 @@ def obstacle(jaxpr: Any) -> str | None:
 
 
 def loop(
-    fn: Callable[..., list[jax.Array]], lead: tuple[int, ...]
+    fn: Callable[..., list[jax.Array]], lead: tuple[int, ...], into: dict[int, jax.Array]
 ) -> Callable[[Sequence[jax.Array], Sequence[jax.Array]], list[jax.Array]]:
-    """Maps `fn(tables, row)` over the axes `lead` of its second argument."""
+    """Maps `fn(tables, row)` over the axes `lead` of its second argument.
+
+    Result `i` overwrites `into[i]` if there is one, which saves filling it with zeros first.
+    """
     from jax.experimental.xla_metadata import set_xla_metadata
 
     count = math.prod(lead)
 
     @jax.jit
-    def kernel(tables: Sequence[jax.Array], arrays: Sequence[jax.Array]) -> list[jax.Array]:
-        rows = [array.reshape(count, *array.shape[len(lead) :]) for array in arrays]
-        _, results = jax.lax.scan(lambda _, row: (None, fn(tables, row)), None, rows, length=count)
+    def kernel(tables: Sequence[jax.Array], *folded: Any) -> list[jax.Array]:
+        def step(carry: Any, row: Sequence[jax.Array]) -> tuple[Any, dict[int, jax.Array]]:
+            (index, written), made = carry, dict(enumerate(fn(tables, row)))
+            update = jax.lax.dynamic_update_index_in_dim
+            written = {i: update(whole, made.pop(i), index, 0) for i, whole in written.items()}
+            return (index + 1, written), made
+
+        rows, blank = jax.tree.map(lambda x: x.reshape(count, *x.shape[len(lead) :]), folded)
+        (_, written), stacked = jax.lax.scan(step, (np.uint32(0), blank), rows, length=count)
+        results = jax.tree.leaves(written | stacked)
         return [result.reshape(*lead, *result.shape[1:]) for result in results]
 
     # Tagging the call's result marks the call alone. A `with` block would mark all that is in it.
     return lambda tables, arrays: set_xla_metadata(
-        kernel(tables, arrays), xla_cpu_small_call="true", inlineable="false"
+        kernel(tables, arrays, into), xla_cpu_small_call="true", inlineable="false"
     )

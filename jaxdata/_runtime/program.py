@@ -12,7 +12,7 @@ from jax.sharding import NamedSharding, Sharding
 from jaxdata._plan import narrowing, trees
 from jaxdata._plan.trees import Spec
 from jaxdata._plan.wiring import Step, Wiring
-from jaxdata._runtime import forms, kernel, placement, resident
+from jaxdata._runtime import forms, kernel, placement, recycling, resident
 from jaxdata._runtime.forms import Arrays, Gather, Op
 from jaxdata._runtime.site import Site
 
@@ -71,6 +71,13 @@ class Program:
         self.form, self._unrolled, self._looped = self._choose()
         self._width = self._unrolled or self._chunk
         self._compiled: Any = None
+        self._recyclers = {
+            index: recycling.Recycler(
+                spec.shape, narrowing.device_dtype(spec.dtype), self.site.everywhere, wanted
+            )
+            for index, (spec, wanted) in enumerate(zip(written, self.wanted, strict=True))
+            if self._unrolled == 1 and recycling.pays(spec)
+        }
 
     @property
     def is_kernel(self) -> bool:
@@ -135,26 +142,31 @@ class Program:
         self._compiled = self._lower(tables, arguments).compile()
 
     def _lower(self, tables: Arrays, arguments: Sequence[Any]) -> Any:
-        def jaxdata_batches(tables: Arrays, arrays: Arrays) -> Any:
+        def jaxdata_batches(tables: Arrays, arrays: Arrays, blanks: dict[int, jax.Array]) -> Any:
             run = functools.partial(
                 forms.run, self._ops, tables, outputs=self._outputs, looped=self._looped
             )
             slots = dict(zip(self._arguments, arrays, strict=True))
             if self._unrolled:
                 rows = ({s: array[i] for s, array in slots.items()} for i in range(self._width))
-                return [run(row, skip=1) for row in rows]
+                by_slot = {self._outputs[index]: blank for index, blank in blanks.items()}
+                return [run(row, skip=1, blanks=by_slot) for row in rows]
             whole = run(slots, skip=0)
             if self._split:
                 return [[column[i] for column in whole] for i in range(self._width)]
             return [jax.random.key_data(x) if trees.is_key(x.dtype) else x for x in whole]
 
-        options: dict[str, Any] = {}
+        blanks = {index: recycler.spec for index, recycler in self._recyclers.items()}
+        options: dict[str, Any] = {"donate_argnums": 2, "keep_unused": True} if blanks else {}
         if self.site.everywhere is not None:
-            written = [s if self.site.reaches(s) else self.site.everywhere for s in self.wanted]
+            written = [
+                wanted if self.site.reaches(wanted) and i not in blanks else self.site.everywhere
+                for i, wanted in enumerate(self.wanted)
+            ]
             options["out_shardings"] = [written] * self._width
         alike = placement.alike_on_hosts(self._across_hosts)
         with jax.set_mesh(None), jax.disable_jit(False), alike:
-            return jax.jit(jaxdata_batches, **options).lower(tables, arguments)
+            return jax.jit(jaxdata_batches, **options).lower(tables, arguments, blanks)
 
     def element(self, tables: Arrays, row: Arrays) -> list[jax.Array]:
         """One element, from one row of each argument. For use within another program."""
@@ -188,12 +200,15 @@ class Program:
     def launch(self, calls: Sequence[Call]) -> list[Any]:
         results = []
         for call in calls:
+            blanks = {index: recycler.take() for index, recycler in self._recyclers.items()}
             with jax.disable_jit(False):
-                made = self._compiled(*call)
+                made = self._compiled(*call, blanks)
             if self.site.devices[0].platform == "cpu" and made:
                 # Waiting here keeps this thread's core busy with this call, and no more. With
                 # several devices it also holds back a consumer that never waits for its steps.
                 jax.block_until_ready(made[-1])
+            for index, recycler in self._recyclers.items():
+                made[0][index] = recycler.lend(made[0][index])
             results += made
         for index, wanted in enumerate(self.wanted):
             if wanted is not None and not self.site.reaches(wanted):

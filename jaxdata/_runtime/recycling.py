@@ -1,0 +1,79 @@
+"""Reuses the memory of large batches on a CPU, where new pages cost more to fault in than to fill.
+
+A program writes into an array that is donated to it, and that nobody else ever sees. The consumer
+gets a second array over the same memory. JAX holds what backs that one for as long as any alias,
+view or running computation needs it, so only then does the memory come back to be donated again.
+"""
+
+import collections
+import threading
+import weakref
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxdata._plan import columns, trees
+from jaxdata._plan.trees import Spec
+
+# The allocator keeps smaller blocks by itself, and a loan costs a dispatch.
+_LEAST_BYTES = 1 << 22
+_MOST_SPARE = 3
+
+Spare = collections.deque[jax.Array]
+
+
+def pays(spec: Spec) -> bool:
+    dtype = spec.dtype
+    plain = not trees.is_key(dtype) and (dtype.kind in "biuf" or dtype == jax.dtypes.bfloat16)
+    return plain and spec.nbytes >= _LEAST_BYTES
+
+
+class _Loan:
+    """The memory of `array`, as NumPy reads it. It goes back to `spare` when it is dropped."""
+
+    def __init__(self, array: jax.Array, spare: weakref.ref[Spare]) -> None:
+        self._array, self._spare = array, spare
+        self.__array_interface__ = {
+            "version": 3,
+            "typestr": "|u1",
+            "shape": (array.nbytes,),
+            "data": (array.unsafe_buffer_pointer(), True),
+        }
+
+    def __del__(self) -> None:
+        if (spare := self._spare()) is not None:
+            spare.append(self._array)
+
+
+class Recycler:
+    """The arrays of one output.
+
+    A program outlives its iterators, so the spare arrays are held only by the threads that launch
+    it, and are freed as those end.
+    """
+
+    def __init__(self, shape: tuple[Any, ...], dtype: np.dtype, home: Any, wanted: Any) -> None:
+        self.spec = jax.ShapeDtypeStruct(shape, dtype, sharding=home)
+        self._wanted = wanted or home
+        self._holders = threading.local()
+        self._spare: weakref.ref[Spare] = weakref.ref(collections.deque())
+
+    def take(self) -> jax.Array:
+        """An array to donate, with any contents. The last one back is the likeliest in cache."""
+        spare = self._spare()
+        if spare is None:
+            spare = collections.deque(maxlen=_MOST_SPARE)
+            self._spare = weakref.ref(spare)
+        if threading.current_thread() is not threading.main_thread():
+            self._holders.spare = spare
+        try:
+            return spare.pop()
+        except IndexError:
+            blank = columns.aligned_empty(self.spec.shape, self.spec.dtype)
+            return jax.device_put(blank, self.spec.sharding)
+
+    def lend(self, array: jax.Array) -> jax.Array:
+        """What to deliver in place of `array`, which is ready and is not used again."""
+        view = np.asarray(_Loan(array, self._spare)).view(array.dtype).reshape(array.shape)
+        return jax.device_put(view, self._wanted)
