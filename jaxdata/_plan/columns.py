@@ -81,6 +81,11 @@ def stack_rows(rows: Sequence[np.ndarray]) -> Column:
     return out
 
 
+def stack_field(rows: list[np.ndarray], name: str) -> Column:
+    """`stack_rows` for rows whose dtypes may differ. `name` is for the error if they must not."""
+    return stack_rows(_unify(rows, name))
+
+
 def take(column: Column, indices: np.ndarray) -> Column:
     """Copies out the rows at `indices`, which are in range and may have several axes."""
     if isinstance(column, Ragged):
@@ -132,9 +137,14 @@ def nbytes(columns: Columns) -> int:
     )
 
 
+def is_plain(value: Any) -> bool:
+    """Whether this is an array of numbers that needs no conversion."""
+    return type(value) is np.ndarray and value.dtype.kind in "biuf" and value.dtype.isnative
+
+
 def to_array(value: Any) -> np.ndarray:
     """A private NumPy copy of one field. Text and unknown objects go into an object array."""
-    if type(value) is np.ndarray and value.dtype.kind in "biuf" and value.dtype.isnative:
+    if is_plain(value):
         return value.copy()  # The common cases skip the slower checks below.
     if isinstance(value, np.number | float):
         return np.array(value)
@@ -163,7 +173,7 @@ def _from_list(values: Sequence[Any]) -> np.ndarray:
         array = np.array(values)
         if array.dtype != object and (array.dtype.kind != "f" or float in map(type, values)):
             return array
-    column = stack_rows(_unify([to_array(v) for v in values], "a list")) if values else np.empty(0)
+    column = stack_field([to_array(v) for v in values], "a list") if values else np.empty(0)
     if isinstance(column, Ragged):
         raise ValueError(
             "A list is one array, but the items of this one differ in shape. "
@@ -181,7 +191,7 @@ def capture(element: Tree) -> Tree:
 def stack(elements: Sequence[Tree], origin: str) -> Columns:
     """Columns from captured elements. `origin` says where they came from, for errors."""
     treedef, fields = by_field(elements, origin)
-    return treedef.unflatten([stack_rows(_unify(rows, name)) for name, rows in fields])
+    return treedef.unflatten([stack_field(rows, name) for name, rows in fields])
 
 
 def merge(parts: Sequence[Columns], order: np.ndarray | None, origin: str) -> Columns:
@@ -193,7 +203,7 @@ def merge(parts: Sequence[Columns], order: np.ndarray | None, origin: str) -> Co
         if len(dense) == len(pieces) and len({piece.shape[1:] for piece in dense}) == 1:
             column: Column = np.concatenate(_unify(dense, name))
         else:
-            column = stack_rows(_unify([row for piece in pieces for row in rows_of(piece)], name))
+            column = stack_field([row for piece in pieces for row in rows_of(piece)], name)
         merged.append(column if order is None else take(column, order))
     return treedef.unflatten(merged)
 

@@ -15,16 +15,11 @@ from jaxdata._plan import columns, mixture, packing, padding, remote, route, sta
 from jaxdata._plan.columns import Columns
 from jaxdata._plan.source import Source
 from jaxdata._plan.stages import Rows, Stage
-from jaxdata._runtime import assemble, host_map, local_rows, machine
+from jaxdata._runtime import assemble, host_map, local_rows
 from jaxdata._runtime.resident import Held
 from jaxdata._runtime.service import client
 from jaxdata._runtime.stats import Stats
 from jaxdata._runtime.threads import Lanes, Pool, Settings, done
-
-
-def threads_of(stage: stages.Map) -> int:
-    """Two more than the cores, so that a function that waits for files keeps them busy."""
-    return stage.threads or min(32, machine.cores() + 2)
 
 
 class Largest:
@@ -115,24 +110,18 @@ class Fetcher:
         return self._pool.submit(priority, read, lanes=lanes, foreign=True)
 
     def _map(self, stage: stages.Map, rows: Rows, lead: tuple[int, ...], priority: int) -> Future:
-        pool, threads = self._pool, threads_of(stage)
+        pool, see = self._pool, self.largest.see
         inputs = [self.columns(stage.parent, rows, priority)]
-        indices, which = host_map.distinct(rows)
-        timed = functools.partial(self._stats.timed, "host_map_seconds", host_map.apply)
+        lanes = self._lanes_of(stage.function, host_map.threads_of(stage))
+        batch = host_map.Batch(stage, rows, lanes, lambda: pool.closed)
+        apply = functools.partial(self._stats.timed, "host_map_seconds", batch.apply)
         pieces = [
             pool.submit(
-                priority,
-                functools.partial(timed, stage, rows, piece, lambda: pool.closed),
-                inputs,
-                lanes=self._lanes_of(stage.function, threads),
-                foreign=True,
+                priority, functools.partial(apply, piece), inputs, lanes=lanes, foreign=True
             )
-            for piece in np.array_split(indices, min(threads, len(indices)))
+            for piece in batch.pieces()
         ]
-        see = self.largest.see
-        return pool.submit(
-            priority, lambda *made: _fold(see(host_map.stack(stage, which, *made)), lead), pieces
-        )
+        return pool.submit(priority, lambda *made: _fold(see(batch.stack(*made)), lead), pieces)
 
     def _remote(
         self, stage: remote.Remote, rows: Rows, lead: tuple[int, ...], priority: int

@@ -1,51 +1,120 @@
 """Runs a user's Python function on rows of columns."""
 
-from collections.abc import Callable, Iterable
+import time
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import numpy as np
 
 from jaxdata._plan import columns, route, stages, trees
-from jaxdata._plan.columns import Columns
+from jaxdata._plan.columns import Column, Columns
 from jaxdata._plan.stages import Rows
 from jaxdata._plan.trees import Tree
+from jaxdata._runtime import machine
+from jaxdata._runtime.threads import Lanes
+
+# A smaller array costs less to copy twice than to find a place for.
+_LEAST_PLACED_BYTES = 1 << 10
+# Room is made for every row on the evidence of one, which may be a giant among ragged rows.
+_MOST_PLACED_BYTES = 1 << 29
+_BUSY_SHARE = 0.75
 
 
-def distinct(rows: Rows) -> tuple[np.ndarray, np.ndarray]:
-    """The rows that differ from the one before, and which of those each row is.
-
-    Padding repeats a row, and a function with side effects should still see it once.
-    """
-    new = np.ones(len(rows.positions), bool)
-    new[1:] = (np.diff(rows.positions) != 0) | (np.diff(rows.epochs) != 0)
-    return np.flatnonzero(new), np.cumsum(new) - 1
+def threads_of(stage: stages.Map) -> int:
+    """At most two more than the cores, so that a function that waits for files keeps them busy."""
+    return stage.threads or min(32, machine.cores() + 2)
 
 
-def apply(
-    stage: stages.Map,
-    rows: Rows,
-    indices: Iterable[int],
-    abandoned: Callable[[], bool],
-    inputs: Columns,
-) -> list[Tree]:
-    """Private copies of the results for some of the rows."""
-    leaves, treedef = jax.tree.flatten(inputs)
-    bits = stage.key_bits(rows) if stage.random else None
-    results = []
-    for index in indices:
-        if abandoned():
-            break
-        element = treedef.unflatten([leaf[index] for leaf in leaves])
-        rng = [] if bits is None else [np.random.Generator(np.random.PCG64(int(bits[index])))]
-        try:
-            results.append(_call(stage, rng, element))
-        except Exception as error:
-            error.add_note(f"Raised by {stage.describe()} at position {rows.positions[index]}.")
-            raise
-    return results
+class Batch:
+    """One request to a host map. Several threads each `apply` it to a piece, and one stacks."""
+
+    def __init__(
+        self, stage: stages.Map, rows: Rows, lanes: Lanes, abandoned: Callable[[], bool]
+    ) -> None:
+        self._stage, self._lanes, self._abandoned = stage, lanes, abandoned
+        # Padding repeats a row, and a function with side effects should still see it once.
+        new = np.ones(len(rows.positions), bool)
+        new[1:] = (np.diff(rows.positions) != 0) | (np.diff(rows.epochs) != 0)
+        self._indices, self._repeats = np.flatnonzero(new).tolist(), np.cumsum(new) - 1
+        self._rows = rows.pick(new)
+        self._wholes: dict[int, np.ndarray] = {}
+        self._placed: set[tuple[int, int]] = set()
+
+    def pieces(self) -> list[slice]:
+        count = len(self._indices)
+        ways = min(self._lanes.width, count)
+        return [slice(count * i // ways, count * (i + 1) // ways) for i in range(ways)]
+
+    def apply(self, piece: slice, inputs: Columns) -> list[Tree]:
+        """Private copies of the results for some of the rows."""
+        stage, rows = self._stage, self._rows.pick(piece)
+        began, used = time.perf_counter(), time.thread_time()
+        # Whatever can be done for all rows is done now, as each call leaves the caches cold.
+        leaves, treedef = jax.tree.flatten(inputs)
+        elements = [treedef.unflatten([leaf[i] for leaf in leaves]) for i in self._indices[piece]]
+        bits = stage.key_bits(rows).tolist() if stage.random else []
+        rngs = [np.random.Generator(np.random.PCG64(seed)) for seed in bits]
+        results = []
+        for i, element in enumerate(elements):
+            if self._abandoned():
+                break
+            try:
+                made, structure = _call(stage, rngs[i : i + 1], element)
+                kept = [self._keep(field, piece.start + i, x) for field, x in enumerate(made)]
+            except Exception as error:
+                error.add_note(f"Raised by {stage.describe()} at position {rows.positions[i]}.")
+                raise
+            results.append(structure.unflatten(kept))
+        self._tune(time.thread_time() - used, time.perf_counter() - began)
+        return results
+
+    def _tune(self, computing: float, elapsed: float) -> None:
+        """Once the cores are busy, spare threads only take the GIL and the caches from others."""
+        if self._stage.threads is None:
+            most = threads_of(self._stage)
+            cores = min(machine.cores(), most)
+            busy = self._lanes.width * computing >= _BUSY_SHARE * cores * elapsed
+            self._lanes.width = cores if busy else most
+
+    def _keep(self, field: int, row: int, value: Any) -> np.ndarray:
+        """A copy, which for a large array is made straight into its row of the batch."""
+        count = len(self._indices)
+        if not (
+            columns.is_plain(value)
+            and _LEAST_PLACED_BYTES <= value.nbytes <= _MOST_PLACED_BYTES // count
+        ):
+            return columns.to_array(value)
+        if field not in self._wholes:
+            self._wholes.setdefault(
+                field, columns.aligned_empty((count, *value.shape), value.dtype)
+            )
+        place = self._wholes[field][row]
+        if (place.shape, place.dtype) != (value.shape, value.dtype):
+            return value.copy()
+        place[...] = value
+        self._placed.add((field, row))
+        return place
+
+    def stack(self, *pieces: list[Tree]) -> Columns:
+        results = [result for piece in pieces for result in piece]
+        treedef, fields = columns.by_field(results, self._stage.describe())
+        made = treedef.unflatten([self._column(i, *field) for i, field in enumerate(fields)])
+        padded = len(self._repeats) > len(results)
+        return columns.take_all(made, self._repeats) if padded else made
+
+    def _column(self, field: int, name: str, rows: list[np.ndarray]) -> Column:
+        placed = [(field, row) in self._placed for row in range(len(rows))]
+        if all(placed):
+            return self._wholes[field]
+        # A view among ragged rows would keep the room for all of them alive.
+        own = [row.copy() if view else row for row, view in zip(rows, placed, strict=True)]
+        return columns.stack_field(own, name)
 
 
-def _call(stage: stages.Map, rng: list[np.random.Generator], element: Tree) -> Tree:
+def _call(
+    stage: stages.Map, rng: list[np.random.Generator], element: Tree
+) -> tuple[list[Any], trees.TreeDef]:
     function = stage.function
     # The function may change a dict in place.
     before = jax.tree.map(lambda leaf: leaf, element) if stage.follows_padding else None
@@ -60,9 +129,4 @@ def _call(stage: stages.Map, rng: list[np.random.Generator], element: Tree) -> T
         raise TypeError(f"{function.name} returned {result!r}. It must return the new element.")
     if before is not None and route.loses_valid(before, treedef.unflatten(leaves), leaves):
         raise route.lost_valid_error(function)
-    return treedef.unflatten([columns.to_array(leaf) for leaf in leaves])
-
-
-def stack(stage: stages.Map, which: np.ndarray, *pieces: list[Tree]) -> Columns:
-    results = [result for piece in pieces for result in piece]
-    return columns.stack([results[index] for index in which], stage.describe())
+    return leaves, treedef

@@ -10,7 +10,7 @@ from jaxdata._plan import packing, remote, stages, survey
 from jaxdata._plan.source import Source
 from jaxdata._plan.stages import Stage
 from jaxdata._plan.trees import Tree
-from jaxdata._runtime import fetch, machine, specs
+from jaxdata._runtime import host_map, machine, specs
 from jaxdata._runtime.placement import Target
 from jaxdata._runtime.resident import Held
 from jaxdata._runtime.service import client
@@ -56,7 +56,7 @@ def choose(
     ahead = sizes[-1] if sizes else DEFAULT_PREFETCH
     rows = max(int(sum(survey.demand(stage, 1).values())), 1)
     workers = min(machine.cores(), _MOST_WORKERS)
-    lanes = [fetch.threads_of(s) for s in survey.maps(stage, host=True)]
+    lanes = [host_map.threads_of(s) for s in survey.maps(stage, host=True)]
     chunk, busy = 1, max([workers, *(math.ceil(threads / rows) for threads in lanes)])
     if is_instant(stage, in_memory) and (nbytes := _element_bytes(stage)):
         chunk = 1 if one_by_one else _chunk(stage, target, nbytes)

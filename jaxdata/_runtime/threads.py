@@ -44,18 +44,31 @@ class Settings:
 
 
 class Lanes:
-    """Lets at most `width` tasks run at once. With a width of 1 they run in order."""
+    """Lets at most `width` tasks run at once, and starts them in order. The width may change."""
 
     def __init__(self, width: int) -> None:
         self.width = width
-        self._recent: collections.deque[Future] = collections.deque()
+        self._waiting: collections.deque[Future] = collections.deque()
+        self._running = 0
+        self._lock = threading.RLock()  # Reentrant: the garbage collector may cancel a task.
 
     def enter(self, future: Future) -> Future:
         """What the task of `future` has to wait for. It holds no result, so it keeps none alive."""
         turn: Future = Future()
-        future.add_done_callback(lambda _: turn.set_result(None))
-        self._recent.append(turn)
-        return self._recent.popleft() if len(self._recent) > self.width else done(None)
+        self._waiting.append(turn)
+        future.add_done_callback(lambda _: self._admit(left=1))
+        self._admit(left=0)
+        return turn
+
+    def _admit(self, left: int) -> None:
+        admitted = []
+        with self._lock:
+            self._running -= left
+            while self._waiting and self._running < self.width:
+                self._running += 1
+                admitted.append(self._waiting.popleft())
+        for turn in admitted:
+            turn.set_result(None)
 
 
 def done(value: Any) -> Future:

@@ -1,7 +1,7 @@
 """The public decoders."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -19,7 +19,7 @@ def decode_image(
     size: Sequence[int] | None = None,
     *,
     channels: int | None = 3,
-    fit: str = "stretch",
+    fit: Literal["stretch", "crop", "pad"] = "stretch",
     crop_fraction: float = 1.0,
     upright: bool = True,
     mask: bool = False,
@@ -134,7 +134,7 @@ def _decode(x: Any, plan: Plan, channels: int | None, upright: bool) -> Any:
 def render(
     value: _inputs.Input, plan: Plan, channels: int | None, upright: bool
 ) -> tuple[np.ndarray, Size, Turn, Layout]:
-    """The pixels, which may be a read-only view, and how they came from the upright frame."""
+    """The pixels, which may be a view, and how they came from the upright frame."""
     picture = _inputs.open_image(value, channels)
     turn = TURNS[picture.orientation if upright else 1]
     frame = _render.upright_frame(picture, turn)

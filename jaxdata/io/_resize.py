@@ -28,19 +28,21 @@ class _Resizer:
         if self._shape != (*size, channels):
             self._target = library.ImageData(size[1], size[0], self._kinds[channels])
             self._shape = (*size, channels)
-        source = library.ImageData(columns, rows, self._kinds[channels], pixels.tobytes())
+        # A memoryview copies a window by rows, and does not hand the GIL over as NumPy would.
+        data = pixels.reshape(rows, -1).data.tobytes()
+        source = library.ImageData(columns, rows, self._kinds[channels], data)
         self._options.crop_box = library.CropBox(
             window.left, window.top, window.width, window.height
         )
         self._engine.resize(source, self._target, self._options)
-        return np.ndarray(self._shape, np.uint8, self._target.get_buffer())
+        return np.ndarray(self._shape, np.uint8, bytearray(self._target.get_buffer()))
 
 
 _threads = threading.local()
 
 
 def bilinear(pixels: np.ndarray, window: Window, size: Size) -> np.ndarray:
-    """A window of a uint8 (H, W, C) image at `size`, read-only. Alpha weighs the colours."""
+    """A window of a uint8 (H, W, C) image at `size`. Alpha weighs the colours."""
     if not hasattr(_threads, "resizer"):
         _threads.resizer = _Resizer()
     return _threads.resizer(pixels, window, size)

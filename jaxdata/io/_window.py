@@ -66,10 +66,10 @@ def drawn(
 ) -> Layout:
     """Inception's crop, with the distribution of torchvision's RandomResizedCrop."""
     rows, columns = frame
-    down, across, *draws = rng.random(2 + 2 * _TRIES).tolist()
-    for share, shape in zip(draws[::2], draws[1::2], strict=True):
-        area = rows * columns * (scale[0] + share * (scale[1] - scale[0]))
-        aspect = ratio[0] * (ratio[1] / ratio[0]) ** shape
+    down, across = rng.random(), rng.random()  # Drawing an array would hand the GIL over.
+    for _ in range(_TRIES):
+        area = rows * columns * (scale[0] + rng.random() * (scale[1] - scale[0]))
+        aspect = ratio[0] * (ratio[1] / ratio[0]) ** rng.random()
         height, width = round(math.sqrt(area / aspect)), round(math.sqrt(area * aspect))
         if 0 < height <= rows and 0 < width <= columns:
             top, left = int(down * (rows - height + 1)), int(across * (columns - width + 1))

@@ -18,7 +18,7 @@ from jaxdata._plan import columns, stages, streams, survey
 from jaxdata._plan.columns import Columns
 from jaxdata._plan.source import Source
 from jaxdata._plan.stages import Rows, Stage
-from jaxdata._runtime import fetch
+from jaxdata._runtime import fetch, host_map
 from jaxdata._runtime.streaming import blocks
 from jaxdata._runtime.streaming.blocks import BLOCK_BYTES, BLOCK_ROWS, Block, Context, Mark, Marks
 from jaxdata._runtime.streaming.pump import Pump
@@ -140,7 +140,7 @@ def segment(context: Context, stage: Stage, mark: Mark) -> Iterator[Block]:
     most = Sizing(fetcher)
     jobs = pulled_jobs(context.without_holes(), stage, mark, most)
     started = ((job, _start(fetcher, job, context)) for job in jobs)
-    room = max([_DEPTH, *map(fetch.threads_of, survey.maps(stage, host=True))])
+    room = max([_DEPTH, *map(host_map.threads_of, survey.maps(stage, host=True))])
     for ((job, future),) in Pump(context.pool, started, room).drain():
         for block in _finish(context, job, future):
             most.saw(block.size, columns.nbytes(block.columns))
@@ -150,7 +150,7 @@ def segment(context: Context, stage: Stage, mark: Mark) -> Iterator[Block]:
 def indexed(context: Context, stage: Stage, mark: Mark) -> Iterator[Block]:
     """Blocks start small, so that the first rows come soon. A mark is a position."""
     fetcher = fetch.Fetcher(context.pool, context.stats, {})
-    threads = max([1, *map(fetch.threads_of, survey.maps(stage, host=True))])
+    threads = max([1, *map(host_map.threads_of, survey.maps(stage, host=True))])
     growth = 2 if threads > 1 and not survey.maps(stage, host=False) else 32
     position, size = mark or 0, _first_size(stage)
     if size > 1 and (stage.length or size) < size:
