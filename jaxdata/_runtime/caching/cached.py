@@ -3,7 +3,7 @@
 import pathlib
 import threading
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import jax
@@ -31,8 +31,10 @@ class Cached(Source):
         self.skipped = tuple(survey.skipped(origin))
         self._lock = threading.Lock()
         self._built: Source | None = None
-        self._seeds: list[int] | None = None
-        self._reseeded: Cached | None = None
+        self._randoms = order.randomness(origin)
+        # A restore can change drawn seeds, so such a recipe is built from a copy that keeps them.
+        self._is_pinned = all(random.given for random in self._randoms)
+        self._copy: Cached | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Cached, (self._origin, self._path, self._version)
@@ -42,23 +44,29 @@ class Cached(Source):
         return Cached(origin, self._path, self._version)
 
     def reseeded(self, origin: Stage) -> "Cached":
-        seeds = [random.seed for random in order.randomness(origin)]
+        seeds = _seeds(order.randomness(origin))
         with self._lock:
-            if seeds == self._seeds:
+            if self._is_pinned and seeds == _seeds(self._randoms):
                 return self
-            if self._reseeded is None or self._reseeded._seeds != seeds:
-                self._reseeded = self.of(origin)
-                self._reseeded._seeds = seeds
-            return self._reseeded
+            if self._copy is None or seeds != _seeds(self._copy._randoms):
+                self._copy = self.of(origin)
+                self._copy._is_pinned = True
+            return self._copy
+
+    def _current(self) -> "Cached":
+        """The cache of the seeds as they are now."""
+        if self._is_pinned:
+            return self
+        if (copy := self._copy) is not None and _seeds(copy._randoms) == _seeds(self._randoms):
+            return copy
+        return self.reseeded(survey.pinned(self._origin))
 
     def build(self) -> Source:
-        # A restore can change drawn seeds, so such a recipe is built from a copy that keeps them.
-        if self._seeds is None and (pinned := survey.pinned(self._origin)) is not self._origin:
-            return self.reseeded(pinned).build()
-        with self._lock:
-            if self._built is None:
-                self._built = self._on_disk(self._path) if self._path else self._in_memory()
-            return self._built
+        cache = self._current()
+        with cache._lock:
+            if cache._built is None:
+                cache._built = cache._on_disk(self._path) if self._path else cache._in_memory()
+            return cache._built
 
     def _blocks(self) -> Iterator[Columns]:
         length, count = self._origin.length, 0
@@ -93,7 +101,8 @@ class Cached(Source):
             size = len(jax.tree.leaves(rows)[0])
             nbytes += columns.nbytes(rows)
             if not count and length and _is_dense(rows):
-                _check_room(nbytes // size * length * _is_numeric(rows), free)
+                if _is_numeric(rows):
+                    _check_room(nbytes // size * length, free)
                 whole = jax.tree.map(lambda column: _room_for(column, length), rows)
             _check_room(nbytes, free)
             # Rows go straight into their place for as long as they are alike.
@@ -101,7 +110,9 @@ class Cached(Source):
                 for target, column in zip(*map(jax.tree.leaves, (whole, rows)), strict=True):
                     target[count : count + size] = column
             else:
-                parts += [columns.part(whole, 0, count)] * (count > 0 and not parts) + [rows]
+                if count and not parts:
+                    parts.append(columns.part(whole, 0, count))
+                parts.append(rows)
             count += size
         return Arrays(columns.merge(parts, None, "cache") if parts else whole, self.name)
 
@@ -117,7 +128,8 @@ class Cached(Source):
         return self.build().read(indices)
 
     def spec(self) -> Tree | None:
-        return None if self._built is None else self._built.spec()
+        built = self._current()._built
+        return None if built is None else built.spec()
 
     def locate(self, index: int) -> str:
         return f"element {index} of {self.name}"
@@ -133,6 +145,10 @@ class Cached(Source):
 
     def columns(self) -> Columns:
         return self.build().columns()
+
+
+def _seeds(randoms: Iterable[stages.Randomness]) -> list[int]:
+    return [random.seed for random in randoms]
 
 
 def _kind(stage: Stage) -> list[str]:
