@@ -98,7 +98,8 @@ class Bench:
             for process in live.values():
                 process.close()
 
-    def _load(self, loader: Loader, workload: Workload, process: Process | None = None) -> Process:
+    def _load(self, loader: Loader, workload: Workload, trials: bool = False) -> Process:
+        process = self._scouts.get(loader.family) if trials else None
         process = process or Process(loader.python or self.pythons[loader.family])
         process.send(
             "load",
@@ -107,6 +108,7 @@ class Bench:
             folder=str(self.folder),
             options=dict(loader.options),
             gpu=self.gpu,
+            trials=trials,
         )
         return process
 
@@ -122,7 +124,7 @@ class Bench:
         for choice in [choice for choice in choices if choice not in rates]:
             try:
                 if not loaded:
-                    scout = self._load(loader, workload, self._scouts.get(loader.family))
+                    scout = self._load(loader, workload, trials=True)
                     self._scouts[loader.family] = scout
                     loaded = bool(scout.answer())
                 rates[choice] = scout.ask("trial", choice=choice, seconds=seconds)["rate"]

@@ -23,9 +23,11 @@ from benchmarks.compare.workloads import WORKLOADS
 class Worker:
     consumer: consumers.Idle | None = None
 
-    def load(self, side: str, workload: str, folder: str, options: Any, gpu: bool) -> Reply:
+    def load(
+        self, side: str, workload: str, folder: str, options: Any, gpu: bool, trials: bool = False
+    ) -> Reply:
         """Imports, and reads the arrays. Nothing here is timed."""
-        kind = WORKLOADS[workload].consumer
+        kind = "idle" if trials else WORKLOADS[workload].consumer
         self._class: type[consumers.Idle]
         if kind in ("training", "scan"):
             from benchmarks.compare import training
