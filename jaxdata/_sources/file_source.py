@@ -1,6 +1,7 @@
 """What the sources of records and tables share: fingerprints, and leaving out what is damaged."""
 
 import abc
+import contextlib
 import re
 import threading
 import warnings
@@ -122,6 +123,18 @@ class FileSource(Source):
         if reasons:
             self._kept = np.delete(np.arange(self.stored), list(reasons))
             self.skipped += tuple(Skipped(self.locate_stored(i), r) for i, r in reasons.items())
+
+    @contextlib.contextmanager
+    def opening(self, name: str, skip_bad: bool) -> Iterator[None]:
+        """Lists the whole file as skipped if it cannot be opened; or raises that."""
+        try:
+            yield
+        except limits.Refused:
+            raise
+        except ValueError as error:
+            if not skip_bad:
+                raise ValueError(f"{error} {SKIP_HINT}") from None
+            self.skipped += (Skipped(name, str(error)),)
 
     def report(self, bad: Skipped, skip_bad: bool, advice: str = "") -> None:
         """Lists damage that is no stored record, such as a cut tail; or raises it."""

@@ -1,7 +1,6 @@
 """`load` and `load_arrays`: datasets by name."""
 
 import os
-import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -33,7 +32,6 @@ def load(
     with_info: bool = False,
     decode: bool = True,
     manual_dir: Folder = None,
-    shuffle_files: bool = False,
 ) -> Any:
     """Loads a tensorflow-datasets dataset, as `tfds.load` does, but without TensorFlow.
 
@@ -53,11 +51,7 @@ def load(
         with_info: Returns `(data, info)`, where `info` describes the features and splits.
         decode: With False, images stay encoded, as bytes.
         manual_dir: A folder with raw files that you fetched yourself.
-        shuffle_files: True only warns, since `shuffle` permutes a whole split.
     """
-    if shuffle_files:
-        message = "shuffle_files has no effect. Use shuffle(), which permutes the whole split."
-        warnings.warn(message, stacklevel=2)
     _check_batch_size(batch_size)
     store = _open(name, data_dir, download, manual_dir)
 

@@ -4,10 +4,9 @@ import re
 
 import numpy as np
 
-from jaxdata._plan.source import Skipped
 from jaxdata._plan.trees import Spec
 from jaxdata._runtime import paths
-from jaxdata._sources.file_source import SKIP_HINT, FileSource
+from jaxdata._sources.file_source import FileSource
 from jaxdata._sources.formats import compression, limits
 from jaxdata._sources.formats.content import Content, Spool
 from jaxdata._sources.formats.fixed import FixedFile, Table
@@ -20,19 +19,14 @@ class FixedLength(FileSource):
         super().__init__("read_fixed_length_records", names, (width, skip_bad))
         spool, files = Spool(), []
         for name in names:
-            try:
+            file = None
+            # The records have no checksums, so no part of a damaged stream can be trusted.
+            with self.opening(name, skip_bad):
                 file = FixedFile(Content(name, _codec(name), spool), width)
-            except limits.Refused:
-                raise
-            except ValueError as error:
-                # The records have no checksums, so no part of a damaged stream can be trusted.
-                if not skip_bad:
-                    raise ValueError(f"{error} {SKIP_HINT}") from None
-                self.skipped += (Skipped(name, str(error)),)
-                continue
-            if rest := file.remainder():
-                self.report(rest, skip_bad, "Check record_bytes. ")
-            files.append(file)
+            if file is not None:
+                if rest := file.remainder():
+                    self.report(rest, skip_bad, "Check record_bytes. ")
+                files.append(file)
         self._table, self._width = Table(files, width), width
         self.stored = len(self._table)
         self.choose_readers(self.stored * width)

@@ -39,15 +39,9 @@ class _Framed(FileSource):
         self._spool, self._stored_bytes, runs = Spool(), 0, []
         with progress.Bar(names, desc=f"Indexing {self.name}", unit=" files") as bar:
             for name in bar:
-                try:
+                with self.opening(name, skip_bad):
                     file = self._open(name, skip_bad)
                     runs.append(Run(file, 0, len(file), len(file)))
-                except limits.Refused:
-                    raise
-                except ValueError as error:
-                    if not skip_bad:
-                        raise ValueError(f"{error} {SKIP_HINT}") from None
-                    self.skipped += (Skipped(name, str(error)),)
         self._shards = Shards(runs)
         self.stored = len(self._shards)
         self.choose_readers(self._stored_bytes)

@@ -106,7 +106,7 @@ class Cells:
         end = block.line + block.data.rstrip(b"\n").count(b"\n") + 1
         # Lines that were skipped at the end are empty by now, and still count from it.
         lines = range(footer[0].line - 1, end - 1) if told else range(footer[0].line - end, 0)
-        shown = ", ".join(itertools.islice(filter(None, footer[0].cells), 3))[:60]
+        shown = " ".join(", ".join(filter(None, footer[0].cells)).split())[:60]
         found = (
             f"{self.path}, line {footer[0].line}: this row ({shown}) looks like "
             f"{'totals' if totals else 'a note'} under the table. To leave out the footer, pass "

@@ -90,7 +90,10 @@ class Converter:
 
     def _without_unit(self, cells: Text) -> Text | None:
         """The numbers of a column whose cells all have the same unit, or none."""
-        if not matches(csv_numbers.first_present(cells, 100), csv_numbers.UNIT).any():
+        head = csv_numbers.first_present(cells, 100)
+        if not matches(head, csv_numbers.UNIT).any():
+            return None
+        if not matches(head, r"\d|(?i:inf)|\x{221e}").all():  # Spares copies of a column of prose.
             return None
         units = pc.replace_substring_regex(cells.drop_null(), r"[-+\d.,' \xa0]", "").unique()
         bare = pc.replace_substring_regex(cells, csv_numbers.UNIT, r"\1")
