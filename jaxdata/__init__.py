@@ -1,11 +1,11 @@
 """A fast, reproducible data loader for JAX, with augmentation on the accelerator."""
 
-import importlib
-import typing
+import importlib as _importlib
+import typing as _typing
 
 # Names are imported when they are first used, so that `jaxdata --help` need not wait for JAX.
 # A new one goes in three places: the imports for type checkers, `__all__` and `_HOMES`.
-if typing.TYPE_CHECKING:
+if _typing.TYPE_CHECKING:
     from jaxdata import augment, io, testing
     from jaxdata._config.resolved import from_config
     from jaxdata._dataset import (
@@ -86,12 +86,12 @@ _HOMES = {
 }
 """The module of each name that is not itself a module."""
 
-if not typing.TYPE_CHECKING:
+if not _typing.TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        module = importlib.import_module(f"{__name__}.{_HOMES.get(name, name)}")
+        module = _importlib.import_module(f"{__name__}.{_HOMES.get(name, name)}")
         globals()[name] = getattr(module, name) if name in _HOMES else module
         return globals()[name]
 
