@@ -97,7 +97,7 @@ class DecodeOnce(Source):
         with self._lock:
             if not self._kept:
                 self._have = np.zeros(self._length, bool)
-                self._kept = [_empty(self._length, spec) for spec in self._specs]
+                self._kept = [empty_column(self._length, spec) for spec in self._specs]
 
     def _fill(self, missing: np.ndarray) -> None:
         step = max(_CHUNK_BYTES * self._length // max(self._estimate, 1), 1)
@@ -124,15 +124,12 @@ class DecodeOnce(Source):
             self._have[indices] = True
 
 
-def _empty(length: int, spec: Spec) -> np.ndarray:
+def empty_column(length: int, spec: Spec) -> np.ndarray:
+    """Room for `length` records of a field: one object for each, if their shapes vary."""
     if None in spec.shape:
         return np.empty(length, object)
     shape = (length, *(size or 0 for size in spec.shape))
-    return (
-        np.empty(shape, object)
-        if spec.dtype == object
-        else columns.aligned_empty(shape, spec.dtype)
-    )
+    return (np.empty if spec.dtype.kind in "OMm" else columns.aligned_empty)(shape, spec.dtype)
 
 
 def _estimate_size(length: int, specs: list[Spec], stored_bytes: int) -> int:

@@ -2,7 +2,6 @@
 
 import abc
 import contextlib
-import re
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -18,6 +17,7 @@ from jaxdata._plan.columns import Columns, Ragged
 from jaxdata._plan.source import Skipped, Source
 from jaxdata._plan.stages import Read
 from jaxdata._runtime import paths, progress
+from jaxdata._sources.decode_once import empty_column
 from jaxdata._sources.formats import limits
 
 SKIP_HINT = "To leave out what is damaged, pass skip_bad=True."
@@ -88,7 +88,7 @@ class FileSource(Source):
 
     def _read_all(self) -> Columns:
         specs, treedef = jax.tree.flatten(self.spec())
-        whole = [_empty(len(self), spec.shape, spec.dtype) for spec in specs]
+        whole = [empty_column(len(self), spec) for spec in specs]
         for chunk in chunks(len(self), self.fixed_bytes()):
             for spec, target, column in zip(
                 specs, whole, jax.tree.leaves(self.read(chunk)), strict=True
@@ -150,20 +150,6 @@ def chunks(length: int, nbytes: int) -> Iterator[np.ndarray]:
         yield np.arange(start, min(start + step, length))
 
 
-def find(pattern: paths.Paths, usual: str) -> list[str]:
-    """The files of `pattern`. Of a folder's, those whose name matches `usual`, if any does."""
-    found = []
-    for name in paths.expand(pattern):
-        if not paths.is_folder(name):
-            found.append(name)
-            continue
-        inside = list(paths.walk(name))
-        if not inside:
-            raise FileNotFoundError(f"The folder {name} holds no files.")
-        found += [file for file in inside if re.search(usual, paths.base(file), re.I)] or inside
-    return found
-
-
 def dataset(source: Source) -> Dataset:
     """Called by a public reader, whose caller the warning points to."""
     if source.skipped:
@@ -177,9 +163,3 @@ def dataset(source: Source) -> Dataset:
             stacklevel=3,
         )
     return Dataset(Read(source))
-
-
-def _empty(length: int, shape: tuple[Any, ...], dtype: np.dtype) -> np.ndarray:
-    if None in shape:
-        return np.empty(length, object)
-    return (np.empty if dtype.kind in "OMm" else columns.aligned_empty)((length, *shape), dtype)

@@ -49,6 +49,9 @@ def small_blocks(monkeypatch):
         (TABLE, '\n"Notes\nof two lines"\n1. Rounded, mostly\n\n* An estimate\n'),
         (TABLE, "Total,50,2500\n,,\nSource: the office,,\n"),
         (TABLE, "(4 rows)\n"),
+        (TABLE, "Total: 50,,\n"),
+        (TABLE, "https://example.org/sales,,\n"),
+        (TABLE, "----,----,----\nTotal,50,2500\n"),
         ("A title\n\n" + TABLE, "Total,50,2500\n"),
         (BY_YEAR, "Total,35,6.5\n"),
         (BY_YEAR, "Provisional,,\nIn thousands,,\n"),
@@ -65,7 +68,15 @@ def test_a_footer_is_refused_and_the_advice_removes_it(read, table, footer):
 
 
 @pytest.mark.parametrize(
-    "row", ["Centre,,", "New South Wales,,", "Total Recall,3,20", "Average,1,2", "\nCentre,1,2"]
+    "row",
+    [
+        "Centre,,",
+        "New South Wales,,",
+        "Total Recall,3,20",
+        "Total waste of time,50,1",
+        "Average,1,2",
+        "\nCentre,1,2",
+    ],
 )
 def test_a_last_row_that_is_data_stays(read, row):
     assert len(read(TABLE + row)) == 5

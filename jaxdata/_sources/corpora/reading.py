@@ -14,7 +14,7 @@ from jaxdata._sources.corpora import sources
 from jaxdata._sources.corpora.json_lines import JsonLines
 from jaxdata._sources.corpora.text import TextLines
 from jaxdata._sources.corpora.webdataset import WebDataset
-from jaxdata._sources.formats import compression
+from jaxdata._sources.formats import compression, file_sets
 
 _BRACES = re.compile(r"\{(?:(\d+)\.\.(\d+)|([^{}]*,[^{}]*))\}")
 _MOST_IN_BRACES = 1_000_000
@@ -87,7 +87,7 @@ def _source(
     layout: sources.Layout, pattern: Paths, usual: str, skip_bad: bool
 ) -> sources.Indexed | Dataset:
     skip_bad = checks.flag(skip_bad, "skip_bad")
-    names = file_source.find([n for item in paths.items(pattern) for n in _unbraced(item)], usual)
+    names = file_sets.find_all([n for item in paths.items(pattern) for n in _unbraced(item)], usual)
     codecs = [compression.codec_of(compression.head(name, 16)) for name in names]
     if not any(codecs):
         return sources.Indexed(layout, names, skip_bad)

@@ -6,18 +6,32 @@ import sys
 import warnings
 
 from jaxdata._runtime import paths
-from jaxdata._sources import file_source, wording
+from jaxdata._sources import wording
 from jaxdata._sources.formats import compression
 
 _SHARD = re.compile(r"(.*-)(\d+)(-of-(\d{1,6}))([^/\\]*)")
 _SPLIT = re.compile(r"(?<![a-z])(train|test|val(?:id(?:ation)?)?|dev)(?![a-z])")
 
 
+def find_all(pattern: paths.Paths, usual: str) -> list[str]:
+    """The files of `pattern`. Of a folder's, those whose name matches `usual`, if any does."""
+    found = []
+    for name in paths.expand(pattern):
+        if not paths.is_folder(name):
+            found.append(name)
+            continue
+        inside = list(paths.walk(name))
+        if not inside:
+            raise FileNotFoundError(f"The folder {name} holds no files.")
+        found += [file for file in inside if re.search(usual, paths.base(file), re.I)] or inside
+    return found
+
+
 def find(pattern: paths.Paths, usual: str) -> list[str]:
-    """As `file_source.find`. Files that are named one by one are taken as they are."""
+    """As `find_all`, with warnings. Files that are named one by one are taken as they are."""
     found = []
     for typed in paths.items(pattern):
-        names = file_source.find(typed, usual)
+        names = find_all(typed, usual)
         if len(names) > 1:
             _check_twins(typed, names)
             _check_shards(typed, names)

@@ -1,7 +1,6 @@
 """One CSV file as columns of trimmed text."""
 
 import itertools
-import re
 import unicodedata
 import warnings
 from collections.abc import Iterator
@@ -76,7 +75,7 @@ class Cells:
             kept &= ~_all_equal(cells, self._header.names)
         if self._header.row and len(cells) > 1 and not self._length and kept.any():
             first = int(kept.argmax())
-            kept[first] = not _is_rule([column[first].as_py() for column in cells])
+            kept[first] = not csv_layout.is_rule([column[first].as_py() for column in cells])
         self._dropped += (self._length + len(self._dropped) + np.flatnonzero(~kept)).tolist()
         self._length += int(kept.sum())
         mask = None if kept.all() else pa.array(kept)
@@ -188,11 +187,6 @@ def _line_after(block: Block, row: Row) -> int:
 def _is_remark(cells: list[str]) -> bool:
     # A row that merely begins with # is data, if it is nearly as wide as the others.
     return csv_layout.is_remark(cells) and (len(cells) == 1 or cells[0].startswith("# "))
-
-
-def _is_rule(cells: list[str]) -> bool:
-    """Dashes under the header, or a row of units that names none."""
-    return all(re.fullmatch("[-=]*", cell) for cell in cells)
 
 
 def _all_equal(cells: list[pa.ChunkedArray], values: list[str]) -> np.ndarray:

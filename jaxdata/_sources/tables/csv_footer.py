@@ -15,14 +15,14 @@ _NOTE = re.compile(
     r"(?i)((data )?sources?|(foot)?notes?|n\.?b|quelle|fuente|fonte|bron|hinweis|stand|legend"
     r"|rows|records|count)\.? ?:|[*†‡©]+ ?\w.* |\(c\) |copyright |end of \w+|\(?\d+ (rows|records)"
     r"|(generated|exported|downloaded|printed|(last )?updated|created|retrieved)"
-    r"( (on|at|by|from) |:)|[-=_]{4,}$"
+    r"( (on|at|by|from) |:)|[-=_]{4,}$|https?://|(grand )?totals?\b\W*[\d.,]*$"
 )
 _SUM = (
     r"(grand |sub-?)?(total(s|e|es|t)?|sum|summe|somme|suma|(ins)?gesamt\w*|totaal|razem|итого"
     r"|всего|合计|合計|总计)"
 )
 _MEAN = r"average|avg|mean|mittelwert|durchschnitt|moyenne|promedio|平均"
-_LABEL = re.compile(rf"(?i)\W*({_SUM}|{_MEAN}|overall|all)\b.{{0,24}}")
+_LABEL = re.compile(rf"(?i)\W*({_SUM}|{_MEAN}|overall|all)\b\S*( \S+){{0,2}}")
 _BARE_LABEL = re.compile(rf"(?i)\W*{_SUM}\W*")
 _OTHER_LABEL = re.compile(r"(?i)(min(imum)?|max(imum)?|median|count|std\w*|sd)\W*")
 _MOST_TOTALS = 6
@@ -83,7 +83,7 @@ def totals(rows: Sequence[Row], column: Callable[[int], Text]) -> list[Row]:
             break
         more = count < len(rows) - 1 and _label(rows[-count - 1])
         if _sums_up(rows[: len(rows) - count + 1], count, column):
-            return list(rows[-count:])
+            return list(rows[-count - csv_layout.is_rule(rows[-count - 1].cells) :])
         if not more:
             break
     return []
@@ -108,6 +108,7 @@ def _sums_up(rows: Sequence[Row], count: int, column: Callable[[int], Text]) -> 
         places = [at for at in filled if at in typed]
         return (
             len(rows) > 3
+            and not csv_layout.is_value(row.cells[0])
             and len(places) > (not blank)
             and all(_is_exact_sum(rows, at, column) for at in places)
         )
@@ -138,7 +139,8 @@ def _is_exact_sum(rows: Sequence[Row], at: int, column: Callable[[int], Text]) -
 def _readings(cells: Text, count: int) -> Iterator[tuple[np.ndarray, float]]:
     """By each decimal mark: the numbers above the cell `count` from the end, and its own."""
     cells = cells[: len(cells) - count + 1]
-    cells = csv_numbers.with_nulls(pc.replace_substring_regex(cells, csv_numbers.UNIT, r"\1"))
+    cells = pc.replace_substring_regex(cells, f"{csv_numbers.UNIT}|^[-=]+$", r"\1")
+    cells = csv_numbers.with_nulls(cells)
     if not cells[-1].is_valid or len(cells := cells.drop_null()) < 2:
         return
     for mark in ".,":

@@ -34,6 +34,11 @@ def is_remark(cells: Sequence[str]) -> bool:
     return cells[0].startswith(("#", "```"))
 
 
+def is_rule(cells: Sequence[str]) -> bool:
+    """Dashes under the header or above a total, or a row of units that names none."""
+    return all(re.fullmatch("[-=]*", cell) for cell in cells)
+
+
 def _sample(data: bytes, delimiter: bytes, quoted: bool = True) -> list[Row]:
     """The first rows that are not empty."""
     found, cells = [], 0

@@ -24,6 +24,7 @@ _RESPELL = {"\u2212": "-", "\u2013": "-", "\uff0d": "-", "\uff0e": ".", "\u221e"
 }
 _CURRENCY = "[$€£¥₹]"
 UNIT = rf"^(-?)({_CURRENCY} ?)|[ \xa0]?({_CURRENCY}|%|°[CF]?|[kmc]?[gm])$|[ \xa0][\pL/²³]{{1,7}}$"
+AS_TEXT = "To keep the column as text, pass dtypes={{{name}: str}}."
 
 
 class Doubt(Exception):
@@ -141,11 +142,11 @@ def convert(cells: Text, dtype: np.dtype | None) -> np.ndarray:
         return numbers
     if dtype is None and (not whole or cells.null_count):
         floats = cells.cast(pa.float64()).to_numpy()
-        refuse(np.isinf(floats) & matches(cells, r"\d"), f"is too large for float64. {_AS_TEXT}")
+        refuse(np.isinf(floats) & matches(cells, r"\d"), f"is too large for float64. {AS_TEXT}")
         refuse(
             whole & (np.abs(floats) >= 2**53),
             "would lose digits as a float, which its column must be, since cells are missing. "
-            f"{_AS_TEXT} For floats, pass dtypes={{{{{{name}}: float}}}}.",
+            f"{AS_TEXT} For floats, pass dtypes={{{{{{name}}: float}}}}.",
         )
         return floats
     refuse(~present(cells), f"is missing, and {dtype} has no NaN. Make it a float in dtypes.")
@@ -157,9 +158,6 @@ def convert(cells: Text, dtype: np.dtype | None) -> np.ndarray:
             refuse(~exact, "is not a whole number. Make it a float in dtypes.")
             cells = pa.chunked_array([floats.astype(np.int64)]).cast(pa.large_string())
     return _integers(pc.utf8_ltrim(cells, "+"), dtype)
-
-
-_AS_TEXT = "To keep it as text, pass dtypes={{{name}: str}}."
 
 
 def _integers(cells: Text, dtype: np.dtype | None) -> np.ndarray:

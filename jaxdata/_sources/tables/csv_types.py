@@ -8,12 +8,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from jaxdata._sources.tables import csv_dates, csv_numbers
-from jaxdata._sources.tables.csv_numbers import Text, matches, present, refuse
+from jaxdata._sources.tables.csv_numbers import AS_TEXT, Text, matches, present, refuse
 from jaxdata._sources.tables.csv_options import TEXT
 
 _TRUE, _FALSE = r"(?i)^(true|t|yes|y|1|1\.0)$", r"(?i)^(false|f|no|n|0|0\.0)$"
 _BOOL = r"(?i)^(true|false)$"
-_AS_TEXT = "To keep the column as text, pass dtypes={{{name}: str}}."
 # Up to this share of other cells, a column of numbers is dirty. Beyond it, it is text.
 _DIRT = 0.02
 
@@ -52,12 +51,12 @@ class Converter:
         for kind, good in (("numbers", fits), ("dates", dates)):
             bad = found & ~good
             if good.sum() >= 3 and bad.sum() <= max(1, _DIRT * good.sum()):
-                refuse(bad, f"stands among {kind}. Correct it, or empty it. {_AS_TEXT}")
+                refuse(bad, f"stands among {kind}. Correct it, or empty it. {AS_TEXT}")
         if self._without_unit(cells) is not None and found.sum() > 1:
             refuse(
                 found & ~fits,
                 "is a number with a unit. To drop the unit, pass dtypes={{{name}: float}}. "
-                + _AS_TEXT,
+                + AS_TEXT,
             )
         return text
 
@@ -123,7 +122,7 @@ class Converter:
             other = "." if self._decimal == "," else ","
             bad = present(cells) & ~fits
             if bad.any() and (csv_numbers.fitting(cells, other) | ~present(cells)).all():
-                refuse(bad, f"is not a number with decimal={self._decimal!r}. {_AS_TEXT}")
+                refuse(bad, f"is not a number with decimal={self._decimal!r}. {AS_TEXT}")
             return self._decimal, fits
         point = csv_numbers.fitting(cells, ".")
         commas, points = matches(cells, ","), matches(cells, r"\.")
@@ -131,7 +130,7 @@ class Converter:
             return ".", point
         comma = csv_numbers.fitting(cells, ",")
         missing = ~present(cells)
-        choose = "Pass decimal='.' or decimal=','. " + _AS_TEXT
+        choose = "Pass decimal='.' or decimal=','. " + AS_TEXT
         if (point | missing).all() and (comma | missing).all():
             if len(self._evidence) != 1:
                 refuse(commas | points, f"could be thousands or a fraction. {choose}")
@@ -142,7 +141,7 @@ class Converter:
             return ",", comma
         if not (point | missing).all() and (point | comma | missing).all():
             rarer = comma & ~point if point.sum() >= comma.sum() else point & ~comma
-            refuse(rarer, f"has another decimal mark than the rest. Correct it. {_AS_TEXT}")
+            refuse(rarer, f"has another decimal mark than the rest. Correct it. {AS_TEXT}")
         return (",", comma) if comma.sum() > point.sum() else (".", point)
 
 
