@@ -93,11 +93,27 @@ def random_equalize(
 def stretched(image: jax.Array, white: jax.Array) -> jax.Array:
     rows, width = as_rows(image), image.shape[1]
     # Halves, since the difference of two floats may overflow.
-    low = rows.min(0).reshape(width, -1).min(0).astype(white.dtype) / 2
-    high = rows.max(0).reshape(width, -1).max(0).astype(white.dtype) / 2
+    low, high = (end.astype(white.dtype) / 2 for end in _extremes(image))
     gain = along_rows(quotient(jnp.broadcast_to(white, low.shape), high - low), width)
     result = unfused(rows.astype(white.dtype) / 2 - along_rows(low, width)) * gain
     return jnp.where(gain > 0, store(result, image.dtype), rows).reshape(image.shape)
+
+
+@jax.custom_jvp
+def _extremes(image: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The lowest and the highest value of each channel."""
+    rows, width = as_rows(image), image.shape[1]
+    return rows.min(0).reshape(width, -1).min(0), rows.max(0).reshape(width, -1).max(0)
+
+
+@_extremes.defjvp
+def _(primals: Any, tangents: Any) -> tuple[Any, Any]:
+    # JAX's own rule divides by the number of pixels that equal the result. That can be 0, where
+    # XLA computes the pixels a second time and rounds them differently.
+    pixels, slopes = (x[0].reshape(-1, channel_count(primals[0])) for x in (primals, tangents))
+    channels = jnp.arange(pixels.shape[1])
+    ends = slopes[pixels.argmin(0), channels], slopes[pixels.argmax(0), channels]
+    return _extremes(*primals), ends
 
 
 @jax.jit
