@@ -7,6 +7,12 @@ import pytest
 jax.config.update("jax_num_cpu_devices", 8)
 
 
+def pytest_configure(config):
+    # The other tests count on eight devices, which a GPU would displace as the default.
+    if config.option.markexpr != "gpu":
+        jax.config.update("jax_platforms", "cpu")
+
+
 @pytest.fixture(autouse=True)
 def _loopback_only(monkeypatch):
     look_up = socket.getaddrinfo

@@ -35,7 +35,7 @@ def headline(results: dict[str, Any]) -> str:
     device = "" if machine["backend"] == "cpu" else f" and {machine['device']}"
     return (
         f"{machine['cores']} cores of {machine['cpu']}{device}, JAX {machine['jax']}. "
-        f"Medians and ranges of {results['rounds']} alternating rounds"
+        f"Medians and ranges of {results['rounds']} round{'s' * (results['rounds'] > 1)}, in turns"
     )
 
 

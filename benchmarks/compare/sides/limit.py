@@ -14,7 +14,7 @@ import numpy as np
 
 from benchmarks.compare.job import CORES, Batch, Batches, Job
 from benchmarks.compare.sides import photographs
-from benchmarks.compare.workloads import PHOTO
+from benchmarks.compare.workloads import CLASSES, PHOTO
 
 PACKAGES = ("jax", "simplejpeg")
 
@@ -32,7 +32,7 @@ def batches(job: Job, numpy: bool = False) -> Batches:
     images = job.columns["image"]
     if job.workload.consumer == "training":
         image = np.random.default_rng(0).standard_normal((job.batch, 24, 24, 3), np.float32)
-        label = jax.nn.one_hot(job.columns["label"][: job.batch], 10)
+        label = jax.nn.one_hot(job.columns["label"][: job.batch], CLASSES)
         yield from itertools.repeat(jax.device_put({"image": image, "label": label}))
     elif job.recipe == "transfer":
         for part in itertools.cycle(np.split(images, job.length // job.batch)):

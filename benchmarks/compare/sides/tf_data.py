@@ -21,11 +21,15 @@ def settings(job: Job) -> dict[str, dict[str, Any]]:
     if job.workload.data != "photos":
         calls = {"autotuned": tf.data.AUTOTUNE, f"{CORES} calls": CORES, "a serial map": None}
         return {name: {"calls": number} for name, number in calls.items()}
+    if _cached(job):
+        return {"caching floats": {}, "caching bytes": {"as_bytes": True}}
     part = "the window" if job.recipe == "imagenet" else "the whole"
     return {f"decoding {part}": {}, f"decoding {part}, scaled": {"scaled": True}}
 
 
-def batches(job: Job, calls: int | None = tf.data.AUTOTUNE, scaled: bool = False) -> Batches:
+def batches(
+    job: Job, calls: int | None = tf.data.AUTOTUNE, scaled: bool = False, as_bytes: bool = False
+) -> Batches:
     def mapped(ds: tf.data.Dataset, fn: Any) -> tf.data.Dataset:
         return ds.map(fn, calls, deterministic=False) if calls else ds.map(fn)
 
@@ -43,13 +47,18 @@ def batches(job: Job, calls: int | None = tf.data.AUTOTUNE, scaled: bool = False
             ds = mapped(shuffled(ds), _to_float if job.recipe == "mnist" else _distort)
         else:
             decode = partial(_decode, window=job.recipe == "imagenet", scaled=scaled)
-            if job.recipe == "jpeg_cached" and job.options.get("cache", True):
-                # Floats take four times the memory of bytes, and leave only a copy to make.
-                ds = shuffled(mapped(ds, decode).cache())
+            if as_bytes:
+                ds = mapped(shuffled(mapped(ds, lambda x: _to_bytes(decode(x))).cache()), _scale)
+            elif _cached(job):
+                ds = shuffled(mapped(ds, lambda x: _scale(decode(x))).cache())
             else:
-                ds = mapped(shuffled(ds), decode)
+                ds = mapped(shuffled(ds), lambda x: _scale(decode(x)))
         ds = ds.batch(job.batch, drop_remainder=True)
     yield from ds.prefetch(tf.data.AUTOTUNE)
+
+
+def _cached(job: Job) -> bool:
+    return job.recipe == "jpeg_cached" and job.options.get("cache", True)
 
 
 def _to_float(example: Batch) -> Batch:
@@ -114,4 +123,12 @@ def _decode(example: Batch, window: bool, scaled: bool) -> Batch:
     image = tf.image.resize(image, (PHOTO, PHOTO))
     if window:
         image = tf.image.random_flip_left_right(image)
-    return {"image": image / 127.5 - 1, "label": example["label"]}
+    return {"image": image, "label": example["label"]}
+
+
+def _to_bytes(example: Batch) -> Batch:
+    return example | {"image": tf.cast(example["image"] + 0.5, tf.uint8)}
+
+
+def _scale(example: Batch) -> Batch:
+    return example | {"image": tf.cast(example["image"], tf.float32) / 127.5 - 1}
