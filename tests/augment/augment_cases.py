@@ -1,6 +1,7 @@
 """One case for each op of one image. Every contract test reads this table."""
 
 import dataclasses
+import functools
 import inspect
 from collections.abc import Callable
 
@@ -389,6 +390,22 @@ GRID, RESAMPLING, POLICIES = (
 RECIPES = [dataclasses.replace(case, geometric=True, makes_float=True) for case in RECIPES]
 SCALING = [dataclasses.replace(case, makes_float=True) for case in SCALING]
 CASES = GRID + RESAMPLING + POLICIES + RECIPES + COLOUR + SCALING
+
+
+def quick_jit(fn):
+    """`jax.jit` with less work in XLA's back end, for tests that allow for rounding."""
+    return jax.jit(fn, compiler_options=_quick_options())
+
+
+@functools.cache
+def _quick_options():
+    options = {"xla_backend_optimization_level": 0}
+    try:
+        with_old_emitters = options | {"xla_cpu_use_fusion_emitters": False}
+        jax.jit(lambda: 0, compiler_options=with_old_emitters)()
+    except jax.errors.JaxRuntimeError:  # Newer releases have no such choice.
+        return options
+    return with_old_emitters
 
 
 def make_images(shape, dtype):

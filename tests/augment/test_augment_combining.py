@@ -5,7 +5,7 @@ from functools import partial
 import jax
 import numpy as np
 import pytest
-from augment_cases import seeds
+from augment_cases import quick_jit, seeds
 from scipy import stats
 
 from jaxdata import augment
@@ -16,7 +16,7 @@ PIXEL = np.zeros((1, 1), np.float32)
 
 
 def results(step, x, count=COUNT):
-    return np.asarray(jax.jit(jax.vmap(step, (0, None)))(seeds(count), x))
+    return np.asarray(quick_jit(jax.vmap(step, (0, None)))(seeds(count), x))
 
 
 def plus(n):

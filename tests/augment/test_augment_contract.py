@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from augment_cases import CASES, RECIPES, make_images, seeds
+from augment_cases import CASES, RECIPES, make_images, quick_jit, seeds
 
 from jaxdata import augment
 from jaxdata._runtime import kernel
@@ -18,6 +18,8 @@ from jaxdata._runtime import kernel
 ROOT = pathlib.Path(__file__).parents[2]
 # These are slow to compile, and are made of ops that have cases of their own.
 SAME_ARITHMETIC = {case.name for case in RECIPES} | {"trivial_augment", "auto_augment"}
+# These are `affine` with some of its amounts at 0.
+SAME_ARITHMETIC |= {f"{a}{b}" for a in ("", "random_") for b in ("rotate", "translate", "shear")}
 
 
 def each(cases):
@@ -48,11 +50,12 @@ def test_matches_its_model_eagerly_under_jit_and_under_vmap(case):
     keys, dtypes = seeds(3), (np.uint8, np.float32, jnp.bfloat16)
     batches = [make_images((3, *case.shape, 3), dtype) for dtype in dtypes]
 
-    @jax.jit
-    def compiled(keys, batches):
+    def traced(keys, batches):
         return [(case(keys[0], images[0]), jax.vmap(case)(keys, images)) for images in batches]
 
-    for images, (jitted, mapped) in zip(batches, compiled(keys, batches), strict=True):
+    # Integers must be exact whatever the compiler does, so they get all its optimizations.
+    compiled = jax.jit(traced)(keys, batches[:1]) + quick_jit(traced)(keys, batches[1:])
+    for images, (jitted, mapped) in zip(batches, compiled, strict=True):
         eager = [case(key, image) for key, image in zip(keys, images, strict=True)]
         for image, result in zip(images, eager, strict=True):
             check(case, image, result)
@@ -128,7 +131,7 @@ def test_gradients_match_differences_and_nothing_finite_makes_nan(case):
     amounts = {name: np.array(case.arguments[name]) for name in case.arguments.keys() - case.static}
     amounts = {name: value for name, value in amounts.items() if value.dtype.kind == "f"}
 
-    @jax.jit
+    @quick_jit
     def pull_back(key, image, amounts):
         result, backward = jax.vjp(lambda x, a: case(key, x, **a), image, amounts)
         weights = np.random.default_rng(1).normal(size=result.shape).astype(np.float32)

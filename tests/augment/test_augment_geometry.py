@@ -8,7 +8,7 @@ import augment_models as models
 import jax
 import numpy as np
 import pytest
-from augment_cases import CASES, GRID, make_images, seeds
+from augment_cases import CASES, GRID, make_images, quick_jit, seeds
 
 from jaxdata import augment
 
@@ -56,7 +56,7 @@ def check_alignment(example):
 @pytest.mark.parametrize("case", GRID, ids=lambda case: case.name)
 def test_annotations_fit_the_pixels(case):
     keys, example = seeds(40), augment.resize_with_crop_or_pad(drawn_example(), *case.shape)
-    batch = jax.device_get(jax.jit(jax.vmap(case, (0, None)))(keys, example))
+    batch = jax.device_get(quick_jit(jax.vmap(case, (0, None)))(keys, example))
     for i in range(len(keys)):
         check_alignment(jax.tree.map(lambda rows, i=i: rows[i], batch))
 

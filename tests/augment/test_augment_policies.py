@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from augment_cases import make_images, seeds
+from augment_cases import make_images, quick_jit, seeds
 from PIL import Image, ImageEnhance, ImageOps
 from scipy import stats
 
@@ -105,7 +105,7 @@ def test_shares_follow_a_dirichlet_distribution(alpha):
 
 def test_aug_mix_blends_warps_unless_there_are_annotations():
     grey = np.full((6, 7), 0.25, np.float32)
-    mix = jax.jit(partial(augment.aug_mix, severity=10, width=1, depth=1))
+    mix = quick_jit(partial(augment.aug_mix, severity=10, width=1, depth=1))
     plain = np.stack([mix(key, grey) for key in seeds(200)])
     assert 0.2 < (np.ptp(plain, axis=(1, 2)) > 1e-3).mean() < 5 / 13 + 0.1
     # Where a warp brought in black, what is left is the image's own share, which is even.
@@ -136,7 +136,7 @@ def test_a_loader_gives_the_same_pixels_on_one_device_and_on_a_mesh():
 def test_a_policy_on_a_mesh_needs_no_collective():
     mesh = jax.make_mesh((8,), ("data",), (jax.sharding.AxisType.Auto,))
     batch = seeds(16), make_images((16, *FRAME), np.uint8)
-    policy = jax.jit(jax.vmap(augment.trivial_augment))
+    policy = quick_jit(jax.vmap(augment.trivial_augment))
     program = policy.lower(*jax.device_put(batch, jax.NamedSharding(mesh, jax.P("data")))).compile()
     assert not [word for word in ("all-gather", "all-reduce") if word in program.as_text()]
 

@@ -5,7 +5,7 @@ from functools import partial
 import jax
 import numpy as np
 import pytest
-from augment_cases import seeds
+from augment_cases import quick_jit, seeds
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
@@ -42,7 +42,9 @@ def drawn_example():
 
 
 def each_draw(step, example, count):
-    batch = jax.device_get(jax.jit(jax.vmap(augment.chain(step), (0, None)))(seeds(count), example))
+    batch = jax.device_get(
+        quick_jit(jax.vmap(augment.chain(step), (0, None)))(seeds(count), example)
+    )
     return [jax.tree.map(lambda rows, i=i: rows[i], batch) for i in range(count)]
 
 
@@ -117,14 +119,14 @@ def test_gradients_of_boxes_are_finite_even_for_padding(name):
         return GEOMETRY[name](jax.random.key(0), example)["boxes"].sum()
 
     boxes = np.float32([[0, 0, 0, 0], [0, 0, 1, 1], [0.4, 0.2, 0.4, 0.9], [0.4, 0.4, 0.6, 0.6]])
-    slopes = jax.jit(jax.grad(total))(boxes)
+    slopes = quick_jit(jax.grad(total))(boxes)
     assert np.isfinite(slopes).all()
     assert slopes[3].any()
 
 
 def test_boxes_fit_the_masks_of_coco(shared):
     """Each class's pixels that begin inside its boxes stay inside them."""
-    distort = jax.jit(
+    distort = quick_jit(
         augment.chain(
             GEOMETRY["affine"],
             GEOMETRY["perspective"],
@@ -154,7 +156,7 @@ def test_boxes_fit_the_masks_of_coco(shared):
 
 def moved_points(step, points, frame=(8, 8)):
     example = {"image": np.zeros(frame, np.uint8), "keypoints": np.float32(points)}
-    mapped = jax.jit(jax.vmap(lambda key: step(key, example)["keypoints"]))
+    mapped = quick_jit(jax.vmap(lambda key: step(key, example)["keypoints"]))
     return np.float64(mapped(seeds(4000)))
 
 
