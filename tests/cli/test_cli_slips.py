@@ -47,7 +47,7 @@ def test_statistics_follow_a_split_below_a_map():
 @pytest.mark.parametrize(
     ("op", "message"),
     [
-        ("decode_image: {size: [8, 8], fit: corp}", "'crop'"),
+        ("decode_image: {size: [8, 8], fit: corp}", "Did you mean 'crop'?"),
         ("decode_image: {channels: 7}", "channels must be"),
         ("decode_image: {fit: pad}", "needs a size"),
         ("own.py:paint: {colours: [red, bleu]}", "'red' or 'blue'. Got ['red', 'bleu']"),
