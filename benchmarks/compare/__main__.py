@@ -39,13 +39,13 @@ def main() -> None:
     _save(results, args.out)
     text = tables.markdown(results)
     (args.out / "results.md").write_text(text, encoding="utf-8")
-    print(text)
     try:
         from benchmarks.compare import chart
     except ImportError:
         _say("The chart needs matplotlib. Install it, then use --redraw.")
     else:
         chart.draw(results, args.out / "chart.png")
+    print(text)
     _say(f"The results are in {args.out}")
     rows = [row for result in results["workloads"].values() for row in result["loaders"].values()]
     if not rows or any("error" in row and row["role"] == "ours" for row in rows):

@@ -34,7 +34,9 @@ def draw(results: dict[str, Any], path: pathlib.Path) -> None:
         figure.text(x / width, 1 - y / height, text.replace("`", ""), va="baseline", **style)
 
     write(0.25, 0.42, "How fast batches arrive", size=16, weight="bold", color=_INK)
-    write(0.25, 0.68, tables.headline(results), size=9.5, color=_FAINT)
+    pale = any(row["role"] == "reference" for name in names for row in _bars(found[name]).values())
+    caption = tables.headline(results) + "." + " Pale bars are only for scale." * pale
+    write(0.25, 0.68, caption, size=9.5, color=_FAINT)
     y = top
     for line, count in zip(grid, slots, strict=True):
         y += heading

@@ -33,9 +33,9 @@ def stage(kind: str, data: pathlib.Path | None, folder: pathlib.Path, cache: pat
         ds = jd.read_idx(fashion) if fashion else jd.load("fashion_mnist_sample", "train")
         return _repeat(ds, 60_000, target, "Fashion-MNIST" if fashion else "the embedded sample")
     if kind == "cifar":
-        if not (files := sorted(data.glob("cifar10/*.bin")) if data else []):
+        if not (files := sorted(data.glob("cifar10/*.bin"))[:5] if data else []):
             raise Missing("`cifar10/*.bin`, CIFAR-10's binary records")
-        return _repeat(jd.read_cifar(files[0]), 50_000, target, "CIFAR-10")
+        return _repeat(jd.read_cifar(files), 50_000, target, "CIFAR-10")
     if kind == "photos":
         files = sorted(data.glob("photos/**/*")) if data else []
         paths = [str(f) for f in files if f.suffix.lower() in (".jpg", ".jpeg")][:_MOST_PHOTOS]

@@ -11,6 +11,7 @@ import pytest
 from PIL import Image
 
 from benchmarks.compare import sameness, targets
+from benchmarks.compare.__main__ import main
 from benchmarks.compare.job import Job
 from benchmarks.compare.process import Process
 from benchmarks.compare.workloads import WORKLOADS
@@ -23,7 +24,7 @@ def compare(*arguments):
     assert done.returncode == 0, done.stderr
 
 
-def test_with_no_data_it_runs_mnist_and_says_what_the_rest_need(tmp_path):
+def test_with_no_data_it_runs_mnist_and_says_what_the_rest_need(tmp_path, monkeypatch):
     broken = tmp_path / "python"
     broken.write_text("#!/bin/sh\necho 'ImportError: no such peer' >&2\nexit 1\n")
     broken.chmod(0o755)
@@ -48,7 +49,9 @@ def test_with_no_data_it_runs_mnist_and_says_what_the_rest_need(tmp_path):
     with Image.open(tmp_path / "first/chart.png") as chart:
         assert np.asarray(chart).std() > 0
 
-    compare("--redraw", tmp_path / "first/results.json", "--out", tmp_path / "second")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", ["", "--redraw", "first/results.json", "--out", "second"])
+    main()
     for name in ("results.json", "results.md", "chart.png"):
         assert (tmp_path / "second" / name).read_bytes() == (tmp_path / "first" / name).read_bytes()
 

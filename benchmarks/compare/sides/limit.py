@@ -2,6 +2,7 @@
 
 import collections
 import concurrent.futures
+import functools
 import itertools
 import pathlib
 import threading
@@ -25,7 +26,7 @@ _BYTES_IN_A_CALL = 2**20
 def settings(job: Job) -> dict[str, dict[str, Any]]:
     if job.recipe in ("jpeg", "imagenet", "transfer") or job.workload.consumer == "training":
         return {"": {}}
-    return {"JAX": {}} if job.gpu else {"NumPy, reused buffers": {"numpy": True}, "JAX": {}}
+    return {"JAX": {}} if job.gpu else {"NumPy": {"numpy": True}, "JAX": {}}
 
 
 def batches(job: Job, numpy: bool = False) -> Batches:
@@ -50,9 +51,16 @@ def batches(job: Job, numpy: bool = False) -> Batches:
 
 def _with_jax(images: np.ndarray, order: Iterator[np.ndarray]) -> Iterator[Any]:
     resident = jax.device_put(images)
-    make = jax.jit(lambda data, rows: [data[part].astype(jnp.float32) for part in rows])
-    for ready, _ahead in itertools.pairwise(make(resident, rows) for rows in order):
-        yield ready
+
+    @functools.partial(jax.jit, donate_argnums=2, keep_unused=True)
+    def make(data: jax.Array, rows: jax.Array, _spent: Any) -> list[jax.Array]:
+        return [data[part].astype(jnp.float32) for part in rows]
+
+    # A spent batch is written over, since fresh pages can cost more than the work.
+    ahead = collections.deque(make(resident, next(order), None) for _ in range(2))
+    for rows in order:
+        yield (ready := ahead.popleft())
+        ahead.append(make(resident, rows, ready))
 
 
 def _with_numpy(images: np.ndarray, order: Iterator[np.ndarray]) -> Iterator[Any]:
