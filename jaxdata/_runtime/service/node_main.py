@@ -20,6 +20,7 @@ from typing import Any
 import psutil
 
 _PR_SET_CHILD_SUBREAPER = 36
+_SIGN_OFF_SECONDS = 3
 
 
 def head(options: dict[str, Any]) -> str:
@@ -73,6 +74,8 @@ def main() -> None:
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
     def leave() -> None:
+        if options["join"]:
+            _sign_off()
         while left := psutil.Process().children(recursive=True):
             for process in left:
                 with contextlib.suppress(psutil.Error):
@@ -95,6 +98,15 @@ def main() -> None:
     except BaseException:
         traceback.print_exc()
     leave()
+
+
+def _sign_off() -> None:
+    """Were the raylet just killed, the cluster would wait for it until its heartbeats ran out."""
+    with contextlib.suppress(psutil.Error):
+        for process in psutil.Process().children():
+            if process.name() == "raylet":
+                process.terminate()
+                process.wait(_SIGN_OFF_SECONDS)
 
 
 def _runs(process: psutil.Process) -> bool:
