@@ -1,4 +1,5 @@
 import pathlib
+import signal
 import socket
 
 import jax
@@ -8,6 +9,8 @@ jax.config.update("jax_num_cpu_devices", 8)
 
 
 def pytest_configure(config):
+    # A run in the background ignores Ctrl-C, and so would the programs that tests interrupt.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     # The other tests count on eight devices, which a GPU would displace as the default.
     if config.option.markexpr != "gpu":
         jax.config.update("jax_platforms", "cpu")

@@ -15,6 +15,7 @@ from jaxdata._runtime import assemble, display, explain, fetch, hosts, specs
 from jaxdata._runtime.iterator import Iterator
 from jaxdata._runtime.placement import Target
 from jaxdata._runtime.stats import Stats
+from jaxdata._runtime.threads import Settings
 
 INFINITE_CARDINALITY = -1
 UNKNOWN_CARDINALITY = -2
@@ -142,9 +143,11 @@ class Readable:
                     return element
             raise IndexError(f"The stream ends before element {position}.")
         found = route.route(self._stage, Rows.at(positions))
-        inputs = [future.result() for future in fetch.inline().inputs(found, 0)]
-        chunk = assemble.to_chunk(found.expr, 1, target, Stats(), *inputs)
-        return (chunk.run() if isinstance(chunk, assemble.Launch) else chunk)[0][0]
+        # The caller may be tracing, as when it makes a model's shapes from the first element.
+        with Settings.current().applied(), jax.core.eval_context():
+            inputs = [future.result() for future in fetch.inline().inputs(found, 0)]
+            chunk = assemble.to_chunk(found.expr, 1, target, Stats(), *inputs)
+            return (chunk.run() if isinstance(chunk, assemble.Launch) else chunk)[0][0]
 
     def __array__(self, *_: Any, **__: Any) -> np.ndarray:
         # NumPy would otherwise fetch the elements one by one, even endlessly.

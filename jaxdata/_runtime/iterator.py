@@ -162,7 +162,7 @@ class Iterator(checkpoints.Checkpointable):
                     warnings.warn(error.give_up(), stacklevel=3)
                     pieces = None
                 stacked = scan_pieces.stacked(self, run.target.device().platform == "cpu")
-                with placement.alike_on_hosts(run.hosts):
+                with placement.alike_on_hosts(run.hosts), jax.transfer_guard("allow"):
                     result = scan.run_pieces(step, init, pieces or stacked, run)
             except BaseException:
                 self._stop()

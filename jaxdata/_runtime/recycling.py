@@ -6,6 +6,7 @@ view or running computation needs it, so only then does the memory come back to 
 """
 
 import collections
+import contextlib
 import threading
 import weakref
 from typing import Any
@@ -15,6 +16,7 @@ import numpy as np
 
 from jaxdata._plan import columns, trees
 from jaxdata._plan.trees import Spec
+from jaxdata._runtime import threads
 
 # The allocator keeps smaller blocks by itself, and a loan costs a dispatch.
 _LEAST_BYTES = 1 << 22
@@ -34,14 +36,12 @@ class _Loan:
 
     def __init__(self, array: jax.Array, spare: weakref.ref[Spare]) -> None:
         self._array, self._spare = array, spare
-        self.__array_interface__ = {
-            "version": 3,
-            "typestr": "|u1",
-            "shape": (array.nbytes,),
-            "data": (array.unsafe_buffer_pointer(), True),
-        }
+        # This view keeps the memory even if `array` is found in `jax.live_arrays` and deleted.
+        self._view = np.asarray(array).reshape(-1).view(np.uint8)
+        self.__array_interface__ = self._view.__array_interface__
 
     def __del__(self) -> None:
+        del self._view  # No array can be donated while it has one.
         if (spare := self._spare()) is not None:
             spare.append(self._array)
 
@@ -49,8 +49,8 @@ class _Loan:
 class Recycler:
     """The arrays of one output.
 
-    A program outlives its iterators, so the spare arrays are held only by the threads that launch
-    it, and are freed as those end.
+    A program outlives its iterators, so the spare arrays are held only by the iterators' threads
+    that launch it, and are freed as those end.
     """
 
     def __init__(self, shape: tuple[Any, ...], dtype: np.dtype, home: Any, wanted: Any) -> None:
@@ -65,13 +65,13 @@ class Recycler:
         if spare is None:
             spare = collections.deque(maxlen=_MOST_SPARE)
             self._spare = weakref.ref(spare)
-        if threading.current_thread() is not threading.main_thread():
+        if threading.current_thread().name == threads.NAME:
             self._holders.spare = spare
-        try:
-            return spare.pop()
-        except IndexError:
-            blank = columns.aligned_empty(self.spec.shape, self.spec.dtype)
-            return jax.device_put(blank, self.spec.sharding)
+        with contextlib.suppress(IndexError):
+            if not (array := spare.pop()).is_deleted():
+                return array
+        blank = columns.aligned_empty(self.spec.shape, self.spec.dtype)
+        return jax.device_put(blank, self.spec.sharding)
 
     def lend(self, array: jax.Array) -> jax.Array:
         """What to deliver in place of `array`, which is ready and is not used again."""

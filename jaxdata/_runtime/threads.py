@@ -22,6 +22,7 @@ import jax
 
 from jaxdata._plan import narrowing
 
+NAME = "jaxdata"
 _PATIENCE_SECONDS = 1.0
 _POOLS: "weakref.WeakSet[Pool]" = weakref.WeakSet()
 
@@ -39,7 +40,8 @@ class Settings:
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
-        with jax.enable_x64(self.x64), jax.default_device(self.device):
+        """A transfer guard is for the user's accidents, and a loader's transfers are meant."""
+        with jax.enable_x64(self.x64), jax.default_device(self.device), jax.transfer_guard("allow"):
             yield
 
 
@@ -138,7 +140,7 @@ class Pool:
             finally:
                 self._spawned.discard(threading.current_thread())
 
-        thread = threading.Thread(target=work, name="jaxdata", daemon=True)
+        thread = threading.Thread(target=work, name=NAME, daemon=True)
         self._spawned.add(thread)
         thread.start()
 
@@ -158,7 +160,7 @@ class Pool:
             heapq.heappush(self._heap, (task.priority, next(self._order), task))
             self._wake.notify()
             if len(self._heap) > self._idle and len(self._threads) < self._size:
-                thread = threading.Thread(target=self._work, name="jaxdata", daemon=True)
+                thread = threading.Thread(target=self._work, name=NAME, daemon=True)
                 thread.start()
                 self._threads.append(thread)
 

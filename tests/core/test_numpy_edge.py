@@ -123,3 +123,25 @@ def test_a_map_may_return_its_key():
     ds = numbers(4).random_map(lambda key, x: key, seed=0).batch(4)
     keys = next(ds.prefetch_to_device(mesh(2)).iterator())
     assert (jax.random.key_data(keys) == next(ds.as_numpy_iterator())).all()
+
+
+@pytest.mark.parametrize("devices", [1, 2])
+def test_a_transfer_guard_lets_batches_through(devices):
+    ds = Dataset.range(64).map(lambda x: x + 1).batch(8).prefetch_to_device(mesh(devices))
+    start = jax.device_put(0, jax.NamedSharding(mesh(devices), jax.P()))
+    jax.config.update("jax_transfer_guard", "disallow")
+    try:
+        first, batches = ds[0], list(ds)
+        total, _ = jd.scan(lambda total, x: (total + x.sum(), None), start, ds)
+    finally:
+        jax.config.update("jax_transfer_guard", "allow")
+    assert first.tolist() == batches[0].tolist() == list(range(1, 9))
+    assert total == np.sum(batches) == 64 * 65 // 2
+
+
+@pytest.mark.parametrize("devices", [1, 2])
+@pytest.mark.parametrize("first", [lambda ds: ds[0], lambda ds: next(iter(ds))])
+def test_an_element_can_be_taken_while_tracing(devices, first):
+    ds = Dataset.range(64).map(lambda x: x + 1).batch(8).prefetch_to_device(mesh(devices))
+    assert jax.eval_shape(lambda: first(ds)).shape == (8,)
+    assert jax.jit(lambda: first(ds).sum())() == 36

@@ -162,3 +162,16 @@ def test_lanes_do_not_wait_for_a_slow_task_while_another_lane_is_free():
     assert not slow.done()
     release.set()
     threads.shut_down([pool])
+
+
+def test_deleting_every_other_array_leaves_a_batch_whole():
+    known = jax.live_arrays()
+    with iter(batches().take(1)) as iterator:
+        batch = next(iterator)
+    hidden = [x for x in jax.live_arrays() if not any(x is y for y in [batch, *known])]
+    for array in hidden:
+        array.delete()
+    litter = [jnp.zeros(batch.shape) for _ in range(20)]
+    assert hidden
+    assert (np.asarray(batch) == expected(0)).all()
+    assert not np.any(litter)
