@@ -109,6 +109,12 @@ def split(stage: Stage, fractions: Sequence[Any], seed: Any) -> list[Stage]:
     whole = survey.frozen(stage) if shuffles else stage
     if seed is not None:
         whole = stages.Shuffle(whole, checks.randomness(seed), False, hashing.SPLIT)
+    elif _in_class_order(stage):
+        warnings.warn(
+            "The examples are in class order, so split with no seed gives each part other classes. "
+            "Pass seed=0.",
+            stacklevel=3,
+        )
     ends = [min(round(total * length), length) for total in itertools.accumulate(fractions)]
     bounds = itertools.pairwise([0, *ends[:-1], length])
     parts: list[Stage] = [stages.Slice(whole, "split", start, stop) for start, stop in bounds]
@@ -119,6 +125,11 @@ def split(stage: Stage, fractions: Sequence[Any], seed: Any) -> list[Stage]:
     return (
         [stages.Shuffle(part, shuffles[-1].random, True) for part in parts] if shuffles else parts
     )
+
+
+def _in_class_order(stage: Stage) -> bool:
+    reordered = any(isinstance(s, stages.Shuffle | stages.Select) for s in stage.lineage())
+    return not reordered and any(s.in_class_order for s in survey.sources(stage, cached=True))
 
 
 def concatenate(first: Stage, second: Stage) -> Stage:

@@ -34,6 +34,8 @@ class Source(abc.ABC):
 
     class_names: tuple[str, ...] | None = None
 
+    in_class_order: bool = False
+
     skipped: tuple[Skipped, ...] = ()
 
     max_readers: int | None = None

@@ -251,6 +251,8 @@ class Shuffle(Unary):
         return hashing.permute(positions, length, keys)
 
     def describe(self) -> str:
+        if self.tag == hashing.SPLIT:
+            return f"split({self.random})"
         return f"shuffle({self.random}{'' if self.reshuffle else ', the same in every epoch'})"
 
 

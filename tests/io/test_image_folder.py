@@ -235,3 +235,12 @@ def test_only_the_index_is_held(tmp_path):
 
     held(10)
     assert held(2000) - held(200) < 1800 * 200  # An image takes 3,072.
+
+
+def test_splitting_classes_in_order_warns(tmp_path):
+    ds = jd.read_image_folder(make(tmp_path, "a/1.png", "a/2.png", "b/3.png", "b/4.png"))
+    for ordered in (ds, ds.cache()):
+        with pytest.warns(UserWarning, match="class order.*seed"):
+            ordered.split(0.5, 0.5)
+    assert "split(seed=0)" in ds.split(0.5, 0.5, seed=0)[0].explain()
+    assert [len(part) for part in ds.shuffle(seed=0).split(0.5, 0.5)] == [2, 2]

@@ -70,7 +70,8 @@ def _classes_in(root: str, guessing: bool) -> Iterator[tuple[str, list[str]]]:
         raise ValueError(
             f"{root} holds images, but no folder for each class. If it is one class, pass the "
             "folder above it. For images without labels, write "
-            "jd.Dataset.list_files(pattern).map(jd.io.decode_image, host=True)."
+            "jd.Dataset.list_files(pattern).map(jd.io.decode_image, host=True). If a table has "
+            "the labels, start from jd.read_csv, and decode each row's file in a host map."
         )
     if loose:
         _warn(

@@ -54,6 +54,8 @@ class ImageFolder(Source):
     ) -> None:
         self.name, self.class_names = name, tuple(class_names)
         self._files, self._labels, self._options = Names(files), labels, options
+        steps = np.diff(labels)
+        self.in_class_order = bool(steps.any() and (steps >= 0).all())
 
     def __len__(self) -> int:
         return len(self._labels)
