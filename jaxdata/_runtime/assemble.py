@@ -11,7 +11,7 @@ from jaxdata._plan import columns, narrowing, route, trees, wiring
 from jaxdata._plan.columns import Columns, Ragged
 from jaxdata._plan.function import Memo
 from jaxdata._plan.trees import Spec, Tree, TreeDef
-from jaxdata._runtime import placement, ragged, resident
+from jaxdata._runtime import coordinates, placement, ragged, resident
 from jaxdata._runtime.local_rows import Local
 from jaxdata._runtime.placement import Target
 from jaxdata._runtime.program import Inputs, Program
@@ -192,6 +192,7 @@ def find(
         wired = ragged.wire(expr, treedef, described, target.numpy)
         if wired is None:
             return None
+        coordinates.check_inputs(expr, treedef.unflatten(leaves))
         assembly = Assembly(wired, Inputs(gathers, local), target, embedded=stats is None)
         if assembly.program and stats:
             stats.timed("compile_seconds", assembly.program.compile, leaves)

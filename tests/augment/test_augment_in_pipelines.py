@@ -45,3 +45,22 @@ def test_flags_for_each_joint_survive_padding_and_cropping(batch_size):
 def test_converters_refuse_a_size_with_its_channels_first():
     with pytest.raises(ValueError, match="channels first"):
         augment.boxes_from_coco([[10, 20, 30, 40]], (3, 480, 640))
+
+
+@pytest.mark.parametrize(
+    "before",
+    [
+        lambda ds: ds,
+        lambda ds: ds.map(lambda x: x, host=True),
+        lambda ds: ds.cache().map(lambda x: x | {"image": x["image"] + 1}),
+        lambda ds: ds.filter(lambda _: True, host=True),
+    ],
+)
+def test_float_boxes_in_pixels_are_refused_unless_a_map_converts_them(before):
+    boxes = np.array([[[0, 0, 0, 0]], [[2, 2, 6, 6]]], np.float32)
+    ds = before(Dataset.from_tensor_slices({"image": np.zeros((2, 8, 8, 3)), "boxes": boxes}))
+    with pytest.raises(ValueError, match="pixels"):
+        list(ds.random_map(augment.random_flip_left_right).batch(2))
+    scaled = ds.map(lambda x: x | {"boxes": x["boxes"] / 8}).map(augment.flip_left_right)
+    assert scaled.batch(2)[0]["boxes"][1].tolist() == [[0.25, 0.25, 0.75, 0.75]]
+    assert ds.map(augment.to_float).batch(2)[0]["boxes"].max() == 6

@@ -1,0 +1,72 @@
+"""Catches boxes and keypoints that reach a device map in pixels.
+
+An op refuses them only where their values are known, and in a compiled program they are not. So
+where the first examples look like that, the map is traced once more with those values as constants.
+"""
+
+import copy
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxdata._plan import columns, route, trees
+from jaxdata._plan.function import Function
+from jaxdata._plan.trees import Tree
+from jaxdata._runtime import resident
+from jaxdata._runtime.local_rows import Local
+from jaxdata.augment._annotations import PLAINLY_PIXELS, InPixels
+
+_FIELDS = ("boxes", "keypoints", "bbox")
+
+Maps = Sequence[tuple[Function, bool]]
+"""Neighbouring device maps in order, each with whether it takes a key."""
+
+
+def fields(tree: Tree) -> list[Any]:
+    return [
+        leaf
+        for path, leaf in jax.tree.leaves_with_path(tree)
+        if path
+        and getattr(path[-1], "key", None) in _FIELDS
+        and not isinstance(leaf, columns.Ragged)
+        and trees.is_numeric(leaf.dtype)
+    ]
+
+
+def check_example(maps: Maps, example: Tree) -> None:
+    """Raises the op's own error if the maps would move coordinates that are in pixels."""
+
+    def applied(key: jax.Array) -> None:
+        element = jax.tree.map(copy.copy, example)  # The map may change an array in place.
+        for function, keyed in maps:
+            element = function([key] if keyed else [], element)
+
+    if any(np.any(values > PLAINLY_PIXELS) for values in fields(example)):
+        try:
+            jax.eval_shape(applied, jax.eval_shape(jax.random.key, 0))
+        except Exception as error:  # Any other may come of passing NumPy, and is no fault.
+            if isinstance(error.__context__, InPixels):
+                raise
+
+
+def check_inputs(expr: route.Expr, inputs: Sequence[Tree], maps: Maps = (), depth: int = 0) -> None:
+    """Checks the row with the largest coordinate, in each input that goes straight to maps."""
+    match expr:
+        case route.Apply():
+            below = [(expr.function, expr.key is not None), *maps]
+            check_inputs(expr.child, inputs, below, expr.depth)
+        case route.Group() | route.Pick():
+            check_inputs(expr.child, inputs)
+        case route.Nest():
+            for child in expr.children:
+                check_inputs(child, inputs)
+        case route.Input() if maps:
+            # With several hosts, one alone would raise and leave the others waiting.
+            found = [x for x in fields(inputs[expr.index]) if not isinstance(x, Local)]
+            for values in map(resident.on_host, found):
+                if np.any(values > PLAINLY_PIXELS):
+                    row = np.unravel_index(np.nanargmax(values), values.shape)[:depth]
+                    whole = jax.tree.map(resident.on_host, inputs[expr.index])
+                    check_example(maps, columns.row(whole, row))
