@@ -10,6 +10,7 @@ from jaxdata._config.steps import Steps
 from jaxdata._sources import wording
 
 SECTIONS = ("vars", "mesh", "datasets")
+VERSION = 1
 MOST_FILES = 32
 _IGNORED = "$schema"
 
@@ -45,9 +46,14 @@ class Layers:
     def add(self, root: Node) -> None:
         if not isinstance(root.value, dict):
             raise root.error(f"A config is a mapping with the key `datasets`. Got {root.shown()}.")
+        if (stated := root.value.get("version")) and stated.value != VERSION:
+            raise stated.error(
+                f"This release reads configs of format version {VERSION}. Got {stated.shown()}. "
+                "If a later release wrote this one, upgrade jaxdata."
+            )
         for key, node in root.value.items():
-            if key not in (*SECTIONS, "extends", _IGNORED):
-                message = nodes.unknown("key", key, "A config", [*SECTIONS, "extends"])
+            if key not in (*SECTIONS, "extends", "version", _IGNORED):
+                message = nodes.unknown("key", key, "A config", [*SECTIONS, "extends", "version"])
                 under = " A dataset goes under `datasets`." * isinstance(node.value, list)
                 raise node.error(message + under)
         if (bases := root.value.get("extends")) and bases.value is not None:

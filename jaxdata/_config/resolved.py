@@ -11,7 +11,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxdata._config import api, document, nodes, steps, yaml_text
+from jaxdata._config import api, document, layers, nodes, steps, yaml_text
 from jaxdata._config.api import Role
 from jaxdata._config.building import Builder
 from jaxdata._config.nodes import Call, Node
@@ -83,7 +83,7 @@ def from_config(
 
 def resolved(builder: Builder) -> dict[str, Any]:
     sections = {"mesh": builder.document.mesh, "datasets": builder.document.datasets}
-    return {
+    return {"version": layers.VERSION} | {
         name: {key: _written(node, builder) for key, node in section.items()}
         for name, section in sections.items()
         if section

@@ -2,7 +2,7 @@
 
 import inspect
 
-from jaxdata._config import api, checking
+from jaxdata._config import api, checking, layers
 from jaxdata._config.api import Argument, Entry, Kind, Role
 from jaxdata._config.hints import Schema
 
@@ -29,6 +29,7 @@ def schema() -> Schema:
         "additionalProperties": False,
         "properties": {
             "$schema": _STRING,
+            "version": {"const": layers.VERSION, "description": "The format. Absent, it is 1."},
             "extends": _any(_STRING, _list(_STRING)),
             "vars": {"type": "object", "description": "Values to use as ${vars.name}."},
             "mesh": _mapping(_any({"type": "integer", "minimum": -1}, _ref("variable"))),

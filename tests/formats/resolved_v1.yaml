@@ -1,3 +1,4 @@
+version: 1
 mesh: {data: -1}
 datasets:
   _numbers:

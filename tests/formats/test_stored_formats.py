@@ -36,7 +36,7 @@ def test_a_config_gives_the_same_batches(name):
 def test_a_config_of_a_later_format_is_refused():
     config = yaml.safe_load((HERE / "resolved_v1.yaml").read_text())
     with pytest.raises(ValueError, match="version"):
-        jd.from_config({"version": 2, **config})
+        jd.from_config(config | {"version": 2})
 
 
 def test_prepared_data_is_read_without_its_builder(tmp_path):
