@@ -125,6 +125,8 @@ def _memory(row: Row) -> dict[str, str]:
 def _notes(result: dict[str, Any]) -> Iterator[str]:
     alike = []
     for name, row in result["loaders"].items():
+        if failed := [choice for choice, rate in row.get("trials", {}).items() if not rate]:
+            yield f"**{name} could not be tried** with: {'; '.join(failed)}."
         if "error" in row:
             yield f"**{name} failed**: {row['error']}"
         elif "sample" in row or (name == "limit" and result["consumer"] == "idle"):
