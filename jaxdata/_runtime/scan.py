@@ -2,7 +2,8 @@
 
 import collections
 import functools
-from collections.abc import Callable, Iterable
+import itertools
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext
 from typing import Any
 
@@ -13,7 +14,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxdata._plan import survey, trees
 from jaxdata._plan.trees import Tree
-from jaxdata._runtime import feed, placement, specs
+from jaxdata._runtime import feed, kernel, placement, specs
 from jaxdata._runtime.assemble import Assembly
 from jaxdata._runtime.scan_pieces import Piece
 
@@ -23,8 +24,9 @@ _EVEN = "For batches of one size, pass drop_remainder=True or pad_remainder=True
 
 
 def _loop(step: Step, assembly: Assembly | None, carry: Any, tables: Any, xs: Any, n: int) -> Any:
+    scan = functools.partial(jax.lax.scan, length=n, unroll=2 if n == 1 else 1)  # One is no loop.
     if assembly is None:
-        return jax.lax.scan(step, carry, jax.tree.map(lambda *rows: jnp.stack(rows), *xs))
+        return scan(step, carry, jax.tree.map(lambda *rows: jnp.stack(rows), *xs))
     program = assembly.program
     assert program is not None
 
@@ -32,10 +34,10 @@ def _loop(step: Step, assembly: Assembly | None, carry: Any, tables: Any, xs: An
         # The caller's mesh may be explicit, and maps leave their layout to XLA.
         mesh = getattr(program.site.everywhere, "mesh", None)
         with jax.sharding.use_abstract_mesh(mesh.abstract_mesh) if mesh else nullcontext():
-            made = program.element(tables, row)
+            made = program.element(tables, row if n > 1 else [x[0] for x in xs])
         return step(carry, assembly.arrays_only([*map(_laid_out, made, program.wanted)]))
 
-    return jax.lax.scan(body, carry, xs, n)
+    return scan(body, carry, xs if n > 1 else None)
 
 
 def _laid_out(array: jax.Array, sharding: Any) -> jax.Array:
@@ -60,6 +62,8 @@ def run_pieces(step: Step, carry: Any, pieces: Iterable[Piece], run: feed.Run) -
     layout: Any = None
     shapes: dict[Any, Any] = {}
     running: collections.deque[Any] = collections.deque()
+    if run.target.device().platform == "cpu":
+        pieces = _unlooped_if_convolving(step, carry, iter(pieces))
     for assembly, tables, xs, size in pieces:
         if layout is None:
             if any(jax.typeof(leaf).weak_type for leaf in jax.tree.leaves(carry)):
@@ -84,6 +88,16 @@ def run_pieces(step: Step, carry: Any, pieces: Iterable[Piece], run: feed.Run) -
     if not outputs:
         return carry, _nothing(step, carry, run)
     return carry, outputs[0] if len(outputs) == 1 else jax.tree.map(_joined, *outputs)
+
+
+def _unlooped_if_convolving(step: Step, carry: Any, pieces: Iterator[Piece]) -> Iterator[Piece]:
+    """On a CPU, XLA runs a convolution's gradient about six times slower inside a loop."""
+    for first in pieces:
+        loop = _compiled(step, first.assembly, None, ())
+        equations = kernel.equations(loop.trace(carry, *first[1:]).jaxpr.jaxpr)
+        convolves = any(each.primitive is jax.lax.conv_general_dilated_p for each in equations)
+        for piece in itertools.chain([first], pieces):
+            yield from piece.singly() if convolves else [piece]
 
 
 def _hashable(step: Any) -> Step:

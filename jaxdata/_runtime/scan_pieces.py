@@ -32,6 +32,11 @@ class Piece(NamedTuple):
     xs: Any
     size: int
 
+    def singly(self) -> Iterator["Piece"]:
+        for i in range(self.size):
+            row = [x[i : i + 1] for x in self.xs] if self.assembly else [self.xs[i]]
+            yield self._replace(xs=row, size=1)
+
 
 def fused(run: feed.Run) -> Iterator[Piece] | None:
     """The rest of a pass as loops that make their own batches, if no read can block."""
