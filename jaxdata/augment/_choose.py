@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jaxdata.augment._arguments import is_traced
@@ -59,14 +60,25 @@ def _outline(step: Step, key: jax.Array, x: Example) -> Example:
 
 
 def _with_flags(x: Example, template: Example) -> Example:
-    """`x` with the `_valid` fields that only `template` has, all true."""
+    """`x` with the `_valid` fields of `template`, as a step that loses nothing would give them."""
     if not isinstance(x, Mapping) or not isinstance(template, Mapping):
         return x
-    missing = [name for name in _FLAGS if template.get(name) is not None and x.get(name) is None]
-    changes = {name: jnp.ones(template[name].shape, bool) for name in missing}
+    names = [name for name in _FLAGS if template.get(name) is not None]
+    changes = {name: _widened(x.get(name), np.shape(template[name])) for name in names}
     if "objects" in x:
         changes["objects"] = _with_flags(x["objects"], template.get("objects"))
     return with_fields(x, changes)
+
+
+def _widened(flags: Any, shape: tuple[int, ...]) -> Any:
+    """All true if there are no flags. One for each person, from `pad_to`, goes to each joint."""
+    if flags is None:
+        return jnp.ones(shape, bool)
+    if len(shape) != 2 or np.shape(flags) != shape[:1]:
+        return flags
+    if isinstance(flags, jax.ShapeDtypeStruct):
+        return jax.ShapeDtypeStruct(shape, flags.dtype)
+    return jnp.broadcast_to(jnp.asarray(flags)[:, None], shape)
 
 
 def _check_alike(first: Example, second: Example, first_name: str, second_name: str) -> None:

@@ -42,6 +42,28 @@ def test_flags_for_each_joint_survive_padding_and_cropping(batch_size):
     assert flags.tolist() == [[kept, none], [none, none], [kept, kept]]
 
 
+@pytest.mark.parametrize(
+    "choice",
+    [
+        lambda step: augment.with_probability(step, 0.5),
+        lambda step: augment.one_of(step, augment.flip_up_down),
+        lambda step: augment.one_of(
+            lambda x: x | {"keypoints_valid": x["keypoints_valid"] & True}, step
+        ),
+    ],
+)
+def test_a_choice_turns_flags_for_each_person_into_flags_for_each_joint(choice):
+    person = [[0.5, 0.25], [0.5, 0.75]]
+    example = {"image": np.ones((2, 4), np.uint8), "keypoints": np.float32([person])}
+    ds = Dataset.from_tensors(example).pad_to({"keypoints": 3}).repeat(16)
+    step = choice(functools.partial(augment.translate, offset=(0, 0.5)))
+    batch = ds.random_map(step, seed=0).batch(16)[0]
+    moved = np.asarray(batch["image"][:, 0, 0] == 0)
+    assert 0 < moved.sum() < 16
+    padding = [[False, False]] * 2
+    assert batch["keypoints_valid"].tolist() == [[[True, not m], *padding] for m in moved]
+
+
 def test_converters_refuse_a_size_with_its_channels_first():
     with pytest.raises(ValueError, match="channels first"):
         augment.boxes_from_coco([[10, 20, 30, 40]], (3, 480, 640))
