@@ -24,7 +24,7 @@ _FORMS = {4: "(ymin, xmin, ymax, xmax)", 2: "(y, x)"}
 
 
 class InPixels(BadValue):
-    """Coordinates that are not fractions of the frame."""
+    """Coordinates that are not fractions of the frame. A pipeline finds it in `__context__`."""
 
 
 def move(

@@ -43,7 +43,7 @@ def random_crop(
         key: One JAX key.
         x: An (H, W, C) or (H, W) image of any dtype, or a dict with one under "image".
         size: The window's (height, width), which must fit. A third number must equal C.
-        padding, mode, fill, mask_fill: Applies `pad` first, without making the padded image.
+        padding, mode, fill, mask_fill: As in `pad`, which is applied first.
 
     >>> random_crop(jax.random.key(0), jnp.zeros((32, 32, 3), jnp.uint8), (24, 24)).shape
     (24, 24, 3)

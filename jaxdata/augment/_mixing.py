@@ -157,7 +157,7 @@ def _soft_labels(given: Any, count: int, num_classes: int, valid: Any) -> jax.Ar
             )
     # A traced label cannot raise, and all zeros would pass for a label.
     classes = labels.astype(np.int32)
-    outside = ((classes < 0) | (classes >= num_classes)) & (True if valid is None else valid != 0)
+    outside = ((classes < 0) | (classes >= num_classes)) & (True if valid is None else valid)
     one_hot = jax.nn.one_hot(classes, num_classes, dtype=jnp.float32)
     return jnp.where(outside[:, None], jnp.nan, one_hot)
 

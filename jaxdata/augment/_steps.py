@@ -1,7 +1,7 @@
 """One step of a policy: any of fifteen ops, chosen and sized by traced numbers.
 
-The ops and their amounts are those of torchvision's RandAugment. They fall into a few branches,
-since the five geometric ops are one warp, and the others one blend or one curve each.
+The ops and their amounts are those of torchvision's RandAugment, and AutoAugment's invert. The five
+geometric ops share a branch, since they are one warp.
 """
 
 import enum
