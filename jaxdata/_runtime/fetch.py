@@ -113,7 +113,7 @@ class Fetcher:
         pool, see = self._pool, self.largest.see
         inputs = [self.columns(stage.parent, rows, priority)]
         lanes = self._lanes_of(stage.function, host_map.threads_of(stage))
-        batch = host_map.Batch(stage, rows, lanes, lambda: pool.closed)
+        batch = host_map.Batch(stage, rows, lambda: pool.closed)
         apply = functools.partial(self._stats.timed, "host_map_seconds", batch.apply)
         pieces = [
             pool.submit(

@@ -1,6 +1,5 @@
 """Runs a user's Python function on rows of columns."""
 
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -12,27 +11,23 @@ from jaxdata._plan.columns import Column, Columns
 from jaxdata._plan.stages import Rows
 from jaxdata._plan.trees import Tree
 from jaxdata._runtime import machine
-from jaxdata._runtime.threads import Lanes
 
 # A smaller array costs less to copy twice than to find a place for.
 _LEAST_PLACED_BYTES = 1 << 10
 # Room is made for every row on the evidence of one, which may be a giant among ragged rows.
 _MOST_PLACED_BYTES = 1 << 29
-_BUSY_SHARE = 0.75
 
 
 def threads_of(stage: stages.Map) -> int:
-    """At most two more than the cores, so that a function that waits for files keeps them busy."""
-    return stage.threads or min(32, machine.cores() + 2)
+    """One more than the cores, to fill in for one that waits for a file or for the GIL."""
+    return stage.threads or min(32, machine.cores() + 1)
 
 
 class Batch:
     """One request to a host map. Several threads each `apply` it to a piece, and one stacks."""
 
-    def __init__(
-        self, stage: stages.Map, rows: Rows, lanes: Lanes, abandoned: Callable[[], bool]
-    ) -> None:
-        self._stage, self._lanes, self._abandoned = stage, lanes, abandoned
+    def __init__(self, stage: stages.Map, rows: Rows, abandoned: Callable[[], bool]) -> None:
+        self._stage, self._abandoned = stage, abandoned
         # Padding repeats a row, and a function with side effects should still see it once.
         new = np.ones(len(rows.positions), bool)
         new[1:] = (np.diff(rows.positions) != 0) | (np.diff(rows.epochs) != 0)
@@ -43,13 +38,12 @@ class Batch:
 
     def pieces(self) -> list[slice]:
         count = len(self._indices)
-        ways = min(self._lanes.width, count)
+        ways = min(threads_of(self._stage), count)
         return [slice(count * i // ways, count * (i + 1) // ways) for i in range(ways)]
 
     def apply(self, piece: slice, inputs: Columns) -> list[Tree]:
         """Private copies of the results for some of the rows."""
         stage, rows = self._stage, self._rows.pick(piece)
-        began, used = time.perf_counter(), time.thread_time()
         # Whatever can be done for all rows is done now, as each call leaves the caches cold.
         leaves, treedef = jax.tree.flatten(inputs)
         elements = [treedef.unflatten([leaf[i] for leaf in leaves]) for i in self._indices[piece]]
@@ -66,16 +60,7 @@ class Batch:
                 error.add_note(f"Raised by {stage.describe()} at position {rows.positions[i]}.")
                 raise
             results.append(structure.unflatten(kept))
-        self._tune(time.thread_time() - used, time.perf_counter() - began)
         return results
-
-    def _tune(self, computing: float, elapsed: float) -> None:
-        """Once the cores are busy, spare threads only take the GIL and the caches from others."""
-        if self._stage.threads is None:
-            most = threads_of(self._stage)
-            cores = min(machine.cores(), most)
-            busy = self._lanes.width * computing >= _BUSY_SHARE * cores * elapsed
-            self._lanes.width = cores if busy else most
 
     def _keep(self, field: int, row: int, value: Any) -> np.ndarray:
         """A copy, which for a large array is made straight into its row of the batch."""

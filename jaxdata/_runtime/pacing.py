@@ -10,7 +10,7 @@ from jaxdata._plan import packing, remote, stages, survey
 from jaxdata._plan.source import Source
 from jaxdata._plan.stages import Stage
 from jaxdata._plan.trees import Tree
-from jaxdata._runtime import host_map, machine, specs
+from jaxdata._runtime import host_map, machine, resident, specs
 from jaxdata._runtime.placement import Target
 from jaxdata._runtime.resident import Held
 from jaxdata._runtime.service import client
@@ -18,6 +18,10 @@ from jaxdata._runtime.service import client
 DEFAULT_PREFETCH = 2
 # A dispatch costs about as much as a small batch does, so one makes several.
 _CHUNK_BYTES = 1 << 22
+# On one CPU device it also passes between three threads, each of which has to be woken. These are
+# for resident data alone: other data may arrive as views, each of which keeps its whole chunk.
+_ONE_CPU_CHUNK_BYTES = 1 << 24
+_MOST_PAIRED_BYTES = 1 << 25
 _LONGEST_DEVICE_CHUNK = 32
 _LONGEST_HOST_CHUNK = 1024
 # In JAX 0.10, several CPU devices deadlock once 32 programs with collectives are in flight.
@@ -59,7 +63,10 @@ def choose(
     lanes = [host_map.threads_of(s) for s in survey.maps(stage, host=True)]
     chunk, busy = 1, max([workers, *(math.ceil(threads / rows) for threads in lanes)])
     if is_instant(stage, in_memory) and (nbytes := _element_bytes(stage)):
-        chunk = 1 if one_by_one else _chunk(stage, target, nbytes)
+        on_one_cpu = not (target.numpy or _is_several(target)) and target.device().platform == "cpu"
+        roomy = on_one_cpu and resident.is_all(stage, held)
+        chunk = 1 if one_by_one else _chunk(stage, target, nbytes, roomy)
+        workers += on_one_cpu  # It fills in while another is being woken.
         busy = min(workers, max(_SPARE_BYTES // (nbytes * chunk), 1))
     depth = max(math.ceil(ahead / chunk), busy) + 1
     # With a thread for every read in flight, one that blocks cannot hold up an earlier one.
@@ -86,6 +93,10 @@ def is_instant(stage: Stage, in_memory: Collection[Source]) -> bool:
     return not survey.maps(stage, host=True) and all(s.instant or s in in_memory for s in sources)
 
 
+def _is_several(target: Target) -> bool:
+    return any(sharding and sharding.num_devices > 1 for sharding in target.shardings)
+
+
 def _made(stage: Stage) -> list[Stage]:
     """The stages whose elements are made. `pack` cuts its rows straight from stored tokens."""
     above = () if isinstance(stage, packing.Pack) else stage.parents
@@ -104,15 +115,19 @@ def _element_bytes(stage: Stage) -> int | None:
     return max(*sizes, 1)
 
 
-def _chunk(stage: Stage, target: Target, nbytes: int) -> int:
+def _chunk(stage: Stage, target: Target, nbytes: int, roomy: bool) -> int:
     # A chunk is filled up with repeats, which a `jax.debug.print` would show.
     traces = [t for s in survey.maps(stage, host=False) for t in s.function.traces.values()]
     if any(traced.jaxpr.effects for traced in traces):
         return 1
-    most = _LONGEST_HOST_CHUNK if target.numpy else _LONGEST_DEVICE_CHUNK
-    if any(s and s.num_devices > 1 for s in target.shardings) and target.device().platform == "cpu":
+    fit, most = max(_CHUNK_BYTES // nbytes, 1), _LONGEST_DEVICE_CHUNK
+    if target.numpy:
+        most = _LONGEST_HOST_CHUNK
+    elif roomy:
+        fit = max(_ONE_CPU_CHUNK_BYTES // nbytes, 2 if nbytes <= _MOST_PAIRED_BYTES else 1)
+    elif _is_several(target) and target.device().platform == "cpu":
         most = _LONGEST_CPU_MESH_CHUNK
-    chunk = 1 << min(max(_CHUNK_BYTES // nbytes, 1), most).bit_length() - 1
+    chunk = 1 << min(fit, most).bit_length() - 1
     if stage.length is None:
         return chunk
     if target.numpy:

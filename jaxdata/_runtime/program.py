@@ -68,15 +68,15 @@ class Program:
         self._layouts = [self._layout(slot, spec) for slot, spec in self._arguments.items()]
         self._ops = self._order(gathers)
         self._chunk: int = specs[0].shape[0] or 0
-        self.form, self._unrolled, self._looped = self._choose()
+        large = {index: spec for index, spec in enumerate(written) if recycling.pays(spec)}
+        self.form, self._unrolled, self._looped = self._choose(recycles=bool(large))
         self._width = self._unrolled or self._chunk
         self._compiled: Any = None
+        spares = recycling.most_spares(large.values())
         self._recyclers = {
-            index: recycling.Recycler(
-                spec.shape, narrowing.device_dtype(spec.dtype), self.site.everywhere, wanted
-            )
-            for index, (spec, wanted) in enumerate(zip(written, self.wanted, strict=True))
-            if self._unrolled == 1 and recycling.pays(spec)
+            index: recycling.Recycler(spec, self.site.everywhere, self.wanted[index], spares)
+            for index, spec in large.items()
+            if self._unrolled == 1
         }
 
     @property
@@ -103,7 +103,7 @@ class Program:
             ops.append(step)
         return [*pending.values(), *ops]
 
-    def _choose(self) -> tuple[str, int, bool]:
+    def _choose(self, recycles: bool) -> tuple[str, int, bool]:
         """The form in words, how many elements a call unrolls (or 0), and whether it loops."""
         if not self.site.is_one_cpu:
             return "vmapped", 0, False
@@ -117,7 +117,7 @@ class Program:
         if self._split:
             equations = sum(1 for jaxpr in jaxprs for _ in kernel.equations(jaxpr))
             most = min(max(_UNROLLED_EQUATIONS // max(equations, 1), 1), _MOST_UNROLLED)
-            unrolled = min(1 << most.bit_length() - 1, self._chunk)
+            unrolled = 1 if recycles else min(1 << most.bit_length() - 1, self._chunk)
         if not any(forms.loops(step, self._ops, int(self._split)) for step in steps):
             return "vmapped", unrolled, False
         if obstacle := next(filter(None, map(kernel.obstacle, jaxprs)), None):
@@ -198,18 +198,20 @@ class Program:
         return narrowing.narrow(resident.on_host(leaf), name)
 
     def launch(self, calls: Sequence[Call]) -> list[Any]:
-        results = []
-        for call in calls:
-            blanks = {index: recycler.take() for index, recycler in self._recyclers.items()}
-            with jax.disable_jit(False):
-                made = self._compiled(*call, blanks)
-            if self.site.devices[0].platform == "cpu" and made:
-                # Waiting here keeps this thread's core busy with this call, and no more. With
-                # several devices it also holds back a consumer that never waits for its steps.
-                jax.block_until_ready(made[-1])
-            for index, recycler in self._recyclers.items():
-                made[0][index] = recycler.lend(made[0][index])
-            results += made
+        made = []
+        with jax.disable_jit(False):
+            for call in calls:
+                blanks = {index: recycler.take() for index, recycler in self._recyclers.items()}
+                made.append(self._compiled(*call, blanks))
+        if self.site.devices[0].platform == "cpu":
+            # This bounds the work in flight, even if the consumer never waits for its steps. The
+            # last call is waited for first, so that this thread is seldom woken twice.
+            jax.block_until_ready([part[-1:] for part in reversed(made)])
+        results = [result for part in made for result in part]
+        for index, recycler in self._recyclers.items():
+            lent = recycler.lend([element[index] for element in results])
+            for element, array in zip(results, lent, strict=True):
+                element[index] = array
         for index, wanted in enumerate(self.wanted):
             if wanted is not None and not self.site.reaches(wanted):
                 for element in results:

@@ -9,18 +9,19 @@ import collections
 import contextlib
 import threading
 import weakref
+from collections.abc import Iterable
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxdata._plan import columns, trees
+from jaxdata._plan import columns, narrowing, trees
 from jaxdata._plan.trees import Spec
 from jaxdata._runtime import threads
 
 # The allocator keeps smaller blocks by itself, and a loan costs a dispatch.
 _LEAST_BYTES = 1 << 22
-_MOST_SPARE = 3
+_MOST_SPARE_BYTES = 1 << 27
 
 Spare = collections.deque[jax.Array]
 
@@ -29,6 +30,11 @@ def pays(spec: Spec) -> bool:
     dtype = spec.dtype
     plain = not trees.is_key(dtype) and (dtype.kind in "biuf" or dtype == jax.dtypes.bfloat16)
     return plain and spec.nbytes >= _LEAST_BYTES
+
+
+def most_spares(specs: Iterable[Spec]) -> int:
+    """How many elements with these fields may wait to be written again."""
+    return max(_MOST_SPARE_BYTES // max(sum(spec.nbytes for spec in specs), 1), 2)
 
 
 class _Loan:
@@ -53,9 +59,10 @@ class Recycler:
     that launch it, and are freed as those end.
     """
 
-    def __init__(self, shape: tuple[Any, ...], dtype: np.dtype, home: Any, wanted: Any) -> None:
-        self.spec = jax.ShapeDtypeStruct(shape, dtype, sharding=home)
-        self._wanted = wanted or home
+    def __init__(self, spec: Spec, home: Any, wanted: Any, most: int) -> None:
+        dtype = narrowing.device_dtype(spec.dtype)
+        self.spec = jax.ShapeDtypeStruct(spec.shape, dtype, sharding=home)
+        self._wanted, self._most = wanted or home, most
         self._holders = threading.local()
         self._spare: weakref.ref[Spare] = weakref.ref(collections.deque())
 
@@ -63,7 +70,7 @@ class Recycler:
         """An array to donate, with any contents. The last one back is the likeliest in cache."""
         spare = self._spare()
         if spare is None:
-            spare = collections.deque(maxlen=_MOST_SPARE)
+            spare = collections.deque(maxlen=self._most)
             self._spare = weakref.ref(spare)
         if threading.current_thread().name == threads.NAME:
             self._holders.spare = spare
@@ -73,7 +80,8 @@ class Recycler:
         blank = columns.aligned_empty(self.spec.shape, self.spec.dtype)
         return jax.device_put(blank, self.spec.sharding)
 
-    def lend(self, array: jax.Array) -> jax.Array:
-        """What to deliver in place of `array`, which is ready and is not used again."""
-        view = np.asarray(_Loan(array, self._spare)).view(array.dtype).reshape(array.shape)
-        return jax.device_put(view, self._wanted)
+    def lend(self, arrays: list[jax.Array]) -> list[jax.Array]:
+        """What to deliver in place of `arrays`, which are ready and are not used again."""
+        loans = (np.asarray(_Loan(array, self._spare)) for array in arrays)
+        views = [loan.view(self.spec.dtype).reshape(self.spec.shape) for loan in loans]
+        return jax.device_put(views, self._wanted)

@@ -4,7 +4,7 @@ import dataclasses
 import math
 import warnings
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -131,6 +131,13 @@ class Verdict:
 
 def hold(verdicts: dict[Source, Verdict]) -> dict[Source, Held]:
     return {source: Held(source, v.resident) for source, v in verdicts.items() if v.held}
+
+
+def is_all(stage: Stage, held: Mapping[Source, Held]) -> bool:
+    """Whether every element is gathered on the devices, with no work on the host."""
+    return not any(step.on_host and step.parents for step in stage.walk()) and all(
+        s in held and held[s].dense and any(held[s].tables) for s in survey.sources(stage)
+    )
 
 
 def upload(source: Source, sharding: Any, forced: bool) -> bool:

@@ -8,7 +8,7 @@ import jax
 
 from jaxdata._plan import route, survey, trees
 from jaxdata._plan.trees import Tree
-from jaxdata._runtime import assemble, feed, fetch, kernel, pacing
+from jaxdata._runtime import assemble, feed, fetch, kernel, pacing, resident
 from jaxdata._runtime.assemble import Assembly
 from jaxdata._runtime.threads import Pool, Settings
 
@@ -47,9 +47,7 @@ def fused(run: feed.Run) -> Iterator[Piece] | None:
         return None
     held = run.hold()
     pace = pacing.choose(stage, target, held)
-    if not any(step.on_host and step.parents for step in stage.walk()) and all(
-        s in held and held[s].dense and any(held[s].tables) for s in survey.sources(stage)
-    ):
+    if resident.is_all(stage, held):
         most = max(_ROWS_AT_ONCE // pace.rows, 1)
     elif pace.chunk > 1 and not run.hosts:
         most = pace.chunk * _CHUNKS_AT_ONCE

@@ -46,10 +46,10 @@ class Settings:
 
 
 class Lanes:
-    """Lets at most `width` tasks run at once, and starts them in order. The width may change."""
+    """Lets at most `width` tasks run at once, and starts them in order."""
 
     def __init__(self, width: int) -> None:
-        self.width = width
+        self._width = width
         self._waiting: collections.deque[Future] = collections.deque()
         self._running = 0
         self._lock = threading.RLock()  # Reentrant: the garbage collector may cancel a task.
@@ -66,7 +66,7 @@ class Lanes:
         admitted = []
         with self._lock:
             self._running -= left
-            while self._waiting and self._running < self.width:
+            while self._waiting and self._running < self._width:
                 self._running += 1
                 admitted.append(self._waiting.popleft())
         for turn in admitted:

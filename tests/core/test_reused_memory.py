@@ -11,7 +11,7 @@ import pytest
 from recipes import mesh, numbers
 
 from jaxdata import Dataset
-from jaxdata._runtime import host_map, machine, recycling, threads
+from jaxdata._runtime import recycling, threads
 
 SIDE = 64
 PIXELS = np.arange(96, dtype=np.uint8)[:, None, None] + np.zeros((SIDE, SIDE), np.uint8)
@@ -100,6 +100,28 @@ def test_spare_memory_goes_with_the_iterator():
     assert large() == before
 
 
+def test_fields_share_one_budget_of_spare_memory(monkeypatch):
+    monkeypatch.setattr(recycling, "_MOST_SPARE_BYTES", 12 * PIXELS[:4].size * 4)
+
+    def large():
+        gc.collect()
+        jax.device_put(0)
+        return sum(x.shape == (4, SIDE, SIDE) and x.dtype == "f4" for x in jax.live_arrays())
+
+    before = large()
+    with iter(batches(lambda x: (x + 0.5, x + 1.5, x + 2.5, x + 3.5))) as iterator:
+        held = [next(iterator) for _ in range(24)]
+        del held[:-1]
+        assert large() - before <= 12 + 2 * 4
+
+
+def test_large_batches_of_host_data_are_not_views_of_one_chunk():
+    ds = Dataset.from_tensor_slices(np.ones((8, 1 << 18), np.float32)).repeat().batch(4)
+    with iter(ds.prefetch_to_device(resident=False)) as iterator:
+        next(iterator)
+        assert not iterator._feed.chunked
+
+
 def test_a_host_map_may_reuse_one_buffer_for_rows_of_any_shape():
     buffers = threading.local()
 
@@ -120,29 +142,6 @@ def test_large_results_of_two_dtypes_are_an_error():
     ds = numbers(4).map(lambda i: np.zeros(4096, np.float32 if i else np.uint8), host=True)
     with pytest.raises(TypeError, match="mix float32 and uint8"):
         list(ds.batch(4))
-
-
-@pytest.mark.parametrize(("share", "width"), [(1.0, 3), (0.0, 5)])
-def test_a_host_map_has_spare_threads_only_while_it_waits(monkeypatch, share, width):
-    class Clock:
-        now = 0.0
-
-        def perf_counter(self):
-            return self.now
-
-        def thread_time(self):
-            return share * self.now
-
-    def work(i):
-        clock.now += 1
-        return i
-
-    clock, made = Clock(), []
-    monkeypatch.setattr(machine, "cores", lambda: 3)
-    monkeypatch.setattr(host_map, "time", clock)
-    monkeypatch.setattr(host_map.Batch, "pieces", lambda s: made.append(s) or [slice(0, 8)])
-    list(numbers(64).map(work, host=True).batch(8).as_numpy_iterator())
-    assert made[-1]._lanes.width == width
 
 
 def test_lanes_do_not_wait_for_a_slow_task_while_another_lane_is_free():
