@@ -6,13 +6,13 @@ from jax.typing import ArrayLike
 from jaxdata.augment import _draws
 from jaxdata.augment._arguments import NOT_NEGATIVE, amount, check_fraction, interval
 from jaxdata.augment._image import Example, get_intensities, with_image
+from jaxdata.augment._means import channel_means
 from jaxdata.augment._op import op
 from jaxdata.augment._pixels import (
     add,
     along_rows,
     as_rows,
     blend,
-    channel_means,
     full_scale,
     unfused,
 )

@@ -14,8 +14,9 @@ from jaxdata.augment._arguments import NOT_NEGATIVE, amount
 from jaxdata.augment._forms import fastest, settled
 from jaxdata.augment._hue import HUE, MAX_HUE, turn_hue
 from jaxdata.augment._image import Example, get_colours, with_image
+from jaxdata.augment._means import channel_means
 from jaxdata.augment._op import op
-from jaxdata.augment._pixels import blend, bounded, channel_count, channel_means, planes, unfused
+from jaxdata.augment._pixels import blend, bounded, channel_count, planes, unfused
 
 
 @op

@@ -118,38 +118,6 @@ def as_rows(image: jax.Array) -> jax.Array:
     return image.reshape(image.shape[0], -1)
 
 
-def channel_means(image: jax.Array) -> jax.Array:
-    """The mean of each channel, of shape (C,) in the work dtype; (1,) for an (H, W) image."""
-    height, width = image.shape[:2]
-    rows = as_rows(image)
-    if is_integer(image):
-        totals = _exact_channel_sums(rows, width, jnp.iinfo(image.dtype).bits)
-        return unfused(totals * (1 / (height * width)))
-    shares = _column_shares(rows.astype(work_dtype(image)), height * width)
-    return bounded(shares.reshape(width, -1).sum(0))
-
-
-def mean_of_rows(rows: jax.Array) -> jax.Array:
-    """The mean of all values of a float array of two axes."""
-    return _column_shares(rows, rows.size).sum()
-
-
-def _column_shares(rows: jax.Array, count: int) -> jax.Array:
-    # Dividing first keeps the sum from overflowing. The step between this sum and the next keeps
-    # XLA from merging them into one long sum, which is slower on a CPU and drifts further.
-    return unfused((rows * (1 / count)).sum(0))
-
-
-def _exact_channel_sums(rows: jax.Array, width: int, bits: int) -> jax.Array:
-    """Sums in int32, taking as few of the `bits` at a time as it needs not to overflow."""
-    room = max(1, 31 - (rows.shape[0] * width).bit_length())
-    if bits <= room:
-        return rows.astype(jnp.int32).sum(0).reshape(width, -1).sum(0).astype(jnp.float32)
-    high = _exact_channel_sums(rows >> room, width, bits - room)
-    low = _exact_channel_sums(rows & (2**room - 1), width, room)
-    return high * float(2**room) + low
-
-
 def planes(image: jax.Array) -> list[jax.Array]:
     """Each channel as (H, W, 1), in the work dtype."""
     return jnp.split(image.astype(work_dtype(image)), 3, axis=2)

@@ -11,8 +11,9 @@ from jax.typing import ArrayLike
 from jaxdata.augment._arguments import amounts, check_fraction, known
 from jaxdata.augment._forms import fastest
 from jaxdata.augment._image import Example, get_image, get_pixels, with_image
+from jaxdata.augment._means import mean_of_rows
 from jaxdata.augment._op import BadValue, op
-from jaxdata.augment._pixels import as_rows, full_scale, is_integer, mean_of_rows, work_dtype
+from jaxdata.augment._pixels import as_rows, full_scale, is_integer, work_dtype
 
 Mean = Callable[[jax.Array], jax.Array]
 

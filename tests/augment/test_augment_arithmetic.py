@@ -229,3 +229,16 @@ def test_hue_turns_back_and_hsv_converts_back(seed, delta):
     turned = augment.adjust_hue(augment.adjust_hue(image, delta), -delta)
     np.testing.assert_allclose(turned, image, atol=1e-5)
     np.testing.assert_allclose(augment.hsv_to_rgb(augment.rgb_to_hsv(image)), image, atol=1e-5)
+
+
+@pytest.mark.parametrize("height", [7, 8, 9, 31, 63, 64, 77])
+@pytest.mark.parametrize("dtype", [np.uint8, np.uint16, np.float32])
+def test_means_count_every_row_at_any_height(height, dtype):
+    image = np.random.default_rng(height).integers(0, 100, (height, 13, 3)).astype(dtype)
+    image[-1] += 150
+    exact = image.astype(np.float64)
+    flat = augment.adjust_contrast(image, 0.0)
+    slack = 1e-3 if dtype == np.float32 else 0.501
+    assert np.abs(np.asarray(flat) - exact.mean((0, 1))).max() <= slack
+    standard = augment.per_image_standardization(image)
+    np.testing.assert_allclose(standard, (exact - exact.mean()) / exact.std(), atol=1e-5)
