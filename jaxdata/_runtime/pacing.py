@@ -22,6 +22,8 @@ _CHUNK_BYTES = 1 << 22
 # for resident data alone: other data may arrive as views, each of which keeps its whole chunk.
 _ONE_CPU_CHUNK_BYTES = 1 << 24
 _MOST_PAIRED_BYTES = 1 << 25
+_LEAST_CALLED_BYTES = 1 << 16
+_FEWEST_CHUNKS = 12
 _LONGEST_DEVICE_CHUNK = 32
 _LONGEST_HOST_CHUNK = 1024
 # In JAX 0.10, several CPU devices deadlock once 32 programs with collectives are in flight.
@@ -133,4 +135,7 @@ def _chunk(stage: Stage, target: Target, nbytes: int, roomy: bool) -> int:
     if target.numpy:
         return min(chunk, 1 << max(stage.length - 1, 0).bit_length())
     # Each element of a chunk adds to the time to compile, which a short pass would not win back.
-    return min(chunk, 1 << max(math.isqrt(stage.length) // 2, 1).bit_length() - 1)
+    longest = max(math.isqrt(stage.length) // 2, 1)
+    if roomy and nbytes >= _LEAST_CALLED_BYTES:  # A chunk of these is several calls of one program.
+        longest = max(longest, stage.length // _FEWEST_CHUNKS)
+    return min(chunk, 1 << longest.bit_length() - 1)
