@@ -3,15 +3,15 @@
 import dataclasses
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 
 from jaxdata._plan.wiring import Step
 from jaxdata._runtime import kernel
+from jaxdata._runtime.kernel import Arrays
 
-Arrays = Sequence[jax.Array]
 _FEWEST_LOOPED = 4
 
 
@@ -51,14 +51,15 @@ def run(
         reads = sorted({slot for op in group for slot in op.reads}.difference(written))
         writes = [slot for slot in written if slot in later or slot in outputs]
         fn = _one_row(group, reads, writes)
-        lead = group[0].lead[skip:]
+        lead, arrays = group[0].lead[skip:], [slots[slot] for slot in reads]
         if looped and any(loops(op, ops, skip) for op in group):
             into = {i: blanks[slot] for i, slot in enumerate(writes) if slot in blanks}
-            fn = kernel.loop(fn, lead, into)
+            results = kernel.loop(fn, lead, into, tables, arrays)
         else:
             for size in reversed(lead):
                 fn = jax.vmap(fn, in_axes=(None, 0), axis_size=size)
-        slots.update(zip(writes, fn(tables, [slots[slot] for slot in reads]), strict=True))
+            results = fn(tables, arrays)
+        slots.update(zip(writes, results, strict=True))
     return [slots[slot] for slot in outputs]
 
 
@@ -68,9 +69,7 @@ def loops(op: Op, ops: Sequence[Op], skip: int) -> bool:
     return isinstance(op, Step) and innermost and math.prod(op.lead[skip:]) >= _FEWEST_LOOPED
 
 
-def _one_row(
-    ops: Sequence[Op], reads: Sequence[int], writes: Sequence[int]
-) -> Callable[[Arrays, Arrays], list[jax.Array]]:
+def _one_row(ops: Sequence[Op], reads: Sequence[int], writes: Sequence[int]) -> kernel.OneRow:
     def evaluate(tables: Arrays, row: Arrays) -> list[jax.Array]:
         slots = dict(zip(reads, row, strict=True))
         for op in ops:

@@ -6,13 +6,20 @@ The tag that asks for it is internal to XLA, so only known operations go this wa
 falls back on `vmap` if compiling fails.
 """
 
+import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
 import jax.extend
+import jax.numpy as jnp
 import numpy as np
+
+from jaxdata._plan import trees
+
+Arrays = Sequence[jax.Array]
+OneRow = Callable[[Arrays, Arrays], list[jax.Array]]
 
 COMPILER_OPTIONS = {
     "xla_disable_hlo_passes": "cpu-parallel-task-assigner,tree_reduction_rewriter",
@@ -63,30 +70,55 @@ def obstacle(jaxpr: Any) -> str | None:
 
 
 def loop(
-    fn: Callable[..., list[jax.Array]], lead: tuple[int, ...], into: dict[int, jax.Array]
-) -> Callable[[Sequence[jax.Array], Sequence[jax.Array]], list[jax.Array]]:
-    """Maps `fn(tables, row)` over the axes `lead` of its second argument.
+    fn: OneRow, lead: tuple[int, ...], into: dict[int, jax.Array], tables: Arrays, arrays: Arrays
+) -> list[jax.Array]:
+    """Maps `fn(tables, row)` over the axes `lead` of `arrays`.
 
     Result `i` overwrites `into[i]` if there is one, which saves filling it with zeros first.
     """
     from jax.experimental.xla_metadata import set_xla_metadata
 
-    count = math.prod(lead)
+    given = [*tables, *arrays]
 
     @jax.jit
-    def kernel(tables: Sequence[jax.Array], *folded: Any) -> list[jax.Array]:
-        def step(carry: Any, row: Sequence[jax.Array]) -> tuple[Any, dict[int, jax.Array]]:
-            (index, written), made = carry, dict(enumerate(fn(tables, row)))
-            update = jax.lax.dynamic_update_index_in_dim
-            written = {i: update(whole, made.pop(i), index, 0) for i, whole in written.items()}
-            return (index + 1, written), made
+    def kernel(full: dict[int, jax.Array], into: dict[int, jax.Array]) -> list[jax.Array]:
+        inner = [full[i] if x.size else jnp.zeros(x.shape, x.dtype) for i, x in enumerate(given)]
+        make = jax.jit(functools.partial(fn, inner[: len(tables)]))
+        return _fill(make, lead, inner[len(tables) :], into, _zero_from(full.values()))
 
-        rows, blank = jax.tree.map(lambda x: x.reshape(count, *x.shape[len(lead) :]), folded)
-        (_, written), stacked = jax.lax.scan(step, (np.uint32(0), blank), rows, length=count)
-        results = jax.tree.leaves(written | stacked)
-        return [result.reshape(*lead, *result.shape[1:]) for result in results]
-
+    results = kernel({i: x for i, x in enumerate(given) if x.size}, into)
     # Tagging the call's result marks the call alone. A `with` block would mark all that is in it.
-    return lambda tables, arrays: set_xla_metadata(
-        kernel(tables, arrays, into), xla_cpu_small_call="true", inlineable="false"
-    )
+    return set_xla_metadata(results, xla_cpu_small_call="true", inlineable="false")
+
+
+def _fill(
+    make: Any, lead: tuple[int, ...], arrays: Arrays, into: dict[int, jax.Array], zero: jax.Array
+) -> list[jax.Array]:
+    count = math.prod(lead)
+    rows, blanks = jax.tree.map(lambda x: x.reshape(count, *x.shape[len(lead) :]), (arrays, into))
+    specs = make.eval_shape([jax.ShapeDtypeStruct(x.shape[1:], x.dtype) for x in rows])
+    wholes = [
+        blanks[i] if i in blanks else jnp.zeros((count, *spec.shape), spec.dtype)
+        for i, spec in enumerate(specs)
+    ]
+
+    def step(carry: Any, row: Arrays) -> tuple[Any, None]:
+        index, wholes = carry
+        update = functools.partial(jax.lax.dynamic_update_index_in_dim, index=index, axis=0)
+        return (index + 1, list(map(update, wholes, make(row)))), None
+
+    (_, wholes), _ = jax.lax.scan(step, (zero, wholes), rows, length=count)
+    return [whole.reshape(*lead, *whole.shape[1:]) for whole in wholes]
+
+
+def _zero_from(arrays: Iterable[jax.Array]) -> jax.Array:
+    """A uint32 0 that XLA takes to depend on each of `arrays`, which are not empty.
+
+    In JAX 0.10, compiling a kernel that does not use one of its arguments aborts the process. XLA
+    can find one unused that JAX cannot, such as the key of a crop that has only one place to go.
+    """
+    total = jnp.float32(0)
+    for array in arrays:
+        first = (jax.random.key_data(array) if trees.is_key(array.dtype) else array).ravel()[0]
+        total += first.real.astype(jnp.float32)
+    return (total > jnp.inf).astype(jnp.uint32)

@@ -13,7 +13,8 @@ from jaxdata._plan import narrowing, trees
 from jaxdata._plan.trees import Spec
 from jaxdata._plan.wiring import Step, Wiring
 from jaxdata._runtime import forms, kernel, placement, recycling, resident
-from jaxdata._runtime.forms import Arrays, Gather, Op
+from jaxdata._runtime.forms import Gather, Op
+from jaxdata._runtime.kernel import Arrays
 from jaxdata._runtime.site import Site
 
 _LOG = logging.getLogger("jaxdata")

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 from recipes import Counting, mesh, numbers, values
 
-from jaxdata import Dataset
-from jaxdata._runtime import kernel, machine
+from jaxdata import Dataset, augment
+from jaxdata._runtime import kernel, machine, recycling
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (70, 32, 32, 3), np.uint8)
 
@@ -58,6 +58,30 @@ def test_every_form_matches_vmap(fn, form):
     expected = jax.vmap(fn)(PIXELS)
     np.testing.assert_allclose(np.concatenate(list(ds)), expected, atol=1e-4)
     np.testing.assert_allclose(np.concatenate(list(ds.as_numpy_iterator())), expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("recycled", [False, True])
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda key, x: x["image"] + 1,
+        lambda key, x: augment.random_crop(key, x["image"], (32, 32)),
+        lambda key, x: (x["image"] + jax.random.bits(key, (), np.uint8) * 0, x["label"] * 0),
+        lambda key, x: x["image"] * 0,
+        lambda key, x: (x["image"] + x["none"].sum().astype(np.uint8), x["none"] + 1),
+        lambda key, x: (x["image"] + 1, x["wave"], ~x["odd"], 1.5),
+    ],
+)
+def test_a_kernel_may_ignore_its_arguments(monkeypatch, fn, recycled):
+    if recycled:
+        monkeypatch.setattr(recycling, "_LEAST_BYTES", 1 << 14)
+    label = np.arange(70, dtype=np.int32)
+    data = {"image": PIXELS, "label": label, "odd": label % 2 == 1, "none": np.zeros((70, 0), "f4")}
+    data["wave"] = (label * 1j).astype(np.complex64)
+    ds = Dataset.from_tensor_slices(data).random_map(fn, seed=0).batch(70)
+    assert "one CPU kernel that loops" in ds.explain()
+    expected = jax.vmap(fn, (None, 0))(jax.random.key(0), data)
+    jax.tree.map(np.testing.assert_array_equal, next(iter(ds)), expected)
 
 
 def test_a_kernel_that_does_not_compile_falls_back(monkeypatch):
