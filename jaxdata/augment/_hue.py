@@ -194,7 +194,10 @@ def _to_hsv(image: jax.Array) -> jax.Array:
     hue, chroma, value = _wheel(image)
     saturation = jnp.where(value > 0, quotient(chroma, value), 0)
     scale = full_scale(image)
-    return store(jnp.dstack([hue * (scale / 6), saturation * scale, value]), image.dtype)
+    # Selected, not stacked: in some versions XLA:CPU takes four times as long over a stack.
+    channel = np.arange(3).reshape(1, 1, 3)
+    rest = jnp.where(channel == 1, saturation * scale, value)
+    return store(jnp.where(channel == 0, hue * (scale / 6), rest), image.dtype)
 
 
 @jax.jit
