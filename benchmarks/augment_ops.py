@@ -23,6 +23,8 @@ from jaxdata import augment
 
 BATCHES = {32: 128, 224: 32}
 SECONDS = 0.4
+# A loader makes its batches in bursts, and a rate must span several.
+FEWEST_BATCHES = {32: 384, 224: 24}
 
 
 def cases(side: int) -> dict[str, tuple[dict[str, Any], Callable[[Any], Any] | None]]:
@@ -132,11 +134,11 @@ def cases(side: int) -> dict[str, tuple[dict[str, Any], Callable[[Any], Any] | N
     }
 
 
-def rate(call: Callable[[], Any], examples: int, warm_up: int) -> float:
+def rate(call: Callable[[], Any], examples: int, warm_up: int, least: int = 0) -> float:
     for _ in range(warm_up):
         call()
     start, done = time.process_time(), 0
-    while (elapsed := time.process_time() - start) < SECONDS:
+    while (elapsed := time.process_time() - start) < SECONDS or done < least * examples:
         call()
         done += examples
     return done / elapsed
@@ -151,7 +153,9 @@ def jaxdata_rate(name: str, arguments: dict[str, Any], images: np.ndarray, batch
     else:
         ds = ds.repeat().random_map(augment.chain(step), seed=0).batch(batch)
     with iter(ds) as batches:
-        return rate(lambda: jax.block_until_ready(next(batches)), batch, warm_up=24)
+        return rate(
+            lambda: jax.block_until_ready(next(batches)), batch, 8, FEWEST_BATCHES[images.shape[1]]
+        )
 
 
 def torchvision_rate(make: Callable[[Any], Any] | None, images: np.ndarray) -> float | None:
