@@ -22,14 +22,12 @@ def settings(job: Job) -> dict[str, dict[str, Any]]:
         calls = {"autotuned": tf.data.AUTOTUNE, f"{CORES} calls": CORES, "a serial map": None}
         return {name: {"calls": number} for name, number in calls.items()}
     if _cached(job):
-        return {"caching floats": {}, "caching bytes": {"as_bytes": True}}
+        return {"caching bytes": {}}  # Caching floats can win a short trial, but is then slower.
     part = "the window" if job.recipe == "imagenet" else "the whole"
     return {f"decoding {part}": {}, f"decoding {part}, scaled": {"scaled": True}}
 
 
-def batches(
-    job: Job, calls: int | None = tf.data.AUTOTUNE, scaled: bool = False, as_bytes: bool = False
-) -> Batches:
+def batches(job: Job, calls: int | None = tf.data.AUTOTUNE, scaled: bool = False) -> Batches:
     def mapped(ds: tf.data.Dataset, fn: Any) -> tf.data.Dataset:
         return ds.map(fn, calls, deterministic=False) if calls else ds.map(fn)
 
@@ -47,10 +45,8 @@ def batches(
             ds = mapped(shuffled(ds), _to_float if job.recipe == "mnist" else _distort)
         else:
             decode = partial(_decode, window=job.recipe == "imagenet", scaled=scaled)
-            if as_bytes:
+            if _cached(job):
                 ds = mapped(shuffled(mapped(ds, lambda x: _to_bytes(decode(x))).cache()), _scale)
-            elif _cached(job):
-                ds = shuffled(mapped(ds, lambda x: _scale(decode(x))).cache())
             else:
                 ds = mapped(shuffled(ds), lambda x: _scale(decode(x)))
         ds = ds.batch(job.batch, drop_remainder=True)
