@@ -22,7 +22,7 @@ def settings(job: Job) -> dict[str, dict[str, Any]]:
         calls = {"autotuned": tf.data.AUTOTUNE, f"{CORES} calls": CORES, "a serial map": None}
         return {name: {"calls": number} for name, number in calls.items()}
     if _cached(job):
-        return {"caching bytes": {}}  # Caching floats can win a short trial, but is then slower.
+        return {"caching bytes": {}}  # Floats can win a short trial, but are no faster after it.
     part = "the window" if job.recipe == "imagenet" else "the whole"
     return {f"decoding {part}": {}, f"decoding {part}, scaled": {"scaled": True}}
 
