@@ -16,6 +16,7 @@ from jaxdata.augment._op import BadValue, describe
 Step = Callable[[jax.Array, Example], Example]
 
 _FLAGS = ("boxes_valid", "keypoints_valid", "bbox_valid")
+_ARRAYS = ("image", "mask", "boxes", "keypoints", "bbox", *_FLAGS)
 _RULE = "Whichever is chosen, the result must have the same fields, shapes and dtypes"
 
 
@@ -26,9 +27,9 @@ def choose(
     if len(steps) == 1:
         return steps[0](key, x)
     outlines = [_outline(step, key, x) for step in steps]
-    # A crop adds flags that other steps do not, so those get them too.
-    template = functools.reduce(_with_flags, outlines)
-    outlines = [_with_flags(outline, template) for outline in outlines]
+    # A crop adds flags and makes arrays of lists. Steps that do not are brought into line.
+    template = functools.reduce(_conformed, outlines)
+    outlines = [_conformed(outline, template) for outline in outlines]
     for name, outline in zip(names[1:], outlines[1:], strict=True):
         _check_alike(outlines[0], outline, names[0], name)
     leaves, structure = jax.tree.flatten(outlines[0])
@@ -36,7 +37,7 @@ def choose(
     changing = [i for i, found in enumerate(by_leaf) if len(set(map(id, found))) > 1]
 
     def branch(step: Step) -> list[jax.Array]:
-        found = jax.tree.leaves(_with_flags(step(key, x), template))
+        found = jax.tree.leaves(_conformed(step(key, x), template))
         return [jnp.asarray(found[i]) for i in changing]
 
     if is_traced(index):
@@ -59,14 +60,16 @@ def _outline(step: Step, key: jax.Array, x: Example) -> Example:
     return found[0]
 
 
-def _with_flags(x: Example, template: Example) -> Example:
-    """`x` with the `_valid` fields of `template`, as a step that loses nothing would give them."""
+def _conformed(x: Example, template: Example) -> Example:
+    """`x` with the arrays and flags of `template`, as a step that loses nothing would give them."""
     if not isinstance(x, Mapping) or not isinstance(template, Mapping):
         return x
+    lists = [name for name in _ARRAYS if isinstance(x.get(name), list | tuple)]
+    x = with_fields(x, {n: jnp.asarray(x[n]) for n in lists if hasattr(template.get(n), "shape")})
     names = [name for name in _FLAGS if template.get(name) is not None]
     changes = {name: _widened(x.get(name), np.shape(template[name])) for name in names}
     if "objects" in x:
-        changes["objects"] = _with_flags(x["objects"], template.get("objects"))
+        changes["objects"] = _conformed(x["objects"], template.get("objects"))
     return with_fields(x, changes)
 
 

@@ -214,3 +214,25 @@ def test_erasing_may_fill_with_noise(dtype, mean, deviation):
     noise = np.float64(result)[np.asarray(result != 7)]
     assert noise.size / image.size == pytest.approx(0.5, abs=0.01)
     assert (noise.mean(), noise.std()) == pytest.approx((mean, deviation), abs=deviation / 15)
+
+
+@pytest.mark.parametrize("p", [0.0, 1.0])
+@pytest.mark.parametrize("traced", [False, True])
+def test_a_choice_takes_lists_wherever_its_steps_do(p, traced):
+    box = [[0.0, 0.0, 1.0, 0.25]]
+    arrays = {"image": [[1.0, 2.0]], "mask": [[0, 1]], "boxes": box, "keypoints": [[0.5, 0.1]]}
+    arrays |= {"boxes_valid": [True]}
+    shift = partial(augment.translate, offset=(0, -0.5))
+
+    def result(convert):
+        example = {name: convert(value) for name, value in arrays.items()}
+        example |= {"objects": {"bbox": convert(box)}, "tags": ["a", "b"]}
+
+        def chosen(p):
+            found = augment.with_probability(shift, p)(jax.random.key(0), example)
+            assert found.pop("tags") == ["a", "b"]
+            return found
+
+        return (jax.jit(chosen) if traced else chosen)(p)
+
+    jax.tree.map(np.testing.assert_array_equal, result(list), result(np.asarray))
