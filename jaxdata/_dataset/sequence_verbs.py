@@ -8,6 +8,7 @@ from typing import Any, Self
 from jaxdata._dataset import checks
 from jaxdata._dataset.reading import Readable
 from jaxdata._plan import packing, padding, streams
+from jaxdata._plan.pad_to import PadTo
 from jaxdata._runtime import specs
 
 _LONGEST_ROW = 1 << 28
@@ -34,7 +35,7 @@ class SequenceVerbs(Readable):
             paths = {tuple(name.split("/")): _length(n) for name, n in lengths.items()}
         else:
             raise TypeError(f"pad_to takes a length for each field's name. Got {lengths!r}.")
-        stage = padding.PadTo(self._stage, paths, value, self._specs())
+        stage = PadTo(self._stage, paths, value, self._specs())
         if specs.is_cheap(stage):
             specs.of(stage, False)
         return self._with(stage)

@@ -6,7 +6,8 @@ from typing import TypeGuard
 
 from jaxdata._plan import stages
 from jaxdata._plan.function import Function
-from jaxdata._plan.padding import Padding, PadTo
+from jaxdata._plan.pad_to import PadTo
+from jaxdata._plan.padding import Padding
 from jaxdata._plan.source import Stream
 from jaxdata._plan.stages import Randomness, Stage, Unary
 from jaxdata._plan.trees import Tree

@@ -13,6 +13,7 @@ from jax.sharding import NamedSharding
 
 from jaxdata._plan import columns, mixture, packing, padding, remote, route, stages, survey
 from jaxdata._plan.columns import Columns
+from jaxdata._plan.pad_to import PadTo
 from jaxdata._plan.source import Source
 from jaxdata._plan.stages import Rows, Stage
 from jaxdata._runtime import assemble, host_map, local_rows
@@ -84,7 +85,7 @@ class Fetcher:
         if isinstance(stage, stages.Batch) and (short := stage.is_short(flat)).any() != short.all():
             parts = [(stage, mask, flat.pick(mask)) for mask in (short, ~short)]
             return self._merge(parts, lead, stage.describe(), priority)
-        assert isinstance(stage, padding.PadTo | padding.PaddedBatch)
+        assert isinstance(stage, PadTo | padding.PaddedBatch)
         above = self.columns(stage.parent, stage.locate(flat).flat(), priority)
         finish = functools.partial(self._stats.timed, "host_map_seconds", stage.finish)
         return self._pool.submit(

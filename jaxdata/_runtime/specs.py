@@ -21,6 +21,7 @@ from jaxdata._plan import (
 )
 from jaxdata._plan.columns import Column, Columns
 from jaxdata._plan.function import Memo
+from jaxdata._plan.pad_to import PadTo
 from jaxdata._plan.stages import Rows, Stage
 from jaxdata._plan.trees import Spec, Tree
 from jaxdata._runtime import fetch
@@ -118,7 +119,7 @@ def _after(stage: stages.Unary, above: Tree, short: bool) -> Tree:
             return route.pick_field(above, stage.name)
         case stages.Enumerate():
             return (Spec((), np.dtype(np.int64)), above)
-        case padding.PadTo():
+        case PadTo():
             return stage.finish(above, 0)
         case packing.Pack() | streams.PackStream():
             return packing.spec(above, stage.size)

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxdata._dataset import Dataset
-from jaxdata._plan import padding, stages, streams, survey
+from jaxdata._plan import stages, streams, survey
+from jaxdata._plan.pad_to import PadTo
 from jaxdata._plan.stages import Rows, Stage
 from jaxdata._runtime import fetch, machine, progress
 from jaxdata._runtime.stats import Stats
@@ -18,7 +19,7 @@ from jaxdata._tools import coordinates
 
 _CHUNK = 128
 _CHUNKS_AHEAD = 64
-_PER_EXAMPLE = stages.Map | stages.Field | stages.Enumerate | padding.PadTo
+_PER_EXAMPLE = stages.Map | stages.Field | stages.Enumerate | PadTo
 _ORDER = stages.Shuffle | stages.Repeat | stages.Slice | stages.Select | stages.Sample
 
 

@@ -8,13 +8,14 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
-from jaxdata._plan import padding, remote, stages, streams
+from jaxdata._plan import remote, stages, streams
 from jaxdata._plan.function import Function
+from jaxdata._plan.pad_to import PadTo
 from jaxdata._plan.stages import Stage, Unary
 from jaxdata._plan.trees import Tree
 from jaxdata._tools import provenance
 
-_KEEPS_PLACES = stages.Map | stages.Field | stages.Enumerate | padding.PadTo | remote.Remote
+_KEEPS_PLACES = stages.Map | stages.Field | stages.Enumerate | PadTo | remote.Remote
 _IGNORES_VALUES = stages.Slice | stages.Repeat | streams.Buffer | stages.Batch
 
 

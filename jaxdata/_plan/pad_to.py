@@ -1,0 +1,101 @@
+"""`pad_to`: gives ragged fields a fixed length, and a mask of their real rows."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxdata._plan import columns, stages
+from jaxdata._plan.columns import Column, Columns
+from jaxdata._plan.padding import filled, informed
+from jaxdata._plan.trees import Spec, Tree
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class PadTo(stages.Unary):
+    """`lengths` maps a path of keys to a length. The empty path is the whole element."""
+
+    lengths: Mapping[tuple[Any, ...], int]
+    value: Any
+    element: Callable[[], Tree]
+
+    on_host = True
+
+    def finish(self, rows: Columns, _: int) -> Columns:
+        """Takes columns, or one element's specs."""
+        rows = informed(rows, self.element)
+        for path, length in self.lengths.items():
+            rows = self._pad(rows, path, length, ())
+        return rows
+
+    def _pad(self, tree: Tree, path: tuple[Any, ...], length: int, above: tuple[Any, ...]) -> Tree:
+        if not path:
+            if not jax.tree_util.all_leaves([tree]):
+                raise TypeError("These elements have fields, so pass pad_to({field: length}).")
+            return self._column(tree, length, "the element")
+        key, name = path[0], "/".join(map(str, (*above, path[0])))
+        if not isinstance(tree, dict):
+            raise TypeError(
+                f"pad_to needs a dict to find {name!r} in. For bare arrays, pass pad_to({length})."
+            )
+        if key not in tree:
+            raise KeyError(f"pad_to finds no field {name!r}. The fields are {list(tree)}.")
+        if path[1:]:
+            return {**tree, key: self._pad(tree[key], path[1:], length, (*above, key))}
+        leaves, treedef = jax.tree.flatten(tree[key])
+        pairs = [self._column(leaf, length, f"field {name!r}") for leaf in leaves]
+        padded, valid = treedef.unflatten([pair[0] for pair in pairs]), pairs[0][1]
+        if isinstance(valid, np.ndarray) and any((valid != pair[1]).any() for pair in pairs):
+            raise ValueError(f"The fields of {name!r} differ in length. Name each one in pad_to.")
+        if isinstance(padded, dict) and "bbox" in padded:  # Where `augment` looks for it.
+            return {**tree, key: _with_mask(padded, "bbox_valid", valid)}
+        return _with_mask({**tree, key: padded}, f"{key}_valid", valid)
+
+    def _column(self, column: Column | Spec, length: int, name: str) -> tuple[Any, Any]:
+        spec = column if isinstance(column, Spec) else columns.spec_of(column, 1)
+        if not spec.shape:
+            raise ValueError(f"pad_to pads along the first axis, and {name} has none.")
+        if isinstance(column, Spec):
+            return Spec((length, *spec.shape[1:]), spec.dtype), Spec((length,), np.dtype(bool))
+        rows = columns.rows_of(column)
+        # An empty Python list says nothing of the other axes, or of the dtype.
+        known = [row for row in rows if len(row)] or [max(rows, key=lambda row: row.shape[1:])]
+        if len(inner := {row.shape[1:] for row in known}) > 1:
+            raise ValueError(
+                f"pad_to pads the first axis of {name}, but its others differ too: {sorted(inner)}."
+            )
+        out = filled((len(rows), length, *inner.pop()), known, self.value, name)
+        for target, row in zip(out, rows, strict=True):
+            if len(row):
+                target[: len(row)] = row[:length]
+        return out, np.arange(length) < np.array([len(row) for row in rows])[:, None]
+
+    def describe(self) -> str:
+        shown = {"/".join(map(str, path)): length for path, length in self.lengths.items()}
+        return f"pad_to({shown.get('', shown)})"
+
+
+def _with_mask(tree: dict[Any, Any], name: str, valid: Any) -> dict[Any, Any]:
+    """Adds the mask, and keeps False what an earlier one cleared.
+
+    An earlier one keeps any further axes, as for the joints of each person.
+    """
+    if name not in tree:
+        return {**tree, name: valid}
+    if isinstance(valid, Spec):
+        return {**tree, name: Spec((*valid.shape, *tree[name].shape[1:]), valid.dtype)}
+    rows = columns.rows_of(tree[name])
+    inner = {row.shape[1:] for row in rows if row.shape != (0,)} or {()}
+    if len(inner) > 1 or any(not row.ndim or (row.size and row.dtype != bool) for row in rows):
+        raise ValueError(
+            f"pad_to adds a field {name!r}, but there is one, and it is not bools with an entry "
+            "for each row. Make it that, or rename it."
+        )
+    masks = np.zeros((*valid.shape, *inner.pop()), bool)
+    masks[valid] = True
+    for mask, earlier in zip(masks, rows, strict=True):
+        if earlier.size:
+            mask[: len(earlier)] &= earlier[: len(mask)]
+    return {**tree, name: masks}
