@@ -2,9 +2,10 @@
 
 import abc
 import bisect
+import contextlib
 import itertools
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -140,9 +141,10 @@ class Streamed(Stream):
         self._layout, self._names, self._codecs = layout, names, codecs
         self._sizes = [paths.size(name) for name in names]
         if layout.surveyed:
-            layout.survey(itertools.islice(self._head(), layout.surveyed), self.name)
+            with contextlib.closing(self._head()) as head:
+                layout.survey(itertools.islice(head, layout.surveyed), self.name)
 
-    def _head(self) -> Iterator[tuple[Any, Callable[[], str]]]:
+    def _head(self) -> Generator[tuple[Any, Callable[[], str]], None, None]:
         nbytes, damage = 0, None
         for name, codec in zip(self._names, self._codecs, strict=True):
             try:

@@ -8,7 +8,7 @@ import lzma
 import re
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from typing import IO, Any
 
 from jaxdata._runtime import paths
@@ -17,6 +17,9 @@ from jaxdata._sources.formats import limits
 
 SUFFIX = r"(?:\.(?:gz|gzip|bz2|xz|zip|zlib|zst|zstd))?"
 """A pattern for the end of a name that may be compressed."""
+
+Blocks = Generator[bytes, None, None]
+"""It holds a file open. Close it: an error's traceback keeps it alive, through a local name."""
 
 _BLOCK = 1 << 20
 _MAGIC = {
@@ -56,7 +59,7 @@ def read(name: str) -> bytes:
     return b"".join(blocks(name, codec))
 
 
-def blocks(name: str, codec: str | None, size: int = _BLOCK) -> Any:
+def blocks(name: str, codec: str | None, size: int = _BLOCK) -> Blocks:
     """Yields the content in pieces. Damage is a ValueError, after all that precedes it."""
     with paths.open_stream(name) as file:
         if codec is None:

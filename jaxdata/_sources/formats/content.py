@@ -12,6 +12,7 @@ from typing import IO, Any
 
 from jaxdata._runtime import paths
 from jaxdata._sources.formats import compression, limits
+from jaxdata._sources.formats.compression import Blocks
 
 _BLOCK = 1 << 20
 
@@ -101,7 +102,7 @@ class Content:
             with open(self.path, "rb", buffering=0) as file:
                 yield functools.partial(_read, file)
 
-    def blocks(self) -> Iterator[bytes]:
+    def blocks(self) -> Blocks:
         """All the bytes, in order."""
         with self.open() as read:
             offset = 0
@@ -123,10 +124,11 @@ class Content:
         assert self._spool is not None
         with self._lock:
             if self._span is None:
-                self._span = self._spool.append(self.path, self._blocks())
+                with contextlib.closing(self._blocks()) as blocks:
+                    self._span = self._spool.append(self.path, blocks)
             return self._span
 
-    def _blocks(self) -> Iterator[bytes]:
+    def _blocks(self) -> Blocks:
         try:
             yield from compression.blocks(self.path, self.codec)
         except ValueError as error:

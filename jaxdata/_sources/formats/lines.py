@@ -1,12 +1,14 @@
 """Files of lines. A record is a line in UTF-8, without its end."""
 
 import codecs
+import contextlib
 import itertools
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from jaxdata._sources.formats import compression, limits
+from jaxdata._sources.formats.compression import Blocks
 from jaxdata._sources.formats.content import Content, Spool
 
 _HEAD_BYTES = 1 << 16
@@ -47,46 +49,49 @@ class Text:
             return b""
         return head if self._encoding == "utf-8" else head.decode(self._encoding, "ignore").encode()
 
-    def blocks(self) -> Iterator[bytes]:
+    def blocks(self) -> Blocks:
         blocks = compression.blocks(self.path, self.codec)
         if self._encoding != "utf-8":
             blocks = self._recoded(blocks)
         return _with_line_feeds(blocks) if self._returns_only else blocks
 
-    def _recoded(self, blocks: Iterator[bytes]) -> Iterator[bytes]:
+    def _recoded(self, blocks: Blocks) -> Blocks:
         decoder, done = codecs.getincrementaldecoder(self._encoding)(), 0
-        for block in itertools.chain(blocks, [b""]):
-            done += len(block)
-            try:
-                yield decoder.decode(block, final=not block).encode()
-            except UnicodeError as error:
-                offset = done - len(getattr(error, "object", block)) + getattr(error, "start", 0)
-                raise limits.Refused(
-                    f"{self.path} is not {self._encoding} text at offset {offset}: "
-                    f"{getattr(error, 'reason', error)}. Pass the right encoding."
-                ) from None
+        with contextlib.closing(blocks):
+            for block in itertools.chain(blocks, [b""]):
+                done += len(block)
+                try:
+                    yield decoder.decode(block, final=not block).encode()
+                except UnicodeError as error:
+                    begun = done - len(getattr(error, "object", block))
+                    offset = begun + getattr(error, "start", 0)
+                    raise limits.Refused(
+                        f"{self.path} is not {self._encoding} text at offset {offset}: "
+                        f"{getattr(error, 'reason', error)}. Pass the right encoding."
+                    ) from None
 
-    def whole_lines(self, blocks: Iterator[bytes]) -> Iterator[tuple[int, bytes]]:
+    def whole_lines(self, blocks: Blocks) -> Iterator[tuple[int, bytes]]:
         """Pieces that end where a line does, each after the number of lines before it."""
         begun: list[bytes] = []
         count = length = 0
-        for block in blocks:
-            end = block.rfind(b"\n") + 1
-            length += block.find(b"\n") if end else len(block)
-            if length > limits.LINE_BYTES:
-                raise limits.Refused(
-                    f"Line {count + 1} of {self.path} is over {limits.LINE_BYTES:,} bytes long, "
-                    "which is the limit. Break it into shorter lines."
-                )
-            if end:
-                yield count, b"".join([*begun, block[:end]])
-                begun, count, length = [], count + block.count(b"\n"), len(block) - end
-            begun.append(block[end:])
+        with contextlib.closing(blocks):
+            for block in blocks:
+                end = block.rfind(b"\n") + 1
+                length += block.find(b"\n") if end else len(block)
+                if length > limits.LINE_BYTES:
+                    raise limits.Refused(
+                        f"Line {count + 1} of {self.path} is over {limits.LINE_BYTES:,} bytes "
+                        "long, which is the limit. Break it into shorter lines."
+                    )
+                if end:
+                    yield count, b"".join([*begun, block[:end]])
+                    begun, count, length = [], count + block.count(b"\n"), len(block) - end
+                begun.append(block[end:])
         if (last := b"".join(begun)) and (count or last != codecs.BOM_UTF8):
             yield count, last
 
 
-def _with_line_feeds(blocks: Iterator[bytes]) -> Iterator[bytes]:
+def _with_line_feeds(blocks: Blocks) -> Blocks:
     after_return = False
     for block in filter(None, blocks):
         rest = block.removeprefix(b"\n") if after_return else block
@@ -123,7 +128,7 @@ class _Recoded(Content):
     def __reduce__(self) -> tuple[type, tuple[Text, Spool | None]]:
         return _Recoded, (self._text, self._spool)
 
-    def _blocks(self) -> Iterator[bytes]:
+    def _blocks(self) -> Blocks:
         return self._text.blocks()
 
 

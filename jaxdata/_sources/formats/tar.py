@@ -4,6 +4,7 @@
 """
 
 import collections
+import contextlib
 import io
 import re
 import tarfile
@@ -105,13 +106,14 @@ class _Forward:
 
 def stream(path: str, codec: str | None, wanted: Callable[[str], bool]) -> Iterator[Sample]:
     """Samples, whose files must be neighbours."""
-    read, sample = _Forward(compression.blocks(path, codec)), None
-    for key, suffix, offset, size in _members(path, read):
-        if sample is None or key != sample.key or suffix in sample.files:
-            if sample is not None:
-                yield sample
-            sample = Sample(key, {})
-        sample.files[suffix] = read(offset, size) if wanted(suffix) else b""
+    with contextlib.closing(compression.blocks(path, codec)) as blocks:
+        read, sample = _Forward(blocks), None
+        for key, suffix, offset, size in _members(path, read):
+            if sample is None or key != sample.key or suffix in sample.files:
+                if sample is not None:
+                    yield sample
+                sample = Sample(key, {})
+            sample.files[suffix] = read(offset, size) if wanted(suffix) else b""
     if sample is not None:
         yield sample
 
