@@ -75,7 +75,8 @@ def _one_row(ops: Sequence[Op], reads: Sequence[int], writes: Sequence[int]) -> 
         for op in ops:
             arguments = [slots[slot] for slot in op.reads]
             if isinstance(op, Gather):
-                flat = jax.lax.dynamic_index_in_dim(tables[op.table], *arguments, keepdims=False)
+                (index,) = arguments
+                flat = jax.lax.dynamic_index_in_dim(tables[op.table], index, keepdims=False)
                 results = [flat.reshape(op.shape)]
             else:
                 results = op.traced(*arguments)
