@@ -8,6 +8,7 @@ import numpy as np
 from jaxdata._dataset import checks
 from jaxdata._plan import route, stages, survey, trees
 from jaxdata._plan.function import Function
+from jaxdata._plan.settings import Settings
 from jaxdata._plan.source import Skipped
 from jaxdata._plan.stages import Rows, Stage
 from jaxdata._plan.trees import Spec, Tree
@@ -15,7 +16,6 @@ from jaxdata._runtime import assemble, display, explain, fetch, hosts, specs
 from jaxdata._runtime.iterator import Iterator
 from jaxdata._runtime.placement import Target
 from jaxdata._runtime.stats import Stats
-from jaxdata._runtime.threads import Settings
 
 INFINITE_CARDINALITY = -1
 UNKNOWN_CARDINALITY = -2

@@ -1,1 +1,1 @@
-"""Stages as plain data, and positions to record indices. No threads and no I/O."""
+"""Stages as plain data, and positions to record indices."""

@@ -201,11 +201,18 @@ def merge(parts: Sequence[Columns], order: np.ndarray | None, origin: str) -> Co
     for name, pieces in fields:
         dense = [piece for piece in pieces if isinstance(piece, np.ndarray)]
         if len(dense) == len(pieces) and len({piece.shape[1:] for piece in dense}) == 1:
-            column: Column = np.concatenate(_unify(dense, name))
+            column: Column = _joined(_unify(dense, name))
         else:
             column = stack_field([row for piece in pieces for row in rows_of(piece)], name)
         merged.append(column if order is None else take(column, order))
     return treedef.unflatten(merged)
+
+
+def _joined(pieces: list[np.ndarray]) -> np.ndarray:
+    if not trees.is_numeric(pieces[0].dtype):
+        return np.concatenate(pieces)
+    shape = (sum(map(len, pieces)), *pieces[0].shape[1:])
+    return np.concatenate(pieces, out=aligned_empty(shape, pieces[0].dtype))
 
 
 def by_field(parts: Sequence[Tree], origin: str) -> tuple[TreeDef, list[tuple[str, list[Any]]]]:

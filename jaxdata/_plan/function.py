@@ -65,7 +65,7 @@ class Function:
         self.fn = snapshot.fn if snapshot else fn
         self.draws = bool(snapshot and snapshot.draws)
         self.beside = beside
-        self.name = _name(fn)
+        self.name = name_of(fn)
         self.traces = Memo()
         self.programs = Memo()
 
@@ -81,7 +81,7 @@ class Function:
         return element, self.fn(*trees.arguments(jax.tree.map(lambda leaf: leaf, element)))
 
 
-def _name(fn: Any) -> str:
+def name_of(fn: Any) -> str:
     while isinstance(fn, functools.partial):
         fn = fn.func
     name = getattr(fn, "__name__", type(fn).__name__)

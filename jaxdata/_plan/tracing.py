@@ -11,8 +11,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxdata._plan import columns, narrowing, route, trees
+from jaxdata._plan import columns, narrowing, notices, route, trees
 from jaxdata._plan.function import Function
+from jaxdata._plan.settings import Settings
 from jaxdata._plan.trees import Spec, Tree, TreeDef
 
 KEY_SPEC = Spec((2,), np.dtype(np.uint32))
@@ -74,7 +75,10 @@ def trace(
 
     def build() -> Traced:
         before = _global_random_state()
-        traced = _trace(function, treedef, signature, keyed, follows_padding)
+        with notices.compiling(f"the map {function.name}"):
+            traced = _trace(function, treedef, signature, keyed, follows_padding)
+        if len(function.traces.values()) + 1 == notices.MANY_SHAPES:
+            notices.shapes_keep_changing(function.name, str(treedef.unflatten(signature)))
         # Another thread may have drawn meanwhile, so a second trace has to confirm it.
         if function.draws or _global_random_state() != before:
             again = _trace(function, treedef, signature, keyed, follows_padding)
@@ -86,7 +90,7 @@ def trace(
                 )
         return traced
 
-    return function.traces.get((treedef, signature, narrowing.x64()), build)
+    return function.traces.get((treedef, signature, Settings.current().arithmetic), build)
 
 
 def _on_device(spec: Spec) -> Spec:

@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxdata._plan import columns, narrowing, route, trees, wiring
+from jaxdata._plan import columns, narrowing, notices, route, trees, wiring
 from jaxdata._plan.columns import Columns, Ragged
 from jaxdata._plan.function import Memo
+from jaxdata._plan.settings import Settings
 from jaxdata._plan.trees import Spec, Tree, TreeDef
 from jaxdata._runtime import coordinates, placement, ragged, resident
 from jaxdata._runtime.local_rows import Local
@@ -17,7 +18,6 @@ from jaxdata._runtime.placement import Target
 from jaxdata._runtime.program import Inputs, Program
 from jaxdata._runtime.resident import Stored
 from jaxdata._runtime.stats import Stats
-from jaxdata._runtime.threads import Settings
 
 Item = tuple[Tree, Tree]
 """An element, and the text that was kept out of it."""
@@ -186,6 +186,7 @@ def find(
     local: Any = {slot: x.share.layout for slot, x in enumerate(leaves) if isinstance(x, Local)}
     arrival = (*gathers.items(), lengths, *local.items())
     key = (expr, treedef, specs, arrival, target, Settings.current(), stats is None)
+    functions = route.functions(expr)
 
     def build() -> Assembly | None:
         described = [spec if isinstance(spec, Spec) else Spec(*spec) for spec in specs]
@@ -195,12 +196,13 @@ def find(
         coordinates.check_inputs(expr, treedef.unflatten(leaves))
         assembly = Assembly(wired, Inputs(gathers, local), target, embedded=stats is None)
         if assembly.program and stats:
-            stats.timed("compile_seconds", assembly.program.compile, leaves)
+            names = ", ".join(function.name for function in functions) or "the gather"
+            with notices.compiling(f"one program for {names}"):
+                stats.timed("compile_seconds", assembly.program.compile, leaves)
             stats.add("compiles", 1)
         return assembly
 
     # A program lives as long as the Dataset whose map it runs.
-    functions = route.functions(expr)
     return (functions[-1].programs if functions else _memo_for(key)).get(key, build)
 
 

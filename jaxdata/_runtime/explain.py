@@ -7,13 +7,14 @@ import numpy as np
 from jax.sharding import NamedSharding
 
 from jaxdata._plan import remote, route, stages, streams, survey, trees
+from jaxdata._plan.settings import Settings
 from jaxdata._plan.source import Source
 from jaxdata._plan.stages import Rows, Stage
-from jaxdata._runtime import assemble, feed, fetch, host_map, pacing, resident, specs
+from jaxdata._runtime import assemble, concurrency, feed, fetch, pacing, resident, specs
 from jaxdata._runtime.placement import Target
 from jaxdata._runtime.stats import Stats
 from jaxdata._runtime.streaming import running, segments
-from jaxdata._runtime.threads import Pool, Settings
+from jaxdata._runtime.threads import Pool
 
 
 class Text(str):
@@ -113,7 +114,7 @@ def _role(stage: Stage, verdicts: dict[Source, resident.Verdict], returns: bool)
         case stages.Read():
             return f"{len(stage.source):,} records, {verdicts[stage.source].reason}"
         case stages.Map(host=True):
-            return f"on {host_map.threads_of(stage)} host threads, in order"
+            return f"on up to {concurrency.of_map(stage).most} host threads, in order"
         case stages.Map() if returns:
             return "on the device, then copied back for the host work below (slow)"
         case stages.Map():

@@ -5,11 +5,12 @@ import functools
 import warnings
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxdata._plan import route, survey
+from jaxdata._plan.settings import Settings
 from jaxdata._plan.source import Source
 from jaxdata._plan.stages import Rows, Stage
 from jaxdata._runtime import assemble, machine, pacing, placement, resident
@@ -19,7 +20,7 @@ from jaxdata._runtime.hosts import Hosts
 from jaxdata._runtime.placement import Target
 from jaxdata._runtime.state import Progress
 from jaxdata._runtime.stats import Stats
-from jaxdata._runtime.threads import Pool, Settings
+from jaxdata._runtime.threads import Pool
 
 # Routing costs little more for this many rows than for one.
 _ROUTED_ROWS = 1 << 14
@@ -81,7 +82,12 @@ class Run(NamedTuple):
 def verdicts(stage: Stage, target: Target) -> dict[Source, resident.Verdict]:
     compiles = not target.numpy or bool(survey.maps(stage, host=False))
     forced = placement.forced_residency(stage)
-    return resident.decide(stage, forced, target.device if compiles else None)
+    return resident.decide(stage, forced, functools.partial(_devices, target) if compiles else None)
+
+
+def _devices(target: Target) -> list[Any]:
+    used = {device for s in filter(None, target.shardings) for device in s.addressable_devices}
+    return list(used or [target.device()])
 
 
 class Feed:
@@ -90,17 +96,21 @@ class Feed:
     def __init__(self, run: Run, one_by_one: bool) -> None:
         held = run.hold()
         self._pace = pacing.choose(run.stage, run.target, held, one_by_one)
-        self._depth = self._pace.first_depth
+        self._depth = self._device_depth = self._pace.first_depth
         self.chunked = self._pace.chunk > 1
         self.pool = Pool(self._pace.threads, Settings.current())
         self._fetcher = Fetcher(self.pool, run.stats, held)
         self._chunks = _chunks(run.stage, run.progress.epoch, run.progress.position, self._pace)
         self._run = run
+        self._fetching: collections.deque[tuple[int, int, route.Expr, list[Future]]] = (
+            collections.deque()
+        )
         self._queue: collections.deque[tuple[Future, int]] = collections.deque()
         self.ready: collections.deque[Item] = collections.deque()
 
     def depths(self) -> tuple[int, int]:
-        return depths(tuple(self._queue), len(self.ready))
+        queued, ready = depths(tuple(self._queue), len(self.ready))
+        return queued + sum(count for _, count, _, _ in tuple(self._fetching)), ready
 
     def refill(self) -> None:
         """Waits until `ready` has an element."""
@@ -108,9 +118,10 @@ class Feed:
         chunk = self._run.stats.timed("wait_seconds", self._queue[0][0].result)
         self._queue.popleft()
         self.ready.extend(self._run.launched(chunk))
-        depth = pacing.within_bytes(self._pace.depth, self.ready[0], len(self.ready))
-        # What is read can be far larger than what a map makes of it.
-        self._depth = pacing.within_bytes(depth, self._fetcher.largest, 1)
+        # What the host holds can be far larger than what a device map makes of it, or far smaller.
+        self._depth = pacing.within_bytes(self._pace.depth, self._fetcher.largest.nbytes)
+        delivered = pacing.local_bytes(self.ready[0]) * len(self.ready)
+        self._device_depth = pacing.within_bytes(self._depth, delivered)
         self._submit()
         # Dispatch returns at once, so the devices can make the next chunk while this one is used.
         # Across hosts, the order of programs must not depend on what happens to be done.
@@ -121,11 +132,18 @@ class Feed:
 
     def _submit(self) -> None:
         target, stats = self._run.target, self._run.stats
-        while len(self._queue) < self._depth and (planned := next(self._chunks, None)):
-            position, count, found = planned
-            make = functools.partial(assemble.to_chunk, found.expr, count, target, stats)
-            inputs = self._fetcher.inputs(found, position, target.across_hosts)
-            self._queue.append((self.pool.submit(position, make, inputs), count))
+        fetching, queue = self._fetching, self._queue
+        while True:
+            if fetching and len(queue) < self._device_depth:
+                position, count, expr, inputs = fetching.popleft()
+                make = functools.partial(assemble.to_chunk, expr, count, target, stats)
+                queue.append((self.pool.submit(position, make, inputs), count))
+            elif len(fetching) + len(queue) < self._depth and (planned := next(self._chunks, None)):
+                position, count, found = planned
+                inputs = self._fetcher.inputs(found, position, target.across_hosts)
+                fetching.append((position, count, found.expr, inputs))
+            else:
+                return
 
 
 def depths(queue: Iterable[tuple[Future, int]], ready: int) -> tuple[int, int]:

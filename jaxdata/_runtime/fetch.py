@@ -2,8 +2,9 @@
 
 import functools
 import math
+import time
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future
 from typing import Any
 
@@ -14,22 +15,29 @@ from jax.sharding import NamedSharding
 from jaxdata._plan import columns, mixture, packing, padding, remote, route, stages, survey
 from jaxdata._plan.columns import Columns
 from jaxdata._plan.pad_to import PadTo
+from jaxdata._plan.settings import Settings
 from jaxdata._plan.source import Source
 from jaxdata._plan.stages import Rows, Stage
-from jaxdata._runtime import assemble, host_map, local_rows
+from jaxdata._runtime import assemble, concurrency, host_map, local_rows
 from jaxdata._runtime.resident import Held
 from jaxdata._runtime.service import client
 from jaxdata._runtime.stats import Stats
-from jaxdata._runtime.threads import Lanes, Pool, Settings, done
+from jaxdata._runtime.threads import Lanes, Pool, done
 
 
 class Largest:
-    """The size of the largest read or result of a host map so far."""
+    """What one request takes on this host: the sum of each step's largest result so far."""
 
-    nbytes = 0
+    def __init__(self) -> None:
+        self._each: dict[Any, int] = {}
 
-    def see(self, made: Columns) -> Columns:
-        self.nbytes = max(self.nbytes, columns.nbytes(made))
+    @property
+    def nbytes(self) -> int:
+        return sum(tuple(self._each.values()))
+
+    def see(self, step: Any, made: Columns) -> Columns:
+        nbytes = columns.nbytes(made)
+        self._each[step] = max(self._each.get(step, 0), nbytes)
         return made
 
 
@@ -69,7 +77,7 @@ class Fetcher:
 
     def _fetch(self, stage: Stage, rows: Rows, priority: int) -> Future:
         if isinstance(stage, stages.Read):
-            return self._read(stage.source, rows.positions, priority)
+            return self._read(stage, rows.positions, priority)
         flat, lead = rows.flat(), rows.shape
         if isinstance(stage, stages.Map):
             return self._map(stage, flat, lead, priority)
@@ -98,22 +106,34 @@ class Fetcher:
                 self._warned.add((stage, part))
                 warnings.warn(mixture.ran_out(part), stacklevel=1)
 
-    def _read(self, source: Source, indices: np.ndarray, priority: int) -> Future:
+    def _read(self, stage: stages.Read, indices: np.ndarray, priority: int) -> Future:
+        source, pool, stats = stage.source, self._pool, self._stats
         if source in self._held:
             return done(self._held[source].rows(indices))
-        stats, largest = self._stats, self.largest
+        see = functools.partial(self.largest.see, stage.origin or source)
+        flat, width = indices.ravel(), concurrency.of_source(source)
 
-        def read() -> Columns:
-            records = stats.timed("read_seconds", source.read, indices.ravel())
-            return _fold(largest.see(records), indices.shape)
+        def read(piece: np.ndarray) -> Columns:
+            start = time.perf_counter()
+            records = stats.timed("read_seconds", source.read, piece)
+            width.saw(time.perf_counter() - start, len(piece))
+            return records
 
-        lanes = self._lanes_of(source, source.max_readers) if source.max_readers else None
-        return self._pool.submit(priority, read, lanes=lanes, foreign=True)
+        def join(*parts: Columns) -> Columns:
+            whole = parts[0] if len(parts) == 1 else columns.merge(parts, None, source.name)
+            return _fold(see(whole), indices.shape)
+
+        lanes = None if source.instant else self._lanes_of(source, width)
+        submit = functools.partial(pool.submit, priority, lanes=lanes, foreign=True)
+        pieces = _cut(flat, 1 if pool.is_inline else width.pieces(len(flat)))
+        if len(pieces) == 1:
+            return submit(lambda: join(read(flat)))
+        return pool.submit(priority, join, [submit(functools.partial(read, p)) for p in pieces])
 
     def _map(self, stage: stages.Map, rows: Rows, lead: tuple[int, ...], priority: int) -> Future:
-        pool, see = self._pool, self.largest.see
+        pool, see = self._pool, functools.partial(self.largest.see, stage.function)
         inputs = [self.columns(stage.parent, rows, priority)]
-        lanes = self._lanes_of(stage.function, host_map.threads_of(stage))
+        lanes = self._lanes_of(stage.function, concurrency.of_map(stage))
         batch = host_map.Batch(stage, rows, lambda: pool.closed)
         apply = functools.partial(self._stats.timed, "host_map_seconds", batch.apply)
         pieces = [
@@ -127,14 +147,15 @@ class Fetcher:
     def _remote(
         self, stage: remote.Remote, rows: Rows, lead: tuple[int, ...], priority: int
     ) -> Future:
-        pool, stats, see = self._pool, self._stats, self.largest.see
+        pool, stats = self._pool, self._stats
+        see = functools.partial(self.largest.see, stage)
         if pool.is_inline:  # One look at an element does not start a cluster.
             made = self.columns(stage.parent, rows, priority)
             return pool.submit(priority, lambda flat: _fold(flat, lead), [made])
         if stage not in self._clients:
             self._clients[stage] = client.Client(stage)
         ask = functools.partial(self._clients[stage].fetch, rows, stats, lambda: pool.closed)
-        lanes = self._lanes_of(stage, stage.workers) if stage.workers else None
+        lanes = self._lanes_of(stage, lambda: stage.workers or 1) if stage.workers else None
         return pool.submit(priority, lambda: _fold(see(ask()), lead), lanes=lanes, foreign=True)
 
     def _merge(
@@ -159,13 +180,22 @@ class Fetcher:
             priority, lambda *made: _fold(columns.merge(made, order, origin), lead), futures
         )
 
-    def _lanes_of(self, owner: Any, width: int) -> Lanes:
+    def _lanes_of(self, owner: Any, width: Callable[[], int]) -> Lanes:
         return self._lanes.setdefault(owner, Lanes(width))
 
 
 def inline() -> Fetcher:
     """A fetcher that works on the caller's thread."""
     return Fetcher(Pool(0, Settings.current()), Stats(), {})
+
+
+def _cut(indices: np.ndarray, ways: int) -> list[np.ndarray]:
+    """Padding repeats a record, and the copies stay together so that it can be read once."""
+    if ways == 1:
+        return [indices]
+    starts = np.flatnonzero(np.diff(indices, prepend=-1))
+    ways = min(ways, len(starts))
+    return np.split(indices, starts[len(starts) * np.arange(1, ways) // ways])
 
 
 def _fold(flat: Columns, lead: tuple[int, ...]) -> Columns:

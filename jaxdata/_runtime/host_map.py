@@ -1,5 +1,6 @@
 """Runs a user's Python function on rows of columns."""
 
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +11,7 @@ from jaxdata._plan import columns, route, stages, trees
 from jaxdata._plan.columns import Column, Columns
 from jaxdata._plan.stages import Rows
 from jaxdata._plan.trees import Tree
-from jaxdata._runtime import machine
+from jaxdata._runtime import concurrency
 
 # A smaller array costs less to copy twice than to find a place for.
 _LEAST_PLACED_BYTES = 1 << 10
@@ -18,16 +19,12 @@ _LEAST_PLACED_BYTES = 1 << 10
 _MOST_PLACED_BYTES = 1 << 29
 
 
-def threads_of(stage: stages.Map) -> int:
-    """One more than the cores, to fill in for one that waits for a file or for the GIL."""
-    return stage.threads or min(32, machine.cores() + 1)
-
-
 class Batch:
     """One request to a host map. Several threads each `apply` it to a piece, and one stacks."""
 
     def __init__(self, stage: stages.Map, rows: Rows, abandoned: Callable[[], bool]) -> None:
         self._stage, self._abandoned = stage, abandoned
+        self._width = concurrency.of_map(stage)
         # Padding repeats a row, and a function with side effects should still see it once.
         new = np.ones(len(rows.positions), bool)
         new[1:] = (np.diff(rows.positions) != 0) | (np.diff(rows.epochs) != 0)
@@ -38,7 +35,7 @@ class Batch:
 
     def pieces(self) -> list[slice]:
         count = len(self._indices)
-        ways = min(threads_of(self._stage), count)
+        ways = self._width.pieces(count)
         return [slice(count * i // ways, count * (i + 1) // ways) for i in range(ways)]
 
     def apply(self, piece: slice, inputs: Columns) -> list[Tree]:
@@ -49,7 +46,7 @@ class Batch:
         elements = [treedef.unflatten([leaf[i] for leaf in leaves]) for i in self._indices[piece]]
         bits = stage.key_bits(rows).tolist() if stage.random else []
         rngs = [np.random.Generator(np.random.PCG64(seed)) for seed in bits]
-        results = []
+        results, start = [], time.perf_counter()
         for i, element in enumerate(elements):
             if self._abandoned():
                 break
@@ -60,6 +57,7 @@ class Batch:
                 error.add_note(f"Raised by {stage.describe()} at position {rows.positions[i]}.")
                 raise
             results.append(structure.unflatten(kept))
+        self._width.saw(time.perf_counter() - start, len(results))
         return results
 
     def _keep(self, field: int, row: int, value: Any) -> np.ndarray:

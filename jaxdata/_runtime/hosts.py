@@ -44,10 +44,14 @@ class Hosts:
     """
 
     def __init__(self, sharding: Any) -> None:
-        devices = sorted(sharding.device_set, key=lambda device: -device.id)
-        leaders = {device.process_index: device for device in devices}
-        self.processes = sorted(leaders)
-        self._mesh = Mesh(np.array([leaders[index] for index in self.processes]), "hosts")
+        self.processes = sorted({device.process_index for device in sharding.device_set})
+        # All their devices, in JAX's order, as in its own exchanges. A subset is fragile on a TPU
+        # pod, and costs a GPU a second communicator.
+        everyone = jax.devices(placement.first_device(sharding).client)
+        devices = [device for device in everyone if device.process_index in self.processes]
+        self._mesh = Mesh(np.array(devices), "hosts")
+        owners = [device.process_index for device in devices]
+        self._rows = [owners.index(process) for process in self.processes]
         self._row_specs: str | None = None
         self.resident: list[bool] | None = None
         leaving.watch()
@@ -61,10 +65,10 @@ class Hosts:
     def _gather(self, value: Any, room: int) -> list[Any]:
         text = json.dumps(value).encode()
         message = (len(text).to_bytes(8) + text)[:room].ljust(room)
-        rows = np.tile(np.frombuffer(message, np.uint8), (len(self.processes), 1))
+        rows = np.tile(np.frombuffer(message, np.uint8), (self._mesh.size, 1))
         with jax.set_mesh(None), jax.transfer_guard("allow"), placement.alike_on_hosts(True):
             sent = placement.put(rows, NamedSharding(self._mesh, PartitionSpec("hosts")))
-            received = np.asarray(_to_all(self._mesh)(sent).addressable_data(0))
+            received = np.asarray(_to_all(self._mesh)(sent).addressable_data(0))[self._rows]
         lengths = [int.from_bytes(row[:8].tobytes()) for row in received]
         if max(lengths) + 8 > room:
             return self._gather(value, 1 << (max(lengths) + 8).bit_length())

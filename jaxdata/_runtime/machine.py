@@ -4,7 +4,6 @@ import contextlib
 import functools
 import os
 import pathlib
-from typing import Any
 
 import numpy as np
 import psutil
@@ -20,19 +19,12 @@ def cores() -> int:
 
 @functools.cache
 def host_budget() -> int:
-    """The most bytes that one source keeps in RAM: a tenth of the machine's, or the container's."""
+    """The most bytes that sources keep in RAM: a tenth of the machine's, or the container's."""
     total = psutil.virtual_memory().total
     for path in _CGROUP_LIMITS:
         with contextlib.suppress(OSError, ValueError):  # No such file, or it says "max".
             total = min(total, int(pathlib.Path(path).read_text()))
     return total // 10
-
-
-def device_budget(device: Any) -> int:
-    """The most bytes that one source keeps on `device` unasked: a tenth of its memory."""
-    if device.platform == "cpu":
-        return host_budget()
-    return (device.memory_stats() or {}).get("bytes_limit", 0) // 10
 
 
 @functools.cache

@@ -10,7 +10,7 @@ from jaxdata._plan import packing, remote, stages, survey
 from jaxdata._plan.source import Source
 from jaxdata._plan.stages import Stage
 from jaxdata._plan.trees import Tree
-from jaxdata._runtime import host_map, machine, resident, specs
+from jaxdata._runtime import concurrency, machine, resident, specs
 from jaxdata._runtime.placement import Target
 from jaxdata._runtime.resident import Held
 from jaxdata._runtime.service import client
@@ -31,8 +31,9 @@ _LONGEST_CPU_MESH_CHUNK = 8
 # Chunks that are queued only to keep threads busy take at most this much.
 _SPARE_BYTES = 1 << 28
 _MOST_WORKERS = 8
-_MOST_READERS = 64
 MOST_BYTES_AHEAD = 1 << 29
+# That is for up to this many cores. A larger host needs more in flight, and has the memory.
+_CORES_PER_BUDGET = 32
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,11 +48,13 @@ class Pace:
     """Source records in one element."""
     remote: Stage | None
     """The recipe, if workers make some of it."""
+    widths: list[concurrency.Width]
 
     @property
     def depth(self) -> int:
         """Chunks that are being made or are waiting for the consumer."""
-        return max(self.local_depth, client.in_flight(self.remote) if self.remote else 0)
+        busy = math.ceil(concurrency.widest(self.widths) / self.rows) + 1
+        return max(self.local_depth, busy, client.in_flight(self.remote) if self.remote else 0)
 
 
 def choose(
@@ -62,8 +65,7 @@ def choose(
     ahead = sizes[-1] if sizes else DEFAULT_PREFETCH
     rows = max(int(sum(survey.demand(stage, 1).values())), 1)
     workers = min(machine.cores(), _MOST_WORKERS)
-    lanes = [host_map.threads_of(s) for s in survey.maps(stage, host=True)]
-    chunk, busy = 1, max([workers, *(math.ceil(threads / rows) for threads in lanes)])
+    chunk, busy = 1, workers
     if is_instant(stage, in_memory) and (nbytes := _element_bytes(stage)):
         on_one_cpu = not (target.numpy or _is_several(target)) and target.device().platform == "cpu"
         roomy = on_one_cpu and resident.is_all(stage, held)
@@ -71,19 +73,31 @@ def choose(
         workers += on_one_cpu  # It fills in while another is being woken.
         busy = min(workers, max(_SPARE_BYTES // (nbytes * chunk), 1))
     depth = max(math.ceil(ahead / chunk), busy) + 1
-    # With a thread for every read in flight, one that blocks cannot hold up an earlier one.
-    readers = [s for s in survey.sources(stage) if not (s.instant or s in in_memory)]
-    reads = sum(min(source.max_readers or _MOST_READERS, depth) for source in readers)
     first_depth = min(depth, busy + 1 if rows == 1 or chunk > 1 else DEFAULT_PREFETCH + 1)
     if remote.remotes(stage):
-        return Pace(chunk, depth, first_depth, workers + client.MOST_IN_FLIGHT, rows, stage)
-    return Pace(chunk, depth, first_depth, workers + sum(lanes) + reads, rows, None)
+        return Pace(chunk, depth, first_depth, workers + client.MOST_IN_FLIGHT, rows, stage, [])
+    # With a thread for every read and call in flight, one that blocks holds up no earlier one.
+    widths = concurrency.of_recipe(stage, in_memory)
+    threads = workers + sum(width.most for width in widths)
+    return Pace(chunk, depth, first_depth, threads, rows, None, widths)
 
 
-def within_bytes(depth: int, sample: Tree, count: int) -> int:
-    """`depth`, or less if so many chunks of `count` elements like `sample` are too large."""
-    nbytes = count * sum(getattr(leaf, "nbytes", 0) for leaf in jax.tree.leaves(sample))
-    return min(depth, max(MOST_BYTES_AHEAD // max(nbytes, 1), 2))
+def within_bytes(depth: int, nbytes: int) -> int:
+    """`depth`, or less if so many chunks of `nbytes` are too large."""
+    budget = MOST_BYTES_AHEAD * math.ceil(machine.cores() / _CORES_PER_BUDGET)
+    return min(depth, max(budget // max(nbytes, 1), 2))
+
+
+def local_bytes(element: Tree) -> int:
+    """What an element takes on this host and its devices, with every copy and no other's share."""
+    total = 0
+    for leaf in jax.tree.leaves(element):
+        nbytes = getattr(leaf, "nbytes", 0)
+        if nbytes and (sharding := getattr(leaf, "sharding", None)) and sharding.num_devices > 1:
+            shard = nbytes // leaf.size * math.prod(sharding.shard_shape(leaf.shape))
+            nbytes = shard * len(sharding.addressable_devices)
+        total += nbytes
+    return total
 
 
 def is_instant(stage: Stage, in_memory: Collection[Source]) -> bool:

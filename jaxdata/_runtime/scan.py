@@ -4,7 +4,7 @@ import collections
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import jax
@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jaxdata._plan import survey, trees
+from jaxdata._plan import function, notices, survey, trees
 from jaxdata._plan.trees import Tree
 from jaxdata._runtime import feed, kernel, placement, specs
 from jaxdata._runtime.assemble import Assembly
@@ -21,6 +21,11 @@ from jaxdata._runtime.scan_pieces import Piece
 Step = Callable[[Any, Any], tuple[Any, Any]]
 _PIECES_IN_FLIGHT = 4
 _EVEN = "For batches of one size, pass drop_remainder=True or pad_remainder=True to batch."
+
+
+def _looped(step: Step, assembly: Assembly | None, carry: Any, tables: Any, xs: Any, n: int) -> Any:
+    """The last result is there to be waited for, as the next call takes the carry away."""
+    return *_loop(step, assembly, carry, tables, xs, n), jnp.zeros((), bool)
 
 
 def _loop(step: Step, assembly: Assembly | None, carry: Any, tables: Any, xs: Any, n: int) -> Any:
@@ -51,8 +56,10 @@ def _laid_out(array: jax.Array, sharding: Any) -> jax.Array:
 @functools.lru_cache(maxsize=32)
 def _compiled(step: Step, assembly: Assembly | None, treedef: Any, shardings: Any) -> Any:
     """The carry leaves as it came, so that the next epoch finds this program again."""
-    options: Any = {"out_shardings": (treedef.unflatten(shardings), None)} if any(shardings) else {}
-    return jax.jit(functools.partial(_loop, step, assembly), static_argnums=3, **options)
+    options: Any = {"static_argnums": 3, "donate_argnums": 0}
+    if any(shardings):
+        options["out_shardings"] = treedef.unflatten(shardings), None, None
+    return jax.jit(functools.partial(_looped, step, assembly), **options)
 
 
 def run_pieces(step: Step, carry: Any, pieces: Iterable[Piece], run: feed.Run) -> tuple[Any, Any]:
@@ -64,14 +71,19 @@ def run_pieces(step: Step, carry: Any, pieces: Iterable[Piece], run: feed.Run) -
     running: collections.deque[Any] = collections.deque()
     if run.target.device().platform == "cpu":
         pieces = _unlooped_if_convolving(step, carry, iter(pieces))
-    for assembly, tables, xs, size in pieces:
+    seen: set[Any] = set()
+    for assembly, tables, xs, size, kind in pieces:
         if layout is None:
             if any(jax.typeof(leaf).weak_type for leaf in jax.tree.leaves(carry)):
                 carry = _settled(carry, _compiled(step, assembly, None, ()), tables, xs, size)
+            carry = jax.tree.map(jnp.copy, carry)  # It is donated, and the caller keeps `init`.
             leaves, treedef = jax.tree.flatten(carry)
             layout = treedef, tuple(leaf.sharding if leaf.committed else None for leaf in leaves)
         try:
-            carry, output = _compiled(step, assembly, *layout)(carry, tables, xs, size)
+            with _notice(step, seen, kind, size):
+                carry, output, finished = _compiled(step, assembly, *layout)(
+                    carry, tables, xs, size
+                )
         except (TypeError, ValueError) as error:
             if outputs:
                 error.add_note(f"The step worked on earlier batches. {_EVEN}")
@@ -82,7 +94,7 @@ def run_pieces(step: Step, carry: Any, pieces: Iterable[Piece], run: feed.Run) -
         if len(shapes) > 1:
             raise _uneven_error(*(jax.tree.map(lambda y: y.shape[1:], o) for o in shapes.values()))
         # Dispatch does not wait, so the data of every piece could pile up on the device.
-        running.append(leaves[:1] or jax.tree.leaves(carry)[:1])
+        running.append(finished)
         if len(running) > _PIECES_IN_FLIGHT:
             jax.block_until_ready(running.popleft())
     if not outputs:
@@ -90,11 +102,24 @@ def run_pieces(step: Step, carry: Any, pieces: Iterable[Piece], run: feed.Run) -
     return carry, outputs[0] if len(outputs) == 1 else jax.tree.map(_joined, *outputs)
 
 
+def _notice(step: Step, seen: set[Any], kind: Any, size: int) -> AbstractContextManager[None]:
+    """For a call that may compile. `seen` has the shapes and sizes of those before it."""
+    if (kind, size) in seen:
+        return nullcontext()
+    name = f"scan's step {function.name_of(step)}"
+    shapes = {each for each, _ in seen}
+    if kind not in shapes and len(shapes) + 1 == notices.MANY_SHAPES:
+        notices.shapes_keep_changing(name, str(kind))
+    seen.add((kind, size))
+    return notices.compiling(name)
+
+
 def _unlooped_if_convolving(step: Step, carry: Any, pieces: Iterator[Piece]) -> Iterator[Piece]:
     """On a CPU, XLA runs a convolution's gradient about six times slower inside a loop."""
     for first in pieces:
         loop = _compiled(step, first.assembly, None, ())
-        equations = kernel.equations(loop.trace(carry, *first[1:]).jaxpr.jaxpr)
+        traced = loop.trace(carry, first.tables, first.xs, first.size)
+        equations = kernel.equations(traced.jaxpr.jaxpr)
         convolves = any(each.primitive is jax.lax.conv_general_dilated_p for each in equations)
         for piece in itertools.chain([first], pieces):
             yield from piece.singly() if convolves else [piece]

@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 import jax
 
 from jaxdata._plan import route, survey, trees
+from jaxdata._plan.settings import Settings
 from jaxdata._plan.trees import Tree
 from jaxdata._runtime import assemble, feed, fetch, kernel, pacing, resident
 from jaxdata._runtime.assemble import Assembly
-from jaxdata._runtime.threads import Pool, Settings
+from jaxdata._runtime.threads import Pool
 
 # One loop covers this many records' indices and keys, of resident data.
 _ROWS_AT_ONCE = 1 << 22
@@ -31,6 +32,8 @@ class Piece(NamedTuple):
     tables: Any
     xs: Any
     size: int
+    kind: Any
+    """It differs between pieces whose elements differ in shape."""
 
     def singly(self) -> Iterator["Piece"]:
         for i in range(self.size):
@@ -64,7 +67,7 @@ def fused(run: feed.Run) -> Iterator[Piece] | None:
         size = leaves[0].shape[0]
         with jax.set_mesh(None):
             (call,) = run.stats.timed("transfer_seconds", assembly.program.send, leaves, size, size)
-        return Piece(assembly, call[0], call[1], size)
+        return Piece(assembly, call[0], call[1], size, assembly)
 
     epoch, position = run.progress.epoch, run.progress.position
     if position == stage.length:
@@ -88,15 +91,15 @@ def _suits_a_loop(assembly: Assembly | None) -> bool:
 def stacked(elements: Iterable[Tree], on_cpu: bool) -> Iterator[Piece]:
     """Runs of elements of one shape. What does not fill a run goes one by one, so that each
     shape compiles twice at most."""
-    for _, alike in itertools.groupby(map(_arrays, elements), _kind):
+    for kind, alike in itertools.groupby(map(_arrays, elements), _kind):
         group, size = [], 0
         for element in alike:
             group.append(element)
             size = size or _run_length(element, on_cpu)
             if len(group) == size:
-                yield Piece(None, (), group, size)
+                yield Piece(None, (), group, size, kind)
                 group = []
-        yield from (Piece(None, (), [element], 1) for element in group)
+        yield from (Piece(None, (), [element], 1, kind) for element in group)
 
 
 def _arrays(element: Tree) -> Tree:
@@ -107,7 +110,7 @@ def _arrays(element: Tree) -> Tree:
 
 def _kind(element: Tree) -> Any:
     leaves, treedef = jax.tree.flatten(element)
-    return treedef, [(leaf.shape, leaf.dtype) for leaf in leaves]
+    return tuple((leaf.shape, leaf.dtype) for leaf in leaves), treedef
 
 
 def _run_length(element: Tree, on_cpu: bool) -> int:

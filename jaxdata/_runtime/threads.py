@@ -14,41 +14,21 @@ import itertools
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, InvalidStateError
 from typing import Any
 
-import jax
-
-from jaxdata._plan import narrowing
+from jaxdata._plan.settings import Settings
 
 NAME = "jaxdata"
 _PATIENCE_SECONDS = 1.0
 _POOLS: "weakref.WeakSet[Pool]" = weakref.WeakSet()
 
 
-@dataclasses.dataclass(frozen=True)
-class Settings:
-    """JAX's thread-local settings that decide what is delivered."""
-
-    x64: bool
-    device: Any
-
-    @classmethod
-    def current(cls) -> "Settings":
-        return cls(narrowing.x64(), jax.default_device.value)
-
-    @contextlib.contextmanager
-    def applied(self) -> Iterator[None]:
-        """A transfer guard is for the user's accidents, and a loader's transfers are meant."""
-        with jax.enable_x64(self.x64), jax.default_device(self.device), jax.transfer_guard("allow"):
-            yield
-
-
 class Lanes:
-    """Lets at most `width` tasks run at once, and starts them in order."""
+    """Lets at most `width()` tasks run at once, and starts them in order."""
 
-    def __init__(self, width: int) -> None:
+    def __init__(self, width: Callable[[], int]) -> None:
         self._width = width
         self._waiting: collections.deque[Future] = collections.deque()
         self._running = 0
@@ -66,7 +46,7 @@ class Lanes:
         admitted = []
         with self._lock:
             self._running -= left
-            while self._waiting and self._running < self._width:
+            while self._waiting and self._running < self._width():
                 self._running += 1
                 admitted.append(self._waiting.popleft())
         for turn in admitted:

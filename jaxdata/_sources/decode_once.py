@@ -14,11 +14,10 @@ from jaxdata._plan import columns
 from jaxdata._plan.columns import Columns, Ragged
 from jaxdata._plan.source import Source
 from jaxdata._plan.trees import Spec, Tree, TreeDef
-from jaxdata._runtime import machine, progress
+from jaxdata._runtime import budget, machine, progress
 
 # How much is decoded in one go. It bounds the temporaries.
 _CHUNK_BYTES = 1 << 21
-_MOST_THREADS = 8
 _OBJECT_BYTES = 64
 _ARRAY_BYTES = 128
 
@@ -68,12 +67,12 @@ class DecodeOnce(Source):
         return self._estimate if self._fixed else None
 
     def read(self, indices: np.ndarray) -> Columns:
-        if not self._kept and self._estimate > machine.host_budget():
+        if not (self._kept or budget.claim(self, self._estimate, [budget.HOST])):
             return self.decode(indices)
         self._allocate()
         missing = np.unique(indices[~self._have[indices]])
         if missing.size:
-            if self._ragged_bytes > machine.host_budget():
+            if not budget.claim(self, max(self._ragged_bytes, self._estimate), [budget.HOST]):
                 return self.decode(indices)
             self._keep(missing)
         taken = [
@@ -102,7 +101,7 @@ class DecodeOnce(Source):
     def _fill(self, missing: np.ndarray) -> None:
         step = max(_CHUNK_BYTES * self._length // max(self._estimate, 1), 1)
         chunks = np.split(missing, range(step, len(missing), step))
-        pool = concurrent.futures.ThreadPoolExecutor(min(machine.cores(), _MOST_THREADS))
+        pool = concurrent.futures.ThreadPoolExecutor(machine.cores())
         bar = progress.Bar(total=len(missing), desc=f"Decoding {self.name}", unit=" examples")
         try:
             for chunk, _ in zip(chunks, pool.map(self._keep, chunks), strict=True):

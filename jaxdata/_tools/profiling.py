@@ -17,7 +17,7 @@ import jax
 from jaxdata._dataset import Dataset
 from jaxdata._plan import remote, stages, streams, survey
 from jaxdata._plan.stages import Stage
-from jaxdata._runtime import feed, host_map, machine, placement
+from jaxdata._runtime import concurrency, feed, machine, placement
 from jaxdata._runtime.stats import Stats
 from jaxdata._tools.running import Loop, Tally
 
@@ -99,9 +99,11 @@ def profile(ds: Dataset, seconds: float) -> dict[str, Any]:
         raise ValueError("The dataset gives nothing after its first pass, so it cannot be timed.")
     shares = {name: min(busy / timed.seconds, 1) for name, (busy, _) in spent.items()}
     busiest = [name for name in STAGES if shares[name] >= max(_TIE * max(shares.values()), _IDLE)]
-    lanes = {
-        "host_map": max(map(host_map.threads_of, survey.maps(ds._stage, host=True)), default=1)
+    widths = {
+        "read": map(concurrency.of_source, survey.sources(ds._stage)),
+        "host_map": map(concurrency.of_map, survey.maps(ds._stage, host=True)),
     }
+    lanes = {name: concurrency.widest(each) for name, each in widths.items()}
     width = {name: lanes.get(name, machine.cores()) for name in STAGES}
     slowest = max(busiest, key=lambda name: spent[name][1] / width[name], default="overhead")
     if slowest == "overhead" and remote.remotes(ds._stage):

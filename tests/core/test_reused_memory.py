@@ -11,6 +11,7 @@ import pytest
 from recipes import mesh, numbers
 
 from jaxdata import Dataset
+from jaxdata._plan import settings
 from jaxdata._runtime import recycling, threads
 
 SIDE = 64
@@ -145,7 +146,7 @@ def test_large_results_of_two_dtypes_are_an_error():
 
 
 def test_lanes_do_not_wait_for_a_slow_task_while_another_lane_is_free():
-    pool, lanes = threads.Pool(4, threads.Settings.current()), threads.Lanes(2)
+    pool, lanes = threads.Pool(4, settings.Settings.current()), threads.Lanes(lambda: 2)
     release, running, most = threading.Event(), [], []
 
     def quick():

@@ -175,7 +175,7 @@ def retried():
 
 
 def unlike_memory():
-    budget, put = machine.device_budget, placement.put
+    budget, put = machine.host_budget, placement.put
 
     def cramped(array, sharding):
         if array.shape == (24, 1):
@@ -186,9 +186,9 @@ def unlike_memory():
         return everything(recipes.stored(24).batch(8).prefetch_to_device(everywhere()))
 
     if INDEX == 1:
-        machine.device_budget = lambda device: 0
+        machine.host_budget = lambda: 0
     small = run()
-    machine.device_budget = budget
+    machine.host_budget = budget
     if INDEX == 1:
         placement.put = cramped
     with warnings.catch_warnings(record=True, action="always") as warned:

@@ -52,7 +52,11 @@ class Coordinator:
     def __init__(self, shares: bool) -> None:
         import ray
 
-        self._run: Any = ray.remote(num_returns=2, max_retries=RETRIES)(worker.run)
+        # A worker changes its folder and hides the GPUs. Ray reuses a process only for tasks with
+        # the same runtime environment, so one of our own keeps that from the user's other tasks.
+        apart = {"env_vars": {"JAXDATA_WORKER": "1"}}
+        remote = ray.remote(num_returns=2, max_retries=RETRIES, runtime_env=apart)
+        self._run: Any = remote(worker.run)
         store = ray.cluster_resources().get("object_store_memory", 0) / len(ray.nodes())
         self._room = min(store // 4, _MOST_KEPT_BYTES) if shares else 0
         self._cpus = ray.cluster_resources().get("CPU", 0)

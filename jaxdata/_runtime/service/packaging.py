@@ -14,7 +14,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxdata._plan import captured, narrowing, order, stages, survey
+from jaxdata._plan import captured, order, stages, survey
+from jaxdata._plan.settings import Settings
 from jaxdata._plan.source import Source
 from jaxdata._plan.stages import Stage
 from jaxdata._runtime.caching import digests, fingerprint
@@ -35,7 +36,7 @@ def name(stage: Stage) -> str:
             _HELD[source] = held.digest()
     seeds = [random.seed for random in order.randomness(stage)]
     folder = os.getcwd() if any(map(_may_open_relative_paths, stage.lineage())) else None
-    facts = [fingerprint.of(stage, _DIGESTS).parts, seeds, narrowing.x64(), folder]
+    facts = [fingerprint.of(stage, _DIGESTS).parts, seeds, Settings.current().arithmetic, folder]
     return worker.digest(json.dumps(facts, sort_keys=True).encode())
 
 
@@ -52,7 +53,7 @@ def payload(stage: Stage) -> bytes:
     )
     file = io.BytesIO()
     try:
-        _dump(worker.Recipe(unplaced, narrowing.x64(), os.getcwd()), file)
+        _dump(worker.Recipe(unplaced, Settings(Settings.current().arithmetic), os.getcwd()), file)
     except Exception as error:
         raise TypeError(
             f"{_culprit(unplaced)} cannot be sent to workers: {error}. Make locks, connections and "

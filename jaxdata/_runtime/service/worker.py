@@ -14,21 +14,23 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from jaxdata._plan import columns
+from jaxdata._plan import columns, survey
 from jaxdata._plan.columns import Columns
+from jaxdata._plan.settings import Settings
 from jaxdata._plan.stages import Rows, Stage
 from jaxdata._runtime import machine
 from jaxdata._runtime.service import nodes
 from jaxdata._runtime.stats import Stats
-from jaxdata._runtime.threads import Pool, Settings
+from jaxdata._runtime.threads import Pool
 
 _KEPT_RECIPES = 8
-_MOST_THREADS = 256
+# A worker has one core, so these are for reads and maps that wait.
+_THREADS = 32
 
 
 class Recipe(NamedTuple):
     stage: Stage
-    x64: bool
+    settings: Settings
     folder: str
     """The trainer's working folder, for relative paths."""
 
@@ -54,7 +56,7 @@ def run(key: str, payload: np.ndarray, rows: Rows) -> tuple[Columns, Report]:
     try:
         recipe, pool = _opened(key, payload)
         os.chdir(recipe.folder if os.path.isdir(recipe.folder) else "/")
-        with Settings(recipe.x64, None).applied():
+        with recipe.settings.applied():
             made = Fetcher(pool, stats, {}).columns(recipe.stage, rows, 0).result()
     except Exception as error:
         return None, Report(0, {}, _portable(error))
@@ -76,7 +78,8 @@ def _opened(key: str, payload: np.ndarray) -> tuple[Recipe, Pool]:
         except (ImportError, AttributeError) as error:
             error.add_note("Workers need the packages that the recipe uses, in the same versions.")
             raise
-        _RECIPES[key] = recipe, Pool(_MOST_THREADS, Settings(recipe.x64, None))
+        asked = sum(max(step.threads or 0, 0) for step in survey.maps(recipe.stage, host=True))
+        _RECIPES[key] = recipe, Pool(_THREADS + asked, recipe.settings)
         if len(_RECIPES) > _KEPT_RECIPES:
             _RECIPES.popitem(last=False)[1][1].close()
     _RECIPES.move_to_end(key)
@@ -84,6 +87,7 @@ def _opened(key: str, payload: np.ndarray) -> tuple[Recipe, Pool]:
 
 
 def _prepare_process() -> None:
+    """The coordinator sees to it that this process runs nobody else's tasks."""
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     jax.config.update("jax_platforms", "cpu")
     if nodes.REAL_HOME in os.environ:

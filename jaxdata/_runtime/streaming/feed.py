@@ -27,6 +27,7 @@ class StreamFeed:
         self.ready: collections.deque[Item] = collections.deque()
         self._pace = pacing.choose(run.stage, run.target, {})
         fetcher = fetch.Fetcher(self.pool, run.stats, {})
+        self._largest = fetcher.largest
         self._most = segments.Sizing(
             fetcher, growth=32 if run.target.numpy and not one_by_one else 1
         )
@@ -47,7 +48,8 @@ class StreamFeed:
             run.progress.place, run.progress.cut = job.place, job.cut
             sample = jax.tree.leaves(self.ready[0])
             self._most.saw(job.size, job.size * sum(getattr(x, "nbytes", 0) for x in sample))
-            self._pump.room = pacing.within_bytes(self._pace.depth, self.ready[0], job.size)
+            held = max(pacing.local_bytes(sample) * job.size, self._largest.nbytes)
+            self._pump.room = pacing.within_bytes(self._pace.depth, held)
 
 
 def _started(

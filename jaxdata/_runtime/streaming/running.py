@@ -5,14 +5,15 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from jaxdata._plan import mixture, stages, streams
+from jaxdata._plan.settings import Settings
 from jaxdata._plan.stages import Stage
 from jaxdata._runtime.stats import Stats
 from jaxdata._runtime.streaming import buffered, joining, rowwise, segments
 from jaxdata._runtime.streaming.blocks import Block, Context, Mark
-from jaxdata._runtime.threads import Pool, Settings
+from jaxdata._runtime.threads import Pool
 
-# Threads start on demand, and each host map limits its own. This only has to be enough.
-_MOST_THREADS = 256
+# Threads start on demand, and each source and host map limits its own. This only has to be enough.
+_MOST_THREADS = 4096
 _GENERATORS: dict[type, Callable[[Context, Any, Mark], Iterator[Block]]] = {
     mixture.Mixture: joining.mix,
     stages.Concatenate: joining.concatenate,

@@ -18,7 +18,7 @@ from jaxdata._plan import columns, stages, streams, survey
 from jaxdata._plan.columns import Columns
 from jaxdata._plan.source import Source
 from jaxdata._plan.stages import Rows, Stage
-from jaxdata._runtime import fetch, host_map
+from jaxdata._runtime import concurrency, fetch, pacing
 from jaxdata._runtime.streaming import blocks
 from jaxdata._runtime.streaming.blocks import BLOCK_BYTES, BLOCK_ROWS, Block, Context, Mark, Marks
 from jaxdata._runtime.streaming.pump import Pump
@@ -52,6 +52,8 @@ class _Pulled(Source):
     length: int
     first: int = 0
     rows: Columns = None
+
+    instant = True
 
     def __len__(self) -> int:
         return self.length
@@ -140,18 +142,20 @@ def segment(context: Context, stage: Stage, mark: Mark) -> Iterator[Block]:
     most = Sizing(fetcher)
     jobs = pulled_jobs(context.without_holes(), stage, mark, most)
     started = ((job, _start(fetcher, job, context)) for job in jobs)
-    room = max([_DEPTH, *map(host_map.threads_of, survey.maps(stage, host=True))])
-    for ((job, future),) in Pump(context.pool, started, room).drain():
+    widths = [concurrency.of_map(step) for step in survey.maps(stage, host=True)]
+    pump = Pump(context.pool, started, _DEPTH)
+    for ((job, future),) in pump.drain():
         for block in _finish(context, job, future):
             most.saw(block.size, columns.nbytes(block.columns))
+            pump.room = _depth(widths, job.size, fetcher)
             yield block
 
 
 def indexed(context: Context, stage: Stage, mark: Mark) -> Iterator[Block]:
     """Blocks start small, so that the first rows come soon. A mark is a position."""
     fetcher = fetch.Fetcher(context.pool, context.stats, {})
-    threads = max([1, *map(host_map.threads_of, survey.maps(stage, host=True))])
-    growth = 2 if threads > 1 and not survey.maps(stage, host=False) else 32
+    widths = concurrency.of_recipe(stage)
+    growth = 2 if survey.maps(stage, host=True) and not survey.maps(stage, host=False) else 32
     position, size = mark or 0, _first_size(stage)
     if size > 1 and (stage.length or size) < size:
         fetcher = fetch.inline()  # A small inner dataset takes less than passing it to a thread.
@@ -160,8 +164,9 @@ def indexed(context: Context, stage: Stage, mark: Mark) -> Iterator[Block]:
     if position > end:
         raise blocks.shorter_error(stage.describe())
     queue: collections.deque[tuple[Job, Future]] = collections.deque()
+    depth = _DEPTH
     while queue or position < end:
-        while position < end and len(queue) < max(_DEPTH, threads // size + 1):
+        while position < end and len(queue) < depth:
             job = Job(stage, position, min(size, end - position))
             queue.append((job, _start(fetcher, job, context)))
             position += job.size
@@ -169,7 +174,14 @@ def indexed(context: Context, stage: Stage, mark: Mark) -> Iterator[Block]:
         for block in _finish(context, job, future):
             most.saw(block.size, columns.nbytes(block.columns))
             size = most()
+            depth = _depth(widths, size, fetcher)
             yield block
+
+
+def _depth(widths: list[concurrency.Width], size: int, fetcher: fetch.Fetcher) -> int:
+    """Enough jobs of `size` elements to keep every thread at work."""
+    wanted = max(_DEPTH, concurrency.widest(widths) // size + 2)
+    return pacing.within_bytes(wanted, fetcher.largest.nbytes)
 
 
 def _rounded(rows: int) -> int:

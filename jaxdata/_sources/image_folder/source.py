@@ -12,7 +12,7 @@ from jaxdata._plan import columns
 from jaxdata._plan.columns import Column, Columns
 from jaxdata._plan.source import Skipped, Source
 from jaxdata._plan.trees import Spec, Tree
-from jaxdata._runtime import machine, paths, progress
+from jaxdata._runtime import concurrency, paths, progress
 from jaxdata.io import _decode, _inputs, _window
 from jaxdata.io._picture import Unreadable
 
@@ -112,7 +112,7 @@ class ImageFolder(Source):
         files = list(self._files)
         chunks = [files[i : i + _CHECKED_AT_ONCE] for i in range(0, len(files), _CHECKED_AT_ONCE)]
         reasons: list[str | None] = []
-        pool = concurrent.futures.ThreadPoolExecutor(machine.cores())
+        pool = concurrent.futures.ThreadPoolExecutor(concurrency.most_threads())
         bar = progress.Bar(total=len(files), desc=f"Checking {self.name}", unit=" images")
         try:
             for found in pool.map(lambda chunk: list(map(_damage, chunk)), chunks):
