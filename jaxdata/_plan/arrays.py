@@ -2,6 +2,7 @@
 
 import functools
 import os
+import stat
 from typing import Any
 
 import jax
@@ -34,6 +35,10 @@ class Arrays(Source):
         """The contents, and the state of the files that a column of paths names."""
         return self._columns, [stamps(c.ravel()) for c in self._leaves if _is_text(c)]
 
+    def files(self) -> list[str]:
+        texts = (c.ravel() for c in self._leaves if _is_text(c))
+        return [name for names in texts if _are_paths(names) for name in names.tolist()]
+
     def sequences(self) -> Tree:
         return self._sequences
 
@@ -54,11 +59,18 @@ def _is_text(column: Any) -> bool:
 
 def stamps(items: Any) -> list[str | None]:
     """The size and time of each file, if the items look like local paths."""
-    return list(map(_stamp, items)) if any(map(_stamp, (*items[:8], *items[-1:]))) else []
+    return list(map(_stamp, items)) if _are_paths(items) else []
+
+
+def _are_paths(items: Any) -> bool:
+    return any(map(_stamp, (*items[:8], *items[-1:])))
 
 
 def _stamp(item: Any) -> str | None:
-    if not (isinstance(item, str | bytes | os.PathLike) and os.path.isfile(item)):
+    if not isinstance(item, str | bytes | os.PathLike):
         return None
-    status = os.stat(item)
-    return f"{status.st_size} {status.st_mtime_ns}"
+    try:
+        status = os.stat(item)
+    except (OSError, ValueError):
+        return None
+    return f"{status.st_size} {status.st_mtime_ns}" if stat.S_ISREG(status.st_mode) else None

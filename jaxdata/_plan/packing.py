@@ -103,7 +103,7 @@ def cut(
     sizes = np.minimum(bounds[document + 1], lasts[row]) - begin
     positions = _within(sizes)
     taken = np.repeat(starts[document] + begin - bounds[document], sizes) + positions
-    flat = {name: np.asarray(field)[taken] for name, field in values.items()}
+    flat = {name: np.asarray(field[taken]) for name, field in values.items()}
     segments = _within(np.bincount(row)).astype(np.int32) + 1
     flat |= {"segment_ids": np.repeat(segments, sizes), "positions": positions.astype(np.int32)}
     shape = (len(firsts), size)

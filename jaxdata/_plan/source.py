@@ -22,7 +22,8 @@ class Skipped(NamedTuple):
 class Sequences:
     """One field of all records, joined on its first axis. Record i is `bounds[i]:bounds[i + 1]`."""
 
-    values: np.ndarray
+    values: Any
+    """An array, or what gives one for an array of indices."""
     bounds: np.ndarray
 
 
@@ -43,6 +44,8 @@ class Source(abc.ABC):
 
     instant: bool = False
     """Reads never block or fail, so many batches may be read in one go."""
+
+    _files: Sequence[str] = ()
 
     @property
     def can_be_held(self) -> bool:
@@ -75,6 +78,14 @@ class Source(abc.ABC):
         as they are now. None has the first and last records stand for all.
         """
         return None
+
+    def files(self) -> Sequence[str]:
+        """The files whose sizes and times of change are in the fingerprint."""
+        return self._files
+
+    def sample(self, indices: np.ndarray) -> Columns:
+        """What stands for a few records in a saved state: the same at any path, on any machine."""
+        return self.read(indices)
 
     def reseeded(self, origin: Any) -> "Source":
         """For a cache: the one that this copy of its recipe, with other drawn seeds, makes."""

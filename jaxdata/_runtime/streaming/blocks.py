@@ -42,6 +42,24 @@ class Where(NamedTuple):
     ordinal: int = 0
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class Place:
+    """One element of a stage, in a recipe or in a Dataset that an interleave made `inside` it."""
+
+    inside: "Inner | None"
+    stage: Stage
+    epoch: int
+    mark: Mark
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Inner:
+    """A Dataset that an interleave made. The mark of its `origin` is where the parent stood."""
+
+    origin: Place
+    recipe: Stage
+
+
 def strict(error: Exception) -> None:
     raise error
 
@@ -58,6 +76,13 @@ class Context:
     """Takes an error that concerns one element. If it returns, that element is left out."""
     report_hole: Report | None = None
     """If set, the next stage reports here, and gives a row of None in the element's place."""
+    inside: Inner | None = None
+    on_left_out: Callable[[Place], None] | None = None
+    one_by_one: Callable[[], bool] = bool
+    """While it is true, an element is made only when it is asked for, and so in order."""
+
+    def place(self, stage: Stage, mark: Mark) -> Place:
+        return Place(self.inside, stage, self.epoch, mark)
 
     def blocks(self, stage: Stage, mark: Mark) -> Iterator[Block]:
         return self.run(self, stage, mark)

@@ -26,7 +26,7 @@ def generate(context: Context, stage: streams.Generate, mark: Mark) -> Iterator[
         return max(piece.nbytes / BLOCK_BYTES, len(piece.marks) / BLOCK_ROWS)
 
     pieces = stage.stream.pieces(mark, context.report)
-    for ready in Pump(context.pool, pieces, 1, weigh).drain(BLOCK_ROWS):
+    for ready in Pump(context.pool, pieces, 1, weigh, context.one_by_one).drain(BLOCK_ROWS):
         rows = ready[0].rows
         if len(ready) > 1:
             rows = columns.merge([piece.rows for piece in ready], None, stage.describe())

@@ -140,12 +140,13 @@ def _place(stage: Stage, first: int, places: Marks, position: int) -> Mark:
 def segment(context: Context, stage: Stage, mark: Mark) -> Iterator[Block]:
     fetcher = fetch.Fetcher(context.pool, context.stats, {})
     most = Sizing(fetcher)
-    jobs = pulled_jobs(context.without_holes(), stage, mark, most)
+    alone = context.one_by_one
+    jobs = pulled_jobs(context.without_holes(), stage, mark, lambda: 1 if alone() else most())
     started = ((job, _start(fetcher, job, context)) for job in jobs)
     widths = [concurrency.of_map(step) for step in survey.maps(stage, host=True)]
-    pump = Pump(context.pool, started, _DEPTH)
+    pump = Pump(context.pool, started, _DEPTH, held=alone)
     for ((job, future),) in pump.drain():
-        for block in _finish(context, job, future):
+        for block in _finish(context, stage, job, future):
             most.saw(block.size, columns.nbytes(block.columns))
             pump.room = _depth(widths, job.size, fetcher)
             yield block
@@ -164,14 +165,16 @@ def indexed(context: Context, stage: Stage, mark: Mark) -> Iterator[Block]:
     if position > end:
         raise blocks.shorter_error(stage.describe())
     queue: collections.deque[tuple[Job, Future]] = collections.deque()
-    depth = _DEPTH
+    depth, costly = _DEPTH, size == 1
     while queue or position < end:
+        if costly and context.one_by_one():
+            size = depth = 1
         while position < end and len(queue) < depth:
             job = Job(stage, position, min(size, end - position))
             queue.append((job, _start(fetcher, job, context)))
             position += job.size
         job, future = queue.popleft()
-        for block in _finish(context, job, future):
+        for block in _finish(context, stage, job, future):
             most.saw(block.size, columns.nbytes(block.columns))
             size = most()
             depth = _depth(widths, size, fetcher)
@@ -206,7 +209,7 @@ def _mark(start: int, place: Marks | None, row: int) -> Mark:
     return start + row if place is None else (start + row, place(start + row))
 
 
-def _finish(context: Context, job: Job, future: Future) -> Iterator[Block]:
+def _finish(context: Context, stage: Stage, job: Job, future: Future) -> Iterator[Block]:
     """If the job failed, its elements are made one by one, to find which are at fault."""
     marks = functools.partial(_mark, job.start, job.place)
     try:
@@ -216,6 +219,8 @@ def _finish(context: Context, job: Job, future: Future) -> Iterator[Block]:
     except Exception as error:
         if job.size == 1:
             (context.report_hole or context.report)(error)
+            if context.on_left_out:
+                context.on_left_out(context.place(stage, marks(0)))
             if context.report_hole:
                 yield Block(None, 1, marks)
             return
@@ -225,4 +230,4 @@ def _finish(context: Context, job: Job, future: Future) -> Iterator[Block]:
     fetcher = fetch.Fetcher(context.pool, context.stats, {})
     singles = [job._replace(start=job.start + i, size=1) for i in range(job.size)]
     for single, started in [(single, _start(fetcher, single, context)) for single in singles]:
-        yield from _finish(context, single, started)
+        yield from _finish(context, stage, single, started)
