@@ -10,7 +10,7 @@ import numpy as np
 from jaxdata._plan import hashing, trees
 from jaxdata._plan.stages import Randomness, Stage
 
-AUTOTUNE = -1
+AUTOTUNE = stages.AUTOTUNE
 # Positions are int64, with room for the arithmetic of `batch` and `shard`.
 MOST_ELEMENTS = 2**62
 _MOST_THREADS = 1024
@@ -49,7 +49,7 @@ def threads(num_parallel_calls: Any) -> int | None:
         raise ValueError(
             f"num_parallel_calls must be from 1 to {_MOST_THREADS}, or AUTOTUNE. Got {number}."
         )
-    return number
+    return None if num_parallel_calls is None else number or AUTOTUNE
 
 
 def function(fn: Any, verb: str) -> Any:

@@ -13,7 +13,7 @@ from jaxdata._dataset.stream_verbs import StreamVerbs
 from jaxdata._dataset.verbs import Verbs
 from jaxdata._plan import stages, streams
 from jaxdata._plan.trees import Tree
-from jaxdata._runtime import machine, paths
+from jaxdata._runtime import concurrency, paths
 
 
 class Dataset(Verbs, StreamVerbs, SequenceVerbs):
@@ -60,7 +60,8 @@ class Dataset(Verbs, StreamVerbs, SequenceVerbs):
         """
         if isinstance(source, Dataset):
             return source
-        readers = checks.threads(num_parallel_calls) or machine.cores()
+        readers = checks.threads(num_parallel_calls) or checks.AUTOTUNE
+        readers = concurrency.most_threads() if readers == checks.AUTOTUNE else readers
         return Dataset(stages.Read(foreign.Foreign(source, readers)))
 
     @staticmethod

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxdata import _user_lock
 from jaxdata._plan import arrays, columns
 from jaxdata._plan.columns import Columns
 from jaxdata._plan.function import Memo
@@ -34,6 +35,7 @@ class Foreign(Source):
         self.max_readers = readers
         self._items, self._length = items, len(items)
         self._turns = threading.Semaphore(readers)
+        self._step = _user_lock.Step() if readers == 1 else None
         self._whole = Memo()
 
     def __reduce__(self) -> tuple[type, tuple[Any, int | None]]:
@@ -45,8 +47,8 @@ class Foreign(Source):
     def read(self, indices: np.ndarray) -> Columns:
         # Padding repeats a record, which need not be read again.
         new = np.append(True, np.diff(indices) != 0)
-        with self._turns:
-            records = self._records(indices[new].tolist())
+        with self._turns, _user_lock.Turn(self._step) as turn:
+            records = self._records(indices[new].tolist(), turn)
         for index, record in zip(indices[new], records, strict=True):
             if record is None:
                 raise ValueError(
@@ -55,7 +57,7 @@ class Foreign(Source):
                 )
         return columns.stack([records[i] for i in np.cumsum(new) - 1], self.name)
 
-    def _records(self, indices: list[int]) -> list[Any]:
+    def _records(self, indices: list[int], turn: _user_lock.Turn) -> list[Any]:
         if (length := len(self._items)) != self._length:
             raise RuntimeError(
                 f"{self.name} had {self._length} items and now has {length}. "
@@ -68,6 +70,7 @@ class Foreign(Source):
             records = []
             for index in indices:
                 where = f"item {index}"
+                turn.next_call()
                 records.append(columns.capture(self._items[index]))
             return records
         except StopIteration as error:

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxdata import _user_lock
 from jaxdata._plan import columns, trees
 from jaxdata._plan.source import Piece, Stream
 from jaxdata._plan.trees import Spec, Tree
@@ -39,12 +40,15 @@ class Generator(Stream):
         return {"generator": self._fn, "args": self._args, "signature": repr(self._signature)}
 
     def pieces(self, mark: Any, report: Callable[[Exception], None]) -> Iterator[Piece]:
-        items = self._open()
+        step = _user_lock.Step()
+        with _user_lock.Turn(step):
+            items = self._open()
         expected = None if self._signature is None else trees.flatten(self._signature)
         inner: dict[int, tuple[int, ...]] = {}
         for position in itertools.count():
             try:
-                item = next(items)
+                with _user_lock.Turn(step):
+                    item = next(items)
             except StopIteration:
                 if not position and self._has_given:
                     raise self._used_up("gave elements in an earlier pass, and now none") from None

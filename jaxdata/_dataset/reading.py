@@ -5,6 +5,7 @@ from typing import Any, Self
 import jax
 import numpy as np
 
+from jaxdata import _user_lock
 from jaxdata._dataset import checks
 from jaxdata._plan import route, stages, survey, trees
 from jaxdata._plan.function import Function
@@ -144,7 +145,7 @@ class Readable:
             raise IndexError(f"The stream ends before element {position}.")
         found = route.route(self._stage, Rows.at(positions))
         # The caller may be tracing, as when it makes a model's shapes from the first element.
-        with Settings.current().applied(), jax.core.eval_context():
+        with Settings.current().applied(), jax.core.eval_context(), _user_lock.released():
             inputs = [future.result() for future in fetch.inline().inputs(found, 0)]
             chunk = assemble.to_chunk(found.expr, 1, target, Stats(), *inputs)
             return (chunk.run() if isinstance(chunk, assemble.Launch) else chunk)[0][0]

@@ -26,8 +26,12 @@ class Verbs(Readable):
         """Applies `fn` to each element. A tuple is spread over its arguments.
 
         `fn` is traced by JAX when it is first needed, and runs on the device in one program with
-        its neighbours. With `host=True` it may be any Python: it gets NumPy values, and runs on
-        `num_parallel_calls` threads. The order is kept, whatever `deterministic` allows.
+        its neighbours. With `host=True` it may be any Python: it gets NumPy values. The order
+        is kept, whatever `deterministic` allows.
+
+        By default no two host functions run at once, except within `jaxdata.io`'s decoders, which
+        use every core. `num_parallel_calls=1` is a plain loop. A higher number or `AUTOTUNE` runs
+        `fn` on that many threads with no lock, so it must be thread-safe.
         """
         return self._map("map", fn, host, None, num_parallel_calls)
 

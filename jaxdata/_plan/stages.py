@@ -11,6 +11,8 @@ from jaxdata._plan.function import Function, kept
 from jaxdata._plan.source import Source
 from jaxdata._plan.trees import TreeDef
 
+AUTOTUNE = -1
+
 
 class Rows(NamedTuple):
     """A request for elements. The three arrays have one shape, with an axis for each `batch`."""
@@ -163,6 +165,7 @@ class Map(Unary):
     host: bool
     random: Randomness | None = None
     threads: int | None = None
+    """`num_parallel_calls`. With None or 1, a host function runs under the users' lock."""
 
     @property
     def on_host(self) -> bool:

@@ -1,6 +1,7 @@
 """How many threads work on one source or host map at once. It never changes an element."""
 
 import math
+import time
 import weakref
 from collections.abc import Collection, Iterable
 from typing import Any
@@ -14,7 +15,16 @@ from jaxdata._runtime import machine
 _SECONDS_PER_THREAD = 50e-6
 _LEAST_WAITING_THREADS = 32
 _SMOOTHING = 0.25
+_WAITING_SHARE, _FULL_SHARE = 1 / 3, 3 / 4
+_GROWTH, _DECAY = 1.5, 0.9
 _WIDTHS: "weakref.WeakKeyDictionary[Any, Width]" = weakref.WeakKeyDictionary()
+
+
+Clocks = tuple[float, float, float]
+
+
+def clocks() -> Clocks:
+    return time.perf_counter(), time.thread_time(), time.process_time()
 
 
 def most_threads() -> int:
@@ -25,45 +35,65 @@ def most_threads() -> int:
 class Width:
     """From `least` to `most` threads: one for every 50 microseconds that a record takes.
 
-    Records that wait for storage or are decoded so get many. Those that only queue for the GIL
-    take less long with each thread that goes, and end up with one.
+    Records that are decoded or wait for storage so get many. Those that only queue for the GIL
+    take less long with each thread that goes, and end up with one. There are more threads than
+    cores only while records wait and cores are idle, since decoding on them costs a quarter more.
+
+    Attributes:
+        overlaps: False for a function that has never let the users' lock go. It gets one thread,
+            and so its calls come in order.
     """
 
-    def __init__(self, least: int, most: int) -> None:
-        self.least, self.most = least, most
+    def __init__(self, least: int, most: int, overlaps: bool = True) -> None:
+        self.least, self.most, self.overlaps = least, most, overlaps
+        self._cores = machine.cores()
+        self._ceiling = self._cores + 1.0
         self._seconds: float | None = None
 
     def __call__(self) -> int:
-        if self._seconds is None:
-            return self.most
-        return min(max(math.ceil(self._seconds / _SECONDS_PER_THREAD), self.least), self.most)
-
-    def saw(self, seconds: float, records: int) -> None:
-        """`seconds` is the time in which other threads could have worked too."""
-        each = seconds / max(records, 1)
-        before = each if self._seconds is None else self._seconds
-        self._seconds = before + _SMOOTHING * (each - before)
+        if not self.overlaps:
+            return 1
+        wanted = math.inf if self._seconds is None else self._seconds / _SECONDS_PER_THREAD
+        return max(math.ceil(min(wanted, self._ceiling, self.most)), self.least)
 
     def pieces(self, records: int) -> int:
         """Two requests at least are in flight, so half the threads for each keep all at work."""
-        return min(math.ceil(self() / 2) if self.least < self.most else self.most, records)
+        fixed = self.least == self.most or self._seconds is None
+        return min(self.most if fixed else math.ceil(self() / 2), records)
+
+    def saw(self, start: Clocks, records: int, seconds: float | None = None) -> None:
+        """Learns from a piece that this thread began at `start`, and has just finished.
+
+        `seconds` is the part in which other threads could have worked too, if that is not all.
+        """
+        wall, own, everyone = (b - a for a, b in zip(start, clocks(), strict=True))
+        seconds = wall if seconds is None else seconds
+        each = seconds / max(records, 1)
+        before = each if self._seconds is None else self._seconds
+        self._seconds = before + _SMOOTHING * (each - before)
+        waits = own < _WAITING_SHARE * seconds and everyone < _FULL_SHARE * wall * self._cores
+        ceiling = self._ceiling * (_GROWTH if waits else _DECAY)
+        self._ceiling = max(min(ceiling, self.most), self._cores + 1)
 
 
 def of_source(source: Source) -> Width:
-    most = 1 if source.instant else source.max_readers or most_threads()
-    return _kept(source, 1, most)
+    fixed = 1 if source.instant else source.max_readers
+    return _kept(source, fixed or 1, fixed or most_threads())
 
 
 def of_map(stage: stages.Map) -> Width:
-    if stage.threads:
-        return _kept(stage.function, stage.threads, stage.threads)
-    return _kept(stage.function, machine.cores() + 1, most_threads())
+    if stage.threads is None:
+        return _kept(stage.function, 1, most_threads(), overlaps=False)
+    if stage.threads == stages.AUTOTUNE:
+        return _kept(stage.function, machine.cores() + 1, most_threads())
+    return _kept(stage.function, stage.threads, stage.threads)
 
 
-def _kept(owner: Any, least: int, most: int) -> Width:
+def _kept(owner: Any, least: int, most: int, overlaps: bool = True) -> Width:
     """What one pass has learnt serves the next."""
-    width = _WIDTHS.setdefault(owner, Width(least, most))
-    width.least, width.most = least, most
+    width = _WIDTHS.get(owner)
+    if width is None or (width.least, width.most) != (least, most):
+        width = _WIDTHS[owner] = Width(least, most, overlaps)
     return width
 
 

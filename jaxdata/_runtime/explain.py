@@ -114,7 +114,10 @@ def _role(stage: Stage, verdicts: dict[Source, resident.Verdict], returns: bool)
         case stages.Read():
             return f"{len(stage.source):,} records, {verdicts[stage.source].reason}"
         case stages.Map(host=True):
-            return f"on up to {concurrency.of_map(stage).most} host threads, in order"
+            most = concurrency.of_map(stage).most
+            if stage.threads is None:
+                return f"on the host, one call at a time, but on up to {most} threads within jd.io"
+            return f"on {'' if stage.threads > 0 else 'up to '}{most} host threads, in order"
         case stages.Map() if returns:
             return "on the device, then copied back for the host work below (slow)"
         case stages.Map():

@@ -2,7 +2,6 @@
 
 import functools
 import math
-import time
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future
@@ -12,6 +11,7 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding
 
+from jaxdata import _user_lock
 from jaxdata._plan import columns, mixture, packing, padding, remote, route, stages, survey
 from jaxdata._plan.columns import Columns
 from jaxdata._plan.pad_to import PadTo
@@ -47,6 +47,7 @@ class Fetcher:
     def __init__(self, pool: Pool, stats: Stats, held: Mapping[Source, Held]) -> None:
         self._pool, self._stats, self._held = pool, stats, held
         self._lanes: dict[Any, Lanes] = {}
+        self._steps: dict[Any, _user_lock.Step | None] = {}
         self._warned: set[tuple[Stage, int]] = set()
         self._clients: dict[Stage, client.Client] = {}
         self.largest = Largest()
@@ -114,9 +115,9 @@ class Fetcher:
         flat, width = indices.ravel(), concurrency.of_source(source)
 
         def read(piece: np.ndarray) -> Columns:
-            start = time.perf_counter()
+            start = concurrency.clocks()
             records = stats.timed("read_seconds", source.read, piece)
-            width.saw(time.perf_counter() - start, len(piece))
+            width.saw(start, len(piece))
             return records
 
         def join(*parts: Columns) -> Columns:
@@ -134,13 +135,15 @@ class Fetcher:
         pool, see = self._pool, functools.partial(self.largest.see, stage.function)
         inputs = [self.columns(stage.parent, rows, priority)]
         lanes = self._lanes_of(stage.function, concurrency.of_map(stage))
-        batch = host_map.Batch(stage, rows, lambda: pool.closed)
+        if stage.function not in self._steps:
+            self._steps[stage.function] = host_map.locked_step(stage, lanes)
+        batch = host_map.Batch(stage, rows, self._steps[stage.function], lambda: pool.closed)
         apply = functools.partial(self._stats.timed, "host_map_seconds", batch.apply)
         pieces = [
             pool.submit(
                 priority, functools.partial(apply, piece), inputs, lanes=lanes, foreign=True
             )
-            for piece in batch.pieces()
+            for piece in batch.pieces(pool.is_inline)
         ]
         return pool.submit(priority, lambda *made: _fold(see(batch.stack(*made)), lead), pieces)
 

@@ -1,17 +1,18 @@
 """Runs a user's Python function on rows of columns."""
 
-import time
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
 
+from jaxdata import _user_lock
 from jaxdata._plan import columns, route, stages, trees
 from jaxdata._plan.columns import Column, Columns
 from jaxdata._plan.stages import Rows
 from jaxdata._plan.trees import Tree
 from jaxdata._runtime import concurrency
+from jaxdata._runtime.threads import Lanes
 
 # A smaller array costs less to copy twice than to find a place for.
 _LEAST_PLACED_BYTES = 1 << 10
@@ -19,11 +20,31 @@ _LEAST_PLACED_BYTES = 1 << 10
 _MOST_PLACED_BYTES = 1 << 29
 
 
+def locked_step(stage: stages.Map, lanes: Lanes) -> _user_lock.Step | None:
+    """None if the user asked for threads. Otherwise more come in once the function decodes."""
+    if stage.threads not in (None, 1):
+        return None
+    width = concurrency.of_map(stage)
+
+    def widen() -> None:
+        if not width.overlaps:
+            width.overlaps = True
+            lanes.admit()
+
+    return _user_lock.Step(widen)
+
+
 class Batch:
     """One request to a host map. Several threads each `apply` it to a piece, and one stacks."""
 
-    def __init__(self, stage: stages.Map, rows: Rows, abandoned: Callable[[], bool]) -> None:
-        self._stage, self._abandoned = stage, abandoned
+    def __init__(
+        self,
+        stage: stages.Map,
+        rows: Rows,
+        step: _user_lock.Step | None,
+        abandoned: Callable[[], bool],
+    ) -> None:
+        self._stage, self._step, self._abandoned = stage, step, abandoned
         self._width = concurrency.of_map(stage)
         # Padding repeats a row, and a function with side effects should still see it once.
         new = np.ones(len(rows.positions), bool)
@@ -33,9 +54,9 @@ class Batch:
         self._wholes: dict[int, np.ndarray] = {}
         self._placed: set[tuple[int, int]] = set()
 
-    def pieces(self) -> list[slice]:
+    def pieces(self, inline: bool) -> list[slice]:
         count = len(self._indices)
-        ways = self._width.pieces(count)
+        ways = 1 if inline else self._width.pieces(count)
         return [slice(count * i // ways, count * (i + 1) // ways) for i in range(ways)]
 
     def apply(self, piece: slice, inputs: Columns) -> list[Tree]:
@@ -46,18 +67,20 @@ class Batch:
         elements = [treedef.unflatten([leaf[i] for leaf in leaves]) for i in self._indices[piece]]
         bits = stage.key_bits(rows).tolist() if stage.random else []
         rngs = [np.random.Generator(np.random.PCG64(seed)) for seed in bits]
-        results, start = [], time.perf_counter()
-        for i, element in enumerate(elements):
-            if self._abandoned():
-                break
-            try:
-                made, structure = _call(stage, rngs[i : i + 1], element)
-                kept = [self._keep(field, piece.start + i, x) for field, x in enumerate(made)]
-            except Exception as error:
-                error.add_note(f"Raised by {stage.describe()} at position {rows.positions[i]}.")
-                raise
-            results.append(structure.unflatten(kept))
-        self._width.saw(time.perf_counter() - start, len(results))
+        results, start = [], concurrency.clocks()
+        with _user_lock.Turn(self._step) as turn:
+            for i, element in enumerate(elements):
+                turn.next_call()
+                if self._abandoned():
+                    break
+                try:
+                    made, structure = _call(stage, rngs[i : i + 1], element)
+                    kept = [self._keep(field, piece.start + i, x) for field, x in enumerate(made)]
+                except Exception as error:
+                    error.add_note(f"Raised by {stage.describe()} at position {rows.positions[i]}.")
+                    raise
+                results.append(structure.unflatten(kept))
+        self._width.saw(start, len(results), turn.released_seconds if self._step else None)
         return results
 
     def _keep(self, field: int, row: int, value: Any) -> np.ndarray:

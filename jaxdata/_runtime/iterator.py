@@ -10,6 +10,7 @@ from typing import Any, Self
 
 import jax
 
+from jaxdata import _user_lock
 from jaxdata._plan import order, survey
 from jaxdata._plan.stages import Stage
 from jaxdata._plan.trees import Tree
@@ -61,7 +62,8 @@ class Iterator(checkpoints.Checkpointable):
         with self._turn:
             feed, progress = self._feed, self._run.progress
             if feed is None or not feed.ready:
-                feed = self._refill()
+                with _user_lock.released():
+                    feed = self._refill()
             element, self.host_fields = feed.ready.popleft()
             progress.position += 1
             self._delivered += 1

@@ -38,11 +38,12 @@ class Lanes:
         """What the task of `future` has to wait for. It holds no result, so it keeps none alive."""
         turn: Future = Future()
         self._waiting.append(turn)
-        future.add_done_callback(lambda _: self._admit(left=1))
-        self._admit(left=0)
+        future.add_done_callback(lambda _: self.admit(left=1))
+        self.admit()
         return turn
 
-    def _admit(self, left: int) -> None:
+    def admit(self, left: int = 0) -> None:
+        """Starts the tasks that there is room for, once `left` have left."""
         admitted = []
         with self._lock:
             self._running -= left

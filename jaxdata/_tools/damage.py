@@ -92,6 +92,7 @@ class Scan:
             return []
 
         limits = [source.max_readers, *(step.threads for step in _maps(steps)), machine.cores()]
+        limits = [limit for limit in limits if limit != stages.AUTOTUNE]
         pool = concurrent.futures.ThreadPoolExecutor(min(filter(None, limits)))
         bar = progress.Bar(total=len(source), desc="Checking", unit=" records", disable=None)
         try:

@@ -165,10 +165,17 @@ def _advice(slowest: str, stage: Stage) -> Iterator[str]:
         if any(not step.random for step in host_maps):
             yield "Put `cache` after those that are not random, and before shuffle: they run once."
         yield "Move arithmetic on arrays to a map without `host: true`, where it is compiled."
-        yield (
-            f"A map that waits for files or a network gains from a larger num_parallel_calls. "
-            f"One that computes needs more than these {machine.cores()} cores."
-        )
+        if locked := [step.function.name for step in host_maps if step.threads in (None, 1)]:
+            yield (
+                f"Outside jd.io's decoders, {', '.join(locked)} runs one call at a time. If it is "
+                "thread-safe, and waits for files or a network or calls a library such as Pillow, "
+                "pass num_parallel_calls=jd.AUTOTUNE, which is -1 in a config."
+            )
+        else:
+            yield (
+                "A map that waits for files or a network gains from a larger num_parallel_calls. "
+                f"One that computes needs more than these {machine.cores()} cores."
+            )
     elif slowest == "transfer":
         yield "Send uint8, and make floats in a map on the device. Drop unused fields first."
         if not all(verdict.resident for verdict in feed.verdicts(stage, target).values()):

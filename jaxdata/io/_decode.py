@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from jaxdata import _user_lock
 from jaxdata.io import _annotations, _arguments, _inputs, _render, _window
 from jaxdata.io._exif import TURNS, Turn
 from jaxdata.io._picture import Unreadable
@@ -14,6 +15,7 @@ from jaxdata.io._window import Layout, Size
 Plan = Callable[[Size], Layout]
 
 
+@_user_lock.released()
 def decode_image(
     path_or_bytes: Any,
     size: Sequence[int] | None = None,
@@ -68,6 +70,7 @@ def decode_image(
     return _mask(path_or_bytes, plan, upright)
 
 
+@_user_lock.released()
 def decode_random_resized_crop(
     rng: np.random.Generator,
     path_or_bytes: Any,

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
+from jaxdata import _user_lock
 from jaxdata._plan import columns, hashing, mixture, stages, streams, survey
 from jaxdata._plan.trees import Tree
 from jaxdata._runtime.streaming import blocks
@@ -109,12 +110,13 @@ def interleave(context: Context, stage: streams.Interleave, mark: Mark) -> Itera
     cycle, run = stage.cycle, stage.block or _WHOLE
     readers: dict[int, Reader] = {}
     origins: dict[int, Where] = {}
+    step = _user_lock.Step()
 
     def open_next(slot: int, place: Where | None) -> None:
         origin = outer.where
         element = columns.row(outer.some(1).columns, 0)
         try:
-            inner = _recipe(stage, element, origin.ordinal)
+            inner = _recipe(stage, element, origin.ordinal, step)
         except Exception as error:
             context.report(error)
         else:
@@ -165,9 +167,12 @@ def _turns(readers: Mapping[int, Reader], turn: int, cycle: int, more: bool) -> 
     return np.array(slots)
 
 
-def _recipe(stage: streams.Interleave, element: Tree, ordinal: int) -> stages.Stage:
+def _recipe(
+    stage: streams.Interleave, element: Tree, ordinal: int, step: _user_lock.Step
+) -> stages.Stage:
     try:
-        inner = stage.recipe_of(stage.function((), element))
+        with _user_lock.Turn(step):
+            inner = stage.recipe_of(stage.function((), element))
     except Exception as error:
         error.add_note(f"Raised by {stage.describe()} at position {ordinal}.")
         raise

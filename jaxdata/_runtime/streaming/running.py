@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from jaxdata import _user_lock
 from jaxdata._plan import mixture, stages, streams
 from jaxdata._plan.settings import Settings
 from jaxdata._plan.stages import Stage
@@ -48,6 +49,7 @@ def blocks(stage: Stage) -> Iterator[Iterator[Block]]:
     """Epoch 0 of any recipe on the host, made on all cores."""
     context = start(0, Stats())
     try:
-        yield context.blocks(stage, None)
+        with _user_lock.released():
+            yield context.blocks(stage, None)
     finally:
         context.pool.close()
