@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+import warnings
 from typing import Any
 
 import jax
@@ -75,6 +76,8 @@ class Builder:
         self.failed_to_open = role is Role.SOURCE
         with blamed(node):
             result = entry.fn(*above, *spread, **named)
+            if node.place in self.document.upgraded and named.pop("allow_overlap", False):
+                _warn_if_refused(node, functools.partial(entry.fn, *above, *spread, **named))
             if part is not None:
                 if not 0 <= part < len(result):
                     raise ValueError(f"part must be from 0 to {len(result) - 1}. Got {part}.")
@@ -171,6 +174,17 @@ class Builder:
             return None
         parts = (tuple(axis) if isinstance(axis, list) else axis for axis in axes)
         return NamedSharding(self.mesh, PartitionSpec(*parts))
+
+
+def _warn_if_refused(node: Node, checked: functools.partial) -> None:
+    try:
+        checked()
+    except ValueError as error:
+        warnings.warn(
+            f"{node.place.label}: This step runs as it was saved, since the config has "
+            f"`version: 1`. Without that line it is an error: {error}",
+            stacklevel=1,
+        )
 
 
 def _is_traceable(stage: Stage) -> bool:

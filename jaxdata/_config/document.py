@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from jaxdata._config import checking, layers, nodes, overrides, values
-from jaxdata._config.nodes import Node
+from jaxdata._config.nodes import Node, Place
 from jaxdata._config.steps import Steps
 from jaxdata._config.variables import Variables
 
@@ -17,6 +17,7 @@ class Document:
     steps: Steps
     mesh: dict[str, Node]
     datasets: dict[str, Node]
+    upgraded: set[Place]
 
     @property
     def names(self) -> list[str]:
@@ -52,7 +53,8 @@ def read(config: Any, changes: Any = ()) -> Document:
     mesh = _mesh(filled["mesh"].value)
     chains = {name: steps.chain(node) for name, node in filled["datasets"].value.items()}
     checker = checking.Checker(steps, chains, list(mesh))
-    document = Document(steps, mesh, {name: checker.dataset(name, root) for name in chains})
+    datasets = {name: checker.dataset(name, root) for name in chains}
+    document = Document(steps, mesh, datasets, stack.upgraded)
     if not document.names:
         raise root.error("The config has no dataset. Name one or more under `datasets`.")
     return document

@@ -5,14 +5,15 @@ import pathlib
 from typing import Any
 
 from jaxdata._config import nodes, overrides, yaml_text
-from jaxdata._config.nodes import ConfigError, Node
+from jaxdata._config.nodes import Call, ConfigError, Node, Place
 from jaxdata._config.steps import Steps
 from jaxdata._sources import wording
 
 SECTIONS = ("vars", "mesh", "datasets")
-VERSION = 1
+VERSION = 2
 MOST_FILES = 32
 _IGNORED = "$schema"
+_DIVIDING = ("select", "shard", "skip", "split")
 
 
 class Layers:
@@ -21,6 +22,8 @@ class Layers:
         self._open: list[pathlib.Path] = []
         self._applied: set[pathlib.Path] = set()
         self.sections: dict[str, dict[str, Node]] = {name: {} for name in SECTIONS}
+        self.upgraded: set[Place] = set()
+        """The steps that have `allow_overlap` only because their config is of version 1."""
 
     def add_file(self, path: pathlib.Path, asker: Node | None = None) -> Node:
         fail: Any = asker.error if asker else ConfigError
@@ -46,10 +49,10 @@ class Layers:
     def add(self, root: Node) -> None:
         if not isinstance(root.value, dict):
             raise root.error(f"A config is a mapping with the key `datasets`. Got {root.shown()}.")
-        if (stated := root.value.get("version")) and stated.value != VERSION:
+        if (stated := root.value.get("version")) and stated.value not in (1, VERSION):
             raise stated.error(
-                f"This release reads configs of format version {VERSION}. Got {stated.shown()}. "
-                "If a later release wrote this one, upgrade jaxdata."
+                f"This release reads configs of format versions 1 to {VERSION}. Got "
+                f"{stated.shown()}. If a later release wrote this one, upgrade jaxdata."
             )
         for key, node in root.value.items():
             if key not in (*SECTIONS, "extends", "version", _IGNORED):
@@ -63,6 +66,19 @@ class Layers:
                 self.add_file(_shortened(base.place.folder / os.path.expanduser(base.value)), base)
         for name in filter(root.value.__contains__, SECTIONS):
             self.change(name, root.value[name])
+        if stated and stated.value == 1:
+            for chain in self.sections["datasets"].values():
+                self._upgrade(chain)
+
+    def _upgrade(self, node: Node) -> None:
+        """Version 1 divided a dataset unchecked, and a saved run must give its batches again."""
+        call = node.value
+        divides = isinstance(call, Call) and call.name in _DIVIDING
+        if divides and "allow_overlap" not in call.arguments:
+            call.arguments["allow_overlap"] = node.holding(True)
+            self.upgraded.add(node.place)
+        for child in nodes.children(node):
+            self._upgrade(child)
 
     def change(self, section: str, node: Node) -> None:
         if not isinstance(node.value, dict | None):

@@ -29,7 +29,7 @@ def schema() -> Schema:
         "additionalProperties": False,
         "properties": {
             "$schema": _STRING,
-            "version": {"const": layers.VERSION, "description": "The format. Absent, it is 1."},
+            "version": {"enum": [1, layers.VERSION], "description": "Absent, it is the latest."},
             "extends": _any(_STRING, _list(_STRING)),
             "vars": {"type": "object", "description": "Values to use as ${vars.name}."},
             "mesh": _mapping(_any({"type": "integer", "minimum": -1}, _ref("variable"))),

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxdata._plan import hashing, trees
+from jaxdata._plan import hashing, stages, trees
 from jaxdata._plan.stages import Randomness, Stage
 
 AUTOTUNE = stages.AUTOTUNE

@@ -50,6 +50,8 @@ class Windows(Arrays):
 
         super().__init__(jax.tree.map(windows, series), f"from_windows({size}, {stride})")
         self._identity = (series, size, stride)
+        self.overlap = (size - 1) // stride
+        """With how many of the next windows each one shares a row."""
 
     def fingerprint(self) -> Any:
         return self._identity

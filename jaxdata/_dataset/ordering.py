@@ -7,10 +7,14 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
-from jaxdata._dataset import checks
+import numpy as np
+
+from jaxdata._dataset import checks, copies, drift
 from jaxdata._plan import hashing, mixture, stages, streams, survey
 from jaxdata._plan.stages import Stage
 from jaxdata._runtime import specs
+
+Bounds = tuple[int, int]
 
 
 def repeat(stage: Stage, count: int | None) -> Stage:
@@ -56,68 +60,57 @@ def mix(parts: Sequence[Stage], weights: Any, seed: Any, stops: bool) -> Stage:
     return _checked(mixture.Mixture(tuple(parts), shares, checks.randomness(seed), stops))
 
 
-def skip(stage: Stage, count: int | None) -> Stage:
+def skip(stage: Stage, count: int | None, allow_overlap: bool) -> Stage:
     if count is None:
         return stages.Slice(stage, "take", stop=0)
-    if count and any(survey.reshuffles(stage)):
-        warnings.warn(
-            "skip follows a shuffle that changes every epoch, so what it skips changes too, and "
-            "take(n) and skip(n) will share examples. For train and validation sets, use "
-            "split(0.8, 0.2, seed=0). To resume, use iterator(epoch, start).",
-            stacklevel=3,
-        )
+    if count and not allow_overlap:
+        stage = drift.Cut("skip", str(count)).checked(stage)
     return stages.Slice(stage, "skip", start=count)
 
 
-def select(stage: Stage, indices: Any) -> Stage:
-    if any(survey.reshuffles(stage)):
-        warnings.warn(
-            "select follows a shuffle that changes every epoch, so the indices mean other examples "
-            "each time. Select first and then shuffle, or use split.",
-            stacklevel=3,
-        )
-    return stages.Select(stage, checks.indices(indices, stage.length))
+def select(stage: Stage, indices: Any, allow_overlap: bool) -> Stage:
+    chosen = checks.indices(indices, stage.length)
+    if not allow_overlap:
+        stage = drift.Cut("select", "indices").checked(stage)
+    return stages.Select(stage, chosen)
 
 
-def shard(stage: Stage, shards: int, index: int) -> Stage:
+def shard(stage: Stage, shards: int, index: int, allow_overlap: bool) -> Stage:
     if index >= shards:
         raise ValueError(f"index must be below num_shards, which is {shards}. Got {index}.")
-    unseeded = (
-        hasattr(s, "reshuffle") and s.randomness and not s.randomness.given for s in stage.walk()
-    )
-    if shards > 1 and any(unseeded):
-        warnings.warn(
-            "shard follows a shuffle with no seed. Each process would draw its own order, so "
-            "their shards would overlap. Give shuffle a seed, or shard first.",
-            stacklevel=3,
-        )
+    if shards > 1 and not allow_overlap:
+        stage = drift.Cut("shard", f"{shards}, {index}").checked(stage)
     return stages.Slice(stage, "shard", start=index, step=shards)
 
 
-def split(stage: Stage, fractions: Sequence[Any], seed: Any) -> list[Stage]:
+def sample(stage: Stage, weights: Any, seed: Any) -> Stage:
+    weights = checks.weights(weights, checks.finite(stage, "sample"), "element")
+    moving = (s for s in stage.walk() if s.randomness and getattr(s, "reshuffle", True))
+    if weights.min() < 1 and any(not isinstance(s, stages.Map) for s in moving):
+        raise ValueError(
+            "After an order that changes in every epoch, the weights would miss their elements. "
+            "Sample first: ds.sample(weights) needs no shuffle."
+        )
+    shares = np.cumsum(weights)
+    return stages.Sample(stage, shares / shares[-1], checks.randomness(seed))
+
+
+def split(stage: Stage, fractions: Sequence[Any], seed: Any, allow_overlap: bool) -> list[Stage]:
     length = checks.finite(stage, "split")
     usable = all(isinstance(f, numbers.Real) and float(f) >= 0 for f in fractions)
     if not (usable and math.isclose(math.fsum(fractions), 1, abs_tol=1e-6)):
         raise ValueError(
             f"split takes fractions that sum to 1, as in split(0.8, 0.2). Got {tuple(fractions)}."
         )
-    if any(isinstance(s, stages.Repeat) and s.count != 1 for s in stage.walk()):
-        raise ValueError("After repeat, the parts would share examples. Split first, then repeat.")
-    if any(isinstance(s, stages.Sample | mixture.Mixture) for s in stage.walk()):
-        raise ValueError("After random draws, the parts would share examples. Split first.")
     shuffles = [s for s in survey.reshuffles(stage) if isinstance(s, stages.Shuffle)]
     whole = survey.frozen(stage) if shuffles else stage
     if seed is not None:
         whole = stages.Shuffle(whole, checks.randomness(seed), False, hashing.SPLIT)
-    elif _in_class_order(stage):
-        warnings.warn(
-            "The examples are in class order, so split with no seed gives each part other classes. "
-            "Pass seed=0.",
-            stacklevel=3,
-        )
     ends = [min(round(total * length), length) for total in itertools.accumulate(fractions)]
-    bounds = itertools.pairwise([0, *ends[:-1], length])
-    parts: list[Stage] = [stages.Slice(whole, "split", start, stop) for start, stop in bounds]
+    bounds = list(itertools.pairwise([0, *ends[:-1], length]))
+    if not allow_overlap and sum(start < stop for start, stop in bounds) > 1:
+        bounds = _kept_apart(whole, bounds, ", ".join(map(str, fractions)))
+    parts = _parts(whole, bounds)
     for fraction, part in zip(fractions, parts, strict=True):
         if fraction and not part.length:
             warnings.warn(f"{fraction} of {length} elements is an empty part.", stacklevel=3)
@@ -127,8 +120,51 @@ def split(stage: Stage, fractions: Sequence[Any], seed: Any) -> list[Stage]:
     )
 
 
+def _parts(whole: Stage, bounds: Sequence[Bounds]) -> list[Stage]:
+    return [stages.Slice(whole, "split", start, stop) for start, stop in bounds]
+
+
+def _kept_apart(whole: Stage, bounds: list[Bounds], fractions: str) -> list[Bounds]:
+    """The bounds of parts that share nothing, with gaps where neighbouring windows would."""
+    reach = copies.reach(whole)
+    # Only a split in order, and so with no seed, keeps windows apart.
+    arguments = fractions if reach else f"{fractions}, seed=0"
+    drift.Cut("split", arguments).checked(whole)
+    if _in_class_order(whole):
+        raise ValueError(
+            "The examples are in class order, so split with no seed gives each part other classes. "
+            f"Write ds.split({fractions}, seed=0). To hold out whole classes, use take and skip."
+        )
+    if 0 < reach < math.inf:
+        bounds = _with_gaps(whole, bounds, int(reach))
+    if (cause := copies.cause(whole)) and copies.may_share(_parts(whole, bounds)):
+        raise ValueError(
+            f"After {cause}, the parts of a split could overlap, and share examples. Split first"
+            f"{', with no seed' * bool(reach)}: parts = ds.split({arguments}), and then shuffle, "
+            "repeat or oversample one part. To keep the chain as it is, pass allow_overlap=True."
+        )
+    return bounds
+
+
+def _with_gaps(whole: Stage, bounds: list[Bounds], gap: int) -> list[Bounds]:
+    kept = []
+    for start, stop in bounds:
+        edge = _parts(whole, [(max(start - gap, 0), start), (start, min(start + gap, stop))])
+        if 0 < start < stop and copies.may_share(edge):
+            if stop - start <= gap:
+                raise ValueError(
+                    f"A part of the split has {stop - start} elements, and the windows of its "
+                    f"first {gap} overlap the part before. Give it a larger fraction, or use "
+                    "shorter windows. To let the parts share rows, pass allow_overlap=True."
+                )
+            start += gap
+        kept.append((start, stop))
+    return kept
+
+
 def _in_class_order(stage: Stage) -> bool:
-    reordered = any(isinstance(s, stages.Shuffle | stages.Select) for s in stage.lineage())
+    mixing = stages.Shuffle | stages.Select | stages.Sample | mixture.Mixture | streams.Buffer
+    reordered = any(isinstance(s, mixing) for s in stage.lineage())
     return not reordered and any(s.in_class_order for s in survey.sources(stage, cached=True))
 
 

@@ -3,11 +3,9 @@
 from collections.abc import Callable
 from typing import Any, Self, TypeVar
 
-import numpy as np
-
 from jaxdata._dataset import caching, checks, ordering, service
 from jaxdata._dataset.reading import Readable
-from jaxdata._plan import stages, survey
+from jaxdata._plan import stages
 from jaxdata._plan.function import Function
 from jaxdata._runtime import pacing, placement, specs
 
@@ -110,39 +108,56 @@ class Verbs(Readable):
         stop = checks.count(checks.integer(count, "count"), "count")
         return self._with(stages.Slice(self._stage, "take", stop=stop))
 
-    def skip(self, count: int) -> Self:
-        """All but the first `count` elements, which are not read. -1 skips all."""
+    def skip(self, count: int, *, allow_overlap: bool = False) -> Self:
+        """All but the first `count` elements, which are not read. -1 skips all.
+
+        It is refused where `shard` is, except after `repeat`, where it resumes a run.
+        """
         start = checks.count(checks.integer(count, "count"), "count")
-        return self._with(ordering.skip(self._stage, start))
+        allow = checks.flag(allow_overlap, "allow_overlap")
+        return self._with(ordering.skip(self._stage, start, allow))
 
-    def shard(self, num_shards: int, index: int) -> Self:
-        """Every `num_shards`-th element, from `index` on."""
+    def shard(self, num_shards: int, index: int, *, allow_overlap: bool = False) -> Self:
+        """Every `num_shards`-th element, from `index` on.
+
+        After an order that changes with the epoch or has no seed, shards would overlap. That is
+        an error, unless `allow_overlap` is set. So shard first, and then shuffle.
+        """
         shards = checks.integer(num_shards, "num_shards", 1)
-        return self._with(ordering.shard(self._stage, shards, checks.integer(index, "index", 0)))
+        index = checks.integer(index, "index", 0)
+        allow = checks.flag(allow_overlap, "allow_overlap")
+        return self._with(ordering.shard(self._stage, shards, index, allow))
 
-    def split(self, *fractions: float, seed: Any = None) -> tuple[Self, ...]:
+    def split(
+        self, *fractions: float, seed: Any = None, allow_overlap: bool = False
+    ) -> tuple[Self, ...]:
         """Parts that never overlap or change members: contiguous, or random with a seed.
+
+        It is an error if they could, as after a shuffle with no seed, `repeat` or oversampling.
+        Windows that overlap are split in order, and a part leaves out those that reach into the
+        part before. `allow_overlap=True` checks nothing, and leaves nothing out.
 
         >>> import jaxdata as jd
         >>> [len(part) for part in jd.Dataset.range(10).split(0.8, 0.2, seed=0)]
         [8, 2]
         """
-        return tuple(self._with(part) for part in ordering.split(self._stage, fractions, seed))
+        allow = checks.flag(allow_overlap, "allow_overlap")
+        return tuple(map(self._with, ordering.split(self._stage, fractions, seed, allow)))
 
-    def select(self, indices: Any) -> Self:
-        """The elements at `indices`, in that order, or those where a bool mask is True."""
-        return self._with(ordering.select(checks.indexed(self._stage, "select"), indices))
+    def select(self, indices: Any, *, allow_overlap: bool = False) -> Self:
+        """The elements at `indices`, in that order, or those where a bool mask is True.
+
+        It is refused where `shard` is.
+        """
+        allow = checks.flag(allow_overlap, "allow_overlap")
+        return self._with(ordering.select(checks.indexed(self._stage, "select"), indices, allow))
 
     def sample(self, weights: Any, *, seed: Any = None) -> Self:
         """Draws `len(self)` elements with replacement, each with a chance that follows its weight.
 
         To balance classes, give each example `1 / np.bincount(labels)[labels]`.
         """
-        length = checks.finite(self._stage, "sample")
-        if any(survey.reshuffles(self._stage)):
-            raise ValueError("After shuffle, the weights would miss their elements. Sample first.")
-        shares = np.cumsum(checks.weights(weights, length, "element"))
-        return self._with(stages.Sample(self._stage, shares / shares[-1], checks.randomness(seed)))
+        return self._with(ordering.sample(self._stage, weights, seed))
 
     def concatenate(self, dataset: Readable) -> Self:
         """These elements, then those of `dataset`, which have the same fields and dtypes."""

@@ -3,6 +3,7 @@
 States and caches have their samples beside their own tests; docs/contributing.md lists all.
 """
 
+import json
 import pathlib
 import shutil
 
@@ -22,7 +23,7 @@ def test_an_orbax_item_restores_with_the_seed_that_was_drawn():
     assert [batch.tolist() for batch in batches] == [[1, 11, 6, 5], [9, 7, 3, 2]]
 
 
-@pytest.mark.parametrize("name", ["config_v1.yaml", "resolved_v1.yaml"])
+@pytest.mark.parametrize("name", ["config_v1.yaml", "resolved_v1.yaml", "resolved_v2.yaml"])
 def test_a_config_gives_the_same_batches(name):
     datasets = jd.from_config(HERE / name)
     found = {key: [batch.tolist() for batch in ds] for key, ds in datasets.items()}
@@ -33,10 +34,43 @@ def test_a_config_gives_the_same_batches(name):
     assert dict(datasets.mesh.shape) == {"data": 8}
 
 
+def test_a_saved_run_whose_parts_overlap_gives_the_same_batches_and_says_so():
+    path = HERE / "resolved_overlapping_v1.yaml"
+    with pytest.warns(UserWarning, match="version: 1.*overlap"):
+        datasets = jd.from_config(path)
+    for opened in datasets, jd.from_config(datasets.resolved()):
+        assert {key: [x.tolist() for x in ds] for key, ds in opened.items()} == {
+            "train": [1, 3, 4, 7, 5, 6],
+            "joined": [0, 0, 5, 2],
+            "windows": [[4, 5], [5, 6], [6, 7], [7, 8]],
+        }
+    config = yaml.safe_load(path.read_text())
+    del config["version"]
+    with pytest.raises(ValueError, match=r"datasets\.train\.1.*overlap"):
+        jd.from_config(config)
+
+
+def test_allow_overlap_restores_the_states_of_chains_that_are_now_refused():
+    numbers, allow = jd.Dataset.range(12), {"allow_overlap": True}
+    stream = jd.Dataset.from_generator(lambda: range(12))
+    recipes = {
+        "shard": numbers.shuffle().shard(2, 1, **allow),
+        "skip": numbers.shuffle(seed=0).skip(6, **allow),
+        "select": numbers.shuffle(seed=0).select([1, 3, 5, 7], **allow),
+        "split": numbers.shuffle().split(0.5, 0.5, **allow)[1],
+        "windows": jd.Dataset.from_windows(np.arange(12), 3).split(0.5, 0.5, **allow)[1],
+        "stream": stream.shuffle(4, seed=0).shard(2, 0, **allow),
+    }
+    for name, saved in json.loads((HERE / "overlapping_states_v1.json").read_text()).items():
+        elements = recipes[name].as_numpy_iterator()
+        elements.set_state(saved["state"])
+        assert [x.tolist() for x in elements] == saved["rest"]
+
+
 def test_a_config_of_a_later_format_is_refused():
     config = yaml.safe_load((HERE / "resolved_v1.yaml").read_text())
     with pytest.raises(ValueError, match="version"):
-        jd.from_config(config | {"version": 2})
+        jd.from_config(config | {"version": 3})
 
 
 def test_prepared_data_is_read_without_its_builder(tmp_path):
