@@ -10,6 +10,12 @@ The data folder may hold any of these. Without it, `mnist` runs on the embedded 
   cifar10/*.bin    CIFAR-10's binary records, which are repeated up to 50,000
   photos/          JPEG photographs, of which the first 1,000 are used
 
+To see whether a change made jaxdata slower, give an interpreter that has the old one installed:
+
+    python -m benchmarks.compare --data FOLDER --loaders jaxdata --baseline OLD/bin/python
+
+For a GPU, use `python -m benchmarks.accelerator`, which runs the same pipelines.
+
 Method
   Settings  Each peer tries a few (workers, decoders) on each workload, and keeps the fastest.
   Turns     Each loader has a new process for each workload. They take turns, and those that wait

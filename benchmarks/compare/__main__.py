@@ -19,7 +19,7 @@ from benchmarks.compare import environments, machine, staging, tables, targets
 from benchmarks.compare.environments import Unavailable
 from benchmarks.compare.loaders import FAMILIES, LOADERS, Loader
 from benchmarks.compare.rounds import Bench
-from benchmarks.compare.workloads import WORKLOADS, Workload
+from benchmarks.compare.workloads import BASELINE, WORKLOADS, Workload
 
 FORMAT = 1
 _BUILD = pathlib.Path(__file__).parents[2] / "build" / "compare"
@@ -48,27 +48,24 @@ def main() -> None:
     print(text)
     _say(f"The results are in {args.out}")
     rows = [row for result in results["workloads"].values() for row in result["loaders"].values()]
-    if not rows or any("error" in row and row["role"] == "ours" for row in rows):
+    if not rows or any("error" in row and row["role"] in ("ours", "baseline") for row in rows):
         sys.exit("jaxdata failed on a workload." if rows else "Nothing could be measured.")
 
 
 def _measure(args: argparse.Namespace, folder: pathlib.Path) -> dict[str, Any]:
     described = machine.describe() | machine.jax_of(sys.executable)
     gpu = described["backend"] == "gpu"
-    gpu_parts = gpu or args.gpu_parts
-    names = args.workloads or [k for k, w in WORKLOADS.items() if gpu_parts or not w.gpu]
     results: dict[str, Any] = {
         "format": FORMAT,
         "date": datetime.date.today().isoformat(),
         "machine": described,
         "rounds": args.rounds,
-        "gpu_parts": gpu_parts or any(WORKLOADS[name].gpu for name in names),
         "not_run": {},
         "workloads": {},
     }
     data: dict[str, str] = {}
     workloads = []
-    for workload in map(WORKLOADS.__getitem__, dict.fromkeys(names)):
+    for workload in map(WORKLOADS.__getitem__, dict.fromkeys(args.workloads)):
         try:
             if workload.data not in data:
                 data[workload.data] = staging.stage(workload.data, args.data, folder, args.cache)
@@ -77,7 +74,7 @@ def _measure(args: argparse.Namespace, folder: pathlib.Path) -> dict[str, Any]:
             results["not_run"][workload.name] = f"it needs a --data folder with {error}"
 
     loaders, pythons = _loaders(args, workloads, results["not_run"])
-    bench = Bench(folder, pythons, args.rounds, args.seconds, gpu, results["gpu_parts"])
+    bench = Bench(folder, pythons, args.rounds, args.seconds, gpu)
     with contextlib.closing(bench):
         for workload in workloads:
             if not (entrants := [loader for loader in loaders if loader.runs(workload)]):
@@ -115,6 +112,10 @@ def _loaders(
             continue
         name += " again" * sum(loader.name.startswith(name) for loader in loaders)
         loaders.insert(1, dataclasses.replace(LOADERS[0], name=name, python=python))
+    for ours in [x for x in LOADERS if args.baseline and x.family == "jaxdata" and x in loaders]:
+        name = ours.name.replace("jaxdata", BASELINE)
+        old = dataclasses.replace(ours, name=name, role="baseline", python=args.baseline)
+        loaders.insert(loaders.index(ours) + 1, old)
     return loaders, pythons
 
 
@@ -150,9 +151,9 @@ def _parse() -> argparse.Namespace:
         "--python", type=_pair, metavar="LOADER=PATH", **several, help="use this interpreter for it"
     )
     add("--also-python", type=_python, metavar="PATH", **several, help="run jaxdata there too")
-    add("--gpu-parts", action="store_true", help="run what a GPU adds, even without one")
+    add("--baseline", type=_python, metavar="PATH", help="run the jaxdata installed there too")
     add("--redraw", type=_results, metavar="JSON", help="only write the table and the chart")
-    parser.set_defaults(loaders=FAMILIES)
+    parser.set_defaults(loaders=FAMILIES, workloads=WORKLOADS)
     args = parser.parse_args()
     if args.rounds < 1 or (args.seconds is not None and not 0 < args.seconds <= 100):
         parser.error("--rounds must be 1 or more, and --seconds above 0 and at most 100")

@@ -35,7 +35,7 @@ class Idle:
         return {"first_batch_s": seconds}
 
     def take(self) -> Batch:
-        return _ready(next(self.batches))
+        return ready(next(self.batches))
 
     def between_turns(self) -> bool:
         """Takes a batch, so that none piles up. False would mean that there is no need."""
@@ -88,7 +88,7 @@ class FirstPass(Idle):
         start, busy = time.perf_counter(), time.process_time()
         self._kept = [self.take()]
         first = time.perf_counter() - start
-        self._kept += map(_ready, self.batches)
+        self._kept += map(ready, self.batches)
         seconds, busy = time.perf_counter() - start, time.process_time() - busy
         count = sum(len(batch["label"]) for batch in self._kept)
         return self.rates(count, seconds, busy) | {"first_batch_s": first}
@@ -113,7 +113,7 @@ class Epochs(Idle):
         ds = self.side.dataset(self.job, endless=False)
         for _ in range(self.COUNT):
             for batch in ds:
-                _ready(batch)
+                ready(batch)
             after.append(process.memory_info().rss - bare)
         first, last = (statistics.median(ten) / 1e6 for ten in (after[:10], after[-10:]))
         return {"bare_mb": bare / 1e6, "data_mb": data / 1e6, "early_mb": first, "late_mb": last}
@@ -128,7 +128,7 @@ def cpu_clock() -> Callable[[], float]:
     return lambda: time.process_time() + sum(itertools.chain(*(w.cpu_times()[:2] for w in workers)))
 
 
-def _ready(batch: Batch) -> Batch:
+def ready(batch: Batch) -> Batch:
     for array in batch.values():
         if wait := getattr(array, "block_until_ready", None):
             wait()

@@ -2,6 +2,7 @@
 
 import hashlib
 import importlib.metadata
+import importlib.util
 import pathlib
 import shutil
 import subprocess
@@ -19,8 +20,6 @@ _PACKAGES = {
         *("tensorflow-datasets==4.9.10", "array-record==0.10.0", "importlib-resources>=6"),
         *("opencv-python-headless==5.0.0.93", _PILLOW),
     ),
-    "by-hand": ("dm_pix", "dm-pix==0.5.0", _PILLOW),
-    "limit": ("jax", "simplejpeg==1.9.0", _PILLOW),
 }
 
 
@@ -30,7 +29,7 @@ class Unavailable(Exception):
 
 def interpreter(family: str, cache: pathlib.Path, install: bool) -> str:
     """The family's cached environment, made now if need be and if `install`; else this one."""
-    if family == "jaxdata":
+    if family not in _PACKAGES:
         return sys.executable
     module, *packages = _PACKAGES[family]
     packages += _like_ours()
@@ -40,8 +39,7 @@ def interpreter(family: str, cache: pathlib.Path, install: bool) -> str:
     if finished.exists():
         return python
     if not install:
-        probe = f"import importlib.util as u; assert u.find_spec({module!r})"
-        if subprocess.run([sys.executable, "-c", probe], capture_output=True).returncode:
+        if missing(family):
             raise Unavailable(f"`{module}` is not installed, and --no-install was given")
         return sys.executable
 
@@ -60,6 +58,15 @@ def interpreter(family: str, cache: pathlib.Path, install: bool) -> str:
             raise Unavailable(f"it did not install: {' '.join(done.stderr.split())[-400:]}")
     finished.write_text("\n".join(packages) + "\n")
     return python
+
+
+def missing(family: str) -> str | None:
+    """The module that this interpreter lacks to run the family, if any."""
+    module = _PACKAGES[family][0] if family in _PACKAGES else "jax"
+    try:
+        return None if importlib.util.find_spec(module) else module
+    except ModuleNotFoundError:  # Its parent package.
+        return module
 
 
 def _like_ours() -> list[str]:

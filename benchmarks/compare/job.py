@@ -1,11 +1,13 @@
 """What a side is given. It needs NumPy alone, since every peer's process imports it."""
 
+import collections
+import concurrent.futures
 import dataclasses
 import itertools
 import json
 import os
 import pathlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -25,6 +27,8 @@ class Job:
     """Where `staging` left the data."""
     options: dict[str, Any]
     gpu: bool
+    mesh: Any = None
+    """JAX's sides split their batches over it. Without one, they use the default device."""
     columns: dict[str, Any] = dataclasses.field(init=False)
     """uint8 "image" (N, H, W, C) or a list of paths, and int32 "label"; or a list of "tokens"."""
 
@@ -32,7 +36,7 @@ class Job:
         data = self.workload.data
         if data == "photos":
             paths = json.loads((self.folder / "photos.json").read_text())
-            self.columns = {"image": paths, "label": np.arange(len(paths), dtype=np.int32)}
+            self.columns = {"image": paths, "label": np.arange(len(paths), dtype=np.int32) % 1000}
         elif data == "tfds":
             self.columns = {}
         else:
@@ -53,6 +57,14 @@ class Job:
     def length(self) -> int:
         return len(next(iter(self.columns.values())))
 
+    def sharding(self, *axes: str | None) -> Any:
+        """For an array with these axes, of which "data" is split. With none, it is replicated."""
+        if self.mesh is None:
+            return None
+        import jax
+
+        return jax.NamedSharding(self.mesh, jax.P(*axes))
+
     def indices(self, size: int | None = None) -> Iterator[np.ndarray]:
         """Endless shuffled batches of int32 indices, which run on from one epoch to the next."""
         size = size or self.batch
@@ -62,6 +74,18 @@ class Job:
             whole = len(rest) // size * size
             yield from rest[:whole].reshape(-1, size)
             rest = rest[whole:]
+
+
+def on_threads(fn: Callable[[Any], Any], items: Iterator[Any]) -> Iterator[Any]:
+    """`map` over endless items, on every core, ahead of the consumer."""
+    pool = concurrent.futures.ThreadPoolExecutor(CORES)
+    try:
+        pending = collections.deque(pool.submit(fn, next(items)) for _ in range(2 * CORES))
+        for item in items:
+            pending.append(pool.submit(fn, item))
+            yield pending.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)
 
 
 def to_numpy(array: Any) -> np.ndarray:

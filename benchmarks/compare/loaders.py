@@ -17,7 +17,7 @@ class Loader:
     recipes: tuple[str, ...]
     role: str = "peer"
     """Only "ours" is held to targets, and only a "peer" can be the fastest peer. The others are
-    a "variant" of ours and a "reference"."""
+    a "variant" of ours, a "baseline" (another version of either) and a "reference"."""
     options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     remarks: Mapping[str, str] = dataclasses.field(default_factory=dict)
     """By recipe."""
@@ -25,29 +25,29 @@ class Loader:
     """In place of the family's interpreter."""
 
     def runs(self, workload: Workload) -> bool:
-        if self.options.get("scan"):
-            return workload.consumer == "scan"
-        if workload.consumer in ("epochs", "scan"):
+        if workload.consumer == "scan":
+            return self.role == "ours" or self.side == "by_hand"
+        if workload.consumer == "epochs":
             return self.role == "ours"
         return workload.recipe in self.recipes
 
 
 _SMALL = ("mnist", "cifar")
 _PHOTOS = ("jpeg", "imagenet")
+_POLICIES = ("randaugment", "imagenet_cached")
 _TF_JPEG = "does not antialias, and uses the fast inverse DCT"
 _GATHER = "gather and cast alone"
 
 LOADERS = (
     Loader(
         *("jaxdata", "jaxdata", "ours"),
-        (*_SMALL, *_PHOTOS, "randaugment", "jpeg_cached", "tfds", "pack", "transfer"),
+        (*_SMALL, *_PHOTOS, *_POLICIES, "jpeg_cached", "tfds", "pack", "transfer"),
         role="ours",
         remarks={"pack": "delivers NumPy, as Grain does", "tfds": "reads TFRecord"},
     ),
     Loader("jaxdata, ArrayRecord", "jaxdata", "ours", ("tfds",), "variant", {"array_record": True}),
     Loader("jaxdata, not resident", "jaxdata", "ours", ("tfds",), "variant", {"resident": False}),
     Loader("jaxdata, as a stream", "jaxdata", "ours", ("pack",), "variant", {"stream": True}),
-    Loader("jaxdata, scan", "jaxdata", "ours", ("cifar",), "variant", {"scan": True}),
     Loader(
         *("tf.data", "tf.data", "tf_data", (*_SMALL, *_PHOTOS, "jpeg_cached")),
         remarks={
@@ -63,7 +63,7 @@ LOADERS = (
         remarks={"jpeg_cached": "is the `jpeg` workload, run in the same rounds"},
     ),
     Loader("Grain", "grain", "grain_dataset", (*_SMALL, *_PHOTOS, "pack")),
-    Loader("torch", "torch", "torch_loader", (*_SMALL, *_PHOTOS, "randaugment")),
+    Loader("torch", "torch", "torch_loader", (*_SMALL, *_PHOTOS, *_POLICIES)),
     Loader(
         *("DALI", "dali", "dali", (*_SMALL, *_PHOTOS, "randaugment")),
         remarks={
@@ -75,13 +75,17 @@ LOADERS = (
         *("tfds.data_source", "tfds", "tfds_source", ("tfds",)),
         remarks={"tfds": "reads ArrayRecord, and decodes with OpenCV where that is installed"},
     ),
-    Loader("by hand", "by-hand", "by_hand", (*_SMALL, "jpeg_cached"), "reference"),
+    Loader(
+        *("by hand", "by-hand", "by_hand", (*_SMALL, *_POLICIES, "imagenet", "jpeg_cached")),
+        role="reference",
+        remarks=dict.fromkeys(_POLICIES, "calls jaxdata's ops"),
+    ),
     Loader(
         *("limit", "limit", "limit"),
-        (*_SMALL, *_PHOTOS, "randaugment", "jpeg_cached", "transfer"),
+        (*_SMALL, *_PHOTOS, *_POLICIES, "jpeg_cached", "transfer"),
         role="reference",
         remarks={
-            **dict.fromkeys((*_SMALL, "randaugment", "jpeg_cached"), _GATHER),
+            **dict.fromkeys((*_SMALL, *_POLICIES, "jpeg_cached"), _GATHER),
             "jpeg": "decoding alone, at the smallest scale that covers 224x224",
             "imagenet": "decoding alone, as for `jpeg`; decoding only a window can beat it",
             "transfer": "`jax.device_put` alone",

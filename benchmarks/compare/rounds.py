@@ -25,7 +25,6 @@ class Bench:
     rounds: int
     seconds: float | None
     gpu: bool
-    device_memory: bool
     _scouts: dict[str, Process] = dataclasses.field(default_factory=dict)
     _trials: dict[tuple[str, str, int], dict[str, float]] = dataclasses.field(default_factory=dict)
 
@@ -90,7 +89,7 @@ class Bench:
                         workers[loader.name] = max(workers[loader.name], process.workers_mb())
             for loader in remaining():
                 with noting_failure(loader) as (process, row):
-                    row |= process.ask("memory", device=self.device_memory)
+                    row |= process.ask("memory")
                     row["peak_mb"] += workers[loader.name]
                     if workload.consumer in ("idle", "first pass") and loader.family != "limit":
                         row["sample"] = process.ask("sample")
@@ -99,8 +98,9 @@ class Bench:
                 process.close()
 
     def _load(self, loader: Loader, workload: Workload, trials: bool = False) -> Process:
+        python = loader.python or self.pythons[loader.family]
         process = self._scouts.get(loader.family) if trials else None
-        process = process or Process(loader.python or self.pythons[loader.family])
+        process = process or Process(python, own_jaxdata=loader.role == "baseline")
         process.send(
             "load",
             side=loader.side,

@@ -9,7 +9,7 @@ from benchmarks.compare.job import Batch, Batches, Job, channels_last, to_numpy
 
 Summary = dict[str, Any]
 
-_SAMPLE = {"photos": 256, "documents": 256, "pixels": 256}
+_SAMPLE = {"photos": 256, "documents": 256}
 _USUAL_SAMPLE = 2048
 
 
@@ -36,8 +36,6 @@ def summarize(job: Job, batches: Batches) -> Summary:
         # Aliasing raises it, and blurring lowers it.
         "roughness": float(np.abs(np.diff(images, axis=2)).mean()),
     }
-    if job.recipe == "transfer":
-        return summary
     # The colours of four bands survive a flip, and much of a crop.
     bands = images.reshape(len(images), 4, -1, images.shape[-1]).mean(2).reshape(len(images), -1)
     summary["looks"] = {str(k): bands[labels == k].mean(0).tolist() for k in np.unique(labels)}

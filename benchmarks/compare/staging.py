@@ -1,13 +1,14 @@
 """Finds each workload's data, and leaves it in a form that every side can read."""
 
 import json
+import os
 import pathlib
 import shutil
 
 import numpy as np
 
 import jaxdata as jd
-from benchmarks.compare.workloads import CLASSES, PHOTO, TFDS_NAME
+from benchmarks.compare.workloads import TFDS_NAME
 
 _IDX_FILES = [
     f"{split}-{part}-ubyte.gz"
@@ -37,9 +38,7 @@ def stage(kind: str, data: pathlib.Path | None, folder: pathlib.Path, cache: pat
             raise Missing("`cifar10/*.bin`, CIFAR-10's binary records")
         return _repeat(jd.read_cifar(files), 50_000, target, "CIFAR-10")
     if kind == "photos":
-        files = sorted(data.glob("photos/**/*")) if data else []
-        paths = [str(f) for f in files if f.suffix.lower() in (".jpg", ".jpeg")][:_MOST_PHOTOS]
-        if not paths:
+        if not (paths := find_photos(data / "photos") if data else []):
             raise Missing("`photos/`, a folder of JPEG photographs")
         (folder / "photos.json").write_text(json.dumps(paths))
         return f"{len(paths):,} photographs"
@@ -48,13 +47,21 @@ def stage(kind: str, data: pathlib.Path | None, folder: pathlib.Path, cache: pat
             raise Missing(f"`fashion_mnist/`, with {', '.join(_IDX_FILES)}")
         (folder / "tfds").symlink_to(_prepare(fashion, cache / "tfds-data"))
         return "Fashion-MNIST, prepared by tfds"
-    if kind == "documents":
-        ends = np.ceil(rng.lognormal(np.log(330) - 0.5, 1, 20_000)).astype(int).cumsum()
-        np.savez(target, tokens=rng.integers(1, 50_000, ends[-1], np.int32), cuts=ends[:-1])
-        return "20,000 documents of log-normal length, with a mean of 330"
-    images = rng.integers(0, 256, (1024, PHOTO, PHOTO, 3), np.uint8)
-    np.savez(target, image=images, label=rng.integers(0, CLASSES, len(images), np.int32))
-    return "1,024 images of random bytes"
+    ends = np.ceil(rng.lognormal(np.log(330) - 0.5, 1, 20_000)).astype(int).cumsum()
+    np.savez(target, tokens=rng.integers(1, 50_000, ends[-1], np.int32), cuts=ends[:-1])
+    return "20,000 documents of log-normal length, with a mean of 330"
+
+
+def find_photos(folder: pathlib.Path) -> list[str]:
+    """The first JPEGs under `folder`, without listing the rest of a large one."""
+    paths: list[str] = []
+    for parent, folders, files in os.walk(folder, followlinks=True):
+        folders[:] = sorted(name for name in folders if name[0] != ".")
+        names = [n for n in sorted(files) if n[0] != "." and n.lower().endswith((".jpg", ".jpeg"))]
+        paths += [os.path.join(parent, name) for name in names]
+        if len(paths) >= _MOST_PHOTOS:
+            break
+    return paths[:_MOST_PHOTOS]
 
 
 def _repeat(ds: jd.Dataset, count: int, target: pathlib.Path, name: str) -> str:

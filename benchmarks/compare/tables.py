@@ -5,29 +5,25 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from benchmarks.compare import targets
-from benchmarks.compare.targets import Row, measured, median
+from benchmarks.compare.targets import measured, median
 
 
 def markdown(results: dict[str, Any]) -> str:
     parts = ["# jaxdata beside other loaders", headline(results) + "."]
-    if results["gpu_parts"] and results["machine"]["backend"] == "cpu":
-        parts.append(
-            "The parts meant for a GPU were forced to run on the CPU. None is a GPU figure."
-        )
     parts += _targets(list(targets.verdicts(results["workloads"])))
     for name, result in results["workloads"].items():
         about = f"{result['about']}. Batches of {result['batch']:,}, from {result['data']}."
         parts += [f"## `{name}`", about[0].upper() + about[1:]]
-        draw = {"training": _training, "scan": _training, "epochs": _epochs}
-        parts += [_table(draw.get(result["consumer"], _rates)(result)), _list(_notes(result))]
+        draw = {"training": _training, "epochs": _epochs}
+        parts += [table(draw.get(result["consumer"], _rates)(result)), bullets(_notes(result))]
     if results["not_run"]:
-        parts += ["## Not run", _list(f"`{k}`: {why}" for k, why in results["not_run"].items())]
+        parts += ["## Not run", bullets(f"`{k}`: {why}" for k, why in results["not_run"].items())]
     versions: dict[str, dict[str, str]] = {}
     for result in results["workloads"].values():
-        for name, row in measured(result, "ours", "peer", "reference").items():
+        for name, row in measured(result, "ours", "baseline", "peer", "reference").items():
             versions.setdefault(name.partition(",")[0], {}).update(row["versions"])
     lines = (f"{k}: {', '.join(map(' '.join, found.items()))}" for k, found in versions.items())
-    return "\n\n".join(filter(None, [*parts, "## Versions", _list(lines)])) + "\n"
+    return "\n\n".join(filter(None, [*parts, "## Versions", bullets(lines)])) + "\n"
 
 
 def headline(results: dict[str, Any]) -> str:
@@ -60,10 +56,8 @@ def _targets(verdicts: list[dict[str, Any]]) -> list[str]:
             line[">Range"] = f"{found['lowest']:.2f} to {found['highest']:.2f}"
             line |= {">Target": f"{found['target']:g}", ">Beyond": f"{found['beyond'] or ''}"}
             rates.append(line | met)
-    parts = ["## Targets", _table(rates)] if rates else []
-    return parts + (
-        ["Peak memory, which should be below tf.data's:", _table(memory)] * bool(memory)
-    )
+    parts = ["## Targets", table(rates)] if rates else []
+    return parts + (["Peak memory, which should be below tf.data's:", table(memory)] * bool(memory))
 
 
 def _rates(result: dict[str, Any]) -> Iterator[dict[str, str]]:
@@ -81,7 +75,7 @@ def _rates(result: dict[str, Any]) -> Iterator[dict[str, str]]:
             else "",
             ">First batch, s": f"{first:.2f}",
             ">CPU an example, µs": number(median(row, "cpu_us")),
-            **_memory(row),
+            ">Peak memory, MB": f"{row['peak_mb']:,.0f}",
             "Settings": row["settings"],
         }
 
@@ -101,7 +95,7 @@ def _training(result: dict[str, Any]) -> Iterator[dict[str, str]]:
             else "",
             ">Waiting for data": f"{median(row, 'waiting'):.1%}" if "waiting" in turns else "",
             ">Last loss": "" if name == "limit" else f"{turns['loss'][-1]:.2f}",
-            **_memory(row),
+            ">Peak memory, MB": f"{row['peak_mb']:,.0f}",
             "Settings": row["settings"],
         }
 
@@ -115,11 +109,6 @@ def _epochs(result: dict[str, Any]) -> Iterator[dict[str, str]]:
             ">In the first ten epochs": f"{row['early_mb']:,.0f}",
             ">In the last ten": f"{row['late_mb']:,.0f}",
         }
-
-
-def _memory(row: Row) -> dict[str, str]:
-    device = f"{row['device_mb']:,.0f}" if "device_mb" in row else ""
-    return {">Peak memory, MB": f"{row['peak_mb']:,.0f}", ">JAX's device memory, MB": device}
 
 
 def _notes(result: dict[str, Any]) -> Iterator[str]:
@@ -141,7 +130,7 @@ def _notes(result: dict[str, Any]) -> Iterator[str]:
         yield f"No difference was found in the output of: {'; '.join(alike)}."
 
 
-def _table(lines: Iterable[dict[str, str]]) -> str:
+def table(lines: Iterable[dict[str, str]]) -> str:
     """A heading that starts with ">" is aligned right. An empty column is left out."""
     lines = list(lines)
     if not lines:
@@ -152,5 +141,5 @@ def _table(lines: Iterable[dict[str, str]]) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in cells)
 
 
-def _list(items: Iterable[str]) -> str:
+def bullets(items: Iterable[str]) -> str:
     return "\n".join(f"- {item}" for item in items)

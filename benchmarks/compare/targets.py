@@ -1,10 +1,11 @@
 """jaxdata's ratios, worked out from the turns in the results."""
 
+import dataclasses
 import statistics
 from collections.abc import Iterator
 from typing import Any
 
-from benchmarks.compare.workloads import FASTEST_PEER, WORKLOADS
+from benchmarks.compare.workloads import BASELINE, FASTEST_PEER, WORKLOADS, Target
 
 Row = dict[str, Any]
 
@@ -29,23 +30,29 @@ def ratios(row: Row, other: Row) -> list[float]:
     return [a / b for a, b in zip(row["turns"]["rate"], other["turns"]["rate"], strict=True)]
 
 
+def _rate(rows: dict[str, Row], name: str, target: Target) -> dict[str, Any]:
+    each = ratios(rows[name], rows[target.against])
+    ratio = statistics.median(each)
+    return {
+        **{"measure": "rate", "against": target.against, "ratio": ratio},
+        **{"lowest": min(each), "highest": max(each)},
+        **{"target": target.times, "beyond": target.beyond, "met": ratio >= target.times},
+    }
+
+
 def verdicts(workloads: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    """One for each target and each JAX, where both sides were measured."""
+    """One for each target, each JAX and each baseline, where both sides were measured."""
     for workload, result in workloads.items():
         rows = measured(result)
+        for old in measured(result, "baseline"):
+            if (name := old.replace(BASELINE, "jaxdata")) in rows:
+                yield {"workload": workload, "loader": name} | _rate(rows, name, Target(old, 1))
         for name, row in measured(result, "ours").items():
             entry = {"workload": workload, "loader": name}
             for target in WORKLOADS[workload].targets:
                 other = fastest_peer(result) if target.against == FASTEST_PEER else target.against
                 if other in rows:
-                    each = ratios(row, rows[other])
-                    ratio = statistics.median(each)
-                    yield entry | {
-                        **{"measure": "rate", "against": other, "ratio": ratio},
-                        **{"lowest": min(each), "highest": max(each)},
-                        **{"target": target.times, "beyond": target.beyond},
-                        "met": ratio >= target.times,
-                    }
+                    yield entry | _rate(rows, name, dataclasses.replace(target, against=other))
             forms = [k for k in measured(result, "peer") if k.startswith("tf.data")]
             if forms and result["consumer"] == "idle":
                 other = min(forms, key=lambda k: rows[k]["peak_mb"])

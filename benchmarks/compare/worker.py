@@ -4,17 +4,14 @@ import contextlib
 import gc
 import importlib
 import importlib.metadata
-import json
-import os
 import pathlib
 import platform
 import re
 import resource
 import sys
-from multiprocessing.connection import Connection
 from typing import Any
 
-from benchmarks.compare import consumers
+from benchmarks.compare import consumers, process
 from benchmarks.compare.consumers import Reply
 from benchmarks.compare.job import Job
 from benchmarks.compare.workloads import WORKLOADS
@@ -29,10 +26,10 @@ class Worker:
         """Imports, and reads the arrays. Nothing here is timed."""
         kind = "idle" if trials else WORKLOADS[workload].consumer
         self._class: type[consumers.Idle]
-        if kind in ("training", "scan"):
+        if kind == "training":
             from benchmarks.compare import training
 
-            self._class = training.Scan if options.get("scan") else training.Training
+            self._class = training.Training
         else:
             others = {"first pass": consumers.FirstPass, "epochs": consumers.Epochs}
             self._class = others.get(kind, consumers.Idle)
@@ -70,14 +67,15 @@ class Worker:
         assert self.consumer
         return self.consumer.sample()
 
-    def memory(self, device: bool) -> Reply:
-        reply = {"peak_mb": _peak_bytes() / 1e6}
-        if device and (jax := sys.modules.get("jax")) and (arrays := jax.live_arrays()):
-            # The CPU's allocator keeps no peak, so there it is what is held now.
-            stats = jax.local_devices()[0].memory_stats() or {}
-            held = stats.get("peak_bytes_in_use") or sum(array.nbytes for array in arrays)
-            reply["device_mb"] = held / 1e6
-        return reply
+    def memory(self) -> Reply:
+        return {"peak_mb": _peak_bytes() / 1e6}
+
+    def between_questions(self) -> bool:
+        return bool(self.consumer and self.consumer.between_turns())
+
+    def close(self) -> None:
+        if self.consumer:
+            self.consumer.close()
 
 
 def _peak_bytes() -> int:
@@ -88,19 +86,6 @@ def _peak_bytes() -> int:
     return int(re.findall(r"VmHWM:\s*(\d+)", status)[0]) * 1024
 
 
-def main() -> None:
-    line, worker = Connection(int(sys.argv[1])), Worker()
-    while True:
-        while worker.consumer and not line.poll() and worker.consumer.between_turns():
-            pass
-        question, arguments = json.loads(line.recv_bytes())
-        if question == "exit":
-            break
-        line.send_bytes(json.dumps(getattr(worker, question)(**arguments)).encode())
-    if worker.consumer:
-        worker.consumer.close()
-    os._exit(0)  # Tearing down a large library takes seconds.
-
-
 if __name__ == "__main__":
-    main()
+    worker = Worker()
+    process.serve(worker, worker.between_questions, worker.close)

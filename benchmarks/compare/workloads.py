@@ -4,11 +4,15 @@ import dataclasses
 
 PHOTO = 224
 """The side of a photograph in a batch."""
+CACHED = 256
+"""Its side in the cache of `imagenet_cached`."""
 ROW = 1024
 """The tokens in a packed row."""
 CLASSES = 10
 TFDS_NAME = "fashion_mnist:3.0.1"
 FASTEST_PEER = "the fastest peer"
+BASELINE = "baseline"
+"""What stands for "jaxdata" in a loader's name, when it is another version."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,8 +38,6 @@ class Workload:
     """Of a turn. It is longer where batches are slow."""
     unit: str = "examples"
     units_in_example: int = 1
-    gpu: bool = False
-    """Whether it is run by default only where there is a GPU."""
 
 
 _FIVE_TIMES = Target(FASTEST_PEER, 5, 10)
@@ -81,22 +83,5 @@ _ALL = (
     Workload("train", "cifar", "cifar", 128, "`cifar` into a Flax step", consumer="training"),
     Workload("memory_mnist", "mnist", "mnist", 128, "`mnist` for 50 epochs", consumer="epochs"),
     Workload("memory_cifar", "cifar", "cifar", 128, "`cifar` for 50 epochs", consumer="epochs"),
-    Workload("cifar_8192", "cifar", "cifar", 8192, "`cifar` in very large batches", gpu=True),
-    Workload(
-        *("imagenet_256", "imagenet", "photos", 256, "`imagenet` in large batches"),
-        seconds=1,
-        gpu=True,
-    ),
-    Workload(
-        *("transfer", "transfer", "pixels", 256, "uint8 images from the host to the device"),
-        unit="bytes",
-        units_in_example=PHOTO * PHOTO * 3,
-        gpu=True,
-    ),
-    Workload(
-        *("scan", "cifar", "cifar", 128, "`train`, as a Python loop and as `jd.scan`"),
-        consumer="scan",
-        gpu=True,
-    ),
 )
 WORKLOADS = {workload.name: workload for workload in _ALL}

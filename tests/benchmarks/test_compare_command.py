@@ -62,7 +62,7 @@ def test_a_loader_is_stopped_between_questions():
     try:
         (child,) = set(psutil.Process().children()) - before
         for _ in range(2):
-            assert process.ask("memory", device=False)["peak_mb"] > 1
+            assert process.ask("memory")["peak_mb"] > 1
             assert any(child.status() == psutil.STATUS_STOPPED for _ in range(1_000_000))
     finally:
         process.close()

@@ -2,5 +2,7 @@
 
 - `PACKAGES`, the distributions whose versions are reported;
 - `settings(job)`, a dict from a description to the keyword arguments that are worth a trial;
-- `batches(job, **settings)`, a generator of dicts of arrays, endless but for `tfds`.
+- `batches(job, **settings)`, a generator of dicts of arrays, endless but for `tfds`;
+- if it runs `scan`, `scanner(job, step, count)`: a function from a carry to the carry after that
+  many batches.
 """

@@ -1,5 +1,7 @@
 """jaxdata, as the manual teaches it, with no setting to choose."""
 
+import contextlib
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -9,10 +11,16 @@ import numpy as np
 
 import jaxdata as jd
 from benchmarks.compare.job import Batch, Batches, Job
-from benchmarks.compare.workloads import CLASSES, PHOTO, ROW, TFDS_NAME
-from jaxdata import Dataset, augment, io
+from benchmarks.compare.sides import policies
+from benchmarks.compare.workloads import CACHED, CLASSES, PHOTO, ROW, TFDS_NAME
+from jaxdata import Dataset, augment
+
+# Its import is not timed. Without its decoders, the workloads with no JPEGs still run.
+with contextlib.suppress(ImportError):
+    import jaxdata.io
 
 PACKAGES = ("jaxdata", "jax")
+_RESIDENT = {"transfer": False, "imagenet_cached": True}
 
 jax.devices()  # Starting the back end is counted with the imports.
 
@@ -27,8 +35,13 @@ def batches(job: Job) -> Batches:
         yield from iterator
 
 
+def scanner(job: Job, step: Callable[..., Any], count: int) -> Callable[[Any], Any]:
+    ds = dataset(job).take(count)
+    return lambda carry: jd.scan(step, carry, ds)[0]
+
+
 def dataset(job: Job, endless: bool = True) -> Dataset:
-    resident = False if job.recipe == "transfer" else job.options.get("resident")
+    resident = job.options.get("resident", _RESIDENT.get(job.recipe))
     if job.recipe == "tfds":
         form = "array_record" if job.options.get("array_record") else "tfrecord"
         ds = jd.load(TFDS_NAME, "train", data_dir=job.folder / "tfds" / form, download=False)
@@ -39,17 +52,19 @@ def dataset(job: Job, endless: bool = True) -> Dataset:
         return ds.pack(ROW).repeat().batch(job.batch)
 
     ds = Dataset.from_tensor_slices(job.columns)
-    resize = partial(io.decode_image, size=(PHOTO, PHOTO))
-    if job.recipe == "jpeg_cached":
+    if job.recipe in ("jpeg", "jpeg_cached", "imagenet_cached"):
+        side = CACHED if job.recipe == "imagenet_cached" else PHOTO
+        resize = partial(jd.io.decode_image, size=(side, side))
+    if job.recipe.endswith("_cached"):
         ds = ds.map(resize, host=True).cache()
     ds = ds.shuffle(seed=0).repeat() if endless else ds.shuffle(seed=0)
     match job.recipe:
         case "mnist":
             ds = ds.map(_to_float)
         case "cifar":
-            ds = ds.random_map(_distort, seed=1)
-        case "randaugment":
-            ds = ds.random_map(_RAND_AUGMENT, seed=1)
+            ds = ds.random_map(distort, seed=1)
+        case "randaugment" | "imagenet_cached":
+            ds = ds.random_map(policies.BY_RECIPE[job.recipe], seed=1)
         case "jpeg":
             ds = ds.map(resize, host=True).map(_scale)
         case "jpeg_cached":
@@ -57,7 +72,7 @@ def dataset(job: Job, endless: bool = True) -> Dataset:
         case "imagenet":
             ds = ds.random_map(_decode_window, seed=1, host=True)
             ds = ds.random_map(augment.random_flip_left_right, seed=2).map(_scale)
-    return ds.batch(job.batch, drop_remainder=True).prefetch_to_device(resident=resident)
+    return ds.batch(job.batch, drop_remainder=True).prefetch_to_device(job.mesh, resident=resident)
 
 
 def _to_float(example: Batch) -> Batch:
@@ -65,7 +80,7 @@ def _to_float(example: Batch) -> Batch:
     return {"image": image, "label": jax.nn.one_hot(example["label"], CLASSES)}
 
 
-def _distort(key: jax.Array, example: Batch) -> Batch:
+def distort(key: jax.Array, example: Batch) -> Batch:
     crop, flip, light, contrast = jax.random.split(key, 4)
     image = augment.random_crop(crop, example["image"], (24, 24))
     image = augment.random_flip_left_right(flip, image).astype(jnp.float32)
@@ -75,16 +90,8 @@ def _distort(key: jax.Array, example: Batch) -> Batch:
     return {"image": image, "label": jax.nn.one_hot(example["label"], CLASSES)}
 
 
-_RAND_AUGMENT = augment.chain(
-    partial(augment.random_crop, size=(32, 32), padding=4),
-    augment.random_flip_left_right,
-    partial(augment.rand_augment, num_ops=2, magnitude=9),
-    augment.to_float,
-)
-
-
 def _decode_window(rng: np.random.Generator, example: Batch) -> Batch:
-    return io.decode_random_resized_crop(rng, example, (PHOTO, PHOTO))
+    return jd.io.decode_random_resized_crop(rng, example, (PHOTO, PHOTO))
 
 
 def _scale(example: Batch) -> Batch:

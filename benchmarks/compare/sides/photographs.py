@@ -1,25 +1,41 @@
 """Decoding with Pillow, for the sides that have no decoder of their own."""
 
+import concurrent.futures
 import math
 
 import numpy as np
 from PIL import Image
 
-from benchmarks.compare.workloads import PHOTO
+from benchmarks.compare.job import CORES, Job
+from benchmarks.compare.workloads import CACHED, PHOTO
+
+PIECE = 8
+"""Photographs for one thread at a time. Whole batches would arrive in bursts, one for each core."""
 
 
-def decode(path: str, rng: np.random.Generator | None = None) -> np.ndarray:
-    """uint8 (224, 224, 3): the whole, or with `rng` a random window that may be flipped."""
+def images_in_memory(job: Job) -> np.ndarray:
+    """The job's images, decoded now if its recipe has a cache."""
+    images = job.columns["image"]
+    if job.workload.data != "photos":
+        return images
+    side = CACHED if job.recipe == "imagenet_cached" else PHOTO
+    with concurrent.futures.ThreadPoolExecutor(CORES) as pool:
+        decoded = {path: pool.submit(decode, path, side=side) for path in set(images)}
+    return np.stack([decoded[path].result() for path in images])
+
+
+def decode(path: str, rng: np.random.Generator | None = None, side: int = PHOTO) -> np.ndarray:
+    """uint8 (side, side, 3): the whole, or with `rng` a random window that may be flipped."""
     with Image.open(path) as file:
         width, height = file.size
         left, top, across, down = _window(rng, width, height) if rng else (0, 0, width, height)
         # This makes libjpeg decode at the smallest scale that is enough.
-        file.draft("RGB", (math.ceil(PHOTO * width / across), math.ceil(PHOTO * height / down)))
+        file.draft("RGB", (math.ceil(side * width / across), math.ceil(side * height / down)))
         image = file if file.mode == "RGB" else file.convert("RGB")
         x, y = image.width / width, image.height / height
         right, bottom = min((left + across) * x, image.width), min((top + down) * y, image.height)
         box = (left * x, top * y, right, bottom)
-        image = image.resize((PHOTO, PHOTO), Image.Resampling.BILINEAR, box)
+        image = image.resize((side, side), Image.Resampling.BILINEAR, box)
     if rng and rng.random() < 0.5:
         image = image.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
     return np.array(image)

@@ -54,15 +54,17 @@ class _Examples(torch.utils.data.Dataset):
 
 def _reader(job: Job, pillow: bool) -> Callable[[int], Any]:
     images, flip = job.columns["image"], v2.RandomHorizontalFlip()
-    if job.workload.data == "photos":
+    if job.recipe == "imagenet_cached":
+        images = photographs.images_in_memory(job)
+        steps = [v2.RandomResizedCrop(PHOTO), flip, v2.RandAugment(2, 9)]
+    elif job.workload.data == "photos":
         window = job.recipe == "imagenet"
         if pillow:
             return lambda i: photographs.decode(images[i], _generator() if window else None)
         steps = [v2.RandomResizedCrop(PHOTO), flip] if window else [v2.Resize((PHOTO, PHOTO))]
         resize = v2.Compose(steps)
         return lambda i: resize(torchvision.io.decode_image(images[i], "RGB"))
-
-    if job.recipe == "randaugment":
+    elif job.recipe == "randaugment":
         steps = [v2.RandomCrop(32, padding=4), flip, v2.RandAugment(2, 9)]
     else:
         steps = [v2.RandomCrop(24), flip]

@@ -1,0 +1,115 @@
+"""The pipelines whose batches are compared with a CPU's: one for each op, and some longer ones."""
+
+import dataclasses
+import io
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+import jaxdata as jd
+from benchmarks import augment_ops
+from benchmarks.compare.sides import ours, policies
+from jaxdata import Dataset, augment
+
+SIDE, COUNT, BATCH = 32, 48, 16
+_COARSE = np.random.default_rng(0).integers(0, 224, (COUNT, 8, 8, 3), np.uint8)
+IMAGES = _COARSE.repeat(4, 1).repeat(4, 2) + np.arange(SIDE, dtype=np.uint8)[:, None]
+_BOXES = np.sort(np.random.default_rng(1).random((COUNT, 3, 2, 2), np.float32), 2).reshape(-1, 3, 4)
+
+Example = dict[str, Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    build: Callable[[], Dataset]
+    scanned: bool = False
+    can_be_resident: bool = True
+    crosses_rows: bool = False
+    """Whether its program has collectives, on several devices."""
+
+
+def _examples(epochs: int = 2, **fields: Any) -> Dataset:
+    columns = {"image": IMAGES, "label": np.arange(COUNT) % 10, "row": np.arange(COUNT)}
+    return Dataset.from_tensor_slices(columns | fields).shuffle(seed=0).repeat(epochs)
+
+
+def _mapped(step: Callable[..., Any], epochs: int = 2, **fields: Any) -> Dataset:
+    return _examples(epochs, **fields).random_map(augment.chain(step), seed=1).batch(BATCH)
+
+
+def _mixed(step: Callable[..., Any], **fields: Any) -> Dataset:
+    return _examples(**fields).batch(BATCH).random_map(step, seed=1)
+
+
+def _ops(images: np.ndarray, **annotations: np.ndarray) -> dict[str, Case]:
+    cases = {}
+    for name, (arguments, _) in augment_ops.cases(SIDE).items():
+        step = partial(getattr(augment, name), **arguments)
+        if name in ("mixup", "cutmix"):
+            cases[name] = Case(partial(_mixed, step, image=images), crosses_rows=True)
+        else:
+            image = images[..., :1] if name == "grayscale_to_rgb" else images
+            cases[name] = Case(partial(_mapped, step, image=image, **annotations))
+    flip, invert = augment.random_flip_up_down, augment.invert
+    for step in (
+        augment.chain(flip, invert),
+        augment.one_of(flip, invert),
+        augment.views(flip, flip),
+        augment.with_probability(invert, 0.5),
+    ):
+        name = step.__name__.partition("(")[0]
+        cases[name] = Case(partial(_mapped, step, image=images, **annotations))
+    return cases
+
+
+def _convert_boxes(name: str, example: Example) -> Example:
+    size = [] if "yolo" in name else [(SIDE, SIDE)]
+    return example | {"boxes": getattr(augment, name)(example["boxes"], *size)}
+
+
+def _jpegs() -> Dataset:
+    def encode(image: np.ndarray) -> bytes:
+        Image.fromarray(image).save(file := io.BytesIO(), "JPEG")
+        return file.getvalue()
+
+    return Dataset.from_tensor_slices({"image": [*map(encode, IMAGES)], "row": np.arange(COUNT)})
+
+
+def _from_files() -> Dataset:
+    decode = partial(jd.io.decode_random_resized_crop, size=(16, 16))
+    ds = _jpegs().shuffle(seed=0).repeat(2).random_map(decode, seed=1, host=True)
+    return ds.random_map(augment.random_flip_left_right, seed=2).map(augment.to_float).batch(BATCH)
+
+
+def _from_a_cache() -> Dataset:
+    ds = _jpegs().map(partial(jd.io.decode_image, size=(SIDE, SIDE)), host=True).cache()
+    step = partial(policies.BY_RECIPE["imagenet_cached"], size=(24, 24))
+    return ds.shuffle(seed=0).repeat(2).random_map(step, seed=1).batch(BATCH)
+
+
+# In so long a pass, one call of the program makes several batches.
+_cifar = partial(_mapped, ours.distort, epochs=24)
+
+PIPELINES = {
+    "cifar": Case(_cifar),
+    "cifar, under scan": Case(_cifar, scanned=True, crosses_rows=True),
+    "imagenet, from files": Case(_from_files, can_be_resident=False),
+    "imagenet, from a cache": Case(_from_a_cache),
+    "randaugment": Case(partial(_mapped, policies.BY_RECIPE["randaugment"])),
+    "no map": Case(lambda: _examples().batch(BATCH)),
+}
+OPS = _ops(IMAGES) | {
+    name: Case(partial(_mapped, partial(_convert_boxes, name), boxes=_BOXES))
+    for name in augment.__all__
+    if name.startswith("boxes_")
+}
+CASES = {
+    "pipelines": PIPELINES,
+    "ops on bytes": OPS,
+    "ops on floats, with masks and boxes": _ops(
+        IMAGES / np.float32(255), mask=(IMAGES[..., 0] // 32).astype(np.int32), boxes=_BOXES
+    ),
+}

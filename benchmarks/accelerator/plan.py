@@ -1,0 +1,134 @@
+"""What is run, in which order, and at what sizes."""
+
+import dataclasses
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from benchmarks.compare.job import CORES
+from benchmarks.compare.loaders import LOADERS, Loader
+from benchmarks.compare.workloads import PHOTO, WORKLOADS, Workload
+
+OURS, BY_HAND, LIMIT = "jaxdata", "by hand", "limit"
+
+# The batch of each is set by a `Scale`.
+_ALL = (
+    WORKLOADS["cifar"],
+    Workload("scan", "cifar", "cifar", 0, "`cifar` under `scan`, summed", consumer="scan"),
+    Workload(
+        *("imagenet_cached", "imagenet_cached", "photos", 0),
+        "from a resident cache of 256x256: random resized crop, flip, RandAugment(2, 9), normalize",
+    ),
+    WORKLOADS["imagenet"],
+    WORKLOADS["randaugment"],
+    Workload(
+        *("transfer", "transfer", "pixels", 0, "uint8 images from the host to the device"),
+        unit="bytes",
+        units_in_example=PHOTO * PHOTO * 3,
+    ),
+)
+MEASURED = {workload.name: workload for workload in _ALL}
+
+
+@dataclasses.dataclass(frozen=True)
+class Scale:
+    batches: dict[str, tuple[int, ...]]
+    """By workload. The first is the main one."""
+    photos: int
+    """In an epoch, and so in the cache. The files are repeated up to it."""
+    seconds: float
+    """Of a turn. It is twice that for peers and where JPEGs are decoded."""
+    scanned: int
+    """The most examples in one call of `scan`."""
+    resnet_batch: int
+    resnet_steps: int
+    sample: bool = False
+    """Whether to check a few ops only, and to train a small network in place of ResNet-50."""
+
+
+def _batches(small: tuple[int, ...], photos: tuple[int, ...], cached: tuple[int, ...]) -> Any:
+    others = {"imagenet": photos, "imagenet_cached": cached, "transfer": photos[:1]}
+    return dict.fromkeys(MEASURED, small) | others
+
+
+_SMALL = (1024, 8192, 128)
+SCALES = {
+    "accelerator": Scale(
+        _batches(_SMALL, (256, 1024, 8192), (1024, 256, 8192)), 4096, 0.4, 2**23, 256, 30
+    ),
+    # 8,192 photographs are 5 GB of floats, and a loader holds several batches.
+    "cpu": Scale(_batches(_SMALL, (256, 32), (32, 256)), 512, 0.4, 2**16, 8, 2),
+    "quick": Scale(_batches((128,), (16,), (8,)), 32, 0.05, 2**10, 8, 2, sample=True),
+}
+_SAMPLE = (
+    *("cifar", "imagenet, from files", "no map"),
+    *("random_resized_crop", "rotate", "equalize", "cifar_train", "mixup", "boxes_to_coco"),
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Step:
+    question: str
+    """A method of the worker."""
+    arguments: dict[str, Any]
+    peer: str | None = None
+    """Whose process runs it, if not JAX's."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Part:
+    share: float
+    """Of the time, relative to the other parts."""
+    steps: Sequence[Step]
+
+
+def parts(scale: Scale, cases: dict[str, list[str]], peers: Sequence[Loader]) -> list[Part]:
+    """`cases` has the names of the pipelines to compare with the CPU, by group."""
+    ours = [loader for loader in LOADERS if loader.name in (OURS, BY_HAND, LIMIT)]
+
+    def rates(loaders: Sequence[Loader], names: Iterable[str], sizes: slice) -> list[Step]:
+        return [
+            Step("rate", {"workload": name, "batch": batch, "loader": x.name}, _peer(x))
+            for x in loaders
+            for name in names
+            for batch in scale.batches[name][sizes]
+            if x.runs(MEASURED[name])
+        ]
+
+    def agreement(group: str) -> list[Step]:
+        names = [name for name in cases[group] if name in _SAMPLE or not scale.sample]
+        size = max(2 * CORES, 6)
+        return [
+            Step("agree", {"group": group, "names": names[start : start + size]})
+            for start in range(0, len(names), size)
+        ]
+
+    def in_pairs(names: Iterable[str], sizes: slice) -> list[Step]:
+        """Each workload's sides run one after another, since their ratio is what counts."""
+        steps = (step for name in names for step in rates(ours, [name], sizes))
+        return sorted(steps, key=lambda step: _rank(scale, **step.arguments))
+
+    pipelines, on_bytes, on_floats = map(agreement, cases)
+    targeted, others = list(MEASURED)[:4], list(MEASURED)[4:]
+    fed = [(LIMIT, "imagenet_cached"), (OURS, "imagenet_cached"), (OURS, "imagenet")]
+    main, rest = slice(1), slice(1, None)
+    return [
+        Part(80, in_pairs(targeted, main)),
+        Part(30, pipelines),
+        Part(90, [Step("train", {"workload": name, "loader": x}) for x, name in fed]),
+        Part(80, on_bytes),
+        Part(25, in_pairs(others, main)),
+        Part(50, rates(peers, MEASURED, main)),
+        Part(80, in_pairs(MEASURED, rest)),
+        Part(25, [] if scale.sample else on_floats),
+        Part(10, rates(peers, MEASURED, rest)),
+    ]
+
+
+def _peer(loader: Loader) -> str | None:
+    return loader.family if loader.role == "peer" else None
+
+
+def _rank(scale: Scale, workload: str, batch: int, loader: str) -> tuple[bool, int, int]:
+    # The largest photographs are the slowest, and the likeliest to run out of memory.
+    huge = MEASURED[workload].data == "photos" and batch > 1024
+    return huge, list(MEASURED).index(workload), scale.batches[workload].index(batch)
