@@ -20,6 +20,16 @@ from jaxdata._plan.trees import Tree, TreeDef
 Columns = Any
 _ALIGNMENT = 64
 
+WHOLE = np.dtype(np.float64, metadata={"whole": True})
+"""Integers that are floats only so that NaN can stand for missing ones. They must not round.
+
+It equals float64, so only `is_whole` tells the two apart.
+"""
+
+
+def is_whole(dtype: Any) -> bool:
+    return getattr(dtype, "metadata", None) == WHOLE.metadata
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Ragged:
@@ -213,6 +223,19 @@ def _joined(pieces: list[np.ndarray]) -> np.ndarray:
         return np.concatenate(pieces)
     shape = (sum(map(len, pieces)), *pieces[0].shape[1:])
     return np.concatenate(pieces, out=aligned_empty(shape, pieces[0].dtype))
+
+
+def still_whole(made: Columns, inputs: Columns) -> Columns:
+    """Marks the `WHOLE` inputs that a function has passed on, one plain float at a time."""
+    wholes = [c for c in jax.tree.leaves(inputs) if is_whole(getattr(c, "dtype", None))]
+
+    def marked(column: Any) -> Column:
+        if isinstance(column, Ragged) or column.dtype != WHOLE:
+            return column
+        same = any(np.array_equal(column, whole, equal_nan=True) for whole in wholes)
+        return column.view(WHOLE) if same else column
+
+    return jax.tree.map(marked, made) if wholes else made
 
 
 def by_field(parts: Sequence[Tree], origin: str) -> tuple[TreeDef, list[tuple[str, list[Any]]]]:

@@ -1,5 +1,7 @@
 """Narrows 64-bit data for a device, and refuses where that would change a value."""
 
+from typing import Any
+
 import jax
 import numpy as np
 
@@ -17,13 +19,22 @@ def device_dtype(dtype: np.dtype) -> np.dtype:
 
 
 def narrow(array: np.ndarray, name: str) -> np.ndarray:
-    """`array` in its device dtype. Floats may round; no value wraps or becomes infinite."""
+    """`array` in its device dtype. Floats may round; no integer changes, and nothing overflows."""
     dtype = device_dtype(array.dtype)
     if dtype == array.dtype:
-        return array
+        return unmarked(array)
     narrowed = columns.aligned_empty(array.shape, dtype)
     with np.errstate(over="ignore"):
         np.copyto(narrowed, array, casting="unsafe")
+    if columns.is_whole(array.dtype):
+        rounded = array[(narrowed != array) & (array == np.trunc(array))]
+        if rounded.size:
+            key = name.removeprefix("field ") if name.startswith("field '") else "column"
+            raise NarrowingError(
+                f"{name[0].upper()}{name[1:]} holds the integer {rounded[0]:.0f}, which the "
+                "device would round, since missing cells make its column float. Keep it exact "
+                f"with the reader's fill={{{key}: -1}}, or allow that with dtypes={{{key}: float}}."
+            )
     changed = narrowed != array if dtype.kind in "iu" else np.isinf(narrowed) & ~np.isinf(array)
     if changed.any():
         raise NarrowingError(
@@ -33,6 +44,11 @@ def narrow(array: np.ndarray, name: str) -> np.ndarray:
             "jax.config.update('jax_enable_x64', True)."
         )
     return narrowed
+
+
+def unmarked(column: Any) -> Any:
+    """As users get it: `np.save` warns of a dtype with metadata."""
+    return column.view(np.float64) if columns.is_whole(getattr(column, "dtype", None)) else column
 
 
 class NarrowingError(OverflowError, ValueError):

@@ -82,6 +82,7 @@ class Assembly:
     def elements(self, leaves: Sequence[Any], count: int, stats: Stats) -> Chunk:
         if self._target.numpy:
             whole = self.columns(leaves, count, stats)
+            whole = list(map(narrowing.unmarked, whole))
             return [self._item([column[row] for column in whole]) for row in range(count)]
         kept = self._on_host(leaves)
 

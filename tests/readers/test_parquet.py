@@ -98,7 +98,7 @@ def test_folders_partitions_and_differing_files(tmp_path):
     assert lists(jd.read_parquet(root)) == lists(jd.read_parquet(root / "**/*.parquet")) == expected
     assert lists(jd.read_parquet(root, columns=["year"])) == [{"year": 2023}, {"year": 2024}]
     _write(root / "z.parquet", {"x": ["a"]})
-    with pytest.raises(ValueError, match=r"z.parquet: column 'x' is string, but int8"):
+    with pytest.raises(ValueError, match=r"z.parquet: column 'x' is string, but double"):
         jd.read_parquet(root)
     _write(root / "z.parquet", {"x": [1], "y": [1]})
     with pytest.raises(ValueError, match=r"z.parquet has a column 'y'"):

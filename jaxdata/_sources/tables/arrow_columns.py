@@ -1,168 +1,257 @@
-"""From Arrow's types and arrays to specs and columns."""
+"""The one place where Arrow's columns become ours, with the rules for missing cells."""
 
+import base64
 import itertools
-from collections.abc import Collection
+import json
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from jaxdata._plan import columns
-from jaxdata._plan.columns import Columns, Ragged
+from jaxdata._plan.columns import Column, Columns, Ragged
 from jaxdata._plan.trees import Spec, Tree
+from jaxdata._sources import wording
+from jaxdata._sources.formats.limits import Refused
+from jaxdata._sources.tables import arrow_types
+from jaxdata._sources.tables.arrow_types import Survey, below
 
 _is = pa.types
+TEXT = np.dtype(object)
 
 
-def plain_type(kind: pa.DataType) -> pa.DataType:
-    """The type that stands for all its encodings."""
-    if isinstance(kind, pa.FixedShapeTensorType) and not _permuted(kind):
-        inner = kind.value_type
-        for size in reversed(kind.shape):
-            inner = pa.list_(inner, size)
-        return inner
-    if isinstance(kind, pa.BaseExtensionType):
-        return plain_type(kind.storage_type)
-    return plain_type(kind.value_type) if _is.is_dictionary(kind) else kind
+def by_column(given: Any, argument: str) -> dict[str, Any]:
+    """Checks `fill` or `dtypes`."""
+    if not (given is None or (isinstance(given, Mapping) and all(type(k) is str for k in given))):
+        example = {"fill": "0", "dtypes": "float"}[argument]
+        raise TypeError(f"{argument} must be a dict, as in {{'age': {example}}}. Got {given!r}.")
+    return dict(given or {})
 
 
-def _permuted(kind: Any) -> bool:
-    return list(kind.permutation or []) not in ([], list(range(len(kind.shape))))
+def dtypes_of(given: Any) -> dict[str, np.dtype]:
+    found = {name: np.dtype(wanted) for name, wanted in by_column(given, "dtypes").items()}
+    return {name: TEXT if dtype.kind in "UT" else dtype for name, dtype in found.items()}
 
 
-def _is_list(kind: pa.DataType) -> bool:
-    return _is.is_list(kind) or _is.is_large_list(kind) or _is.is_fixed_size_list(kind)
+class Cells:
+    """Converts one field of single values. Its `dtype` is the same for any of its rows.
 
+    A missing cell is `fill`, or else NaN, NaT or empty text. `holes` says that there are some.
+    """
 
-def _is_text(kind: pa.DataType) -> bool:
-    return _is.is_string(kind) or _is.is_large_string(kind) or _is.is_string_view(kind)
-
-
-def _is_bytes(kind: pa.DataType) -> bool:
-    tests = _is.is_binary, _is.is_large_binary, _is.is_binary_view, _is.is_fixed_size_binary
-    return any(test(kind) for test in tests)
-
-
-def _item_type(kind: Any) -> pa.DataType:
-    if _is.is_map(kind):
-        return pa.struct([("key", kind.key_type), ("value", kind.item_type)])
-    return kind.value_type
-
-
-def spec(kind: pa.DataType, nulls: Collection[tuple[str, ...]], path: tuple[str, ...]) -> Tree:
-    """A cell's spec. A list of structs is a dict of arrays. `nulls` has the leaves with nulls."""
-    kind = plain_type(kind)
-    if _is.is_struct(kind):
-        return {field.name: spec(field.type, nulls, (*path, field.name)) for field in kind}
-    if _is_list(kind) or _is.is_map(kind):
-        size = kind.list_size if _is.is_fixed_size_list(kind) else None
-        inner = spec(_item_type(kind), nulls, path)
-        return jax.tree.map(lambda leaf: Spec((size, *leaf.shape), leaf.dtype), inner)
-    if _is.is_integer(kind) or _is.is_boolean(kind):
-        return Spec((), np.dtype(np.float64 if path in nulls else _numpy_dtype(kind)))
-    if _is_text(kind) or _is_bytes(kind):
-        return Spec((), np.dtype(object))
-    if _is.is_decimal(kind) or _is.is_null(kind):
-        return Spec((), np.dtype(np.float64))
-    if _is.is_time(kind):
-        return Spec((), np.dtype(f"timedelta64[{kind.unit}]"))
-    if _is.is_floating(kind) or _is.is_temporal(kind):
-        return Spec((), _numpy_dtype(kind))
-    raise ValueError(f"column {'.'.join(path)!r} is of type {kind}. Leave it out of columns=[...]")
-
-
-def _numpy_dtype(kind: pa.DataType) -> np.dtype:
-    return pa.array([], kind).to_numpy(zero_copy_only=False).dtype
-
-
-def _plain(array: Any) -> pa.Array:
-    if isinstance(array.type, pa.FixedShapeTensorType) and not _permuted(array.type):
-        values = array.storage.values[array.storage.offset * array.storage.type.list_size :]
-        values = values[: len(array) * array.storage.type.list_size]
-        for size in reversed(array.type.shape):
-            values = pa.FixedSizeListArray.from_arrays(values, size)
-        return values
-    if isinstance(array, pa.ExtensionArray):
-        return _plain(array.storage)
-    if _is.is_map(array.type):
-        item = pa.field("item", array.type.field(0).type, nullable=False)
-        return array.cast(pa.list_(item))
-    return _plain(array.dictionary_decode()) if _is.is_dictionary(array.type) else array
-
-
-def _items(array: Any) -> tuple[pa.Array, np.ndarray]:
-    """The items of all lists, and how many each has. A null list has none, or nulls if fixed."""
-    if _is.is_fixed_size_list(array.type):
-        size = array.type.list_size
-        items = array.flatten()
-        if array.null_count:
-            valid = np.repeat(array.is_valid().to_numpy(zero_copy_only=False), size)
-            items = items.take(pa.array(np.cumsum(valid) - 1, mask=~valid))
-        return items, np.full(len(array), size)
-    return array.flatten(), pc.list_value_length(array).fill_null(0).to_numpy()
-
-
-def null_paths(array: pa.Array, path: tuple[str, ...]) -> set[tuple[str, ...]]:
-    array = _plain(array)
-    if _is.is_struct(array.type):
-        children = zip(array.type, array.flatten(), strict=True)
-        return {
-            found for field, child in children for found in null_paths(child, (*path, field.name))
-        }
-    if _is_list(array.type):
-        return null_paths(_items(array)[0], path)
-    return {path} if array.null_count else set()
-
-
-def convert(array: pa.Array, wanted: Tree, name: str) -> Columns:
-    """Columns of their own memory, to the spec `wanted`."""
-    array = _plain(array)
-    if _is.is_struct(array.type):
-        children = zip(array.type, array.flatten(), strict=True)
-        return {field.name: convert(child, wanted[field.name], name) for field, child in children}
-    if _is_list(array.type):
-        items, counts = _items(array)
-        inner = jax.tree.map(lambda leaf: Spec(leaf.shape[1:], leaf.dtype), wanted)
-        return jax.tree.map(lambda flat: _rows(flat, counts, name), convert(items, inner, name))
-    if _is_text(array.type) or _is_bytes(array.type):
-        kind, empty = (pa.large_string(), "") if _is_text(array.type) else (pa.large_binary(), b"")
-        return array.cast(kind).fill_null(empty).to_numpy(zero_copy_only=False)
-    if _is.is_time(array.type):
-        ticks = array.cast(pa.int32() if array.type.bit_width == 32 else pa.int64())
-        array = ticks.cast(pa.int64()).cast(pa.duration(array.type.unit))
-    elif wanted.dtype == np.float64 and not _is.is_floating(array.type):
+    def __init__(
+        self, name: str, kind: Any, holes: bool, dtype: np.dtype | None = None, fill: Any = None
+    ) -> None:
+        self._name, self._fill, kind = name, fill, arrow_types.plain(kind)
+        self._bytes = _is.is_large_binary(kind) and dtype is None
+        self.dtype = self._natural(kind, holes) if dtype is None else dtype
+        if fill is None:
+            return
+        if self._bytes and isinstance(fill, str):
+            self._fill = fill.encode()
         try:
-            array = array.cast(pa.float64())
-        except pa.ArrowInvalid:
+            with np.errstate(over="raise", invalid="raise"):
+                made = np.array(fill).astype(self.dtype)
+            kinds = {"O": "US", "M": "UOM", "m": "Om"}.get(self.dtype.kind, "biuf")
+            fits = np.array(fill).dtype.kind in kinds and not made.ndim
+        except (ValueError, TypeError, ArithmeticError):
+            fits = False
+        if not fits or (self.dtype.kind in "biu" and made != fill):
             raise ValueError(
-                f"column {name!r} must be float, as it has nulls or floats, and then its large "
-                "integers would lose digits. Leave it out of columns=[...]"
-            ) from None
-    if array.null_count and wanted.dtype.kind in "biu":
-        raise ValueError(f"column {name!r} has nulls, though the file's statistics say it has none")
-    return array.to_numpy(zero_copy_only=False).astype(wanted.dtype)
+                f"fill gives {fill!r} for column {name!r}, which is {Spec((), self.dtype)}. "
+                "Pass a value of that kind, or another kind in dtypes."
+            )
+
+    def _natural(self, kind: Any, holes: bool) -> np.dtype:
+        fill = self._fill
+        if _is.is_large_string(kind) or self._bytes or (_is.is_null(kind) and type(fill) is str):
+            return TEXT
+        if _is.is_null(kind):
+            return np.dtype(type(fill) if type(fill) in (int, bool) else float)
+        if _is.is_decimal(kind):
+            exact = np.dtype(np.int64) if type(fill) is int else columns.WHOLE
+            return np.dtype(float) if kind.scale > 0 else exact
+        if _is.is_time(kind):
+            return np.dtype(f"timedelta64[{kind.unit}]")
+        if not _is.is_primitive(kind) or _is.is_interval(kind):
+            raise ValueError(f"Column {self._name!r} is {kind}. Leave it out of columns=[...].")
+        own = pa.array([], kind).to_numpy(zero_copy_only=False).dtype
+        if own.kind not in "biu" or not (holes or fill is not None):
+            return own
+        if isinstance(fill, int | np.integer | np.bool_):
+            fits = fill in (0, 1) or (
+                own.kind != "b" and np.iinfo(own).min <= fill <= np.iinfo(own).max
+            )
+            wider = own if fits else np.result_type(own, np.min_scalar_type(fill))
+            return columns.WHOLE if wider.kind == "f" else wider
+        return columns.WHOLE
+
+    def __call__(self, array: Any) -> np.ndarray:
+        """An array of its own memory."""
+        if _is.is_dictionary(array.type) and self.dtype == TEXT:
+            # Each text is made once, however many rows have it.
+            codes = array.indices.dictionary_encode(null_encoding="encode")
+            return self(array.dictionary.take(codes.dictionary))[codes.indices.to_numpy()]
+        array = array.cast(arrow_types.plain(array.type))
+        missing = array.is_null(nan_is_null=True).to_numpy(zero_copy_only=False)
+        blank = {"O": b"" if self._bytes else "", "M": "NaT", "m": "NaT"}.get(
+            self.dtype.kind, np.nan
+        )
+        if not missing.any():
+            return self._cast(array)
+        if self._fill is None and self.dtype.kind in "biu":
+            raise Refused(
+                f"column {self._name!r} lacks a value, which {self.dtype} cannot show. Pass "
+                f"fill={{{self._name!r}: 0}} or the like, or dtypes={{{self._name!r}: float}}."
+            )
+        out = np.empty(len(array), self.dtype)
+        out[missing] = blank if self._fill is None else self._fill
+        out[~missing] = self._cast(array.filter(~missing))
+        return out
+
+    def _cast(self, array: Any) -> np.ndarray:
+        dtype, kind = self.dtype, array.type
+        try:
+            if dtype == TEXT:
+                return _texts(array if self._bytes else array.cast(pa.large_string()))
+            if _is.is_time(kind):
+                array = (
+                    array.cast(f"int{kind.bit_width}").cast("int64").cast(pa.duration(kind.unit))
+                )
+            elif _is.is_decimal(kind) and columns.is_whole(dtype):
+                array = array.cast(pa.int64())
+            elif _is.is_decimal(kind) and dtype.kind not in "iu":
+                array = array.cast(pa.string())  # Arrow's own cast makes 0.3 a little more.
+            if dtype.kind in "fV" and not _is.is_floating(array.type):
+                array = array.cast(pa.float64(), safe=columns.is_whole(dtype))
+            elif dtype.kind == "b" and (_is.is_integer(kind) or _is.is_floating(kind)):
+                if not np.isin(array.to_numpy(), (0, 1)).all():
+                    raise ValueError("it is neither 0 nor 1")
+            elif dtype.kind not in "fV":
+                array = array.cast(pa.from_numpy_dtype(dtype))
+            with np.errstate(over="raise"):
+                return array.to_numpy(zero_copy_only=False).astype(dtype)
+        except (pa.ArrowException, ValueError, FloatingPointError) as error:
+            name = repr(self._name)
+            fix = f"has a value that does not fit in {dtype} ({error}). Pass"
+            if columns.is_whole(dtype):
+                fix = f"would lose digits as floats ({error}). Pass fill={{{name}: 0}} or"
+            raise Refused(f"column {name} {fix} dtypes={{{name}: str}}.") from None
 
 
-def _rows(flat: columns.Column, counts: np.ndarray, name: str) -> columns.Column:
-    if len(counts) and (counts == counts[0]).all() and not isinstance(flat, Ragged):
-        return flat.reshape(len(counts), counts[0], *flat.shape[1:])
-    if not len(counts):
-        return np.empty((0, 0, *flat.shape[1:]), flat.dtype)  # type: ignore[union-attr]
+def _texts(array: Any) -> np.ndarray:
+    try:
+        return array.to_numpy(zero_copy_only=False)
+    except pa.ArrowException:  # JSON can hold half of a surrogate pair, as where an emoji was cut.
+        raw = array.view(pa.large_binary()).to_pylist()
+        return columns.objects([text.decode(errors="surrogatepass") for text in raw])
+
+
+def column(array: Any, name: str, dtype: np.dtype | None = None, fill: Any = None) -> np.ndarray:
+    """A whole column of single values."""
+    array = array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array
+    return Cells(name, array.type, bool(array.null_count), dtype, fill)(array)
+
+
+class Records:
+    """Converts values of a plain type. A struct is a dict, and a list of them a dict of arrays."""
+
+    def __init__(
+        self, kind: Any, survey: Survey, dtypes: Mapping[str, np.dtype], fill: Mapping[str, Any]
+    ) -> None:
+        self._survey, self._dtypes, self._fill = survey, dtypes, fill
+        self._as_json: set[str] = set()
+        self.cells: dict[str, Cells] = {}
+        self.spec = self._spec(kind, "", ())
+
+    def _spec(self, kind: Any, path: str, shape: tuple[int | None, ...]) -> Tree:
+        dtype = self._dtypes.get(path)
+        if self._survey.is_text(kind, path, len(shape), dtype is TEXT):
+            self._as_json.add(path)
+            kind, dtype = pa.large_string(), None
+        while arrow_types.is_list(kind):
+            shape, kind = (*shape, getattr(kind, "list_size", None)), kind.value_type
+        if _is.is_struct(kind):
+            specs = {f.name: self._spec(f.type, below(path, f.name), shape) for f in kind}
+            return {name: spec for name, spec in specs.items() if spec != {}}
+        if path in self._survey.shapes and path not in self._as_json:
+            shape = shape[:-1] + self._survey.shapes[path]
+        self.cells[path] = Cells(
+            path, kind, path in self._survey.holes, dtype, self._fill.get(path)
+        )
+        return Spec(shape, self.cells[path].dtype)
+
+    def check_names(self, owner: str) -> None:
+        for argument, given in [("dtypes", self._dtypes), ("fill", self._fill)]:
+            for name in given.keys() - self.cells.keys():
+                raise ValueError(
+                    f"{argument}: {wording.unknown('column', name, owner, self.cells)}"
+                )
+
+    def located(self, array: Any, where: Callable[[int], str]) -> Columns:
+        """Converts, and says of an error which row it is in."""
+        try:
+            return self(array)
+        except Refused:
+            for row in range(len(array)):
+                try:
+                    self(array[row : row + 1])
+                except Refused as error:
+                    raise Refused(f"Cannot read {where(row)}: {error}") from None
+            raise
+
+    def __call__(self, array: Any, path: str = "") -> Columns:
+        if path in self._as_json:
+            texts = [as_json(_without_nulls(value)) for value in array.to_pylist()]
+            return self.cells[path](pa.array(texts, pa.large_string()))
+        if _is.is_struct(array.type):
+            children = zip(array.type, array.flatten(), strict=True)
+            made = {field.name: self(child, below(path, field.name)) for field, child in children}
+            return {name: part for name, part in made.items() if jax.tree.leaves(part)}
+        if not arrow_types.is_list(array.type):
+            return self.cells[path](array)
+        items, counts = arrow_types.items(array)
+        if path in self._survey.shapes and not arrow_types.is_list(items.type):
+            return self(items, path).reshape(len(counts), *self._survey.shapes[path])
+        return jax.tree.map_with_path(
+            lambda keys, flat: _rows(flat, counts, [path, *(k.key for k in keys)]),
+            self(items, path),
+        )
+
+
+def as_json(value: Any) -> str | None:
+    """Text stays as it is. Bytes within a value are in Base64."""
+
+    def spelled(other: Any) -> str:
+        return base64.b64encode(other).decode() if isinstance(other, bytes) else str(other)
+
+    if value is None or isinstance(value, str):
+        return value
+    return json.dumps(value, ensure_ascii=False, default=spelled)
+
+
+def _without_nulls(value: Any) -> Any:
+    """A struct has every key that any row has, with null where this row's object had none."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(inner) for key, inner in value.items() if inner is not None}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value
+
+
+def _rows(flat: Column, counts: np.ndarray, path: list[str]) -> Column:
+    size = counts[0] if len(counts) else 0
+    if not isinstance(flat, Ragged) and (counts == size).all():
+        return flat.reshape(len(counts), size, *flat.shape[1:])
     bounds = itertools.pairwise([0, *np.cumsum(counts).tolist()])
     if not isinstance(flat, Ragged):
         return Ragged(columns.objects([flat[start:stop] for start, stop in bounds]))
-    like = flat.rows[0]
-    rows = [
-        columns.stack_rows(list(flat.rows[start:stop]))
-        if stop > start
-        else np.empty((0, *[0] * like.ndim), like.dtype)
-        for start, stop in bounds
-    ]
+    empty = np.empty((0,) * (flat[0].ndim + 1), flat[0].dtype)
+    rows: list[Any] = [columns.stack_rows(list(flat[a:b])) if b > a else empty for a, b in bounds]
     if any(isinstance(row, Ragged) for row in rows):
-        raise ValueError(
-            f"a cell of column {name!r} holds lists of different lengths, which make no array. "
-            "Leave it out of columns=[...]"
+        name = "/".join(filter(None, path))
+        raise Refused(
+            f"column {name!r} holds lists of different lengths, which make no array. "
+            f"To keep them as JSON text, pass dtypes={{{name!r}: str}}."
         )
-    return columns.stack_rows(rows)  # type: ignore[arg-type]
+    return columns.stack_rows(rows)

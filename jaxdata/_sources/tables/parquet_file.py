@@ -1,17 +1,19 @@
 """One Parquet file, read a row group at a time."""
 
 import contextlib
-import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet
 
 from jaxdata._runtime import paths
 from jaxdata._sources.formats import compression, limits, signatures
 from jaxdata._sources.formats.content import Content, Spool
-from jaxdata._sources.tables import arrow_columns
+
+_ROWS_MEASURED_AT_ONCE = 64
+_CODED = {"PLAIN_DICTIONARY", "RLE_DICTIONARY"}
 
 
 class ParquetFile:
@@ -21,8 +23,9 @@ class ParquetFile:
         self.path = path
         # Simple web servers cannot serve a part of a file.
         self._copy = Content(path, None, spool) if path.startswith("http") else None
-        self._footer = None
+        self._footer: Any = None
         self._stamp = None if paths.is_url(path) else paths.stamp(path)
+        self._unit = "us"  # Of INT96 times. In nanoseconds, the year 9999 wraps around.
         if not self._copy:
             signatures.refuse_others(path, compression.head(path, signatures.HEAD), "parquet")
         with self._open() as file:
@@ -30,28 +33,52 @@ class ParquetFile:
             self.groups = [file.metadata.row_group(i).num_rows for i in range(file.num_row_groups)]
             if min(self.groups, default=0) < 0 or sum(self.groups) != file.metadata.num_rows:
                 raise OSError("its footer's counts of rows disagree")
+            # The stored columns that make up each of the table's. They are read by number, since
+            # pyarrow takes a dot in a name to be a path into a struct.
+            self._leaves: dict[str, list[int]] = {}
+            for number, (name, *_) in enumerate(file.reader.column_paths):
+                self._leaves.setdefault(name, []).append(number)
 
-    @functools.cached_property
-    def _leaves(self) -> dict[str, range]:
-        """The numbers of the stored columns that make up each of the table's."""
-        ranges, start = {}, 0
-        for field in self.schema:
-            ranges[field.name] = range(start, start + _count_leaves(field.type))
-            start = ranges[field.name].stop
-        return ranges
+    def chunks(self, name: str, groups: Sequence[int] | None = None) -> list[Any]:
+        """What the footer says of a column's stored parts."""
+        with self._named_errors():
+            rows = map(self._footer.row_group, groups or range(len(self.groups)))
+            return [row.column(i) for row in rows if row.num_rows for i in self._leaves[name]]
 
-    def _chunks(self, group: int, name: str) -> list[Any]:
-        assert self._footer is not None
-        return [self._footer.row_group(group).column(i) for i in self._leaves[name]]
+    def keep_nanoseconds(self, names: Sequence[str]) -> None:
+        """INT96 times state no unit. Spark's have microseconds, and others' must be looked at."""
+        old = [n for n in names if any(c.physical_type == "INT96" for c in self.chunks(n, [0]))]
+        if not old or any(b"apache.spark" in key for key in self._footer.metadata or ()):
+            return
+        ticks = []
+        for self._unit in ("ns", "us"):
+            with self._open() as file:
+                found = file.reader.read_all([i for name in old for i in self._leaves[name]])
+            times = [x for x in leaves(found) if pa.types.is_timestamp(x.type)]
+            ticks.append(pa.chunked_array([x.cast("int64") for x in times], "int64").drop_null())
+        fine, coarse = (each.to_numpy() for each in ticks)
+        fits = fine // 1000 == coarse
+        if (fine[fits] % 1000).any():
+            if not fits.all():
+                raise ValueError(
+                    f"{self.path} has nanoseconds and years beyond 1678 to 2261 in {old}, which "
+                    "no dtype holds together. Leave them out of columns=[...]."
+                )
+            self._unit = "ns"
+            with self._open() as file:
+                self.schema = file.schema_arrow
 
     def nbytes(self, group: int, names: Sequence[str]) -> int:
-        """About how much a row group takes when decoded. Refuses one that is too large."""
-        with self._named_errors():
-            size = sum(
-                max(chunk.total_uncompressed_size, 8 * max(chunk.num_values, self.groups[group]))
-                for name in names
-                for chunk in self._chunks(group, name)
-            )
+        """About how much a row group takes when decoded, but for text that repeats."""
+        size = 0
+        for name in names:
+            for leaf, chunk in zip(self._leaves[name], self.chunks(name, [group]), strict=True):
+                width = max(8, self._footer.schema.column(leaf).length or 0)
+                count = max(chunk.num_values, self.groups[group])
+                size += max(chunk.total_uncompressed_size, width * count)
+        return self._limited(group, size)
+
+    def _limited(self, group: int, size: int) -> int:
         if size > limits.ROW_GROUP_BYTES:
             raise limits.Refused(
                 f"Row group {group} of {self.path} would take {size:,} bytes, and the limit is "
@@ -59,34 +86,27 @@ class ParquetFile:
             )
         return size
 
-    def null_paths(self, name: str, field: str) -> set[tuple[str, ...]]:
-        """The leaves of a column that have nulls. It is read only if statistics do not tell."""
-        found: set[tuple[str, ...]] = set()
-        for group in range(len(self.groups)):
-            with self._named_errors():
-                counts = [_null_count(chunk) for chunk in self._chunks(group, name)]
-            if self.groups[group] and any(count != 0 for count in counts):
-                if (
-                    None not in counts
-                    and not arrow_columns.plain_type(self.schema.field(name).type).num_fields
-                ):
-                    return {(field,)}
-                for chunk in self.read(group, [name]).column(0).chunks:
-                    found |= arrow_columns.null_paths(chunk, (field,))
-        return found
-
     def read(self, group: int, names: Sequence[str]) -> pa.Table:
-        with self._open(f" in row group {group}") as file:
-            # By number, since pyarrow takes a dot in a name to be a path into a struct.
-            leaves = [i for name in names for i in self._leaves[name]]
-            table = file.reader.read_row_group(group, leaves, use_threads=False).select(names)
+        """Text that is stored as a dictionary stays one, so that it is measured before it grows."""
+        numbers = [i for name in names for i in self._leaves[name]]
+        chunks = [chunk for name in names for chunk in self.chunks(name, [group])]
+        stored = dict(zip(numbers, (set(chunk.encodings) for chunk in chunks), strict=True))
+        prefixed = [i for i in numbers if "DELTA_BYTE_ARRAY" in stored[i]]
+        coded = [i for i in numbers if stored[i] & _CODED and i not in prefixed]
+        with self._open(f" in row group {group}", coded) as file:
+            size = 0
+            if prefixed:  # Each value may repeat all of the one before.
+                for rows in file.reader.iter_batches(_ROWS_MEASURED_AT_ONCE, [group], prefixed):
+                    size = self._limited(group, size + rows.nbytes)
+            table = file.reader.read_row_group(group, numbers, use_threads=False).select(names)
             table.validate(full=True)
             if len(table) != self.groups[group]:
                 raise OSError(f"it has {len(table)} rows, not {self.groups[group]}")
+            self._limited(group, sum(map(_decoded_bytes, leaves(table))))
             return table
 
     @contextlib.contextmanager
-    def _open(self, place: str = "") -> Iterator[Any]:
+    def _open(self, place: str = "", coded: Sequence[int] = ()) -> Iterator[Any]:
         copy = self._copy
         stream: Any = pa.BufferReader(copy.view()) if copy else paths.open_file(self.path)
         with stream, self._named_errors(place):
@@ -94,9 +114,10 @@ class ParquetFile:
             yield pyarrow.parquet.ParquetFile(
                 stream,
                 metadata=self._footer,
+                read_dictionary=coded or None,
                 page_checksum_verification=True,
                 pre_buffer=False,
-                coerce_int96_timestamp_unit="us",  # In nanoseconds, the year 9999 wraps around.
+                coerce_int96_timestamp_unit=self._unit,
             )
 
     def _check_unchanged(self, stream: Any) -> None:
@@ -119,13 +140,20 @@ class ParquetFile:
             ) from None
 
 
-def _null_count(chunk: Any) -> int | None:
-    if chunk.physical_type not in ("BOOLEAN", "INT32", "INT64"):
-        return 0  # It would not change the dtype.
-    statistics = chunk.statistics
-    return statistics.null_count if statistics is not None and statistics.has_null_count else None
+def leaves(data: Any) -> Iterator[pa.Array]:
+    """The arrays of single values in a table or a nested array."""
+    if isinstance(data, pa.Table):
+        parts = [chunk for column in data.columns for chunk in column.chunks]
+    elif data.type.num_fields:
+        parts = data.flatten() if pa.types.is_struct(data.type) else [data.values]
+    else:
+        yield data
+        return
+    for part in parts:
+        yield from leaves(part)
 
 
-def _count_leaves(kind: pa.DataType) -> int:
-    kind = arrow_columns.plain_type(kind)
-    return sum(_count_leaves(kind.field(i).type) for i in range(kind.num_fields)) or 1
+def _decoded_bytes(array: Any) -> int:
+    if not (pa.types.is_dictionary(array.type) and array.type.value_type.num_buffers > 2):
+        return array.nbytes
+    return pc.sum(pc.binary_length(array.dictionary).take(array.indices)).as_py() or 0

@@ -41,17 +41,33 @@ def read_csv(
     return file_source.dataset(csv_source.Csv(path, options))
 
 
-def read_parquet(path: Paths, *, columns: Sequence[str] | None = None) -> Dataset:
+def read_parquet(
+    path: Paths,
+    *,
+    columns: Sequence[str] | None = None,
+    dtypes: Mapping[str, Any] | None = None,
+    fill: Mapping[str, Any] | None = None,
+) -> Dataset:
     """A dict of cells for each row, in the file's dtypes. Lists are arrays, and structs dicts.
 
-    A null number is NaN, which makes its column float; a null date is NaT; null text is "".
+    A list of structs is a dict of arrays. Lists within it that differ in length, such as the tool
+    calls of a chat's messages, are JSON text. Decimals are float64, and times with a zone are UTC.
+    Files may differ in the width of a type, and a column that is null or empty in one of them has
+    the type that the others give it. Page checksums are checked where the writer stored them.
+
+    A null number is NaN, which makes its column float64; a null date is NaT; null text is "". An
+    integer that such a column would round, here or on the device, is an error.
 
     Args:
         path: A file, a folder, a glob, an fsspec URL, or a list of them. Subfolders named
-            `key=value` add a column.
+            `key=value` add a column. Of a Delta table, only the current files are read, which
+            needs the extra `delta`. One with deletion vectors or column mapping is refused.
         columns: The columns to read; case and spaces do not matter.
+        dtypes: A NumPy dtype or `str` for some columns, where `"a/b"` names a nested one. For
+            structs and lists of lists, `str` gives JSON text.
+        fill: A value for the nulls and NaNs of some columns. Integers then stay integers.
     """
     from jaxdata._sources import file_source
-    from jaxdata._sources.tables import names, parquet_source
+    from jaxdata._sources.tables import parquet_source
 
-    return file_source.dataset(parquet_source.Parquet(path, names.check(columns)))
+    return file_source.dataset(parquet_source.Parquet(path, columns, dtypes, fill))

@@ -1,0 +1,107 @@
+"""Which Parquet files a path stands for, and the columns that their folders add."""
+
+import functools
+import os
+import re
+import urllib.parse
+from typing import Any
+
+import pyarrow as pa
+
+from jaxdata._runtime import paths
+from jaxdata._sources.formats import file_sets
+
+_USUAL = r"\.(parquet|parq|pq)$"
+Keys = dict[str, str | None]
+
+
+def find(path: paths.Paths) -> tuple[list[str], dict[str, list[str | None]], bool]:
+    """The files; each one's value for each partition key; and whether they are of Delta tables,
+    whose older files lack the columns that were added later."""
+    files, pairs, delta = [], [], []
+    root_of, current_of = functools.cache(_delta_root), functools.cache(_delta_files)
+    for typed in paths.items(path):
+        above, before = re.split(r"[/\\]", f"{os.getcwd()}/{typed}"), len(files)
+        for name in file_sets.find(typed, _USUAL):
+            folder, base = _split(name)
+            root = root_of(folder, root_of)
+            keys = (
+                _hive_keys(name, above)
+                if root is None
+                else current_of(root).get(f"{folder}/{base}")
+            )
+            if keys is not None:
+                files.append(name)
+                pairs.append(keys)
+                delta.append(root is not None)
+        if len(files) == before:
+            raise ValueError(
+                f"{typed} lies in a Delta table, and holds none of its current rows. "
+                "Pass the table's folder."
+            )
+    shared = [key for key in pairs[0] if all(key in each for each in pairs)]
+    return files, {key: [each[key] for each in pairs] for key in shared}, all(delta)
+
+
+def typed(values: list[str | None], as_text: bool) -> pa.Array:
+    """A key's values. `month=01` is a number, and `zip=02134` is text."""
+    whole = all(v is None or re.fullmatch(r"\d\d?|-?[1-9]\d{0,17}", v) for v in values)
+    array = pa.array(values, pa.large_string())
+    return array.cast(pa.int64()) if whole and not as_text else array
+
+
+def _hive_keys(name: str, above: list[str]) -> Keys:
+    parts = [p.split("=", 1) for p in re.split(r"[/\\]", name)[:-1] if "=" in p and p not in above]
+    null = "__HIVE_DEFAULT_PARTITION__"
+    return {key: None if value == null else urllib.parse.unquote(value) for key, value in parts}
+
+
+def _split(name: str) -> tuple[str, str]:
+    """A name's folder and last part, with links followed."""
+    folder, _, base = (name if paths.is_url(name) else os.path.realpath(name)).rpartition("/")
+    return folder, base
+
+
+def _delta_root(folder: str, parent_root: Any) -> str | None:
+    """The Delta table that a folder lies in."""
+    if not folder or folder.endswith(":/") or folder.startswith("http") or "::" in folder:
+        return None
+    try:
+        if paths.is_folder(f"{folder}/_delta_log"):
+            return folder
+    except PermissionError:  # What lies above the data need not be open to its reader.
+        return None
+    return parent_root(folder.rpartition("/")[0], parent_root)
+
+
+def _delta_files(root: str) -> dict[str, Keys]:
+    """The current files of a Delta table, whose folder also holds deleted rows."""
+    try:
+        import deltalake
+    except ImportError:
+        raise ImportError(
+            f"{root} is a Delta table, whose folder also holds deleted rows. To read the current "
+            "ones, run: pip install 'jaxdata[delta]'"
+        ) from None
+    try:
+        table = deltalake.DeltaTable(root)
+        actions = pa.table(table.get_add_actions(flatten=True))
+        features = table.protocol().reader_features or ()
+        marked = "deletionVectors" in features and len(pa.table(table.deletion_vectors()))
+    except Exception as error:
+        raise ValueError(f"{root} is a Delta table that cannot be read: {error}") from error
+    renamed = table.metadata().configuration.get("delta.columnMapping.mode", "none") != "none"
+    if marked or renamed:
+        what = "deletion vectors" if marked else "column mapping"
+        raise ValueError(
+            f"{root} is a Delta table with {what}, so its files alone do not give its rows. "
+            "Export it as plain Parquet."
+        )
+    keys = {k: actions[f"partition.{k}"].cast("string") for k in table.metadata().partition_columns}
+    current = {}
+    for row, name in enumerate(actions["path"].to_pylist()):
+        name = f"{root}/{urllib.parse.unquote(name)}"
+        if not (paths.is_url(name) or os.path.isfile(name)):
+            raise ValueError(f"The Delta table {root} has lost its file {name}.")
+        current[name] = {key: values[row].as_py() for key, values in keys.items()}
+    return current
