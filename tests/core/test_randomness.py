@@ -135,19 +135,6 @@ def test_a_billion_numbers_shuffle_with_no_table():
     assert peak < 10**8
 
 
-def test_skip_after_shuffle_warns_and_take_does_not():
-    shuffled = numbers(100).shuffle(seed=0)
-    shuffled.take(80)
-    with pytest.warns(UserWarning, match="split") as caught:
-        shuffled.map(lambda x: x).skip(80)
-    assert caught[0].filename == __file__
-
-
-def test_shard_after_an_unseeded_shuffle_warns():
-    with pytest.warns(UserWarning, match="seed"):
-        numbers(10).shuffle().shard(2, 0)
-
-
 @pytest.mark.parametrize("seed", [None, 0])
 @pytest.mark.parametrize("shuffled", [False, True])
 def test_split_never_overlaps_or_changes_members(seed, shuffled):
@@ -160,8 +147,3 @@ def test_split_never_overlaps_or_changes_members(seed, shuffled):
         assert set(order(test, epoch)) == set(range(100)) - members
     assert (order(train, 0) != order(train, 1)) == shuffled
     assert (members == set(range(80))) == (seed is None and not shuffled)
-
-
-def test_select_after_a_reshuffle_warns():
-    with pytest.warns(UserWarning, match="Select first"):
-        numbers(10).shuffle(seed=0).select([8, 9])

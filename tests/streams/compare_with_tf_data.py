@@ -18,7 +18,7 @@ class TfData:
     def __init__(self):
         import tensorflow as tf
 
-        self._tf, self.Dataset = tf, tf.data.Dataset
+        self._tf, self.Dataset, self.cut = tf, tf.data.Dataset, {}
         self.total, self.arange = tf.reduce_sum, tf.range
 
     def generated(self, count):

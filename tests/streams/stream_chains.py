@@ -24,7 +24,8 @@ class Step(NamedTuple):
 
 
 class Jaxdata:
-    Dataset = jd.Dataset
+    def __init__(self):
+        self.Dataset, self.cut = jd.Dataset, {"allow_overlap": True}
 
     def generated(self, count):
         return jd.Dataset.from_generator(lambda: range(count))
@@ -127,8 +128,10 @@ def _steps(rng, rank, uniform, count):
         ).ignore_errors(),
     )
     yield step("take", lambda rows: rows[:k], lambda ds, _: ds.take(k))
-    yield step("skip", lambda rows: rows[k // 3 :], lambda ds, _: ds.skip(k // 3))
-    yield step("shard", lambda rows: rows[k % m :: m], lambda ds, _: ds.shard(m, k % m))
+    yield step("skip", lambda rows: rows[k // 3 :], lambda ds, lib: ds.skip(k // 3, **lib.cut))
+    yield step(
+        "shard", lambda rows: rows[k % m :: m], lambda ds, lib: ds.shard(m, k % m, **lib.cut)
+    )
     yield step("repeat", lambda rows: rows * m, lambda ds, _: ds.repeat(m))
     yield step("prefetch", list, lambda ds, _: ds.prefetch(n))
     yield step(

@@ -5,11 +5,7 @@ import json
 import pytest
 from stream_chains import Chain, plain
 
-pytestmark = pytest.mark.filterwarnings(
-    "ignore:ignore_errors left out",
-    "ignore:.* has run out",
-    "ignore:(skip|shard) follows a shuffle",
-)
+pytestmark = pytest.mark.filterwarnings("ignore:ignore_errors left out", "ignore:.* has run out")
 
 
 @pytest.mark.parametrize("seed", range(60))
