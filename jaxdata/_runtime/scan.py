@@ -75,7 +75,8 @@ def run_pieces(step: Step, carry: Any, pieces: Iterable[Piece], run: feed.Run) -
     for assembly, tables, xs, size, kind in pieces:
         if layout is None:
             if any(jax.typeof(leaf).weak_type for leaf in jax.tree.leaves(carry)):
-                carry = _settled(carry, _compiled(step, assembly, None, ()), tables, xs, size)
+                with notices.compiling(_named(step)):
+                    carry = _settled(carry, _compiled(step, assembly, None, ()), tables, xs, size)
             carry = jax.tree.map(jnp.copy, carry)  # It is donated, and the caller keeps `init`.
             leaves, treedef = jax.tree.flatten(carry)
             layout = treedef, tuple(leaf.sharding if leaf.committed else None for leaf in leaves)
@@ -106,19 +107,23 @@ def _notice(step: Step, seen: set[Any], kind: Any, size: int) -> AbstractContext
     """For a call that may compile. `seen` has the shapes and sizes of those before it."""
     if (kind, size) in seen:
         return nullcontext()
-    name = f"scan's step {function.name_of(step)}"
     shapes = {each for each, _ in seen}
     if kind not in shapes and len(shapes) + 1 == notices.MANY_SHAPES:
-        notices.shapes_keep_changing(name, str(kind))
+        notices.shapes_keep_changing(_named(step), str(kind))
     seen.add((kind, size))
-    return notices.compiling(name)
+    return notices.compiling(_named(step))
+
+
+def _named(step: Step) -> str:
+    return f"scan's step {function.name_of(step)}"
 
 
 def _unlooped_if_convolving(step: Step, carry: Any, pieces: Iterator[Piece]) -> Iterator[Piece]:
     """On a CPU, XLA runs a convolution's gradient about six times slower inside a loop."""
     for first in pieces:
         loop = _compiled(step, first.assembly, None, ())
-        traced = loop.trace(carry, first.tables, first.xs, first.size)
+        with notices.compiling(_named(step)):
+            traced = loop.trace(carry, first.tables, first.xs, first.size)
         equations = kernel.equations(traced.jaxpr.jaxpr)
         convolves = any(each.primitive is jax.lax.conv_general_dilated_p for each in equations)
         for piece in itertools.chain([first], pieces):
@@ -181,7 +186,8 @@ def check(step: Step, carry: Any, run: feed.Run) -> None:
     shapes: list[Any] = []
     for element in variants:
         try:
-            _, output = jax.eval_shape(_hashable(step), carry, _abstract(element))
+            with notices.compiling(_named(step)):
+                _, output = jax.eval_shape(_hashable(step), carry, _abstract(element))
         except Exception as error:
             if not shapes:  # It may need the batch's sharding. The real run will tell.
                 return
