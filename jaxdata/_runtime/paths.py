@@ -3,30 +3,30 @@
 A *name* is a string: a local path, or a URL. Names can be pickled, and nothing here stays open.
 """
 
+import fnmatch
 import glob
-import io
 import os
 import re
-import stat
 from collections.abc import Iterable, Iterator
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
+
+from jaxdata._storage import faults, remote
+from jaxdata._storage.opening import open_file as open_file
+from jaxdata._storage.opening import open_stream as open_stream
+from jaxdata._storage.opening import read_bytes as read_bytes
+from jaxdata._storage.remote import is_url as is_url
+from jaxdata._storage.versions import pin
+from jaxdata._storage.versions import stamp as stamp
 
 Path = str | os.PathLike[str]
 Paths = Path | Iterable[Path]
 
-_URL = re.compile(r"([a-zA-Z][\w+.-]*::)*[a-zA-Z][\w+.-]+://")
 _WILDCARD = re.compile(r"[*?[]")
 # What desktops, archives and Spark leave beside data, apart from names that start with a dot.
 _LITTER = {"__macosx", "__pycache__", "thumbs.db", "desktop.ini", "@eadir"}
 _LITTER |= {"_success", "_temporary"}
-# Remote reads are mostly at random places, where fsspec's 5 to 50 MB of read-ahead is wasted.
-_REMOTE_BLOCK = 1 << 16
-
-
-def is_url(name: str) -> bool:
-    return "://" in name and _URL.match(name) is not None
 
 
 def is_litter(base_name: str) -> bool:
@@ -47,6 +47,13 @@ def expand(paths: Paths, *, absolute: bool = True) -> list[str]:
     return [name if is_url(name) else os.path.join(here, name) for name in names]
 
 
+def is_glob(typed: str, matches: list[str]) -> bool:
+    """Whether `expand` found `matches` by wildcards, and not by a name that has such signs."""
+    return bool(_WILDCARD.search(typed)) and not matches[0].endswith(
+        typed.removeprefix("file://").lstrip("~")
+    )
+
+
 def files(paths: Paths) -> list[str]:
     """Like `expand`, but each folder is replaced by all the files under it."""
     found = []
@@ -63,11 +70,15 @@ def children(folder: str) -> list[tuple[str, bool]]:
     if not is_url(folder):
         with os.scandir(folder) as entries:
             return sorted((e.path, e.is_dir()) for e in entries if not is_litter(e.name))
-    system, path = _remote(folder)
+    return [entry for entry in _listed(folder) if not is_litter(base(entry[0]))]
+
+
+def _listed(url: str) -> list[tuple[str, bool]]:
+    path, entries = remote.ask(url, lambda system, path: (path, system.ls(path, detail=True)))
     return sorted(
-        (_url(folder, entry["name"].rstrip("/")), entry["type"] == "directory")
-        for entry in system.ls(path, detail=True)
-        if entry["name"].rstrip("/") != path.rstrip("/") and not is_litter(base(entry["name"]))
+        (_url(url, path, entry["name"].rstrip("/")), entry["type"] == "directory")
+        for entry in entries
+        if entry["name"].rstrip("/") != path.rstrip("/")
     )
 
 
@@ -95,61 +106,24 @@ def base(name: str) -> str:
 def is_folder(name: str) -> bool:
     if not is_url(name):
         return os.path.isdir(name)
-    system, path = _remote(name)
-    # A web server answers for a page as for a file, so only the slash tells them apart.
-    return name.endswith("/") if name.startswith("http") else system.isdir(path)
+    if name.startswith("http"):  # A web server answers for a page as for a file.
+        return name.endswith("/")
+    try:
+        return _kind(name) == "directory"
+    except FileNotFoundError:
+        return False
 
 
-def open_file(name: str, *, buffered: bool = True) -> IO[bytes]:
-    """Opens a file for reading and seeking."""
-    if not is_url(name):
-        if stat.S_ISFIFO(os.stat(name).st_mode):  # A second open would wait for ever.
-            raise OSError(f"{name} is a pipe, which can be read only once. Save it as a file.")
-        return open(name, "rb", buffering=-1 if buffered else 0)
-    system, path = _remote(name)
-    if system.protocol == "memory":  # It would hand every thread the same open file.
-        return io.BytesIO(system.cat_file(path))
-    file = system.open(path, "rb", **({} if buffered else {"block_size": _REMOTE_BLOCK}))
-    file._owner = system  # An archive's file system closes its files when it is collected.
-    return file
-
-
-def open_stream(name: str) -> IO[bytes]:
-    """Opens a file for reading from start to end, which even the simplest web server allows."""
-    if name.startswith(("http://", "https://")):
-        system, path = _remote(name)
-        return system.open(path, "rb", block_size=0)
-    return open_file(name)
-
-
-def read_bytes(name: str) -> bytes:
-    if is_url(name):
-        system, path = _remote(name)
-        return system.cat_file(path)
-    with open(name, "rb") as file:
-        return file.read()
+def _kind(url: str) -> str:
+    """Not by fsspec's `exists` or `isdir`, which take a refusal or a dead server for a no."""
+    return remote.ask(url, lambda system, path: system.info(path)["type"])
 
 
 def size(name: str) -> int:
-    if not is_url(name):
-        return os.stat(name).st_size
-    system, path = _remote(name)
-    found = system.size(path)
+    found = pin(name).size
     if found is None:
         raise OSError(f"The server does not tell the size of {name}. Download the file first.")
     return found
-
-
-def stamp(name: str) -> tuple[str, int, Any]:
-    """A file's name, size and time of change as they are now, for `Source.fingerprint`."""
-    if not is_url(name):
-        status = os.stat(name)
-        return name, status.st_size, status.st_mtime_ns
-    system, path = _remote(name)
-    system.invalidate_cache(path)
-    info = {key.lower(): value for key, value in system.info(path).items()}
-    marks = ("etag", "mtime", "lastmodified", "last-modified", "updated", "created", "crc")
-    return name, info.get("size") or 0, [str(info[key]) for key in marks if key in info]
 
 
 def items(paths: Any) -> list[str]:
@@ -172,7 +146,7 @@ def items(paths: Any) -> list[str]:
 
 def _matches(typed: str) -> list[str]:
     if typed.startswith("file://"):
-        typed = _remote(typed)[1]
+        typed = remote.connect(typed)[1]
     if is_url(typed):
         found = _remote_matches(typed)
     else:
@@ -213,17 +187,44 @@ def _local_matches(pattern: str) -> list[str]:
 
 
 def _remote_matches(url: str) -> list[str]:
-    system, path = _remote(url)
-    if system.exists(path):
-        return [url]
-    if not _WILDCARD.search(path):
+    path = remote.ask(url, lambda _, path: path)
+    try:
+        _kind(url)
+    except (FileNotFoundError, PermissionError) as error:  # Some servers forbid odd names.
+        query = remote.is_web(url) and not re.search(r"[*[]", path.partition("?")[0])
+        if _WILDCARD.search(path) and not query:
+            found = remote.ask(url, lambda system, path: set(_glob(system, path)))
+            return sorted(_url(url, path, name) for name in found if not _wild_litter(name, path))
+        if isinstance(error, PermissionError):
+            raise
+        raise FileNotFoundError(f"{url} does not exist.") from None
+    return [url]
+
+
+def _glob(system: Any, pattern: str) -> Iterator[str]:
+    """fsspec's own glob passes over a folder that it fails to list."""
+    from fsspec.utils import glob_translate
+
+    parts = pattern.rstrip("/").split("/")
+    fixed = next(at for at, part in enumerate(parts) if _WILDCARD.search(part))
+    wanted = re.compile(glob_translate("/".join(parts)))
+    folders = [("/".join(parts[:fixed]), parts[fixed:])]
+    while folders:
+        folder, (first, *rest) = folders.pop()
         try:
-            system.info(path)  # `exists` hides a refusal or a dead server.
-        except FileNotFoundError as error:
-            cause = f" ({error.__cause__})" if error.__cause__ else ""
-            raise FileNotFoundError(f"{url} does not exist{cause}.") from None
-        return [url]
-    return sorted(_url(url, name) for name in system.glob(path) if not _wild_litter(name, path))
+            entries = system.ls(folder + "/" * remote.is_web(folder), detail=True)
+        except faults.ABSENT:
+            continue
+        for entry in entries:
+            name, inner = entry["name"].rstrip("/"), entry["type"] == "directory"
+            if name.strip("/") == folder.strip("/"):
+                continue
+            if wanted.match(name) and (inner or not pattern.endswith("/")):
+                yield name
+            if inner and first == "**":
+                folders.append((name, [first]))
+            elif inner and rest and fnmatch.fnmatchcase(name.rpartition("/")[2], first):
+                folders.append((name, rest))
 
 
 def _wild_litter(name: str, pattern: str) -> bool:
@@ -236,20 +237,11 @@ def _wild_litter(name: str, pattern: str) -> bool:
     )
 
 
-def _remote(url: str) -> tuple[Any, str]:
-    import fsspec  # Slow to import, and local files do not need it.
-
-    try:
-        return fsspec.url_to_fs(url)
-    except ValueError as error:
-        raise ValueError(f"Cannot read {url}: {error}.") from None
-
-
-def _url(like: str, path: str) -> str:
+def _url(like: str, own_path: str, path: str) -> str:
     """The URL of `path` on the file system of `like`, with its host and any chained URLs."""
     links = like.split("::")
     at = next(i for i, link in enumerate(links) if "://" in link)
-    inner = _remote(like)[1].strip("/")
+    inner = own_path.strip("/")
     link = links[at].rstrip("/")
     scheme = link.partition(":")[0]
     if "://" in path:

@@ -22,6 +22,7 @@ class Stats:
             "compile_seconds": 0.0,
             "compiles": 0,
             "ignored_errors": 0,
+            "ignored_rests": 0,
             "worker_seconds": 0.0,
             "worker_requests": 0,
             "shared_requests": 0,

@@ -19,11 +19,18 @@ from jaxdata._plan.stages import Read
 from jaxdata._runtime import paths, progress
 from jaxdata._sources.decode_once import empty_column
 from jaxdata._sources.formats import limits
+from jaxdata._storage import versions
 
 SKIP_HINT = "To leave out what is damaged, pass skip_bad=True."
 _CHUNK_BYTES = 1 << 22
 _CHUNK_RECORDS = 4096
 _SMALL_RECORD_BYTES = 1 << 14
+
+
+class Stretch(Skipped):
+    """What was left out holds any number of records: a file, the rest of one, or a part."""
+
+    __slots__ = ()
 
 
 class FileSource(Source):
@@ -35,8 +42,8 @@ class FileSource(Source):
     def __init__(self, reader: str, files: Sequence[str], options: Any) -> None:
         more = f" and {len(files) - 1} more" if len(files) > 1 else ""
         self.name = f"{reader}({files[0]!r}{more})"
-        self._files, self._options = files, (reader, options)
-        self._opened = [paths.stamp(file) for file in files]
+        self._files, self._options = [versions.pin(file) for file in files], (reader, options)
+        self._opened = [file.stamp for file in self._files]
         self._kept: np.ndarray | None = None
         self._whole: Columns = None
         self._lock = threading.Lock()
@@ -52,6 +59,10 @@ class FileSource(Source):
 
     @abc.abstractmethod
     def locate_stored(self, index: int) -> str: ...
+
+    def is_stretch(self, index: int) -> bool:
+        """Whether this stored record stands for a damaged part that may have held many."""
+        return False
 
     def __len__(self) -> int:
         return self.stored if self._kept is None else len(self._kept)
@@ -122,7 +133,10 @@ class FileSource(Source):
                 bar.update(len(chunk))
         if reasons:
             self._kept = np.delete(np.arange(self.stored), list(reasons))
-            self.skipped += tuple(Skipped(self.locate_stored(i), r) for i, r in reasons.items())
+            self.skipped += tuple(
+                (Stretch if self.is_stretch(i) else Skipped)(self.locate_stored(i), reason)
+                for i, reason in reasons.items()
+            )
 
     @contextlib.contextmanager
     def opening(self, name: str, skip_bad: bool) -> Iterator[None]:
@@ -134,7 +148,7 @@ class FileSource(Source):
         except ValueError as error:
             if not skip_bad:
                 raise ValueError(f"{error} {SKIP_HINT}") from None
-            self.skipped += (Skipped(name, str(error)),)
+            self.skipped += (Stretch(name, str(error)),)
 
     def report(self, bad: Skipped, skip_bad: bool, advice: str = "") -> None:
         """Lists damage that is no stored record, such as a cut tail; or raises it."""
@@ -157,9 +171,13 @@ def dataset(source: Source) -> Dataset:
         example = f"The first is {first.where}: {first.reason.rstrip('.')}."
         if not len(source):
             raise ValueError(f"Nothing in {source.name} can be read. {example}")
+        stretches = sum(isinstance(bad, Stretch) for bad in source.skipped)
+        many = (
+            f" Of those, {stretches} may hold many records: a file, or the rest or a part of one."
+        )
         warnings.warn(
             f"{source.name} skipped {len(source.skipped)} as damaged, and kept {len(source)} "
-            f"records. {example} ds.skipped lists all.",
+            f"records.{many if stretches else ''} {example} ds.skipped lists all.",
             stacklevel=3,
         )
     return Dataset(Read(source))

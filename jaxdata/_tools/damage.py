@@ -3,6 +3,7 @@
 import concurrent.futures
 import contextlib
 import dataclasses
+import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ from jaxdata._plan.stages import Rows, Stage
 from jaxdata._runtime import fetch, machine, progress
 from jaxdata._runtime.stats import Stats
 from jaxdata._runtime.streaming import running
+from jaxdata._storage import faults
 from jaxdata._tools import coordinates
 
 _CHUNK = 128
@@ -86,6 +88,8 @@ class Scan:
             try:
                 fetch.inline().columns(stage, Rows.at(indices), 0).result()
             except Exception as error:
+                if not faults.is_damage(error):
+                    raise
                 if len(indices) == 1:
                     return [Problem(source.locate(int(indices[0])), reason(error))]
                 return [bad for half in np.array_split(indices, 2) for bad in failures(half)]
@@ -119,6 +123,8 @@ class Scan:
                     bar.update(block.size)
         except Exception as error:
             errors.append(error)
+        for outside in itertools.filterfalse(faults.is_damage, errors):
+            raise outside
         self.records += len(errors)
         for number, failure in enumerate(errors, 1):
             notes = getattr(failure, "__notes__", [])

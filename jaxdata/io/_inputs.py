@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxdata._storage import remote
 from jaxdata.io import _formats
 from jaxdata.io._picture import Decoded, Picture, Unreadable, check_frame, to_channels
 
@@ -79,10 +80,7 @@ def _contents(value: str | bytes) -> bytes:
 def read(path: str) -> bytes:
     """The contents of a local file, or of an fsspec URL."""
     if "://" in path:
-        import fsspec
-
-        filesystem, inner = fsspec.url_to_fs(path)
-        return filesystem.cat_file(inner)
+        return remote.read_bytes(path)
     # Each system call hands the GIL over, and `open().read()` makes twice as many.
     descriptor = os.open(os.path.expanduser(path), _READ_FLAGS)
     try:

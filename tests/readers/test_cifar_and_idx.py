@@ -166,9 +166,9 @@ def test_choosing_among_cifar_files(tmp_path):
     with pytest.raises(ValueError, match="'train' or 'test'"):
         jd.read_cifar(folder, "validation")
     save(folder / "data_batch_3.bin", binary)
-    with pytest.warns(UserWarning, match="lacks data_batch_2") as caught:
-        jd.read_cifar(folder)
-    assert caught[0].filename == __file__
+    with pytest.raises(ValueError, match="lacks data_batch_2"):
+        jd.read_cifar(folder, skip_bad=True)
+    assert len(jd.read_cifar(folder / "data_batch_[13]*")) == 4
     hundred = save(tmp_path / "cifar-100-binary" / "train.bin", files.cifar(2, 100)[2])
     with pytest.raises(ValueError, match="several datasets"):
         jd.read_cifar(tmp_path)

@@ -46,7 +46,7 @@ def test_a_pipe_is_refused(tmp_path, read):
 
 
 @pytest.mark.parametrize(
-    ("names", "warning"),
+    ("names", "cause"),
     [
         (["a-00000-of-00003", "a-00002-of-00003"], "2 of the 3 shards .* number 1"),
         (["a-2-of-3.tfrecord", "a-3-of-3.tfrecord"], "2 of the 3 shards .* number 1"),
@@ -55,16 +55,15 @@ def test_a_pipe_is_refused(tmp_path, read):
         (["train/a.tfrecord", "val/a.tfrecord"], "several splits"),
     ],
 )
-def test_a_doubtful_folder_warns_and_a_list_does_not(tmp_path_factory, names, warning):
+def test_a_doubtful_folder_is_refused_and_a_list_is_not(tmp_path_factory, names, cause):
     folder = tmp_path_factory.mktemp("records")
     saved = [save(folder / name, _records(0)) for name in names]
-    with pytest.warns(UserWarning, match=warning) as caught:
-        assert len(jd.read_tfrecords(folder)) == 2
-    assert caught[0].filename == __file__
+    with pytest.raises(ValueError, match=cause):
+        jd.read_tfrecords(folder)
     assert len(jd.read_tfrecords(saved)) == 2
 
 
-def test_whole_and_chosen_shards_do_not_warn(tmp_path):
+def test_whole_and_chosen_shards_are_read(tmp_path):
     for n in range(3):
         save(tmp_path / f"a.tfrecord-0{n}-of-03", _records(n))
     save(tmp_path / "b.tfrecord-7", _records(3))

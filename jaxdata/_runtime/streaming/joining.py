@@ -13,6 +13,7 @@ from jaxdata._plan.trees import Tree
 from jaxdata._runtime.streaming import blocks
 from jaxdata._runtime.streaming.blocks import BLOCK_ROWS, Block, Context, Mark, Marks, Reader, Where
 from jaxdata._runtime.streaming.futility import Watch
+from jaxdata._storage import faults
 
 _WHOLE = 2**62
 
@@ -118,7 +119,7 @@ def interleave(context: Context, stage: streams.Interleave, mark: Mark) -> Itera
         try:
             inner = _recipe(stage, element, origin.ordinal, step)
         except Exception as error:
-            context.report(error)
+            context.report(faults.losing_rest(error))
         else:
             epoch = hashing.fold(hashing.INNER, context.epoch, origin.ordinal)[0]
             readers[slot], origins[slot] = context.at(epoch).reader(inner, place), origin

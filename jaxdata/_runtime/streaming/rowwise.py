@@ -15,8 +15,10 @@ from jaxdata._plan.source import Piece
 from jaxdata._runtime.streaming.blocks import BLOCK_BYTES, BLOCK_ROWS, Block, Context, Mark, Marks
 from jaxdata._runtime.streaming.futility import Watch
 from jaxdata._runtime.streaming.pump import Pump
+from jaxdata._storage import faults
 
 _MOST_WARNINGS = 5
+_REST = "all or the rest of a file or an inner Dataset, an unknown number of elements"
 _HOPELESS_ERRORS = 1000
 _HOPELESS_DRAWS = 64
 
@@ -72,7 +74,7 @@ def _kept_mark(marks: Marks, kept: np.ndarray, row: int) -> Mark:
 
 
 def ignore_errors(context: Context, stage: streams.IgnoreErrors, mark: Mark) -> Iterator[Block]:
-    errors, in_a_row, worked = 0, 0, mark is not None
+    errors, rests, in_a_row, worked = 0, 0, 0, mark is not None
     last: Exception | None = None
 
     def hopeless() -> RuntimeError:
@@ -82,14 +84,17 @@ def ignore_errors(context: Context, stage: streams.IgnoreErrors, mark: Mark) -> 
         )
 
     def report(error: Exception) -> None:
-        nonlocal errors, in_a_row, last
-        if isinstance(error, MemoryError):
-            raise error
-        errors, in_a_row, last = errors + 1, in_a_row + 1, error
+        nonlocal errors, rests, in_a_row, last
+        if not faults.is_damage(error):
+            raise faults.noted(error)
+        rest = faults.loses_rest(error)
+        errors, rests, in_a_row, last = errors + 1, rests + rest, in_a_row + 1, error
         context.stats.add("ignored_errors", 1)
-        if errors <= _MOST_WARNINGS:
+        context.stats.add("ignored_rests", rest)
+        if (rests if rest else errors - rests) <= _MOST_WARNINGS:
             told = " ".join([repr(error), *getattr(error, "__notes__", [])])
-            warnings.warn(f"ignore_errors left out an element: {told}", stacklevel=1)
+            what = _REST if rest else "an element"
+            warnings.warn(f"ignore_errors left out {what}: {told}", stacklevel=1)
         if in_a_row >= _HOPELESS_ERRORS and stage.endless:
             raise hopeless() from error
 
@@ -99,7 +104,9 @@ def ignore_errors(context: Context, stage: streams.IgnoreErrors, mark: Mark) -> 
     if errors and not worked:
         raise hopeless() from last
     if errors > _MOST_WARNINGS:
-        warnings.warn(f"ignore_errors left out {errors} elements in this pass.", stacklevel=1)
+        more = f", and {rests} times {_REST}" if rests else ""
+        message = f"ignore_errors left out {errors - rests} elements in this pass{more}."
+        warnings.warn(message, stacklevel=1)
 
 
 def unbatch(context: Context, stage: streams.Unbatch, mark: Mark) -> Iterator[Block]:

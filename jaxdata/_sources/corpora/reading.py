@@ -87,7 +87,7 @@ def _source(
     layout: sources.Layout, pattern: Paths, usual: str, skip_bad: bool
 ) -> sources.Indexed | Dataset:
     skip_bad = checks.flag(skip_bad, "skip_bad")
-    names = file_sets.find_all([n for item in paths.items(pattern) for n in _unbraced(item)], usual)
+    names = file_sets.find([n for item in paths.items(pattern) for n in _unbraced(item)], usual)
     codecs = [compression.codec_of(compression.head(name, 16)) for name in names]
     if not any(codecs):
         return sources.Indexed(layout, names, skip_bad)

@@ -11,14 +11,15 @@ from typing import Any
 import numpy as np
 
 from jaxdata._plan.columns import Columns
-from jaxdata._plan.source import Piece, Skipped, Stream
+from jaxdata._plan.source import Piece, Stream
 from jaxdata._plan.trees import Tree
 from jaxdata._runtime import paths, progress
 from jaxdata._sources import file_source
-from jaxdata._sources.file_source import SKIP_HINT, FileSource
+from jaxdata._sources.file_source import SKIP_HINT, FileSource, Stretch
 from jaxdata._sources.formats import limits
 from jaxdata._sources.formats.content import Spool
 from jaxdata._sources.formats.shards import Run, Shards
+from jaxdata._storage import faults
 
 _SURVEY_BYTES = 1 << 26
 _SAMPLED_RECORDS = 4096
@@ -88,7 +89,7 @@ class Indexed(FileSource):
                 if file.damage and not skip_bad:
                     raise ValueError(f"{file.damage} {SKIP_HINT}")
                 if file.damage:
-                    self.skipped += (Skipped(f"the rest of {name}", file.damage),)
+                    self.skipped += (Stretch(f"the rest of {name}", file.damage),)
                 runs.append(Run(file, 0, len(file), len(file)))
         self._shards = Shards(runs)
         self.stored, nbytes = len(self._shards), sum(size for _, size, _ in self._opened)
@@ -155,6 +156,8 @@ class Streamed(Stream):
                     nbytes += self._layout.nbytes(records) + 1
                     if nbytes > _SURVEY_BYTES // 4:
                         return
+            except faults.Changed:
+                raise
             except ValueError as error:  # It is reported when the reader gets there.
                 damage = damage or error
         if damage and not nbytes:
@@ -189,10 +192,10 @@ class Streamed(Stream):
         except limits.Refused:
             raise
         except ValueError as error:
-            damage = ValueError(f"{error} {_STREAM_HINT}")
+            damage = ValueError(f"{error} To leave out the rest of the file, add ignore_errors().")
         else:
             return
-        report(damage)
+        report(faults.losing_rest(damage))
 
     def _parsed(
         self,

@@ -2,8 +2,10 @@
 
 import collections
 import contextlib
+import errno
 import os
 import pathlib
+import re
 import shutil
 import tempfile
 import threading
@@ -15,6 +17,7 @@ import numpy as np
 
 from jaxdata._runtime import paths
 from jaxdata._sources.formats import riegeli
+from jaxdata._storage import versions
 
 # Opening a file parses its whole index, so readers are kept. Each holds a file descriptor.
 _MOST_IDLE = 128
@@ -25,7 +28,7 @@ class ArrayRecordFile:
     """Random access to one file, from any thread."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = os.fspath(path)
+        self.path = versions.pin(path)
         self._length: int | None = None
         self._lock = threading.Lock()
         weakref.finalize(self, _idle.pop, id(self), None)
@@ -56,17 +59,23 @@ class ArrayRecordFile:
     @contextlib.contextmanager
     def _reader(self, place: str = "") -> Iterator[Any]:
         # A reader closes when its last reference goes. One that failed is never put back.
-        with self._lock:
+        with self._lock, self._checked():
             try:
                 reader = _idle.pop(id(self), None) or self._open()
                 yield reader
             except RuntimeError as error:
                 cause = str(error).rstrip(".")
+                if re.search(r"\b(p?read|open|fstat|lseek)\(\) failed", cause):
+                    raise OSError(errno.EIO, f"Cannot read {self.path}: {cause}.") from None
                 raise ValueError(f"{self.path} is damaged{place}: {cause}.") from None
             _idle[id(self)] = reader
         while len(_idle) > _MOST_IDLE:
             with contextlib.suppress(KeyError):  # Other threads took them meanwhile.
                 _idle.popitem(last=False)
+
+    def _checked(self) -> contextlib.AbstractContextManager[None]:
+        # A copy was checked as it was made.
+        return contextlib.nullcontext() if paths.is_url(self.path) else self.path.checked()
 
     def _open(self) -> Any:
         try:

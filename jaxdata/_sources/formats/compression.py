@@ -14,6 +14,7 @@ from typing import IO, Any
 from jaxdata._runtime import paths
 from jaxdata._sources import wording
 from jaxdata._sources.formats import limits
+from jaxdata._storage import faults
 
 SUFFIX = r"(?:\.(?:gz|gzip|bz2|xz|zip|zlib|zst|zstd))?"
 """A pattern for the end of a name that may be compressed."""
@@ -72,7 +73,7 @@ def blocks(name: str, codec: str | None, size: int = _BLOCK) -> Blocks:
                 yield block
                 done += len(block)
         except (*ZIP_ERRORS, OSError) as error:
-            if getattr(error, "errno", None) not in (None, 22):  # The disk's fault, not the file's.
+            if isinstance(error, faults.ABSENT) or not faults.is_damage(error):
                 raise
             cause = "the file is cut short" if isinstance(error, EOFError) else error
             raise ValueError(

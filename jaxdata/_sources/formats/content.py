@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import mmap
-import os
 import tempfile
 import threading
 import weakref
@@ -13,6 +12,7 @@ from typing import IO, Any
 from jaxdata._runtime import paths
 from jaxdata._sources.formats import compression, limits
 from jaxdata._sources.formats.compression import Blocks
+from jaxdata._storage import versions
 
 _BLOCK = 1 << 20
 
@@ -65,12 +65,13 @@ class Content:
     """A local, plain file is read in place. Any other goes to `spool` when first needed.
 
     With `salvage`, what precedes damage in a compressed file is kept, and `damage` says why.
+    All of it is from the version that `path` is pinned to, or has now.
     """
 
     def __init__(
         self, path: str, codec: str | None = None, spool: Spool | None = None, salvage: bool = False
     ) -> None:
-        self.path, self.codec = path, codec
+        self.path, self.codec = versions.pin(path), codec
         self.damage: str | None = None
         self._salvage = salvage
         self._spool = (spool or Spool()) if codec or paths.is_url(path) else None
@@ -87,38 +88,42 @@ class Content:
         return f"offset {offset}{f' of its {self.codec} content' if self.codec else ''}"
 
     def view(self) -> memoryview:
-        """All the bytes, mapped into memory until the view is dropped."""
+        """All the bytes, mapped into memory until the view is dropped. `check` after using it."""
         if self._spool:
             return self._spool.view(*self._unpacked())
         with open(self.path, "rb", buffering=0) as file:
-            return _map(file, 0, os.fstat(file.fileno()).st_size)
+            self.path.check(file.fileno())  # To touch a page past the end would kill the process.
+            return _map(file, 0, self.size())
+
+    def check(self) -> None:
+        """Raises if what a view showed so far may have been from another version."""
+        if not self._spool:
+            self.path.check()
 
     @contextlib.contextmanager
     def open(self) -> Iterator[Reader]:
+        """Trust what was read only after the `with`, whose end checks the version."""
         if self._spool:
             view = self.view()
             yield lambda offset, size: bytes(view[offset : offset + size])
         else:
-            with open(self.path, "rb", buffering=0) as file:
+            with open(self.path, "rb", buffering=0) as file, self.path.checked(file.fileno()):
                 yield functools.partial(_read, file)
 
     def blocks(self) -> Blocks:
         """All the bytes, in order."""
-        with self.open() as read:
-            offset = 0
-            while block := read(offset, _BLOCK):
-                yield block
-                offset += len(block)
+        if not self._spool:
+            yield from compression.blocks(self.path, None)
+            return
+        view = self.view()
+        for offset in range(0, len(view), _BLOCK):
+            yield bytes(view[offset : offset + _BLOCK])
 
-    def stamp(self) -> Any:
-        """What changes when a file that is read in place does."""
-        return None if paths.is_url(self.path) else paths.stamp(self.path)[1:]
+    def stamp(self) -> None:
+        return None
 
-    def check_unchanged(self, stamp: Any) -> None:
-        if self.stamp() != stamp:
-            raise limits.Refused(
-                f"{self.path} has changed since it was indexed. Make the Dataset again."
-            )
+    def check_unchanged(self, stamp: None) -> None:
+        pass
 
     def _unpacked(self) -> tuple[int, int]:
         assert self._spool is not None

@@ -13,8 +13,8 @@ from jaxdata._sources.formats.content import Content
 class Rows(Protocol):
     def __len__(self) -> int: ...
 
-    def array(self) -> np.ndarray:
-        """uint8, of shape (records, bytes). Nobody writes to it or keeps it."""
+    def take(self, indices: np.ndarray) -> np.ndarray:
+        """uint8, of shape (len(indices), bytes)."""
 
     def locate(self, index: int) -> str: ...
 
@@ -29,15 +29,11 @@ class FixedFile:
     def __len__(self) -> int:
         return (self._size - self._header) // self._width
 
-    def array(self) -> np.ndarray:
-        view = self._content.view()
-        if len(view) != self._size:
-            raise ValueError(
-                f"{self._content.path} had {self._size:,} bytes when it was first read, and now "
-                f"has {len(view):,}. Make the Dataset again."
-            )
-        flat = np.frombuffer(view, np.uint8, len(self) * self._width, self._header)
-        return flat.reshape(len(self), self._width)
+    def take(self, indices: np.ndarray) -> np.ndarray:
+        flat = np.frombuffer(self._content.view(), np.uint8, len(self) * self._width, self._header)
+        rows = columns.take(flat.reshape(len(self), self._width), indices)
+        self._content.check()
+        return rows  # type: ignore[return-value]
 
     def locate(self, index: int) -> str:
         offset = self._content.where(self._header + index * self._width)
@@ -63,13 +59,13 @@ class Table:
     def read(self, indices: np.ndarray) -> np.ndarray:
         """uint8, of shape (len(indices), width)."""
         if len(self._parts) == 1:
-            return columns.take(self._parts[0].array(), indices)  # type: ignore[return-value]
+            return self._parts[0].take(indices)
         out = columns.aligned_empty((len(indices), self._width), np.uint8)
         owners = np.searchsorted(self._starts, indices, side="right") - 1
         order = np.argsort(owners, kind="stable")
         for rows in np.split(order, np.flatnonzero(np.diff(owners[order])) + 1):
             owner = owners[rows[0]]
-            out[rows] = self._parts[owner].array()[indices[rows] - self._starts[owner]]
+            out[rows] = self._parts[owner].take(indices[rows] - self._starts[owner])
         return out
 
     def locate(self, index: int) -> str:

@@ -1,5 +1,7 @@
 """Sizes past which a file is refused, before memory is set aside for it."""
 
+from jaxdata._storage.faults import Refused as Refused
+
 RECORD_BYTES = 2**31 - 1
 """One record. Protobuf cannot hold more."""
 
@@ -10,10 +12,6 @@ ROW_GROUP_BYTES = 1 << 34
 # Deflate reaches 1,000 on a run of zeros, and real data rarely passes 50.
 EXPANSION = 250
 FREE_EXPANSION_BYTES = 1 << 30
-
-
-class Refused(ValueError):
-    """A fault that is no damage, such as a limit passed, so `skip_bad` does not hide it."""
 
 
 def check_expansion(name: str, stored: int, unpacked: int) -> None:

@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from jaxdata._storage import opening, versions
+
 _COLUMN = "data"
 
 
@@ -14,7 +16,7 @@ class ParquetRecordFile:
     """Random access to one file, a row group at a time. It is open only during a call."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = os.fspath(path)
+        self.path = versions.pin(path)
         self._layout: tuple[Any, np.ndarray] | None = None
 
     def __len__(self) -> int:
@@ -37,7 +39,7 @@ class ParquetRecordFile:
         """The open file, and the row at which each group starts."""
         import pyarrow.parquet  # Slow to import, and few datasets need it.
 
-        with open(self.path, "rb") as stream:
+        with opening.open_file(self.path) as stream:
             try:
                 if self._layout is None:
                     footer = pyarrow.parquet.read_metadata(stream)

@@ -150,7 +150,6 @@ class TarFile:
         samples, starts = np.unique(members[:, 0], return_index=True)
         self._keys, self._suffixes = np.array(keys, "S")[samples], list(codes)
         self._members, self._bounds = members[:, 1:].copy(), np.append(starts, len(members))
-        self._stamp = self._content.stamp()
 
     def __len__(self) -> int:
         return len(self._keys)
@@ -162,7 +161,6 @@ class TarFile:
         return where(self.path, self._key(index))
 
     def read(self, indices: np.ndarray) -> list[Sample]:
-        self._content.check_unchanged(self._stamp)
         samples = []
         with self._content.open() as read:
             for index in indices.tolist():

@@ -12,9 +12,9 @@ from typing import Any
 import google_crc32c
 import numpy as np
 
-from jaxdata._runtime import paths
 from jaxdata._sources.formats import limits
 from jaxdata._sources.formats.content import Content, Reader
+from jaxdata._storage import versions
 
 _HEADER = 12
 _FOOTER = 4
@@ -54,7 +54,7 @@ class TFRecordFile:
     """
 
     def __init__(self, file: str | os.PathLike[str] | Content, salvage: bool = False) -> None:
-        self._content = file if isinstance(file, Content) else Content(os.fspath(file))
+        self._content = file if isinstance(file, Content) else Content(versions.pin(file))
         self.path = self._content.path
         self._salvage = salvage
         self._offsets: np.ndarray | None = None
@@ -73,14 +73,12 @@ class TFRecordFile:
     def where(self, index: int) -> str:
         return self._content.where(int(self._index()[index]))
 
+    def is_stretch(self, index: int) -> bool:
+        return int(self._index()[index]) in self._broken
+
     def read(self, indices: np.ndarray) -> list[bytes]:
         """The payloads at `indices`, checked against their checksums. Fastest in rising order."""
         offsets = self._index()
-        if not paths.is_url(self.path) and (size := self._content.size()) > offsets[-1]:
-            raise limits.Refused(
-                f"{self.path} had {offsets[-1]:,} bytes when it was indexed, and now has {size:,}. "
-                "Make the Dataset again."
-            )
         if self._broken:
             for offset in self._broken.keys() & offsets[indices].tolist():
                 raise self._damaged(offset, self._broken[offset])
@@ -110,7 +108,8 @@ class TFRecordFile:
         with self._lock:
             if self._offsets is None:
                 with self._content.open() as read:
-                    self._offsets = self._scan(read, self._content.size())
+                    offsets = self._scan(read, self._content.size())
+                self._offsets = offsets
             return self._offsets
 
     def _scan(self, read: Reader, size: int) -> np.ndarray:

@@ -15,7 +15,7 @@ from jaxdata._plan import columns
 from jaxdata._plan.source import Skipped
 from jaxdata._plan.trees import Spec
 from jaxdata._runtime import paths
-from jaxdata._sources.file_source import SKIP_HINT, FileSource
+from jaxdata._sources.file_source import SKIP_HINT, FileSource, Stretch
 from jaxdata._sources.formats import compression, limits, pickles, signatures
 from jaxdata._sources.formats.content import Content, Spool
 from jaxdata._sources.formats.fixed import FixedFile, Rows, Table
@@ -51,8 +51,8 @@ class _InMemory:
     def __len__(self) -> int:
         return len(self.rows)
 
-    def array(self) -> np.ndarray:
-        return self.rows
+    def take(self, indices: np.ndarray) -> np.ndarray:
+        return columns.take(self.rows, indices)  # type: ignore[return-value]
 
     def locate(self, index: int) -> str:
         offset = f", at offset {index * self.rows.shape[1]}" if self.binary else ""
@@ -68,7 +68,7 @@ class Cifar(FileSource):
         self._tails: list[Skipped] = []
         lists: list[bytes] = []
         spool = Spool()
-        for name in names:
+        for name in self._files:
             try:
                 lists += self._add_file(name, split, spool)
             except limits.Refused:
@@ -76,7 +76,7 @@ class Cifar(FileSource):
             except ValueError as error:
                 if not skip_bad:
                     raise
-                self.skipped += (Skipped(name, str(error)),)
+                self.skipped += (Stretch(name, str(error)),)
         if len(self._kinds) > 1:
             raise ValueError(f"{self._kinds[1]} is CIFAR-10, but {self._kinds[2]} is CIFAR-100.")
         for tail in self._tails:

@@ -5,13 +5,13 @@ import io
 import posixpath
 import re
 import tarfile
-import warnings
 from collections.abc import Iterator
 from typing import Any
 
 from jaxdata._runtime import paths
 from jaxdata._sources import wording
 from jaxdata._sources.formats import compression, limits
+from jaxdata._storage import faults
 
 _BATCH = rf"(\.bin)?{compression.SUFFIX}"
 _SPLITS = {"train": rf"(data_batch_\d+|train){_BATCH}", "test": rf"(test_batch|test){_BATCH}"}
@@ -61,8 +61,11 @@ def choose(names: list[str], split: str, origin: str) -> list[str]:
         if _folder(name) == folder:
             by_stem.setdefault(re.sub(_BATCH + "$", "", paths.base(name).lower()), name)
     numbers = {int(stem[11:]) for stem in by_stem if re.fullmatch(r"data_batch_\d+", stem)}
-    if gaps := sorted(set(range(min(numbers, default=0), min(max(numbers | {0}), 6))) - numbers):
-        warnings.warn(f"{origin} lacks data_batch_{gaps[0]}. The others are read.", stacklevel=5)
+    gaps = sorted(set(range(min(numbers, default=0), min(max(numbers | {0}), 6))) - numbers)
+    if gaps and not re.search(r"[?[]", paths.base(origin)):  # Such a glob picks some on purpose.
+        raise limits.Refused(
+            f"{origin} lacks data_batch_{gaps[0]}. If that is meant, pass a list of the files."
+        )
     return [by_stem[stem] for stem in sorted(by_stem)]
 
 
@@ -90,7 +93,8 @@ def _none(names: list[str], split: str, origin: str) -> list[str]:
 def class_name_files(batch: str) -> Iterator[bytes]:
     """The content of each file beside a batch that may list its classes."""
     for base in NAME_FILES:
-        with contextlib.suppress(OSError):
+        # A bucket that cannot be listed answers "forbidden" for a name that it lacks.
+        with contextlib.suppress(*faults.ABSENT, *[PermissionError] * paths.is_url(batch)):
             yield paths.read_bytes(base.join(batch.rsplit(paths.base(batch), 1)))
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from jaxdata._plan.trees import Spec
 from jaxdata._runtime import paths
 from jaxdata._sources.file_source import FileSource
-from jaxdata._sources.formats import compression, limits
+from jaxdata._sources.formats import compression, file_sets, limits
 from jaxdata._sources.formats.content import Content, Spool
 from jaxdata._sources.formats.fixed import FixedFile, Table
 
@@ -15,7 +15,7 @@ from jaxdata._sources.formats.fixed import FixedFile, Table
 class FixedLength(FileSource):
     def __init__(self, pattern: paths.Paths, width: int, skip_bad: bool) -> None:
         limits.check_record("record_bytes says that the file", width)
-        names = paths.files(pattern)
+        names = file_sets.find(pattern, "")
         super().__init__("read_fixed_length_records", names, (width, skip_bad))
         spool, files = Spool(), []
         for name in names:

@@ -9,11 +9,10 @@ import numpy as np
 
 from jaxdata._plan import columns
 from jaxdata._plan.columns import Columns
-from jaxdata._plan.source import Skipped
 from jaxdata._plan.trees import Spec, Tree
 from jaxdata._runtime import paths, progress
 from jaxdata._sources import file_source
-from jaxdata._sources.file_source import SKIP_HINT, FileSource
+from jaxdata._sources.file_source import SKIP_HINT, FileSource, Stretch
 from jaxdata._sources.formats import compression, file_sets, limits, signatures, tfrecord
 from jaxdata._sources.formats.array_record import ArrayRecordFile, RemoteArrayRecordFile
 from jaxdata._sources.formats.content import Content, Spool
@@ -65,6 +64,10 @@ class _Framed(FileSource):
         file, inner = self._shards.find(index)
         offset = f", at {file.where(inner)}" if isinstance(file, tfrecord.TFRecordFile) else ""
         return f"record {inner} of {file.path}{offset}"
+
+    def is_stretch(self, index: int) -> bool:
+        file, inner = self._shards.find(index)
+        return isinstance(file, tfrecord.TFRecordFile) and file.is_stretch(inner)
 
     def read_stored(self, indices: np.ndarray) -> Columns:
         return self._apply(self._schema.columns if self._schema else columns.objects, indices)
@@ -124,7 +127,7 @@ class TFRecords(_Framed):
         content = Content(name, codec, self._spool, salvage=skip_bad)
         self._stored_bytes += content.size()
         if content.damage:
-            self.skipped += (Skipped(f"the rest of {name}", content.damage),)
+            self.skipped += (Stretch(f"the rest of {name}", content.damage),)
         return tfrecord.TFRecordFile(content, salvage=skip_bad)
 
 

@@ -10,11 +10,10 @@ import re
 
 import numpy as np
 
-from jaxdata._plan.source import Skipped
 from jaxdata._plan.trees import Spec
 from jaxdata._runtime import paths
 from jaxdata._sources import wording
-from jaxdata._sources.file_source import FileSource
+from jaxdata._sources.file_source import FileSource, Stretch
 from jaxdata._sources.formats import compression, limits
 from jaxdata._sources.formats.content import Content, Spool
 from jaxdata._sources.formats.fixed import FixedFile, Table
@@ -65,7 +64,7 @@ class Idx(FileSource):
         super().__init__("read_idx", names, skip_bad)
         spool = Spool()
         images, labels = sorted(
-            (_Array(name, spool) for name in names), key=lambda a: -len(a.shape)
+            (_Array(name, spool) for name in self._files), key=lambda a: -len(a.shape)
         )
         # QMNIST has a row of numbers for each image, of which the first is the class.
         if not images.shape or len(labels.shape) > 1 or labels.dtype.kind == "f":
@@ -83,7 +82,7 @@ class Idx(FileSource):
         self.stored = len(short.table)
         if self.stored < short.count:
             reason = f"the file ends there, and lacks {short.count - self.stored} of its records"
-            self.report(Skipped(short.table.locate(self.stored), reason), skip_bad)
+            self.report(Stretch(short.table.locate(self.stored), reason), skip_bad)
         self._images, self._labels = images, labels
         self._shape = (*images.shape, 1) if len(images.shape) == 2 else images.shape
         if self.stored:

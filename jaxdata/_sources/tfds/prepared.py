@@ -1,10 +1,12 @@
 """A folder that tfds prepared, as sources."""
 
 import contextlib
+import dataclasses
+import errno
 import functools
 import pathlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import numpy as np
@@ -22,6 +24,7 @@ from jaxdata._sources.formats.tfrecord import TFRecordFile
 from jaxdata._sources.splits import Part
 from jaxdata._sources.tfds import catalogue, decoding, features, fields, metadata
 from jaxdata._sources.tfds.features import Leaf
+from jaxdata._storage import faults
 
 _CONTAINERS: dict[str, Callable[[pathlib.Path], RecordFile]] = {
     "tfrecord": TFRecordFile,
@@ -55,8 +58,8 @@ class Prepared:
 
     def select(self, spec: Any) -> list[Part]:
         parts = splits.resolve(spec, self.splits, self._name)
-        paths = dict.fromkeys(run.file.path for part in parts for run in self._runs(part))
-        missing = [path for path in paths if not pathlib.Path(path).is_file()]
+        paths = dict.fromkeys(path for part in parts for path, *_ in self._spans(part))
+        missing = [path for path in paths if not path.is_file()]
         if missing:
             more = f", as are {len(missing) - 1} more shards" if len(missing) > 1 else ""
             raise FileNotFoundError(
@@ -67,7 +70,8 @@ class Prepared:
     def source(self, name: str, parts: Sequence[Part], *, supervised: bool, decode: bool) -> Source:
         keys = self._info.supervised_keys
         leaves = fields.choose(self._name, self._leaves, keys, supervised=supervised, decode=decode)
-        shards = Shards([run for part in parts for run in self._runs(part)])
+        spans = [span for part in parts for span in self._spans(part)]
+        shards = Shards([Run(self._open(path), *rest) for path, *rest in spans])
         source = _Records(shards, leaves, sum(map(self._stored_bytes, parts)), self._folder)
         source.name, source.class_names = name, self._class_names
         return source
@@ -75,12 +79,18 @@ class Prepared:
     def info(self) -> Any:
         return catalogue.read_info(self._folder, self._declared)
 
-    def _runs(self, part: Part) -> Iterator[Run]:
+    def _open(self, path: pathlib.Path) -> RecordFile:
+        try:
+            return self._file(path)
+        except FileNotFoundError:  # Loading every split spares those that are whole.
+            return _Missing(str(path))
+
+    def _spans(self, part: Part) -> Iterator[tuple[pathlib.Path, int, int, int]]:
         split, first = self._info.splits[part.split], 0
         for file, length in zip(split.files, split.lengths, strict=True):
             start, stop = max(part.start - first, 0), min(part.stop - first, length)
             if start < stop:
-                yield Run(self._file(self._folder / file), start, stop, length)
+                yield self._folder / file, start, stop, length
             first += length
 
     def _stored_bytes(self, part: Part) -> int:
@@ -100,6 +110,17 @@ class Prepared:
         if names is None and self._declared is not None:
             names = catalogue.declared_names(self._declared, leaf)
         return fields.class_names(leaf, names)
+
+
+@dataclasses.dataclass
+class _Missing:
+    path: str
+
+    def __len__(self) -> NoReturn:
+        raise FileNotFoundError(errno.ENOENT, "No such file", self.path)
+
+    def read(self, indices: np.ndarray) -> NoReturn:
+        self.__len__()
 
 
 class _Records(DecodeOnce):
@@ -125,6 +146,8 @@ class _Records(DecodeOnce):
             raise FileNotFoundError(
                 f"The shard {error.filename} is missing. {metadata.remedy(self._folder)}"
             ) from None
+        except faults.Changed:
+            raise
         except ValueError as error:
             raise ValueError(f"{error} {metadata.remedy(self._folder)}") from None
         try:

@@ -1,0 +1,75 @@
+"""What the names of the files that a folder or a glob gave say about them as one dataset."""
+
+import collections
+import fnmatch
+import itertools
+import re
+from collections.abc import Sequence
+
+_AS_A_LIST = "If that is meant, pass a list of the files, as from sorted(glob.glob(...))."
+_SHARD = re.compile(r"(.*?)(\d+)([-_]of[-_](\d{1,6}))(?!\d)([^/\\]*)")
+_SPLIT = re.compile(
+    r"(?<![a-z])(train|test|val|dev|eval)(?:ing|id|idation|uation)?(?:set|data)?(?![a-z])"
+)
+
+
+def check_shards(typed: str, names: Sequence[str], wanted: str = "*") -> None:
+    """Raises if a shard such as `x-01-of-04` is absent, and `wanted` would have matched it."""
+    groups = collections.defaultdict(list)
+    for name in names:
+        folder, _, base = name.partition("::")[0].replace("\\", "/").rpartition("/")
+        if match := _SHARD.fullmatch(base):
+            groups[match[1], int(match[4])].append((folder, match))
+    for (stem, total), shards in groups.items():
+        by_folder = collections.defaultdict(list)
+        # Where no number comes twice, one set may have been spread over several folders.
+        spread = len({int(match[2]) for _, match in shards}) == len(shards)
+        for folder, match in shards:
+            by_folder["" if spread else folder].append(match)
+        for found in by_folder.values():
+            if (absent := _absent(found, total, wanted)) is not None:
+                raise ValueError(
+                    f"{typed} has only {len(found)} of the {total} shards {stem}*, and lacks "
+                    f"number {absent}. {_AS_A_LIST}"
+                )
+
+
+def _absent(found: list[re.Match[str]], total: int, wanted: str) -> int | None:
+    present, like = {int(match[2]) for match in found}, found[0]
+    width = min(len(match[2]) for match in found)
+
+    def first_absent(start: int) -> int | None:
+        for number in range(start, start + total):
+            name = f"{like[1]}{number:0{width}}{like[3]}{like[5]}"
+            if number not in present and fnmatch.fnmatchcase(name, wanted):
+                return number
+        return None
+
+    # Some count from 1. Where that cannot be told, a shard must be absent either way.
+    starts = [0] if 0 in present else [1] if total in present else [0, 1]
+    absent = [first_absent(start) for start in starts]
+    return None if None in absent else absent[0]
+
+
+def check_splits(typed: str, names: Sequence[str]) -> None:
+    """Raises if some names are of one split, and some of another."""
+    if re.search(r"=[*?[]", typed):  # As in `split=*`, which asks for them all.
+        return
+    lowered = [re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower() for name in names]
+    words = {
+        tuple(_SPLIT.findall(low)): (name, low) for name, low in zip(names, lowered, strict=True)
+    }
+    for (one, (name, low)), (other, (second, lower)) in itertools.combinations(words.items(), 2):
+        # What both have, such as a parent folder named train_runs, tells nothing.
+        own = collections.Counter(one) - collections.Counter(other)
+        others = collections.Counter(other) - collections.Counter(one)
+        # blood_test.csv beside dev_notes.csv is no pair of splits.
+        if own and others and ("train" in own + others or _form(low) == _form(lower)):
+            raise ValueError(
+                f"{typed} holds files of several splits, such as {name} and {second}. Pass a glob "
+                f"that matches one split. {_AS_A_LIST.replace('that is', 'all are')}"
+            )
+
+
+def _form(name: str) -> str:
+    return re.sub(r"[0-9a-f]{8,}|\d+", "", _SPLIT.sub("", name))

@@ -1,0 +1,120 @@
+"""Notices that a file was written again, so that no reader mixes old records with new ones."""
+
+import contextlib
+import os
+import platform
+import stat
+import zlib
+from collections.abc import Iterator
+from typing import Any
+
+from jaxdata._storage import faults, remote
+
+Stamp = tuple[str, int, Any]
+
+_MARKS = ("etag", "blob_id", "mtime", "lastmodified", "last-modified", "updated", "created", "crc")
+_WHOLE_BYTES = 1 << 18
+_SAMPLES, _SAMPLE_BYTES = 4, 4096
+
+
+def stamp(name: str) -> Stamp:
+    """A file's name, size and time of change as they are now, for `Source.fingerprint`."""
+    return Pinned(name).stamp
+
+
+class Pinned(str):
+    """A file's name, tied to what the file held when the name was pinned.
+
+    Whatever opens such a name checks it *after* reading: a write shows in the file's status before
+    it shows in its bytes, so what was read before a check that passes is sound.
+    """
+
+    size: int | None
+    stamp: Stamp
+
+    def __new__(cls, name: str) -> "Pinned":
+        self = super().__new__(cls, name)
+        self._pin()
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return str.__new__, (Pinned, str(self)), vars(self)
+
+    def _pin(self) -> None:
+        if remote.is_url(self):
+            self.size, marks = remote.ask(self, _ask_store)
+            self.stamp = str(self), self.size or 0, marks
+            return
+        status = os.stat(self)
+        if stat.S_ISFIFO(status.st_mode):  # A second open would wait for ever.
+            raise OSError(f"{self} is a pipe, which can be read only once. Save it as a file.")
+        self.size, self.stamp = status.st_size, (str(self), status.st_size, status.st_mtime_ns)
+        self._status, self._host = _essence(status), platform.node()
+        self._digest: int | None = None
+
+    def check(self, descriptor: int | None = None) -> None:
+        """Raises `Changed`. An open file is judged as it is, even if its name now means another."""
+        if remote.is_url(self):
+            size, marks = remote.ask(self, _ask_store)
+            same = (size, marks[:1]) == (self.size, self.stamp[2][:1])
+        else:
+            status = _essence(os.stat(self if descriptor is None else descriptor))
+            size = status[0]
+            same = (status == self._status and self._digest is not None) or self._judge(descriptor)
+        if not same:
+            sizes = f": it had {self.size} bytes then, and now has {size}" * (size != self.size)
+            raise faults.Changed(
+                f"{self} has changed since it was opened{sizes}. Make the Dataset again."
+            )
+
+    @contextlib.contextmanager
+    def checked(self, descriptor: int | None = None) -> Iterator[None]:
+        """Checks after the block, also if that fails: new bytes may have looked like damage."""
+        try:
+            yield
+        except Exception as error:
+            if faults.is_damage(error):
+                self.check(descriptor)
+            raise
+        self.check(descriptor)
+
+    def _judge(self, descriptor: int | None) -> bool:
+        """Whether the content is the same, after a chmod, a new link or a copy of the same file."""
+        if descriptor is None:
+            with open(self, "rb", buffering=0) as file:
+                return self._judge(file.fileno())
+        digest = _digest(descriptor, self.stamp[1])
+        status = _essence(os.fstat(descriptor))
+        # A worker on another machine may have a copy of its own, with another time.
+        written = status[1] != self._status[1] and self._host == platform.node()
+        proven = self._digest is not None and status[0] <= _WHOLE_BYTES
+        if status[0] != self.size or self._digest not in (None, digest) or (written and not proven):
+            return False
+        self._status, self._digest, self._host = status, digest, platform.node()
+        return True
+
+
+def pin(name: str | os.PathLike[str]) -> Pinned:
+    return name if isinstance(name, Pinned) else Pinned(os.fspath(name))
+
+
+def _essence(status: os.stat_result) -> tuple[int, ...]:
+    """`cp -p` and `rsync` put the time of change back, but none can put back `st_ctime`."""
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino
+
+
+def _digest(descriptor: int, size: int) -> int:
+    """Of all of a small file, and of a few pieces of a large one."""
+    piece, count = (size, 1) if size <= _WHOLE_BYTES else (_SAMPLE_BYTES, _SAMPLES)
+    digest, before = 0, os.lseek(descriptor, 0, os.SEEK_CUR)
+    for number in range(count):
+        os.lseek(descriptor, (size - piece) * number // (_SAMPLES - 1), os.SEEK_SET)
+        digest = zlib.crc32(os.read(descriptor, piece), digest)
+    os.lseek(descriptor, before, os.SEEK_SET)
+    return digest
+
+
+def _ask_store(system: Any, path: str) -> tuple[int | None, list[str]]:
+    system.invalidate_cache(path)
+    info = {key.lower(): value for key, value in system.info(path).items()}
+    return info.get("size"), [str(info[key]) for key in _MARKS if key in info]
