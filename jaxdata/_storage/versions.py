@@ -13,13 +13,15 @@ from jaxdata._storage import faults, remote
 Stamp = tuple[str, int, Any]
 
 _MARKS = ("etag", "blob_id", "mtime", "lastmodified", "last-modified", "updated", "created", "crc")
+_HOST = platform.node()
 _WHOLE_BYTES = 1 << 18
 _SAMPLES, _SAMPLE_BYTES = 4, 4096
 
 
 def stamp(name: str) -> Stamp:
     """A file's name, size and time of change as they are now, for `Source.fingerprint`."""
-    return Pinned(name).stamp
+    size, mark = _look(name)
+    return str(name), size or 0, mark
 
 
 class Pinned(str):
@@ -30,37 +32,32 @@ class Pinned(str):
     """
 
     size: int | None
-    stamp: Stamp
+    _mark: Any
+    _digest: int | None
+    _host: str
 
-    def __new__(cls, name: str) -> "Pinned":
+    def __new__(cls, name: str, *known: Any) -> "Pinned":
         self = super().__new__(cls, name)
-        self._pin()
+        self.size, self._mark, self._digest, self._host = known or (*_look(name), None, _HOST)
+        self._status: tuple[Any, ...] = self.size, self._mark
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return str.__new__, (Pinned, str(self)), vars(self)
+        return Pinned, (str(self), self.size, self._mark, self._digest, self._host)
 
-    def _pin(self) -> None:
-        if remote.is_url(self):
-            self.size, marks = remote.ask(self, _ask_store)
-            self.stamp = str(self), self.size or 0, marks
-            return
-        status = os.stat(self)
-        if stat.S_ISFIFO(status.st_mode):  # A second open would wait for ever.
-            raise OSError(f"{self} is a pipe, which can be read only once. Save it as a file.")
-        self.size, self.stamp = status.st_size, (str(self), status.st_size, status.st_mtime_ns)
-        self._status, self._host = _essence(status), platform.node()
-        self._digest: int | None = None
+    @property
+    def stamp(self) -> Stamp:
+        return str(self), self.size or 0, self._mark
 
     def check(self, descriptor: int | None = None) -> None:
         """Raises `Changed`. An open file is judged as it is, even if its name now means another."""
         if remote.is_url(self):
-            size, marks = remote.ask(self, _ask_store)
-            same = (size, marks[:1]) == (self.size, self.stamp[2][:1])
+            size, marks = _look(self)
+            same = (size, marks[:1]) == (self.size, self._mark[:1])
         else:
             status = _essence(os.stat(self if descriptor is None else descriptor))
             size = status[0]
-            same = (status == self._status and self._digest is not None) or self._judge(descriptor)
+            same = status == self._status or self._judge(descriptor)
         if not same:
             sizes = f": it had {self.size} bytes then, and now has {size}" * (size != self.size)
             raise faults.Changed(
@@ -86,11 +83,11 @@ class Pinned(str):
         digest = _digest(descriptor, self.stamp[1])
         status = _essence(os.fstat(descriptor))
         # A worker on another machine may have a copy of its own, with another time.
-        written = status[1] != self._status[1] and self._host == platform.node()
+        written = status[1] != self._status[1] and self._host == _HOST
         proven = self._digest is not None and status[0] <= _WHOLE_BYTES
         if status[0] != self.size or self._digest not in (None, digest) or (written and not proven):
             return False
-        self._status, self._digest, self._host = status, digest, platform.node()
+        self._status, self._digest, self._host = status, digest, _HOST
         return True
 
 
@@ -112,6 +109,16 @@ def _digest(descriptor: int, size: int) -> int:
         digest = zlib.crc32(os.read(descriptor, piece), digest)
     os.lseek(descriptor, before, os.SEEK_SET)
     return digest
+
+
+def _look(name: str) -> tuple[int | None, Any]:
+    """The size, and what else changes with the content."""
+    if remote.is_url(name):
+        return remote.ask(name, _ask_store)
+    status = os.stat(str(name))
+    if stat.S_ISFIFO(status.st_mode):  # A second open would wait for ever.
+        raise OSError(f"{name} is a pipe, which can be read only once. Save it as a file.")
+    return status.st_size, status.st_mtime_ns
 
 
 def _ask_store(system: Any, path: str) -> tuple[int | None, list[str]]:

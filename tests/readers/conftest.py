@@ -2,7 +2,10 @@ import functools
 import http.server
 import threading
 
+import mock_store
 import pytest
+
+from jaxdata._storage import remote
 
 
 @pytest.fixture(autouse=True)
@@ -31,3 +34,12 @@ def server(tmp_path):
         yield running
         running.shutdown()
         thread.join()
+
+
+@pytest.fixture
+def store(monkeypatch):
+    """A server that can fail, which is asked again without a pause."""
+    pytest.importorskip("aiohttp")
+    monkeypatch.setattr(remote, "PAUSES", (0, 0))
+    with mock_store.running() as running:
+        yield running
