@@ -17,6 +17,7 @@ nav:
       - Caching: cache.md
   - Augmentation: augment.md
   - Sharding and resume: sharding-and-resume.md
+  - Threads, memory and compiling: hardware.md
   - Configs and the command line: configs.md
   - The service: service.md
   - Speed:

@@ -65,7 +65,7 @@ def main():
             Image.fromarray(pixels.astype(np.uint8)).save(path)
         for route in ("reader", "map"):
             for batch in (32, 256, 1024):
-                with mock.patch.object(machine, "cores", lambda: 96):
+                with mock.patch.object(machine, "cores", return_value=96):
                     run(folder, route, batch, (224, 224), delay := Delay(0.01), 2)
                 rate = run(folder, route, batch, (32, 32), Delay(0.02), 4)
                 print(

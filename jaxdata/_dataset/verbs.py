@@ -208,8 +208,8 @@ class Verbs(Readable):
             sharding: A Device, a Sharding, a Mesh of one axis, or a dict or tuple of those with
                 one for each field. Scalars are replicated. None is the default device.
             size: How many elements to keep ready.
-            resident: Whether the source is kept on the devices. None keeps it there if it takes
-                at most a tenth of a device's memory.
+            resident: Whether the source is kept on the devices. None keeps it there if, with the
+                other resident sources, it takes at most a tenth of a device's memory.
         """
         resident = None if resident is None else checks.flag(resident, "resident")
         wanted = placement.normalize(sharding)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 
 # Those that change a result. The checks, such as `numpy_rank_promotion`, only raise errors.
-_ARITHMETIC = (
+_ARITHMETIC: tuple[Any, ...] = (
     jax.enable_x64,
     jax.default_matmul_precision,
     jax.default_prng_impl,

@@ -104,6 +104,10 @@ def private(folder):
     mapped = Dataset.from_tensor_slices(np.load("big.npy", mmap_mode="r")[1:, 7::2])
     seen["memmap"] = [int(x) for x in on_workers(mapped, lambda row: row[1])]
 
+    ray = sys.modules["ray"]
+    places = ray.get([ray.remote(lambda: os.getcwd()).remote() for _ in range(4)])
+    seen["others' tasks"] = os.getcwd() not in places
+
     rows = [1, 2, 3]
     changing = Dataset.from_source(rows).batch(3).on_workers()
     seen["changed"] = [next(changing.as_numpy_iterator()).tolist()]

@@ -89,6 +89,10 @@ def test_a_private_cluster_gives_the_local_bytes_and_leaves_no_process(private):
     assert "died on positions 4 to 7" in private["deadly"]
 
 
+def test_a_clusters_other_tasks_do_not_get_our_workers_folder(private):
+    assert private["others' tasks"]
+
+
 @pytest.fixture(scope="module")
 def service():
     with pytest.MonkeyPatch.context() as patch:
