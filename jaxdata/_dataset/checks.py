@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxdata._plan import hashing, stages, trees
+from jaxdata._plan import hashing, libraries, stages, trees
 from jaxdata._plan.stages import Randomness, Stage
 
 AUTOTUNE = stages.AUTOTUNE
@@ -103,7 +103,7 @@ def finite(stage: Stage, verb: str) -> int:
 
 def indices(values: Any, length: int | None) -> np.ndarray:
     """A private int64 copy of indices or of a mask, counted from the start."""
-    array = np.array(values)
+    array = np.array(libraries.unmasked(values, "indices"))
     if array.ndim != 1 or (array.size and array.dtype.kind not in "iub"):
         raise TypeError(
             "select takes a sequence of integers, or a mask of bools. "
@@ -124,7 +124,7 @@ def indices(values: Any, length: int | None) -> np.ndarray:
 
 def weights(values: Any, count: int, of: str) -> np.ndarray:
     """A private float64 copy, scaled so that the largest is 1."""
-    array = np.array(values)
+    array = np.array(libraries.unmasked(values, "weights"))
     if array.shape != (count,) or array.dtype.kind not in "iufb":
         raise ValueError(
             f"weights must be {count} numbers, one for each {of}. "

@@ -144,6 +144,8 @@ class Generator(Stream):
             return None
         if self._signature is None and (array.dtype.kind, dtype.kind) not in _PYTHON_CASTS:
             return None
+        if self._signature is None and (array.dtype.kind, dtype.kind) == ("i", "f"):
+            return columns.promote(array, dtype, self.name)
         with np.errstate(all="ignore"):
             cast = array.astype(dtype)
         if dtype.kind in "biu":

@@ -1,14 +1,13 @@
 """Sources for arrays and ranges."""
 
 import os
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxdata._plan import columns, trees
+from jaxdata._plan import columns, libraries, trees
 from jaxdata._plan.arrays import Arrays
 from jaxdata._plan.columns import Column, Columns
 from jaxdata._plan.source import Source
@@ -69,6 +68,7 @@ def slices(tree: Tree) -> Arrays:
 
 def windows(tree: Tree, size: int, stride: int) -> Windows:
     def series(value: Any, name: str) -> np.ndarray:
+        value = libraries.unmasked(value, name)
         shared = isinstance(value, np.ndarray) and value.ndim and trees.is_numeric(value.dtype)
         column = value if shared and value.dtype.isnative else _column(value, name)
         if not isinstance(column, np.ndarray):
@@ -101,8 +101,7 @@ def single(tree: Tree) -> Arrays:
 
 
 def _fields(tree: Tree, verb: str) -> tuple[list[Any], Any]:
-    pandas = sys.modules.get("pandas")
-    if pandas and isinstance(tree, pandas.DataFrame) and len(set(tree.dtypes)) > 1:
+    if libraries.is_instance(tree, "pandas", "DataFrame") and len(set(tree.dtypes)) > 1:
         raise TypeError(f"The table's columns differ in dtype. Pass {verb}(dict(table)).")
     leaves, treedef = trees.flatten(tree)
     if not leaves:
@@ -111,8 +110,7 @@ def _fields(tree: Tree, verb: str) -> tuple[list[Any], Any]:
 
 
 def _column(value: Any, name: str) -> Column:
-    if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
-        raise ValueError(f"{name} has masked values, which would be lost. Call .filled() on it.")
+    value = libraries.unmasked(value, name)
     if isinstance(value, np.ndarray) and value.ndim and trees.is_numeric(value.dtype):
         # What is not copied is read as it is at the time.
         shared = isinstance(value, np.memmap) or value.nbytes > machine.host_budget()

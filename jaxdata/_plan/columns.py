@@ -14,14 +14,15 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxdata._plan import trees
+from jaxdata._plan import libraries, trees
 from jaxdata._plan.trees import Tree, TreeDef
 
 Columns = Any
 _ALIGNMENT = 64
+_EXACT_IN_FLOAT32 = 1 << 24
 
 WHOLE = np.dtype(np.float64, metadata={"whole": True})
-"""Integers that are floats only so that NaN can stand for missing ones. They must not round.
+"""Floats among which are integers, stored so for the sake of NaN or of others. They must not round.
 
 It equals float64, so only `is_whole` tells the two apart.
 """
@@ -85,7 +86,7 @@ def stack_rows(rows: Sequence[np.ndarray]) -> Column:
     if not trees.is_numeric(rows[0].dtype):
         return np.stack(rows)
     if not shape:
-        return np.array(rows)
+        return np.array(rows, rows[0].dtype)
     out = aligned_empty((len(rows), *shape), rows[0].dtype)
     np.concatenate(rows, out=out.reshape(len(rows) * shape[0], *shape[1:]))
     return out
@@ -168,21 +169,24 @@ def to_array(value: Any) -> np.ndarray:
         raise OverflowError(f"{value} does not fit in 64 bits. Store it as text or as a float.")
     if isinstance(value, jax.Array) and trees.is_key(value.dtype):
         value = jax.random.key_data(value)
-    if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
-        value = value.detach().cpu()
-        if value.dtype == torch.bfloat16:  # NumPy has no such dtype of its own.
-            return value.float().numpy().astype(jax.dtypes.bfloat16)
-    array = np.asarray(value)
+    array = libraries.to_numpy(value)
     if array.dtype.kind in "SUT":
         return array.astype(object)
+    if array.dtype.kind == "f":
+        promoted = [promote(ints, array.dtype, "a table") for ints in libraries.integers(value)]
+        array = _marked_alike([array, *promoted])[0]
     return array.astype(array.dtype.newbyteorder("="))
 
 
 def _from_list(values: Sequence[Any]) -> np.ndarray:
     if {type(value) for value in values} in ({int}, {float}, {int, float}, {bool}, set()):
         array = np.array(values)
-        if array.dtype != object and (array.dtype.kind != "f" or float in map(type, values)):
+        if array.dtype.kind in "biu":
             return array
+        if array.dtype.kind == "f" and float in map(type, values):
+            large = np.flatnonzero(np.abs(array) > _EXACT_IN_FLOAT32).tolist()
+            integers = [to_array(values[i]) for i in large if type(values[i]) is int]
+            return _marked_alike([array, *(promote(n, array.dtype, "a list") for n in integers)])[0]
     column = stack_field([to_array(v) for v in values], "a list") if values else np.empty(0)
     if isinstance(column, Ragged):
         raise ValueError(
@@ -253,12 +257,38 @@ def by_field(parts: Sequence[Tree], origin: str) -> tuple[TreeDef, list[tuple[st
 
 
 def _unify(rows: list[np.ndarray], name: str) -> list[np.ndarray]:
-    if len({row.dtype for row in rows}) == 1:
-        return rows
-    # An empty Python list has no dtype of its own.
-    dtypes = {row.dtype for row in rows if row.size} or {rows[0].dtype}
-    dtype = common_dtype(dtypes, name)
-    return [row.astype(dtype) for row in rows]
+    if len({row.dtype for row in rows}) > 1:
+        # An empty Python list has no dtype of its own.
+        dtypes = {row.dtype for row in rows if row.size} or {rows[0].dtype}
+        dtype = common_dtype(dtypes, name)
+        rows = [promote(row, dtype, name) for row in rows]
+    return _marked_alike(rows)
+
+
+def _marked_alike(arrays: list[np.ndarray]) -> list[np.ndarray]:
+    if arrays[0].dtype == WHOLE and any(array.dtype.metadata for array in arrays):
+        return [array.view(WHOLE) for array in arrays]
+    return arrays
+
+
+def promote(array: np.ndarray, dtype: np.dtype, name: str) -> np.ndarray:
+    """`array` in the dtype of its neighbours. No integer rounds, here or later on a device."""
+    if array.dtype == dtype:
+        return array
+    cast = array.astype(dtype)
+    if array.dtype.kind not in "iu" or dtype.kind != "f":
+        return cast
+    with np.errstate(invalid="ignore"):
+        # The largest integer rounds up out of range, and some processors clip it back.
+        rounded = array[
+            (cast.astype(array.dtype) != array) | (cast >= np.iinfo(array.dtype).max + 1.0)
+        ]
+    if rounded.size:
+        raise ValueError(
+            f"The values in {name} mix floats with the integer {rounded[0]}, which {dtype} would "
+            "round. Give them all one dtype, or keep the integers in a field of their own."
+        )
+    return cast.view(WHOLE) if dtype == WHOLE and (cast.astype(np.float32) != cast).any() else cast
 
 
 def common_dtype(dtypes: set[np.dtype], name: str) -> np.dtype:

@@ -32,8 +32,9 @@ def narrow(array: np.ndarray, name: str) -> np.ndarray:
             key = name.removeprefix("field ") if name.startswith("field '") else "column"
             raise NarrowingError(
                 f"{name[0].upper()}{name[1:]} holds the integer {rounded[0]:.0f}, which the "
-                "device would round, since missing cells make its column float. Keep it exact "
-                f"with the reader's fill={{{key}: -1}}, or allow that with dtypes={{{key}: float}}."
+                "device would round, since missing cells or floats beside it make its dtype float. "
+                f"Keep it exact with a reader's fill={{{key}: -1}}. To allow rounding, give the "
+                f"reader dtypes={{{key}: float}}, or make your own values floats."
             )
     changed = narrowed != array if dtype.kind in "iu" else np.isinf(narrowed) & ~np.isinf(array)
     if changed.any():
