@@ -48,9 +48,8 @@ class Log:
         entry |= reply | {"seconds": seconds}
         self.save()
         outcome = f"{number(reply['rate'])} a second" if "rate" in reply else "done"
-        _say(
-            f"{self.results['seconds']:3.0f} s  {report.label(entry)}: {reply.get('error', outcome)}"
-        )
+        outcome = reply.get("error", outcome)
+        _say(f"{self.results['seconds']:3.0f} s  {report.label(entry)}: {outcome}")
 
     def save(self) -> None:
         self.results["seconds"] = time.monotonic() - self._start
@@ -63,7 +62,8 @@ class Log:
 def main() -> None:
     args = _parse()
     end = time.monotonic() + args.limit - _RESERVED_SECONDS
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    for signal_number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(signal_number, lambda *_: sys.exit("The run was stopped."))
     log = Log(args.out)
     log.save()
     with tempfile.TemporaryDirectory() as folder:
@@ -89,7 +89,7 @@ def _run(args: argparse.Namespace, runner: schedule.Runner, log: Log, end: float
         log.record(first, found, 0)
         return
     log.results |= found | {"machine": log.results["machine"] | found["machine"]}
-    runner.context |= {"scale": found["scale"], "gpu": found["machine"]["backend"] == "gpu"}
+    runner.context |= {"scale": found["scale"], "gpu": found["machine"]["backend"] != "cpu"}
 
     peers = []
     for loader in LOADERS:

@@ -1,6 +1,7 @@
 """What takes the batches and times them, without making the device wait for the host."""
 
 import collections
+import functools
 import time
 from types import ModuleType
 from typing import Any
@@ -12,6 +13,7 @@ from benchmarks.accelerator import resnet
 from benchmarks.compare.consumers import Idle, Reply, ready
 from benchmarks.compare.job import Batch, Job
 from benchmarks.compare.training import Training
+from benchmarks.compare.workloads import PHOTO
 
 _AHEAD = 2
 
@@ -66,13 +68,29 @@ def _add(total: jax.Array, batch: Batch) -> tuple[jax.Array, None]:
     return total + sum(map(jnp.sum, jax.lax.optimization_barrier(batch).values())), None
 
 
+@functools.cache
+def _compiled_step(small: bool, size: int, whole: Any, split: Any) -> Any:
+    """It can take a minute, and `jit` would do it again for arrays that are placed differently."""
+    state = jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=whole),
+        resnet.initial_state(small),
+    )
+    batch = {
+        "image": jax.ShapeDtypeStruct((size, PHOTO, PHOTO, 3), jnp.float32, sharding=split),
+        "label": jax.ShapeDtypeStruct((size,), jnp.int32, sharding=split),
+    }
+    return jax.jit(resnet.step, donate_argnums=0, out_shardings=whole).lower(state, batch).compile()
+
+
 class ResNet(Training):
     def __init__(self, side: ModuleType, job: Job, small: bool) -> None:
         super().__init__(side, job, {})
         self._small = small
 
     def model(self) -> tuple[Any, Any]:
-        return jax.device_put(resnet.initial_state(self._small), self.job.sharding()), resnet.step
+        whole, split = self.job.sharding(), self.job.sharding("data")
+        state = jax.device_put(resnet.initial_state(self._small), whole)
+        return state, _compiled_step(self._small, self.job.batch, whole, split)
 
     def measure(self, steps: int) -> Reply:
         self.start()

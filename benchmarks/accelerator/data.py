@@ -45,7 +45,7 @@ def _save(path: pathlib.Path, images: np.ndarray, count: int) -> None:
 def _make_jpeg(path: str, seed: int) -> None:
     """With detail at every scale, it is about as large as one of ImageNet's."""
     rng, pixels = np.random.default_rng(seed), np.zeros((375, 500, 3), np.float32)
-    for width, weight in ((4, 0.5), (20, 0.2), (100, 0.1), (500, 0.2)):
+    for width, weight in ((4, 0.5), (20, 0.27), (100, 0.13), (500, 0.1)):
         noise = Image.fromarray(rng.integers(0, 256, (width * 3 // 4, width, 3), np.uint8))
         pixels += weight * np.asarray(noise.resize((500, 375), Image.Resampling.BILINEAR))
-    Image.fromarray(pixels.astype(np.uint8)).save(path, quality=92, subsampling=0)
+    Image.fromarray(pixels.astype(np.uint8)).save(path, quality=91, subsampling=0)

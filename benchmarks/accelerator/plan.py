@@ -32,7 +32,7 @@ MEASURED = {workload.name: workload for workload in _ALL}
 @dataclasses.dataclass(frozen=True)
 class Scale:
     batches: dict[str, tuple[int, ...]]
-    """By workload. The first is the main one."""
+    """By workload. The main one, then the largest, then others."""
     photos: int
     """In an epoch, and so in the cache. The files are repeated up to it."""
     seconds: float
@@ -53,11 +53,11 @@ def _batches(small: tuple[int, ...], photos: tuple[int, ...], cached: tuple[int,
 _SMALL = (1024, 8192, 128)
 SCALES = {
     "accelerator": Scale(
-        _batches(_SMALL, (256, 1024, 8192), (1024, 256, 8192)), 4096, 0.4, 2**23, 256, 30
+        _batches(_SMALL, (256, 8192, 1024), (1024, 8192, 256)), 4096, 0.4, 2**23, 256, 30
     ),
     # 8,192 photographs are 5 GB of floats, and a loader holds several batches.
-    "cpu": Scale(_batches(_SMALL, (256, 32), (32, 256)), 512, 0.4, 2**16, 8, 2),
-    "quick": Scale(_batches((128,), (16,), (8,)), 32, 0.05, 2**10, 8, 2, sample=True),
+    "cpu": Scale(_batches(_SMALL, (32, 256), (32, 256)), 512, 0.4, 2**16, 8, 2),
+    "quick": Scale(_batches((128,), (16,), (8,)), 32, 0.05, 2**12, 8, 2, sample=True),
 }
 _SAMPLE = (
     *("cifar", "imagenet, from files", "no map"),
@@ -86,13 +86,17 @@ def parts(scale: Scale, cases: dict[str, list[str]], peers: Sequence[Loader]) ->
     ours = [loader for loader in LOADERS if loader.name in (OURS, BY_HAND, LIMIT)]
 
     def rates(loaders: Sequence[Loader], names: Iterable[str], sizes: slice) -> list[Step]:
+        """The sides of a workload run one after another, since their ratio is what counts."""
         return [
             Step("rate", {"workload": name, "batch": batch, "loader": x.name}, _peer(x))
-            for x in loaders
             for name in names
             for batch in scale.batches[name][sizes]
+            for x in loaders
             if x.runs(MEASURED[name])
         ]
+
+    def of_peers(sizes: slice) -> list[Step]:
+        return [step for peer in peers for step in rates([peer], MEASURED, sizes)]
 
     def agreement(group: str) -> list[Step]:
         names = [name for name in cases[group] if name in _SAMPLE or not scale.sample]
@@ -102,33 +106,25 @@ def parts(scale: Scale, cases: dict[str, list[str]], peers: Sequence[Loader]) ->
             for start in range(0, len(names), size)
         ]
 
-    def in_pairs(names: Iterable[str], sizes: slice) -> list[Step]:
-        """Each workload's sides run one after another, since their ratio is what counts."""
-        steps = (step for name in names for step in rates(ours, [name], sizes))
-        return sorted(steps, key=lambda step: _rank(scale, **step.arguments))
-
     pipelines, on_bytes, on_floats = map(agreement, cases)
     targeted, others = list(MEASURED)[:4], list(MEASURED)[4:]
     fed = [(LIMIT, "imagenet_cached"), (OURS, "imagenet_cached"), (OURS, "imagenet")]
-    main, rest = slice(1), slice(1, None)
+    main, largest, rest = slice(1), slice(1, 2), slice(2, None)
+    # The files are last, since a batch of the largest size takes a second to decode.
+    by_cost = sorted(MEASURED, key=lambda name: name == "imagenet")
     return [
-        Part(80, in_pairs(targeted, main)),
-        Part(30, pipelines),
-        Part(90, [Step("train", {"workload": name, "loader": x}) for x, name in fed]),
-        Part(80, on_bytes),
-        Part(25, in_pairs(others, main)),
-        Part(50, rates(peers, MEASURED, main)),
-        Part(80, in_pairs(MEASURED, rest)),
+        Part(70, rates(ours, targeted, main)),
+        Part(25, pipelines),
+        Part(85, [Step("train", {"workload": name, "loader": x}) for x, name in fed]),
+        Part(75, on_bytes),
+        Part(20, rates(ours, others, main)),
+        Part(85, rates(ours, by_cost, largest)),
+        Part(50, of_peers(main)),
         Part(25, [] if scale.sample else on_floats),
-        Part(10, rates(peers, MEASURED, rest)),
+        Part(25, rates(ours, by_cost, rest)),
+        Part(5, of_peers(slice(1, None))),
     ]
 
 
 def _peer(loader: Loader) -> str | None:
     return loader.family if loader.role == "peer" else None
-
-
-def _rank(scale: Scale, workload: str, batch: int, loader: str) -> tuple[bool, int, int]:
-    # The largest photographs are the slowest, and the likeliest to run out of memory.
-    huge = MEASURED[workload].data == "photos" and batch > 1024
-    return huge, list(MEASURED).index(workload), scale.batches[workload].index(batch)

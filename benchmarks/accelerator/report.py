@@ -19,7 +19,7 @@ _MOST_WAITING = 0.01
 def markdown(results: Results) -> str:
     """The most telling sections are last, where the end of a log shows them."""
     sections = {
-        "Failed": bullets(_failures(results)),
+        "Failed, or stopped for time": bullets(_failures(results)),
         "Not run": bullets(_not_run(results)),
         "Rates": _rates(results),
         "Agreement with one CPU device": _agreement(results),
@@ -172,7 +172,11 @@ def _agreement(results: Results) -> str:
 
 
 def _failures(results: Results) -> Iterator[str]:
-    return (f"{label(step)}: {step['error']}" for step in results["steps"] if "error" in step)
+    for step in results["steps"]:
+        if "error" in step:
+            yield f"{label(step)}: {step['error']}"
+        for settings, error in step.get("failed_settings", {}).items():
+            yield f"{label(step)}, with {settings}: {error}"
 
 
 def _not_run(results: Results) -> Iterator[str]:

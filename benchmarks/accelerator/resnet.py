@@ -1,6 +1,5 @@
 """A training step of ResNet-50 (v1.5), in plain JAX, so that it needs no other library."""
 
-from functools import partial
 from typing import Any
 
 import jax
@@ -36,7 +35,6 @@ def initial_state(small: bool = False) -> Any:
     return weights, jax.tree.map(np.zeros_like, weights)
 
 
-@partial(jax.jit, donate_argnums=0)
 def step(state: Any, batch: dict[str, jax.Array]) -> tuple[Any, jax.Array]:
     weights, momentum = state
     loss, gradient = jax.value_and_grad(_loss)(weights, batch)

@@ -10,30 +10,31 @@ import math
 import pathlib
 import platform
 import statistics
+import time
 from types import ModuleType
 from typing import Any
 
 import jax
 
 from benchmarks.accelerator import consumers
-from benchmarks.accelerator.plan import MEASURED, SCALES
+from benchmarks.accelerator.plan import MEASURED, SCALES, Scale
 from benchmarks.compare import process
 from benchmarks.compare.consumers import Idle, Reply
 from benchmarks.compare.job import Job
 from benchmarks.compare.loaders import LOADERS
 
 _TURNS = 3
+_ENOUGH_SECONDS = 3
 _MOST_SCANNED_BATCHES = 8192
-_DECODERS = {"simplejpeg": "simplejpeg", "cykooz_resizer": "cykooz-resizer"} | {
-    "google_crc32c": "google-crc32c"
-}
+_LOADERS = {loader.name: loader for loader in LOADERS}
+_DECODERS = ("simplejpeg", "cykooz_resizer", "google_crc32c")
 
 
 class Worker:
     def prepare(self, folder: str, quick: bool, photos: str | None) -> Reply:
         from benchmarks.accelerator import cases, data
 
-        devices, backend = jax.local_devices(), jax.default_backend()
+        devices, backend = _devices(), jax.default_backend()
         scale = "quick" if quick else "cpu" if backend == "cpu" else "accelerator"
         return {
             "machine": {
@@ -41,7 +42,7 @@ class Worker:
                 **{"backend": backend, "device": devices[0].device_kind, "devices": len(devices)},
             },
             "scale": scale,
-            "missing": [v for k, v in _DECODERS.items() if not importlib.util.find_spec(k)],
+            "missing": [name for name in _DECODERS if not importlib.util.find_spec(name)],
             "data": data.stage(photos, SCALES[scale].photos, pathlib.Path(folder)),
             "cases": {group: list(names) for group, names in cases.CASES.items()},
         }
@@ -50,32 +51,21 @@ class Worker:
         from benchmarks.accelerator import agreement, cases
 
         chosen = {name: cases.CASES[group][name] for name in names}
-        return {"cases": agreement.check_all(chosen, jax.local_devices())}
+        return {"cases": agreement.check_all(chosen, _devices())}
 
     def rate(self, workload: str, batch: int, loader: str, scale: str, **context: Any) -> Reply:
         side, job = _load(loader, dataclasses.replace(MEASURED[workload], batch=batch), **context)
-        is_peer = _LOADERS[loader].role == "peer"
-        seconds = SCALES[scale].seconds * (2 if is_peer or workload == "imagenet" else 1)
-        replies = []
+        replies, errors = [], {}
         for name, settings in side.settings(job).items():
-            gc.collect()
-            before = 0 if is_peer else _device_bytes()
-            if job.workload.consumer == "scan":
-                count = min(SCALES[scale].scanned // batch, _MOST_SCANNED_BATCHES)
-                consumer: Idle = consumers.Scan(side, job, count)
-            else:
-                consumer = consumers.Overlapping(side, job, settings)
-            with contextlib.closing(consumer):
-                reply = consumer.start() | {"settings": name}
-                consumer.warm_up(seconds)
-                turns = [consumer.turn(seconds, 1) for _ in range(1 if is_peer else _TURNS)]
-                for key in turns[0]:
-                    reply[key] = statistics.median(turn[key] for turn in turns)
-                reply["rates"] = [turn["rate"] for turn in turns]
-                if not is_peer:
-                    reply["device_mb"] = (_most_device_bytes(consumer) - before) / 1e6
-            replies.append(reply)
-        return max(replies, key=lambda reply: reply["rate"]) | {"versions": _versions(side)}
+            try:
+                reply = _measure(side, job, settings, SCALES[scale], _is_peer(loader))
+                replies.append(reply | {"settings": name})
+            except Exception as error:
+                errors[name] = repr(error)[:400]
+                if len(errors) == len(side.settings(job)):
+                    raise
+        fastest = max(replies, key=lambda reply: reply["rate"])
+        return fastest | {"versions": _versions(side), "failed_settings": errors}
 
     def train(self, workload: str, loader: str, scale: str, **context: Any) -> Reply:
         sizes = SCALES[scale]
@@ -85,18 +75,46 @@ class Worker:
         consumer = consumers.ResNet(*_load(loader, fed, **context), small=sizes.sample)
         with contextlib.closing(consumer):
             reply = consumer.measure(sizes.resnet_steps)
-            return reply | {"device_mb": (_most_device_bytes(consumer) - before) / 1e6}
+            return reply | _memory(consumer, before)
 
 
-_LOADERS = {loader.name: loader for loader in LOADERS}
+def _measure(side: ModuleType, job: Job, settings: Any, scale: Scale, is_peer: bool) -> Reply:
+    seconds = scale.seconds * (2 if is_peer or job.recipe == "imagenet" else 1)
+    gc.collect()
+    before = 0 if is_peer else _device_bytes()
+    if job.workload.consumer == "scan":
+        count = min(scale.scanned // job.batch, _MOST_SCANNED_BATCHES)
+        consumer: Idle = consumers.Scan(side, job, count)
+    else:
+        consumer = consumers.Overlapping(side, job, settings)
+    with contextlib.closing(consumer):
+        reply = consumer.start()
+        consumer.warm_up(seconds)
+        turns, enough = [], time.perf_counter() + _ENOUGH_SECONDS
+        for _ in range(1 if is_peer else _TURNS):
+            turns.append(consumer.turn(seconds, 1))
+            if time.perf_counter() > enough:
+                break
+        reply |= {key: statistics.median(turn[key] for turn in turns) for key in turns[0]}
+        reply["rates"] = [turn["rate"] for turn in turns]
+        return reply if is_peer else reply | _memory(consumer, before)
+
+
+def _is_peer(name: str) -> bool:
+    return _LOADERS[name].role == "peer"
+
+
+def _devices() -> list[Any]:
+    """1, 2, 4 or 8 of them, so that every batch divides evenly."""
+    return jax.local_devices()[: min(1 << jax.local_device_count().bit_length() - 1, 8)]
 
 
 def _load(name: str, workload: Any, folder: str, gpu: bool) -> tuple[ModuleType, Job]:
     loader = _LOADERS[name]
     side = importlib.import_module(f"benchmarks.compare.sides.{loader.side}")
     # A peer's process does not start JAX's threads, since torch forks.
-    several = loader.role != "peer" and jax.local_device_count() > 1
-    mesh = jax.sharding.Mesh(jax.local_devices(), "data") if several else None
+    several = not _is_peer(name) and len(_devices()) > 1
+    mesh = jax.sharding.Mesh(_devices(), "data") if several else None
     return side, Job(workload, pathlib.Path(folder), dict(loader.options), gpu, mesh)
 
 
@@ -108,17 +126,19 @@ def _versions(side: ModuleType) -> dict[str, str]:
     return found
 
 
-def _most_device_bytes(consumer: Idle) -> int:
+def _memory(consumer: Idle, before: int) -> Reply:
     most = _device_bytes()
-    for _ in range(3):
+    for _ in range(2):
         if consumer.between_turns():
             most = max(most, _device_bytes())
-    return most
+    # The allocator's peak cannot be reset, so it says something of this step only if it rose.
+    peak = (_devices()[0].memory_stats() or {}).get("peak_bytes_in_use")
+    return {"device_mb": (most - before) / 1e6, "peak_so_far_mb": peak and peak / 1e6}
 
 
 def _device_bytes() -> int:
     """In use on the first device. The CPU's allocator keeps no count, so there it is the arrays."""
-    if stats := jax.local_devices()[0].memory_stats():
+    if stats := _devices()[0].memory_stats():
         return stats["bytes_in_use"]
     arrays = jax.live_arrays()
     return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in arrays)

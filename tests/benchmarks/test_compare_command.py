@@ -1,5 +1,6 @@
 """The benchmark command, with no data and no peers. Nothing here depends on a speed."""
 
+import contextlib
 import json
 import pathlib
 import subprocess
@@ -13,7 +14,7 @@ from PIL import Image
 from benchmarks.compare import sameness, targets
 from benchmarks.compare.__main__ import main
 from benchmarks.compare.job import Job
-from benchmarks.compare.process import Process
+from benchmarks.compare.process import Failed, Process
 from benchmarks.compare.workloads import WORKLOADS
 
 
@@ -54,6 +55,17 @@ def test_with_no_data_it_runs_mnist_and_says_what_the_rest_need(tmp_path, monkey
     main()
     for name in ("results.json", "results.md", "chart.png"):
         assert (tmp_path / "second" / name).read_bytes() == (tmp_path / "first" / name).read_bytes()
+
+
+def test_a_baseline_runs_the_jaxdata_that_is_installed_and_not_the_checkout(tmp_path):
+    (tmp_path / "jaxdata").mkdir()
+    (tmp_path / "jaxdata/__init__.py").write_text("")
+    root = pathlib.Path(__file__).parents[2]
+    load = {"side": "ours", "workload": "mnist", "folder": "", "options": {}, "gpu": False}
+    for path, message in [(tmp_path, "cannot import name"), (root, "is this checkout")]:
+        process = Process(sys.executable, environment={"PYTHONPATH": str(path)}, own_jaxdata=True)
+        with contextlib.closing(process), pytest.raises(Failed, match=message):
+            process.ask("load", **load)
 
 
 def test_a_loader_is_stopped_between_questions():
@@ -101,6 +113,7 @@ def test_targets_are_against_the_fastest_peer_and_the_leanest_tf_data():
 
     loaders = {
         "jaxdata": row("ours", [40, 90, 60], 300),
+        "baseline": row("baseline", [80, 90, 75], 300),
         "tf.data": row("peer", [1, 1, 50], 200),
         "tf.data, vectorised": row("peer", [10, 10, 20], 600),
         "DALI": {"role": "peer", "error": "it failed"},
@@ -108,6 +121,7 @@ def test_targets_are_against_the_fastest_peer_and_the_leanest_tf_data():
     }
     found = targets.verdicts({"cifar": {"consumer": "idle", "loaders": loaders}})
     assert [(v["against"], v["ratio"], v["met"]) for v in found] == [
+        ("baseline", 0.8, False),
         ("tf.data, vectorised", 4, False),
         ("by hand", 2, True),
         ("tf.data", 1.5, False),

@@ -42,7 +42,16 @@ def scanner(job: Job, step: Callable[..., Any], count: int) -> Callable[[Any], A
 
         return jax.lax.scan(body, carry, (rows, jnp.arange(count)))[0]
 
-    return lambda carry: loop(carry, resident, np.stack([*itertools.islice(order, count)]))
+    def draw() -> np.ndarray:
+        return np.stack([*itertools.islice(order, count)])
+
+    def scan(carry: Any) -> Any:
+        nonlocal rows
+        carry, rows = loop(carry, resident, rows), draw()  # It draws while the device runs.
+        return carry
+
+    rows = draw()
+    return scan
 
 
 def _resident(job: Job) -> Batch:
