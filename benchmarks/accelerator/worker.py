@@ -6,7 +6,6 @@ import gc
 import importlib
 import importlib.metadata
 import importlib.util
-import math
 import pathlib
 import platform
 import statistics
@@ -140,8 +139,9 @@ def _device_bytes() -> int:
     """In use on the first device. The CPU's allocator keeps no count, so there it is the arrays."""
     if stats := _devices()[0].memory_stats():
         return stats["bytes_in_use"]
-    arrays = jax.live_arrays()
-    return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in arrays)
+    shards = (shard for array in jax.live_arrays() for shard in array.addressable_shards)
+    own = (shard.data for shard in shards if shard.device == _devices()[0])
+    return sum({data.unsafe_buffer_pointer(): data.nbytes for data in own}.values())
 
 
 if __name__ == "__main__":
