@@ -14,6 +14,7 @@ from jaxdata._dataset import foreign, memory
 from jaxdata._dataset.inputs import inputs, upstream
 from jaxdata._plan import packing, remote, stages, streams
 from jaxdata._plan.arrays import Arrays
+from jaxdata._plan.categories import Encoded
 from jaxdata._plan.source import Source
 from jaxdata._plan.stages import Rows, Stage
 
@@ -58,12 +59,18 @@ def reach(stage: Stage) -> float:
     return above if streams.in_segment(stage) else math.inf
 
 
+def _plain(source: Source) -> Source:
+    return _plain(source.inner) if isinstance(source, Encoded) else source
+
+
 def _overlap(source: Source) -> int:
+    source = _plain(source)
     return source.overlap if isinstance(source, memory.Windows) else 0
 
 
 def _identity(source: Source) -> Hashable:
     """A reader's name says what it reads, so calling it twice makes no new examples."""
+    source = _plain(source)
     return source if isinstance(source, Arrays | foreign.Foreign) else (source.name, len(source))
 
 

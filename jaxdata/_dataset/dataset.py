@@ -1,13 +1,15 @@
 """The Dataset, and the sources that are its static methods."""
 
 import builtins
-from collections.abc import Callable, Iterable, Sequence
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
 from jaxdata._dataset import checks, foreign, generators, memory, ordering
+from jaxdata._dataset.category_verbs import CategoryVerbs
 from jaxdata._dataset.sequence_verbs import SequenceVerbs
 from jaxdata._dataset.stream_verbs import StreamVerbs
 from jaxdata._dataset.verbs import Verbs
@@ -16,7 +18,7 @@ from jaxdata._plan.trees import Tree
 from jaxdata._runtime import concurrency, paths
 
 
-class Dataset(Verbs, StreamVerbs, SequenceVerbs):
+class Dataset(Verbs, StreamVerbs, SequenceVerbs, CategoryVerbs):
     """A recipe for elements. Every verb returns a new Dataset, and leaves this one alone.
 
     An element is a pytree: dicts, tuples and namedtuples are structure, and a list is data.
@@ -53,15 +55,31 @@ class Dataset(Verbs, StreamVerbs, SequenceVerbs):
         return Dataset(stages.Read(memory.Range(numbers, dtype)))
 
     @staticmethod
-    def from_source(source: Any, *, num_parallel_calls: int | None = 1) -> "Dataset":
+    def from_source(
+        source: Any,
+        *,
+        num_parallel_calls: int | None = 1,
+        dtypes: Mapping[str, Any] | None = None,
+        fill: Mapping[str, Any] | None = None,
+    ) -> "Dataset":
         """The items of anything with `__len__` and `__getitem__`, or `__getitems__` for batches.
 
         One thread reads at a time. If the object is thread-safe, raise `num_parallel_calls`.
+
+        A Hugging Face dataset with no format or transform gives its records as `read_parquet`
+        does, and takes its `dtypes` and `fill`. Its images and sound are decoded as usual.
         """
         if isinstance(source, Dataset):
             return source
         readers = checks.threads(num_parallel_calls) or checks.AUTOTUNE
         readers = concurrency.most_threads() if readers == checks.AUTOTUNE else readers
+        table = getattr(sys.modules.get("datasets"), "Dataset", None)
+        if type(source) is table and source.format["type"] is None:
+            from jaxdata._dataset.hugging_face import HuggingFace
+
+            return Dataset(stages.Read(HuggingFace(source, readers, dtypes, fill)))
+        if dtypes or fill:
+            raise TypeError("dtypes and fill are for a Hugging Face dataset that has no format.")
         return Dataset(stages.Read(foreign.Foreign(source, readers)))
 
     @staticmethod

@@ -87,6 +87,10 @@ class Source(abc.ABC):
         """What stands for a few records in a saved state: the same at any path, on any machine."""
         return self.read(indices)
 
+    def only(self, field: str) -> "Source":
+        """A source of the same records, whose reads need give no other field than this."""
+        return self
+
     def reseeded(self, origin: Any) -> "Source":
         """For a cache: the one that this copy of its recipe, with other drawn seeds, makes."""
         raise NotImplementedError

@@ -166,6 +166,8 @@ class Map(Unary):
     random: Randomness | None = None
     threads: int | None = None
     """`num_parallel_calls`. With None or 1, a host function runs under the users' lock."""
+    batched: bool = False
+    """The host function is one of ours, which takes the columns of many elements."""
 
     @property
     def on_host(self) -> bool:
@@ -189,6 +191,8 @@ class Map(Unary):
 
     def describe(self) -> str:
         verb = self.function.beside or ("random_map" if self.random else "map")
+        if self.batched:
+            return f"encode({self.function.name})"
         return f"{verb}({self.function.name}{', host=True' if self.host else ''})"
 
 

@@ -134,6 +134,9 @@ class Fetcher:
     def _map(self, stage: stages.Map, rows: Rows, lead: tuple[int, ...], priority: int) -> Future:
         pool, see = self._pool, functools.partial(self.largest.see, stage.function)
         inputs = [self.columns(stage.parent, rows, priority)]
+        if stage.batched:
+            whole = functools.partial(self._stats.timed, "host_map_seconds", stage.function.fn)
+            return pool.submit(priority, lambda given: _fold(see(whole(given)), lead), inputs)
         lanes = self._lanes_of(stage.function, concurrency.of_map(stage))
         if stage.function not in self._steps:
             self._steps[stage.function] = host_map.locked_step(stage, lanes)
@@ -145,7 +148,11 @@ class Fetcher:
             )
             for piece in batch.pieces(pool.is_inline)
         ]
-        return pool.submit(priority, lambda *made: _fold(see(batch.stack(*made)), lead), pieces)
+
+        def stack(given: Columns, *made: list[Any]) -> Columns:
+            return _fold(see(columns.still_whole(batch.stack(*made), given)), lead)
+
+        return pool.submit(priority, stack, [*inputs, *pieces])
 
     def _remote(
         self, stage: remote.Remote, rows: Rows, lead: tuple[int, ...], priority: int

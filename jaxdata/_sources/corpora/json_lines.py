@@ -1,50 +1,22 @@
-"""The layout of `read_json_lines`. JSON states no types, so each field's is learned."""
+"""The layout of `read_json_lines`."""
 
-import collections
-import dataclasses
+import contextlib
 import json
-import math
-from collections.abc import Iterator, Mapping, Sequence
+import re
+from collections.abc import Iterable, Sequence
 from typing import Any
 
-import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.json
 
-from jaxdata._plan import columns
-from jaxdata._plan.columns import Column, Columns
-from jaxdata._plan.trees import Spec, Tree
+from jaxdata._plan.columns import Columns
+from jaxdata._plan.tables import arrow_columns, arrow_types, json_fields
+from jaxdata._plan.trees import Tree
 from jaxdata._sources import wording
 from jaxdata._sources.corpora import text
-from jaxdata._sources.formats.limits import Refused
 
-Path = tuple[str, ...]
-_DTYPES: dict[type, Any] = {bool: bool, int: np.int64, float: np.float64, str: object}
-_WORDS = {bool: "true or false", int: "an integer", float: "a float", str: "text"}
-_NULL = type(None)
-_EXACT_IN_FLOAT = 2**53
-
-
-@dataclasses.dataclass
-class _Field:
-    kind: type | None = None
-    rank: int = 0
-    inner: tuple[int, ...] = ()
-    """The sizes after the first in the first value, which empty lists get too."""
-    present: int = 0
-    holes: bool = False
-    forced: np.dtype | None = None
-    votes: collections.Counter[tuple[type, int]] = dataclasses.field(
-        default_factory=collections.Counter
-    )
-    """How many values had each kind and rank. The usual one wins over stray lines."""
-    has_floats: bool = False
-
-    @property
-    def dtype(self) -> np.dtype:
-        if self.forced is not None:
-            return self.forced
-        return np.dtype(
-            _DTYPES[float if self.holes and self.kind is not str else self.kind or float]
-        )
+_SEEN_AT_ONCE = 256
 
 
 class JsonLines(text.TextLines):
@@ -53,187 +25,113 @@ class JsonLines(text.TextLines):
     surveyed = 100_000
 
     def __init__(
-        self, chosen: Sequence[str] | None, dtypes: Mapping[str, Any], encoding: str | None
+        self,
+        chosen: Sequence[str] | None,
+        dtypes: Any,
+        fill: Any,
+        encoding: str | None,
+        thorough: bool,
     ) -> None:
         super().__init__(encoding)
-        self._chosen = chosen
-        self._forced = {name: _dtype(name, wanted) for name, wanted in dtypes.items()}
-        self.options = (encoding, chosen, {name: d.str for name, d in self._forced.items()})
-        self._fields: dict[Path, _Field] = {}
-        self._count = 0
-        self._keys: dict[str, None] = {}
-
-    def _leaves(self, record: bytes, learning: bool = False) -> dict[Path, Any]:
-        try:
-            value = json.loads(text.decoded(record))
-            if isinstance(value, dict) and self._chosen is not None:
-                self._keys |= dict.fromkeys(value) if learning else {}
-                value = {key: value[key] for key in self._chosen if key in value}
-            return dict(_flat(value, ()))
-        except json.JSONDecodeError as error:
-            raise ValueError(
-                f"it is not JSON: {error.msg.removesuffix(' at')} at column {error.colno}. "
-                "Each line must hold one whole value, with no comma after it. For a file that is "
-                "one JSON list, use Dataset.from_source(json.load(file))."
-            ) from None
-        except RecursionError:
-            raise ValueError("it is nested too deeply.") from None
+        dtypes, fill = arrow_columns.dtypes_of(dtypes), arrow_columns.by_column(fill, "fill")
+        self.options = (encoding, chosen, {name: dtype.str for name, dtype in dtypes.items()})
+        self.options += (repr(fill),) if fill else ()
+        self._rules = json_fields.Rules(chosen, dtypes, fill)
+        self._root = json_fields.Field(self._rules)
+        self._thorough = thorough
+        self._pending: list[Any] = []
+        self._first_keys: list[str] = []
 
     def learn(self, record: bytes) -> None:
-        leaves = self._leaves(record, learning=True)
-        self._count += 1
-        for path, value in leaves.items():
-            field = self._fields.setdefault(path, _Field())
-            shape, kinds = _inspect(value)
-            field.present += value is not None
-            field.holes |= bool(shape) and _NULL in kinds
-            field.has_floats |= float in kinds
-            if not field.votes:
-                field.rank, field.inner = max(field.rank, len(shape)), shape[1:]
-            if kind := next((kind for kind in (str, float, int, bool) if kind in kinds), None):
-                field.votes[int if kind is float else kind, len(shape)] += 1
+        value = _parsed(record)
+        self._first_keys = self._first_keys or (list(value) if type(value) is dict else [])
+        self._pending.append(value)
+        if len(self._pending) >= _SEEN_AT_ONCE or len(record) > 1 << 16:
+            self._see_pending()
 
-    def survey(self, records: Any, name: str) -> None:
-        super().survey(records, name)
-        # A null, an empty list or a stray value may stand where other lines have objects.
-        kept: dict[Path, _Field] = {}
-        above: set[Path] = set()
-        for path, field in sorted(
-            self._fields.items(), key=lambda item: (-item[1].votes.total(), -len(item[0]))
-        ):
-            own = {path[:end] for end in range(len(path))}
-            if path not in above and own.isdisjoint(kept):
-                kept[path], above = field, above | own
-        self._fields = kept
-        known = {"/".join(path): path for path in self._fields}
-        for key, dtype in self._forced.items():
-            if key not in known and key not in (self._chosen or ()):
-                raise ValueError(f"dtypes: {wording.unknown('field', key, name, known)}")
-            self._fields.setdefault(known.get(key, (key,)), _Field()).forced = dtype
-        for key in self._chosen or ():
-            if not any(path[:1] == (key,) for path in self._fields):
-                raise ValueError(f"columns: {wording.unknown('field', key, name, self._keys)}")
-        if not self._fields:
+    def _see_pending(self) -> None:
+        pending, self._pending = self._pending, []
+        self._root.see(pending)
+
+    def settle(self, name: str, rest: Iterable[list[bytes]] | None) -> None:
+        rules, root = self._rules, self._root
+        self._see_pending()
+        named = [*(rules.chosen or ()), *rules.dtypes, *rules.fill]
+        # The sample leaves open what a field is if it was always null or empty, or never there.
+        known = {field.path for field in root.walk()}
+        open_ = {f.path for f in root.walk() if not f.votes and f.path not in rules.dtypes}
+        open_ |= set(named) - known
+        if rest is not None and (open_ or self._thorough):
+            self._search(rest, {""} if self._thorough else open_)
+        known = {field.path for field in root.walk()}
+        for key in named:
+            if key in known:
+                continue
+            if key not in rules.dtypes or not (rest is None or key in (rules.chosen or ())):
+                listed = sorted(known.union(self._first_keys) - {""})
+                late = f" If it comes later, add dtypes={{{key!r}: str}} or float." * (rest is None)
+                raise ValueError(wording.unknown("field", key, name, listed) + late)
+            root.add(key.split("/"))
+        self._kind = root.settle(root.seen, rest is None)
+        # Arrow can pass over the keys that were not chosen only if it may do so at every depth.
+        self._skips = rules.chosen and not any(f.keys for f in root.walk() if f is not root)
+        self._records = arrow_columns.Records(self._kind, rules.survey, rules.dtypes, rules.fill)
+        if not self._records.cells:
             raise ValueError(f"The lines of {name} hold no fields.")
-        for field in self._fields.values():
-            for (kind, rank), _ in field.votes.most_common(1):
-                field.kind, field.rank = float if kind is int and field.has_floats else kind, rank
-                field.inner = (*field.inner, *[0] * rank)[: max(rank - 1, 0)]
-            field.holes |= not field.rank and field.present < self._count
+
+    def _search(self, rest: Iterable[list[bytes]], sought: set[str]) -> None:
+        """Learns from the lines that may give one of the fields `sought` a value."""
+        keys = [path.rpartition("/")[2] for path in sought]
+        plain = all(re.fullmatch(r"[\w -]+", key, re.ASCII) for key in keys)
+        valued = rf'"(?:{"|".join(keys)})"\s*:\s*+(?!null|\[\])' if plain else ""
+        wanted = re.compile(valued.encode()).search
+        for records in rest:
+            for record in filter(wanted, records):
+                with contextlib.suppress(ValueError):
+                    self.learn(record)
+        self._see_pending()
 
     def spec(self) -> Tree:
-        return _nested({p: Spec((None,) * f.rank, f.dtype) for p, f in self._fields.items()})
+        return self._records.spec
 
     def columns(self, records: list[bytes]) -> Columns:
-        rows = [self._leaves(record) for record in records]
-        for row in rows:
-            for path in row.keys() - self._fields.keys():
-                if not path or _inspect(row[path])[1] - {_NULL}:
-                    raise self._unexpected(path)
-        return _nested(
-            {
-                path: _column([row.get(path) for row in rows], field, "/".join(path))
-                for path, field in self._fields.items()
-            }
+        try:
+            array = self._quickly(records)
+        except (ValueError, OverflowError, pa.ArrowException):
+            array = json_fields.array(self._root, self._kind, list(map(_parsed, records)))
+        return self._records(array)
+
+    def _quickly(self, records: list[bytes]) -> pa.Array:
+        """Arrow's parser is strict, so whatever it takes has the types that were learned."""
+        # It reads only objects, and a line may hold any value.
+        data = b'{"v":' + b'}\n{"v":'.join(records) + b"}"
+        [column] = pyarrow.json.read_json(
+            pa.BufferReader(data),
+            pyarrow.json.ReadOptions(use_threads=False, block_size=len(data) + 1),
+            pyarrow.json.ParseOptions(
+                pa.schema({"v": self._kind}),
+                unexpected_field_behavior="ignore" if self._skips else "error",
+            ),
         )
-
-    def _unexpected(self, path: Path) -> ValueError:
-        if not path or () in self._fields or any(own[: len(path)] == path for own in self._fields):
-            what = f"its {'/'.join(path)!r}" if path else "it"
-            return ValueError(f"{what} is an object in some lines and not in others.")
-        return Refused(
-            f"it has a field {'/'.join(path)!r} that the lines looked at beforehand lack. Name "
-            "the fields that you want in columns, and give this one's dtype in dtypes."
+        array = column.combine_chunks()
+        array.validate(full=True)
+        floats = [x for x in arrow_types.leaves(array) if x.type == pa.float64()]
+        rounded = any(
+            (pc.max(pc.abs(x)).as_py() or 0) >= json_fields.EXACT_IN_FLOAT for x in floats
         )
+        if len(array) != len(records) or array.null_count or rounded:
+            raise ValueError("These lines need a closer look.")
+        return array
 
 
-def _dtype(name: str, wanted: Any) -> np.dtype:
-    dtype = np.dtype(wanted)
-    if dtype.kind not in "biufUOT":
-        raise ValueError(f"dtypes[{name!r}] must be a number's dtype, bool or str. Got {wanted!r}.")
-    return dtype if dtype.kind in "biuf" else np.dtype(object)
-
-
-def _flat(value: Any, path: Path) -> Iterator[tuple[Path, Any]]:
-    """As in tfds, a list of objects becomes an object of lists."""
-    if isinstance(value, dict):
-        for key, inner in value.items():
-            if isinstance(inner, dict | list):
-                yield from _flat(inner, (*path, key))
-            else:
-                yield (*path, key), inner
-    elif isinstance(value, list) and value and all(isinstance(item, dict) for item in value):
-        items = [dict(_flat(item, path)) for item in value]
-        for inner in dict.fromkeys(inner for item in items for inner in item):
-            yield inner, [item.get(inner) for item in items]
-    else:
-        yield path, value
-
-
-def _inspect(value: Any) -> tuple[tuple[int, ...], set[type]]:
-    """The shape by the first items, and the types of all."""
-    if not isinstance(value, list):
-        return (), {type(value)}
-    kinds = set(map(type, value))
-    if list not in kinds:
-        return (len(value),), kinds
-    shapes, each = zip(*map(_inspect, value), strict=True)
-    return (len(value), *max(shapes, key=len)), set().union(*each)
-
-
-def _column(values: list[Any], field: _Field, name: str) -> Column:
-    if not field.rank:
-        return _array(values, field, 1, name)
-    empty = np.empty((0, *field.inner), field.dtype)
-    rows = [empty if v in (None, []) else _array(v, field, field.rank, name) for v in values]
-    return columns.stack_rows(rows)
-
-
-def _array(value: Any, field: _Field, rank: int, name: str) -> np.ndarray:
-    what, dtype = f"its {name!r}" if name else "it", field.dtype
-    (shape, kinds), advice = _inspect(value), f"Pass dtypes={{{name!r}: "
-    uneven = "Leave it out with columns, or parse the lines of read_text_lines in a host map."
-    if len(shape) != rank or dict in kinds:
-        raise ValueError(f"{what} is nested otherwise than in earlier lines. {uneven}")
-    items = np.array(value, object)
-    if items.ndim != rank:
-        raise Refused(f"{what} holds lists of unequal length, which no array can. {uneven}")
-    if dtype.hasobject and (kinds <= {str, _NULL} or field.forced is not None):
-        return items if kinds <= {str} else np.frompyfunc(_as_text, 1, 1)(items)
-    alike = {bool} if field.kind is bool else {int, float}
-    odd = kinds - {_NULL} - ({str} if dtype.hasobject else alike)
-    if odd - ({bool, int, float} if field.forced is not None else set()):
-        was = _WORDS[field.kind or float]
-        raise ValueError(f"{what} holds {_WORDS[odd.pop()]}, and earlier {was}. {advice}str}}.")
-    if _NULL in kinds:
-        items[np.equal(items, None)] = math.nan  # type: ignore[call-overload]
+def _parsed(record: bytes) -> Any:
     try:
-        with np.errstate(over="raise"):
-            array = items.astype(dtype)
-        fits = dtype.kind == "f" or kinds == {int if dtype.kind == "i" else bool}
-        fits = fits or bool((array == items).all())
-    except (ValueError, OverflowError, FloatingPointError):
-        fits = False
-    if not fits:
-        fix = "float" if kinds & {float, _NULL} else "str"
-        raise Refused(f"{what} is missing or does not fit in {dtype}. {advice}{fix}}}.")
-    rounded = field.forced is None and dtype.kind == "f" and int in kinds
-    if rounded and any(type(x) is int and abs(x) > _EXACT_IN_FLOAT for x in items.flat):
-        raise Refused(f"{what} is an integer that a float field would round. {advice}str}}.")
-    return array
-
-
-def _as_text(item: Any) -> str:
-    return item if isinstance(item, str) else "" if item is None else json.dumps(item)
-
-
-def _nested(leaves: dict[Path, Any]) -> Tree:
-    if () in leaves:
-        return leaves[()]
-    tree: dict[str, Any] = {}
-    for (*above, key), leaf in leaves.items():
-        node = tree
-        for part in above:
-            node = node.setdefault(part, {})
-        node[key] = leaf
-    return tree
+        return json.loads(text.decoded(record))
+    except json.JSONDecodeError as error:
+        raise ValueError(
+            f"it is not JSON: {error.msg.removesuffix(' at')} at column {error.colno}. "
+            "Each line must hold one whole value, with no comma after it. For a file that is "
+            "one JSON list, use Dataset.from_source(json.load(file))."
+        ) from None
+    except RecursionError:
+        raise ValueError("it is nested too deeply.") from None

@@ -11,7 +11,6 @@ from jaxdata._runtime import paths
 from jaxdata._runtime.paths import Paths
 from jaxdata._sources import file_source
 from jaxdata._sources.corpora import sources
-from jaxdata._sources.corpora.json_lines import JsonLines
 from jaxdata._sources.corpora.text import TextLines
 from jaxdata._sources.corpora.webdataset import WebDataset
 from jaxdata._sources.formats import compression, file_sets
@@ -41,21 +40,32 @@ def read_json_lines(
     *,
     columns: Sequence[str] | None = None,
     dtypes: Mapping[str, Any] | None = None,
+    fill: Mapping[str, Any] | None = None,
     encoding: str | None = None,
     skip_bad: bool = False,
 ) -> Dataset:
     """One element for each line of JSON. Objects become dicts, and lists become arrays.
 
-    Fields are int64, float64, bool or text. What is null or absent is NaN, `""` or an empty array.
-    The other arguments are as in `read_text_lines`.
+    Fields are int64, float64, bool or text, in the form that `read_parquet` gives. What is null or
+    absent is NaN, `""` or an empty array. A list of objects is a dict of arrays of one length, and
+    what fits no array there, such as the tool calls of a chat's messages, is JSON text.
+
+    The fields are learned at the start from all lines, or past 100,000 lines or 64 MiB from a
+    sample; in plain files, any that it leaves open are then looked for in the other lines. A
+    stream's sample is its first 100,000 lines or 16 MiB, and a field that is always null there is
+    text. A line that contradicts the sample is an error that names the argument to pass.
 
     Args:
-        columns: The keys to keep. None keeps all.
-        dtypes: A dtype or `str` for some fields, where `"a/b"` names a nested one.
+        pattern: As in `read_text_lines`, like `encoding`.
+        columns: The keys to keep, where `"a/b"` names a nested one. None keeps all.
+        dtypes: A NumPy dtype or `str` for some fields. For objects and lists of lists, `str`
+            gives JSON text.
+        fill: A value for the missing cells of some fields. Integers then stay integers.
+        skip_bad: Learns the fields from every line, and leaves out the lines that are damaged.
     """
-    if not (dtypes is None or isinstance(dtypes, Mapping)):
-        raise TypeError(f"dtypes must be a dict, as in {{'score': float}}. Got {dtypes!r}.")
-    layout = JsonLines(_names(columns), dtypes or {}, encoding)
+    from jaxdata._sources.corpora.json_lines import JsonLines  # pyarrow is slow to import.
+
+    layout = JsonLines(_names(columns), dtypes, fill, encoding, skip_bad)
     usual = rf"\.(jsonl|ndjson|jsonlines){compression.SUFFIX}$"
     source = _source(layout, pattern, usual, skip_bad)
     return file_source.dataset(source) if isinstance(source, sources.Indexed) else source

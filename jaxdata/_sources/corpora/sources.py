@@ -5,7 +5,7 @@ import bisect
 import contextlib
 import itertools
 import zlib
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -72,6 +72,10 @@ class Layout(abc.ABC):
         if not learned:
             raise first_error or ValueError(f"{name} holds no records.")
 
+    def settle(self, name: str, rest: Iterable[list[Any]] | None) -> None:  # noqa: B027
+        """Ends the survey. It may read `rest`, which has whatever records the survey lacked, or is
+        None if there may be more that cannot be looked at."""
+
 
 def _explained(error: ValueError, where: str, hint: str) -> ValueError:
     if isinstance(error, limits.Refused):
@@ -96,6 +100,9 @@ class Indexed(FileSource):
         self.choose_readers(nbytes)
         if layout.surveyed and (self.stored or not self.skipped):
             layout.survey(self._sample(nbytes), self.name)
+            sampled = self.stored > layout.surveyed or nbytes > _SURVEY_BYTES
+            rest = map(self._shards.read, file_source.chunks(self.stored, nbytes))
+            layout.settle(self.name, rest if sampled else ())
         if skip_bad:
             self.leave_out_damaged(self.read_stored, nbytes)
 
@@ -141,9 +148,11 @@ class Streamed(Stream):
         self.name = f"{layout.reader}({names[0]!r}{more})"
         self._layout, self._names, self._codecs = layout, names, codecs
         self._sizes = [paths.size(name) for name in names]
+        self._all_seen = False
         if layout.surveyed:
             with contextlib.closing(self._head()) as head:
                 layout.survey(itertools.islice(head, layout.surveyed), self.name)
+            layout.settle(self.name, () if self._all_seen else None)
 
     def _head(self) -> Generator[tuple[Any, Callable[[], str]], None, None]:
         nbytes, damage = 0, None
@@ -162,6 +171,7 @@ class Streamed(Stream):
                 damage = damage or error
         if damage and not nbytes:
             raise damage
+        self._all_seen = True
 
     def spec(self) -> Tree:
         return self._layout.spec()

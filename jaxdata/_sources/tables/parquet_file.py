@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet
 
+from jaxdata._plan.tables.arrow_types import leaves
 from jaxdata._runtime import paths
 from jaxdata._sources.formats import compression, limits, signatures
 from jaxdata._sources.formats.content import Content, Spool
@@ -24,7 +25,6 @@ class ParquetFile:
         # Simple web servers cannot serve a part of a file.
         self._copy = Content(path, None, spool) if path.startswith("http") else None
         self._footer: Any = None
-        self._stamp = None if paths.is_url(path) else paths.stamp(path)
         self._unit = "us"  # Of INT96 times. In nanoseconds, the year 9999 wraps around.
         if not self._copy:
             signatures.refuse_others(path, compression.head(path, signatures.HEAD), "parquet")
@@ -110,7 +110,6 @@ class ParquetFile:
         copy = self._copy
         stream: Any = pa.BufferReader(copy.view()) if copy else paths.open_file(self.path)
         with stream, self._named_errors(place):
-            self._check_unchanged(stream)
             yield pyarrow.parquet.ParquetFile(
                 stream,
                 metadata=self._footer,
@@ -118,15 +117,6 @@ class ParquetFile:
                 page_checksum_verification=True,
                 pre_buffer=False,
                 coerce_int96_timestamp_unit=self._unit,
-            )
-
-    def _check_unchanged(self, stream: Any) -> None:
-        """The old footer would make nonsense of new bytes. A copy has the same footer."""
-        if self._footer is None or self._stamp is None or paths.stamp(self.path) == self._stamp:
-            return
-        if not pyarrow.parquet.read_metadata(stream).equals(self._footer):
-            raise limits.Refused(
-                f"{self.path} has changed since it was opened. Make the Dataset again."
             )
 
     @contextlib.contextmanager
@@ -138,19 +128,6 @@ class ParquetFile:
             raise ValueError(
                 f"{self.path} is not Parquet, or is damaged{place}: {cause}."
             ) from None
-
-
-def leaves(data: Any) -> Iterator[pa.Array]:
-    """The arrays of single values in a table or a nested array."""
-    if isinstance(data, pa.Table):
-        parts = [chunk for column in data.columns for chunk in column.chunks]
-    elif data.type.num_fields:
-        parts = data.flatten() if pa.types.is_struct(data.type) else [data.values]
-    else:
-        yield data
-        return
-    for part in parts:
-        yield from leaves(part)
 
 
 def _decoded_bytes(array: Any) -> int:

@@ -6,8 +6,8 @@ import numpy as np
 import pyarrow as pa
 
 from jaxdata._plan import columns
-from jaxdata._sources.tables import arrow_columns, arrow_types
-from jaxdata._sources.tables.arrow_types import Survey
+from jaxdata._plan.tables import arrow_columns, arrow_types
+from jaxdata._plan.tables.arrow_types import Survey
 from jaxdata._sources.tables.parquet_file import ParquetFile
 
 _SAMPLED_BYTES = 1 << 28

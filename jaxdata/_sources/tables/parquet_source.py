@@ -5,6 +5,7 @@ each row, a group that is read out of order goes to a temporary file, uncompress
 """
 
 import collections
+import copy
 import re
 import threading
 from typing import Any
@@ -14,18 +15,13 @@ import numpy as np
 import pyarrow as pa
 
 from jaxdata._plan.columns import Columns
+from jaxdata._plan.tables import arrow_columns, arrow_types
 from jaxdata._plan.trees import Tree
 from jaxdata._runtime import paths
 from jaxdata._sources.file_source import FileSource
 from jaxdata._sources.formats.content import Spool
 from jaxdata._sources.formats.limits import Refused
-from jaxdata._sources.tables import (
-    arrow_columns,
-    arrow_types,
-    names,
-    parquet_folders,
-    parquet_schema,
-)
+from jaxdata._sources.tables import names, parquet_folders, parquet_schema
 from jaxdata._sources.tables.parquet_file import ParquetFile
 
 _RECENT_GROUPS = 2
@@ -76,7 +72,6 @@ class Parquet(FileSource):
             survey.see(values, field)
             kinds[field] = values.type
         self._records = arrow_columns.Records(pa.struct(kinds), survey, dtypes, fill)
-        self._records.check_names(self.name)
         self._forget()
 
     def _forget(self) -> None:
@@ -123,6 +118,13 @@ class Parquet(FileSource):
         whole = super().columns()
         self._recent.clear()
         return whole
+
+    def only(self, field: str) -> "Parquet":
+        kept = [f for f in self._schema.names if f"{field}/".startswith(f"{f}/")]
+        narrow = copy.copy(self)
+        narrow._schema = pa.schema(map(self._schema.field, kept))
+        narrow._names = [{f: own[f] for f in kept if f in own} for own in self._names]
+        return narrow
 
     def locate_stored(self, index: int) -> str:
         group = int(np.searchsorted(self._starts, index, side="right")) - 1

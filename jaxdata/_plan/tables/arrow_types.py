@@ -1,6 +1,7 @@
 """What the types of Arrow's columns come to, and what only their values can tell."""
 
 import dataclasses
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -59,6 +60,19 @@ def items(array: Any) -> tuple[pa.Array, np.ndarray]:
     return flat, np.full(len(array), array.type.list_size)
 
 
+def leaves(data: Any) -> Iterator[pa.Array]:
+    """The arrays of single values in a table or a nested array."""
+    if isinstance(data, pa.Table):
+        parts = [chunk for column in data.columns for chunk in column.chunks]
+    elif data.type.num_fields:
+        parts = data.flatten() if pa.types.is_struct(data.type) else [data.values]
+    else:
+        yield data
+        return
+    for part in parts:
+        yield from leaves(part)
+
+
 @dataclasses.dataclass
 class Survey:
     """Facts about fields, each named by a path such as `"objects/label"`."""
@@ -78,18 +92,14 @@ class Survey:
                 self.see(child, below(path, field.name), rows)
         elif is_list(array.type):
             flat, counts = items(array)
-            self.see(flat, path, self.see_lists(counts, path, rows))
+            rows = np.arange(len(counts)) if rows is None else rows
+            if counts.any():
+                self.filled.add(path)
+            if ((np.diff(rows) == 0) & (np.diff(counts) != 0)).any():
+                self.uneven.add(path)
+            self.see(flat, path, np.repeat(rows, counts) if flat.type.num_fields else None)
         elif array.null_count:
             self.holes.add(path)
-
-    def see_lists(self, counts: np.ndarray, path: str, rows: np.ndarray | None) -> np.ndarray:
-        """Takes in the lengths of some lists, and gives the row of each of their items."""
-        rows = np.arange(len(counts)) if rows is None else rows
-        if counts.any():
-            self.filled.add(path)
-        if ((np.diff(rows) == 0) & (np.diff(counts) != 0)).any():
-            self.uneven.add(path)
-        return np.repeat(rows, counts)
 
     def is_text(self, kind: Any, path: str, rank: int, asked: bool) -> bool:
         """Whether a field under `rank` lists is kept as JSON text, or `str` was `asked` and can

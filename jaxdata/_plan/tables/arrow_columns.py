@@ -12,11 +12,10 @@ import pyarrow as pa
 
 from jaxdata._plan import columns
 from jaxdata._plan.columns import Column, Columns, Ragged
+from jaxdata._plan.tables import arrow_types
+from jaxdata._plan.tables.arrow_types import Survey, below
 from jaxdata._plan.trees import Spec, Tree
-from jaxdata._sources import wording
-from jaxdata._sources.formats.limits import Refused
-from jaxdata._sources.tables import arrow_types
-from jaxdata._sources.tables.arrow_types import Survey, below
+from jaxdata._storage.faults import Refused
 
 _is = pa.types
 TEXT = np.dtype(object)
@@ -165,6 +164,11 @@ class Records:
         self._as_json: set[str] = set()
         self.cells: dict[str, Cells] = {}
         self.spec = self._spec(kind, "", ())
+        for name in sorted({*dtypes, *fill} - set(self.cells))[:1]:
+            raise ValueError(
+                f"{'fill' if name in fill else 'dtypes'} names {name!r}, which is no column of "
+                f"values. The columns are {list(self.cells)}."
+            )
 
     def _spec(self, kind: Any, path: str, shape: tuple[int | None, ...]) -> Tree:
         dtype = self._dtypes.get(path)
@@ -182,13 +186,6 @@ class Records:
             path, kind, path in self._survey.holes, dtype, self._fill.get(path)
         )
         return Spec(shape, self.cells[path].dtype)
-
-    def check_names(self, owner: str) -> None:
-        for argument, given in [("dtypes", self._dtypes), ("fill", self._fill)]:
-            for name in given.keys() - self.cells.keys():
-                raise ValueError(
-                    f"{argument}: {wording.unknown('column', name, owner, self.cells)}"
-                )
 
     def located(self, array: Any, where: Callable[[int], str]) -> Columns:
         """Converts, and says of an error which row it is in."""
