@@ -2,7 +2,8 @@
 
 import contextlib
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 from jaxdata._dataset import generators
 from jaxdata._plan import columns, stages, streams
@@ -16,12 +17,15 @@ _FIRST_INNER: "weakref.WeakKeyDictionary[Function, tuple[Stage, ...]]" = weakref
 def inputs(stage: Stage) -> tuple[Stage, ...]:
     """The first inner dataset of `flat_map` or `interleave` is made, and stands for all."""
     if isinstance(stage, stages.Read) and stage.origin is not None:
+        nested = (step for step in stage.origin.walk() if isinstance(step, streams.Interleave))
+        if any(map(is_generated, nested)):
+            len(stage.source)  # Building the cache notes the first inner dataset.
         return (stage.origin,)
     if not isinstance(stage, streams.Interleave):
         return stage.parents
-    if stage.function not in _FIRST_INNER:
+    if stage.function not in _FIRST_INNER and not is_generated(stage):
         _FIRST_INNER[stage.function] = _first_inner(stage)
-    return (stage.parent, *_FIRST_INNER[stage.function])
+    return (stage.parent, *_FIRST_INNER.get(stage.function, ()))
 
 
 def upstream(stage: Stage) -> Iterator[Stage]:
@@ -31,11 +35,19 @@ def upstream(stage: Stage) -> Iterator[Stage]:
         yield from upstream(above)
 
 
-def _first_inner(stage: streams.Interleave) -> tuple[Stage, ...]:
-    # A user's generator may block, or be good for one pass only.
+def is_generated(stage: Stage) -> bool:
+    """A user's generator may block, or be good for one pass only, so it is never read ahead."""
     fed = (step.stream for step in stage.walk() if isinstance(step, streams.Generate))
-    if any(isinstance(stream, generators.Generator) for stream in fed):
-        return ()
+    return any(isinstance(stream, generators.Generator) for stream in fed)
+
+
+def noted(function: Function, recipe_of: Callable[[Any], Stage], result: Any) -> Stage:
+    inner = recipe_of(result)
+    _FIRST_INNER.setdefault(function, (inner,))
+    return inner
+
+
+def _first_inner(stage: streams.Interleave) -> tuple[Stage, ...]:
     first = stages.Slice(stage.parent, "take", stop=1)
     # Iteration reports an error, when it gets there.
     with contextlib.suppress(Exception), running.blocks(first) as blocks:

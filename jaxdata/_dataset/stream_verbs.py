@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any, Self
 
-from jaxdata._dataset import checks
+from jaxdata._dataset import checks, inputs
 from jaxdata._dataset.reading import Readable
 from jaxdata._plan import stages, streams
 from jaxdata._plan.function import Function
@@ -61,6 +61,8 @@ class StreamVerbs(Readable):
     def _nested(self, verb: str, fn: Any, cycle: int, block: int | None) -> Self:
         function = Function(checks.function(fn, verb))
         recipe_of = functools.partial(_returned, function.name)
+        if inputs.is_generated(self._stage):
+            recipe_of = functools.partial(inputs.noted, function, recipe_of)
         random = checks.randomness(None)
         return self._with(
             streams.Interleave(self._stage, function, recipe_of, cycle, block, random)

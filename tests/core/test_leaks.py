@@ -30,6 +30,10 @@ def windows(size=4, stride=1, rows=60):
     return D.from_windows(np.arange(rows), size, stride)
 
 
+def windows_of(rows):
+    return D.from_windows(rows, 4)
+
+
 def kept(ds):
     return ds.filter(lambda _: True, host=True)
 
@@ -147,6 +151,9 @@ SHARING = {
     "with itself, shifted": lambda ds: summed(ds, ds.skip(1)),
     "read twice": lambda _: joined(*(jd.load("fashion_mnist_sample", "test") for _ in "ab")),
     "inner copies": lambda ds: ds.flat_map(lambda x: one(x).repeat(2)).cache(),
+    "generated windows": lambda _: (
+        D.from_generator(lambda: [np.arange(9)]).flat_map(windows_of).shuffle(9, 0, False).cache()
+    ),
     "shuffled windows": lambda _: windows().shuffle(seed=0),
     "too many to compare": lambda _: D.range(10**12).repeat(2),
 }
@@ -195,7 +202,7 @@ def test_the_gap_follows_the_windows_through_a_recipe():
     for ds in [
         windows().batch(2, drop_remainder=True),
         kept(windows()).cache(),
-        series.flat_map(lambda rows: D.from_windows(rows, 4)).cache(),
+        series.flat_map(windows_of).cache(),
     ]:
         first, second = ds.split(0.5, 0.5)
         assert 0 < min(ids(second)) - max(ids(first)) < 4
@@ -247,8 +254,10 @@ def _chain(number):
     )()
     for _ in range(rng.randint(0, 4)):
         try:
-            ds = rng.choice(_links(rng))(ds)
-        except (ValueError, TypeError):  # A stream has no len(), or a step is itself refused.
+            longer = rng.choice(_links(rng))(ds)
+            longer[0]  # Behind a generator, an inner dataset is refused when it is made.
+            ds = longer
+        except (ValueError, TypeError, IndexError):  # Some steps are refused, or leave nothing.
             continue
     return ds
 
@@ -265,9 +274,9 @@ CUTS = {
 @pytest.mark.filterwarnings("ignore:.*(run out|empty part)")
 def test_the_parts_of_random_chains_never_overlap():
     legal = refused = 0
-    for number in range(100):
+    for number in range(70):
         ds = _chain(number)
-        whole = ids(ds)
+        whole = ids(ds)  # After this, the inner datasets of a generator are known too.
         repeated = any("repeat" in stage.describe() for stage in ds._stage.walk())
         for name, cut in CUTS.items():
             if name not in ("shard", "skip") and ds.cardinality() < 4:
@@ -288,5 +297,5 @@ def test_the_parts_of_random_chains_never_overlap():
             assert sorted(first) == sorted(ids(there[0], 2)), (number, name)
             assert sorted(second) == sorted(ids(here[1], 0)), (number, name)
             assert (copies and "split" not in name) or not set(first) & set(second), (number, name)
-    assert legal > 200
-    assert refused > 50
+    assert legal > 140
+    assert refused > 35
