@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxdata._dataset import foreign, memory
+from jaxdata._dataset import foreign, generators, memory
 from jaxdata._dataset.inputs import inputs, upstream
 from jaxdata._plan import packing, remote, stages, streams
 from jaxdata._plan.arrays import Arrays
 from jaxdata._plan.categories import Encoded
-from jaxdata._plan.source import Source
+from jaxdata._plan.source import Source, Stream
 from jaxdata._plan.stages import Rows, Stage
 
 _MOST_COMPARED = 1 << 24
@@ -59,23 +59,26 @@ def reach(stage: Stage) -> float:
     return above if streams.in_segment(stage) else math.inf
 
 
-def _plain(source: Source) -> Source:
+def _plain(source: Source | Stream) -> Source | Stream:
     return _plain(source.inner) if isinstance(source, Encoded) else source
 
 
-def _overlap(source: Source) -> int:
+def _overlap(source: Source | Stream) -> int:
     source = _plain(source)
     return source.overlap if isinstance(source, memory.Windows) else 0
 
 
-def _identity(source: Source) -> Hashable:
+def _identity(source: Source | Stream) -> Hashable:
     """A reader's name says what it reads, so calling it twice makes no new examples."""
     source = _plain(source)
-    return source if isinstance(source, Arrays | foreign.Foreign) else (source.name, len(source))
+    if isinstance(source, Arrays | foreign.Foreign | generators.Generator | memory.Range):
+        return source
+    return source.name, isinstance(source, Source) and len(source)
 
 
-def _sources(stage: Stage) -> list[Source]:
-    return [s.source for s in upstream(stage) if isinstance(s, stages.Read) and s.origin is None]
+def _sources(stage: Stage) -> list[Source | Stream]:
+    roots: list[Any] = [step for step in upstream(stage) if not inputs(step)]
+    return [root.source if isinstance(root, stages.Read) else root.stream for root in roots]
 
 
 def _reads_twice(join: stages.Join) -> bool:
@@ -94,7 +97,7 @@ def _viewed(stage: Any) -> Hashable:
 
 
 class _Records(NamedTuple):
-    source: Source
+    source: Source | Stream
     through: object
     """What `indices` count: a stage such as a cached stream, or with None the source itself."""
     indices: np.ndarray

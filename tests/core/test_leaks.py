@@ -11,7 +11,7 @@ import jaxdata as jd
 from jaxdata import Dataset as D
 
 N = 24
-pytestmark = pytest.mark.filterwarnings("ignore:.*frozen")
+pytestmark = pytest.mark.filterwarnings("ignore:.*(frozen|run out)")
 
 
 def ids(ds, epoch=0):
@@ -145,6 +145,7 @@ SHARING = {
     "cached repeat": lambda ds: ds.repeat(2).cache(),
     "cached stream": lambda ds: kept(ds.repeat(2)).cache(),
     "sample": lambda ds: ds.sample(np.ones(N), seed=0),
+    "generated": lambda _: D.from_generator(lambda: range(N)).cache().repeat(2),
     "select": lambda ds: ds.select([*range(N), *range(N)]),
     "with copies": lambda ds: joined(ds, ds.map(abs)),
     "with a rare class": lambda ds: joined(ds, kept(ds).take(5).cache()),
@@ -174,6 +175,7 @@ APART = {
     "views": lambda ds: summed(*[ds.shuffle(seed=0)] * 2),
     "views of a stream": lambda ds: summed(*[kept(ds)] * 2).cache(),
     "two sources": lambda ds: joined(ds, D.from_tensor_slices(np.arange(N) + N)),
+    "two ranges": lambda _: joined(D.range(N), D.range(N).map(lambda i: i + N)),
     "cached mixture": lambda ds: mixed(ds).cache(),
     "windows side by side": lambda _: windows(4, 4),
     "windows far apart": lambda _: windows().select([40, 0, 20, 4]),
@@ -271,7 +273,7 @@ CUTS = {
 }
 
 
-@pytest.mark.filterwarnings("ignore:.*(run out|empty part)")
+@pytest.mark.filterwarnings("ignore:.*empty part")
 def test_the_parts_of_random_chains_never_overlap():
     legal = refused = 0
     for number in range(70):
