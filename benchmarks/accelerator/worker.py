@@ -6,6 +6,7 @@ import gc
 import importlib
 import importlib.metadata
 import importlib.util
+import math
 import pathlib
 import platform
 import statistics
@@ -19,7 +20,7 @@ from benchmarks.accelerator import consumers
 from benchmarks.accelerator.plan import MEASURED, SCALES, Scale
 from benchmarks.compare import process
 from benchmarks.compare.consumers import Idle, Reply
-from benchmarks.compare.job import Job
+from benchmarks.compare.job import CORES, Job
 from benchmarks.compare.loaders import LOADERS
 
 _TURNS = 3
@@ -86,6 +87,8 @@ def _measure(side: ModuleType, job: Job, settings: Any, scale: Scale, is_peer: b
         consumer: Idle = consumers.Scan(side, job, count)
     else:
         consumer = consumers.Overlapping(side, job, settings)
+    if is_peer:  # Its workers each make a batch, and deliver them together.
+        consumer.fewest_batches = max(consumer.fewest_batches, CORES)
     with contextlib.closing(consumer):
         reply = consumer.start()
         consumer.warm_up(seconds)
@@ -139,9 +142,8 @@ def _device_bytes() -> int:
     """In use on the first device. The CPU's allocator keeps no count, so there it is the arrays."""
     if stats := _devices()[0].memory_stats():
         return stats["bytes_in_use"]
-    shards = (shard for array in jax.live_arrays() for shard in array.addressable_shards)
-    own = (shard.data for shard in shards if shard.device == _devices()[0])
-    return sum({data.unsafe_buffer_pointer(): data.nbytes for data in own}.values())
+    arrays = [array for array in jax.live_arrays() if array.sharding.num_devices == len(_devices())]
+    return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in arrays)
 
 
 if __name__ == "__main__":

@@ -14,11 +14,12 @@ from benchmarks.compare.job import Batch, Job, to_numpy
 
 Reply = dict[str, Any]
 
-_FEWEST_BATCHES = 4
-
 
 class Idle:
     """Waits for every batch, and does nothing with it."""
+
+    fewest_batches = 4
+    """In a turn."""
 
     def __init__(self, side: ModuleType, job: Job, settings: dict[str, Any]) -> None:
         self.side, self.job = side, job
@@ -52,7 +53,7 @@ class Idle:
         # Both ends are the first batch after a deadline, which is fair to batches in bursts.
         self._run(seconds / 8, 1)
         start, busy = time.perf_counter(), cpu_time()
-        count = self._run(seconds, _FEWEST_BATCHES) * self.job.batch
+        count = self._run(seconds, self.fewest_batches) * self.job.batch
         return self.rates(count, time.perf_counter() - start, cpu_time() - busy)
 
     def rates(self, examples: int, seconds: float, busy: float) -> Reply:
