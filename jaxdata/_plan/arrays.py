@@ -10,8 +10,10 @@ import numpy as np
 
 from jaxdata._plan import columns, packing
 from jaxdata._plan.columns import Columns, Ragged
+from jaxdata._plan.function import Memo
 from jaxdata._plan.source import Source
 from jaxdata._plan.trees import Tree
+from jaxdata._storage.mapped import MappedFiles
 
 
 class Arrays(Source):
@@ -21,12 +23,17 @@ class Arrays(Source):
         self._leaves = jax.tree.leaves(whole)
         self._spec = jax.tree.map(lambda column: columns.spec_of(column, 1), whole)
         self.instant = not any(isinstance(column, Ragged) for column in self._leaves)
+        self._mapped = MappedFiles(self._leaves)
+        self._copied = Memo()
 
     def __len__(self) -> int:
         return len(self._leaves[0])
 
     def read(self, indices: np.ndarray) -> Columns:
-        return columns.take_all(self._columns, indices)
+        self._mapped.check()
+        taken = columns.take_all(self._columns, indices)
+        self._mapped.check()
+        return taken
 
     def spec(self) -> Tree:
         return self._spec
@@ -46,11 +53,23 @@ class Arrays(Source):
     def _sequences(self) -> Tree:
         return jax.tree.map(packing.join, self._columns)
 
+    @property
+    def can_be_held(self) -> bool:
+        arrays = [column for column in self._leaves if isinstance(column, np.ndarray)]
+        dense = all(array.flags.c_contiguous for array in arrays)  # Windows would grow.
+        return self.nbytes() is not None or (self._mapped.writable and dense)
+
     def nbytes(self) -> int | None:
-        return sum(column.nbytes for column in self._leaves)
+        # A copy might miss what is written through a memmap, so one is held only on request.
+        return None if self._mapped.writable else sum(column.nbytes for column in self._leaves)
 
     def columns(self) -> Columns:
-        return self._columns
+        """What is held is gathered with no check, so it must not follow a file."""
+        self._mapped.check()
+        return self._copied.get(None, self._copy) if self._mapped else self._columns
+
+    def _copy(self) -> Columns:
+        return self.read(np.arange(len(self)))
 
 
 def _is_text(column: Any) -> bool:

@@ -13,6 +13,7 @@ from jaxdata._plan.function import kept
 from jaxdata._plan.source import Sequences
 from jaxdata._plan.stages import Rounds, Rows, Stage
 from jaxdata._plan.trees import Spec, Tree, is_numeric
+from jaxdata._storage.mapped import MappedFiles
 
 _ADDED = ("segment_ids", "positions")
 _KEPT_TABLES = 3
@@ -166,6 +167,10 @@ class Pack(stages.Unary):
         return _shared(fields(named))
 
     @kept
+    def _mapped(self) -> MappedFiles:
+        return MappedFiles(self._stored[0].values() if self._stored else ())
+
+    @kept
     def tokens(self) -> int:
         """In one repetition."""
         return int(self._table(0, 0, 0)[1][-1])
@@ -213,10 +218,12 @@ class Pack(stages.Unary):
         groups: dict[tuple[int, int, int], list[int]] = {}
         for index, key in enumerate(keys):
             groups.setdefault(key, []).append(index)
+        self._mapped.check()
         made = [
             cut(self._stored[0], *self._table(*key), firsts[own] - key[1] * self.tokens, self.size)
             for key, own in groups.items()
         ]
+        self._mapped.check()
         if len(made) == 1:
             return made[0]
         return columns.merge(made, np.argsort(np.concatenate(list(groups.values()))), "pack")

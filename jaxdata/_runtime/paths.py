@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxdata._storage import faults, remote
+from jaxdata._storage import faults, file_names, remote
 from jaxdata._storage.opening import open_file as open_file
 from jaxdata._storage.opening import open_stream as open_stream
 from jaxdata._storage.opening import read_bytes as read_bytes
@@ -26,7 +26,7 @@ Paths = Path | Iterable[Path]
 _WILDCARD = re.compile(r"[*?[]")
 # What desktops, archives and Spark leave beside data, apart from names that start with a dot.
 _LITTER = {"__macosx", "__pycache__", "thumbs.db", "desktop.ini", "@eadir"}
-_LITTER |= {"_success", "_temporary"}
+_LITTER |= {"_success", "_temporary", "lost+found"}
 
 
 def is_litter(base_name: str) -> bool:
@@ -52,6 +52,17 @@ def is_glob(typed: str, matches: list[str]) -> bool:
     return bool(_WILDCARD.search(typed)) and not matches[0].endswith(
         typed.removeprefix("file://").lstrip("~")
     )
+
+
+def matching(patterns: Paths) -> list[str]:
+    """The names for `list_files`, each once, and relative where the pattern is."""
+    found = []
+    for typed in items(patterns):
+        names = expand(typed, absolute=False)
+        if is_glob(typed, names):
+            file_names.check_shards(typed, names, base(typed))
+        found += names
+    return list(dict.fromkeys(found))
 
 
 def files(paths: Paths) -> list[str]:
@@ -150,8 +161,8 @@ def _matches(typed: str) -> list[str]:
     if is_url(typed):
         found = _remote_matches(typed)
     else:
-        name = typed if os.path.exists(typed) else os.path.expanduser(typed)
-        found = [name] if os.path.exists(name) else _local_matches(name)
+        name = typed if _exists(typed) else os.path.expanduser(typed)
+        found = [name] if _exists(name) else _local_matches(name)
     if "**" in typed and len(found) > 1:
         found = _each_once(found)
     if found:
@@ -177,13 +188,33 @@ def _each_once(found: list[str]) -> list[str]:
     return sorted(kept)
 
 
+def _exists(name: str) -> bool:
+    """Unlike `os.path.exists`, it does not take a refusal or a dead mount for a no."""
+    try:
+        os.stat(name)
+    except OSError as error:
+        if not faults.is_damage(error):
+            raise
+        return False
+    return True
+
+
 def _local_matches(pattern: str) -> list[str]:
     root = os.path.dirname(pattern)
     while root and not os.path.isdir(root) and root != os.path.dirname(root):
         root = os.path.dirname(root)
     rest = pattern[len(root) :]  # The folders that exist are taken as they are, brackets and all.
-    found = glob.glob(glob.escape(root) + rest, recursive=True)
-    return sorted({name for name in found if not _wild_litter(name[len(root) :], rest)})
+
+    def matches(part: str) -> list[str]:
+        found = glob.glob(glob.escape(root) + part, recursive=True)
+        return sorted({name for name in found if not _wild_litter(name[len(root) :], rest)})
+
+    # `glob` passes over a folder that it cannot list, so each that it enters is tried.
+    ends = [match.end() for match in re.finditer(r"[/\\]", rest)]
+    entered = [rest[:end] for end in ends] + [rest + os.sep] * rest.endswith("**")
+    for folder in {root or os.curdir, *(name for part in entered for name in matches(part))}:
+        os.scandir(folder).close()
+    return matches(rest)
 
 
 def _remote_matches(url: str) -> list[str]:

@@ -89,7 +89,7 @@ def load_arrays(
     ((5000, 28, 28), (5000,))
 
     `split` is a pair of splits: by default `train` and `test`, or `validation` where there is no
-    `test`. The other arguments are those of `load`.
+    `test` with labels. The other arguments are those of `load`.
 
     `boston_housing`, `imdb` and `reuters` come from Keras' own files, by default in its folder.
     They take no `split`, but Keras' arguments (`num_words`, `test_split`, `seed` and the rest), and
@@ -107,11 +107,11 @@ def load_arrays(
         )
     store = _open(name, data_dir, download, manual_dir)
     if split is None:
-        split = ("train", "test" if "test" in store.splits else "validation")
+        split = ("train", "test" if _is_labelled(store, name, "test") else "validation")
         if not set(split) <= set(store.splits):
             first = next(iter(store.splits))
             raise ValueError(
-                f"load_arrays needs a train and a test split, and {name} has "
+                f"load_arrays needs a train and a test split with labels, and {name} has "
                 f"{wording.listing(map(repr, store.splits))}. Choose two, as in "
                 f"split=('{first}[:80%]', '{first}[80%:]')."
             )
@@ -125,6 +125,16 @@ def load_arrays(
         _like_keras(store.source(_label(name, spec, parts), parts, supervised=True, decode=True))
         for spec, parts in selected
     )
+
+
+def _is_labelled(store: Store, name: str, split: str) -> bool:
+    """A benchmark may keep the labels of its test split secret, and tfds then stores -1."""
+    if not sum(store.splits.get(split, ())):
+        return False
+    source = store.source(name, store.select(split), supervised=True, decode=False)
+    sample = np.linspace(0, len(source) - 1, 16).astype(np.int64)
+    labels = jax.tree.leaves(source.read(sample)[1:2]) if source.class_names else []
+    return not labels or not all(np.array_equal(x, np.full(len(sample), -1)) for x in labels)
 
 
 def _open(name: str, data_dir: Folder, download: bool, manual_dir: Folder) -> Store:

@@ -6,7 +6,7 @@ import itertools
 import re
 from collections.abc import Sequence
 
-_AS_A_LIST = "If that is meant, pass a list of the files, as from sorted(glob.glob(...))."
+_AS_A_LIST = "To read them as they are, pass a list of the files, as from sorted(glob.glob(...))."
 _SHARD = re.compile(r"(.*?)(\d+)([-_]of[-_](\d{1,6}))(?!\d)([^/\\]*)")
 _SPLIT = re.compile(
     r"(?<![a-z])(train|test|val|dev|eval)(?:ing|id|idation|uation)?(?:set|data)?(?![a-z])"
@@ -20,7 +20,14 @@ def check_shards(typed: str, names: Sequence[str], wanted: str = "*") -> None:
         folder, _, base = name.partition("::")[0].replace("\\", "/").rpartition("/")
         if match := _SHARD.fullmatch(base):
             groups[match[1], int(match[4])].append((folder, match))
+    totals: dict[tuple[str, str, str], int] = {}
     for (stem, total), shards in groups.items():
+        for folder, match in shards:
+            if (other := totals.setdefault((folder, stem, _form(match[5])), total)) != total:
+                raise ValueError(
+                    f"{typed} holds two sets of shards {stem}*, of {other} and of {total}, so one "
+                    f"may be left from an earlier run. Pass a glob that matches one. {_AS_A_LIST}"
+                )
         by_folder = collections.defaultdict(list)
         # Where no number comes twice, one set may have been spread over several folders.
         spread = len({int(match[2]) for _, match in shards}) == len(shards)
@@ -67,7 +74,7 @@ def check_splits(typed: str, names: Sequence[str]) -> None:
         if own and others and ("train" in own + others or _form(low) == _form(lower)):
             raise ValueError(
                 f"{typed} holds files of several splits, such as {name} and {second}. Pass a glob "
-                f"that matches one split. {_AS_A_LIST.replace('that is', 'all are')}"
+                f"that matches one split. {_AS_A_LIST}"
             )
 
 

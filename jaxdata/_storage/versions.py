@@ -1,10 +1,10 @@
 """Notices that a file was written again, so that no reader mixes old records with new ones."""
 
 import contextlib
+import hashlib
 import os
 import platform
 import stat
-import zlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -33,7 +33,7 @@ class Pinned(str):
 
     size: int | None
     _mark: Any
-    _digest: int | None
+    _digest: bytes | None
     _host: str
 
     def __new__(cls, name: str, *known: Any) -> "Pinned":
@@ -49,7 +49,7 @@ class Pinned(str):
     def stamp(self) -> Stamp:
         return str(self), self.size or 0, self._mark
 
-    def check(self, descriptor: int | None = None) -> None:
+    def check(self, descriptor: int | None = None, *, may_grow: bool = False) -> None:
         """Raises `Changed`. An open file is judged as it is, even if its name now means another."""
         if remote.is_url(self):
             size, marks = _look(self)
@@ -57,7 +57,7 @@ class Pinned(str):
         else:
             status = _essence(os.stat(self if descriptor is None else descriptor))
             size = status[0]
-            same = status == self._status or self._judge(descriptor)
+            same = status == self._status or self._judge(descriptor, may_grow)
         if not same:
             sizes = f": it had {self.size} bytes then, and now has {size}" * (size != self.size)
             raise faults.Changed(
@@ -75,17 +75,19 @@ class Pinned(str):
             raise
         self.check(descriptor)
 
-    def _judge(self, descriptor: int | None) -> bool:
-        """Whether the content is the same, after a chmod, a new link or a copy of the same file."""
+    def _judge(self, descriptor: int | None, may_grow: bool) -> bool:
+        """Whether the content is the same, as after a chmod, a new link or a touch."""
         if descriptor is None:
             with open(self, "rb", buffering=0) as file:
-                return self._judge(file.fileno())
+                return self._judge(file.fileno(), may_grow)
         digest = _digest(descriptor, self.stamp[1])
         status = _essence(os.fstat(descriptor))
+        grown = may_grow and status[0] > self._status[0]
         # A worker on another machine may have a copy of its own, with another time.
-        written = status[1] != self._status[1] and self._host == _HOST
+        written = status[1] != self._status[1] and self._host == _HOST and not grown
         proven = self._digest is not None and status[0] <= _WHOLE_BYTES
-        if status[0] != self.size or self._digest not in (None, digest) or (written and not proven):
+        resized = status[0] != self._status[0] and not grown
+        if resized or self._digest not in (None, digest) or (written and not proven):
             return False
         self._status, self._digest, self._host = status, digest, _HOST
         return True
@@ -100,15 +102,18 @@ def _essence(status: os.stat_result) -> tuple[int, ...]:
     return status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino
 
 
-def _digest(descriptor: int, size: int) -> int:
-    """Of all of a small file, and of a few pieces of a large one."""
+def _digest(descriptor: int, size: int) -> bytes:
+    """Of all of a small file, and of a few pieces of a large one.
+
+    A CRC would not do: all gzip files of one size may have the same, as each ends in its own.
+    """
     piece, count = (size, 1) if size <= _WHOLE_BYTES else (_SAMPLE_BYTES, _SAMPLES)
-    digest, before = 0, os.lseek(descriptor, 0, os.SEEK_CUR)
+    digest, before = hashlib.sha256(), os.lseek(descriptor, 0, os.SEEK_CUR)
     for number in range(count):
         os.lseek(descriptor, (size - piece) * number // (_SAMPLES - 1), os.SEEK_SET)
-        digest = zlib.crc32(os.read(descriptor, piece), digest)
+        digest.update(os.read(descriptor, piece))
     os.lseek(descriptor, before, os.SEEK_SET)
-    return digest
+    return digest.digest()[:8]
 
 
 def _look(name: str) -> tuple[int | None, Any]:

@@ -1,12 +1,12 @@
 """A web server on loopback that fails as it is told to. It also answers as S3 does."""
 
 import contextlib
+import hashlib
 import http.server
 import re
 import threading
 import time
 import urllib.parse
-import zlib
 
 
 class _Handler(http.server.BaseHTTPRequestHandler):
@@ -23,7 +23,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             below = [name.removeprefix(folder) for name in store.files if name.startswith(folder)]
             links = {f'<a href="{re.match("[^/]*/?", name)[0]}">' for name in below}
             return self._answer(200 if links else 404, "".join(links).encode())
-        tag = f'"{zlib.crc32(data)}"'
+        tag = f'"{hashlib.sha256(data).hexdigest()}"'
         if self.headers.get("If-Match", tag) != tag:
             return self._answer(412, b"<Error><Code>PreconditionFailed</Code></Error>")
         if part := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")):

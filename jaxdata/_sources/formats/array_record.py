@@ -39,7 +39,8 @@ class ArrayRecordFile:
     def __len__(self) -> int:
         if self._length is None:
             with self._reader() as reader:
-                self._length = reader.num_records()
+                length = reader.num_records()
+            self._length = length  # Only now is it known to be of the right version.
         return self._length
 
     def read(self, indices: np.ndarray) -> list[bytes]:

@@ -14,7 +14,7 @@ from typing import IO, Any
 from jaxdata._runtime import paths
 from jaxdata._sources import wording
 from jaxdata._sources.formats import limits
-from jaxdata._storage import faults
+from jaxdata._storage import faults, versions
 
 SUFFIX = r"(?:\.(?:gz|gzip|bz2|xz|zip|zlib|zst|zstd))?"
 """A pattern for the end of a name that may be compressed."""
@@ -31,7 +31,11 @@ _MAGIC = {
     "zstd": rb"\x28\xb5\x2f\xfd",
     "zlib": rb"\x78[\x01\x9c\xda]",
 }
-_STREAMS: dict[str, Any] = {"gzip": gzip.open, "bzip2": bz2.open, "xz": lzma.open}
+# bz2.open and lzma.open take a damaged stream after the first for the end of the file.
+_DECOMPRESSORS: dict[str, Any] = {"bzip2": bz2.BZ2Decompressor, "xz": lzma.LZMADecompressor}
+# A decompressor that meets damage withholds what it made of the piece before that.
+_PIECE = 1 << 13
+_SUSPECT_BYTES = 1 << 24
 ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, RuntimeError)
 
 
@@ -55,13 +59,13 @@ def read(name: str) -> bytes:
     if codec is None:
         return paths.read_bytes(name)
     if paths.size(name) * 1032 > limits.FREE_EXPANSION_BYTES or codec not in ("gzip", "zlib"):
-        for _ in blocks(name, codec):  # Meets the limit, if it must, with nothing in memory.
-            pass
-    return b"".join(blocks(name, codec))
+        _meet_limit(name, codec)
+    return b"".join(blocks(name, codec, tried=True))
 
 
-def blocks(name: str, codec: str | None, size: int = _BLOCK) -> Blocks:
+def blocks(name: str, codec: str | None, size: int = _BLOCK, *, tried: bool = False) -> Blocks:
     """Yields the content in pieces. Damage is a ValueError, after all that precedes it."""
+    name = versions.pin(name)
     with paths.open_stream(name) as file:
         if codec is None:
             yield from iter(lambda: file.read(size), b"")
@@ -70,6 +74,9 @@ def blocks(name: str, codec: str | None, size: int = _BLOCK) -> Blocks:
         try:
             for block in _unpack(name, file, codec, size):
                 limits.check_expansion(name, stored, done + len(block))
+                if not tried and done > max(_SUSPECT_BYTES, limits.EXPANSION * file.tell()):
+                    tried = True
+                    _meet_limit(name, codec)
                 yield block
                 done += len(block)
         except (*ZIP_ERRORS, OSError) as error:
@@ -79,6 +86,33 @@ def blocks(name: str, codec: str | None, size: int = _BLOCK) -> Blocks:
             raise ValueError(
                 f"{name} is damaged at offset {done} of its {codec} content: {cause}."
             ) from None
+
+
+def _meet_limit(name: str, codec: str) -> None:
+    """Runs through the file with nothing kept, so that one past the limit is refused quickly."""
+    try:
+        for _ in blocks(name, codec, tried=True):
+            pass
+    except limits.Refused:
+        raise
+    except ValueError:
+        return  # Damage is reported when the reader gets there.
+
+
+def _streams(file: IO[bytes], codec: str, size: int) -> Iterator[bytes]:
+    """The content of streams laid end to end, as parallel compressors write them."""
+    data = file.read(_PIECE)
+    while data:
+        stream = _DECOMPRESSORS[codec]()
+        while not stream.eof:
+            if stream.needs_input and not (data := data or file.read(_PIECE)):
+                raise EOFError
+            block, data = stream.decompress(data, size), b""
+            if block:
+                yield block
+        data = stream.unused_data.lstrip(b"\0")
+        while not data and (more := file.read(_PIECE)):  # Zeros may pad a stream.
+            data = more.lstrip(b"\0")
 
 
 def _unpack(name: str, file: IO[bytes], codec: str, size: int) -> Iterator[bytes]:
@@ -94,13 +128,16 @@ def _unpack(name: str, file: IO[bytes], codec: str, size: int) -> Iterator[bytes
         if inflater.unused_data or file.read(1):
             raise zlib.error("more bytes follow the end of the stream")
         return
+    if codec in _DECOMPRESSORS:
+        yield from _streams(file, codec, size)
+        return
     if codec == "zstd":
         import pyarrow
 
         with pyarrow.CompressedInputStream(file, codec) as stream:
             yield from iter(lambda: stream.read(size), b"")
         return
-    with _only_member(name, file) if codec == "zip" else _STREAMS[codec](file) as stream:
+    with _only_member(name, file) if codec == "zip" else gzip.open(file) as stream:
         yield from iter(lambda: stream.read1(size), b"")
 
 

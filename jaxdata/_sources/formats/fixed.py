@@ -25,6 +25,7 @@ class FixedFile:
     def __init__(self, content: Content, width: int, header: int = 0) -> None:
         self._content, self._width, self._header = content, width, header
         self._size = content.size()
+        content.check()  # The first check notes the content, for later ones to compare.
 
     def __len__(self) -> int:
         return (self._size - self._header) // self._width

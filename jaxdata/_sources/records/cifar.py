@@ -84,7 +84,6 @@ class Cifar(FileSource):
         self._labels = _LABELS[next(iter(self._kinds), 1)]
         self._table = Table(self._parts, len(self._labels) + _PIXELS)
         self.stored = len(self._table)
-        self.choose_readers(self.stored * _PIXELS)
         lists += cifar_files.class_name_files(names[0])
         self.class_names = _class_names(lists, self._labels[-1][2])
         if skip_bad:

@@ -61,7 +61,7 @@ def choose(names: list[str], split: str, origin: str) -> list[str]:
         if _folder(name) == folder:
             by_stem.setdefault(re.sub(_BATCH + "$", "", paths.base(name).lower()), name)
     numbers = {int(stem[11:]) for stem in by_stem if re.fullmatch(r"data_batch_\d+", stem)}
-    gaps = sorted(set(range(min(numbers, default=0), min(max(numbers | {0}), 6))) - numbers)
+    gaps = sorted(set(range(1, min(max(numbers | {0}), 6))) - numbers)
     if gaps and not re.search(r"[?[]", paths.base(origin)):  # Such a glob picks some on purpose.
         raise limits.Refused(
             f"{origin} lacks data_batch_{gaps[0]}. If that is meant, pass a list of the files."

@@ -29,7 +29,6 @@ class FixedLength(FileSource):
                 files.append(file)
         self._table, self._width = Table(files, width), width
         self.stored = len(self._table)
-        self.choose_readers(self.stored * width)
 
     def spec(self) -> Spec:
         return Spec((self._width,), np.dtype(np.uint8))

@@ -43,7 +43,6 @@ class _Framed(FileSource):
                     runs.append(Run(file, 0, len(file), len(file)))
         self._shards = Shards(runs)
         self.stored = len(self._shards)
-        self.choose_readers(self._stored_bytes)
         self._schema = Schema() if parse else None
         if skip_bad:
             self.leave_out_damaged(self._learn, self._stored_bytes)
@@ -117,7 +116,9 @@ class TFRecords(_Framed):
     def _open(self, name: str, skip_bad: bool) -> RecordFile:
         head = compression.head(name, signatures.HEAD)
         signatures.refuse_others(name, head, "tfrecord")
-        codec = None if tfrecord.begins_record(head) else compression.codec_of(head)
+        # zlib's levels 2 to 5 begin as text may, so only here is that taken for compression.
+        packed = "zlib" if head.startswith(b"x^") else compression.codec_of(head)
+        codec = None if tfrecord.begins_record(head) else packed
         if codec and not skip_bad:  # Spares unpacking all of a file that is something else.
             inner = compression.head(name, 16, codec)
             if inner and not tfrecord.begins_record(inner):

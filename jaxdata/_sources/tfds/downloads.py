@@ -3,6 +3,7 @@
 import contextlib
 import math
 import pathlib
+import platform
 import posixpath
 import queue
 import threading
@@ -10,6 +11,7 @@ import time
 import types
 import urllib.parse
 import uuid
+import zlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -23,8 +25,9 @@ _STALL_SECONDS = 60.0
 _RETRIES = 3
 _BLOCKS_AHEAD = 256
 _MOST_LISTED = 10
-PARTIAL_MARK = "jaxdata"
-"""In the name of each unfinished download, to tell ours from those of a running tfds."""
+PARTIAL_MARK = f"jaxdata{zlib.crc32(platform.node().encode()):08x}"
+"""In the name of all unfinished work, to tell ours from that of a running tfds, and from that of
+other hosts, which a mount with no shared locks lets in."""
 
 
 class Downloads:

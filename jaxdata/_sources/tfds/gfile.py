@@ -10,6 +10,8 @@ from typing import Any
 from etils import epath
 from tensorflow_datasets.core import shuffle
 
+from jaxdata._runtime import paths
+
 Path = str | bytes | os.PathLike[str]
 
 
@@ -106,13 +108,33 @@ def listdir(path: Path) -> list[str]:
 def glob(pattern: Path | list[Path]) -> list[str]:
     if isinstance(pattern, list):
         return [path for one in pattern for path in glob(one)]
-    return sorted(globbing.glob(os.fsdecode(pattern), include_hidden=True))
+    pattern = os.fsdecode(pattern)
+    if not paths.is_url(pattern):
+        return sorted(globbing.glob(pattern, include_hidden=True))
+    try:
+        return paths.expand(pattern)
+    except FileNotFoundError:
+        return []
 
 
 def walk(top: Path, topdown: bool = True, onerror: Any = None) -> Iterator[Any]:
-    for folder, folders, files in os.walk(os.fsdecode(top), topdown, onerror, followlinks=True):
-        folders.sort()
-        yield folder, folders, sorted(files)
+    """Unlike `os.walk`, it raises for a folder that it cannot list, or examples would be lost."""
+    top = os.fsdecode(top)
+    try:
+        names = listdir(top)
+    except (FileNotFoundError, NotADirectoryError) as error:
+        if onerror:
+            onerror(error)
+        return
+    inner = {name for name in names if isdir(join(top, name))}
+    folders = sorted(inner)
+    here = top, folders, [name for name in names if name not in inner]
+    if topdown:
+        yield here
+    for name in folders:
+        yield from walk(join(top, name), topdown, onerror)
+    if not topdown:
+        yield here
 
 
 def makedirs(path: Path) -> None:
