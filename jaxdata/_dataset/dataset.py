@@ -90,8 +90,7 @@ class Dataset(Verbs, StreamVerbs, SequenceVerbs, CategoryVerbs):
 
         As in tf.data, they are shuffled in each epoch. With `shuffle=False` a glob's are sorted.
         """
-        names = list(dict.fromkeys(paths.expand(file_pattern, absolute=False)))
-        source = memory.slices(names)
+        source = memory.slices(paths.matching(file_pattern))
         source.name = "list_files"
         listed = Dataset(stages.Read(source))
         wanted = shuffle is None or checks.flag(shuffle, "shuffle")

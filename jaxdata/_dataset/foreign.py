@@ -13,6 +13,7 @@ from jaxdata._plan.columns import Columns
 from jaxdata._plan.function import Memo
 from jaxdata._plan.source import Source
 from jaxdata._plan.trees import Tree
+from jaxdata._storage.mapped import MappedFiles
 
 _HELD_AT_ONCE = 1024
 
@@ -37,6 +38,7 @@ class Foreign(Source):
         self._turns = threading.Semaphore(readers)
         self._step = _user_lock.Step() if readers == 1 else None
         self._whole = Memo()
+        self._mapped = MappedFiles([items])
 
     def __reduce__(self) -> tuple[type, tuple[Any, int | None]]:
         return Foreign, (self._items, self.max_readers)
@@ -47,8 +49,10 @@ class Foreign(Source):
     def read(self, indices: np.ndarray) -> Columns:
         # Padding repeats a record, which need not be read again.
         new = np.append(True, np.diff(indices) != 0)
+        self._mapped.check()
         with self._turns, _user_lock.Turn(self._step) as turn:
             records = self._records(indices[new].tolist(), turn)
+        self._mapped.check()
         for index, record in zip(indices[new], records, strict=True):
             if record is None:
                 raise ValueError(

@@ -9,7 +9,6 @@ from typing import Any
 
 import jax
 import numpy as np
-import psutil
 
 from jaxdata._dataset import Dataset
 from jaxdata._plan import columns
@@ -24,7 +23,6 @@ from jaxdata._storage import versions
 SKIP_HINT = "To leave out what is damaged, pass skip_bad=True."
 _CHUNK_BYTES = 1 << 22
 _CHUNK_RECORDS = 4096
-_SMALL_RECORD_BYTES = 1 << 14
 
 
 class Stretch(Skipped):
@@ -86,12 +84,6 @@ class FileSource(Source):
             if self._whole is None:
                 self._whole = self._read_all()
             return self._whole
-
-    def choose_readers(self, stored_bytes: int) -> None:
-        """Threads pay only if reads wait for a disk. Else they spend more on passing the GIL."""
-        small = stored_bytes <= _SMALL_RECORD_BYTES * self.stored
-        if small and stored_bytes <= psutil.virtual_memory().total // 2:
-            self.max_readers = 1
 
     def fixed_bytes(self) -> int:
         """The size of all records' numbers, for sources whose shapes are fixed."""

@@ -97,7 +97,6 @@ class Indexed(FileSource):
                 runs.append(Run(file, 0, len(file), len(file)))
         self._shards = Shards(runs)
         self.stored, nbytes = len(self._shards), sum(size for _, size, _ in self._opened)
-        self.choose_readers(nbytes)
         if layout.surveyed and (self.stored or not self.skipped):
             layout.survey(self._sample(nbytes), self.name)
             sampled = self.stored > layout.surveyed or nbytes > _SURVEY_BYTES
