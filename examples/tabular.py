@@ -4,7 +4,6 @@ python examples/tabular.py titanic.csv Survived --features Pclass Sex Age SibSp 
 """
 
 import argparse
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -19,35 +18,36 @@ Row = dict[str, Any]
 MOST_CATEGORIES = 32
 
 
-def whole(ds: jd.Dataset) -> Any:
-    return next(ds.batch(len(ds)).as_numpy_iterator())
-
-
-def fit_encoder(column: np.ndarray) -> Callable[[Any], np.ndarray]:
-    """From one cell to a vector. It is fitted on the training rows alone."""
-    if column.dtype.kind not in "biuf":
-        names, counts = np.unique(column, return_counts=True)
-        usual = names[np.argsort(-counts, stable=True)[:MOST_CATEGORIES]]
-        return lambda cell: usual == cell
-    mean, deviation = np.nanmean(column), np.nanstd(column) or 1
-    return lambda cell: np.array([np.nan_to_num((cell - mean) / deviation), np.isnan(cell)])
-
-
 def make_datasets(
     path: str, label: str, features: list[str] | None
 ) -> tuple[jd.Dataset, jd.Dataset, int]:
-    """Training and test sets of `{"x", "y"}`, and the number of classes."""
+    """Training and test sets of `{"x", "y"}`, and the number of labels, one being for none."""
     table = jd.read_csv(path, columns=features and [label, *features])
-    classes = np.unique(whole(table[label]))
+    classes = table.vocabulary(label)
     train, test = table.split(0.8, 0.2, seed=0)
-    encoders = {name: fit_encoder(cells) for name, cells in whole(train).items() if name != label}
 
-    def encode(row: Row) -> Row:
-        parts = [encoder(row[name]) for name, encoder in encoders.items()]
-        return {"x": np.concatenate(parts, dtype=np.float32), "y": classes.searchsorted(row[label])}
+    # Vocabularies and statistics come from the training rows alone.
+    vocabularies, scales = {}, {}
+    for name, cells in next(train.batch(len(train)).as_numpy_iterator()).items():
+        if name != label and cells.dtype.kind in "biuf":
+            scales[name] = np.nanmean(cells), np.nanstd(cells) or 1
+        elif name != label:
+            vocabularies[name] = train.vocabulary(name, max_size=MOST_CATEGORIES)
 
-    # Text needs the host. The cache does that work once, and then lives on the device.
-    return train.map(encode, host=True).cache(), test.map(encode, host=True).cache(), len(classes)
+    def features_of(row: Row) -> Row:
+        # The last id is for what is unknown or missing.
+        parts = [jax.nn.one_hot(row[name], len(words) + 1) for name, words in vocabularies.items()]
+        for name, (mean, deviation) in scales.items():
+            scaled = (row[name] - mean) / deviation
+            parts.append(jnp.stack([jnp.nan_to_num(scaled), jnp.isnan(scaled)]))
+        return {"x": jnp.concatenate(parts), "y": row[label]}
+
+    fields = {**vocabularies, label: classes}
+    return (
+        train.encode(fields).map(features_of),
+        test.encode(fields).map(features_of),
+        len(classes) + 1,
+    )
 
 
 @nnx.jit

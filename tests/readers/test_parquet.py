@@ -135,3 +135,81 @@ def test_errors(tmp_path, monkeypatch):
     monkeypatch.setattr(limits, "ROW_GROUP_BYTES", 10**6)
     with pytest.raises(ValueError, match=r"Row group 0 .* limit is 1,000,000"):
         jd.read_parquet(_write(path, {"x": np.zeros(10**6)}))
+
+
+def _shards(folder, *arrays, **options):
+    for number, array in enumerate(arrays):
+        _write(folder / f"{number}.parquet", {"x": array})
+    return jd.read_parquet(folder, **options)
+
+
+@pytest.mark.parametrize(
+    ("arrays", "options", "expected"),
+    [
+        ([pa.array([None], pa.float64()), ["a"]], {}, ["", "a"]),
+        ([pa.array([None], pa.int32()), [["a"]]], {}, [[], ["a"]]),
+        ([pa.array([[]], pa.list_(pa.float64())), [["a"]]], {}, [[], ["a"]]),
+        ([pa.array([None], pa.string()), [7]], {"fill": {"X": 0}}, [0, 7]),
+        (
+            [[{"a": 1, "b": "c"}], [{"b": "d", "a": 2}]],
+            {},
+            [{"a": 1, "b": "c"}, {"a": 2, "b": "d"}],
+        ),
+        ([[7], ["007"]], {"dtypes": {"x": str}}, ["7", "007"]),
+        ([[7], ["8"]], {"dtypes": {"x": np.uint8}}, [7, 8]),
+        ([np.uint8([7]), [None]], {"fill": {"x": -1}}, [7, -1]),
+        ([[decimal.Decimal("0.3")]], {}, [0.3]),
+        ([[decimal.Decimal(10**20 + 1)]], {"dtypes": {"x": str}}, [str(10**20 + 1)]),
+        ([[DAY, None]], {"fill": {"x": "2000-01-01"}}, [DAY, datetime.date(2000, 1, 1)]),
+    ],
+)
+def test_shards_dtypes_and_fill(tmp_path, arrays, options, expected):
+    assert lists(_shards(tmp_path, *arrays, **options)["x"].map(lambda x: x, host=True)) == expected
+
+
+@pytest.mark.parametrize(
+    ("arrays", "dtype"),
+    [
+        ([[300]], np.uint8),
+        ([[1.5]], int),
+        ([[2]], bool),
+        ([[1e300]], np.float32),
+        ([[decimal.Decimal(2**53 + 1)]], None),
+        ([[2**53 + 1], [0.5]], None),
+        ([[20000001], [2.0, NAN]], None),
+    ],
+)
+def test_no_cast_changes_a_value(tmp_path, arrays, dtype):
+    with pytest.raises(ValueError, match=r"'x'.*dtypes"):
+        list(_shards(tmp_path, *arrays, dtypes=dtype and {"x": dtype}))
+
+
+@pytest.mark.parametrize("time", ["2024-01-31T00:00:00.000000001", "9999-12-31T00:00:00.000001"])
+def test_times_of_the_old_kind_stay_as_written(tmp_path, time):
+    times = np.array([time], "M8")
+    path = _write(tmp_path / "t", {"x": times}, use_deprecated_int96_timestamps=True)
+    np.testing.assert_array_equal(whole(jd.read_parquet(path))["x"], times, strict=True)
+
+
+def test_partitions_keep_their_zeros(tmp_path):
+    _write(tmp_path / "zip=02134" / "month=01" / "0.parquet", {"x": [1]})
+    assert lists(jd.read_parquet(tmp_path)) == [{"x": 1, "zip": "02134", "month": 1}]
+    assert lists(jd.read_parquet(tmp_path, dtypes={"month": str})["month"]) == ["01"]
+
+
+@pytest.mark.parametrize(
+    ("cell", "options"),
+    [
+        ("x" * 1000, {}),
+        ([{"text": "x" * 1000}], {}),
+        ("x" * 1000, {"use_dictionary": False, "column_encoding": "DELTA_BYTE_ARRAY"}),
+    ],
+    ids=["dictionary", "nested", "prefixes"],
+)
+def test_text_that_repeats_counts_at_its_full_size(tmp_path, monkeypatch, cell, options):
+    monkeypatch.setattr(limits, "ROW_GROUP_BYTES", 10**6)
+    assert (
+        len(lists(jd.read_parquet(_write(tmp_path / "a", {"x": [cell] * 900}, **options)))) == 900
+    )
+    with pytest.raises(ValueError, match="limit is 1,000,000"):
+        jd.read_parquet(_write(tmp_path / "b", {"x": [cell] * 1100}, **options))[0]

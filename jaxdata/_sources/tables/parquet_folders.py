@@ -4,7 +4,7 @@ import functools
 import os
 import re
 import urllib.parse
-from typing import Any
+from collections.abc import Iterator
 
 import pyarrow as pa
 
@@ -19,17 +19,16 @@ def find(path: paths.Paths) -> tuple[list[str], dict[str, list[str | None]], boo
     """The files; each one's value for each partition key; and whether they are of Delta tables,
     whose older files lack the columns that were added later."""
     files, pairs, delta = [], [], []
-    root_of, current_of = functools.cache(_delta_root), functools.cache(_delta_files)
+    is_delta, current = functools.cache(_is_delta), functools.cache(_delta_files)
     for typed in paths.items(path):
         above, before = re.split(r"[/\\]", f"{os.getcwd()}/{typed}"), len(files)
         for name in file_sets.find(typed, _USUAL):
-            folder, base = _split(name)
-            root = root_of(folder, root_of)
-            keys = (
-                _hive_keys(name, above)
-                if root is None
-                else current_of(root).get(f"{folder}/{base}")
-            )
+            folder, base, archive = _split(name)
+            root = next((f for f in _upwards(folder) if is_delta(f, archive)), None)
+            if root is None:
+                keys: Keys | None = _hive_keys(name, above)
+            else:
+                keys = current(root + archive).get(f"{folder}/{base}")
             if keys is not None:
                 files.append(name)
                 pairs.append(keys)
@@ -56,22 +55,29 @@ def _hive_keys(name: str, above: list[str]) -> Keys:
     return {key: None if value == null else urllib.parse.unquote(value) for key, value in parts}
 
 
-def _split(name: str) -> tuple[str, str]:
-    """A name's folder and last part, with links followed."""
-    folder, _, base = (name if paths.is_url(name) else os.path.realpath(name)).rpartition("/")
-    return folder, base
+def _split(name: str) -> tuple[str, str, str]:
+    """A name's folder with links followed, its last part, and the archive that it is in."""
+    if not paths.is_url(name):
+        return os.path.realpath(os.path.dirname(name)), os.path.basename(name), ""
+    end = name.find("::", name.index("://"))
+    inner, archive = (name, "") if end < 0 else (name[:end], name[end:])
+    folder, _, base = inner.rpartition("/")
+    return folder, base, archive
 
 
-def _delta_root(folder: str, parent_root: Any) -> str | None:
-    """The Delta table that a folder lies in."""
-    if not folder or folder.endswith(":/") or folder.startswith("http") or "::" in folder:
-        return None
+def _upwards(folder: str) -> Iterator[str]:
+    while folder and not folder.endswith(":"):
+        yield folder
+        folder = folder.rpartition("/")[0]
+
+
+def _is_delta(folder: str, archive: str) -> bool:
+    if folder.endswith(":/") and not archive:  # This would be the name of a bucket.
+        return False
     try:
-        if paths.is_folder(f"{folder}/_delta_log"):
-            return folder
+        return paths.is_folder(f"{folder}/_delta_log{archive}")
     except PermissionError:  # What lies above the data need not be open to its reader.
-        return None
-    return parent_root(folder.rpartition("/")[0], parent_root)
+        return False
 
 
 def _delta_files(root: str) -> dict[str, Keys]:
@@ -85,9 +91,9 @@ def _delta_files(root: str) -> dict[str, Keys]:
         ) from None
     try:
         table = deltalake.DeltaTable(root)
-        actions = pa.table(table.get_add_actions(flatten=True))
         features = table.protocol().reader_features or ()
         marked = "deletionVectors" in features and len(pa.table(table.deletion_vectors()))
+        actions = pa.table({} if marked else table.get_add_actions(flatten=True))
     except Exception as error:
         raise ValueError(f"{root} is a Delta table that cannot be read: {error}") from error
     renamed = table.metadata().configuration.get("delta.columnMapping.mode", "none") != "none"

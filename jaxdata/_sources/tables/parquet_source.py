@@ -25,6 +25,7 @@ from jaxdata._sources.tables import names, parquet_folders, parquet_schema
 from jaxdata._sources.tables.parquet_file import ParquetFile
 
 _RECENT_GROUPS = 2
+_SAMPLED_BYTES = 1 << 28
 
 
 class Parquet(FileSource):
@@ -118,6 +119,10 @@ class Parquet(FileSource):
         whole = super().columns()
         self._recent.clear()
         return whole
+
+    def sample(self, indices: np.ndarray) -> Columns:
+        # Each of the rows could cost a whole group.
+        return self.read(indices if self._nbytes <= _SAMPLED_BYTES else indices[:1])
 
     def only(self, field: str) -> "Parquet":
         kept = [f for f in self._schema.names if f"{field}/".startswith(f"{f}/")]
