@@ -13,7 +13,7 @@ from jaxdata._dataset.category_verbs import CategoryVerbs
 from jaxdata._dataset.sequence_verbs import SequenceVerbs
 from jaxdata._dataset.stream_verbs import StreamVerbs
 from jaxdata._dataset.verbs import Verbs
-from jaxdata._plan import stages, streams
+from jaxdata._plan import libraries, stages, streams
 from jaxdata._plan.trees import Tree
 from jaxdata._runtime import concurrency, paths
 
@@ -65,12 +65,15 @@ class Dataset(Verbs, StreamVerbs, SequenceVerbs, CategoryVerbs):
         """The items of anything with `__len__` and `__getitem__`, or `__getitems__` for batches.
 
         One thread reads at a time. If the object is thread-safe, raise `num_parallel_calls`.
+        A pandas Series is read by position, and a DataFrame gives a dict for each row.
 
         A Hugging Face dataset with no format or transform gives its records as `read_parquet`
         does, and takes its `dtypes` and `fill`. Its images and sound are decoded as usual.
         """
         if isinstance(source, Dataset):
             return source
+        if libraries.is_instance(source, "pandas", "DataFrame"):  # Its items are its columns.
+            return Dataset.from_tensor_slices(dict(source))
         readers = checks.threads(num_parallel_calls) or checks.AUTOTUNE
         readers = concurrency.most_threads() if readers == checks.AUTOTUNE else readers
         table = getattr(sys.modules.get("datasets"), "Dataset", None)

@@ -8,14 +8,16 @@ import jax
 import numpy as np
 
 from jaxdata import _user_lock
-from jaxdata._plan import arrays, columns
+from jaxdata._plan import arrays, columns, libraries, trees
 from jaxdata._plan.columns import Columns
-from jaxdata._plan.function import Memo
+from jaxdata._plan.function import Memo, kept
 from jaxdata._plan.source import Source
 from jaxdata._plan.trees import Tree
 from jaxdata._storage.mapped import MappedFiles
 
 _HELD_AT_ONCE = 1024
+_SAMPLED = 1024
+_FLOAT = np.dtype(np.float64)
 
 
 class Foreign(Source):
@@ -34,7 +36,9 @@ class Foreign(Source):
             )
         self.name = f"from_source({kind})"
         self.max_readers = readers
-        self._items, self._length = items, len(items)
+        # A Series looks its items up by label.
+        self._items = items.array if libraries.is_instance(items, "pandas", "Series") else items
+        self._length = len(items)
         self._turns = threading.Semaphore(readers)
         self._step = _user_lock.Step() if readers == 1 else None
         self._whole = Memo()
@@ -59,7 +63,26 @@ class Foreign(Source):
                     f"{self.name} gave None at item {index}, as a filtered Grain dataset does. "
                     "Filter after from_source instead."
                 )
-        return columns.stack([records[i] for i in np.cumsum(new) - 1], self.name)
+        made = columns.stack([records[i] for i in np.cumsum(new) - 1], self.name)
+        fields, treedef = jax.tree.flatten(made)
+        for field, name in enumerate(trees.field_names(treedef)):
+            column = fields[field]
+            if columns.spec_of(column).dtype == np.int64 and name in self._floats:
+                rows = [columns.promote(row, _FLOAT, name) for row in columns.rows_of(column)]
+                fields[field] = columns.stack_field(rows, name)
+        return treedef.unflatten(fields)
+
+    @kept
+    def _floats(self) -> set[str]:
+        """The fields in which a list has floats, so that a batch of its ints is float too."""
+        listed = self._items if type(self._items) in (list, tuple) else ()
+        sample = map(trees.flatten, listed[:: len(listed) // _SAMPLED + 1])
+        return {
+            name
+            for leaves, treedef in sample
+            for name, leaf in zip(trees.field_names(treedef), leaves, strict=True)
+            if any(isinstance(number, float) for number in jax.tree.leaves(leaf))
+        }
 
     def _records(self, indices: list[int], turn: _user_lock.Turn) -> list[Any]:
         if (length := len(self._items)) != self._length:
