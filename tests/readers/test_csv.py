@@ -65,6 +65,8 @@ SAME = {
         for name in ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
     },
     "cr": CLEAN.replace("\n", "\r"),
+    "utf-32-le": CLEAN.encode("utf-32-le"),
+    "cr and marks": CLEAN.replace("\n", "\r").encode("utf-16"),
     "no last newline": CLEAN[:-1],
     **{f"delimiter {d!r}": _written(d) for d in ";\t|"},
     "all quoted": _SPACED,
@@ -130,14 +132,35 @@ def test_late_decimal_and_missing_cells(read):
 @pytest.mark.parametrize(
     ("text", "expected"),
     [
-        ("x\n12,5\n3\n", {"x": [12.5, 3]}),
+        ("x\n12,5\n-3,5\n", {"x": [12.5, -3.5]}),
+        ("a\tb\n12,5\t1,05\n3\t2\n", {"a": [12.5, 3], "b": [1.05, 2]}),
+        ("word\nthe\nword\nof\n", {"word": ["the", "word", "of"]}),
+        ("n\n1\nn\n2\n3\n", {"n": [1, 2, 3]}),
+        ('t,n\n" a",1\n a ,2\n" ",3\n', {"t": [" a", "a", " "], "n": [1, 2, 3]}),
+        (
+            'a,b,c\n"0042",007.5,0\n42,1,10\n',
+            {"a": ["0042", "42"], "b": ["007.5", "1"], "c": [0, 10]},
+        ),
+        ("a,b\n1,007\nNA,\n", {"a": [1, NAN], "b": ["007", ""]}),
+        (
+            f"a,b\n{2**64 - 1},{2**64}\n1,2\n",
+            {"a": np.uint64([2**64 - 1, 1]), "b": [str(2**64), "2"]},
+        ),
+        (
+            "k,t,,,\nok,hi,,,\nok,yo,,,\njunk,win,a,b,c\nok,me,,,\n",
+            {
+                "k": ["ok", "ok", "junk", "ok"],
+                "t": ["hi", "yo", "win", "me"],
+                **{f"Unnamed: {at}": ["", "", cell, ""] for at, cell in enumerate("abc", 2)},
+            },
+        ),
         ("x\nNew York\nLos Angeles\n", {"x": ["New York", "Los Angeles"]}),
         ("Prices\n\nx\n1\n2\n", {"x": [1, 2]}),
         ("a  b\n 1 2.5\n3\t4\n", {"a": [1, 3], "b": [2.5, 4]}),
         ("code,n\nNA,NA\nDE,1\n,2\n", {"code": ["NA", "DE", ""], "n": [NAN, 1, 2]}),
         ("a,b\ntrue,0x10\n,0x11\n", {"a": [1, NAN], "b": ["0x10", "0x11"]}),
         (",a,a\n0,1,2\n", {"Unnamed: 0": [0], "a": [1], "a.1": [2]}),
-        ("0,1\n5,6\n7,8\n", {"0": [5, 7], "1": [6, 8]}),
+        ("0,1\n5,6.5\n7,8\n", {"0": [5, 7], "1": [6.5, 8]}),
         ('x\n1\n""\n\n \n3\n', {"x": [1, NAN, 3]}),
         ("# note\na b\n1.5 2\n3 4\n", {"a": [1.5, 3], "b": [2, 4]}),
         ('a\tb\n"Hi\t1\nok\t2\n5"\t3\n', {"a": ['"Hi', "ok", '5"'], "b": [1, 2, 3]}),
@@ -145,7 +168,7 @@ def test_late_decimal_and_missing_cells(read):
         ("id,2019\n1,6\n2,8\n", {"id": [1, 2], "2019": [6, 8]}),
         ("#,b\n1,x\n2,y\n", {"#": [1, 2], "b": ["x", "y"]}),
         ("colour,n\n#fff,1\n#000,2\n", {"colour": ["#fff", "#000"], "n": [1, 2]}),
-        ('a,b\n5" disk,"say ""hi""\r\nnow"\n', {"a": ['5" disk'], "b": ['say "hi"\nnow']}),
+        ('a,b\n5" disk,"say ""hi""\r\nnow"\n', {"a": ['5" disk'], "b": ['say "hi"\r\nnow']}),
         ('a\tb\n"Hi" he said\t1\n"x\t2\n', {"a": ['"Hi" he said', '"x'], "b": [1, 2]}),
         ("a,b\nx;y;z,1\nu;v;w,2\n", {"a": ["x;y;z", "u;v;w"], "b": [1, 2]}),
         ("a;b\n1,234;0,5\n2,345;1\n", {"a": [1.234, 2.345], "b": [0.5, 1]}),
@@ -287,7 +310,7 @@ def test_spellings_of_dates(read, cells):
         ),
         (
             f"a,b\n1,{2**53 + 1}\n2,\n",
-            "line 2: .*lose digits.*{'b': float}",
+            "line 2: .*lose digits.*{'b': str}",
             {"dtypes": {"b": str}},
             {"a": [1, 2], "b": [str(2**53 + 1), ""]},
         ),
@@ -313,7 +336,7 @@ def test_doubt_names_the_argument_that_settles_it(read, data, error, fix, expect
         ("a,b\n1,31/01/2024\n2,01/31/2024\n", {}, "line 3: .*no real date"),
         ("a,b\n1,2024-01-01T00:00Z\n2,2024-01-01T00:00\n", {}, "line 3: .*no time zone"),
         ("a;b\n1;0,5\n2;0.25\n3;1,5\n", {}, "line 3: .*another decimal mark"),
-        ("1,,\n2,3,4\n5,6,7\n", {"columns": list("abc")}, "line 1: .*skip_rows=0.*skip_rows=1"),
+        ("1,,\n2,3,4\n5,6,7\n", {"columns": list("abc")}, "line 2: .*skip_rows=0.*skip_rows=1"),
         ("a\n9999-12-31\n", {"dtypes": "datetime64[ns]"}, "line 2: .*not fit"),
         ("a,b\n1,1e999\n", {}, "line 2: .*too large"),
         ("a,b\n1,0.5\n", {"decimal": ","}, "line 2: .*decimal=','"),
@@ -327,7 +350,7 @@ def test_doubt_names_the_argument_that_settles_it(read, data, error, fix, expect
         (CLEAN, {"columns": list("abcd")}, "no column 'a'"),
         (CLEAN, {"dtypes": {"prize": float}}, "no column 'prize'"),
         (CLEAN.encode("cp1252"), {"encoding": "utf8"}, "line 2: the text is not utf-8"),
-        (CLEAN.encode() + b"4,\xe9,1,true", {}, "line 5: .*encoding"),
+        (CLEAN.encode() + b"4,\xe9,1,true", {}, "line 2: .*encoding"),
         (_zipped("a.csv", "b.csv"), {}, "2 files.*zip://a.csv::"),
         (_zipped("[Content_Types].xml", "b.xml"), {}, "spreadsheet"),
         (gz(CLEAN.encode())[:-9], {}, "cut short"),
@@ -372,6 +395,33 @@ def test_arguments(read):
     _check(read("ham\thi\n", columns=["a", "b"], skip_rows=0), {"a": ["ham"], "b": ["hi"]})
     _check(read("x,y\n1,2\n", columns=["a", "b"], skip_rows=1), {"a": [1], "b": [2]})
     assert len(read(HEADER)) == 0
+
+
+def test_times_keep_their_nanoseconds(read):
+    stamps = np.array(["2024-01-31T10:00:00.123456789", "2024-02-01T00:00"], "M8[ns]")
+    _check(read("t\n2024-01-31T10:00:00.123456789\n2024-02-01 00:00\n"), {"t": stamps})
+    _check(read("t;n\n31.01.2024 10:00:00,123456789;1\n01.02.2024;2\n"), {"t": stamps, "n": [1, 2]})
+    _check(read("t\n2024-01-31T11:00:00.123456789+01:00\n2024-02-01T00:00Z\n"), {"t": stamps})
+
+
+@pytest.mark.parametrize("missing", ["", "NA", "nan"])
+def test_an_integer_is_exact_on_the_device_though_a_cell_is_missing(read, missing):
+    text = f"id,y\n20000001,1\n{missing},2\n20000003,3\n"
+    with pytest.raises(ValueError, match=r"20000001.*fill=\{'id': -1\}"):
+        next(iter(read(text).batch(3)))
+    ids = next(iter(read(text, fill={"ID": -1}).batch(3)))["id"]
+    assert (ids.dtype, ids.tolist()) == (np.int32, [20000001, -1, 20000003])
+
+
+def test_fill(read):
+    text = "a,b,c,d,e,f\n1.5,true,x,2024-01-31,,3\n,,,,,\n?,NA,,,,\n"
+    fill = {"a": 0, "b": False, "c": "none", "d": "2000-01-01", "e": "?", "f": 9}
+    days = np.array(["2024-01-31", "2000-01-01"], "M8[D]")
+    expected = {"a": [1.5, 0], "b": [True, False], "c": ["x", "none"], "d": days, "e": ["?", "?"]}
+    _check(read(text, fill=fill, dtypes={"f": "uint8"}), expected | {"f": np.uint8([3, 9])})
+    for wrong in ({"a": "x"}, {"c": 1}, {"g": 1}, 0):
+        with pytest.raises((TypeError, ValueError), match="fill"):
+            read(text, fill=wrong)
 
 
 def test_many_files(tmp_path):
@@ -434,8 +484,9 @@ def test_a_large_table_holds_no_memory_or_descriptors(read, monkeypatch):
 
 def test_limits(read, monkeypatch):
     monkeypatch.setattr(limits, "CSV_ROW_BYTES", 1000)
-    with pytest.raises(ValueError, match="row of over 1,000 bytes"):
-        read("a,b\n1," + "x" * 5000 + "\n2,y\n")
+    for row in ("x" * 5000 + "\n2,y\n", "x" * 5000, '"' + "x\n" * 2500):
+        with pytest.raises(ValueError, match="row of over 1,000 bytes"):
+            read("a,b\n1," + row)
     monkeypatch.setattr(limits, "FREE_EXPANSION_BYTES", 1000)
     with pytest.raises(ValueError, match="would grow"):
-        read(gz(b"a\n" + b"0\n" * 10**6))
+        read(gz(b"a\n" + b"\n" * 10**7))

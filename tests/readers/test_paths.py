@@ -179,6 +179,6 @@ def test_fingerprint_of_prepared_data(shared, tmp_path):
 
 
 def test_import_leaves_the_readers_libraries_alone():
-    heavy = ["pyarrow", "fsspec", "google_crc32c", "charset_normalizer", "array_record"]
+    heavy = ["pyarrow", "fsspec", "google_crc32c", "chardet", "array_record"]
     code = f"import sys, jaxdata; sys.exit(str(set({heavy}) & set(sys.modules) or '') or None)"
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -98,10 +98,11 @@ def test_undecodable_text_names_its_place_and_the_fix(save):
     assert values(jd.read_text_lines(path, encoding="cp1252")) == ["fine", "café", "last"]
     with pytest.warns(UserWarning, match="line 2"):
         assert values(jd.read_text_lines(path).ignore_errors()) == ["fine", "last"]
-    with pytest.raises(ValueError, match="utf-16-le"):
-        list(jd.read_text_lines(save("no mark".encode("utf-16-le"))))
-    with pytest.raises(ValueError, match="not ascii text at offset 3"):
-        list(jd.read_text_lines(save("café"), encoding="ascii"))
+    assert values(jd.read_text_lines(save("no mark".encode("utf-16-le")))) == ["no mark"]
+    with pytest.raises(ValueError, match=r"zero bytes.*utf-16-le"):
+        list(jd.read_text_lines(save("no".encode("utf-16-le"))))
+    with pytest.raises(ValueError, match="line 2: the text is not ascii"):
+        list(jd.read_text_lines(save("a\ncafé"), encoding="ascii"))
 
 
 def test_a_line_has_a_limit(save, monkeypatch):

@@ -1,6 +1,5 @@
 """The layout of `read_text_lines`."""
 
-import codecs
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -10,7 +9,7 @@ from jaxdata._plan import columns
 from jaxdata._plan.columns import Columns
 from jaxdata._plan.trees import Spec, Tree
 from jaxdata._sources.corpora.sources import Layout
-from jaxdata._sources.formats import lines
+from jaxdata._sources.formats import encodings, lines
 from jaxdata._sources.formats.content import Spool
 
 
@@ -19,12 +18,7 @@ class TextLines(Layout):
     keep_blank = True
 
     def __init__(self, encoding: str | None) -> None:
-        try:
-            "".encode(codecs.lookup(encoding or "utf-8").name)
-        except (LookupError, TypeError):
-            raise ValueError(
-                f"encoding must name a text encoding, such as 'cp1252'. Got {encoding!r}."
-            ) from None
+        encodings.check(encoding)
         self._encoding = self.options = encoding
 
     def index(self, name: str, spool: Spool) -> lines.LineFile:

@@ -1,141 +1,119 @@
-"""Dates and times, as people and spreadsheets write them."""
+"""Dates and times, as people and spreadsheets write them. They are rewritten for pyarrow's ISO."""
 
 import datetime
 import re
 from collections.abc import Callable
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from jaxdata._sources.tables.csv_numbers import Doubt, Text, matches, present, refuse
+from jaxdata._sources.tables import csv_values
+from jaxdata._sources.tables.csv_values import AS_TEXT, TEXT, Doubt, Text, matches, refuse
 
-_MONTHS = "jan feb mar apr may jun jul aug sep oct nov dec".split()  # noqa: SIM905
-_MONTH = (
-    "(?:jan(?:uary)?|feb(?:ruary)?|mar(?:ch)?|apr(?:il)?|may|june?|july?|aug(?:ust)?"
-    "|sep(?:t|tember)?|oct(?:ober)?|nov(?:ember)?|dec(?:ember)?)"
-)
+_MONTHS = "january february march april may june july august september october november december"
+_MONTH = f"(?:{'|'.join(f'{name[:3]}(?:{name[3:]})?' for name in _MONTHS.split())}|sept)"
 _DAY = (
-    r"(\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.]\d{4}|\d\d?/\d\d?/\d\d|\d\d\.\d\d\.\d\d"
-    rf"|\d\d?[- ]{_MONTH}\.?,?[- ](?:\d\d)?\d\d|{_MONTH}\.? \d\d?,? \d{{4}})"
+    r"\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.]\d{4}|\d\d?/\d\d?/\d\d|\d\d\.\d\d\.\d\d"
+    rf"|\d\d?[- ]{_MONTH}\.?,?[- ](?:\d\d)?\d\d|{_MONTH}\.? \d\d?,? \d{{4}}"
 )
 _TIME = r"(\d\d?):(\d\d)(?::(\d\d)(?:[.,](\d+))?)? ?([ap]m)? ?(z|utc|gmt|[-+]\d\d(?::?\d\d)?)?"
-PATTERN = rf"(?i)^{_DAY}(?:(?:t|,? +){_TIME})?$"
-_COMPILED = re.compile(PATTERN, re.ASCII)
-_ZONE = r"(?i):\d\d([.,]\d+)? ?([ap]m)? ?(z|utc|gmt|[-+]\d\d(:?\d\d)?)$"
+PATTERN = rf"(?i)^({_DAY})(?:(?:t|,? +)({_TIME}))?$"
+ISO = [pa.date32(), *(pa.timestamp(unit, zone) for unit in ("us", "ns") for zone in (None, "UTC"))]
+"""The types to try, in order."""
+
+_FORMAT = "Pass the column's format, as in dtypes={COLUMN: '%d/%m/%Y'}. " + AS_TEXT
 
 
-def convert(cells: Text) -> np.ndarray:
-    """Cells that all match `PATTERN`, as days, or as microseconds if any has a time."""
-    unit = "us" if matches(cells, ":").any() else "D"
-    zoned = matches(cells, _ZONE)
-    if zoned.any():
-        refuse(
-            ~zoned & present(cells),
-            "has no time zone, though others have. To keep the text, pass dtypes={{{name}: str}}.",
+def convert(cells: Text, form: str | None = None) -> Text:
+    """Days, or times if any cell has one. A `form` with no time may be just that of the days."""
+    if form and (re.search("%[HIMSfXcTRz]", form) or not csv_values.all_match(cells, PATTERN)):
+        stamps = _each(cells, lambda text: _by_format(text, form), f"does not match {form!r}")
+        return _parsed(
+            stamps if re.search("%[HIMSfXcTR]", form) else pc.utf8_slice_codeunits(stamps, 0, 10)
         )
-    try:
-        stamps = cells.cast(pa.timestamp("us", "UTC" if zoned.any() else None))
-        return stamps.to_numpy().astype(f"datetime64[{unit}]")
-    except pa.ArrowInvalid:
-        pass
-    _refuse_year_first(cells)
-    day_first = _day_comes_first(cells)
-    return _each(cells, lambda text: _parse(text, day_first), unit, "is no real date")
+    refuse(~matches(cells, PATTERN, True), f"is no date in a usual form. {_FORMAT}")
+    days, times = (pc.replace_substring_regex(cells, PATTERN, part) for part in (r"\1", r"\2"))
+    if form:
+        days = _each(days, lambda text: _by_format(text, form)[:10], f"does not match {form!r}")
+    else:
+        day_first = _day_comes_first(days)
+        days = _each(days, lambda text: _iso_day(text, day_first), "is no real date")
+    times = _each(times, _iso_time, "is no real time")
+    return _parsed(pc.binary_join_element_wise(days, times, pa.scalar("", TEXT)))
 
 
-def by_format(cells: Text, form: str) -> np.ndarray:
-    unit = "us" if re.search("%[HIMSfXcTR]", form) else "D"
-    shown = form.replace("{", "{{").replace("}", "}}")
-    cause = f"does not match the format {shown!r}"
-    return _each(cells, lambda text: datetime.datetime.strptime(text, form), unit, cause)
+def _parsed(stamps: Text) -> Text:
+    if (made := csv_values.first_cast(stamps, *ISO)) is not None:
+        return made
+    zoned = matches(stamps, "T.*[-+Z]")
+    refuse(
+        zoned.any() & ~matches(stamps, "T.*[-+Z]", True),
+        f"has no time zone, though others have. {AS_TEXT}",
+    )
+    unit = "ns" if matches(stamps, r"\.\d{7}").any() else "us"
+    kind = pa.timestamp(unit, "UTC" if zoned.any() else None)
+    return csv_values.cast(stamps, kind, f"is no real date that fits datetime64[{unit}]. {_FORMAT}")
 
 
-def _each(
-    cells: Text, parse: Callable[[str], datetime.datetime], unit: str, cause: str
-) -> np.ndarray:
-    distinct, moments = cells.drop_null().unique(), []
+def _each(cells: Text, rewrite: Callable[[str], str], cause: str) -> Text:
+    distinct, made = cells.drop_null().unique(), []
     for text in distinct.to_pylist():
         try:
-            moment = parse(text)
-            if moment.tzinfo:
-                moment = moment.astimezone(datetime.UTC).replace(tzinfo=None)
-        except (ValueError, OverflowError):
-            raise Doubt(
-                pc.index(cells, text).as_py(),
-                cause + ". Pass the column's format, as in dtypes={{{name}: '%d/%m/%Y'}}, or str.",
-            ) from None
-        moments.append(moment)
-    stamps = pa.array(moments, pa.timestamp("us")).take(pc.index_in(cells, distinct))
-    return pa.chunked_array(stamps).to_numpy().astype(f"datetime64[{unit}]")
+            made.append(rewrite(text))
+        except ValueError:
+            raise Doubt(pc.index(cells, text).as_py(), f"{cause}. {_FORMAT}") from None
+    return pa.chunked_array([made], TEXT).take(pc.index_in(cells, distinct))
 
 
-def _refuse_year_first(cells: Text) -> None:
-    """24/01/31 is a real date both ways. A year that varies more than the day gives it away."""
-    # Series of the first or last day of each month are left alone.
-    short = matches(cells, r"^(1[3-9]|2[0-7])[/.]\d\d[/.](0[1-9]|[12]\d|3[01])($|\D)")
-    if not (short | ~present(cells)).all():
-        return
-    first, last = (
-        len(pc.utf8_slice_codeunits(cells.drop_null(), i, i + 2).unique()) for i in (0, 6)
-    )
-    if first < last:
-        text = cells[int(short.argmax())].as_py()
-        gap, time = text[2], _time_format(text)
-        refuse(
-            short,
-            "could begin or end with the year. Pass dtypes={{{name}: "
-            f"'%y{gap}%m{gap}%d{time}'}}}}, or '%d{gap}%m{gap}%y{time}'.",
-        )
+def _by_format(text: str, form: str) -> str:
+    return datetime.datetime.strptime(text, form).isoformat()
 
 
-def _day_comes_first(cells: Text) -> bool:
-    if matches(cells, r"^(1[3-9]|[23]\d)[-/.]\d").any():
+def _day_comes_first(days: Text) -> bool:
+    distinct = pa.chunked_array([days.drop_null().unique()])
+    # 24/01/31 is a real date both ways. A year that varies more than the day gives it away.
+    if len(distinct) and csv_values.all_match(
+        distinct, r"^(1[3-9]|2[0-7])[/.]\d\d[/.](0[1-9]|[12]\d|3[01])$"
+    ):
+        texts = distinct.to_pylist()
+        if len({text[:2] for text in texts}) < len({text[6:] for text in texts}):
+            raise _doubt(days, texts[0], "could begin or end with the year", "%y/%m/%d", "%d/%m/%y")
+    if matches(distinct, r"^(1[3-9]|[23]\d)[-/.]\d").any():
         return True
-    if matches(cells, r"^\d\d?[-/.](1[3-9]|[23]\d)[-/.]").any():
+    if matches(distinct, r"^\d\d?[-/.](1[3-9]|[23]\d)[-/.]").any():
         return False
-    for text in cells.filter(pa.array(matches(cells, r"^\d\d?[-/]\d"))).unique().to_pylist():
-        first, gap, second, _, rest = re.split(r"([-/.])", text, maxsplit=2)
+    for text in distinct.filter(matches(distinct, r"^\d\d?[-/]\d")).to_pylist():
+        first, second, year = re.split("[-/.]", text)
         if int(first) != int(second):
-            tail = gap + ("%Y" if re.match(r"\d{4}", rest) else "%y") + _time_format(text)
-            raise Doubt(
-                pc.index(cells, text).as_py(),
-                "could be day first or month first. Pass dtypes={{{name}: "
-                f"'%d{gap}%m{tail}'}}}}, or '%m{gap}%d{tail}'.",
+            end = "%Y" if len(year) == 4 else "%y"
+            raise _doubt(
+                days, text, "could be day first or month first", f"%d/%m/{end}", f"%m/%d/{end}"
             )
     return True  # Dots go with the day first.
 
 
-def _time_format(text: str) -> str:
-    noon = re.search(r"(?i) ?[ap]m", text)
-    clock = ["", " %H:%M", " %H:%M:%S"][min(text.count(":"), 2)]
-    return clock.replace("%H", "%I") + noon[0][:-2] + "%p" if noon else clock
+def _doubt(days: Text, text: str, cause: str, *forms: str) -> Doubt:
+    one, other = (form.replace("/", text.lstrip("0123456789")[0]) for form in forms)
+    advice = f"Pass dtypes={{COLUMN: {one!r}}}, or {other!r}."
+    return Doubt(pc.index(days, text).as_py(), f"{cause}. {advice}")
 
 
-def _parse(text: str, day_first: bool) -> datetime.datetime:
-    match = _COMPILED.match(text)
-    if not match:
-        raise ValueError
-    date, hour, minute, second, fraction, noon, zone = match.groups()
-    a, b, c = re.findall(r"\d+|[a-z]+", date.lower())
+def _iso_day(text: str, day_first: bool) -> str:
+    a, b, c = re.findall(r"\d+|[a-z]+", text.lower())
     if len(a) == 4 and a.isdigit():
         year, month, day = a, b, c
-    elif a.isalpha() or not (b.isalpha() or day_first):
-        month, day, year = a, b, c
     else:
-        day, month, year = a, b, c
+        day, month, year = (b, a, c) if a.isalpha() or not (b.isalpha() or day_first) else (a, b, c)
+    if month.isalpha():
+        month = [name[:3] for name in _MONTHS.split()].index(month[:3]) + 1
     century = 0 if len(year) == 4 else 1900 if int(year) > 68 else 2000  # As strptime has it.
-    hours = int(hour or 0)
-    if noon and hours <= 12:
-        hours = hours % 12 + 12 * (noon.lower() == "pm")
-    offset = "+00" if zone and zone.isalpha() else zone
-    return datetime.datetime(
-        century + int(year),
-        _MONTHS.index(month[:3]) + 1 if month.isalpha() else int(month),
-        int(day),
-        hours,
-        int(minute or 0),
-        int(second or 0),
-        int((fraction or "")[:6].ljust(6, "0")),
-        datetime.time.fromisoformat(f"00:00{offset}").tzinfo if offset else None,
-    )
+    return datetime.date(century + int(year), int(month), int(day)).isoformat()
+
+
+def _iso_time(text: str) -> str:
+    if not (match := re.fullmatch(_TIME, text.lower())):
+        return ""
+    hour, minute, second, fraction, noon, zone = match.groups("")
+    hours = int(hour) % 12 + 12 * (noon == "pm") if noon and int(hour) <= 12 else int(hour)
+    zone = "Z" if zone.isalpha() else zone
+    return f"T{hours:02}:{minute}:{second or '00'}.{fraction.rstrip('0') or 0}{zone}"

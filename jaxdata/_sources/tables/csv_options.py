@@ -1,6 +1,5 @@
 """The arguments of `read_csv`, checked and brought to one form."""
 
-import codecs
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -8,15 +7,16 @@ import numpy as np
 
 from jaxdata._dataset import checks
 from jaxdata._plan import trees
+from jaxdata._sources.formats import encodings
 from jaxdata._sources.tables import names
 
-TEXT = "text"
+AS_WRITTEN = "text"
 
 
 class Options(NamedTuple):
     columns: tuple[str, ...] | None
     dtypes: dict[str, str]
-    """`TEXT`, a date format, or the name of a NumPy dtype."""
+    """`AS_WRITTEN`, a date format, or the name of a NumPy dtype."""
 
     default_dtype: str | None
     delimiter: str | None
@@ -34,14 +34,7 @@ def check(
         delimiter = {r"\s+": " ", r"\t": "\t"}.get(delimiter, delimiter.strip(" ") or " ")
     if decimal not in (None, ".", ","):
         raise ValueError(f"decimal must be '.' or ','. Got {decimal!r}.")
-    if encoding is not None:
-        try:
-            encoding = codecs.lookup(encoding).name
-            "".encode(encoding)  # Refuses codecs that are not for text.
-        except (LookupError, TypeError):
-            raise ValueError(
-                f"encoding must name a codec, such as 'utf-8' or 'cp1252'. Got {encoding!r}."
-            ) from None
+    encoding = encodings.check(encoding)
     if isinstance(skip_rows, Iterable) and not isinstance(skip_rows, str):
         skip_rows = tuple(checks.integer(line, "A line in skip_rows") for line in skip_rows)
     elif skip_rows is not None:
@@ -55,14 +48,14 @@ def check(
 
 
 def _dtype(value: Any) -> str:
-    if isinstance(value, str) and ("%" in value or value in (TEXT, "string")):
-        return value if "%" in value else TEXT
+    if isinstance(value, str) and ("%" in value or value in (AS_WRITTEN, "string")):
+        return value if "%" in value else AS_WRITTEN
     try:
         dtype = None if value is None or isinstance(value, list | tuple) else np.dtype(value)
     except (TypeError, ValueError):
         dtype = None
     if dtype is not None and dtype.kind in "OUT":
-        return TEXT
+        return AS_WRITTEN
     if dtype is None or dtype.kind == "c" or not (trees.is_numeric(dtype) or dtype.kind == "M"):
         raise TypeError(
             "dtypes takes a dict from a column to a dtype of numbers, bools or dates, to str, or "

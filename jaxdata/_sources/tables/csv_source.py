@@ -1,23 +1,27 @@
 """The source of `read_csv`."""
 
-import functools
+import itertools
 import warnings
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
+from jaxdata._plan import columns
 from jaxdata._plan.columns import Columns
+from jaxdata._plan.tables import arrow_columns
 from jaxdata._plan.trees import Spec
 from jaxdata._runtime import paths
 from jaxdata._sources.file_source import FileSource
 from jaxdata._sources.formats import compression, file_sets
 from jaxdata._sources.tables import csv_store, names
-from jaxdata._sources.tables.csv_cells import Cells
-from jaxdata._sources.tables.csv_numbers import Doubt
-from jaxdata._sources.tables.csv_options import Options
+from jaxdata._sources.tables.csv_options import AS_WRITTEN, Options
+from jaxdata._sources.tables.csv_table import Table
 from jaxdata._sources.tables.csv_types import Converter
+from jaxdata._sources.tables.csv_values import AS_TEXT, TEXT, Doubt, Text, refuse
 
 _NO_HEADER = " If the file has no header, pass skip_rows=0 and a name for every column."
+_STR_BYTES = 57  # A str without its characters, and a pointer to it.
 
 
 class Csv(FileSource):
@@ -25,99 +29,128 @@ class Csv(FileSource):
 
     instant = True
 
-    def __init__(self, path: paths.Paths, options: Options) -> None:
+    def __init__(self, path: paths.Paths, options: Options, fill: Any) -> None:
+        fill = arrow_columns.by_column(fill, "fill")
         found = file_sets.find(path, rf"\.[ct]sv{compression.SUFFIX}$")
-        super().__init__("read_csv", found, tuple(options))
-        self._csv_options = options
-        self._columns = self._parse(options)
+        super().__init__("read_csv", found, (*options, fill) if fill else tuple(options))
+        self._csv_options, self._lines = options, dict[int, np.ndarray]()
+        self._columns = self._parse(options, fill)
         pa.default_memory_pool().release_unused()
 
-    def _parse(self, options: Options) -> dict[str, csv_store.Stored]:
+    def _parse(self, options: Options, fill: dict[str, Any]) -> dict[str, Any]:
         shelf = csv_store.Shelf(self.name)
-        files = [Cells(name, options, shelf) for name in self._files]
-        self._starts = np.cumsum([0, *map(len, files)])
+        tables = [Table(name, options, shelf) for name in self._files]
+        get = shelf.open()
+        files = [table.columns(get) for table in tables]
+        for notice in filter(None, (table.notice for table in tables)):
+            warnings.warn(notice, stacklevel=4)
+        self._starts = np.cumsum([0, *(table.length for table in tables)])
         self.stored = int(self._starts[-1])
-        fields, texts = _join(files, options.columns)
-        wanted = _dtypes(options, fields, files[0])
-        # Columns that were not asked for still show how the file writes numbers.
-        every = [column for file in files for column in file.columns.values()]
-        converter = Converter(
-            lambda: map(shelf.get, every), options.decimal, files[0].delimiter.decode()
-        )
+        texts = _join(tables, files, options.columns)
+        dtypes = _by_field(options.dtypes, "dtypes", list(texts), list(files[0]), tables[0].path)
+        fills = _by_field(fill, "fill", list(texts), list(files[0]), tables[0].path)
+        # Columns that were not asked for still show how the first file writes numbers.
+        evidence = [*texts.values(), *files[0].values()] if options.columns else [*texts.values()]
+        converter = Converter(evidence, options.decimal, tables[0].dialect.gap == b";")
 
-        def convert(field: str, pieces: list[csv_store.Piece]) -> csv_store.Parsed:
-            text = shelf.get(pieces)
+        def convert(field: str) -> np.ndarray | Text:
+            wanted = dtypes.get(field, options.default_dtype)
             try:
-                return converter.convert(text, wanted[field])
+                return _column(converter, field, texts[field], wanted, fills.get(field))
             except Doubt as doubt:
-                at, row = self._find(doubt.row)
+                at, index = self._find(doubt.row)
+                row, cell = next(tables[at].rows(index)), texts[field][doubt.row].as_py() or ""
+                cause = str(doubt).replace("SKIP", tables[at].advice([row]))
                 raise ValueError(
-                    f"{files[at].path}, line {files[at].lines(row + 1)[row]}: "
-                    f"{text[doubt.row].as_py()[:60]!r} in column {field!r} "
-                    + str(doubt).format(name=repr(field))
+                    f"{tables[at].path}, line {row.lines[0] + 1}: {cell[:60]!r} in column "
+                    f"{field!r} {cause.replace('COLUMN', repr(field))}"
                 ) from None
 
-        kept = csv_store.keep(self.name, map(convert, fields, texts), shelf.spilled)
-        return dict(zip(fields, kept, strict=True))
+        kept = csv_store.keep(self.name, csv_store.in_threads(convert, texts))
+        return dict(zip(texts, kept, strict=True))
 
     def spec(self) -> dict[str, Spec]:
-        return {name: Spec((), csv_store.dtype_of(c)) for name, c in self._columns.items()}
+        return {name: Spec((), _array(column[:0]).dtype) for name, column in self._columns.items()}
 
     def nbytes(self) -> int:
-        return sum(map(csv_store.nbytes, self._columns.values()))
+        texts = sum(isinstance(column, pa.Array) for column in self._columns.values())
+        return sum(c.nbytes for c in self._columns.values()) + _STR_BYTES * texts * self.stored
 
     def _read_all(self) -> Columns:
-        return {name: csv_store.whole(column) for name, column in self._columns.items()}
+        return {name: _array(column) for name, column in self._columns.items()}
 
     def read_stored(self, indices: np.ndarray) -> Columns:
-        return {name: csv_store.take(column, indices) for name, column in self._columns.items()}
+        return {
+            name: _array(c.take(indices)) if isinstance(c, pa.Array) else columns.take(c, indices)
+            for name, c in self._columns.items()
+        }
 
     def locate_stored(self, index: int) -> str:
+        """Lines are found when asked for, since that is slow and seldom needed."""
         at, row = self._find(index)
-        if at not in self._lines:
-            try:
-                unchanged = paths.stamp(self._files[at]) == self._opened[at]
-            except OSError:
-                unchanged = False
-            if not unchanged:
-                return f"row {row} of {self._files[at]}"
-            with warnings.catch_warnings(action="ignore"):  # They were given at the start.
-                cells = Cells(self._files[at], self._csv_options, csv_store.Shelf(self.name))
-            self._lines[at] = cells.lines()
+        try:
+            if at not in self._lines:
+                shelf = csv_store.Shelf(self.name)
+                table = Table(self._files[at], self._csv_options, shelf)
+                table.columns(shelf.open())
+                self._lines[at] = np.fromiter((row.lines[0] + 1 for row in table.rows()), int)
+        except (OSError, ValueError):  # The file is gone, or has changed.
+            return f"row {row} of {self._files[at]}"
         return f"{self._files[at]}, line {self._lines[at][row]}"
-
-    @functools.cached_property
-    def _lines(self) -> dict[int, np.ndarray]:
-        """Found again when asked for, since that is slow and seldom needed."""
-        return {}
 
     def _find(self, index: int) -> tuple[int, int]:
         at = int(np.searchsorted(self._starts, index, side="right")) - 1
         return at, index - int(self._starts[at])
 
 
+def _array(column: Any) -> np.ndarray:
+    return column.to_numpy(zero_copy_only=False) if isinstance(column, pa.Array) else column
+
+
+def _column(converter: Converter, name: str, text: Text, wanted: str | None, fill: Any) -> Any:
+    if wanted is None:
+        cells = converter.detect(text)
+    else:
+        cells = text if wanted == AS_WRITTEN else converter.convert(text, wanted)
+    if cells is text or (cells.type == pa.null() and isinstance(fill, str)):
+        blank = arrow_columns.column(pa.nulls(1, TEXT), name, None, fill)[0]
+        return text.fill_null(blank) if blank else text
+    dtype = np.dtype(wanted) if wanted and "%" not in wanted else None
+    if dtype is not None and dtype.kind == "M":
+        return arrow_columns.column(cells, name, None, fill).astype(dtype)
+    if cells.null_count and fill is None and dtype is not None and dtype.kind in "biu":
+        cause = (
+            f"is missing, and {dtype} has no NaN. Pass fill={{COLUMN: 0}}, or a float in dtypes."
+        )
+        refuse(cells.is_null().to_numpy(), cause)
+    if cells.null_count and fill is None and pa.types.is_integer(cells.type):
+        cause = "would lose digits as a float, which missing cells make it. Pass fill={COLUMN: 0}."
+        refuse(np.abs(cells.to_numpy()) >= 2**53, f"{cause} {AS_TEXT}")
+    return arrow_columns.column(cells, name, dtype, fill)
+
+
 def _join(
-    files: list[Cells], asked: tuple[str, ...] | None
-) -> tuple[list[str], list[list[csv_store.Piece]]]:
-    fields = list(asked or files[0].columns)
-    chunks: list[list[csv_store.Piece]] = [[] for _ in fields]
-    for file in files:
-        known = list(file.columns)
+    tables: list[Table], files: list[dict[str, Text]], asked: tuple[str, ...] | None
+) -> dict[str, Text]:
+    fields, chunks = list(asked or files[0]), []
+    for table, file in zip(tables, files, strict=True):
         if asked:
-            advice = _NO_HEADER if len(asked) == len(known) else ""
-            own = [names.require(field, known, file.path, advice) for field in fields]
+            advice = _NO_HEADER if len(asked) == len(file) else ""
+            own = [names.require(field, list(file), table.path, advice) for field in fields]
         else:
-            own = names.match_all(fields, known, file.path, files[0].path)
-        for pieces, name in zip(chunks, own, strict=True):
-            pieces += file.columns[name]
-    return fields, chunks
+            own = names.match_all(fields, list(file), table.path, tables[0].path)
+        chunks.append([file[name].chunks for name in own])
+    return {
+        field: pa.chunked_array(itertools.chain(*parts), TEXT)
+        for field, *parts in zip(fields, *chunks, strict=True)
+    }
 
 
-def _dtypes(options: Options, fields: list[str], first: Cells) -> dict[str, str | None]:
-    wanted: dict[str, str | None] = dict.fromkeys(fields, options.default_dtype)
-    for name, dtype in options.dtypes.items():
-        if field := names.find(name, fields):
-            wanted[field] = dtype
-        else:
-            names.require(name, list(first.columns), first.path, " Check dtypes.")
-    return wanted
+def _by_field(
+    given: dict[str, Any], argument: str, fields: list[str], known: list[str], path: str
+) -> dict[str, Any]:
+    """A name may also be that of a column which is not read."""
+    return {
+        names.find(name, fields) or names.require(name, known, path, f" Check {argument}."): value
+        for name, value in given.items()
+    }

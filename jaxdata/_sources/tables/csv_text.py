@@ -1,151 +1,106 @@
-"""From a file's bytes to blocks of whole lines, in UTF-8 with plain line ends."""
+"""A CSV file as blocks of whole lines in UTF-8."""
 
 import codecs
-import io
-import re
+import contextlib
 from collections.abc import Iterator
 
-from jaxdata._sources.formats import compression, limits, signatures
+from jaxdata._sources.formats import compression, encodings, limits, signatures
+from jaxdata._sources.formats.compression import Blocks
 from jaxdata._sources.formats.content import Content
+from jaxdata._sources.formats.encodings import line_ends
 
-BLOCK_BYTES = 1 << 21
-_FOREIGN_LINES = 2000
-_MARKS = {
-    codecs.BOM_UTF8: "utf-8",
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
-# What other scripts and code pages turn into when read as Windows-1252: runs of accented letters,
-# a capital or a symbol inside a word, and letters that Western text has next to none of.
-_NOT_WESTERN = re.compile(
-    r"[À-ÿ]{4}|[^\x00-\x7f]{5}|[a-zß-ÿ][À-ÖØ-ÞŠŒŽŸ]|[ƒ\u02c6\u02dc†‡‰¤¦¨¬¯¶\xb8\x81\x8d\x8f\x90\x9d]"
-    r"|[^\W\d][¡-©«®±³¹»-¿\u201a„\u2039\u203a]+[^\W\d]|[ÂÃ][^\x00-\x7fÀ-ÿ]|[£¥][À-ÿ]|[ÐÞðþ][^\x00-\x7f]"
-)
+_SAMPLE_BYTES = 200_000  # As much as chardet looks at.
 
 
 class Lines:
-    """Each iteration reads the file anew. Lines to skip are emptied, so that none is renumbered."""
+    """Each iteration reads the file anew, and gives blocks after the number of lines before them.
 
-    def __init__(
-        self, path: str, encoding: str | None, skip_rows: int | tuple[int, ...] | None
-    ) -> None:
+    The first `above` lines and the `listed` ones are emptied, so that none is renumbered.
+    """
+
+    def __init__(self, path: str, encoding: str | None, skip: int | tuple[int, ...] | None) -> None:
         self._path = path
         self._content = Content(path, compression.codec_of(compression.head(path, 16)))
         with self._content.open() as read:
-            head = read(0, max(signatures.HEAD, 256))
-        signatures.refuse_others(path, head[: signatures.HEAD], "csv")
-        self._encoding = encoding or _marked_encoding(head[:256]) or self._guess_encoding()
-        self._above = skip_rows if isinstance(skip_rows, int) else 0
-        listed = skip_rows if isinstance(skip_rows, tuple) else ()
-        count = self._count() if min(listed, default=0) < 0 else 0
-        self._listed = {line if line >= 0 else count + line for line in listed}
+            signatures.refuse_others(path, read(0, signatures.HEAD), "csv")
+        with contextlib.closing(self._content.blocks()) as blocks:
+            self._encoding = encoding or (any(map(_is_telling, blocks)) and self._detected())
+        self.above, listed = (0, skip) if isinstance(skip, tuple) else (skip or 0, ())
+        count = self.count() if min(listed, default=0) < 0 else 0
+        self.listed = {line + count if line < 0 else line for line in listed}
 
-    def __iter__(self) -> Iterator[bytes]:
-        first = 0
-        for block in self._decoded():
-            count = block.count(b"\n")
-            listed = {line - first for line in self._listed if first <= line < first + count}
-            if listed or first < self._above:
-                block = b"\n".join(
-                    b"" if at in listed or first + at < self._above else line
-                    for at, line in enumerate(block.split(b"\n"))
+    def __iter__(self) -> Iterator[tuple[int, bytes]]:
+        for first, stop, block in self._decoded():
+            if not block.isascii():  # Byte order marks also stand where files were joined.
+                block = block.removeprefix(codecs.BOM_UTF8).replace(b"\n" + codecs.BOM_UTF8, b"\n")
+            if first < self.above or any(first <= line < stop for line in self.listed):
+                block = b"".join(
+                    b"\r\n" if at < self.above or at in self.listed else line
+                    for at, line in enumerate(block.splitlines(keepends=True), first)
                 )
-            if (at := block.find(bytes(4))) >= 0:
-                line = first + block.count(b"\n", 0, at) + 1
+            if b"\0" in block and (at := block.find(bytes(4))) >= 0:
                 raise ValueError(
-                    f"{self._path}, line {line}: the text has a run of zero bytes, as a crash or a "
-                    f"broken download leaves. Replace the file, or list {line - 1} in "
-                    "skip_rows=[...]."
+                    f"{self._path}, line {first + line_ends(block[:at]) + 1}: the text has a run "
+                    "of zero bytes, as a crash or a broken download leaves. Replace the file."
                 )
-            yield block
-            first += count
+            yield first, block
 
-    def _count(self) -> int:
+    def count(self) -> int:
         """The number of lines, without the empty ones at the end."""
-        count = seen = 0
-        for block in self._decoded():
-            if text := block.rstrip(b"\n"):
-                count = seen + text.count(b"\n") + 1
-            seen += block.count(b"\n")
-        return count
+        texts = ((first, block.rstrip(b"\r\n")) for first, _, block in self._decoded())
+        return max((first + line_ends(text) + 1 for first, text in texts if text), default=0)
 
-    def _raw(self) -> Iterator[bytes]:
-        """The last is empty."""
-        with self._content.open() as read:
-            offset = 0
-            while block := read(offset, BLOCK_BYTES):
-                yield block
-                offset += len(block)
-        yield b""
+    def _decoded(self) -> Iterator[tuple[int, int, bytes]]:
+        blocks, encoding = self._content.blocks(), self._encoding
+        return self._cut(encodings.recoded(self._path, blocks, encoding) if encoding else blocks)
 
-    def _decoded(self) -> Iterator[bytes]:
-        codec = codecs.getincrementaldecoder(self._encoding)()
-        decoder = io.IncrementalNewlineDecoder(codec, translate=True)
-        line, rest = 1, b""
-        for raw in self._raw():
-            try:
-                data = rest + decoder.decode(raw, final=not raw).encode()
-            except UnicodeError as error:
+    def _cut(self, blocks: Blocks) -> Iterator[tuple[int, int, bytes]]:
+        """Whole lines, after the range of their numbers."""
+        first, rest = 0, b""
+        with contextlib.closing(blocks):
+            for block in blocks:
+                data = rest + block
+                check_row(self._path, len(rest) + max(block.find(b"\n"), 0))
+                feed = data.rfind(b"\n") + 1
+                cut = max(feed, data.rfind(b"\r", feed, -1) + 1)
+                data, rest = data[:cut], data[cut:]
+                yield first, (first := first + line_ends(data)), data
+        if rest := rest.removesuffix(b"\x1a"):  # DOS ended its files with this.
+            yield first, first + 1, rest + b"\n"
+
+    def _detected(self) -> str:
+        """Unicode, or Western Windows text where the library's reading agrees."""
+        sample: list[tuple[int, bytes]] = []
+        data = b""
+        for first, _, block in self._cut(self._content.blocks()):
+            if _is_telling(block):
+                lines = enumerate(block.splitlines(keepends=True), first + 1)
+                sample += [(number, line) for number, line in lines if _is_telling(line)]
+                if len(data := b"".join(line for _, line in sample)) > _SAMPLE_BYTES:
+                    break
+        data += bytes(-len(data) % 4 if b"\0" in data else 0)  # Completes a wide line feed.
+        if (found := encodings.detect(data)).startswith("utf"):
+            return found
+        for number, line in sample:
+            western, other = (line.decode(name, "replace").strip() for name in ("cp1252", found))
+            # Where some lines are UTF-8, files were joined, and no one encoding is right.
+            if western != other or not line.decode(errors="ignore").isascii():
                 raise ValueError(
-                    f"{self._path}, line {line + _lines_before(error)}: the text is not "
-                    f"{self._encoding}. Pass the right encoding."
-                ) from None
-            if not raw:
-                data = data.removesuffix(b"\x1a")
-                data += b"\n" if data and not data.endswith(b"\n") else b""
-            cut = data.rfind(b"\n") + 1
-            block, rest = data[:cut], data[cut:]
-            if len(rest) > limits.CSV_ROW_BYTES:
-                raise long_row(self._path)
-            if block:  # Marks also stand where files were joined.
-                yield block.removeprefix(codecs.BOM_UTF8).replace(b"\n" + codecs.BOM_UTF8, b"\n")
-                line += block.count(b"\n")
+                    f"{self._path}, line {number}: the file is not UTF-8, and its encoding is in "
+                    f"doubt. With encoding='cp1252' this line reads {western[:100]!r}, and with "
+                    f"encoding={found!r} it reads {other[:100]!r}. Pass the file's encoding."
+                )
+        return "cp1252"
 
-    def _guess_encoding(self) -> str:
-        decoder, line = codecs.getincrementaldecoder("utf-8")(), 1
-        try:
-            for raw in self._raw():
-                decoder.decode(raw, final=not raw)
-                line += raw.count(b"\n")
-            return "utf-8"
-        except UnicodeDecodeError as error:
-            line += _lines_before(error)
-        found: list[bytes] = []
-        for raw in self._raw():
-            found += re.findall(rb"(?m)^[^\x80-\xff\n]*[\x80-\xff].*", raw)
-            if len(found) >= _FOREIGN_LINES:
-                break
-        foreign = b"\n".join(found[:_FOREIGN_LINES])
-        # Guessers often take Western text for its neighbours, so one is asked only for a hint.
-        if not _NOT_WESTERN.search(foreign.decode("cp1252", "replace").replace("\ufffd", "\x81")):
-            return "cp1252"
-        import charset_normalizer
 
-        guess = charset_normalizer.from_bytes(foreign).best()
-        raise ValueError(
-            f"{self._path}, line {line}: the text is neither UTF-8 nor Western Windows text. Pass "
-            f"its encoding, {'perhaps' if guess else 'as in'} "
-            f"encoding={guess.encoding if guess else 'cp1251'!r}."
+def _is_telling(data: bytes) -> bool:
+    """Plain ASCII reads the same in all the encodings that have no zero bytes."""
+    return not data.isascii() or b"\0" in data
+
+
+def check_row(path: str, size: int) -> None:
+    if size > limits.CSV_ROW_BYTES:
+        raise limits.Refused(
+            f"{path} has a row of over {limits.CSV_ROW_BYTES:,} bytes, which is the limit. Is a "
+            "quote that begins a cell never closed?"
         )
-
-
-def long_row(path: str) -> limits.Refused:
-    return limits.Refused(
-        f"{path} has a row of over {limits.CSV_ROW_BYTES:,} bytes, which is the limit."
-    )
-
-
-def _lines_before(error: UnicodeError) -> int:
-    return error.object.count(b"\n", 0, error.start) if isinstance(error, UnicodeDecodeError) else 0
-
-
-def _marked_encoding(head: bytes) -> str | None:
-    for mark, encoding in _MARKS.items():
-        if head.startswith(mark):
-            return encoding
-    for parity, encoding in enumerate(["utf-16-be", "utf-16-le"]):
-        if head[parity::2].count(0) > len(head) // 4 and not head[1 - parity :: 2].count(0):
-            return encoding
-    return None

@@ -1,153 +1,193 @@
 """Decides what a whole column of text holds, and converts it."""
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Sequence
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from jaxdata._sources.tables import csv_dates, csv_numbers
-from jaxdata._sources.tables.csv_numbers import AS_TEXT, Text, matches, present, refuse
-from jaxdata._sources.tables.csv_options import TEXT
+from jaxdata._sources.tables import csv_dates
+from jaxdata._sources.tables.csv_values import (
+    AS_TEXT,
+    NUMBER,
+    Text,
+    all_match,
+    cast,
+    first_cast,
+    matches,
+    plain,
+    refuse,
+    with_nulls,
+)
 
-_TRUE, _FALSE = r"(?i)^(true|t|yes|y|1|1\.0)$", r"(?i)^(false|f|no|n|0|0\.0)$"
-_BOOL = r"(?i)^(true|false)$"
-# Up to this share of other cells, a column of numbers is dirty. Beyond it, it is text.
-_DIRT = 0.02
+_BOOL, _TRUE = "(?i)^(true|false)$", r"(?i)^(true|t|yes|y|1|1\.0)$"
+_ANY_NUMBER = "|".join(NUMBER.values())
+_UNIT = r"^(-?)[$€£¥₹] ?|[ \xa0]?([$€£¥₹%]|°[CF]?|[kmc]?[gm])$|[ \xa0][\pL/²³]{1,7}$"
+# No list of ids, such as 3,10, has a sign, a padded item, an exponent or grouped thousands.
+_FRACTION = r"^[-+(].*,|,0\d|,.*[eE]|\d\D\d{3},"
+_SAMPLE = 10_000
+_STRAYS = 0.02  # Up to this share of other cells, a column of numbers is dirty. Beyond, it is text.
 
 
 class Converter:
     """Converts the columns of one table. They are evidence of one another's decimal mark."""
 
-    def __init__(
-        self, columns: Callable[[], Iterable[Text]], decimal: str | None, delimiter: str
-    ) -> None:
-        self._columns, self._decimal, self._delimiter = columns, decimal, delimiter
+    def __init__(self, columns: Sequence[Text], decimal: str | None, semicolons: bool) -> None:
+        self._columns, self._decimal, self._semicolons = columns, decimal, semicolons
 
-    def convert(self, text: Text, wanted: str | None) -> np.ndarray | Text:
-        """Text stays as it is. Raises `Doubt` for a cell that is in the way."""
-        if wanted == TEXT:
+    def detect(self, text: Text) -> Text:
+        """Gives `text` itself if it is text. Raises `Doubt` for a cell that is in the way."""
+        if (made := self._ordinary(text)) is not None:
+            return made
+        head = with_nulls(text[:100]).drop_null()
+        head = head if len(head) > 10 else with_nulls(text).drop_null()[:100]
+        if not len(head):  # "None" and "-" alone may be categories.
+            wordy = matches(text, r"(?i)^(none|[-?.\x{2013}\x{2014}]+| +)$").any()
+            return text if wordy else pa.chunked_array([pa.nulls(len(text))])
+        kinds = {"bools": _BOOL, "dates": csv_dates.PATTERN, "numbers": _ANY_NUMBER}
+        kind = max(kinds, key=lambda kind: matches(head, kinds[kind]).sum())
+        if matches(head, kinds[kind]).mean() < 0.5:
+            if len(head) > 1 and _without_unit(head) and _without_unit(cells := with_nulls(text)):
+                drop = "is a number with a unit. To drop the unit, pass dtypes={COLUMN: float}."
+                refuse(matches(cells, _UNIT), f"{drop} {AS_TEXT}")
             return text
-        if wanted is not None:
-            return self._as_told(csv_numbers.with_nulls(text), wanted)
-        numbers = csv_numbers.quick(text)
-        if numbers is not None and (numbers.dtype.kind == "i" or self._points_are_decimal):
-            return numbers
-        cells = csv_numbers.with_nulls(text)
-        found = present(cells)
-        if not found.any():
-            # Only empty cells and the like. "None" and "-" alone may be categories.
-            wordy = matches(text, r"(?i)^(none|[-?.\x{2013}\x{2014}]+)$").any()
-            return text if wordy else np.full(len(text), np.nan)
-        if (matches(cells, _BOOL) | ~found).all():
-            return _bools(cells, strict=False)
-        dates = matches(cells, csv_dates.PATTERN)
-        if (dates | ~found).all():
+        if (made := self._ordinary(cells := with_nulls(text))) is not None:
+            return made
+        if (bad := ~matches(cells, kinds[kind], True)).any():
+            good = len(cells) - cells.null_count - bad.sum()
+            if kind != "bools" and good >= 3 and bad.sum() <= max(1, _STRAYS * good):
+                refuse(
+                    bad,
+                    f"stands among {kind}. To leave out the line, pass SKIP. {AS_TEXT}",
+                )
+            return text
+        if kind != "numbers":
             return csv_dates.convert(cells)
-        decimal, fits = self._mark(cells)
-        if (fits | ~found).all():
-            return csv_numbers.convert(csv_numbers.plain(cells, decimal), None)
-        for kind, good in (("numbers", fits), ("dates", dates)):
-            bad = found & ~good
-            if good.sum() >= 3 and bad.sum() <= max(1, _DIRT * good.sum()):
-                refuse(bad, f"stands among {kind}. Correct it, or empty it. {AS_TEXT}")
-        if self._without_unit(cells) is not None and found.sum() > 1:
-            refuse(
-                found & ~fits,
-                "is a number with a unit. To drop the unit, pass dtypes={{{name}: float}}. "
-                + AS_TEXT,
-            )
-        return text
+        # Zeros in front make an id. With no fraction anywhere, "101 202" is a list.
+        if matches(cells, r"^0\d").any() or (
+            matches(cells, " ").any() and all_match(cells, "^[^.,]*$")
+        ):
+            return text
+        if (mark := self._mark(cells, False)) is None:
+            return text
+        cells = plain(cells, mark)
+        if all_match(cells, r"^-?\d+$"):  # Numbers too long for 64 bits are ids too.
+            return first_cast(cells, pa.int64(), pa.uint64()) or text
+        floats = _floats(cells)
+        lost = (np.abs(floats.to_numpy()) >= 2**53) & matches(cells, r"^-?\d+$")
+        refuse(lost, f"would lose digits among floats. Pass dtypes={{COLUMN: float}}. {AS_TEXT}")
+        return floats
 
-    def _as_told(self, cells: Text, wanted: str) -> np.ndarray:
-        if "%" in wanted:
-            return csv_dates.by_format(cells, wanted)
-        dtype = np.dtype(wanted)
-        if dtype.kind == "b":
-            return _bools(cells, strict=True)
-        if dtype.kind == "M":
-            refuse(
-                present(cells) & ~matches(cells, csv_dates.PATTERN),
-                "is no date in a usual form. Pass its format, as in dtypes={{{name}: '%Y%m%d'}}.",
-            )
-            dates = csv_dates.convert(cells)
-            if dtype == "datetime64[ns]":  # Older NumPy wraps around.
-                far = (dates < np.datetime64("1677-09-22")) | (dates > np.datetime64("2262-04-11"))
-                refuse(far, f"does not fit in {dtype}. Pass 'datetime64[us]' in dtypes.")
-            return dates.astype(dtype)
-        if present(cells).any() and (matches(cells, _BOOL) | ~present(cells)).all():
-            cells = pc.match_substring_regex(cells, _TRUE).cast(pa.int8()).cast(pa.large_string())
-        bare = self._without_unit(cells)
-        cells = cells if bare is None else bare
-        decimal, fits = self._mark(cells)
-        refuse(
-            present(cells) & ~fits,
-            f"is not a number with decimal={decimal!r}. Correct it, or change dtypes or decimal.",
-        )
-        return csv_numbers.convert(csv_numbers.plain(cells, decimal), dtype)
+    def _ordinary(self, cells: Text) -> Text | None:
+        """A column that pyarrow reads rightly as it is, which is most of the speed."""
+        if cells.null_count == len(cells):
+            return None
+        made = first_cast(cells, pa.int64(), pa.float64(), pa.bool_(), *csv_dates.ISO)
+        if made is None or pa.types.is_temporal(made.type):
+            return made
+        if made.type == pa.bool_():
+            return made if pc.min(pc.binary_length(cells)).as_py() > 1 else None
+        # In the order of text, padded and hexadecimal numbers lie between these.
+        if pc.any(pc.and_(pc.less(cells, "1"), pc.greater_equal(cells, "00"))).as_py():
+            return None
+        if made.type == pa.int64():
+            return made
+        exact = pc.all(pc.less(pc.abs(made), 2.0**53)).as_py()  # Nor is NaN less.
+        fractional = matches(cells[:100], r"\.").any()
+        grouped = self._decimal == "," or all_match(cells, NUMBER[","])
+        return made if exact and fractional and not grouped else None
 
-    def _without_unit(self, cells: Text) -> Text | None:
-        """The numbers of a column whose cells all have the same unit, or none."""
-        head = csv_numbers.first_present(cells, 100)
-        if not matches(head, csv_numbers.UNIT).any():
-            return None
-        if not matches(head, r"\d|(?i:inf)|\x{221e}").all():  # Spares copies of a column of prose.
-            return None
-        units = pc.replace_substring_regex(cells.drop_null(), r"[-+\d.,' \xa0]", "").unique()
-        bare = pc.replace_substring_regex(cells, csv_numbers.UNIT, r"\1")
-        fits = csv_numbers.fitting(bare, ".") | csv_numbers.fitting(bare, ",")
-        one = len(units.filter(pc.not_equal(units, ""))) == 1
-        return bare if one and (fits | ~present(cells)).all() else None
+    def convert(self, text: Text, wanted: str) -> Text:
+        """To a date format or the name of a dtype. Floats and times are narrowed later."""
+        cells = with_nulls(text)
+        if "%" in wanted or (dtype := np.dtype(wanted)).kind == "M":
+            made = csv_dates.convert(cells, wanted if "%" in wanted else None)
+            if wanted == "datetime64[ns]":  # NumPy would wrap around.
+                return cast(made, pa.timestamp("ns"), f"does not fit in {wanted}. Widen dtypes.")
+            return made
+        if dtype.kind == "b" or all_match(cells, _BOOL):
+            either = rf"{_TRUE}|^(false|f|no|n|0|0\.0)$"
+            refuse(~matches(cells, either, True), "is neither true nor false. Change dtypes.")
+            return pc.match_substring_regex(cells, _TRUE)
+        cells = _without_unit(cells) or cells
+        refuse(~matches(cells, _ANY_NUMBER, True), "is not a number. Correct it, or change dtypes.")
+        cells = plain(cells, self._mark(cells, True) or ",")
+        if dtype.kind not in "iu":
+            return _floats(cells, dtype)
+        cells = pc.replace_substring_regex(cells, r"^(-?\d+)\.0*$", r"\1")
+        if not all_match(cells, r"^-?\d+$"):
+            cells = _floats(cells)
+            inexact = (cells.to_numpy() % 1 > 0) | (np.abs(cells.to_numpy()) >= 2**53)
+            refuse(inexact, "is not a whole number. Make it a float in dtypes.")
+        return cast(cells, pa.from_numpy_dtype(dtype), f"does not fit in {dtype}. Widen dtypes.")
+
+    def _mark(self, cells: Text, told: bool) -> str | None:
+        """The decimal mark of a column of numbers. None for the likes of 192.168.100.200."""
+        marks = "".join(mark for mark in ".," if all_match(cells, NUMBER[mark]))
+        if self._decimal or not marks:
+            mark = self._decimal or max(".,", key=lambda mark: matches(cells, NUMBER[mark]).sum())
+            cause = f"has another decimal mark than the rest, or than decimal={mark!r}. {AS_TEXT}"
+            refuse(~matches(cells, NUMBER[mark], True), cause)
+            return mark
+        commas, marked = matches(cells, ","), matches(cells, "[.,]")
+        if marks == "." or not marked.any():
+            return "."
+        if (marks == "," and (told or matches(cells, _FRACTION).any())) or self._shown == ",":
+            return ","
+        if not commas.any() and (marks == "," or not (self._semicolons or "," in self._shown)):
+            return None if marks == "," else "."
+        if marks == ",":
+            refuse(
+                commas,
+                f"could be a fraction or a list. For a fraction, pass decimal=','. {AS_TEXT}",
+            )
+        if self._shown != ".":
+            refuse(
+                marked,
+                f"could be thousands or a fraction. Pass decimal='.' or decimal=','. {AS_TEXT}",
+            )
+        return "."
 
     @functools.cached_property
-    def _evidence(self) -> set[str]:
-        if self._delimiter != ";" and not any(
-            csv_numbers.may_hold(cells, b",") and matches(cells, r"^[^a-zA-Z]*\d,\d").any()
-            for cells in self._columns()
-        ):
-            return {"."}
-        return csv_numbers.evident_marks(self._columns())
-
-    @property
-    def _points_are_decimal(self) -> bool:
-        if self._decimal:
-            return self._decimal == "."
-        return self._evidence == {"."} or (self._delimiter != ";" and "," not in self._evidence)
-
-    def _mark(self, cells: Text) -> tuple[str, np.ndarray]:
-        """The column's decimal mark, and the cells that are numbers with it."""
-        if self._decimal:
-            fits = csv_numbers.fitting(cells, self._decimal)
-            other = "." if self._decimal == "," else ","
-            bad = present(cells) & ~fits
-            if bad.any() and (csv_numbers.fitting(cells, other) | ~present(cells)).all():
-                refuse(bad, f"is not a number with decimal={self._decimal!r}. {AS_TEXT}")
-            return self._decimal, fits
-        point = csv_numbers.fitting(cells, ".")
-        commas, points = matches(cells, ","), matches(cells, r"\.")
-        if not commas.any() and (not points.any() or self._points_are_decimal):
-            return ".", point
-        comma = csv_numbers.fitting(cells, ",")
-        missing = ~present(cells)
-        choose = "Pass decimal='.' or decimal=','. " + AS_TEXT
-        if (point | missing).all() and (comma | missing).all():
-            if len(self._evidence) != 1:
-                refuse(commas | points, f"could be thousands or a fraction. {choose}")
-            return next(iter(self._evidence)), point
-        if (comma | missing).all():
-            if "." in self._evidence:
-                refuse(~point & ~missing, f"has a decimal comma, unlike other columns. {choose}")
-            return ",", comma
-        if not (point | missing).all() and (point | comma | missing).all():
-            rarer = comma & ~point if point.sum() >= comma.sum() else point & ~comma
-            refuse(rarer, f"has another decimal mark than the rest. Correct it. {AS_TEXT}")
-        return (",", comma) if comma.sum() > point.sum() else (".", point)
+    def _shown(self) -> str:
+        """The decimal marks for which some column allows no other reading."""
+        shown = set()
+        for text in self._columns:
+            if not all_match(with_nulls(text[:20]), _ANY_NUMBER):
+                continue
+            cells = with_nulls(text[:_SAMPLE])
+            marks = "".join(mark for mark in ".," if all_match(cells, NUMBER[mark]))
+            if marks == "." and matches(cells, r"\.").any():
+                shown.add(".")
+            elif marks == "," and matches(cells, ",").any():
+                # Files have semicolons since their numbers have commas. But what writes fractions
+                # gives all the same number of places, or else ends none in a spare zero.
+                places = {len(cell.partition(",")[2]) for cell in cells.drop_null().to_pylist()}
+                listed = len(places) > 1 and matches(cells, r",\d+0$").any()
+                if matches(cells, _FRACTION).any() or (self._semicolons and not listed):
+                    shown.add(",")
+        return "".join(sorted(shown))
 
 
-def _bools(cells: Text, strict: bool) -> np.ndarray:
-    true, found = matches(cells, _TRUE), present(cells)
-    refuse(found & ~true & ~matches(cells, _FALSE), "is neither true nor false. Change dtypes.")
-    if strict:
-        refuse(~found, "is missing, and bool has no NaN. Make it a float in dtypes.")
-    return true if found.all() else np.where(found, true, np.nan)
+def _floats(cells: Text, dtype: np.dtype | type = np.float64) -> Text:
+    floats = cells.cast(pa.float64())
+    with np.errstate(over="ignore"):
+        infinite = np.isinf(floats.to_numpy().astype(dtype))
+    if infinite.any():
+        refuse(
+            infinite & matches(cells, r"\d"),
+            f"is too large: it does not fit in {np.dtype(dtype)}. Change dtypes.",
+        )
+    return floats
+
+
+def _without_unit(cells: Text) -> Text | None:
+    """The numbers of a column in which they all have the same unit, or none."""
+    if not matches(cells[:100], _UNIT).any():
+        return None
+    bare = pc.replace_substring_regex(cells, _UNIT, r"\1")
+    units = pc.replace_substring_regex(cells.drop_null(), r"[-+\d.,' \xa0]", "").unique()
+    return (
+        bare if len(set(units.to_pylist()) - {""}) == 1 and all_match(bare, _ANY_NUMBER) else None
+    )

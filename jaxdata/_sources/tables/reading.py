@@ -12,6 +12,7 @@ def read_csv(
     *,
     columns: Sequence[str] | None = None,
     dtypes: Mapping[str, Any] | Any = None,
+    fill: Mapping[str, Any] | None = None,
     delimiter: str | None = None,
     decimal: str | None = None,
     encoding: str | None = None,
@@ -19,26 +20,38 @@ def read_csv(
 ) -> Dataset:
     """A dict of cells for each row: int64, float64, bool, datetime64 or text.
 
-    None means detected. What is ambiguous is an error that names the argument to pass. A missing
-    number is NaN, which makes its column float; a missing date is NaT; missing text is "".
+    None means detected. Where a file can be read in two ways, the error gives the line and the
+    argument that settles it. The first row under any titles is the header, unless it looks like
+    data. Empty rows, comments and repeats of the header are left out. A last row that sums up the
+    others, or holds only a note, is an error until `skip_rows` is a list.
+
+    A whole column decides its dtype. Spaces around a cell are dropped, and those in quotes kept.
+    Numbers with zeros in front, or too long for 64 bits, stay text. Times with a zone become UTC.
+    Among values, an empty cell, `NA`, `null`, `?`, `-` or a spreadsheet's error is missing. That
+    is NaN, which makes the column float64, or NaT. An integer that such a column would round, here
+    or on the device, is an error. Among text, only an empty cell is missing, and it is "".
 
     Args:
         path: A file, compressed or not, a folder, a glob, an fsspec URL, or a list of them.
         columns: The columns to read; case and spaces do not matter. For a file with no header,
-            a name for each column.
+            a name for each column; if all its cells are text, pass `skip_rows=0` too.
         dtypes: A dict from a column to a NumPy dtype, `str`, or a date format such as
-            `"%d/%m/%Y"`; or one of those for all columns.
+            `"%d/%m/%Y"`; or one of those for all columns. A dtype of numbers drops a unit that
+            all cells share, as in `$12.50` or `5 kg`.
+        fill: A value for the missing cells of some columns. Integers then stay integers.
         delimiter: What separates cells. `" "` is any run of spaces and tabs.
-        decimal: `"."` or `","`. The other is then taken to group thousands.
-        encoding: A Python codec, such as `"cp1251"`.
-        skip_rows: How many lines precede the header; or a list of all lines to leave out, counted
-            from 0, or from -1 at the end.
+        decimal: `"."` or `","`. The other is then taken to group thousands. A comma is detected
+            only in a file of semicolons, or where some cell, such as `-1,5`, can be no list.
+        encoding: A Python codec, such as `"cp1251"`. Unicode is detected, and so is Western
+            Windows text if chardet's reading of it agrees.
+        skip_rows: How many lines precede the header; or a list of all lines to leave out of each
+            file, counted from 0, or from -1 at the end. `[]` keeps a row that looks like a footer.
     """
     from jaxdata._sources import file_source
     from jaxdata._sources.tables import csv_options, csv_source
 
     options = csv_options.check(columns, dtypes, delimiter, decimal, encoding, skip_rows)
-    return file_source.dataset(csv_source.Csv(path, options))
+    return file_source.dataset(csv_source.Csv(path, options, fill))
 
 
 def read_parquet(

@@ -1,0 +1,73 @@
+"""From a file's bytes to UTF-8. chardet names the encoding, and Python's codecs decode it."""
+
+import codecs
+import contextlib
+import io
+import itertools
+from typing import Any
+
+import numpy as np
+
+from jaxdata._sources.formats.compression import Blocks
+from jaxdata._sources.formats.limits import Refused
+
+# Plain ASCII, such as "+AOk-", can pass for these.
+_SEVEN_BIT = ["utf-7", "hz"]
+_MARKED = ("utf-8-sig", "utf-16", "utf-32")
+
+
+def check(encoding: Any) -> str | None:
+    try:
+        "".encode(encoding or "utf-8")  # Also refuses codecs that are not for text.
+    except (LookupError, TypeError):
+        raise ValueError(
+            f"encoding must name a text encoding, such as 'cp1252'. Got {encoding!r}."
+        ) from None
+    return encoding and codecs.lookup(encoding).name
+
+
+def detect(sample: bytes) -> str:
+    import chardet
+
+    found = chardet.detect(sample, exclude_encodings=_SEVEN_BIT, compat_names=False)["encoding"]
+    return codecs.lookup(found or "utf-8").name
+
+
+def of_lines(path: str, head: bytes, given: str | None) -> str:
+    """What a byte order mark says, or else `given`, or else the kind of Unicode."""
+    found = detect(head[:1024])
+    if found in _MARKED or (not given and found.startswith(("utf-16", "utf-32"))):
+        given = found
+    if not given and b"\0" in head[:16]:
+        raise Refused(
+            f"{path} begins with zero bytes, so it is not UTF-8 text. If it is text, pass its "
+            "encoding, such as encoding='utf-16-le'."
+        )
+    return codecs.lookup(given or "utf-8").name.removesuffix("-sig")
+
+
+def recoded(path: str, blocks: Blocks, encoding: str, line_feeds: bool = False) -> Blocks:
+    """With `line_feeds`, every kind of line end becomes one."""
+    codec, line = codecs.getincrementaldecoder(encoding)(), 1
+    decoder: Any = io.IncrementalNewlineDecoder(codec, translate=True) if line_feeds else codec
+    with contextlib.closing(blocks):
+        for block in itertools.chain(blocks, [b""]):
+            try:
+                text = decoder.decode(block, final=not block).encode()
+            except UnicodeError as error:
+                before = getattr(error, "object", b"")[: getattr(error, "start", 0)]
+                raise Refused(
+                    f"{path}, line {line + line_ends(before)}: the text is not {encoding}. Pass "
+                    "the file's encoding, as in encoding='cp1252'."
+                ) from None
+            line += line_ends(text)
+            yield text
+
+
+def line_ends(data: bytes) -> int:
+    """How many there are, of any kind. NumPy counts faster than `bytes` does."""
+    codes = np.frombuffer(data, np.uint8)
+    ends = codes == ord("\n")
+    if b"\r" in data:
+        ends |= (codes == ord("\r")) & ~np.append(ends[1:], False)
+    return int(np.count_nonzero(ends))

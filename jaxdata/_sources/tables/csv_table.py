@@ -1,0 +1,199 @@
+"""One CSV file as columns of text."""
+
+import itertools
+import re
+import unicodedata
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from pyarrow import csv
+
+from jaxdata._sources.formats import limits
+from jaxdata._sources.tables import csv_footer, csv_layout, csv_store
+from jaxdata._sources.tables.csv_dialect import Dialect, OpenQuote, Row
+from jaxdata._sources.tables.csv_options import Options
+from jaxdata._sources.tables.csv_text import Lines, check_row
+from jaxdata._sources.tables.csv_values import TEXT
+
+_HEAD_BYTES = 1 << 19
+_MOST_ADVISED = 50
+
+
+class Table:
+    """`columns` has the cells under each name, with null for an empty one.
+
+    Empty rows, comments and repeated headers are left out. No other row is, unless the user says.
+    """
+
+    def __init__(self, path: str, options: Options, shelf: csv_store.Shelf) -> None:
+        self.path, self._options = path, options
+        self._lines = Lines(path, options.encoding, options.skip_rows)
+        self._underlined, self.notice = False, ""
+        first, head = 0, b""
+        for line, block in self._lines:
+            first, head = (first, head + block) if head.strip() else (line, block)
+            if len(head) > _HEAD_BYTES and head.strip():
+                break
+        if hint := re.match(rb'(?i)"?sep=([ -~\t])"?[,; ]*(?=[\r\n])', head):  # Excel's.
+            head = head[hint.end() :]
+        gap = (options.delimiter or "").encode() or (
+            hint[1] if hint else csv_layout.delimiter(head)
+        )
+        for quoted in (True, False):
+            self.dialect = Dialect(gap, quoted)
+            self._header = csv_layout.Header(
+                path, csv_layout.sample(head, self.dialect, first), options
+            )
+            self._lines.above = self._header.lines.stop
+            self._schema = pa.schema((str(at), TEXT) for at in range(len(self._header.names)))
+            try:
+                self._pieces = [shelf.put([data], data.size) for data in self._batches()]
+                return
+            except OpenQuote:
+                # Many files of tabs give quotes no meaning. One that quotes all must close them.
+                if gap != b"\t" or head.lstrip().startswith(b'"'):
+                    raise
+
+    def columns(self, get: Callable[[Any], Any]) -> dict[str, pa.ChunkedArray]:
+        """Names blank and repeated columns as pandas does. One with no name and no cell goes."""
+        batches = (
+            pa.ipc.read_record_batch(pa.py_buffer(get(piece)), self._schema)
+            for piece in self._pieces
+        )
+        cells = self._settled(pa.Table.from_batches(batches, self._schema).columns)
+        self.length = len(cells[0])
+        header = [unicodedata.normalize("NFC", name) for name in self._header.names]
+        named: dict[str, pa.ChunkedArray] = {}
+        for at, (name, column) in enumerate(zip(header, cells, strict=True)):
+            if name in named:
+                numbered = (f"{name}.{n}" for n in itertools.count(1))
+                name = next(new for new in numbered if new not in named and new not in header)
+            if name or column.null_count < len(column):
+                named[name or f"Unnamed: {at}"] = column
+        return named
+
+    def rows(self, start: int = 0) -> Iterator[Row]:
+        """The table's rows from that one on, to tell their lines."""
+        start += self._underlined
+        for line, data in self.dialect.tidy(self.path, self._lines):
+            kept = self._parse((line, data))[1]
+            if start < kept.sum():
+                rows = (
+                    row
+                    for row in self._tokens(line, data)
+                    if len(row.cells) == len(self._header.names)
+                )
+                yield from itertools.islice(itertools.compress(rows, kept), start, None)
+            start = max(start - int(kept.sum()), 0)
+
+    def advice(self, rows: list[Row]) -> str:
+        """The `skip_rows` that omits these too. A footer's lines count from the end."""
+        given, lines = self._options.skip_rows, [line for row in rows for line in row.lines]
+        end = self._lines.count()
+        if lines and lines[-1] == end - 1:
+            lines = [line - end if 2 * line >= end else line for line in lines]
+        above = given if isinstance(given, tuple) else range(self._header.lines.start)
+        return f"skip_rows={[*above, *lines]}"
+
+    def _tokens(self, line: int, data: bytes) -> Iterator[Row]:
+        return Dialect(self.dialect.delimiter, self.dialect.quoted).rows(data, line)
+
+    def _batches(self) -> Iterator[pa.Buffer]:
+        blocks = self.dialect.tidy(self.path, self._lines)
+        for table, kept in csv_store.in_threads(self._parse, blocks):
+            batches = (table if kept.all() else table.filter(kept)).to_batches()
+            yield from (batch.serialize() for batch in batches)
+
+    def _parse(self, block: tuple[int, bytes]) -> tuple[pa.Table, np.ndarray]:
+        """A block's rows, and which of them are data."""
+        (line, data), header, gap = block, self._header, self.dialect.delimiter.decode()
+        no_row, ragged = rf'(""|[{re.escape(gap)}])*|(# |```).*|#[^{re.escape(gap)}]*', []
+
+        def irregular(row: Any) -> str:
+            ragged.append(not re.fullmatch(no_row, row.text))
+            return "skip"
+
+        try:
+            table = csv.read_csv(
+                pa.BufferReader(data or b"\n"),
+                csv.ReadOptions(
+                    use_threads=False,
+                    block_size=limits.CSV_ROW_BYTES,
+                    column_names=self._schema.names,
+                ),
+                csv.ParseOptions(
+                    delimiter=gap,
+                    quote_char=self.dialect.quoted and '"',
+                    newlines_in_values=True,
+                    invalid_row_handler=irregular,
+                ),
+                csv.ConvertOptions(
+                    column_types=self._schema,
+                    null_values=[""],
+                    strings_can_be_null=True,
+                    check_utf8=False,
+                ),
+            )
+        except pa.ArrowInvalid:
+            check_row(self.path, len(data))
+            raise
+        gaps = len(header.names) - 1
+        tabbed = gap == "\t" and b'"' in data and data.count(b"\t") > gaps * len(table)
+        if tabbed and self.dialect.quoted and _tabs(data) == {gaps}:
+            raise OpenQuote(f"{self.path}: a quote seems to span whole rows. Close it.")
+        if any(ragged):
+            rows = (row for row in self._tokens(line, data) if len(row.cells) != gaps + 1)
+            bad = [row for row in rows if not re.fullmatch(no_row, gap.join(row.cells))]
+            raise ValueError(
+                f"{self.path}, line {bad[0].lines[0] + 1}: expected {gaps + 1} cells, as in the "
+                f"header, but found {len(bad[0].cells)}. Put quotes around a cell that holds the "
+                "delimiter, or pass the right delimiter. To leave out such lines, pass "
+                f"{self.advice(bad[:_MOST_ADVISED])}."
+            )
+        # In a table of one column, "" is a missing cell. In a narrow one, words can equal names.
+        dropped = _equal(table.columns, [""] * (gaps + 1)) & bool(gaps)
+        if header.lines and (header.typed or gaps > 1):
+            dropped |= _equal(table.columns, header.names)
+        return table, ~dropped
+
+    def _settled(self, cells: list[pa.ChunkedArray]) -> list[pa.ChunkedArray]:
+        """Refuses rows that may or may not be data, unless `skip_rows` lists all lines to omit."""
+        header, given, count = self._header, self._options.skip_rows, len(cells[0])
+        top = [column[0].as_py() or "" for column in cells] if count and header.lines else []
+        if len(top) > 1 and not "".join(top).strip("-=") and max(map(len, top)) > 2:
+            self._underlined, cells, top = True, [column[1:] for column in cells], []
+        doubts = csv_footer.rows(cells, self.rows)
+        if len(top) > 1 and not "".join(top).strip("-="):
+            doubts.insert(0, next(self.rows()))
+        if header.lines and len(cells) == 2 and (again := _equal(cells, header.names)).any():
+            doubts[:0] = itertools.compress(self.rows(), again)
+        if doubts:
+            shown = ", ".join(filter(None, doubts[0].cells))[:60]
+            found = (
+                f"{self.path}, line {doubts[0].lines[0] + 1}: this row ({shown}) may be a second "
+                f"header, or totals or a note under the table. To leave out such lines, pass "
+                f"{self.advice(doubts)}."
+            )
+            if not isinstance(given, tuple):
+                raise ValueError(f"{found} If it is data, pass {self.advice([])}.")
+            if max(self._lines.listed, default=0) > header.lines.start:
+                self.notice = f"{found} It is kept, as skip_rows does not list it."
+        return cells
+
+
+def _tabs(data: bytes) -> set[int]:
+    return {line.count(b"\t") for line in data.splitlines() if line}
+
+
+def _equal(cells: list[pa.ChunkedArray], values: list[str]) -> np.ndarray:
+    """Which rows hold just these values."""
+    equal = np.ones(len(cells[0]), bool)
+    for column, value in zip(cells, values, strict=True):
+        same = pc.equal(column, pa.scalar(value, TEXT)) if value else column.is_null()
+        if not pc.any(same).as_py():
+            return np.zeros_like(equal)
+        equal &= same.fill_null(False).to_numpy()
+    return equal
