@@ -35,11 +35,12 @@ class Pinned(str):
     _mark: Any
     _digest: bytes | None
     _host: str
+    _status: tuple[Any, ...]
 
     def __new__(cls, name: str, *known: Any) -> "Pinned":
         self = super().__new__(cls, name)
         self.size, self._mark, self._digest, self._host = known or (*_look(name), None, _HOST)
-        self._status: tuple[Any, ...] = self.size, self._mark
+        self._status = self.size, self._mark
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:

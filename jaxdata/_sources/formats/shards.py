@@ -11,7 +11,8 @@ from jaxdata._runtime import paths
 class RecordFile(Protocol):
     """A container of records. Damage is a ValueError that names the file."""
 
-    path: str
+    @property
+    def path(self) -> str: ...
 
     def __len__(self) -> int: ...
 
