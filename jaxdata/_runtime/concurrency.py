@@ -13,6 +13,8 @@ from jaxdata._runtime import machine
 
 # A record that takes less than this gains nothing from threads, which would only pass the GIL on.
 _SECONDS_PER_THREAD = 50e-6
+# Large records are copied without the GIL, however quickly.
+_BYTES_PER_THREAD = 1 << 14
 _LEAST_WAITING_THREADS = 32
 _SMOOTHING = 0.25
 _WAITING_SHARE, _FULL_SHARE = 1 / 3, 3 / 4
@@ -42,24 +44,32 @@ class Width:
     Attributes:
         overlaps: False for a function that has never let the users' lock go. It gets one thread,
             and so its calls come in order.
+        seconds, record_bytes: What a record takes, once that is known.
     """
 
     def __init__(self, least: int, most: int, overlaps: bool = True) -> None:
         self.least, self.most, self.overlaps = least, most, overlaps
+        self.record_bytes = 0
         self._cores = machine.cores()
         self._ceiling = self._cores + 1.0
-        self._seconds: float | None = None
+        self.seconds: float | None = None
 
     def __call__(self) -> int:
         if not self.overlaps:
             return 1
-        wanted = math.inf if self._seconds is None else self._seconds / _SECONDS_PER_THREAD
+        wanted = max(self._for_time(), self.record_bytes / _BYTES_PER_THREAD)
         return max(math.ceil(min(wanted, self._ceiling, self.most)), self.least)
+
+    def _for_time(self) -> float:
+        return math.inf if self.seconds is None else self.seconds / _SECONDS_PER_THREAD
 
     def pieces(self, records: int) -> int:
         """Two requests at least are in flight, so half the threads for each keep all at work."""
-        fixed = self.least == self.most or self._seconds is None
-        return min(self.most if fixed else math.ceil(self() / 2), records)
+        if self.least == self.most or self.seconds is None:
+            return min(self.most, records)
+        if self._for_time() < self.record_bytes / _BYTES_PER_THREAD:
+            return 1  # Joining the pieces would take about as long as reading them.
+        return min(math.ceil(self() / 2), records)
 
     def saw(self, start: Clocks, records: int, seconds: float | None = None) -> None:
         """Learns from a piece that this thread began at `start`, and has just finished.
@@ -69,16 +79,18 @@ class Width:
         wall, own, everyone = (b - a for a, b in zip(start, clocks(), strict=True))
         seconds = wall if seconds is None else seconds
         each = seconds / max(records, 1)
-        before = each if self._seconds is None else self._seconds
-        self._seconds = before + _SMOOTHING * (each - before)
+        before = each if self.seconds is None else self.seconds
+        self.seconds = before + _SMOOTHING * (each - before)
         waits = own < _WAITING_SHARE * seconds and everyone < _FULL_SHARE * wall * self._cores
         ceiling = self._ceiling * (_GROWTH if waits else _DECAY)
         self._ceiling = max(min(ceiling, self.most), self._cores + 1)
 
 
 def of_source(source: Source) -> Width:
-    fixed = 1 if source.instant else source.max_readers
-    return _kept(source, fixed or 1, fixed or most_threads())
+    width = _kept(source, source.max_readers or 1, source.max_readers or most_threads())
+    if source.instant and width.seconds is None:
+        width.seconds = 0.0  # Until it proves to be mapped from slow storage.
+    return width
 
 
 def of_map(stage: stages.Map) -> Width:
@@ -102,5 +114,5 @@ def widest(widths: Iterable[Width]) -> int:
 
 
 def of_recipe(stage: Stage, held: Collection[Source] = ()) -> list[Width]:
-    sources = [s for s in survey.sources(stage) if not (s.instant or s in held)]
+    sources = [s for s in survey.sources(stage) if s not in held]
     return [*map(of_source, sources), *map(of_map, survey.maps(stage, host=True))]

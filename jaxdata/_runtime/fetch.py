@@ -29,15 +29,15 @@ class Largest:
     """What one request takes on this host: the sum of each step's largest result so far."""
 
     def __init__(self) -> None:
-        self._each: dict[Any, int] = {}
+        self.each: dict[Any, int] = {}
 
     @property
     def nbytes(self) -> int:
-        return sum(tuple(self._each.values()))
+        return sum(tuple(self.each.values()))
 
     def see(self, step: Any, made: Columns) -> Columns:
         nbytes = columns.nbytes(made)
-        self._each[step] = max(self._each.get(step, 0), nbytes)
+        self.each[step] = max(self.each.get(step, 0), nbytes)
         return made
 
 
@@ -111,7 +111,7 @@ class Fetcher:
         source, pool, stats = stage.source, self._pool, self._stats
         if source in self._held:
             return done(self._held[source].rows(indices))
-        see = functools.partial(self.largest.see, stage.origin or source)
+        largest, step = self.largest, stage.origin or source
         flat, width = indices.ravel(), concurrency.of_source(source)
 
         def read(piece: np.ndarray) -> Columns:
@@ -122,7 +122,9 @@ class Fetcher:
 
         def join(*parts: Columns) -> Columns:
             whole = parts[0] if len(parts) == 1 else columns.merge(parts, None, source.name)
-            return _fold(see(whole), indices.shape)
+            largest.see(step, whole)
+            width.record_bytes = largest.each[step] // len(flat)
+            return _fold(whole, indices.shape)
 
         lanes = None if source.instant else self._lanes_of(source, width)
         submit = functools.partial(pool.submit, priority, lanes=lanes, foreign=True)

@@ -12,6 +12,7 @@ from recipes import values
 
 import jaxdata as jd
 from jaxdata import _user_lock
+from jaxdata._plan import arrays
 from jaxdata._runtime import machine
 from jaxdata.io import _inputs
 
@@ -129,6 +130,16 @@ def test_slow_storage_gets_many_reads_on_a_small_host(photos, monkeypatch, route
     watch_decoder(monkeypatch, overlap := Overlap(32))
     ds = decoding(photos, route).take(512)
     values(ds.batch(size) if size else ds)
+    assert overlap.most >= 32
+
+
+def test_an_array_mapped_from_slow_storage_gets_many_reads(monkeypatch):
+    monkeypatch.setattr(machine, "cores", lambda: 2)
+    monkeypatch.setattr(machine, "host_budget", lambda: 0)
+    overlap, read = Overlap(32), arrays.Arrays.read
+    monkeypatch.setattr(arrays.Arrays, "read", lambda *x: overlap(read(*x)))
+    ds = D.from_tensor_slices(np.arange(2048)).map(int, host=True).batch(64)
+    assert sum(map(sum, values(ds))) == sum(range(2048))
     assert overlap.most >= 32
 
 

@@ -22,6 +22,7 @@ from jaxdata._runtime import machine
 from jaxdata._runtime.service import nodes
 from jaxdata._runtime.stats import Stats
 from jaxdata._runtime.threads import Pool
+from jaxdata._storage import faults
 
 _KEPT_RECIPES = 8
 # A worker has one core, so these are for reads and maps that wait.
@@ -98,6 +99,7 @@ def _prepare_process() -> None:
 def _portable(error: Exception) -> bytes:
     from ray import cloudpickle
 
+    faults.noted(error)  # Pickling loses the causes that show a fault of the network.
     notes = getattr(error, "__notes__", [])
     error.__notes__ = []
     told = "".join(traceback.format_exception(error)).rstrip()
