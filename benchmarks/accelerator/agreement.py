@@ -1,10 +1,8 @@
 """Compares the batches of some devices with those of one CPU device."""
 
 import concurrent.futures
-import contextlib
 import itertools
 import json
-import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -21,22 +19,26 @@ Finding = dict[str, Any]
 # Rounding can make a warp pick a pixel's neighbour, or a threshold fall the other way.
 _MOST_STRAYS = 0.02
 _RESUMED_AT = 2
-_COLLECTIVES = threading.Lock()
 
 
-def check_all(cases: dict[str, Case], devices: Sequence[Any]) -> dict[str, Finding]:
-    """Nearly all of the time is compiling, so the cases share the cores."""
+def check_all(
+    cases: dict[str, Case], devices: Sequence[Any], seconds: float | None = None
+) -> dict[str, Finding]:
+    """The findings of the cases that end within `seconds`."""
 
     def guarded(case: Case) -> Finding:
-        alone = case.crosses_rows and len(devices) > 1
         try:
-            with _COLLECTIVES if alone else contextlib.nullcontext():
-                return check(case, devices)
+            return check(case, devices)
         except Exception as error:
             return {"error": f"{type(error).__name__}: {' '.join(str(error).split())[:400]}"}
 
-    with concurrent.futures.ThreadPoolExecutor(CORES) as pool:
-        return dict(zip(cases, pool.map(guarded, cases.values()), strict=True))
+    # Most of the time is compiling, which threads can share. But on several devices, the
+    # collectives of two threads would deadlock.
+    pool = concurrent.futures.ThreadPoolExecutor(CORES if len(devices) == 1 else 1)
+    futures = {name: pool.submit(guarded, case) for name, case in cases.items()}
+    done, _ = concurrent.futures.wait(futures.values(), seconds)
+    pool.shutdown(wait=False, cancel_futures=True)
+    return {name: future.result() for name, future in futures.items() if future in done}
 
 
 def check(case: Case, devices: Sequence[Any]) -> dict[str, Finding]:

@@ -27,8 +27,6 @@ class Case:
     build: Callable[[], Dataset]
     scanned: bool = False
     can_be_resident: bool = True
-    crosses_rows: bool = False
-    """Whether its program has collectives, on several devices."""
 
 
 def _examples(epochs: int = 2, **fields: Any) -> Dataset:
@@ -49,7 +47,7 @@ def _ops(images: np.ndarray, **annotations: np.ndarray) -> dict[str, Case]:
     for name, (arguments, _) in augment_ops.cases(SIDE).items():
         step = partial(getattr(augment, name), **arguments)
         if name in ("mixup", "cutmix"):
-            cases[name] = Case(partial(_mixed, step, image=images), crosses_rows=True)
+            cases[name] = Case(partial(_mixed, step, image=images))
         else:
             image = images[..., :1] if name == "grayscale_to_rgb" else images
             cases[name] = Case(partial(_mapped, step, image=image, **annotations))
@@ -95,7 +93,7 @@ _cifar = partial(_mapped, ours.distort, epochs=24)
 
 PIPELINES = {
     "cifar": Case(_cifar),
-    "cifar, under scan": Case(_cifar, scanned=True, crosses_rows=True),
+    "cifar, under scan": Case(_cifar, scanned=True),
     "imagenet, from files": Case(_from_files, can_be_resident=False),
     "imagenet, from a cache": Case(_from_a_cache),
     "randaugment": Case(partial(_mapped, policies.BY_RECIPE["randaugment"])),

@@ -13,12 +13,12 @@ OURS, BY_HAND, LIMIT = "jaxdata", "by hand", "limit"
 # The batch of each is set by a `Scale`.
 _ALL = (
     WORKLOADS["cifar"],
+    WORKLOADS["imagenet"],
     Workload("scan", "cifar", "cifar", 0, "`cifar` under `scan`, summed", consumer="scan"),
     Workload(
         *("imagenet_cached", "imagenet_cached", "photos", 0),
         "from a resident cache of 256x256: random resized crop, flip, RandAugment(2, 9), normalize",
     ),
-    WORKLOADS["imagenet"],
     WORKLOADS["randaugment"],
     Workload(
         *("transfer", "transfer", "pixels", 0, "uint8 images from the host to the device"),
@@ -56,7 +56,7 @@ SCALES = {
         _batches(_SMALL, (256, 8192, 1024), (1024, 8192, 256)), 4096, 0.4, 2**23, 256, 30
     ),
     # 8,192 photographs are 5 GB of floats, and a loader holds several batches.
-    "cpu": Scale(_batches(_SMALL, (32, 256), (32, 256)), 512, 0.4, 2**16, 8, 2),
+    "cpu": Scale(_batches(_SMALL, (32, 256), (32, 128)), 512, 0.4, 2**16, 8, 2),
     "quick": Scale(_batches((128,), (16,), (8,)), 32, 0.05, 2**12, 8, 2, sample=True),
 }
 _SAMPLE = (

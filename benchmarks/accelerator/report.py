@@ -82,7 +82,7 @@ def label(step: dict[str, Any]) -> str:
         case "train":
             return f"training with {step['loader']} on `{step['workload']}`"
         case "agree":
-            return f"agreement of {step['group']} ({', '.join(step['names'])})"
+            return f"agreement of {step['group']}, `{step['names'][0]}` to `{step['names'][-1]}`"
     return "starting JAX and making the data"
 
 
@@ -141,8 +141,8 @@ def _training(results: Results) -> str:
 
 
 def _cases(results: Results) -> Iterator[tuple[str, str, dict[str, Any]]]:
-    for step in _done(results, "agree"):
-        yield from ((step["group"], name, case) for name, case in step["cases"].items())
+    for step in results["steps"]:
+        yield from ((step["group"], name, case) for name, case in step.get("cases", {}).items())
 
 
 def _verdict(case: dict[str, Any]) -> str:

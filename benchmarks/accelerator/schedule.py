@@ -31,12 +31,14 @@ class Runner:
         self._process = self._process or Process(
             sys.executable, "benchmarks.accelerator.worker", self._environment()
         )
-        self._process.send(step.question, **self.context, **step.arguments)
+        self._process.send(step.question, deadline=deadline, **self.context, **step.arguments)
         try:
-            return self._process.answer(max(deadline - time.monotonic(), 0))
+            reply = self._process.answer(max(deadline - time.monotonic(), 0))
         except Failed as error:
+            reply = {"error": str(error), "out_of_time": time.monotonic() >= deadline}
+        if "error" in reply:  # What it has left running would slow the next step.
             self.close()
-            return {"error": str(error), "out_of_time": time.monotonic() >= deadline}
+        return reply
 
     def close(self) -> None:
         if self._process:

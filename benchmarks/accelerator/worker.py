@@ -31,7 +31,7 @@ _DECODERS = ("simplejpeg", "cykooz_resizer", "google_crc32c")
 
 
 class Worker:
-    def prepare(self, folder: str, quick: bool, photos: str | None) -> Reply:
+    def prepare(self, folder: str, quick: bool, photos: str | None, **_: Any) -> Reply:
         from benchmarks.accelerator import cases, data
 
         devices, backend = _devices(), jax.default_backend()
@@ -47,11 +47,14 @@ class Worker:
             "cases": {group: list(names) for group, names in cases.CASES.items()},
         }
 
-    def agree(self, group: str, names: list[str], **_: Any) -> Reply:
+    def agree(self, group: str, names: list[str], deadline: float, **_: Any) -> Reply:
         from benchmarks.accelerator import agreement, cases
 
         chosen = {name: cases.CASES[group][name] for name in names}
-        return {"cases": agreement.check_all(chosen, _devices())}
+        found = agreement.check_all(chosen, _devices(), deadline - time.monotonic() - 2)
+        if left := [name for name in names if name not in found]:
+            return {"cases": found, "error": f"no time for {', '.join(left)}", "out_of_time": True}
+        return {"cases": found}
 
     def rate(self, workload: str, batch: int, loader: str, scale: str, **context: Any) -> Reply:
         side, job = _load(loader, dataclasses.replace(MEASURED[workload], batch=batch), **context)
@@ -111,7 +114,7 @@ def _devices() -> list[Any]:
     return jax.local_devices()[: min(1 << jax.local_device_count().bit_length() - 1, 8)]
 
 
-def _load(name: str, workload: Any, folder: str, gpu: bool) -> tuple[ModuleType, Job]:
+def _load(name: str, workload: Any, folder: str, gpu: bool, **_: Any) -> tuple[ModuleType, Job]:
     loader = _LOADERS[name]
     side = importlib.import_module(f"benchmarks.compare.sides.{loader.side}")
     # A peer's process does not start JAX's threads, since torch forks.

@@ -5,6 +5,7 @@ the vmapped programs and not a single CPU's loops.
 """
 
 import itertools
+import threading
 
 import jax
 import numpy as np
@@ -42,6 +43,14 @@ def test_two_cpu_devices_agree_with_one(name):
 
 def test_every_op_has_a_case():
     assert set(cases.OPS) == set(augment.__all__)
+
+
+def test_a_case_that_hangs_does_not_lose_the_others():
+    over = threading.Event()
+    chosen = {"fails": cases.Case(lambda: 1 / 0), "hangs": cases.Case(over.wait)}
+    found = agreement.check_all(chosen, jax.devices("cpu")[:1], seconds=1)
+    over.set()
+    assert list(found) == ["fails"]
 
 
 def test_a_case_that_differs_or_fails_is_reported_and_the_rest_go_on():
