@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxdata.augment._arguments import Array, as_numbers, known
-from jaxdata.augment._image import Example, with_fields
+from jaxdata.augment._image import Example, replaced
 from jaxdata.augment._op import BadValue
 from jaxdata.augment._outline import trace_outline, visible_hull
 from jaxdata.augment._pixels import work_dtype
@@ -58,8 +58,8 @@ def move(
             changes |= _move_field(x, name, columns, move_points, keeps_frame, outline)
     if _has_objects(x):
         moved = _move_field(x["objects"], "bbox", 4, move_points, keeps_frame, outline)
-        changes["objects"] = with_fields(x["objects"], moved)
-    return with_fields(x, changes)
+        changes["objects"] = replaced(x["objects"], moved)
+    return replaced(x, changes)
 
 
 def annotations(x: Example) -> list[str]:

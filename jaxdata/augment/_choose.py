@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 
 from jaxdata.augment._arguments import is_traced
-from jaxdata.augment._image import Example, with_fields
+from jaxdata.augment._image import Example, replaced
 from jaxdata.augment._op import BadValue, describe
 
 Step = Callable[[jax.Array, Example], Example]
@@ -65,12 +65,12 @@ def _conformed(x: Example, template: Example) -> Example:
     if not isinstance(x, Mapping) or not isinstance(template, Mapping):
         return x
     lists = [name for name in _ARRAYS if isinstance(x.get(name), list | tuple)]
-    x = with_fields(x, {n: jnp.asarray(x[n]) for n in lists if hasattr(template.get(n), "shape")})
+    x = replaced(x, {n: jnp.asarray(x[n]) for n in lists if hasattr(template.get(n), "shape")})
     names = [name for name in _FLAGS if template.get(name) is not None]
     changes = {name: _widened(x.get(name), np.shape(template[name])) for name in names}
     if "objects" in x:
         changes["objects"] = _conformed(x["objects"], template.get("objects"))
-    return with_fields(x, changes)
+    return replaced(x, changes)
 
 
 def _widened(flags: Any, shape: tuple[int, ...]) -> Any:

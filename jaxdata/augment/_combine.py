@@ -15,6 +15,7 @@ from jaxdata.augment._arguments import NOT_NEGATIVE, UNIT, Numbers, amount, amou
 from jaxdata.augment._choose import Step, choose
 from jaxdata.augment._image import Example
 from jaxdata.augment._op import BadType, BadValue, describe, op
+from jaxdata.augment._views import apply_each
 
 
 @op
@@ -104,7 +105,8 @@ def views(*fns: Callable[..., Any]) -> Step:
 
     Args:
         *fns: Steps, as in `chain`. Each gets a key of its own, so `views(fn, fn)` gives two
-            independent views. They may differ in size.
+            independent views. They may differ in size. Steps that do the same work are compiled
+            once, whether or not they are the same object.
 
     >>> from jaxdata.augment import invert, transpose
     >>> [view.shape for view in views(transpose, invert)(jax.random.key(0), jnp.ones((1, 2)))]
@@ -113,7 +115,7 @@ def views(*fns: Callable[..., Any]) -> Step:
     steps = [_keyed(fn) for fn in _some(fns)]
 
     def viewed(key: jax.Array, x: Example) -> tuple[Example, ...]:
-        return tuple(step(_draws.derive(key, f"view {i}"), x) for i, step in enumerate(steps))
+        return apply_each(steps, [_draws.derive(key, f"view {i}") for i in range(len(steps))], x)
 
     return _named(viewed, "views", fns)
 

@@ -71,10 +71,10 @@ def get_colours(x: Example) -> jax.Array:
 
 
 def with_image(x: Example, image: jax.Array) -> Example:
-    return with_fields(x, {"image": image}) if isinstance(x, Mapping) else image
+    return replaced(x, {"image": image}) if isinstance(x, Mapping) else image
 
 
-def with_fields(fields: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+def replaced(fields: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
     """A shallow copy with `changes`. A subclass of dict keeps its type, and so its pytree."""
     result = copy.copy(fields) if isinstance(fields, dict) else dict(fields)
     result.update(changes)

@@ -14,9 +14,9 @@ R = TypeVar("R")
 
 def call(fn: Callable[..., R], /, *args: Any, **kwargs: Any) -> R:
     """`fn(*args, **kwargs)`. Leaves that are not traced reach it, and leave it, as they are."""
-    if not any(map(_is_explicit, jax.tree.leaves((args, kwargs), _is_opaque))):
+    if not any(map(_is_explicit, jax.tree.leaves((args, kwargs), is_opaque))):
         return fn(*args, **kwargs)
-    leaves, structure = jax.tree.flatten((args, kwargs), _is_opaque)
+    leaves, structure = jax.tree.flatten((args, kwargs), is_opaque)
     chosen = {i: leaf for i, leaf in enumerate(leaves) if _is_explicit(leaf)}
     shardings = [jax.typeof(leaf).sharding for leaf in chosen.values()]
     if any(any(sharding.spec) for sharding in shardings):
@@ -26,7 +26,7 @@ def call(fn: Callable[..., R], /, *args: Any, **kwargs: Any) -> R:
     def computed(arrays: dict[int, jax.Array]) -> dict[int, jax.Array]:
         args, kwargs = structure.unflatten(arrays.get(i, leaf) for i, leaf in enumerate(leaves))
         origins = {id(arrays.get(i, leaf)): leaf for i, leaf in enumerate(leaves)}
-        found, shape = jax.tree.flatten(fn(*args, **kwargs), _is_opaque)
+        found, shape = jax.tree.flatten(fn(*args, **kwargs), is_opaque)
         results.extend([shape, [origins.get(id(leaf), leaf) for leaf in found]])
         new = (i for i, leaf in enumerate(found) if id(leaf) not in origins)
         return {i: found[i] for i in new if isinstance(found[i], jax.Array)}
@@ -42,6 +42,6 @@ def _is_explicit(leaf: Any) -> bool:
     return isinstance(leaf, jax.core.Tracer) and bool(jax.typeof(leaf).sharding.mesh.explicit_axes)
 
 
-def _is_opaque(node: Any) -> bool:
+def is_opaque(node: Any) -> bool:
     """Whether flattening would fail, as it does for a dict whose keys cannot be sorted."""
     return isinstance(node, dict) and not all(isinstance(name, str) for name in node)

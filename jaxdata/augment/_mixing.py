@@ -13,7 +13,7 @@ from jaxdata.augment import _draws
 from jaxdata.augment._annotations import annotations
 from jaxdata.augment._arguments import NOT_NEGATIVE, amount, as_numbers, known
 from jaxdata.augment._erase import paste
-from jaxdata.augment._image import get_pixels, layout_problem, with_fields
+from jaxdata.augment._image import get_pixels, layout_problem, replaced
 from jaxdata.augment._op import BadType, BadValue, describe, op
 from jaxdata.augment._pixels import as_rows, blend, work_dtype
 from jaxdata.augment._static import whole_number
@@ -94,7 +94,7 @@ def _apply(
     strength = amount("alpha", alpha, within=NOT_NEGATIVE)
     rows = _mix_rows(mix, key, _Rows(image, label, mask), valid, strength)
     if isinstance(batch, Mapping):
-        return with_fields(batch, {k: v for k, v in rows._asdict().items() if v is not None})
+        return replaced(batch, {k: v for k, v in rows._asdict().items() if v is not None})
     items = rows.image, rows.label, *batch[2:]
     return type(batch)(*items) if hasattr(batch, "_fields") else items
 
