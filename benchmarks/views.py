@@ -65,7 +65,8 @@ def main() -> None:
         # A whole pass, so that what is made ahead is counted too.
         cpu = time.process_time()
         count = BATCH * sum(1 for batch in ds if jax.block_until_ready(batch))
-        print(f"Then: {count / (time.process_time() - cpu):.0f} examples for each second of CPU time")
+        rate = count / (time.process_time() - cpu)
+        print(f"Then: {rate:.0f} examples for each second of CPU time")
 
 
 if __name__ == "__main__":

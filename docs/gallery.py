@@ -73,6 +73,7 @@ def tiles() -> Iterator[tuple[str, dict[str, Any]]]:
     yield "input", example
     for seed, (name, arguments) in enumerate(STEPS):
         step = augment.chain(partial(getattr(augment, name), **arguments))
+        step = augment.with_fields(step, flip_pairs=[(0, 1)])
         # Annotations would keep `aug_mix` to its colour ops.
         result = step(jax.random.key(seed), plain if name == "aug_mix" else example)
         yield (

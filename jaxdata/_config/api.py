@@ -15,6 +15,8 @@ from jaxdata._dataset import Dataset
 from jaxdata._dataset.reading import Readable
 
 FROM = "from"
+WRAPPER = "with_fields"
+"""It makes an op of the same kind as its own: random or not, for the host or the device."""
 NESTING = ("flat_map", "interleave")
 """They draw a seed for the inner datasets that lack one, and a config has to record it."""
 

@@ -116,10 +116,13 @@ class Builder:
                     specs.of(stage, False)
                     coordinates.check(stage)
 
-    def _arguments(self, node: Node, role: Role) -> tuple[list[Any], dict[str, Any]]:
+    def _arguments(
+        self, node: Node, role: Role, random: bool = True, host: bool = False
+    ) -> tuple[list[Any], dict[str, Any]]:
         entry, call = self.document.steps.entry(node, role), node.value
-        random = role is Role.OP or call.name == "random_map"
-        host = role is Role.VERB and "host" in call.arguments and call.arguments["host"].value
+        if role is not Role.OP:
+            random = call.name == "random_map"
+            host = role is Role.VERB and "host" in call.arguments and call.arguments["host"].value
         spread: list[Any] = []
         named = {}
         for key, given in call.arguments.items():
@@ -156,7 +159,8 @@ class Builder:
         if not isinstance(node.value, Call):
             return node.value
         entry = self.document.steps.entry(node, Role.OP)
-        spread, named = self._arguments(node, Role.OP)
+        around = (random, host) if node.value.name == api.WRAPPER else ()
+        spread, named = self._arguments(node, Role.OP, *around)
         if entry.makes_op:
             with blamed(node):
                 return entry.fn(*spread, **named)

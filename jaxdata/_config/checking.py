@@ -119,6 +119,8 @@ class Checker:
 
     def _check_ops(self, fn: Node, verb: str, host: bool) -> None:
         """Whether each op suits the verb: random or not, on the host or on the device."""
+        while isinstance(fn.value, Call) and fn.value.name == api.WRAPPER:
+            fn = fn.value.arguments["fn"]
         for op in _flattened(fn):
             entry, name = self._steps.entry(op, Role.OP), steps.short(op.value.name)
             ours = api.is_ours(entry.fn)
@@ -150,4 +152,6 @@ def _draws(entry: Entry) -> str | None:
 def _flattened(node: Node) -> list[Node]:
     if isinstance(node.value, list):
         return [op for item in node.value for op in _flattened(item)]
+    if isinstance(node.value, Call) and node.value.name == api.WRAPPER:
+        return _flattened(node.value.arguments["fn"])
     return [node] if isinstance(node.value, Call) else []

@@ -18,11 +18,14 @@ class SequenceVerbs(Readable):
     def _specs(self) -> Callable[[], Any]:
         return functools.partial(specs.likely, self._stage)
 
-    def pad_to(self, lengths: Mapping[str, int] | int, *, value: Any = 0) -> Self:
+    def pad_to(
+        self, lengths: Mapping[str, int] | int, *, value: Any = 0, cut: bool = False
+    ) -> Self:
         """Pads or cuts fields along their first axis, and adds a bool `<field>_valid` for each.
 
         `"objects/bbox"` names a nested field. A dict's name covers all its fields, and tfds'
         `objects` gets `objects["bbox_valid"]`. For bare arrays pass one length, and get pairs.
+        More boxes, keypoints or masks than fit are an error, unless `cut` is True.
 
         >>> import jaxdata as jd
         >>> ds = jd.Dataset.from_tensor_slices({"ids": [[7], [1, 2, 3]]}).pad_to({"ids": 2})
@@ -35,7 +38,7 @@ class SequenceVerbs(Readable):
             paths = {tuple(name.split("/")): _length(n) for name, n in lengths.items()}
         else:
             raise TypeError(f"pad_to takes a length for each field's name. Got {lengths!r}.")
-        stage = PadTo(self._stage, paths, value, self._specs())
+        stage = PadTo(self._stage, paths, value, self._specs(), checks.flag(cut, "cut"))
         if specs.is_cheap(stage):
             specs.of(stage, False)
         return self._with(stage)

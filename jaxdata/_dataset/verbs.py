@@ -5,7 +5,7 @@ from typing import Any, Self, TypeVar
 
 from jaxdata._dataset import caching, checks, ordering, service
 from jaxdata._dataset.reading import Readable
-from jaxdata._plan import stages
+from jaxdata._plan import batching, stages
 from jaxdata._plan.function import Function
 from jaxdata._runtime import pacing, placement, specs
 
@@ -52,6 +52,7 @@ class Verbs(Readable):
     ) -> Self:
         host = checks.flag(host, "host")
         function = Function(checks.function(fn, verb), traced=not host)
+        function.batching = batching.of(self._stage)
         return self._with(stages.Map(self._stage, function, host, random, checks.threads(threads)))
 
     def shuffle(

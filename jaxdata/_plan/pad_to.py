@@ -1,16 +1,22 @@
 """`pad_to`: gives ragged fields a fixed length, and a mask of their real rows."""
 
 import dataclasses
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 import numpy as np
 
+from jaxdata import _fields
+from jaxdata._fields import Kind
 from jaxdata._plan import columns, stages
 from jaxdata._plan.columns import Column, Columns
 from jaxdata._plan.padding import filled, informed
 from jaxdata._plan.trees import Spec, Tree
+
+# What lists the objects, in an element that has their boxes, keypoints or masks.
+_PER_OBJECT = re.compile(r"(.*_)?(labels|class(es|_ids)?|categor(y|ies|y_ids?)|areas?|is_?crowd)")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -20,15 +26,43 @@ class PadTo(stages.Unary):
     lengths: Mapping[tuple[Any, ...], int]
     value: Any
     element: Callable[[], Tree]
+    cut: bool = False
 
     on_host = True
 
     def finish(self, rows: Columns, _: int) -> Columns:
         """Takes columns, or one element's specs."""
         rows = informed(rows, self.element)
+        self._check_losses(rows)
         for path, length in self.lengths.items():
             rows = self._pad(rows, path, length, ())
         return rows
+
+    def _check_losses(self, rows: Columns) -> None:
+        """Cutting a sequence is usual. Cutting what describes an image makes it lie."""
+        leaves = {
+            tuple(getattr(key, "key", None) for key in path): leaf
+            for path, leaf in jax.tree.leaves_with_path(rows)
+        }
+        kinds = {path: _kind(path, leaf) for path, leaf in leaves.items()}
+        annotated = {path[:-1] for path, kind in kinds.items() if kind}
+        for named, length in self.lengths.items():
+            for path, leaf in leaves.items() if named else ():
+                name = "/".join(map(str, path))
+                if path[: len(named)] != named or (longest := _longest(leaf)) <= length:
+                    continue
+                if kinds[path] is Kind.MASK or (name == "image" and annotated):
+                    raise ValueError(
+                        f"pad_to would cut {name!r} from {longest} rows of pixels to {length}. To "
+                        "give images and their masks one size, use jd.io.decode_image or "
+                        "augment.resize_with_crop_or_pad."
+                    )
+                listed = path[:-1] in annotated and (path[1:] or _PER_OBJECT.fullmatch(name))
+                if (kinds[path] or listed) and not self.cut:
+                    raise ValueError(
+                        f"An example has {longest} rows in {name!r}, and pad_to would drop all "
+                        f"but {length}. Raise the length, or pass cut=True to lose the others."
+                    )
 
     def _pad(self, tree: Tree, path: tuple[Any, ...], length: int, above: tuple[Any, ...]) -> Tree:
         if not path:
@@ -54,7 +88,7 @@ class PadTo(stages.Unary):
         return _with_mask({**tree, key: padded}, f"{key}_valid", valid)
 
     def _column(self, column: Column | Spec, length: int, name: str) -> tuple[Any, Any]:
-        spec = column if isinstance(column, Spec) else columns.spec_of(column, 1)
+        spec = _spec(column)
         if not spec.shape:
             raise ValueError(f"pad_to pads along the first axis, and {name} has none.")
         if isinstance(column, Spec):
@@ -75,6 +109,28 @@ class PadTo(stages.Unary):
     def describe(self) -> str:
         shown = {"/".join(map(str, path)): length for path, length in self.lengths.items()}
         return f"pad_to({shown.get('', shown)})"
+
+
+def _kind(path: tuple[Any, ...], leaf: Column | Spec) -> Kind | None:
+    """What kind of annotation a field is. A mask for each object counts as a box for each."""
+    name, shape = str(path[-1]) if path else "", _spec(leaf).shape
+    kind = _fields.usual_kind(name) or _fields.coordinates_by_name(name, shape)
+    if kind is not Kind.MASK:
+        return kind
+    if len(shape) < 2:  # Such as a mask of tokens.
+        return None
+    return Kind.BOXES if name == "masks" and len(shape) > 2 else kind
+
+
+def _spec(leaf: Column | Spec) -> Spec:
+    return leaf if isinstance(leaf, Spec) else columns.spec_of(leaf, 1)
+
+
+def _longest(leaf: Column | Spec) -> int:
+    shape = _spec(leaf).shape
+    if shape[:1] == (None,) and not isinstance(leaf, Spec):
+        return max(len(row) for row in columns.rows_of(leaf) if row.ndim)
+    return (shape[0] or 0) if shape else 0
 
 
 def _with_mask(tree: dict[Any, Any], name: str, valid: Any) -> dict[Any, Any]:

@@ -11,10 +11,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxdata._plan import columns, narrowing, notices, route, trees
+from jaxdata._fields import Unsized
+from jaxdata._plan import columns, narrowing, notices, route, trees, value_checks
 from jaxdata._plan.function import Function
 from jaxdata._plan.settings import Settings
 from jaxdata._plan.trees import Spec, Tree, TreeDef
+from jaxdata.augment._checks import IN_PIPELINE
 
 KEY_SPEC = Spec((2,), np.dtype(np.uint32))
 _HOST_ADVICE = (
@@ -34,21 +36,23 @@ class Traced:
     treedef: TreeDef
     results: tuple[int | Spec, ...]
     """For each leaf of the result: the leaf that it passes through untouched, or its spec."""
+    checks: value_checks.Checks | None
 
     def __call__(self, *arrays: jax.Array) -> list[jax.Array]:
-        """The new leaves of the result, from the leaves in `reads`."""
+        """The new leaves of the result and then those of `checks`, from the leaves in `reads`."""
         given = dict(zip(self.reads, arrays, strict=True))
         # An argument that no equation mentions is never looked at.
         arguments = (given.get(leaf) for leaf in self.takes)
         return jax.core.eval_jaxpr(self.jaxpr.jaxpr, self.jaxpr.consts, *arguments)
 
 
-class _HostField:
+class _HostField(Unsized):
     """Stands in for text, or for rows of unequal shape, which a device cannot hold."""
 
-    def __init__(self, name: str, is_text: bool) -> None:
+    def __init__(self, name: str, spec: Spec) -> None:
+        self.sizes = spec.shape
         self._problem = f"{name} is not numeric, so a device map can only return it or drop it"
-        self._is_text = is_text
+        self._is_text = not trees.is_numeric(spec.dtype)
 
     def _refuse(self, *_: Any, **__: Any) -> NoReturn:
         raise TypeError(self._problem)
@@ -117,8 +121,7 @@ def _trace(
     def flat(*tracers: jax.Array) -> list[jax.Array]:
         given = dict(zip(arrays, tracers, strict=True))
         leaves = [
-            given[i] if i in given else _HostField(name, not trees.is_numeric(specs[i].dtype))
-            for i, name in enumerate(names)
+            given[i] if i in given else _HostField(name, specs[i]) for i, name in enumerate(names)
         ]
         element = treedef.unflatten(leaves)
         keys = [jax.random.wrap_key_data(tracers[-1], impl="threefry2x32")] if keyed else []
@@ -140,7 +143,9 @@ def _trace(
     # One trace serves every placement, so it must not see a mesh that the caller has set.
     with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())), jax.disable_jit(False):
         shapes = (jax.ShapeDtypeStruct(specs[i].shape, specs[i].dtype) for i in arrays)
-        closed = jax.make_jaxpr(flat)(*shapes)
+        with IN_PIPELINE(True):
+            closed = jax.make_jaxpr(flat)(*shapes)
+        closed, checks = value_checks.as_outputs(closed, function.name)
     if any(jax.typeof(const).sharding.mesh.explicit_axes for const in closed.consts):
         raise ValueError(
             f"{function.name} uses an array that lives on a mesh, but a map is compiled for any "
@@ -149,7 +154,7 @@ def _trace(
     jaxpr = closed.jaxpr
     mentioned = {id(v) for eqn in jaxpr.eqns for v in eqn.invars} | set(map(id, jaxpr.outvars))
     reads = tuple(i for i, var in zip(arrays, jaxpr.invars, strict=True) if id(var) in mentioned)
-    return Traced(closed, tuple(arrays), reads, *found)
+    return Traced(closed, tuple(arrays), reads, found[0], found[1], checks)
 
 
 def _call(function: Function, keys: Sequence[jax.Array], element: Tree) -> Tree:

@@ -11,7 +11,9 @@ from typing import Any, cast
 import jax
 
 from jaxdata._plan import route, tracing, trees
+from jaxdata._plan.function import kept
 from jaxdata._plan.trees import Spec, Tree, TreeDef
+from jaxdata._plan.value_checks import Checks
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,6 +38,12 @@ class Wiring:
     outputs: list[int]
     keys: set[int]
     """The slots that hold the data of keys."""
+
+    @kept
+    def checks(self) -> list[tuple[Checks, tuple[int, ...]]]:
+        """The checks of each step that has any, with the slots of their outcome."""
+        found = ((step.traced.checks, step.writes) for step in self.steps)
+        return [(checks, writes[-len(checks.specs) :]) for checks, writes in found if checks]
 
     def sources_of(self, slots: Sequence[int]) -> list[int]:
         """The input slots that a program reads to produce `slots`."""
@@ -73,6 +81,8 @@ def wire(expr: route.Expr, treedef: TreeDef, leaves: Sequence[Spec]) -> Wiring:
                 specs.append(Spec(lead + result.shape, result.dtype))
             else:
                 results.append(slots[result])
+        if traced.checks:
+            specs.extend(Spec(lead + spec.shape, spec.dtype) for spec in traced.checks.specs)
         reads = tuple(slots[leaf] for leaf in traced.reads)
         steps.append(Step(traced, lead, reads, tuple(range(first, len(specs)))))
         return traced.treedef.unflatten(results)
@@ -84,9 +94,9 @@ def wire(expr: route.Expr, treedef: TreeDef, leaves: Sequence[Spec]) -> Wiring:
 
 def _live(steps: list[Step], outputs: list[int]) -> list[Step]:
     """The steps that an output depends on, and those with an effect such as `jax.debug.print`."""
-    needed, kept = set(outputs), []
+    needed, live = set(outputs), []
     for step in reversed(steps):
-        if needed.intersection(step.writes) or step.traced.jaxpr.effects:
+        if needed.intersection(step.writes) or step.traced.jaxpr.effects or step.traced.checks:
             needed.update(step.reads)
-            kept.append(step)
-    return kept[::-1]
+            live.append(step)
+    return live[::-1]

@@ -27,9 +27,17 @@ class Launch(NamedTuple):
     """A program for several devices, with its arguments sent. Only the consumer's thread may run
     it, since collectives from two threads can pair up wrongly."""
 
-    run: Callable[[], list[Item]]
+    dispatch: Callable[[], Callable[[], list[Item]]]
+    """Returns at once. What it gives waits for the devices only if a map checks values."""
     local_rows: str
     """The shapes of the rows that only this process has seen."""
+
+    def run(self) -> list[Item]:
+        return self.dispatch()()
+
+    def dispatched(self) -> "Launch":
+        collect = self.dispatch()
+        return Launch(lambda: collect, "")
 
 
 Chunk = list[Item] | Launch
@@ -54,7 +62,11 @@ class Assembly:
         special = any(slot in inputs.gathers or slot in inputs.local for slot in computed)
         if wired.steps or special or embedded:
             shardings = None if target.numpy else [self._shardings[i] for i in self._computed]
-            self.program = Program(wired, inputs, computed, shardings, target.across_hosts)
+            outcomes = [slot for _, slots in wired.checks for slot in slots]
+            if shardings is not None:
+                shardings += [None] * len(outcomes)
+            slots = computed + outcomes
+            self.program = Program(wired, inputs, slots, shardings, target.across_hosts)
         else:
             self._computed, self._sent = [], self._computed
         self._kept = [i for i in range(len(outputs)) if i not in self._computed + self._sent]
@@ -73,8 +85,15 @@ class Assembly:
         if self.program:
             calls = stats.timed("transfer_seconds", self.program.send, leaves, count)
             made = stats.timed("device_seconds", self.program.launch, calls)
-            found.update(zip(self._computed, map(np.array, made), strict=True))
+            found.update(zip(self._computed, map(np.array, self._checked(made)), strict=True))
         return [found[i] for i in range(len(found))]
+
+    def _checked(self, made: list[Any]) -> list[Any]:
+        """The program's outputs, less the outcomes of the maps' checks, once those have passed."""
+        outcomes = iter(jax.device_get(made[len(self._computed) :]))
+        for checks, slots in self.wiring.checks:
+            checks.raise_failure([next(outcomes) for _ in slots])
+        return made[: len(self._computed)]
 
     def _on_host(self, leaves: Sequence[Any]) -> dict[int, Any]:
         return {i: resident.on_host(leaves[self.wiring.outputs[i]]) for i in self._kept}
@@ -97,13 +116,16 @@ class Assembly:
             return items(stats.timed("transfer_seconds", self._send, leaves, count))
         calls = stats.timed("transfer_seconds", program.send, leaves, count)
 
-        def launch() -> list[Item]:
-            return items(stats.timed("device_seconds", program.launch, calls))
+        def dispatch() -> Callable[[], list[Item]]:
+            rows = stats.timed("device_seconds", program.launch, calls)
+            if self.wiring.checks:
+                return lambda: items([self._checked(row) for row in rows[:count]])
+            return lambda: items(rows)
 
         if len(program.site.devices) == 1:
-            return launch()
+            return dispatch()()
         shapes = (f"{self.wiring.names[s]} as {leaves[s].row_spec}" for s in self._local)
-        return Launch(launch, ", ".join(shapes))
+        return Launch(dispatch, ", ".join(shapes))
 
     def _send(self, leaves: Sequence[Any], count: int) -> list[list[jax.Array]]:
         slots = [self.wiring.outputs[i] for i in self._sent]
@@ -171,7 +193,8 @@ def find(
 ) -> Assembly | None:
     """The assembly for these inputs, or None if they must be taken row by row.
 
-    With no `stats` it is not compiled, and serves only as part of another program.
+    With no `stats` it is not compiled, and serves only as part of another program, where
+    nothing would read the outcome of a check.
     """
     firsts: dict[int, int] = {}
     gathers = {
@@ -192,7 +215,7 @@ def find(
     def build() -> Assembly | None:
         described = [spec if isinstance(spec, Spec) else Spec(*spec) for spec in specs]
         wired = ragged.wire(expr, treedef, described, target.numpy)
-        if wired is None:
+        if wired is None or (wired.checks and not stats):
             return None
         coordinates.check_inputs(expr, treedef.unflatten(leaves))
         assembly = Assembly(wired, Inputs(gathers, local), target, embedded=stats is None)

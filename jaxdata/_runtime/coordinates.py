@@ -11,12 +11,12 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxdata._fields import PLAINLY_PIXELS, InPixels
 from jaxdata._plan import columns, route, trees
 from jaxdata._plan.function import Function
 from jaxdata._plan.trees import Tree
 from jaxdata._runtime import resident
 from jaxdata._runtime.local_rows import Local
-from jaxdata.augment._annotations import PLAINLY_PIXELS, InPixels
 
 _FIELDS = ("boxes", "keypoints", "bbox")
 
@@ -25,14 +25,19 @@ Maps = Sequence[tuple[Function, bool]]
 
 
 def fields(tree: Tree) -> list[Any]:
+    """What may hold coordinates. Beside an image, `with_fields` may say so of any name."""
+    beside_image = isinstance(tree, dict) and "image" in tree
     return [
         leaf
         for path, leaf in jax.tree.leaves_with_path(tree)
-        if path
-        and getattr(path[-1], "key", None) in _FIELDS
-        and not isinstance(leaf, columns.Ragged)
-        and trees.is_numeric(leaf.dtype)
+        if not isinstance(leaf, columns.Ragged) and trees.is_numeric(leaf.dtype) and path
+        if (name := getattr(path[-1], "key", None)) in _FIELDS
+        or (beside_image and name != "image" and _has_points(leaf))
     ]
+
+
+def _has_points(leaf: Any) -> bool:
+    return leaf.shape[-1:] in ((2,), (4,)) and jax.dtypes.issubdtype(leaf.dtype, np.floating)
 
 
 def check_example(maps: Maps, example: Tree) -> None:

@@ -16,6 +16,7 @@ from jaxdata._runtime import forms, kernel, placement, recycling, resident
 from jaxdata._runtime.forms import Gather, Op
 from jaxdata._runtime.kernel import Arrays
 from jaxdata._runtime.site import Site
+from jaxdata.augment._forms import SHARDED
 
 _LOG = logging.getLogger("jaxdata")
 # Below this size, an element costs less to compute than a kernel of its own costs to call.
@@ -166,13 +167,17 @@ class Program:
             ]
             options["out_shardings"] = [written] * self._width
         alike = placement.alike_on_hosts(self._across_hosts)
-        with jax.set_mesh(None), jax.disable_jit(False), alike:
+        with jax.set_mesh(None), jax.disable_jit(False), alike, self._sharded():
             return jax.jit(jaxdata_batches, **options).lower(tables, arguments, blanks)
 
     def element(self, tables: Arrays, row: Arrays) -> list[jax.Array]:
         """One element, from one row of each argument. For use within another program."""
         slots = dict(zip(self._arguments, row, strict=True))
-        return forms.run(self._ops, tables, slots, self._outputs, skip=1, looped=False)
+        with self._sharded():
+            return forms.run(self._ops, tables, slots, self._outputs, skip=1, looped=False)
+
+    def _sharded(self) -> Any:
+        return SHARDED(len(self.site.devices) > 1)
 
     def _tables_of(self, leaves: Sequence[Any]) -> list[jax.Array]:
         return [leaves[slot].table.on(self.site.everywhere) for slot in self._tables]

@@ -2,9 +2,10 @@
 
 `x` is one image, of shape (H, W, C) or (H, W), or a dict that holds one under "image".
 
-- Geometry moves "image", "mask", "boxes", "keypoints" and `["objects"]["bbox"]` together. Boxes
-  are (ymin, xmin, ymax, xmax) and keypoints (y, x), from 0 to 1. Colour touches "image" alone.
-  Any other field passes through, and `x` itself is never changed.
+- Geometry moves "mask", "masks", "depth", "boxes", "keypoints" and tfds' annotations with "image".
+  Boxes are (ymin, xmin, ymax, xmax) and keypoints (y, x), from 0 to 1. Any other field that seems
+  to describe the image must be named in `with_fields`. Colour touches "image" alone, and `x` itself
+  is never changed.
 - Ops keep the image's dtype, except `to_float`, `normalize` and `per_image_standardization`, and
   the recipes, which end in one of them.
 - Integer images round and saturate, and their amounts are fractions of full scale. Float images
@@ -46,6 +47,7 @@ from jaxdata.augment._crop import (
     random_crop,
     resize_with_crop_or_pad,
 )
+from jaxdata.augment._declare import with_fields
 from jaxdata.augment._elastic import elastic, random_elastic
 from jaxdata.augment._erase import cutout, random_cutout, random_erasing
 from jaxdata.augment._filters import (
@@ -185,5 +187,6 @@ __all__ = [
     "transpose",
     "trivial_augment",
     "views",
+    "with_fields",
     "with_probability",
 ]

@@ -2,16 +2,16 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping
-from typing import Any, get_args
+from collections.abc import Callable
+from typing import Any, NamedTuple, get_args
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxdata._fields import Field
 from jaxdata.augment._arguments import as_numbers, fill_colour, known
 from jaxdata.augment._forms import settled
-from jaxdata.augment._image import Example
 from jaxdata.augment._op import BadValue
 from jaxdata.augment._pixels import channel_count
 from jaxdata.augment._static import Mode, option
@@ -25,19 +25,27 @@ class Border:
     """Of shape (C,), in the dtype of the pixels."""
 
 
-def borders(
-    x: Example, image: jax.Array, mode: str, fill: Any, mask_fill: Any
-) -> tuple[Border, Border]:
-    """Reads an op's arguments, for the image and for the mask."""
+class Edges(NamedTuple):
+    """An op's arguments, from which each array that it moves gets its `Border`."""
+
+    mode: str
+    fill: Any
+    mask_fill: Any
+
+    def around(self, pixels: jax.Array, mask: Field | None = None) -> Border:
+        if mask is None:
+            return Border(self.mode, fill_colour(self.fill, pixels))
+        return Border(self.mode, _label(self.mask_fill if mask.holds_labels else 0, pixels))
+
+
+def borders(image: jax.Array, mode: str, fill: Any, mask_fill: Any) -> Edges:
     option("mode", mode, get_args(Mode))
     for name, value in (("fill", fill), ("mask_fill", mask_fill)):
         values = known(as_numbers(name, value))
         if mode != "constant" and values is not None and values.any():
             raise BadValue(f"{name} has no effect with mode={mode!r}. Drop one of the two.")
-    border = Border(mode, fill_colour(fill, image))
-    if not isinstance(x, Mapping) or x.get("mask") is None:
-        return border, border
-    return border, Border(mode, _label(mask_fill, jnp.asarray(as_numbers("'mask'", x["mask"]))))
+    fill_colour(fill, image)  # A wrong one is an error even where the op turns out to fill nothing.
+    return Edges(mode, fill, mask_fill)
 
 
 def _label(mask_fill: Any, mask: jax.Array) -> jax.Array:

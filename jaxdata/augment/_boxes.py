@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxdata.augment._annotations import PLAINLY_PIXELS
+from jaxdata._fields import PLAINLY_PIXELS
 from jaxdata.augment._arguments import Array, Numbers, amounts, as_numbers, known
 from jaxdata.augment._op import BadValue, op
 

@@ -9,14 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxdata._fields import replaced, shape_of
 from jaxdata.augment._arguments import is_traced
-from jaxdata.augment._image import Example, replaced
+from jaxdata.augment._image import Example
 from jaxdata.augment._op import BadValue, describe
 
 Step = Callable[[jax.Array, Example], Example]
 
-_FLAGS = ("boxes_valid", "keypoints_valid", "bbox_valid")
-_ARRAYS = ("image", "mask", "boxes", "keypoints", "bbox", *_FLAGS)
+_ARRAYS = (jax.ShapeDtypeStruct, jax.Array, np.ndarray)
 _RULE = "Whichever is chosen, the result must have the same fields, shapes and dtypes"
 
 
@@ -64,12 +64,15 @@ def _conformed(x: Example, template: Example) -> Example:
     """`x` with the arrays and flags of `template`, as a step that loses nothing would give them."""
     if not isinstance(x, Mapping) or not isinstance(template, Mapping):
         return x
-    lists = [name for name in _ARRAYS if isinstance(x.get(name), list | tuple)]
-    x = replaced(x, {n: jnp.asarray(x[n]) for n in lists if hasattr(template.get(n), "shape")})
-    names = [name for name in _FLAGS if template.get(name) is not None]
-    changes = {name: _widened(x.get(name), np.shape(template[name])) for name in names}
-    if "objects" in x:
-        changes["objects"] = _conformed(x["objects"], template.get("objects"))
+    changes = {}
+    for name, wanted in template.items():
+        value = x.get(name)
+        if isinstance(value, list | tuple) and isinstance(wanted, _ARRAYS):
+            value = changes[name] = jnp.asarray(value)
+        if isinstance(value, Mapping):
+            changes[name] = _conformed(value, wanted)
+        elif str(name).endswith("_valid") and name[:-6] in template and wanted is not None:
+            changes[name] = _widened(value, shape_of(wanted))
     return replaced(x, changes)
 
 
@@ -77,7 +80,7 @@ def _widened(flags: Any, shape: tuple[int, ...]) -> Any:
     """All true if there are no flags. One for each person, from `pad_to`, goes to each joint."""
     if flags is None:
         return jnp.ones(shape, bool)
-    if len(shape) != 2 or np.shape(flags) != shape[:1]:
+    if len(shape) != 2 or shape_of(flags) != shape[:1]:
         return flags
     if isinstance(flags, jax.ShapeDtypeStruct):
         return jax.ShapeDtypeStruct(shape, flags.dtype)

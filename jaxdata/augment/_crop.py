@@ -59,7 +59,7 @@ def random_crop(
         )
     top = _draws.integer(key, "crop top", spare_rows + 1)
     left = _draws.integer(key, "crop left", spare_columns + 1)
-    edges = borders(x, image, mode, fill, mask_fill)
+    edges = borders(image, mode, fill, mask_fill)
     if padded == image.shape[:2]:
         return window(x, image, top, left, (height, width))
     top, left = top.astype(jnp.int32) - above, left.astype(jnp.int32) - before
@@ -128,7 +128,7 @@ def pad(
     """
     image = get_image(x)
     above, before, size = _margins(padding, image)
-    edges = borders(x, image, mode, fill, mask_fill)
+    edges = borders(image, mode, fill, mask_fill)
     return window(x, image, -above, -before, size, edges, keeps_frame=True)
 
 
@@ -157,7 +157,7 @@ def pad_to_bounding_box(
     """
     image, size = get_image(x), target_size(target_height, target_width)
     top, left = _place(offset_height, offset_width, image.shape[:2], size, "an image", "a target")
-    edges = borders(x, image, "constant", fill, mask_fill)
+    edges = borders(image, "constant", fill, mask_fill)
     return window(x, image, -top, -left, size, edges, keeps_frame=True)
 
 
@@ -177,7 +177,7 @@ def resize_with_crop_or_pad(
     """
     image, size = get_image(x), target_size(target_height, target_width)
     spare = image.shape[0] - size[0], image.shape[1] - size[1]
-    edges = borders(x, image, "constant", fill, mask_fill)
+    edges = borders(image, "constant", fill, mask_fill)
     top, left = int(spare[0] / 2), int(spare[1] / 2)
     return window(x, image, top, left, size, edges if min(spare) < 0 else None)
 

@@ -21,6 +21,7 @@ from jaxdata.augment._arguments import (
     is_traced,
     span,
 )
+from jaxdata.augment._division import divide
 from jaxdata.augment._image import Example, get_image, with_image
 from jaxdata.augment._op import BadType, describe, op
 from jaxdata.augment._pixels import along_rows, as_rows, channel_count, full_scale, store, unfused
@@ -95,7 +96,8 @@ def random_erasing(
     image = get_image(x)
     chosen = _draws.chance(key, "erase", amount("p", p, within=UNIT))
     scales, (low, high) = span("scale", scale, image, AREA), span("ratio", ratio, image, POSITIVE)
-    start, extent, fits = draw_window(key, "erase", image.shape[:2], scales, (1 / high, 1 / low), 1)
+    ratios = divide(1, high), divide(1, low)
+    start, extent, fits = draw_window(key, "erase", image.shape[:2], scales, ratios, 1)
     if isinstance(fill, str):
         option("fill", fill, ["noise"])
         cover = _noise(key, as_rows(image))

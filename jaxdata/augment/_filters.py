@@ -19,6 +19,8 @@ from jaxdata.augment._arguments import (
     known,
 )
 from jaxdata.augment._border import take
+from jaxdata.augment._division import divide
+from jaxdata.augment._elementary import exp
 from jaxdata.augment._forms import settled
 from jaxdata.augment._image import Example, get_intensities, with_image
 from jaxdata.augment._op import BadType, BadValue, op
@@ -149,8 +151,9 @@ def kernel_width(kernel_size: Any, sigma: ArrayLike, reach: int = 3) -> int:
 def blur(image: jax.Array, sigma: jax.Array, taps: int) -> jax.Array:
     radius, (height, width), channels = taps // 2, image.shape[:2], channel_count(image)
     distance = np.arange(-radius, radius + 1, dtype=sigma.dtype)
-    weights = jnp.exp(-0.5 * distance**2 * unfused(1 / jnp.maximum(sigma, 0.01) ** 2))
-    weights = settled(unfused(weights * unfused(1 / ordered_sum(lambda i: weights[i], taps))))
+    weights = exp(-0.5 * distance**2 * unfused(divide(1, jnp.maximum(sigma, 0.01) ** 2)))
+    total = ordered_sum(lambda i: weights[i], taps)
+    weights = settled(unfused(weights * unfused(divide(1, total))))
 
     def smooth(padded: jax.Array, axis: int, stride: int, length: int) -> jax.Array:
         def term(i: Any) -> jax.Array:

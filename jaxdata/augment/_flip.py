@@ -15,7 +15,7 @@ from jaxdata.augment._op import op
 
 @op
 def flip_left_right(x: Example) -> Example:
-    """Reverses the columns. Keypoints keep their order: a left eye is not relabelled a right one.
+    """Reverses the columns. Keypoints need the `flip_pairs` of `with_fields`, as in any mirror.
 
     Args:
         x: An (H, W, C) or (H, W) image of any dtype, or a dict with one under "image".
@@ -69,16 +69,17 @@ def random_flip_up_down(key: jax.Array, x: Example) -> Example:
     return flip(x, 0, _draws.coin(key, "flip up down"))
 
 
-def flip(x: Example, axis: int, chosen: jax.Array | bool) -> Example:
+def flip(x: Example, axis: int, chosen: jax.Array | bool, in_a_turn: bool = False) -> Example:
     def move_points(y: jax.Array, x: jax.Array) -> tuple[jax.Array, jax.Array]:
         return (y, jnp.where(chosen, 1 - x, x)) if axis else (jnp.where(chosen, 1 - y, y), x)
 
-    def mirror(pixels: jax.Array) -> jax.Array:
+    def mirror(pixels: jax.Array, _: object) -> jax.Array:
         if isinstance(chosen, bool):
             return jnp.flip(pixels, axis) if chosen else pixels
         return _reverse_if(chosen, pixels, axis)
 
-    return move(x, mirror(get_image(x)), mirror, move_points, keeps_frame=True)
+    mirrored = False if in_a_turn else chosen
+    return move(x, get_image(x), mirror, move_points, keeps_frame=True, mirrored=mirrored)
 
 
 @functools.partial(jax.jit, static_argnames="axis")

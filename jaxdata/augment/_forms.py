@@ -13,6 +13,9 @@ from jax import lax
 
 Form = Callable[..., jax.Array]
 
+SHARDED = jax.make_user_context(False)
+"""Set by a loader while it batches functions that were traced with no mesh in their types."""
+
 
 def fastest(*args: Any, single: Form, cpu: Form | None, default: Form) -> jax.Array:
     """Calls one of three functions of one example. They must agree, and close over no tracer.
@@ -30,7 +33,8 @@ def fastest(*args: Any, single: Form, cpu: Form | None, default: Form) -> jax.Ar
         axes = tuple(jax.tree.map(lambda is_batched: 0 if is_batched else None, batched))
         meshes = [jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(args)]
         # A loop over a sharded batch would send each device all the rows.
-        if cpu is None and any(mesh.size > 1 and not mesh.are_all_axes_manual for mesh in meshes):
+        sharded = any(mesh.size > 1 and not mesh.are_all_axes_manual for mesh in meshes)
+        if cpu is None and (sharded or SHARDED.value):
             return jax.vmap(default, axes)(*args), True
         on_cpu = jax.vmap(cpu, axes) if cpu else _one_by_one(single, jax.tree.leaves(batched))
         return lax.platform_dependent(*args, cpu=on_cpu, default=jax.vmap(default, axes)), True

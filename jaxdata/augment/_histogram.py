@@ -10,6 +10,7 @@ from jax.typing import ArrayLike
 from jaxdata.augment import _draws
 from jaxdata.augment._arguments import UNIT, amount, white_level
 from jaxdata.augment._border import take
+from jaxdata.augment._division import divide
 from jaxdata.augment._forms import fastest, settled
 from jaxdata.augment._image import Example, get_intensities, with_image
 from jaxdata.augment._op import op
@@ -121,9 +122,8 @@ def equalized(image: jax.Array, white: jax.Array, wanted: ArrayLike = True) -> j
     """If not `wanted`, the result is of no use, and a GPU is spared the counting."""
     levels, channels = as_rows(image), channel_count(image)
     if image.dtype != jnp.uint8:
-        levels = store(
-            lax.stop_gradient(levels.astype(white.dtype) * (255 / white)), jnp.dtype("uint8")
-        )
+        scaled = levels.astype(white.dtype) * divide(255, unfused(white))
+        levels = store(lax.stop_gradient(scaled), jnp.dtype("uint8"))
     first_bins = along_rows(256 * jnp.arange(channels, dtype=jnp.uint32), image.shape[1])
     bins = levels.astype(jnp.uint32) + first_bins
     below = _counts_below(bins, jnp.asarray(wanted), channels)
@@ -134,7 +134,7 @@ def equalized(image: jax.Array, white: jax.Array, wanted: ArrayLike = True) -> j
     if image.dtype == jnp.uint8:
         table = jnp.where(step > 0, table, jnp.arange(256, dtype=table.dtype)[None])
         return take(settled(table.astype(jnp.uint8).ravel()), bins, 0).reshape(image.shape)
-    table = store(table.astype(white.dtype) * (white / 255), image.dtype)
+    table = store(table.astype(white.dtype) * unfused(white * (1 / 255)), image.dtype)
     result = take(settled(table.ravel()), bins, 0)
     changes = along_rows(step[:, 0] > 0, image.shape[1])
     return jnp.where(changes, result, as_rows(image)).reshape(image.shape)

@@ -1,6 +1,5 @@
 """Takes the image out of an op's `x`, and puts results back."""
 
-import copy
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,6 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxdata._batches import is_batch
+from jaxdata._fields import replaced
 from jaxdata.augment._arguments import as_numbers
 from jaxdata.augment._op import BadType, BadValue, describe
 
@@ -44,6 +45,8 @@ def get_image(x: Example) -> jax.Array:
     """The one image of `x`, of shape (H, W, C) or (H, W)."""
     image = get_pixels(x)
     problem = layout_problem(image.shape)
+    if is_batch(image.shape):
+        problem = f", which is a batch. {_BATCH_FIX}"
     if problem:
         raise BadValue(
             f"expected one image of shape (height, width, channels), but got {image.shape}{problem}"
@@ -72,13 +75,6 @@ def get_colours(x: Example) -> jax.Array:
 
 def with_image(x: Example, image: jax.Array) -> Example:
     return replaced(x, {"image": image}) if isinstance(x, Mapping) else image
-
-
-def replaced(fields: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
-    """A shallow copy with `changes`. A subclass of dict keeps its type, and so its pytree."""
-    result = copy.copy(fields) if isinstance(fields, dict) else dict(fields)
-    result.update(changes)
-    return result
 
 
 def layout_problem(shape: tuple[int, ...]) -> str | None:

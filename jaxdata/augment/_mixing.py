@@ -1,6 +1,7 @@
 """MixUp and CutMix, which take a batch."""
 
 import functools
+import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -9,11 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jaxdata.augment import _draws
-from jaxdata.augment._annotations import annotations
-from jaxdata.augment._arguments import NOT_NEGATIVE, amount, as_numbers, known
+from jaxdata import _fields
+from jaxdata._fields import Kind
+from jaxdata.augment import _checks, _draws
+from jaxdata.augment._arguments import NOT_NEGATIVE, amount, as_numbers
 from jaxdata.augment._erase import paste
-from jaxdata.augment._image import get_pixels, layout_problem, replaced
+from jaxdata.augment._image import get_pixels, layout_problem
 from jaxdata.augment._op import BadType, BadValue, describe, op
 from jaxdata.augment._pixels import as_rows, blend, work_dtype
 from jaxdata.augment._static import whole_number
@@ -21,20 +23,23 @@ from jaxdata.augment._static import whole_number
 # A dict or a tuple; an op returns the same kind.
 Batch = Any
 _AFTER_BATCH = "Put the map after batch()."
+# Rows are mixed this far apart at most, since as many pass from each device to the next.
+_FARTHEST = 31
 
 
 class _Rows(NamedTuple):
     image: jax.Array
     label: jax.Array
-    mask: jax.Array | None
+    others: dict[str, jax.Array]
+    """The further fields that are mixed as the image is."""
 
 
 @op
 def mixup(key: jax.Array, batch: Batch, num_classes: int, alpha: ArrayLike = 0.2) -> Batch:
-    """Blends each image and its label with those of the row before, by a share of its own.
+    """Blends each image and its label with those of another row, by a share of its own.
 
     The images keep their dtype, and the labels become float32 of shape (N, num_classes). Rows that
-    are not `valid` are not mixed, and are never mixed in. A mask, boxes or keypoints are refused.
+    are not `valid` are not mixed, and are never mixed in. Masks, boxes and keypoints are refused.
 
     Args:
         key: One JAX key, for the whole batch.
@@ -53,10 +58,10 @@ def mixup(key: jax.Array, batch: Batch, num_classes: int, alpha: ArrayLike = 0.2
 
 @op
 def cutmix(key: jax.Array, batch: Batch, num_classes: int, alpha: ArrayLike = 1.0) -> Batch:
-    """Pastes into each image a window of its own from the row before, and mixes the labels.
+    """Pastes into each image a window of its own from another row, and mixes the labels.
 
     The labels' shares are those of the pixels really pasted, after the window is clipped to the
-    frame. A "mask" is pasted too; boxes and keypoints are refused. Otherwise as `mixup`.
+    frame. Masks of the whole image are pasted too. Otherwise as `mixup`.
 
     Args:
         key: One JAX key, for the whole batch.
@@ -78,6 +83,7 @@ def _apply(
     _draws.check_key(key)
     fields = _as_fields(batch)
     image, valid = _get_images(fields, pastes=mix is _cutmix), fields.get("valid")
+    others = _get_others(fields, image, pastes=mix is _cutmix)
     if valid is not None:
         valid = as_numbers("'valid'", valid) != 0
         if valid.shape != image.shape[:1]:
@@ -88,13 +94,10 @@ def _apply(
     label = _soft_labels(
         fields["label"], len(image), whole_number("num_classes", num_classes, 1), valid
     )
-    mask = None if fields.get("mask") is None else jnp.asarray(as_numbers("'mask'", fields["mask"]))
-    if mask is not None and (mask.shape[:3] != image.shape[:3] or mask.ndim > 4):
-        raise BadValue(f"'mask' must have shape {image.shape[:3]}, but has shape {mask.shape}.")
     strength = amount("alpha", alpha, within=NOT_NEGATIVE)
-    rows = _mix_rows(mix, key, _Rows(image, label, mask), valid, strength)
+    rows = _mix_rows(mix, key, _Rows(image, label, others), valid, strength)
     if isinstance(batch, Mapping):
-        return replaced(batch, {k: v for k, v in rows._asdict().items() if v is not None})
+        return _fields.replaced(batch, {"image": rows.image, "label": rows.label, **rows.others})
     items = rows.image, rows.label, *batch[2:]
     return type(batch)(*items) if hasattr(batch, "_fields") else items
 
@@ -124,16 +127,28 @@ def _get_images(fields: Mapping[str, Any], pastes: bool) -> jax.Array:
             "expected images of shape (N, height, width, channels), but each row has shape "
             f"{image.shape[1:]}{problem}"
         )
-    if stuck := [name for name in annotations(fields) if not (pastes and name == "mask")]:
-        raise BadValue(
-            f"cannot mix {stuck[0]!r}, which would no longer describe the image. Drop that field, "
-            "or rename it to leave it as it is."
-        )
     if image.dtype == bool and not pastes:
         raise BadType(
             "the images must hold integers or floats, but are bool. Apply to_float first."
         )
     return image
+
+
+def _get_others(fields: Mapping[str, Any], image: jax.Array, pastes: bool) -> dict[str, jax.Array]:
+    others = {}
+    for field in _fields.find(fields, image.shape[1:3], lead=1):
+        mixes = field.kind is Kind.IMAGE or (pastes and field.kind is Kind.MASK)
+        if field.stacked or not mixes:
+            raise BadValue(
+                f"cannot mix {field.name!r}, which would no longer describe the image. Drop it, or "
+                f"leave it as it is with augment.with_fields(fn, keep=[{field.name!r}])."
+            )
+        array = others[field.name] = jnp.asarray(as_numbers(repr(field.name), field.value))
+        if array.shape[:3] != image.shape[:3]:
+            raise BadValue(
+                f"{field.name!r} must have shape {image.shape[:3]}, but has shape {array.shape}."
+            )
+    return others
 
 
 def _soft_labels(given: Any, count: int, num_classes: int, valid: Any) -> jax.Array:
@@ -147,18 +162,17 @@ def _soft_labels(given: Any, count: int, num_classes: int, valid: Any) -> jax.Ar
             "numbers with astype(int)."
         )
     labels = labels.reshape(count)
-    values, flags = known(labels), np.ones(count) if valid is None else known(valid)
-    if values is not None and flags is not None:
-        wrong = values[((values < 0) | (values >= num_classes)) & (flags != 0)]
-        if wrong.size:
-            raise BadValue(
-                f"'label' holds {wrong[0]:g}, but {num_classes} classes run from 0 to "
-                f"{num_classes - 1}. Check num_classes, or leave out unlabelled rows."
-            )
-    # A traced label cannot raise, and all zeros would pass for a label.
-    classes = labels.astype(np.int32)
-    outside = ((classes < 0) | (classes >= num_classes)) & (True if valid is None else valid)
-    one_hot = jax.nn.one_hot(classes, num_classes, dtype=jnp.float32)
+    if labels.dtype.itemsize < 4:  # It may not hold `num_classes`.
+        labels = labels.astype(np.int32)
+    outside = ((labels < 0) | (labels >= num_classes)) & (True if valid is None else valid)
+    _checks.refuse(
+        outside,
+        labels,
+        f"'label' holds {{}}, but {num_classes} classes run from 0 to {num_classes - 1}. Check "
+        "num_classes, or leave out unlabelled rows.",
+    )
+    # Under the user's own `jit` nothing can raise, and all zeros would pass for a label.
+    one_hot = jax.nn.one_hot(labels.astype(np.int32), num_classes, dtype=jnp.float32)
     return jnp.where(outside[:, None], jnp.nan, one_hot)
 
 
@@ -174,8 +188,8 @@ def _mix_rows(
         count = len(rows.image)
         shares = _draws.dirichlet(key, "mix share", alpha, (count, 2))[:, 0]
         shares = jnp.where(alpha > 0 if valid is None else (alpha > 0) & valid, shares, 1)
-        others = jax.tree.map(functools.partial(_partners, valid=valid), rows)
-        return jax.vmap(mix)(rows, others, shares, _draws.fractions(key, "mix place", (count, 2)))
+        places = _draws.fractions(key, "mix place", (count, 2))
+        return jax.vmap(mix)(rows, _partners(rows, valid), shares, places)
 
     mesh = jax.typeof(rows.image).sharding.mesh
     if not mesh.explicit_axes:
@@ -188,27 +202,34 @@ def _mix_rows(
         return jax.sharding.auto_axes(mixed, out_sharding=placed)(key, rows, valid, alpha)
 
 
-def _partners(array: jax.Array, valid: jax.Array | None) -> jax.Array:
-    """The row before each, or if that is not valid, the last row that is.
+def _partners(rows: _Rows, valid: jax.Array | None) -> _Rows:
+    """For each row, the valid one some way before it. The first rows take the last.
 
-    Only two rows pass between devices. A random permutation would send the whole batch to each.
+    Neighbours may be copies of one example, and a random permutation would send the whole batch to
+    each device. A distance that shares no factor with the count also parts copies that alternate.
     """
-    before = jnp.roll(array, 1, 0)
+    count = len(rows.image)
+    nearer = range(min(count // 2, _FARTHEST), 0, -1)
+    distance = next((each for each in nearer if math.gcd(each, count) == 1), 1)
     if valid is None:
-        return before
-    numbers = jnp.arange(len(valid))
-    is_last = numbers == jnp.where(valid, numbers, 0).max(initial=0)
-    is_last, follows_valid = (
-        flags.reshape(-1, *[1] * (array.ndim - 1)) for flags in (is_last, jnp.roll(valid, 1))
-    )
-    last = jnp.where(is_last, array, 0).sum(0, keepdims=True).astype(array.dtype)
-    return jnp.where(follows_valid, before, last)
+        return jax.tree.map(lambda array: jnp.roll(array, distance, 0), rows)
+    real = jnp.maximum(valid.sum(), 1)
+    ranks = (jnp.arange(distance) - jnp.where(real > distance, distance, real // 2)) % real
+    last = (jnp.cumsum(valid)[None] <= ranks[:, None]).sum(1)
+
+    def partners(array: jax.Array) -> jax.Array:
+        spares = jnp.take(array, last, 0, mode="clip")[np.arange(count) % distance]
+        usable = jnp.roll(valid, distance).reshape(-1, *[1] * (array.ndim - 1))
+        return jnp.where(usable, jnp.roll(array, distance, 0), spares)
+
+    return jax.tree.map(partners, rows)
 
 
 def _mixup(own: _Rows, other: _Rows, share: jax.Array, _: jax.Array) -> _Rows:
-    dtype = work_dtype(own.image)
-    image = blend(own.image, other.image.astype(dtype), share.astype(dtype))
-    return _Rows(image, blend(own.label, other.label, share), None)
+    def blended(own: jax.Array, other: jax.Array) -> jax.Array:
+        return blend(own, other.astype(work_dtype(own)), share.astype(work_dtype(own)))
+
+    return jax.tree.map(blended, own, other)
 
 
 def _cutmix(own: _Rows, other: _Rows, share: jax.Array, place: jax.Array) -> _Rows:
@@ -218,5 +239,5 @@ def _cutmix(own: _Rows, other: _Rows, share: jax.Array, place: jax.Array) -> _Ro
     start, end = jnp.maximum(start, 0), jnp.minimum(start + extent, sides)
     kept = 1 - (end - start).prod() / sides.prod()
     image = paste(own.image, as_rows(other.image), start, end)
-    mask = jax.tree.map(lambda a, b: paste(a, as_rows(b), start, end), own.mask, other.mask)
-    return _Rows(image, blend(own.label, other.label, kept), mask)
+    others = jax.tree.map(lambda a, b: paste(a, as_rows(b), start, end), own.others, other.others)
+    return _Rows(image, blend(own.label, other.label, kept), others)

@@ -1,7 +1,6 @@
 """Affine motions: from an op's amounts to a matrix, and from the matrix to a warp."""
 
 import functools
-import math
 from typing import Any, NamedTuple
 
 import jax
@@ -9,6 +8,8 @@ import jax.numpy as jnp
 
 from jaxdata.augment import _draws
 from jaxdata.augment._arguments import NOT_NEGATIVE, Limits, amount, per_axis, shaped, span
+from jaxdata.augment._division import divide
+from jaxdata.augment._elementary import cos_and_sin
 from jaxdata.augment._image import Example
 from jaxdata.augment._pixels import unfused
 from jaxdata.augment._warp import Canvas, grid, linear, warp
@@ -70,17 +71,18 @@ def apply_random(
     return _apply(source, drawn)
 
 
-def compose(degrees: jax.Array, slopes: jax.Array, scale: Any, shift: jax.Array) -> Motion:
+def compose(degrees: jax.Array, slopes: jax.Array, scale: jax.Array, shift: jax.Array) -> Motion:
     """A shear by the tangents `slopes` (y, x), then a scale, a rotation and a shift."""
-    radians = unfused(degrees) * (math.pi / 180)
-    cos, sin = jnp.cos(radians), jnp.sin(radians)
+    cos, sin = cos_and_sin(degrees)
     slope_y, slope_x = slopes
     both = 1 + unfused(slope_y * slope_x)
     a, b = unfused(cos * both) + unfused(sin * slope_x), -unfused(cos * slope_y) - sin
     c, d = unfused(sin * both) - unfused(cos * slope_x), cos - unfused(sin * slope_y)
     # Shears and rotations keep areas, so the adjugate is the inverse.
     matrix, inverse = jnp.array([[a, b], [c, d]]), jnp.array([[d, -b], [-c, a]])
-    return Motion(unfused(matrix * scale), unfused(inverse * unfused(1 / scale)), unfused(shift))
+    return Motion(
+        unfused(matrix * scale), unfused(inverse * unfused(divide(1, scale))), unfused(shift)
+    )
 
 
 @functools.partial(jax.jit, static_argnames="frame")
@@ -114,7 +116,8 @@ def _from_amounts(
     shear: jax.Array,
     frame: tuple[int, int],
 ) -> Motion:
-    slopes = jnp.tan(unfused(shear) * (math.pi / 180))
+    cos, sin = cos_and_sin(shear)
+    slopes = unfused(divide(sin, cos))
     shift = unfused(offset) * jnp.array(frame, offset.dtype)
     return compose(degrees, slopes, jnp.maximum(scale, _SCALE.lowest), shift)
 

@@ -6,6 +6,7 @@ from typing import ParamSpec, TypeVar
 
 import jax
 
+from jaxdata._fields import BadField
 from jaxdata.augment import _mesh
 
 P = ParamSpec("P")
@@ -28,7 +29,7 @@ def op(fn: Callable[P, R]) -> Callable[P, R]:
         try:
             with jax.named_scope(fn.__name__):
                 return _mesh.call(fn, *args, **kwargs)
-        except BadValue as error:
+        except (BadValue, BadField) as error:
             raise ValueError(f"{fn.__name__}: {error}") from None
         except BadType as error:
             raise TypeError(f"{fn.__name__}: {error}") from None

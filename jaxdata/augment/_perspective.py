@@ -9,6 +9,7 @@ from jax.typing import ArrayLike
 
 from jaxdata.augment import _draws
 from jaxdata.augment._arguments import UNIT, Fill, Limits, amount, as_numbers, known, shaped
+from jaxdata.augment._division import divide
 from jaxdata.augment._image import Example
 from jaxdata.augment._op import BadValue, op
 from jaxdata.augment._pixels import quotient, unfused
@@ -43,7 +44,7 @@ def perspective(
     """
     source = canvas(x, method, mode, fill, mask_fill)
     checked = shaped("corners", corners, source.image, (4, 2), _FORM, _NEAR)
-    values = known(as_numbers("corners", corners))
+    values, mirrored = known(as_numbers("corners", corners)), False
     if values is not None:
         dy, dx = (np.roll(values, -1, 0) - values).T
         turns = dy * np.roll(dx, -1) - dx * np.roll(dy, -1)
@@ -52,7 +53,8 @@ def perspective(
                 f"corners must make a convex shape, but are {values.tolist()}. Give {_FORM}, in "
                 "that order."
             )
-    return _project(source, checked)
+        mirrored = bool(turns[0] > 0)
+    return _project(source, checked, mirrored)
 
 
 @op
@@ -87,17 +89,17 @@ def random_perspective(
 @jax.jit
 def _pull_in(draws: jax.Array, limit: jax.Array) -> jax.Array:
     def corners(limit: jax.Array) -> jax.Array:
-        return unfused(draws * limit) * (0.5 - _CORNERS) + _CORNERS
+        return unfused(unfused(draws * limit) * (0.5 - _CORNERS)) + _CORNERS
 
     dy, dx = (jnp.roll(corners(limit), -1, 0) - corners(limit)).T
     convex = (unfused(dx * jnp.roll(dy, -1)) - unfused(dy * jnp.roll(dx, -1)) > 1e-3).all()
     return corners(jnp.where(convex, limit, jnp.minimum(limit, 0.5)))
 
 
-def _project(source: Canvas, corners: jax.Array) -> Example:
+def _project(source: Canvas, corners: jax.Array, mirrored: bool = False) -> Example:
     forward = _homography(corners)
     places = _places(forward, source.image.shape[:2])
-    return warp(source, places, functools.partial(_move_points, forward))
+    return warp(source, places, functools.partial(_move_points, forward), mirrored=mirrored)
 
 
 @jax.jit
@@ -135,5 +137,5 @@ def _places(forward: jax.Array, frame: tuple[int, int]) -> tuple[jax.Array, jax.
     inverse *= (sides[:, None] / sides[None]).astype(forward.dtype)
     y, x = (places + 0.5 for places in grid(frame, forward.dtype))
     new_y, new_x, depth = (linear(row, y, x) for row in unfused(inverse))
-    reach = 1 / jnp.where(jnp.abs(depth) > 1e-12, depth, 1e-12)
+    reach = divide(1, jnp.where(jnp.abs(depth) > 1e-12, depth, 1e-12))
     return unfused(new_y * reach) - 0.5, unfused(new_x * reach) - 0.5

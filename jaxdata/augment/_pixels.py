@@ -2,7 +2,8 @@
 
 Integer results must not depend on how a program was compiled. XLA may add floats in any order,
 merge constants, and fuse a product with a sum; each changes a rounding, which can tip a pixel to
-the next level. So on the way to an integer, sums are in integers and float steps are `unfused`.
+the next level. So on the way to an integer, sums are in integers, float steps are `unfused`, and
+quotients come from `divide`.
 """
 
 import functools
@@ -14,6 +15,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+
+from jaxdata.augment._division import divide
 
 _NEXT_TO_NOTHING = 1e-30
 _MOST_UNROLLED = 48
@@ -53,7 +56,7 @@ def bounded(value: jax.Array) -> jax.Array:
 def quotient(top: jax.Array, bottom: jax.Array) -> jax.Array:
     """`top / bottom`, or 0 where `bottom` is next to nothing. The slope is never NaN either."""
     usable = jnp.abs(bottom) > _NEXT_TO_NOTHING
-    return jnp.where(usable, bounded(top / jnp.where(usable, bottom, 1)), 0)
+    return jnp.where(usable, bounded(divide(top, jnp.where(usable, bottom, 1))), 0)
 
 
 @quotient.defjvp

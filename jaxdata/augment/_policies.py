@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from jaxdata import _fields
 from jaxdata.augment import _draws, _magnitudes, _steps
-from jaxdata.augment._annotations import annotations
 from jaxdata.augment._arguments import POSITIVE, Fill, Limits, amount, white_level
 from jaxdata.augment._border import Border
 from jaxdata.augment._image import Example, get_colours, with_image
@@ -144,11 +144,11 @@ def aug_mix(
         amount("severity", severity, within=Limits(1, 10, "from 1 to 10")),
         amount("alpha", alpha, within=POSITIVE),
         white,
-        source.border,
+        source.edges.around(source.image),
         method,
         whole_number("width", width, 1),
         None if depth is None else whole_number("depth", depth, 1),
-        geometry=not annotations(x),
+        geometry=not _fields.find(x, source.image.shape[:2]),
     )
     return with_image(x, mixed)
 

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxdata.augment._border import take
+from jaxdata.augment._division import divide
 from jaxdata.augment._forms import settled
 from jaxdata.augment._pixels import as_rows, bounded, ordered_sum, store, unfused, work_dtype
 
@@ -76,7 +77,7 @@ def _taps(
     first = jnp.clip(jnp.floor(centres - radius * stretch) + 1, 0, length - taps)
     places = first[None] + jnp.arange(taps, dtype=first.dtype)[:, None]
 
-    distance = unfused(jnp.abs(places - centres[None]) * unfused(1 / stretch))
+    distance = unfused(jnp.abs(places - centres[None]) * unfused(divide(1, stretch)))
     weights = jnp.maximum(1 - distance, 0) if method == "bilinear" else _cubic(distance)
     end = start + unfused(step * count)
     inside = (places + 1 > start + _SLACK) & (places < end - _SLACK)
@@ -84,7 +85,9 @@ def _taps(
     inside |= jnp.abs(places - centres[None]) <= 0.5 + _SLACK
     weights = settled(jnp.where(inside, weights, 0))
     total = ordered_sum(lambda i: weights[i], taps)
-    return settled(places.astype(jnp.int32)), settled(unfused(weights * unfused(1 / total)[None]))
+    return settled(places.astype(jnp.int32)), settled(
+        unfused(weights * unfused(divide(1, total))[None])
+    )
 
 
 def _cubic(distance: jax.Array) -> jax.Array:

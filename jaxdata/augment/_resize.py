@@ -8,10 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from jaxdata._fields import Field
 from jaxdata.augment import _draws
 from jaxdata.augment._annotations import move
 from jaxdata.augment._arguments import POSITIVE, Fill, Limits, Numbers, box_in_frame, span
 from jaxdata.augment._border import borders
+from jaxdata.augment._division import divide
+from jaxdata.augment._elementary import exp, log, rounded_root
 from jaxdata.augment._image import Example, get_image, get_pixels
 from jaxdata.augment._op import op
 from jaxdata.augment._pixels import unfused, work_dtype
@@ -76,7 +79,7 @@ def resize_with_pad(
     [[0, 0], [1, 1], [0, 0]]
     """
     image, size = get_image(x), target_size(target_height, target_width)
-    edges = borders(x, image, "constant", fill, mask_fill)
+    edges = borders(image, "constant", fill, mask_fill)
     # In float32 and rounded down, which is what gives tf.image's sizes.
     sides, target = np.array(image.shape[:2], np.float32), np.array(size, np.float32)
     fitted = sides / (sides / target).max()
@@ -156,13 +159,13 @@ def draw_window(
     """A start (y, x) and an extent in whole pixels, and whether any draw left `margin` to spare."""
     sides = np.array(frame, scales[0].dtype)
     draws = _draws.fractions(key, label, (2, _TRIES + 1))
-    area = _draws.between(draws[0, 1:], *scales) * float(frame[0] * frame[1])
-    aspect = jnp.exp(_draws.between(draws[1, 1:], *map(jnp.log, ratios)))
-    squares = jax.lax.stop_gradient(jnp.stack([area / aspect, area * aspect], axis=-1))
-    tries = jnp.round(jnp.sqrt(squares))
+    area = unfused(_draws.between(draws[0, 1:], *scales) * float(frame[0] * frame[1]))
+    aspect = exp(_draws.between(draws[1, 1:], *log(jnp.stack(ratios))))
+    squares = jax.lax.stop_gradient(jnp.stack([divide(area, aspect), area * aspect], axis=-1))
+    tries = rounded_root(squares)
     fits = ((tries >= 1) & (tries <= sides[None] - margin)).all(-1)
 
-    central = jnp.stack([sides[1] / ratios[0], sides[0] * ratios[1]])
+    central = jnp.stack([divide(sides[1], unfused(ratios[0])), sides[0] * ratios[1]])
     central = jnp.clip(jnp.round(jax.lax.stop_gradient(central)), 1, sides)
     extent = _draws.first_where(fits, tries, central)
     spare = sides - extent
@@ -178,12 +181,14 @@ def _resize(
     dtype = work_dtype(image)
     step = np.array(image.shape[:2], dtype) / np.array(size, dtype)
 
-    def scaled(pixels: jax.Array, method: str = "nearest") -> jax.Array:
+    def scaled(pixels: jax.Array, mask: Field | None) -> jax.Array:
         if size == image.shape[:2]:
             return pixels
-        return resample(pixels, np.zeros(2, dtype), step, size, method, antialias)
+        return resample(
+            pixels, np.zeros(2, dtype), step, size, "nearest" if mask else method, antialias
+        )
 
-    return move(x, scaled(image, method), scaled, lambda y, x: (y, x), keeps_frame=True)
+    return move(x, image, scaled, lambda y, x: (y, x), keeps_frame=True)
 
 
 def _zoom(
@@ -199,8 +204,8 @@ def _zoom(
     flag("antialias", antialias)
     step = extent * (1 / np.array(size, extent.dtype))
 
-    def scaled(pixels: jax.Array, method: str = "nearest") -> jax.Array:
-        return resample(pixels, start, step, size, method, antialias)
+    def scaled(pixels: jax.Array, mask: Field | None) -> jax.Array:
+        return resample(pixels, start, step, size, "nearest" if mask else method, antialias)
 
     def move_points(y: ArrayLike, x: ArrayLike) -> tuple[jax.Array, jax.Array]:
         return (
@@ -208,4 +213,4 @@ def _zoom(
             (x * image.shape[1] - start[1]) / extent[1],
         )
 
-    return move(x, scaled(image, method), scaled, move_points, keeps_frame=False)
+    return move(x, image, scaled, move_points, keeps_frame=False)

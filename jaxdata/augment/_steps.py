@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxdata._fields import Field
 from jaxdata.augment import _motion
 from jaxdata.augment._annotations import move
 from jaxdata.augment._border import Border
@@ -50,15 +51,15 @@ class Op(enum.IntEnum):
 def apply(source: Canvas, op: jax.Array, amount: jax.Array, white: jax.Array) -> Canvas:
     """Applies one `Op` to the image, and to its annotations if the op is geometric."""
     image, frame = source.image, source.image.shape[:2]
-    result = apply_to_image(image, op, amount, white, source.border, source.method)
+    result = apply_to_image(image, op, amount, white, *source.sampling(image))
 
-    def move_mask(mask: jax.Array) -> jax.Array:
-        return _move_mask(mask, op, amount, source.mask_border)
+    def move_pixels(pixels: jax.Array, mask: Field | None) -> jax.Array:
+        return _warp_if_geometric(pixels, op, amount, *source.sampling(pixels, mask))
 
     def move_points(y: jax.Array, x: jax.Array) -> tuple[jax.Array, jax.Array]:
         return _motion.move_points(_to_motion(op, amount, frame), frame, y, x)
 
-    x = move(source.x, result, move_mask, move_points, keeps_frame=False, outline=1)
+    x = move(source.x, image, move_pixels, move_points, keeps_frame=False, outline=1, moved=result)
     return source._replace(x=x, image=get_pixels(x))
 
 
@@ -104,10 +105,12 @@ def _is_geometric(op: jax.Array) -> jax.Array:
     return (op >= Op.SHEAR_X) & (op <= Op.ROTATE)
 
 
-@jax.jit
-def _move_mask(mask: jax.Array, op: jax.Array, amount: jax.Array, border: Border) -> jax.Array:
+@functools.partial(jax.jit, static_argnames="method")
+def _warp_if_geometric(
+    pixels: jax.Array, op: jax.Array, amount: jax.Array, border: Border, method: str
+) -> jax.Array:
     return lax.cond(
-        _is_geometric(op), lambda: _warp(mask, op, amount, border, "nearest"), lambda: mask
+        _is_geometric(op), lambda: _warp(pixels, op, amount, border, method), lambda: pixels
     )
 
 

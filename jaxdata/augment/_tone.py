@@ -15,6 +15,8 @@ from jaxdata.augment._arguments import (
     interval,
     white_level,
 )
+from jaxdata.augment._division import divide
+from jaxdata.augment._elementary import exp, log
 from jaxdata.augment._forms import settled
 from jaxdata.augment._image import Example, get_intensities, with_image
 from jaxdata.augment._op import BadValue, op
@@ -195,8 +197,8 @@ def posterized(image: jax.Array, bits: ArrayLike, white: jax.Array) -> jax.Array
     if image.dtype == jnp.uint8:
         return image & (255 << dropped).astype(jnp.uint8)
     step = (1 << dropped).astype(white.dtype)
-    levels = jnp.round(bounded(image.astype(white.dtype) * (255 / white)))
-    kept = store(jnp.floor(levels / step) * step * (white / 255), image.dtype)
+    levels = jnp.round(bounded(image.astype(white.dtype) * divide(255, unfused(white))))
+    kept = store(jnp.floor(divide(levels, step)) * step * unfused(white * (1 / 255)), image.dtype)
     return jnp.where(dropped == 0, image, kept)
 
 
@@ -218,10 +220,12 @@ def _bits(name: str, value: int | jax.Array) -> int | jax.Array:
 def _gamma(image: jax.Array, gamma: jax.Array, gain: jax.Array) -> jax.Array:
     def curve(values: jax.Array) -> jax.Array:
         size = unfused(jnp.abs(values) * (1 / full_scale(image)))
-        return store(
-            jnp.where(values < 0, -gain, gain) * unfused(_power(size, gamma) * full_scale(image)),
-            image.dtype,
-        )
+        if image.dtype == jnp.uint8:  # So that every device gives the same levels.
+            powers = jnp.where(size > 0, exp(gamma * log(jnp.maximum(size, 1e-3))), gamma == 0)
+        else:
+            powers = _power(size, gamma)
+        levels = unfused(powers * full_scale(image))
+        return store(jnp.where(values < 0, -gain, gain) * levels, image.dtype)
 
     if image.dtype == jnp.uint8 and image.size > 256:
         # A power costs more than a look-up.

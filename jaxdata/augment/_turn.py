@@ -71,10 +71,11 @@ def random_transpose(key: jax.Array, x: Example) -> Example:
 
 def _turn(x: Example, k: int | jax.Array) -> Example:
     # Flipping first keeps a result with few rows from being checked as a new input.
-    return _transpose(flip(flip(x, 0, k >= 2), 1, (k == 1) | (k == 2)), k % 2 == 1)
+    x = flip(flip(x, 0, k >= 2, in_a_turn=True), 1, (k == 1) | (k == 2), in_a_turn=True)
+    return _transpose(x, k % 2 == 1, in_a_turn=True)
 
 
-def _transpose(x: Example, chosen: jax.Array | bool) -> Example:
+def _transpose(x: Example, chosen: jax.Array | bool, in_a_turn: bool = False) -> Example:
     image = get_image(x)
     if not isinstance(chosen, bool) and image.shape[0] != image.shape[1]:
         raise BadValue(
@@ -83,7 +84,7 @@ def _transpose(x: Example, chosen: jax.Array | bool) -> Example:
             "or use flips."
         )
 
-    def swap(pixels: jax.Array) -> jax.Array:
+    def swap(pixels: jax.Array, _: object) -> jax.Array:
         if isinstance(chosen, bool):
             return pixels.swapaxes(0, 1) if chosen else pixels
         return _swap_if(chosen, pixels)
@@ -91,7 +92,8 @@ def _transpose(x: Example, chosen: jax.Array | bool) -> Example:
     def move_points(y: jax.Array, x: jax.Array) -> tuple[jax.Array, jax.Array]:
         return jnp.where(chosen, x, y), jnp.where(chosen, y, x)
 
-    return move(x, swap(image), swap, move_points, keeps_frame=True)
+    mirrored = False if in_a_turn else chosen
+    return move(x, image, swap, move_points, keeps_frame=True, mirrored=mirrored)
 
 
 @jax.jit

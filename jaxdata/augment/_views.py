@@ -13,9 +13,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
 
+from jaxdata._fields import replaced
 from jaxdata.augment._arguments import is_traced
 from jaxdata.augment._choose import Step
-from jaxdata.augment._image import Example, replaced
+from jaxdata.augment._image import Example
 from jaxdata.augment._mesh import is_opaque
 
 # A shorter step compiles quickly, and a loop would cost it a copy of its result.

@@ -10,8 +10,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxdata._fields import Field
 from jaxdata.augment._annotations import PointMap, move
-from jaxdata.augment._border import Border, borders, reader
+from jaxdata.augment._border import Border, Edges, borders, reader
 from jaxdata.augment._forms import settled
 from jaxdata.augment._image import Example, get_image
 from jaxdata.augment._pixels import ordered_sum, store, unfused, work_dtype
@@ -27,26 +28,34 @@ class Canvas(NamedTuple):
     x: Example
     image: jax.Array
     method: str
-    border: Border
-    mask_border: Border
+    edges: Edges
+
+    def sampling(self, pixels: jax.Array, mask: Field | None = None) -> tuple[Border, str]:
+        return self.edges.around(pixels, mask), "nearest" if mask else self.method
 
 
 def canvas(x: Example, method: str, mode: str, fill: Any, mask_fill: Any) -> Canvas:
     image = get_image(x)
     option("method", method, get_args(WarpMethod))
-    return Canvas(x, image, method, *borders(x, image, mode, fill, mask_fill))
+    return Canvas(x, image, method, borders(image, mode, fill, mask_fill))
 
 
 def warp(
-    source: Canvas, places: tuple[jax.Array, jax.Array], move_points: PointMap, outline: int = 1
+    source: Canvas,
+    places: tuple[jax.Array, jax.Array],
+    move_points: PointMap,
+    outline: int = 1,
+    mirrored: bool = False,
 ) -> Example:
     """Takes each pixel of the result from its entry in `places`, two (H, W) arrays."""
-    image = sample(source.image, *places, source.border, source.method)
 
-    def move_mask(mask: jax.Array) -> jax.Array:
-        return sample(mask, *places, source.mask_border, "nearest")
+    def sampled(pixels: jax.Array, mask: Field | None) -> jax.Array:
+        return sample(pixels, *places, *source.sampling(pixels, mask))
 
-    return move(source.x, image, move_mask, move_points, keeps_frame=False, outline=outline)
+    x, image = source.x, source.image
+    return move(
+        x, image, sampled, move_points, keeps_frame=False, outline=outline, mirrored=mirrored
+    )
 
 
 @functools.partial(jax.jit, static_argnames="method")

@@ -7,8 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxdata._fields import Field
 from jaxdata.augment._annotations import move
-from jaxdata.augment._border import Border, look_up
+from jaxdata.augment._border import Border, Edges, look_up
 from jaxdata.augment._forms import settled
 from jaxdata.augment._image import Example
 from jaxdata.augment._pixels import along_rows, as_rows, channel_count
@@ -27,7 +28,7 @@ def window(
     top: Offset,
     left: Offset,
     size: tuple[int, int],
-    edges: tuple[Border, Border] | None = None,
+    edges: Edges | None = None,
     *,
     reach: Reach | None = None,
     keeps_frame: bool = False,
@@ -46,17 +47,17 @@ def window(
             x * (image.shape[1] / size[1]) - jnp.asarray(left, x.dtype) / size[1],
         )
 
-    def cut(pixels: jax.Array, which: int = 1) -> jax.Array:
-        if edges and reach and edges[which].mode == "constant" and pixels.size >= _WORTH_COPYING:
-            framed = _framed(pixels, edges[which].fill, reach)
+    def cut(pixels: jax.Array, mask: Field | None) -> jax.Array:
+        if edges and reach and edges.mode == "constant" and pixels.size >= _WORTH_COPYING:
+            framed = _framed(pixels, edges.around(pixels, mask).fill, reach)
             return _inner(framed, top + reach[0][0], left + reach[1][0], size)
         if edges:
-            return _overhanging(pixels, top, left, size, edges[which])
+            return _overhanging(pixels, top, left, size, edges.around(pixels, mask))
         if isinstance(top, int) and isinstance(left, int):
             return pixels[top : top + size[0], left : left + size[1]]
         return _inner(pixels, top, left, size)
 
-    return move(x, cut(image, 0), cut, move_points, keeps_frame=keeps_frame)
+    return move(x, image, cut, move_points, keeps_frame=keeps_frame)
 
 
 @functools.partial(jax.jit, static_argnames="size")

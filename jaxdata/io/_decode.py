@@ -5,7 +5,9 @@ from typing import Any, Literal
 
 import numpy as np
 
-from jaxdata import _user_lock
+from jaxdata import _fields, _user_lock
+from jaxdata._batches import is_batch
+from jaxdata._fields import Field, Kind, is_file
 from jaxdata.io import _annotations, _arguments, _inputs, _render, _window
 from jaxdata.io._exif import TURNS, Turn
 from jaxdata.io._picture import Unreadable
@@ -33,9 +35,8 @@ def decode_image(
 
     Args:
         path_or_bytes: A path, an fsspec URL, a file's bytes, or a decoded uint8 image. Or a dict
-            with one under "image": its "mask" (a file or an array), "boxes", "keypoints" and
-            `["objects"]["bbox"]` move with the image as in `jaxdata.augment`, and a new dict is
-            returned.
+            with one under "image": its masks (files or arrays), boxes and keypoints move with the
+            image as in `jaxdata.augment`, and a new dict is returned.
         size: The result's (height, width). None keeps the file's.
         channels: 1 grey, 2 grey and alpha, 3 RGB, 4 RGBA, or None for the file's own.
         fit: "stretch" changes the aspect ratio. "crop" keeps it and cuts off the sides that
@@ -121,17 +122,55 @@ def _decode(x: Any, plan: Plan, channels: int | None, upright: bool) -> Any:
             "Rename the field, or pass its value alone."
         )
     value = _inputs.normalize(x["image"] if is_example else x, "The image")
+    if isinstance(value, np.ndarray) and is_batch(value.shape):
+        raise ValueError(f"The image, of shape {value.shape}, is a batch. Decode before batch().")
+    image, frame, turn, layout = _image(value, plan, channels, upright)
+    if not is_example:
+        return image
+    changes: dict[str, Any] = {"image": image}
+    moves = layout.size != frame or layout.window != (0, 0, *frame)
+    # `_same_layout` judges sizes, since a mask may be a file or describe the stored pixels.
+    for field in _fields.find(x, frame, strict=moves, sized=False):
+        own = turn if field.name in _fields.FROM_TFDS else None
+        if field.kind in (Kind.BOXES, Kind.KEYPOINTS):
+            changes |= _annotations.moved(field, frame, own or Turn(), layout)
+        elif moves or own not in (None, Turn()) or field.name == "mask" or is_file(field.value):
+            plan = _same_layout(field.name, frame, layout, value)
+            changes[field.name] = _pixels(field, plan, layout, channels, upright, own)
+    return _fields.replaced(x, changes)
+
+
+def _pixels(
+    field: Field, plan: Plan, layout: Layout, channels: int | None, upright: bool, turn: Turn | None
+) -> Any:
+    """A further image or mask, or a stack of them. `turn` overrides a mask's orientation."""
+
+    def one(given: Any) -> np.ndarray:
+        if field.kind is Kind.MASK:
+            return _mask(given, plan, upright, turn, repr(field.name))
+        value = _inputs.normalize(given, repr(field.name))
+        pixels = _image(value, plan, None if isinstance(value, np.ndarray) else channels, upright)[
+            0
+        ]
+        return pixels[..., 0] if isinstance(value, np.ndarray) and value.ndim == 2 else pixels
+
+    if is_file(field.value):
+        return one(field.value)
+    array = np.asarray(field.value)
+    if not field.stacked and array.dtype.kind not in "OSUT":
+        return one(array)
+    rows = [one(row) for row in (field.value if isinstance(field.value, list) else array)]
+    return np.stack(rows) if rows else np.zeros((0, *layout.size, *array.shape[3:]), array.dtype)
+
+
+def _image(
+    value: _inputs.Input, plan: Plan, channels: int | None, upright: bool
+) -> tuple[np.ndarray, Size, Turn, Layout]:
     try:
         pixels, frame, turn, layout = render(value, plan, channels, upright)
     except Unreadable as error:
         raise _inputs.failure(value, error) from None
-    image = _private(pixels, value)
-    if not is_example:
-        return image
-    changes = {"image": image, **_annotations.moved(x, frame, turn, layout)}
-    if x.get("mask") is not None:
-        changes["mask"] = _mask(x["mask"], _same_layout(frame, layout, value), upright)
-    return {**x, **changes}
+    return _private(pixels, value), frame, turn, layout
 
 
 def render(
@@ -145,28 +184,30 @@ def render(
     return _render.image(picture, turn, layout), frame, turn, layout
 
 
-def _mask(x: Any, plan: Plan, upright: bool) -> np.ndarray:
-    value = _inputs.normalize(x, "The mask")
+def _mask(
+    x: Any, plan: Plan, upright: bool, turn: Turn | None = None, name: str = "The mask"
+) -> np.ndarray:
+    value = _inputs.normalize(x, name)
     try:
         picture = _inputs.open_mask(value)
     except Unreadable as error:
         raise _inputs.failure(value, error) from None
-    turn = TURNS[picture.orientation if upright else 1]
+    turn = turn or TURNS[picture.orientation if upright else 1]
     values = _render.mask(picture, turn, plan(_render.upright_frame(picture, turn)))
     keeps_axis = isinstance(value, np.ndarray) and value.ndim == 3
     return np.ascontiguousarray(values if keeps_axis else values[..., 0])
 
 
-def _same_layout(frame: Size, layout: Layout, image: _inputs.Input) -> Plan:
+def _same_layout(name: str, frame: Size, layout: Layout, image: _inputs.Input) -> Plan:
     def plan(found: Size) -> Layout:
         if found == frame:
             return layout
-        fix = "Resize it, or rename it to leave it as it is."
+        fix = f"Resize it, or leave it as it is with augment.with_fields(fn, keep=[{name!r}])."
         if found == frame[::-1]:
             fix = "If it was drawn on pixels that EXIF turns, pass upright=False."
-        name = image if isinstance(image, str) else "its image"
+        path = image if isinstance(image, str) else "its image"
         raise ValueError(
-            f"'mask' must have the height and width of {name}, {frame}, but has {found}. {fix}"
+            f"{name!r} must have the height and width of {path}, {frame}, but has {found}. {fix}"
         )
 
     return plan

@@ -37,7 +37,8 @@ class Case:
 
     def __call__(self, key, x, **overrides):
         first = (key, x) if self.is_random else (x,)
-        result = getattr(augment, self.name)(*first, **(self.arguments | overrides))
+        op = augment.with_fields(getattr(augment, self.name), flip_pairs=[])
+        result = op(*first, **(self.arguments | overrides))
         return result[1] if self.name == "simclr_views" else result
 
 

@@ -202,7 +202,7 @@ def test_not_an_image(x, error, message):
     ("fields", "message"),
     [
         ({"boxes": [[2.0, 3.0, 20.0, 30.0]]}, r"pixels.*\[height, width, height, width\]"),
-        ({"objects": {"bbox": np.int32([[2, 3, 20, 30]])}}, "'bbox'.*pixels"),
+        ({"objects": {"bbox": np.int32([[2, 3, 20, 30]])}}, "'objects/bbox'.*pixels"),
         ({"keypoints": [[np.nan, np.nan], [5, 9]]}, r"pixels.*\[height, width\]"),
         ({"boxes": np.zeros((2, 5))}, r"shape \(N, 4\)"),
         ({"keypoints": np.zeros((17, 3))}, r"shape \(N, 2\)"),

@@ -63,7 +63,8 @@ def test_annotations_fit_the_pixels(case):
 
 def test_annotations_fit_after_several_ops_though_lost_keypoints_lie_far_outside():
     crops = [functools.partial(augment.random_crop, size=size) for size in ((2, 2), (1, 1))]
-    distort = augment.chain(crops[0], augment.random_flip_left_right, crops[1])
+    flip = augment.with_fields(augment.random_flip_left_right, flip_pairs=[])
+    distort = augment.chain(crops[0], flip, crops[1])
     for key in seeds(10):
         check_alignment(distort(key, drawn_example()))
 

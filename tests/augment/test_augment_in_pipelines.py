@@ -1,8 +1,11 @@
 import functools
 
+import jax
 import numpy as np
 import pytest
+from jax.experimental import checkify
 
+import jaxdata as jd
 from jaxdata import Dataset, augment
 
 
@@ -11,15 +14,58 @@ def test_a_shift_of_half_a_pixel_keeps_every_column_of_a_mask():
     assert len(set(augment.translate(example, (0, 1 / 16))["mask"][0].tolist())) == 8
 
 
-def test_a_traced_label_outside_the_classes_is_nan():
-    ds = Dataset.from_tensor_slices({"image": np.zeros((2, 8, 8, 3)), "label": [1, 50]}).batch(2)
-    batch = ds.random_map(functools.partial(augment.mixup, num_classes=10), seed=0)[0]
-    assert np.isnan(batch["label"][1]).all()
+def labelled(labels):
+    return Dataset.from_tensor_slices({"image": np.zeros((len(labels), 8, 8, 3)), "label": labels})
+
+
+MIXUP, CUTMIX = (functools.partial(mix, num_classes=10) for mix in (augment.mixup, augment.cutmix))
+ROUTES = {
+    "one device": list,
+    "a mesh": lambda ds: list(ds.prefetch_to_device(jax.sharding.Mesh(jax.devices()[:2], "data"))),
+    "numpy": lambda ds: list(jd.as_numpy(ds)),
+    "scan": lambda ds: jd.scan(lambda total, batch: (total, batch["label"]), 0, ds)[1],
+    "a stream": lambda ds: list(ds.unbatch().batch(4)),
+}
+
+
+@pytest.mark.parametrize("route", ROUTES.values(), ids=list(ROUTES))
+def test_a_label_outside_the_classes_is_an_error_by_every_route(route):
+    assert len(route(labelled([0, 9] * 6).batch(4).random_map(MIXUP, seed=0))) == 3
+    with pytest.raises(ValueError, match="mixup: 'label' holds -1, but 10 classes"):
+        route(labelled([0] * 11 + [-1]).batch(4).random_map(MIXUP, seed=0))
+
+
+def test_the_error_comes_at_its_own_batch_and_through_a_choice():
+    ds = labelled([1] * 9 + [50]).batch(2).random_map(augment.one_of(MIXUP, CUTMIX), seed=0)
+    batches = iter(ds)
+    assert [next(batches)["label"].argmax(1).tolist() for _ in range(4)] == [[1, 1]] * 4
+    with pytest.raises(ValueError, match="holds 50"):
+        next(batches)
+
+
+def test_a_map_may_check_values_of_its_own():
+    def root(x):
+        checkify.check(x >= 0, "{} has no root", x)
+        return x**0.5
+
+    ds = Dataset.from_tensor_slices([4.0, 9.0, 1.0, -2.0]).map(root).batch(2)
+    assert ds[0].tolist() == [2, 3]
+    with pytest.raises(ValueError, match=r"root: -2\.0 has no root"):
+        ds[1]
+
+
+def test_a_mesh_does_not_gather_the_batch_for_a_policy():
+    ds = labelled([0] * 8).random_map(functools.partial(augment.random_color_jitter, hue=0.1))
+    ds = ds.batch(8)
+    assert len(list(ds.prefetch_to_device(jax.sharding.Mesh(jax.devices()[:2], "data")))) == 1
+    (assembly,) = ds._stage.parent.function.programs.values()
+    assert "all-gather" not in assembly.program.text()
 
 
 def test_the_keypoints_of_several_people_can_be_padded():
     example = {"image": np.zeros((8, 8, 3), np.uint8), "keypoints": np.full((2, 17, 2), 0.25)}
-    flipped = Dataset.from_tensors(example).pad_to({"keypoints": 3}).map(augment.flip_left_right)[0]
+    flip = augment.with_fields(augment.flip_left_right, flip_pairs=[(1, 2)])
+    flipped = Dataset.from_tensors(example).pad_to({"keypoints": 3}).map(flip)[0]
     assert flipped["keypoints_valid"].tolist() == [True, True, False]
     assert flipped["keypoints"][0, 0].tolist() == [0.25, 0.75]
 
@@ -34,7 +80,7 @@ def test_flags_for_each_joint_survive_padding_and_cropping(batch_size):
             "keypoints": [[joints] * n for n in people],
             "keypoints_valid": [[seen] * n for n in people],
         }
-    ).pad_to({"keypoints": 2})
+    ).pad_to({"keypoints": 2}, cut=True)
     assert ds.element_spec["keypoints_valid"].shape == (2, 3)
     ds = ds.map(lambda x: augment.crop_to_bounding_box(x, 0, 0, 4, 4)).batch(batch_size)
     kept, none = [True, False, False], [False] * 3
@@ -46,7 +92,7 @@ def test_flags_for_each_joint_survive_padding_and_cropping(batch_size):
     "choice",
     [
         lambda step: augment.with_probability(step, 0.5),
-        lambda step: augment.one_of(step, augment.flip_up_down),
+        lambda step: augment.one_of(step, augment.with_fields(augment.flip_up_down, flip_pairs=[])),
         lambda step: augment.one_of(
             lambda x: x | {"keypoints_valid": x["keypoints_valid"] & True}, step
         ),

@@ -102,6 +102,27 @@ def test_cutmix_pastes_the_mask_too():
     np.testing.assert_array_equal(result["mask"], result["image"].argmax(-1))
 
 
+@both
+@pytest.mark.parametrize(("count", "copies"), [(8, 2), (60, 3), (64, 16), (256, 8)])
+@pytest.mark.parametrize("arrange", [np.repeat, np.tile])
+@pytest.mark.parametrize("padding", [0, 6])
+def test_copies_of_an_example_are_not_mixed_together(mix, count, copies, arrange, padding):
+    labels = np.pad(arrange(np.arange(count // copies), copies), (0, padding))
+    batch = np.zeros((len(labels), 10, 10), np.float32), labels, np.arange(len(labels)) < count
+    mixed = mix(jax.random.key(0), batch[: 2 + bool(padding)], count, 50.0)[1]
+    assert ((mixed[:count] > 0).sum(1) == 2).all()
+
+
+def test_declared_images_are_mixed_and_other_fields_of_their_size_refused():
+    batch = make_batch() | {"target": make_batch()["image"]}
+    for mix in (augment.mixup, augment.cutmix):
+        with pytest.raises(ValueError, match=r"'target'.*with_fields"):
+            mix(jax.random.key(0), batch, COUNT)
+        result = augment.with_fields(mix, images=["target"])(jax.random.key(0), batch, COUNT, 5.0)
+        np.testing.assert_array_equal(result["target"], result["image"])
+        assert (result["target"] != batch["target"]).any()
+
+
 def test_the_two_compose_and_keep_containers_and_other_fields():
     key, batch, names = jax.random.key(0), make_batch(), np.array(["a"] * COUNT, object)
     result = augment.mixup(key, augment.cutmix(key, batch | {"id": names}, COUNT), COUNT)

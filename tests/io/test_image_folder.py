@@ -54,7 +54,7 @@ def test_links_are_followed_and_never_loop(tmp_path):
     (data / "a/here").symlink_to(data / "a")
     assert contents(jd.read_image_folder(data)) == [(0, 0), (2, 0), (1, 1)]
     (data / "c").symlink_to(tmp_path / "unmounted")
-    with pytest.warns(UserWarning, match="unmounted, which does not exist"):
+    with pytest.raises(FileNotFoundError, match="unmounted, which does not exist"):
         jd.read_image_folder(data)
 
 
@@ -121,6 +121,59 @@ def test_a_path_that_is_no_folder(tmp_path):
         jd.read_image_folder(make(tmp_path, "a.tar.gz") / "a.tar.gz")
 
 
+@pytest.mark.parametrize(
+    ("train", "held_out", "typed"),
+    [
+        ("train", "val", "val"),
+        ("Training", "Testing", "Testing/"),
+        ("seg_train/seg_train", "seg_test/seg_test", "seg_test/seg_test"),
+        ("train2017/images", "val2017/images", "val2017/images"),
+        ("train", "test", "test/*/*.png"),
+    ],
+)
+def test_a_split_takes_its_classes_from_the_training_folder(tmp_path, train, held_out, typed):
+    make(tmp_path, *(f"{train}/{name}/0.png" for name in ("2", "9", "10")), f"{held_out}/9/0.png")
+    ds = jd.read_image_folder(f"{tmp_path}/{typed}")
+    assert (ds.class_names, int(ds[0]["label"])) == (["2", "9", "10"], 1)
+
+
+def test_classes_that_the_training_folder_lacks(tmp_path):
+    names = ["train/b", "train/c", "val/a", "val/c", "test/x", "test/y"]
+    make(tmp_path, *(f"{name}/0.png" for name in names))
+    assert jd.read_image_folder(tmp_path / "test").class_names == ["x", "y"]
+    with pytest.warns(UserWarning, match="lacks: 'a'"):
+        assert jd.read_image_folder(tmp_path / "val").class_names == ["b", "c", "a"]
+
+
+@pytest.mark.parametrize(
+    ("files", "typed", "name"),
+    [
+        (["val/images/0.png"], "val", "images"),
+        (["val/images/0.png"], "val/images/*.png", "images"),
+        (["val/0.png"], "val/*.png", "val"),
+        (["train/a/0.png", "train/b/0.png", "test/rest/0.png"], "test", "rest"),
+        (["train/images/0.png", "val/images/0.png", "val/labels/0.txt"], "val", "images"),
+        (["all/pets/a/0.png", "all/pets/b/0.png"], "all", "pets"),
+    ],
+)
+def test_one_folder_is_a_class_only_if_it_is_said_to_be(tmp_path, files, typed, name):
+    make(tmp_path, *files)
+    with pytest.raises(ValueError, match=rf"class_names=\['{name}'\]"):
+        jd.read_image_folder(tmp_path / typed)
+    assert jd.read_image_folder(tmp_path / typed, class_names=[name])[0]["label"] == 0
+
+
+def test_layouts_that_would_lose_images_or_join_splits(tmp_path):
+    make(tmp_path, "flat/0.png", "flat/1.png", "flat/small/0.png")
+    with pytest.raises(ValueError, match="Most images"):
+        jd.read_image_folder(tmp_path / "flat")
+    make(tmp_path, "data/train/a/0.png", "data/val/a/0.png")
+    for pattern in ("data/*", "data/*/*/*.png"):
+        with pytest.raises(ValueError, match="several splits"):
+            jd.read_image_folder(tmp_path / pattern)
+    assert len(jd.read_image_folder([tmp_path / "data/train", tmp_path / "data/val"])) == 2
+
+
 def test_trains_can_be_a_class(tmp_path):
     make(tmp_path, "bus/0.png", "train/1.png")
     assert jd.read_image_folder(tmp_path).class_names == ["bus", "train"]
@@ -131,7 +184,6 @@ def test_trains_can_be_a_class(tmp_path):
     [
         (["a/0.png", "cover.png"], "in no class's folder", ["a"]),
         (["a/notes.txt", "b/0.png"], "no images of 'a'", ["a", "b"]),
-        (["pets/a/0.png", "pets/b/0.png"], "the one class 'pets'", ["pets"]),
     ],
 )
 def test_doubtful_layouts_warn(tmp_path, files, message, classes):
@@ -237,10 +289,10 @@ def test_only_the_index_is_held(tmp_path):
     assert held(2000) - held(200) < 1800 * 200  # An image takes 3,072.
 
 
-def test_splitting_classes_in_order_warns(tmp_path):
+def test_splitting_classes_in_order_is_refused(tmp_path):
     ds = jd.read_image_folder(make(tmp_path, "a/1.png", "a/2.png", "b/3.png", "b/4.png"))
     for ordered in (ds, ds.cache()):
-        with pytest.warns(UserWarning, match="class order.*seed"):
+        with pytest.raises(ValueError, match=r"class order.*seed"):
             ordered.split(0.5, 0.5)
     assert "split(seed=0)" in ds.split(0.5, 0.5, seed=0)[0].explain()
     assert [len(part) for part in ds.shuffle(seed=0).split(0.5, 0.5)] == [2, 2]

@@ -1,15 +1,17 @@
 """Finds the images of each class, and numbers the classes."""
 
+import itertools
 import os
 import re
 import sys
 import unicodedata
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from jaxdata._runtime import paths
 from jaxdata._sources import wording
+from jaxdata._storage import file_names
 
 # HEIC cannot be decoded, but a phone's photographs must not go missing without a word.
 SUFFIXES = (
@@ -18,20 +20,36 @@ SUFFIXES = (
 )
 _SYSTEM_FOLDERS = {"$recycle.bin", "system volume information", "lost+found", "#recycle"}
 _SPLIT = re.compile(r"(train(ing)?|test(ing)?|val(id(ation)?)?|dev|eval)([-_ ]?(set|data))?", re.I)
+_HELD_OUT = re.compile(
+    r"(?<![a-z])(test(ing)?|val(id(ation)?)?|dev|eval)(?=set|data|[^a-z]|$)", re.I
+)
+# Folders that say what kind of file they hold, and not what the pictures show.
+_NO_CLASS = re.compile(
+    r"(jpeg)?images?|imgs?|photos|pictures|data|masks?|labels?|annotations?|unknown|unlabell?ed",
+    re.I,
+)
+_FILE = re.compile(r"\.[a-z]\w{0,4}$", re.I)
 _NUMBER = re.compile(r"-?[0-9]+")
+_WITHOUT_FOLDERS = (
+    "For images without labels, write "
+    "jd.Dataset.list_files(pattern).map(jd.io.decode_image, host=True). If a table has the labels, "
+    "start from jd.read_csv, and decode each row's file in a host map."
+)
 
 
 def find(path: paths.Paths, class_names: Any) -> tuple[list[str], list[list[str]]]:
     """The class names, and the sorted files of each."""
     given = None if class_names is None else _checked(class_names)
     found: dict[str, list[str]] = {}
-    names = paths.expand(path)
+    names, roots = [name for typed in paths.items(path) for name in _matches(typed)], set()
     for name in names:
         if paths.is_folder(name):
+            roots.add(_above(name, 0))
             for label, files in _classes_in(name, guessing=given is None):
                 found.setdefault(label, []).extend(files)
         elif _is_image(name):
             found.setdefault(_class_name(_parent(name)), []).append(name)
+            roots.add(_above(name, 2))
         elif len(names) == 1:
             raise NotADirectoryError(
                 f"{name} is not a folder. If it is an archive, unpack it and pass the folder "
@@ -53,35 +71,103 @@ def find(path: paths.Paths, class_names: Any) -> tuple[list[str], list[list[str]
                     "Add the class, or move its folder away."
                 )
         return given, [found.get(key, []) for key in keys]
-    labels = sorted(found)
-    if all(map(_NUMBER.fullmatch, labels)):
-        labels.sort(key=int)
-    if empty := [label for label in labels if not found[label]]:
+    labels = _numbered(where, found, _training_classes(roots))
+    if empty := [label for label in labels if label in found and not found[label]]:
         _warn(
             f"{where} has no images of {wording.listing(map(repr, empty))}. Each folder still "
             "takes a label. Pass class_names to say which are classes."
         )
-    return labels, [found[label] for label in labels]
+    return labels, [found.get(label, []) for label in labels]
 
 
-def _classes_in(root: str, guessing: bool) -> Iterator[tuple[str, list[str]]]:
+def _matches(typed: str) -> list[str]:
+    names = paths.expand(typed)
+    if paths.is_glob(typed, names):
+        # A class may be called "train", and a file anything.
+        roots = {_above(name, 2) if _is_image(name) else name: None for name in names}
+        file_names.check_splits(typed, list(roots))
+    return names
+
+
+def _numbered(where: str, found: dict[str, list[str]], training: list[str]) -> list[str]:
+    """The training set's classes come first, so that a label means the same in every split."""
+    filled = [label for label in found if found[label]]
+    shared = not set(training).isdisjoint(filled)
+    vague = all(_NO_CLASS.fullmatch(label) for label in filled)
+    alone = len(filled) == 1 and (_SPLIT.fullmatch(filled[0]) or (training and not shared))
+    if (vague or alone) and not (shared and not all(map(_NO_CLASS.fullmatch, training))):
+        raise ValueError(
+            f"The images of {where} are in {wording.listing(map(repr, filled))}, and not in a "
+            f"folder for each class, so their labels would mean nothing. {_WITHOUT_FOLDERS} If "
+            f"those are the classes, pass class_names={_ordered(filled)}."
+        )
+    if not shared:  # As in few-shot learning, where each split has classes of its own.
+        return _ordered(found)
+    if new := [label for label in _ordered(filled) if label not in training]:
+        _warn(
+            f"{where} has classes that the training folder beside it lacks: "
+            f"{wording.listing(map(repr, new))}. Their labels run on from {len(training)}."
+        )
+    return training + new
+
+
+def _ordered(names: Iterable[str]) -> list[str]:
+    labels = sorted(names)
+    return sorted(labels, key=int) if all(map(_NUMBER.fullmatch, labels)) else labels
+
+
+def _training_classes(roots: set[str]) -> list[str]:
+    """Those of `train` for `val`, of `seg_train` for `seg_test`, or of `train/x` for `val/x`."""
+    folders = {found for root in roots if (found := _training_folder(root))}
+    return _ordered({_class_name(inner) for folder in folders for inner in _entries(folder)[0]})
+
+
+def _training_folder(root: str) -> str | None:
+    start, parts, end = _divided(root)
+    for depth, word in itertools.product((1, 2), ("train", "training", "Train", "Training")):
+        renamed = [*parts[:-depth], *(_HELD_OUT.sub(word, part) for part in parts[-depth:])]
+        if renamed != parts and paths.is_folder(folder := start + "/".join(renamed) + end):
+            return folder
+    return None
+
+
+def _above(name: str, levels: int) -> str:
+    start, parts, end = _divided(name)
+    return start + "/".join(parts[: max(len(parts) - levels, 0)]) + end
+
+
+def _divided(name: str) -> tuple[str, list[str], str]:
+    """A name's protocol, the parts of its path, and the archive that it is in."""
+    if not paths.is_url(name):
+        return "", os.path.normpath(name).split(os.sep), ""
+    protocol, slashes, rest = name.partition("://")
+    path, colons, archive = rest.partition("::")
+    return protocol + slashes, path.rstrip("/").split("/"), colons + archive
+
+
+def _classes_in(root: str, guessing: bool) -> list[tuple[str, list[str]]]:
     folders, loose = _entries(root)
     if not folders and loose:
         raise ValueError(
             f"{root} holds images, but no folder for each class. If it is one class, pass the "
-            "folder above it. For images without labels, write "
-            "jd.Dataset.list_files(pattern).map(jd.io.decode_image, host=True). If a table has "
-            "the labels, start from jd.read_csv, and decode each row's file in a host map."
+            f"folder above it. {_WITHOUT_FOLDERS}"
+        )
+    if guessing and folders:
+        _check_level(root, folders)
+    classes = [
+        (_class_name(each), list(_images_under(each, {_identity(root)}))) for each in folders
+    ]
+    if guessing and len(loose) > sum(len(files) for _, files in classes):
+        raise ValueError(
+            f"Most images in {root} are in no class's folder, such as {paths.base(loose[0])}. "
+            f"{_WITHOUT_FOLDERS} To read the folders alone, give them as class_names."
         )
     if loose:
         _warn(
             f"{len(loose):,} of the images in {root} are in no class's folder, and are left out. "
             f"The first is {paths.base(loose[0])}."
         )
-    if guessing and folders:
-        _check_level(root, folders)
-    for folder in folders:
-        yield _class_name(folder), list(_images_under(folder, {_identity(root)}))
+    return classes
 
 
 def _check_level(root: str, folders: Sequence[str]) -> None:
@@ -96,9 +182,9 @@ def _check_level(root: str, folders: Sequence[str]) -> None:
     if len(folders) == 1:
         inner, direct = _entries(folders[0])
         if len(inner) > 1 and not direct:
-            _warn(
-                f"All images in {root} get the one class {names[0]!r}. If the folders in that one "
-                f"are the classes, pass {folders[0]}."
+            raise ValueError(
+                f"All images in {root} would get the one class {names[0]!r}. If the folders in "
+                f"that one are the classes, pass {folders[0]}; else pass class_names={names}."
             )
 
 
@@ -122,8 +208,11 @@ def _entries(folder: str) -> tuple[list[str], list[str]]:
                 folders.append(name)
         elif _is_image(name):
             files.append(name)
-        elif os.path.islink(name) and not os.path.exists(name):
-            _warn(f"{name} is a link to {os.readlink(name)}, which does not exist.")
+        elif os.path.islink(name) and not os.path.exists(name) and not _FILE.search(name):
+            raise FileNotFoundError(
+                f"{name} is a link to {os.readlink(name)}, which does not exist. If that is a "
+                "folder, its images would be missing and labels could shift. Mend or remove it."
+            )
     return folders, files
 
 

@@ -37,8 +37,8 @@ def read_image_folder(
             glob or list of image files labels each by the folder that it is in.
         size, channels, fit, crop_fraction: As in `jaxdata.io.decode_image`. `batch` needs a `size`
             unless all images have the same.
-        class_names: The classes in the order of their labels. Pass the training set's when reading
-            another, which may lack some. A folder of images that is not listed is an error.
+        class_names: The classes in the order of their labels. A folder of images that is not listed
+            is an error. By default a split such as `val` takes those of the `train` beside it.
         decode: With False, "image" is the file's bytes, for the decoders of `jaxdata.io`.
         skip_bad: Decode everything once now, and leave out what is damaged. A warning gives the
             count, and `ds.skipped` the files.

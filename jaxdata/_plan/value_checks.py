@@ -1,0 +1,36 @@
+"""Lets a device map raise. Its calls of `checkify.check` become outputs, which the host reads."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.extend
+
+from jaxdata._plan.trees import Spec, TreeDef
+
+
+class Checks(NamedTuple):
+    """How to read the last outputs of a traced map: they are the leaves of a `checkify.Error`."""
+
+    name: str
+    treedef: TreeDef
+    specs: tuple[Spec, ...]
+
+    def raise_failure(self, leaves: Sequence[Any]) -> None:
+        """`leaves` are on the host, and may have leading axes."""
+        if failure := self.treedef.unflatten(leaves).get_exception():
+            first = next(iter(getattr(failure, "error_mapping", {(): failure}).values()))
+            raise ValueError(f"{self.name}: {str(first).removesuffix(' (`check` failed)')}")
+
+
+def as_outputs(closed: Any, name: str) -> tuple[Any, Checks | None]:
+    """The jaxpr with further outputs in place of its checks. One that has none is left alone."""
+    if not any(hasattr(effect, "error_type") for effect in closed.effects):
+        return closed, None
+    from jax.experimental import checkify
+
+    checked = checkify.checkify(jax.extend.core.jaxpr_as_fun(closed))
+    trace = jax.make_jaxpr(lambda *arrays: checked(*arrays)[::-1], return_shape=True)
+    closed, (_, error) = trace(*(jax.ShapeDtypeStruct(a.shape, a.dtype) for a in closed.in_avals))
+    leaves, treedef = jax.tree.flatten(error)
+    return closed, Checks(name, treedef, tuple(Spec(x.shape, x.dtype) for x in leaves))
