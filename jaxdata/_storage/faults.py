@@ -63,9 +63,11 @@ def noted(error: Exception) -> Exception:
 
 
 def is_denial(error: BaseException) -> bool:
-    """Whether asking again is of no use until someone grants a permission."""
+    """Whether a permission or a valid credential is lacking."""
     return any(
-        isinstance(link, PermissionError) or _status(link) in (401, 403)
+        isinstance(link, PermissionError)
+        or _status(link) in (401, 403)
+        or str(link).startswith("Forbidden")  # gcsfs says no more.
         for link in _with_causes(error)
     )
 

@@ -72,7 +72,7 @@ def _retried(url: str, attempt: Callable[[], T]) -> T:
                 raise
             cause = error.__cause__ if isinstance(error, faults.ABSENT) else None
             told = f"{type(cause or error).__name__}: {cause or error}".rstrip(". :")
-            if faults.is_denial(error):
+            if failures and faults.is_denial(error):  # One more attempt may renew a token.
                 raise PermissionError(
                     f"No permission to read {url} ({told}). Check the credentials."
                 ) from error

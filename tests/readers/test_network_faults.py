@@ -31,7 +31,7 @@ def test_whichever_request_fails_once_every_record_arrives(store, name):
     store.files[name] = samples.content(name)
     assert samples.letters(samples.lenient(name, store.url + name)) == ALL
     for failing in range(1, store.requests + 1):
-        fault = (500, "cut", 429, "unsized cut")[failing % 4]
+        fault = (500, "cut", 429, "unsized cut", 401)[failing % 5]
         store.requests, store.fault = 0, lambda n, _, at=failing, f=fault: f if n == at else None
         assert samples.letters(samples.lenient(name, store.url + name)) == ALL, (failing, fault)
 
@@ -134,6 +134,13 @@ def test_an_error_with_no_errno_is_no_damage(name, monkeypatch):
         _Bucket.fetches = 0
         with pytest.raises(faults.Unreachable, match="OSError: no"):
             samples.letters(samples.lenient(name, "bucket://b/" + name))
+
+
+def test_a_refusal_with_no_errno_is_a_permission_error(monkeypatch):
+    fsspec.register_implementation("bucket", _Bucket, clobber=True)
+    monkeypatch.setattr(_Bucket, "info", lambda *_: _raise(OSError("Forbidden: b/a")))
+    with pytest.raises(PermissionError, match="bucket://b/a"):
+        jd.read_text_lines("bucket://b/a")
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::ResourceWarning")

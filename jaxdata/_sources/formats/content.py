@@ -119,12 +119,6 @@ class Content:
         for offset in range(0, len(view), _BLOCK):
             yield bytes(view[offset : offset + _BLOCK])
 
-    def stamp(self) -> None:
-        return None
-
-    def check_unchanged(self, stamp: None) -> None:
-        pass
-
     def _unpacked(self) -> tuple[int, int]:
         assert self._spool is not None
         with self._lock:
