@@ -26,7 +26,11 @@ def imported(folder):
 @pytest.mark.parametrize("layer", LAYERS)
 def test_imports_only_go_down(layer):
     allowed = [layer] if layer in LEAVES else LAYERS[LAYERS.index(layer) :]
-    allowed += ["_batches", "_fields", "_user_lock"] + ["_storage"] * (layer == "io") + ["testing"] * (layer == "_cli")
+    allowed += (
+        ["_batches", "_fields", "_user_lock"]
+        + ["_storage"] * (layer == "io")
+        + ["testing"] * (layer == "_cli")
+    )
     used = {name.split(".")[1] for name in imported(layer) if name.startswith("jaxdata.")}
     assert used <= set(allowed)
 
