@@ -3,6 +3,7 @@ import csv
 import gc
 import io
 import pickle
+import threading
 import tracemalloc
 import zipfile
 
@@ -135,6 +136,11 @@ def test_late_decimal_and_missing_cells(read):
         ("x\n12,5\n-3,5\n", {"x": [12.5, -3.5]}),
         ("a\tb\n12,5\t1,05\n3\t2\n", {"a": [12.5, 3], "b": [1.05, 2]}),
         ("word\nthe\nword\nof\n", {"word": ["the", "word", "of"]}),
+        (
+            "a,b\n+4930123456,+1\n+15550123456,-2\n",
+            {"a": ["+4930123456", "+15550123456"], "b": [1, -2]},
+        ),
+        ("a;b\n1.000.000;1\n2.000;2\n", {"a": [1000000, 2000], "b": [1, 2]}),
         ("n\n1\nn\n2\n3\n", {"n": [1, 2, 3]}),
         ('t,n\n" a",1\n a ,2\n" ",3\n', {"t": [" a", "a", " "], "n": [1, 2, 3]}),
         (
@@ -404,9 +410,9 @@ def test_times_keep_their_nanoseconds(read):
     _check(read("t\n2024-01-31T11:00:00.123456789+01:00\n2024-02-01T00:00Z\n"), {"t": stamps})
 
 
-@pytest.mark.parametrize("missing", ["", "NA", "nan"])
-def test_an_integer_is_exact_on_the_device_though_a_cell_is_missing(read, missing):
-    text = f"id,y\n20000001,1\n{missing},2\n20000003,3\n"
+@pytest.mark.parametrize(("missing", "end"), [("", ""), ("NA", ""), ("nan", ""), ("", ".0")])
+def test_an_integer_is_exact_on_the_device_though_a_cell_is_missing(read, missing, end):
+    text = f"id,y\n20000001{end},1\n{missing},2\n20000003{end},3\n"
     with pytest.raises(ValueError, match=r"20000001.*fill=\{'id': -1\}"):
         next(iter(read(text).batch(3)))
     ids = next(iter(read(text, fill={"ID": -1}).batch(3)))["id"]
@@ -480,6 +486,14 @@ def test_a_large_table_holds_no_memory_or_descriptors(read, monkeypatch):
     assert held < len(text) / 4
     assert psutil.Process().num_fds() <= files + 2
     assert (ds[4999]["c0"], ds[4999]["c39"]) == (12, "word")
+
+
+@pytest.mark.parametrize("row", ['1,"x"y', "1,2,3", "1,\0\0\0\0"])
+def test_a_refusal_leaves_no_file_or_thread(read, tmp_path, row):
+    with pytest.raises(ValueError, match="line 202") as held:
+        read("a,b\n" + "1,2\n" * 200 + row + "\n" + f"1,{'x' * 999}\n" * 30_000)
+    assert str(tmp_path / "t.csv") not in [file.path for file in psutil.Process().open_files()]
+    assert not any("csv" in thread.name for thread in threading.enumerate()), held
 
 
 def test_limits(read, monkeypatch):

@@ -50,6 +50,8 @@ def _times(*stamps):
         ("x,t\r1,a\r2\r3,b\r", [[1, 3]]),
         ("x,y\nm,kg\n1,2\n3,4\n", [[1, 3], None]),
         ("x,,\nu,v,w\na,b,c\nd,e,f\n", [["u", "a", "d"], None]),
+        ("x,t,,,\nok,a,,,\n\n" + "no,a,b,c,d\n" * 3, [["ok", "no", "no", "no"], None]),
+        ("By,me\n\nt,x\na,1\nb,2\n", [None, [1, 2]]),
         ("x,2019\na,1\n", [["a"]]),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -2,14 +2,14 @@
 
 import itertools
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from typing import NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from jaxdata._sources.formats import limits
 from jaxdata._sources.formats.encodings import line_ends
-from jaxdata._sources.formats.limits import CSV_ROW_BYTES
 from jaxdata._sources.tables.csv_store import in_threads
 from jaxdata._sources.tables.csv_text import check_row
 
@@ -65,7 +65,7 @@ class Dialect:
                 yield Row(range(line, last + 1), [text.decode().strip() for text in cells])
                 cells, start, line = [], match.end(), last + line_ends(match[3])
 
-    def tidy(self, path: str, blocks: Iterable[tuple[int, bytes]]) -> Iterator[tuple[int, bytes]]:
+    def tidy(self, path: str, blocks: Iterable[tuple[int, bytes]]) -> Generator[tuple[int, bytes]]:
         """Blocks of whole rows, with no spaces around cells and no quote that is left open.
 
         pyarrow would take such spaces for text, and let such a quote swallow the rows below it.
@@ -78,7 +78,7 @@ class Dialect:
         judged = in_threads(lambda b: (*b, self._is_tidy(b[1])), filter(lambda b: b[1], blocks))
         for first, block, is_tidy in itertools.chain(judged, [(0, b"", False)]):
             line, data, rest = line if rest else first, rest + block, b""
-            if block and len(data) < min(2 * tried, CSV_ROW_BYTES):  # Keeps long cells linear.
+            if block and len(data) < min(2 * tried, limits.CSV_ROW_BYTES):  # Or it is quadratic.
                 rest = data
                 continue
             if tried or not is_tidy:
@@ -87,9 +87,10 @@ class Dialect:
             yield line, data
             if tried := len(rest):
                 line += line_ends(data)
-                if not unfinished.match(rest):
+                if tried > limits.CSV_ROW_BYTES or not unfinished.match(rest):
                     break
-                check_row(path, tried)
+        judged.close()
+        check_row(path, len(rest))
         if rest:
             raise OpenQuote(
                 f'{path}, line {line + 1}: a cell begins with " but does not end with one. Close '

@@ -113,8 +113,9 @@ class Header:
     ) -> None:
         line, shown = top.lines[0], ", ".join(itertools.islice(filter(None, top.cells), 4))[:80]
         titles = [row for row in above if not is_comment(row)]
-        # Rows are left out only above evident names, or above an empty row or a comment.
-        if titles and titles[-1].lines.stop == line and not self._is_names(top):
+        # Rows are left out only above evident names, or if set apart and unlike a table's rows.
+        rowlike = any(len(row.cells) == len(top.cells) and row.filled > 1 for row in titles)
+        if titles and (rowlike or titles[-1].lines.stop == line) and not self._is_names(top):
             first = titles[0].lines[0]
             wide = len(titles[0].cells) == len(top.cells)
             if wide or self.lines:
@@ -132,8 +133,9 @@ class Header:
                 f"If there is no header, pass columns=[...] with {len(top.cells)} names. If it is "
                 f"the header, pass skip_rows={line}. If the cells are cut wrongly, pass delimiter."
             )
-        for row in below if self.lines and len(self.typed) > 1 else ():
-            if len(row.cells) == len(top.cells) and row.cells != top.cells and self._is_names(row):
+        for row in below if self.lines else ():
+            alike = len(row.cells) == len(top.cells) and row.cells != top.cells
+            if alike and self._is_names(row) and (self.typed[1:] or row.lines[0] > top.lines.stop):
                 raise ValueError(
                     f"{path}, lines {line + 1} and {row.lines[0] + 1}: both look like headers. If "
                     f"the second holds units, pass skip_rows={[*range(line), *row.lines]}. If it "

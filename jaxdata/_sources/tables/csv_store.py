@@ -2,7 +2,7 @@
 
 import collections
 import concurrent.futures
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable
 from typing import Any
 
 import numpy as np
@@ -21,7 +21,7 @@ class Shelf:
     """Holds runs of bytes. `put` gives a ticket, for which the function from `open` gives them."""
 
     def __init__(self, name: str) -> None:
-        self._name, self._spool, self._end = name, Spool(), 0
+        self._name, self.spool, self._end = name, Spool(), 0
         self._room = min(HELD_BYTES, machine.host_budget())
 
     def put(self, parts: Iterable[Any], size: int) -> Any:
@@ -31,12 +31,12 @@ class Shelf:
             return np.concatenate(
                 [held[:0], *(np.frombuffer(p, np.uint8) for p in parts)], out=held
             )
-        start, _ = self._spool.append(self._name, parts)
+        start, _ = self.spool.append(self._name, parts)
         self._end = start + size
         return slice(start, self._end)
 
     def open(self) -> Callable[[Any], Any]:
-        view = self._spool.view(0, self._end) if self._end else b""  # Each map holds a descriptor.
+        view = self.spool.view(0, self._end) if self._end else b""  # Each map holds a descriptor.
         return lambda ticket: view[ticket] if isinstance(ticket, slice) else ticket
 
 
@@ -67,7 +67,7 @@ def keep(name: str, parsed: Iterable[np.ndarray | pa.ChunkedArray]) -> list[Any]
     ]
 
 
-def in_threads(fn: Callable[[Any], Any], items: Iterable[Any]) -> Iterator[Any]:
+def in_threads(fn: Callable[[Any], Any], items: Iterable[Any]) -> Generator[Any]:
     """As `map`, with a few items ahead. pyarrow's work releases the GIL."""
     count = min(machine.cores(), _MOST_THREADS)
     with concurrent.futures.ThreadPoolExecutor(count, "jaxdata-csv") as pool:

@@ -1,5 +1,6 @@
 """One CSV file as columns of text."""
 
+import contextlib
 import itertools
 import re
 import unicodedata
@@ -30,7 +31,7 @@ class Table:
 
     def __init__(self, path: str, options: Options, shelf: csv_store.Shelf) -> None:
         self.path, self._options = path, options
-        self._lines = Lines(path, options.encoding, options.skip_rows)
+        self._lines = Lines(path, options, shelf.spool)
         self._underlined, self.notice = False, ""
         first, head = 0, b""
         for line, block in self._lines:
@@ -102,10 +103,10 @@ class Table:
         return Dialect(self.dialect.delimiter, self.dialect.quoted).rows(data, line)
 
     def _batches(self) -> Iterator[pa.Buffer]:
-        blocks = self.dialect.tidy(self.path, self._lines)
-        for table, kept in csv_store.in_threads(self._parse, blocks):
-            batches = (table if kept.all() else table.filter(kept)).to_batches()
-            yield from (batch.serialize() for batch in batches)
+        with contextlib.closing(self.dialect.tidy(self.path, self._lines)) as blocks:
+            for table, kept in csv_store.in_threads(self._parse, blocks):
+                batches = (table if kept.all() else table.filter(kept)).to_batches()
+                yield from (batch.serialize() for batch in batches)
 
     def _parse(self, block: tuple[int, bytes]) -> tuple[pa.Table, np.ndarray]:
         """A block's rows, and which of them are data."""

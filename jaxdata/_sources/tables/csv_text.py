@@ -6,8 +6,9 @@ from collections.abc import Iterator
 
 from jaxdata._sources.formats import compression, encodings, limits, signatures
 from jaxdata._sources.formats.compression import Blocks
-from jaxdata._sources.formats.content import Content
+from jaxdata._sources.formats.content import Content, Spool
 from jaxdata._sources.formats.encodings import line_ends
+from jaxdata._sources.tables.csv_options import Options
 
 _SAMPLE_BYTES = 200_000  # As much as chardet looks at.
 
@@ -18,9 +19,9 @@ class Lines:
     The first `above` lines and the `listed` ones are emptied, so that none is renumbered.
     """
 
-    def __init__(self, path: str, encoding: str | None, skip: int | tuple[int, ...] | None) -> None:
-        self._path = path
-        self._content = Content(path, compression.codec_of(compression.head(path, 16)))
+    def __init__(self, path: str, options: Options, spool: Spool) -> None:
+        self._path, encoding, skip = path, options.encoding, options.skip_rows
+        self._content = Content(path, compression.codec_of(compression.head(path, 16)), spool)
         with self._content.open() as read:
             signatures.refuse_others(path, read(0, signatures.HEAD), "csv")
         with contextlib.closing(self._content.blocks()) as blocks:

@@ -64,14 +64,14 @@ class Converter:
             return text
         if kind != "numbers":
             return csv_dates.convert(cells)
-        # Zeros in front make an id. With no fraction anywhere, "101 202" is a list.
-        if matches(cells, r"^0\d").any() or (
-            matches(cells, " ").any() and all_match(cells, "^[^.,]*$")
-        ):
+        # Zeros in front make an id, as a country code does. Without fractions, "101 202" is a list.
+        listed = matches(cells, " ").any() and all_match(cells, "^[^.,]*$")
+        if listed or matches(cells, r"^0\d|^\+\d{8,}$").any():
             return text
         if (mark := self._mark(cells, False)) is None:
             return text
-        cells = plain(cells, mark)
+        if _lost_its_type(cells := plain(cells, mark)):
+            cells = pc.replace_substring(cells, ".0", "")
         if all_match(cells, r"^-?\d+$"):  # Numbers too long for 64 bits are ids too.
             return first_cast(cells, pa.int64(), pa.uint64()) or text
         floats = _floats(cells)
@@ -85,7 +85,7 @@ class Converter:
             return None
         made = first_cast(cells, pa.int64(), pa.float64(), pa.bool_(), *csv_dates.ISO)
         if made is None or pa.types.is_temporal(made.type):
-            return made
+            return made if made and all_match(cells[:100], csv_dates.PATTERN) else None
         if made.type == pa.bool_():
             return made if pc.min(pc.binary_length(cells)).as_py() > 1 else None
         # In the order of text, padded and hexadecimal numbers lie between these.
@@ -94,7 +94,7 @@ class Converter:
         if made.type == pa.int64():
             return made
         exact = pc.all(pc.less(pc.abs(made), 2.0**53)).as_py()  # Nor is NaN less.
-        fractional = matches(cells[:100], r"\.").any()
+        fractional = matches(cells[:100], r"\.").any() and not _lost_its_type(cells)
         grouped = self._decimal == "," or all_match(cells, NUMBER[","])
         return made if exact and fractional and not grouped else None
 
@@ -136,7 +136,7 @@ class Converter:
         if (marks == "," and (told or matches(cells, _FRACTION).any())) or self._shown == ",":
             return ","
         if not commas.any() and (marks == "," or not (self._semicolons or "," in self._shown)):
-            return None if marks == "," else "."
+            return "." if "." in marks else "," if self._semicolons and not self._shown else None
         if marks == ",":
             refuse(
                 commas,
@@ -168,6 +168,11 @@ class Converter:
                 if matches(cells, _FRACTION).any() or (self._semicolons and not listed):
                     shown.add(",")
         return "".join(sorted(shown))
+
+
+def _lost_its_type(cells: Text) -> bool:
+    """Where cells are missing, pandas writes the integer 7 as 7.0."""
+    return bool(cells.null_count) and all_match(cells, r"^-?\d+(\.0)?$")
 
 
 def _floats(cells: Text, dtype: np.dtype | type = np.float64) -> Text:
