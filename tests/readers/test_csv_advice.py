@@ -50,7 +50,10 @@ def _times(*stamps):
         ("x,t\r1,a\r2\r3,b\r", [[1, 3]]),
         ("x,y\nm,kg\n1,2\n3,4\n", [[1, 3], None]),
         ("x,,\nu,v,w\na,b,c\nd,e,f\n", [["u", "a", "d"], None]),
-        ("x,t,,,\nok,a,,,\n\n" + "no,a,b,c,d\n" * 3, [["ok", "no", "no", "no"], None]),
+        (
+            "x,t,,,\nok,a,,,\n\nno,a,b,c,d\nno,e,f,g,h\nno,i,j,k,l\n",
+            [["ok", "no", "no", "no"], None],
+        ),
         ("By,me\n\nt,x\na,1\nb,2\n", [None, [1, 2]]),
         ("x,2019\na,1\n", [["a"]]),
     ],
