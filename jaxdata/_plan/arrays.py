@@ -42,9 +42,9 @@ class Arrays(Source):
         """The contents, and the state of the files that a column of paths names."""
         return self._columns, [stamps(c.ravel()) for c in self._leaves if _is_text(c)]
 
-    def files(self) -> list[str]:
+    def files(self) -> Any:
         texts = (c.ravel() for c in self._leaves if _is_text(c))
-        return [name for names in texts if _are_paths(names) for name in names.tolist()]
+        return next(filter(_are_paths, texts), ())
 
     def sequences(self) -> Tree:
         return self._sequences

@@ -6,6 +6,7 @@ Otherwise `for i in range(3): ds.map(lambda x: x + i)` would add 2 three times.
 import dis
 import functools
 import os
+import pathlib
 import random
 import site
 import sys
@@ -157,4 +158,19 @@ def is_users(thing: Any) -> bool:
 @functools.cache
 def is_installed(file: str) -> bool:
     folders = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
-    return file.startswith(("<frozen", *(os.path.join(folder, "") for folder in folders)))
+    if file.startswith(("<frozen", *(os.path.join(folder, "") for folder in folders))):
+        return True
+    # A package may also have been installed into a folder on PYTHONPATH.
+    roots = (os.path.join(os.path.abspath(root), "") for root in sys.path)
+    return any(
+        file.removeprefix(root).partition(os.sep)[0] in _installed_in(root)
+        for root in roots
+        if file.startswith(root)
+    )
+
+
+@functools.cache
+def _installed_in(folder: str) -> set[str]:
+    """The top-level names of the files that installers have recorded there."""
+    records = (path.read_text("utf-8") for path in pathlib.Path(folder).glob("*.dist-info/RECORD"))
+    return {line.split(",")[0].split("/")[0] for text in records for line in text.splitlines()}

@@ -125,16 +125,17 @@ class Iterator(checkpoints.Checkpointable):
         with self._turn:
             return state.encode(self._run.stage, self._run.progress)
 
-    def set_state(self, saved: Mapping[str, Any]) -> None:
+    def set_state(self, saved: Mapping[str, Any], *, allow_changed: bool = False) -> None:
         """Goes on from a state that `get_state` gave, on any number of hosts and devices.
 
         The Dataset's next `iter()` then starts the epoch after it. A state that does not fit is
-        a ValueError, and leaves the iterator as it was.
+        a ValueError, and leaves the iterator as it was. So is one whose data has changed, unless
+        `allow_changed`: the rest of that epoch may then repeat some examples, and miss others.
         """
         with self._turn:
             if self._closed:
                 raise _closed_error()
-            progress, seeds = state.decode(self._recipe, saved)
+            progress, seeds = state.decode(self._recipe, saved, allow_changed)
             self._stop()
             for random, seed in zip(order.randomness(self._recipe), seeds, strict=True):
                 random.seed, random.next_epoch = seed, progress.epoch + 1

@@ -3,15 +3,25 @@
 import dataclasses
 import itertools
 import json
+import re
+import weakref
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from jaxdata._plan import order, survey
+from jaxdata._plan import order, streams, survey
 from jaxdata._plan.stages import Stage
+from jaxdata._runtime import record_digests
+from jaxdata._runtime.streaming import places, running
+from jaxdata._runtime.streaming.blocks import Inner
 
-VERSION = 1
+VERSION = 2
 _FIELDS = {"version", "epoch", "position", "recipe", "seeds", "repeats", "cut", "stream", "check"}
+# The words of a recipe's lines that follow from the amount of data.
+_AMOUNTS = re.compile(r"(?<=^a stream of ).*|(?<= of )\d+|(?<=^split\[).*")
+_REBUILD = "Build the Dataset as it was, or start afresh with iterator(epoch, start)."
+_ACCEPT = "Restore the data, or go on with the new data by set_state(state, allow_changed=True)."
+_DIGESTS: "weakref.WeakKeyDictionary[Inner, dict[str, Any]]" = weakref.WeakKeyDictionary()
 
 
 @dataclasses.dataclass
@@ -24,6 +34,8 @@ class Progress:
     """Where a stream stood before the last element, or a function from a position to that."""
     cut: bool = False
     """Whether a stream's end made the last element short or padded."""
+    records: list[record_digests.Digests] | None = None
+    """Kept from the first state, since one may be taken at every step."""
 
     def where(self) -> Any:
         return self.place(self.position - 1) if callable(self.place) else self.place
@@ -34,6 +46,9 @@ def encode(stage: Stage, progress: Progress) -> dict[str, Any]:
     cut = progress.cut
     if progress.position and not stage.is_stream:
         cut = order.is_cut(stage, progress.position - 1)
+    if progress.records is None:
+        progress.records = record_digests.of(stage, record_digests.RECORDS)
+    where = json.dumps(progress.where(), default=lambda inner: _of_inner(inner, stage))
     state = {
         "version": VERSION,
         "epoch": progress.epoch,
@@ -43,9 +58,29 @@ def encode(stage: Stage, progress: Progress) -> dict[str, Any]:
         "seeds": [str(random.seed) for random in order.randomness(stage)],
         "repeats": repeat and repeat.count,
         "cut": cut,
-        "stream": json.loads(json.dumps(progress.where())),
+        "stream": json.loads(where),
+        "records": [dict(each) for each in progress.records],
     }
     return {**state, "check": _checksum(state)}
+
+
+def _of_inner(inner: Inner, recipe: Stage) -> dict[str, Any]:
+    if inner not in _DIGESTS:
+        _DIGESTS[inner] = {
+            "at": places.address(inner.origin, recipe, _is_interleave),
+            "recipe": _order_of(inner.recipe),
+            "records": record_digests.of(inner.recipe, record_digests.INNER_RECORDS),
+        }
+    return _DIGESTS[inner]
+
+
+def _is_interleave(stage: Stage) -> bool:
+    return isinstance(stage, streams.Interleave)
+
+
+def _order_of(stage: Stage) -> str:
+    seeds = [int(random.seed) for random in order.randomness(stage)]
+    return record_digests.checksum([order.signature(stage, with_count=True), seeds])
 
 
 def _checksum(state: Mapping[str, Any]) -> str:
@@ -55,19 +90,14 @@ def _checksum(state: Mapping[str, Any]) -> str:
     return f"{zlib.crc32(text.encode()):08x}"
 
 
-def decode(stage: Stage, state: Any) -> tuple[Progress, list[int]]:
+def decode(stage: Stage, state: Any, allow_changed: bool) -> tuple[Progress, list[int]]:
     """The progress and the seeds in a state, if it fits the recipe. It changes nothing."""
     state = _verified(state)
     seeds, recipe = [int(seed) for seed in state["seeds"]], stage
     if len(seeds) == len(order.randomness(recipe)):  # Lengths can depend on the seeds.
         saved_seeds = dict(zip(order.randomness(recipe), seeds, strict=True))
         stage = survey.reseeded(recipe, saved_seeds.__getitem__)
-    if difference := differences(state["recipe"], order.signature(stage, with_count=False)):
-        saved, own = difference
-        raise ValueError(
-            f"The state is from another recipe: it has {saved} where this Dataset has {own}. "
-            "Build the Dataset as it was, or start afresh with iterator(epoch, start)."
-        )
+    _check_lines(state["recipe"], order.signature(stage, with_count=False), allow_changed)
     taken: dict[Any, int] = {}
     for random, seed in zip(order.randomness(recipe), seeds, strict=True):
         if taken.setdefault(random, seed) != seed and not random.given:
@@ -92,7 +122,50 @@ def decode(stage: Stage, state: Any) -> tuple[Progress, list[int]]:
             f"The state is at position {state['position']}, but this Dataset has only "
             f"{stage.length} elements. Repeat it at least {state['repeats'] or 'as many'} times."
         )
-    return Progress(state["epoch"], state["position"], state["stream"], state["cut"]), seeds
+    where = places.bare(state["stream"]) if allow_changed else state["stream"]
+    if not allow_changed and (change := _changed_data(stage, state)):
+        raise ValueError(f"The data has changed since the state was saved: {change}. {_ACCEPT}")
+    return Progress(state["epoch"], state["position"], where, state["cut"]), seeds
+
+
+def _check_lines(saved: list[str], own: list[str], allow_changed: bool) -> None:
+    verbs = differences(*([_AMOUNTS.sub("", line) for line in lines] for lines in (saved, own)))
+    if (difference := differences(saved, own)) and (verbs or not allow_changed):
+        raise ValueError(
+            "The state is from another recipe: it has {} where this Dataset has {}. ".format(
+                *(verbs if verbs and allow_changed else difference)
+            )
+            + (_REBUILD if verbs else f"The data has changed. {_ACCEPT}")
+        )
+
+
+def _changed_data(stage: Stage, state: dict[str, Any]) -> str | None:
+    if state["version"] == 1:
+        return None
+    if change := record_digests.difference(state["records"], record_digests.RECORDS, lambda: stage):
+        return change
+    with running.context() as context:
+        finder = places.Finder(context, stage, _is_interleave)
+        for saved in _inners(state["stream"]):
+            if change := _changed_inner(saved, finder.maker(saved["at"])):
+                return f"{change}, in the inner Dataset of element {saved['at'][-1][2][1]}"
+    return None
+
+
+def _changed_inner(saved: dict[str, Any], make: Callable[[], Stage]) -> str | None:
+    first = make()
+    if _order_of(first) != saved["recipe"]:
+        return "lengths, verbs or seeds differ"
+    made = itertools.chain([first], iter(make, None))
+    return record_digests.difference(saved["records"], record_digests.INNER_RECORDS, made.__next__)
+
+
+def _inners(mark: Any) -> Iterator[dict[str, Any]]:
+    if isinstance(mark, dict):
+        yield mark
+    elif isinstance(mark, list):
+        for each in mark:
+            yield from _inners(each)
 
 
 def _verified(state: Any) -> dict[str, Any]:
@@ -107,9 +180,10 @@ def _verified(state: Any) -> dict[str, Any]:
         )
     problem = "its checksum does not match its fields"
     try:
-        if missing := sorted(_FIELDS - set(state)):
+        fields = _FIELDS if version == 1 else {*_FIELDS, "records"}
+        if missing := sorted(fields - set(state)):
             problem = f"it lacks {missing}"
-        elif extra := [name for name in state if name not in _FIELDS]:
+        elif extra := [name for name in state if name not in fields]:
             problem = f"it has the unknown fields {extra}"
         elif _checksum(state) == state["check"]:
             return json.loads(json.dumps(dict(state), default=lambda value: value.tolist()))

@@ -51,7 +51,8 @@ def test_upstream_runs_once_and_the_result_is_indexed(path):
     passes = [numbers(ds.shuffle(seed=seed)) for seed in (0, 1)]
     assert passes[0] != passes[1]
     assert sorted(passes[0]) == sorted(passes[1]) == list(range(0, 100, 2))
-    assert sorted(fn.seen) == list(range(50))
+    assert sorted(fn.seen[:50]) == list(range(50))
+    assert fn.seen[50:] == (list(range(8)) if path else [])
 
 
 def test_a_cached_stream_has_a_length(path):
@@ -118,11 +119,12 @@ def test_frozen_draws_warn(ds):
         ds.cache()
 
 
-def test_a_folder_is_reused_though_the_function_counts_its_calls(tmp_path):
+def test_a_folder_is_reused_though_the_function_counts_its_calls(tmp_path, caplog):
     fn = Noting()
     for _ in range(3):
-        assert numbers(Dataset.range(3).map(fn, host=True).cache(tmp_path)) == [0, 2, 4]
-    assert len(fn.seen) == 3
+        assert numbers(Dataset.range(30).map(fn, host=True).cache(tmp_path))[:3] == [0, 2, 4]
+    assert fn.seen.count(29) == 1
+    assert "again" not in caplog.text
 
 
 def by_global(x):
@@ -176,8 +178,8 @@ def test_changed_arrays_and_files_are_noticed(tmp_path, caplog):
 
 def test_version_covers_what_cannot_be_noticed(tmp_path, monkeypatch):
     def read(version):
-        ds = Dataset.range(1).map(lambda _: int(os.environ["JAXDATA_TEST"]), host=True)
-        return numbers(ds.cache(tmp_path, version=version))
+        ds = Dataset.range(30).map(lambda i: i // 29 * int(os.environ["JAXDATA_TEST"]), host=True)
+        return numbers(ds.cache(tmp_path, version=version))[-1:]
 
     monkeypatch.setenv("JAXDATA_TEST", "1")
     assert read(1) == [1]
@@ -188,9 +190,9 @@ def test_version_covers_what_cannot_be_noticed(tmp_path, monkeypatch):
 def test_parts_of_a_split_share_one_path(tmp_path):
     fn = Noting()
     for _ in range(2):
-        parts = Dataset.range(4).map(fn, host=True).split(0.5, 0.5)
-        assert [numbers(part.cache(tmp_path)) for part in parts] == [[0, 2], [4, 6]]
-    assert len(fn.seen) == 4
+        parts = Dataset.range(40).map(fn, host=True).split(0.5, 0.5)
+        assert [numbers(part.cache(tmp_path))[-1] for part in parts] == [38, 78]
+    assert (fn.seen.count(19), fn.seen.count(39)) == (1, 1)
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,8 @@ import pytest
 import jaxdata as jd
 from jaxdata import Dataset
 
-SAMPLE = pathlib.Path(__file__).parent / "version_1"
+SAMPLES = [pathlib.Path(__file__).parent / name for name in ("version_1", "version_2")]
+SAMPLE = SAMPLES[-1]
 
 
 def sample_recipe(path):
@@ -36,13 +37,16 @@ def files(folder):
     return {p.relative_to(folder): p.read_bytes() for p in folder.rglob("*") if p.is_file()}
 
 
-def test_a_cache_of_format_version_1_is_served_as_it_is(tmp_path):
-    copy = shutil.copytree(SAMPLE, tmp_path / "cache")
+@pytest.mark.parametrize("sample", SAMPLES, ids=lambda path: path.name)
+def test_a_stored_cache_is_served_as_it_is(sample, tmp_path):
+    copy = shutil.copytree(sample, tmp_path / "cache")
     assert contents(sample_recipe(copy)) == EXPECTED
-    assert files(copy) == files(SAMPLE)
+    assert files(copy) == files(sample)
 
 
-@pytest.mark.parametrize("name", ["manifest.json", "1.values", "2.bounds", "3.ends"])
+@pytest.mark.parametrize(
+    "name", ["manifest.json", "1.values", "2.bounds", "3.ends.sums", "inputs.json"]
+)
 @pytest.mark.parametrize("damage", ["delete", "cut", "empty"])
 def test_a_damaged_cache_is_built_again(tmp_path, name, damage, caplog):
     (file,) = shutil.copytree(SAMPLE, tmp_path / "cache").glob(f"*/{name}")
@@ -52,9 +56,69 @@ def test_a_damaged_cache_is_built_again(tmp_path, name, damage, caplog):
     assert "damaged" in caplog.text
 
 
+def flip(file, at):
+    with file.open("r+b") as opened:
+        opened.seek(at)
+        byte = opened.read(1)[0]
+        opened.seek(at)
+        opened.write(bytes([byte ^ 4]))
+
+
+def test_a_flipped_bit_in_any_file_is_never_served(tmp_path, caplog):
+    stored = [path.relative_to(SAMPLE) for path in SAMPLE.glob("*/*") if path.stat().st_size]
+    assert len(stored) == 16
+    for number, name in enumerate(stored):
+        copy = shutil.copytree(SAMPLE, tmp_path / str(number))
+        flip(copy / name, (copy / name).stat().st_size - 2)
+        caplog.clear()
+        assert contents(sample_recipe(copy)) == EXPECTED
+        assert "damaged" in caplog.text
+
+
+def documents(path):
+    ds = Dataset.range(600).map(lambda i: (np.full(100 + i % 7, i), f"{i:300}"), host=True)
+    return ds.cache(path)
+
+
+@pytest.mark.parametrize("name", ["0.values", "1.values"])
+def test_blocks_are_verified_only_when_they_are_read_and_then_mended(name, tmp_path, caplog):
+    documents(tmp_path)[0]
+    (file,) = tmp_path.glob(f"*/{name}")
+    flip(file, file.stat().st_size - 100)
+    ds = jd.as_numpy(documents(tmp_path))
+    assert len(list(jd.as_numpy(documents(tmp_path).take(100)))) == 100
+    assert not caplog.text
+    assert [(set(x.tolist()), int(text)) for x, text in ds] == [({i}, i) for i in range(600)]
+    assert caplog.text.count("again") == 1
+
+
+def test_pack_serves_no_damaged_token(tmp_path):
+    def tokens():
+        ds = Dataset.range(600).map(lambda i: np.full(100 + i % 7, i), host=True).cache(tmp_path)
+        return np.concatenate([row["tokens"] for row in jd.as_numpy(ds.pack(1000))]).tolist()
+
+    expected = tokens()
+    flip(next(tmp_path.glob("*/0.values")), 400_000)
+    with pytest.raises(OSError, match="damaged"):
+        tokens()
+    assert tokens() == expected
+
+
+def test_damage_to_values_that_were_drawn_is_an_error_even_under_ignore_errors(tmp_path):
+    def drawn():
+        ds = Dataset.range(200).map(lambda _: np.random.default_rng().random(100), host=True)
+        return list(jd.as_numpy(ds.cache(tmp_path).ignore_errors()))
+
+    drawn()
+    flip(next(tmp_path.glob("*/0.values")), 150_000)
+    with pytest.raises(OSError, match="damaged"):
+        drawn()
+    assert len(drawn()) == 200
+
+
 def test_a_newer_format_is_refused_and_kept(tmp_path):
     (file,) = shutil.copytree(SAMPLE, tmp_path / "cache").glob("*/manifest.json")
-    file.write_text(json.dumps(json.loads(file.read_text()) | {"version": 2}))
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"version": 3}))
     with pytest.raises(ValueError, match="Upgrade"):
         contents(sample_recipe(tmp_path / "cache"))
     assert file.exists()
@@ -119,7 +183,7 @@ def test_after_a_kill_two_processes_build_one_cache_once(tmp_path, monkeypatch):
     (tmp_path / "cache.calls").unlink()
     both = [start(PROGRAM, tmp_path / "cache") for _ in range(2)]
     assert [process.communicate()[0] for process in both] == ["19900\n"] * 2
-    assert len((tmp_path / "cache.calls").read_text()) == 200
+    assert len((tmp_path / "cache.calls").read_text()) == 200 + 2 * 8
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="RLIMIT_DATA covers all memory on Linux only")

@@ -1,7 +1,7 @@
-"""Recipes whose states are stored in `version_1.json`, with the elements that follow them.
+"""Recipes whose states are stored in `version_*.json`, with the elements that follow them.
 
-Later releases must go on reading that file, so it is never written again. Run as a script, this
-restores a list of states from standard input.
+Later releases must go on reading those files, so they are never written again. Run as a script,
+this restores a list of states from standard input.
 """
 
 import json
@@ -45,6 +45,16 @@ RECIPES = {
         generated(12).filter(lambda x: x % 3 > 0, host=True).repeat(2).batch(3, pad_remainder=True)
     ),
 }
+
+
+def nested(shift=0):
+    """Its state is stored in `version_2.json` alone."""
+
+    def inner(i):
+        fields = {"x": np.arange(4) / 8 + i + shift, "name": ["a", "b/c.png", "é", ""]}
+        return D.from_tensor_slices(fields).shuffle(seed=0)["x"]
+
+    return D.range(3).interleave(inner, 2)
 
 
 def plain(elements):

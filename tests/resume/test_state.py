@@ -266,7 +266,7 @@ def test_two_drawn_seeds_do_not_restore_into_one():
         (lambda s: s | {"step": 3}, ValueError, r"unknown fields \['step'\]"),
         (lambda s: {k: v for k, v in s.items() if k != "epoch"}, ValueError, r"lacks \['epoch'\]"),
         (lambda s: {}, ValueError, "lacks"),
-        (lambda s: {"version": 2}, ValueError, "version 2.*up to 1"),
+        (lambda s: {"version": 3}, ValueError, "version 3.*up to 2"),
         (json.dumps, TypeError, "json.loads"),
         (lambda s: None, TypeError, "NoneType"),
     ],

@@ -1,26 +1,27 @@
 """The source that `cache` puts in place of a recipe. It is built when it is first needed."""
 
+import contextlib
 import pathlib
 import threading
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
 import numpy as np
 import psutil
 
+from jaxdata import _user_lock
 from jaxdata._plan import columns, order, stages, streams, survey
 from jaxdata._plan.arrays import Arrays
 from jaxdata._plan.columns import Columns
 from jaxdata._plan.source import Source
 from jaxdata._plan.stages import Stage
 from jaxdata._plan.trees import Tree
-from jaxdata._runtime import progress, resident, specs
-from jaxdata._runtime.caching import fingerprint
-from jaxdata._runtime.caching.digests import Digests
-from jaxdata._runtime.caching.folder import Folder
-from jaxdata._runtime.streaming import running
+from jaxdata._runtime import resident
+from jaxdata._runtime.caching import inputs, making
+from jaxdata._runtime.caching.checksums import Damaged
+from jaxdata._runtime.caching.folder import Folder, Mapped
 
 
 class Cached(Source):
@@ -31,6 +32,7 @@ class Cached(Source):
         self.skipped = tuple(survey.skipped(origin))
         self._lock = threading.Lock()
         self._built: Source | None = None
+        self._inputs = inputs.Inputs({}, {}, {}, {})
         self._randoms = order.randomness(origin)
         # A restore can change drawn seeds, so such a recipe is built from a copy that keeps them.
         self._is_pinned = all(random.given for random in self._randoms)
@@ -63,41 +65,59 @@ class Cached(Source):
 
     def build(self) -> Source:
         cache = self._current()
-        with cache._lock:
-            if cache._built is None:
-                cache._built = cache._on_disk(self._path) if self._path else cache._in_memory()
-            return cache._built
+        if cache._built is None:
+            with _user_lock.released(), cache._lock, inputs.unwatched():
+                if cache._built is None:
+                    cache._built = cache._on_disk() if self._path else cache._in_memory()
+        inputs.adopt(cache._inputs, lambda: making.known_files(self._origin))
+        return cache._built
 
-    def _blocks(self) -> Iterator[Columns]:
-        length, count = self._origin.length, 0
-        bar = progress.Bar(total=length, desc=f"Building {self.name}", unit=" elements")
-        # An earlier trace may hold other values than the fingerprint has just seen.
-        origin = survey.rebuilt(self._origin, _untraced) if self._path else self._origin
-        with bar, running.blocks(origin) as blocks:
-            for block in blocks:
-                yield block.columns
-                bar.update(block.size)
-                count += block.size
-        if not count:
-            raise ValueError(f"{self._origin.describe()} gives no element, so there is no cache.")
+    def _on_disk(self) -> Source:
+        assert self._path is not None
+        recipe = making.Recipe(self._origin, self.name, self._version, str(self._path))
+        mapped = Folder(self._path, _kind(self._origin), recipe).open_or_build()
+        self._inputs = mapped.inputs
+        return mapped
 
-    def _on_disk(self, path: pathlib.Path) -> Source:
-        def identify() -> Digests:
-            found = fingerprint.of(self._origin)
-            found.name("the version", repr(self._version))
-            return found
+    def _mended(self, get: Callable[[Source], Columns]) -> Columns:
+        """Goes on from a new build of a damaged cache, if that has the bytes that this one had."""
+        cache, built = self._current(), self.build()
+        try:
+            return get(built)
+        except Damaged as damage:
+            with _user_lock.released(), cache._lock, inputs.unwatched():
+                if cache._built is built:
+                    try:
+                        fresh = cache._on_disk()
+                    except PermissionError:
+                        raise damage from None
+                    if fresh.fingerprint() != built.fingerprint():
+                        raise
+                    cache._built = fresh
+        return get(self.build())
 
-        def structure() -> Any:
-            return jax.tree.structure(specs.of(self._origin, False))
-
-        return Folder(path, _kind(self._origin), structure).open_or_build(identify, self._blocks)
+    def frozen_seeds(self) -> list[str]:
+        """The drawn seeds in a folder, which are those of the run that happened to build it."""
+        steps = (s for s in self._origin.lineage() if not isinstance(s, streams.Interleave))
+        if not (self._path and any(s.randomness and not s.randomness.given for s in steps)):
+            return []
+        built = self.build()
+        assert isinstance(built, Mapped)
+        return built.manifest.get("first", {}).get("seeds", [])
 
     def _in_memory(self) -> Source:
+        watch, blocks = inputs.Watch(), making.blocks(self._origin, self.name)
+        with inputs.watching(watch), contextlib.closing(blocks):
+            whole = self._gathered(blocks)
+        self._inputs = watch.inputs(making.known_files(self._origin), "")
+        return whole
+
+    def _gathered(self, blocks: Iterable[Columns]) -> Source:
         length, free = self._origin.length, psutil.virtual_memory().available
         parts: list[Columns] = []
         whole: Columns = None
         count = nbytes = 0
-        for rows in self._blocks():
+        for rows in blocks:
             size = len(jax.tree.leaves(rows)[0])
             nbytes += columns.nbytes(rows)
             if not count and length and _is_dense(rows):
@@ -125,7 +145,7 @@ class Cached(Source):
         return len(self.build()) if length is None else length
 
     def read(self, indices: np.ndarray) -> Columns:
-        return self.build().read(indices)
+        return self._mended(lambda built: built.read(indices))
 
     def spec(self) -> Tree | None:
         built = self._current()._built
@@ -144,7 +164,7 @@ class Cached(Source):
         return self.build().nbytes()
 
     def columns(self) -> Columns:
-        return self.build().columns()
+        return self._mended(lambda built: built.columns())
 
 
 def _seeds(randoms: Iterable[stages.Randomness]) -> list[int]:
@@ -163,10 +183,6 @@ def _kind(stage: Stage) -> list[str]:
         elif isinstance(step, stages.Slice | streams.Generate):
             kind.append(step.describe())
     return kind
-
-
-def _untraced(stage: Stage) -> dict[str, Any]:
-    return {"function": stage.function.untraced()} if isinstance(stage, stages.Map) else {}
 
 
 def _is_dense(rows: Columns) -> bool:

@@ -6,9 +6,9 @@ and its bytes. Text also has `N.ends`, where each item ends. Rows that differ in
 """
 
 import math
-import os
 import pathlib
-from typing import IO, Any
+from collections.abc import Callable
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -17,26 +17,27 @@ from jaxdata._plan import columns, trees
 from jaxdata._plan.columns import Column, Ragged
 from jaxdata._plan.source import Sequences
 from jaxdata._plan.trees import Spec
+from jaxdata._runtime.caching import checksums
 
 _INDEX = np.dtype("<i8")
+_DTYPES = {"text": np.dtype(object), "whole": columns.WHOLE}
 _WIDENED_AT_ONCE = 1 << 20
 
 
 class Writer:
     def __init__(self, stem: pathlib.Path, name: str) -> None:
         self._stem, self._name = stem, name
-        self._files: dict[str, IO[bytes]] = {}
+        self._files: dict[str, checksums.Writer] = {}
         self._dtype: Any = None
         self._shape: Any = None
+        self._is_whole = False
         self._rows = self._items = self._text_bytes = 0
 
-    def _write(self, suffix: str, data: Any) -> None:
+    def _write(self, suffix: str, data: np.ndarray) -> None:
         if suffix not in self._files:
-            self._files[suffix] = self._stem.with_suffix(suffix).open("ab")
-        if isinstance(data, np.ndarray):
-            flat = np.ascontiguousarray(data, data.dtype.newbyteorder("<")).reshape(-1)
-            data = flat.view(np.uint8).data
-        self._files[suffix].write(data)
+            self._files[suffix] = checksums.Writer(self._stem.with_suffix(suffix))
+        flat = np.ascontiguousarray(data, data.dtype.newbyteorder("<")).reshape(-1)
+        self._files[suffix].write(flat.view(np.uint8))
 
     def append(self, column: Column) -> None:
         if isinstance(column, Ragged):
@@ -45,6 +46,7 @@ class Writer:
         else:
             shapes, items = [column.shape[1:]] * len(column), column.ravel()
         self._append_shapes(shapes)
+        self._is_whole |= columns.is_whole(items.dtype)
         if not self._items:
             self._dtype = items.dtype
         if items.size:
@@ -52,7 +54,7 @@ class Writer:
         if self._dtype == np.dtype(object):
             encoded = [_encode(item, self._name) for item in items]
             ends = self._text_bytes + np.cumsum([0, *map(len, encoded)], dtype=_INDEX)
-            self._write(".values", b"".join(encoded))
+            self._write(".values", np.frombuffer(b"".join(encoded), np.uint8))
             self._write(".ends", ends[1:])
             self._text_bytes = int(ends[-1])
         else:
@@ -76,7 +78,7 @@ class Writer:
     def _widen(self, dtype: np.dtype) -> None:
         """Python's ints come as int64, until the first float."""
         if dtype != self._dtype:
-            self._files.pop(".values").close()
+            self._files.pop(".values").finish()
             narrow = self._stem.with_suffix(".values").rename(self._stem.with_suffix(".narrow"))
             with narrow.open("rb") as file:
                 while (items := np.fromfile(file, self._dtype, _WIDENED_AT_ONCE)).size:
@@ -86,17 +88,14 @@ class Writer:
 
     def finish(self) -> dict[str, Any]:
         """Flushes to the disk, and returns this field's entry of the manifest."""
-        sizes = {}
-        for suffix, file in self._files.items():
-            file.flush()
-            os.fsync(file.fileno())
-            sizes[suffix] = file.tell()
+        sizes = {suffix: file.finish() for suffix, file in self._files.items()}
         dtype = "text" if self._dtype == np.dtype(object) else self._dtype.name
+        dtype = "whole" if self._is_whole and dtype == "float64" else dtype
         return {"dtype": dtype, "shape": list(self._shape), "bytes": sizes}
 
     def close(self) -> None:
         for file in self._files.values():
-            file.raw.close()  # type: ignore[attr-defined]  # After an error, nothing is flushed.
+            file.close()
 
 
 def _encode(item: Any, name: str) -> bytes:
@@ -121,55 +120,87 @@ def _decode(data: bytes) -> str | bytes | None:
 class Reader:
     """Raises OSError or ValueError if a file is missing or has the wrong size."""
 
-    def __init__(self, stem: pathlib.Path, entry: dict[str, Any], length: int) -> None:
-        self._text = entry["dtype"] == "text"
-        dtype = np.dtype(object) if self._text else jnp.dtype(entry["dtype"])
+    def __init__(
+        self,
+        stem: pathlib.Path,
+        entry: dict[str, Any],
+        length: int,
+        open_: Callable[[pathlib.Path, int], checksums.Reader],
+    ) -> None:
+        self._text, self._length = entry["dtype"] == "text", length
+        dtype = _DTYPES[entry["dtype"]] if entry["dtype"] in _DTYPES else jnp.dtype(entry["dtype"])
         self.spec = Spec(tuple(entry["shape"]), dtype)
         self.nbytes = sum(entry["bytes"].values())
-        maps = {
-            suffix: _mapped(stem.with_suffix(suffix), size)
-            for suffix, size in entry["bytes"].items()
+        self.files = {
+            suffix: open_(stem.with_suffix(suffix), size) for suffix, size in entry["bytes"].items()
         }
-        self._values = maps[".values"] if self._text else maps[".values"].view(dtype)
-        self._ends = maps[".ends"].view(_INDEX) if self._text else np.empty(0, _INDEX)
+        self._values = self._rows(".values", np.uint8 if self._text else dtype)
         self._ragged = None in self.spec.shape
-        self.dense: np.ndarray | None = None
+        self._dense: _Rows | None = None
+        if self._text:
+            self._ends = self._rows(".ends", _INDEX)
         if self._ragged:
-            self._shapes = maps[".shapes"].view(_INDEX).reshape(length, len(self.spec.shape))
-            self._bounds = maps[".bounds"].view(_INDEX).reshape(length + 1)
+            self._shapes = self._rows(".shapes", _INDEX, length, len(self.spec.shape))
+            self._bounds = self._rows(".bounds", _INDEX, length + 1)
         elif not self._text:
-            self.dense = self._values.reshape(length, *entry["shape"])
+            self._dense = self._rows(".values", dtype, length, *entry["shape"])
+
+    def _rows(self, suffix: str, dtype: Any, *shape: int) -> "_Rows":
+        file = self.files[suffix]
+        return _Rows(file, file.bytes.view(dtype).reshape(shape or -1))
 
     def read(self, indices: np.ndarray) -> Column:
-        if self.dense is not None:
-            return columns.take(self.dense, indices)
+        if self._dense is not None:
+            return self._dense[indices]
         if self._ragged:
-            starts, shapes = self._bounds[indices].tolist(), self._shapes[indices].tolist()
+            starts, shapes = self._bounds[indices], self._shapes[indices]
         else:
             shape: Any = self.spec.shape
-            starts, shapes = (indices * math.prod(shape)).tolist(), [shape] * len(indices)
-        pairs = zip(starts, shapes, strict=True)
-        rows = [self._items(start, math.prod(shape)).reshape(shape) for start, shape in pairs]
-        return columns.stack_rows(rows)
+            starts = indices * math.prod(shape)
+            shapes = np.tile(np.array(shape, np.int64), (len(indices), 1))
+        sizes = shapes.prod(axis=1)
+        runs = self._texts(starts, sizes) if self._text else self._values.runs(starts, sizes)
+        pairs = zip(runs, shapes.tolist(), strict=True)
+        return columns.stack_rows([run.reshape(shape).copy() for run, shape in pairs])
 
-    def _items(self, start: int, count: int) -> np.ndarray:
-        if not self._text:
-            return self._values[start : start + count].copy()
-        ends = [self._ends[start - 1] if start else 0, *self._ends[start : start + count].tolist()]
-        pieces = (self._values[ends[i] : ends[i + 1]].tobytes() for i in range(count))
-        return columns.objects(list(map(_decode, pieces)))
+    def _texts(self, starts: np.ndarray, sizes: np.ndarray) -> list[np.ndarray]:
+        stops = sizes.cumsum()
+        items = np.repeat(starts + sizes - stops, sizes) + np.arange(stops[-1])
+        begins = np.where(items, self._ends[np.maximum(items - 1, 0)], 0)
+        pieces = self._values.runs(begins, self._ends[items] - begins)
+        texts = columns.objects([_decode(piece.tobytes()) for piece in pieces])
+        return [texts[a:b] for a, b in zip((stops - sizes).tolist(), stops.tolist(), strict=True)]
 
-    def sequences(self, length: int) -> Sequences | None:
+    def whole(self) -> Column:
+        return self.read(np.arange(self._length)) if self._dense is None else self._dense.whole()
+
+    def sequences(self) -> Sequences | None:
         inner: Any = self.spec.shape[1:]
         if self._text or not self.spec.shape or None in inner or 0 in inner:
             return None
-        values = self._values.reshape(-1, *inner)
+        values = self._rows(".values", self.spec.dtype, -1, *inner)
         if not self._ragged:
-            return Sequences(values, np.arange(length + 1) * (self.spec.shape[0] or 0))
-        return Sequences(values, self._bounds // math.prod(inner) if inner else self._bounds)
+            return Sequences(values, np.arange(self._length + 1) * (self.spec.shape[0] or 0))
+        bounds = self._bounds.whole()
+        return Sequences(values, bounds // math.prod(inner) if inner else bounds)
 
 
-def _mapped(path: pathlib.Path, size: int) -> np.ndarray:
-    if (found := path.stat().st_size) != size:
-        raise ValueError(f"{path.name} has {found} bytes in place of {size}")
-    return np.asarray(np.memmap(path, np.uint8, "r")) if size else np.empty(0, np.uint8)
+class _Rows:
+    """An array in a file, which gives out only what it has verified."""
+
+    def __init__(self, file: checksums.Reader, array: np.ndarray) -> None:
+        self._file, self._array = file, array
+        self._row_bytes = array.itemsize * math.prod(array.shape[1:])
+
+    def __getitem__(self, indices: np.ndarray) -> Any:
+        self._file.verify(indices, 1, self._row_bytes)
+        return columns.take(self._array, indices)
+
+    def runs(self, starts: np.ndarray, sizes: np.ndarray) -> list[np.ndarray]:
+        self._file.verify(starts, sizes, self._row_bytes)
+        pairs = zip(starts.tolist(), (starts + sizes).tolist(), strict=True)
+        return [self._array[start:stop] for start, stop in pairs]
+
+    def whole(self) -> np.ndarray:
+        self._file.verify(0, len(self._array), self._row_bytes)
+        return self._array

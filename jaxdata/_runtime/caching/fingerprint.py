@@ -16,6 +16,7 @@ from jaxdata._runtime.caching.digests import Digests
 
 # The fields of stages that change elements, and not their order.
 _OPTIONS = {"name", "start", "lengths", "value", "padding", "to_boundary"}
+_EXCUSED: dict[tuple[str, str | None], set[str | None]] = {}
 
 
 def of(stage: Stage, sources: MutableMapping[Any, str] | None = None) -> Digests:
@@ -80,6 +81,18 @@ def changed(recorded: dict[str, Any], now: Digests) -> list[str]:
     return [
         name
         for name in sorted(before.keys() | now.parts.keys())
-        if now.parts.get(name) not in (before.get(name), after.get(name, before.get(name)))
+        if _past(name, now).isdisjoint((before.get(name), after.get(name, before.get(name))))
         and name not in recorded["counters"]
     ]
+
+
+def excuse(before: Digests, after: Digests) -> None:
+    """Our own checks ran a function in between. That must not make its cache look stale."""
+    for name in before.parts.keys() | after.parts.keys():
+        if before.parts.get(name) != after.parts.get(name):
+            _EXCUSED[name, after.parts.get(name)] = _past(name, before) | _past(name, after)
+
+
+def _past(name: str, digests: Digests) -> set[str | None]:
+    digest = digests.parts.get(name)
+    return _EXCUSED.get((name, digest), {digest})

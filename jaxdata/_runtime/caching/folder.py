@@ -14,8 +14,8 @@ import pathlib
 import shutil
 import uuid
 import zlib
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable, Generator, Iterable
+from typing import Any, Protocol
 
 import filelock
 import jax
@@ -25,11 +25,12 @@ from jaxdata._plan import columns, trees
 from jaxdata._plan.columns import Columns
 from jaxdata._plan.source import Source
 from jaxdata._plan.trees import Tree, TreeDef
-from jaxdata._runtime.caching import field_files, fingerprint
-from jaxdata._runtime.caching.digests import Digests
+from jaxdata._runtime.caching import checksums, field_files, inputs
+from jaxdata._runtime.caching.inputs import Inputs
 
-VERSION = 1
+VERSION = 2
 _MANIFEST = "manifest.json"
+_INPUTS = "inputs.json"
 _MARKER = "made-by-jaxdata"
 _LOG = logging.getLogger("jaxdata")
 
@@ -44,9 +45,15 @@ class Mapped(Source):
     name = "cache"
 
     def __init__(self, folder: pathlib.Path, manifest: dict[str, Any], treedef: TreeDef) -> None:
-        self._length, self._treedef = manifest["length"], treedef
+        self.manifest, self._length, self._treedef = manifest, manifest["length"], treedef
+        self.inputs = _inputs(folder, manifest)
+        open_ = functools.partial(
+            checksums.Reader,
+            has_sums=manifest["version"] > 1,
+            on_damage=functools.partial(_condemn, folder, manifest["build"]),
+        )
         self._fields = [
-            field_files.Reader(folder / str(number), entry, self._length)
+            field_files.Reader(folder / str(number), entry, self._length, open_)
             for number, entry in enumerate(manifest["fields"])
         ]
         self.instant = all(None not in field.spec.shape for field in self._fields)
@@ -68,66 +75,118 @@ class Mapped(Source):
 
     @functools.cached_property
     def _whole(self) -> Columns:
-        every = np.arange(self._length)
-        return self._treedef.unflatten(
-            field.read(every) if field.dense is None else field.dense for field in self._fields
-        )
+        return self._treedef.unflatten([field.whole() for field in self._fields])
 
     def sequences(self) -> Tree:
-        return self._treedef.unflatten([field.sequences(self._length) for field in self._fields])
+        return self._treedef.unflatten([field.sequences() for field in self._fields])
+
+    def fingerprint(self) -> list[bytes]:
+        return [file.sums.tobytes() for field in self._fields for file in field.files.values()]
+
+
+def _inputs(folder: pathlib.Path, manifest: dict[str, Any]) -> Inputs:
+    if manifest["version"] == 1:
+        return Inputs({}, {}, {}, {})
+    data = (folder / _INPUTS).read_bytes()
+    if zlib.crc32(data) != manifest["inputs"]:
+        raise ValueError(f"{_INPUTS} fails its checksum")
+    return Inputs(**json.loads(data))
+
+
+def _condemn(folder: pathlib.Path, build: str) -> None:
+    """Has the next start build a damaged cache again, unless that has happened already."""
+    with contextlib.suppress(OSError), inputs.unwatched():
+        if build in (folder / _MANIFEST).read_text():
+            (folder / _MANIFEST).unlink()
+
+
+class Recipe(Protocol):
+    """What a folder asks of the recipe whose elements it keeps."""
+
+    def structure(self) -> TreeDef: ...
+
+    def blocks(self) -> Generator[Columns, None, None]: ...
+
+    def evidence(self, built: Source) -> tuple[dict[str, Any], Inputs]:
+        """Once `blocks` has ended: fields for the manifest, and what was read."""
+
+    def change(self, manifest: dict[str, Any], open_: Callable[[], Mapped]) -> str | None:
+        """Why the recipe would no longer make this cache, if it would not."""
 
 
 class Folder:
     """The place of one recipe's cache under `root`. Other recipes get other places there."""
 
-    def __init__(
-        self, root: pathlib.Path, names: list[str], structure: Callable[[], TreeDef]
-    ) -> None:
+    def __init__(self, root: pathlib.Path, names: list[str], recipe: Recipe) -> None:
         self.path = root / f"cache-{hashlib.sha256(json.dumps(names).encode()).hexdigest()[:12]}"
-        self._structure = structure
+        self._recipe = recipe
+        self._refused: tuple[dict[str, Any], Stale] | None = None
 
-    def open_or_build(
-        self, identify: Callable[[], Digests], blocks: Callable[[], Iterable[Columns]]
-    ) -> Mapped:
-        wanted = identify()
+    def open_or_build(self) -> Mapped:
         with contextlib.suppress(Stale):  # No lock yet, so that a read-only cache opens.
-            return self._open(wanted)
+            return self._open()
         if self.path.parent.is_file():
             raise NotADirectoryError(f"cache takes a folder, and {self.path.parent} is a file.")
         self.path.parent.mkdir(parents=True, exist_ok=True)
         with _locked(self.path.with_suffix(".lock")):
             try:
-                return self._open(wanted)
+                return self._open()
             except Stale as stale:
                 if self.path.exists():
                     _LOG.warning("Building the cache %s again, since %s.", self.path, stale)
-            building = self.path.with_suffix(".building")
-            for old in (self.path, building):
-                _remove(old)
-            try:
-                manifest = _write(building, blocks())
-                _seal(building, manifest | {"fingerprint": fingerprint.record(wanted, identify())})
-                building.rename(self.path)
-            except BaseException as error:
-                _remove(building)
-                if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
-                    error.add_note(f"The cache {self.path} did not fit. Free space, or move it.")
-                raise
-            return self._open(wanted)
+            return self._build()
 
-    def _open(self, wanted: Digests) -> Mapped:
-        manifest = self._manifest()
-        if changes := fingerprint.changed(manifest["fingerprint"], wanted):
-            raise Stale(f"this changed: {'; '.join(changes[:3])}")
-        plain = manifest["structure"]
-        treedef = self._structure() if plain is None else jax.tree.structure(_from_json(plain))
+    def _build(self) -> Mapped:
+        building = self.path.with_suffix(".building")
+        _remove(building)
+        free = shutil.disk_usage(self.path.parent).free
+        # The old one stays if there is room, since this build may fail for want of its data.
+        if 2 * sum(f.stat().st_size for f in _contents(self.path)) > free:
+            _remove(self.path)
         try:
-            mapped = Mapped(self.path, manifest, treedef)
-        except (FileNotFoundError, ValueError) as error:
-            raise Stale(f"it is damaged ({error})") from error
+            with contextlib.closing(self._recipe.blocks()) as blocks:
+                manifest = {"build": uuid.uuid4().hex, **_write(building, blocks)}
+            unsealed = self._mapped(building, manifest | {"version": 1})
+            fields, read = self._recipe.evidence(unsealed)
+            data = json.dumps(read._asdict()).encode()
+            manifest = {"version": VERSION, **manifest, **fields, "inputs": zlib.crc32(data)}
+            sealed = json.dumps({**manifest, "check": _checksum(manifest)}, indent=1)
+            _save(building / _INPUTS, data)
+            _save(building / _MANIFEST, sealed.encode())
+            _remove(self.path)
+            building.rename(self.path)
+        except BaseException as error:
+            _remove(building)
+            if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+                error.add_note(f"The cache {self.path} did not fit. Free space, or move it.")
+            raise
+        return self._mapped(self.path, manifest)
+
+    def _open(self) -> Mapped:
+        manifest = self._manifest()
+        if self._refused and self._refused[0] == manifest:  # To ask again could take as long.
+            raise self._refused[1]
+        open_ = functools.cache(lambda: self._mapped(self.path, manifest))
+        try:
+            reason = self._recipe.change(manifest, open_)
+        except checksums.Damaged:
+            reason = "it is damaged"
+        if reason:
+            self._refused = manifest, Stale(reason)
+            raise self._refused[1]
+        mapped = open_()
         if self._manifest() != manifest:
             raise Stale("it was replaced while it was opened")
         return mapped
+
+    def _mapped(self, folder: pathlib.Path, manifest: dict[str, Any]) -> Mapped:
+        plain = manifest["structure"]
+        tree = None if plain is None else jax.tree.structure(_from_json(plain))
+        treedef = self._recipe.structure() if tree is None else tree
+        try:
+            return Mapped(folder, manifest, treedef)
+        except (FileNotFoundError, ValueError) as error:
+            raise Stale(f"it is damaged ({error})") from error
 
     def _manifest(self) -> dict[str, Any]:
         try:
@@ -154,23 +213,25 @@ def _locked(path: pathlib.Path) -> Any:
         return lock.acquire()
 
 
-def _remove(folder: pathlib.Path) -> None:
+def _contents(folder: pathlib.Path) -> list[pathlib.Path]:
+    """The files of a cache that may be deleted. Raises if the folder holds anything else."""
     if not os.path.lexists(folder):
-        return
+        return []
     ours = folder.is_dir() and not folder.is_symlink()
     if not (ours and ((folder / _MARKER).exists() or not any(folder.iterdir()))):
         raise FileExistsError(f"cache needs the name {folder}, but did not make it. Move it away.")
-    # The manifest goes first and the marker last, so that a kill here leaves nothing to serve.
-    (folder / _MANIFEST).unlink(missing_ok=True)
-    for file in folder.iterdir():
-        if file.stem.isdigit():
-            file.unlink()
-    if [file.name for file in folder.iterdir() if not file.name.startswith(".")] not in (
-        [],
-        [_MARKER],
-    ):
+    files = [f for f in folder.iterdir() if not (f.name.startswith(".") or f.name == _MARKER)]
+    if not all(f.name in (_MANIFEST, _INPUTS) or f.name.split(".")[0].isdigit() for f in files):
         raise FileExistsError(f"{folder} holds files that cache did not make. Move them away.")
-    shutil.rmtree(folder)
+    return files
+
+
+def _remove(folder: pathlib.Path) -> None:
+    # The manifest goes first and the marker last, so that a kill here leaves nothing to serve.
+    for file in sorted(_contents(folder), key=lambda file: file.name != _MANIFEST):
+        file.unlink(missing_ok=True)
+    if folder.exists():
+        shutil.rmtree(folder)
 
 
 def _write(folder: pathlib.Path, blocks: Iterable[Columns]) -> dict[str, Any]:
@@ -195,10 +256,9 @@ def _write(folder: pathlib.Path, blocks: Iterable[Columns]) -> dict[str, Any]:
     return {"length": length, "structure": structure, "fields": entries}
 
 
-def _seal(folder: pathlib.Path, manifest: dict[str, Any]) -> None:
-    manifest = {"version": VERSION, "build": uuid.uuid4().hex, **manifest}
-    with (folder / _MANIFEST).open("w") as file:
-        json.dump({**manifest, "check": _checksum(manifest)}, file, indent=1)
+def _save(path: pathlib.Path, data: bytes) -> None:
+    with path.open("wb") as file:
+        file.write(data)
         file.flush()
         os.fsync(file.fileno())
 

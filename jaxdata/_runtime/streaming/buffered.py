@@ -28,22 +28,27 @@ def _elements(rows: Columns) -> list[Tree]:
 
 def shuffle(context: Context, stage: streams.Buffer, mark: Mark) -> Iterator[Block]:
     """Each new row pushes a random one out of the buffer. At the end, the rest is permuted."""
-    given, oldest = mark or (0, None)
+    given, oldest, *_ = mark or (0, None)
     reader, size = context.reader(stage.parent, oldest), stage.size
     salt = (hashing.BUFFER, stage.random.seed, context.epoch if stage.reshuffle else 0)
     held: dict[int, tuple[int, Tree]] = {}
     # The buffer's oldest row is looked for only at fixed steps, which also makes it cheap.
     places, stride = collections.deque([reader.where]), max(size // 4, _LEAST_STRIDE)
 
-    def block(out: list[Tree]) -> Block:
+    # A restore has no need of the newest row's place, but checks the inner Datasets in it.
+    has_inners = any(isinstance(step, streams.Interleave) for step in stage.walk())
+
+    def block(out: list[Tree], newest: Marks) -> Block:
         first, place = given, places[0]
         rows = columns.stack(out, stage.describe())
+        if has_inners:
+            return Block(rows, len(out), lambda row: (first + row, place, newest(row)))
         return Block(rows, len(out), lambda row: (first + row, place))
 
     largest = 1
     while reader.wait():
         first = reader.ordinal
-        rows, count, _ = reader.some(stride - first % stride)
+        rows, count, marks = reader.some(stride - first % stride)
         largest = max(largest, count)
         ordinals = np.arange(first, first + count)
         drawn = (hashing.fold(*salt, ordinals) % size).astype(np.int64)
@@ -54,21 +59,25 @@ def shuffle(context: Context, stage: streams.Buffer, mark: Mark) -> Iterator[Blo
                 out.append(held[slot][1])
             held[slot] = ordinal, element
         if out:
-            yield block(out)
+            yield block(out, functools.partial(_later, marks, count - len(out) + 1))
             given += len(out)
         if reader.ordinal % stride == 0:
             places.append(reader.where)
             needed = min(ordinal for ordinal, _ in held.values())
             while len(places) > 1 and places[1].ordinal <= needed:
                 places.popleft()
-    left = min(reader.ordinal, size)
+    left, end = min(reader.ordinal, size), reader.where
     if not left:
         return
     order = hashing.permute(np.arange(left), left, hashing.fold(*salt, reader.ordinal, 0))
     for start in range(given - (reader.ordinal - left), left, largest):
         out = [held.pop(slot)[1] for slot in order[start : start + largest].tolist()]
-        yield block(out)
+        yield block(out, lambda _: end)
         given += len(out)
+
+
+def _later(marks: Marks, skipped: int, row: int) -> Mark:
+    return marks(skipped + row)
 
 
 def buckets(context: Context, stage: streams.Buckets, mark: Mark) -> Iterator[Block]:

@@ -11,7 +11,16 @@ from jaxdata import _user_lock
 from jaxdata._plan import columns, hashing, mixture, stages, streams, survey
 from jaxdata._plan.trees import Tree
 from jaxdata._runtime.streaming import blocks
-from jaxdata._runtime.streaming.blocks import BLOCK_ROWS, Block, Context, Mark, Marks, Reader, Where
+from jaxdata._runtime.streaming.blocks import (
+    BLOCK_ROWS,
+    Block,
+    Context,
+    Inner,
+    Mark,
+    Marks,
+    Reader,
+    Where,
+)
 from jaxdata._runtime.streaming.futility import Watch
 from jaxdata._storage import faults
 
@@ -110,27 +119,34 @@ def interleave(context: Context, stage: streams.Interleave, mark: Mark) -> Itera
     outer = context.reader(stage.parent, oldest)
     cycle, run = stage.cycle, stage.block or _WHOLE
     readers: dict[int, Reader] = {}
-    origins: dict[int, Where] = {}
+    inners: dict[int, Inner] = {}
     step = _user_lock.Step()
 
     def open_next(slot: int, place: Where | None) -> None:
-        origin = outer.where
+        origin, ordinal = context.place(stage, outer.where), outer.ordinal
         element = columns.row(outer.some(1).columns, 0)
         try:
-            inner = _recipe(stage, element, origin.ordinal, step)
+            inner = inner_recipe(stage, element, ordinal, step)
         except Exception as error:
             context.report(faults.losing_rest(error))
+            if context.on_left_out:
+                context.on_left_out(origin)
         else:
-            epoch = hashing.fold(hashing.INNER, context.epoch, origin.ordinal)[0]
-            readers[slot], origins[slot] = context.at(epoch).reader(inner, place), origin
+            epoch = int(hashing.fold(hashing.INNER, context.epoch, ordinal)[0])
+            inners[slot] = Inner(origin, inner)
+            within = dataclasses.replace(context, epoch=epoch, inside=inners[slot])
+            readers[slot] = within.reader(inner, place)
 
     def marks(
-        woven: Marks, owners: np.ndarray, taken: int, read: int, made: dict[int, Where], row: int
+        woven: Marks, owners: np.ndarray, taken: int, read: int, made: dict[int, Inner], row: int
     ) -> Mark:
-        opened = sorted((made[slot].ordinal, slot, place) for slot, place in woven(row).items())
-        return made[opened[0][1]], read, int(owners[row]), (taken + row) % run, opened
+        opened = sorted(
+            (made[slot].origin.mark.ordinal, slot, place, made[slot])
+            for slot, place in woven(row).items()
+        )
+        return opened[0][3].origin.mark, read, int(owners[row]), (taken + row) % run, opened
 
-    for ordinal, slot, place in saved:
+    for ordinal, slot, place, *_ in saved:
         outer.skip_to(ordinal)
         if not outer.wait():
             raise blocks.shorter_error(stage.parent.describe())
@@ -148,11 +164,12 @@ def interleave(context: Context, stage: streams.Interleave, mark: Mark) -> Itera
             whole = len(owners) == len(readers) and (len(readers) == cycle or not more)
             owners = owners[rounds % len(owners) if whole else rounds[rounds < len(owners)]]
             block = _woven(readers, owners, stage.describe())
-            known = (block.marks, owners[: block.size].copy(), taken, outer.ordinal, dict(origins))
+            known = (block.marks, owners[: block.size].copy(), taken, outer.ordinal, dict(inners))
             yield block._replace(marks=functools.partial(marks, *known))
             taken = (taken + block.size) % run
             turn = (int(owners[block.size - 1]) + (not taken)) % cycle
         else:
+            inners.pop(turn, None)
             watch.read(int(readers.pop(turn, None) is not None))
             turn, taken = (turn + 1) % cycle, 0
 
@@ -168,7 +185,7 @@ def _turns(readers: Mapping[int, Reader], turn: int, cycle: int, more: bool) -> 
     return np.array(slots)
 
 
-def _recipe(
+def inner_recipe(
     stage: streams.Interleave, element: Tree, ordinal: int, step: _user_lock.Step
 ) -> stages.Stage:
     try:

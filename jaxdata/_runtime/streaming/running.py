@@ -1,6 +1,7 @@
 """Finds the generator for each stage."""
 
 import contextlib
+import dataclasses
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -39,17 +40,24 @@ def _run(context: Context, stage: Stage, mark: Mark) -> Iterator[Block]:
     return _GENERATORS[type(stage)](context.without_holes(), stage, mark)
 
 
-def start(epoch: int, stats: Stats) -> Context:
+def start(epoch: int, stats: Stats, settings: Settings | None = None) -> Context:
     """The caller closes its pool."""
-    return Context(Pool(_MOST_THREADS, Settings.current()), stats, epoch, _run)
+    return Context(Pool(_MOST_THREADS, settings or Settings.current()), stats, epoch, _run)
+
+
+@contextlib.contextmanager
+def context(settings: Settings | None = None, **fields: Any) -> Iterator[Context]:
+    """For a pass of epoch 0 that the caller waits for."""
+    started = start(0, Stats(), settings)
+    try:
+        with _user_lock.released():
+            yield dataclasses.replace(started, **fields)
+    finally:
+        started.pool.close()
 
 
 @contextlib.contextmanager
 def blocks(stage: Stage) -> Iterator[Iterator[Block]]:
     """Epoch 0 of any recipe on the host, made on all cores."""
-    context = start(0, Stats())
-    try:
-        with _user_lock.released():
-            yield context.blocks(stage, None)
-    finally:
-        context.pool.close()
+    with context() as started:
+        yield started.blocks(stage, None)

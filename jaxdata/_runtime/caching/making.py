@@ -1,0 +1,118 @@
+"""Runs a recipe for its cache, and later judges whether it would still make the same."""
+
+import time
+from collections.abc import Callable, Generator, Sequence
+from typing import Any
+
+import jax
+
+from jaxdata._plan import remote, stages, streams, survey
+from jaxdata._plan.columns import Columns
+from jaxdata._plan.function import Function
+from jaxdata._plan.source import Source
+from jaxdata._plan.stages import Stage
+from jaxdata._plan.trees import Tree, TreeDef
+from jaxdata._runtime import progress, specs
+from jaxdata._runtime.caching import fingerprint, inputs, spot_checks
+from jaxdata._runtime.caching.digests import Digests
+from jaxdata._runtime.caching.folder import Mapped
+from jaxdata._runtime.streaming import running
+
+
+def blocks(
+    origin: Stage,
+    name: str,
+    head: spot_checks.Head | None = None,
+    left_out: spot_checks.LeftOut | None = None,
+) -> Generator[Columns, None, None]:
+    bar, count = progress.Bar(total=origin.length, desc=f"Building {name}", unit=" elements"), 0
+    settings = inputs.PoolSettings.current()
+    with bar, running.context(settings, one_by_one=head or bool, on_left_out=left_out) as context:
+        for block in context.blocks(origin, None):
+            if head:
+                head.saw(block)
+            yield block.columns
+            bar.update(block.size)
+            count += block.size
+    if head:
+        head.saw_end()
+    if not count:
+        raise ValueError(f"{origin.describe()} gives no element, so there is no cache.")
+
+
+def known_files(origin: Stage) -> set[str]:
+    """Those that the fingerprint looks at, so that nothing else has to."""
+    return {name for source in survey.sources(origin, cached=True) for name in source.files()}
+
+
+class Recipe:
+    """One opening of a cache on disk, under the folder `root`."""
+
+    def __init__(self, origin: Stage, name: str, version: Any, root: str) -> None:
+        self._origin, self._name, self._version, self._root = origin, name, version, root
+        self._sources: dict[Source, str] = {}
+        self._digests = self._identify()
+        # An earlier trace may hold other values than the fingerprint has just seen.
+        self._fresh = survey.rebuilt(origin, _untraced)
+
+    def _identify(self) -> Digests:
+        found = fingerprint.of(self._origin, self._sources)
+        found.name("the version", repr(self._version))
+        return found
+
+    def structure(self) -> TreeDef:
+        return jax.tree.structure(specs.of(self._origin, False))
+
+    def blocks(self) -> Generator[Columns, None, None]:
+        origin, start = self._fresh, time.monotonic()
+        if not remote.remotes(origin):
+            origin = survey.rebuilt(origin, _noting)
+        self._head, self._left_out = spot_checks.Head.of(origin), spot_checks.LeftOut(origin)
+        self._watch = inputs.Watch()
+        with inputs.watching(self._watch):
+            yield from blocks(origin, self._name, self._head, self._left_out)
+        self._seconds = time.monotonic() - start
+
+    def evidence(self, built: Source) -> tuple[dict[str, Any], inputs.Inputs]:
+        with inputs.watching(self._watch):  # What workers opened is seen only here.
+            first = spot_checks.plan(self._fresh, built, self._head.count, self._seconds)
+        fields = {
+            "fingerprint": fingerprint.record(self._digests, self._identify()),
+            "first": first,
+            "left_out": self._left_out.kept(),
+            "seconds": round(self._seconds, 1),
+        }
+        return fields, self._watch.inputs(known_files(self._origin), self._root)
+
+    def change(self, manifest: dict[str, Any], open_: Callable[[], Mapped]) -> str | None:
+        if names := fingerprint.changed(manifest["fingerprint"], self._digests):
+            return f"this changed: {'; '.join(names[:3])}"
+        if name := open_().inputs.change(self._root):
+            return f"this changed: {name}"
+        reason = spot_checks.difference(self._fresh, open_(), manifest.get("first"))
+        if not reason and manifest.get("left_out"):
+            reason = spot_checks.success(self._fresh, manifest)
+        if not reason and manifest["fingerprint"]["after"]:
+            fingerprint.excuse(self._digests, self._identify())
+        return reason
+
+
+def _untraced(stage: Stage) -> dict[str, Any]:
+    return {"function": stage.function.untraced()} if isinstance(stage, stages.Map) else {}
+
+
+class _Noting(Function):
+    """The same function, whose arguments are looked through for the paths of files."""
+
+    def __init__(self, function: Function) -> None:
+        vars(self).update(vars(function))
+
+    def __call__(self, keys: Sequence[Any], element: Tree) -> Tree:
+        inputs.note_paths(element)
+        return super().__call__(keys, element)
+
+
+def _noting(stage: Stage) -> dict[str, Any]:
+    if isinstance(stage, streams.Interleave) or (isinstance(stage, stages.Map) and stage.host):
+        return {"function": _Noting(stage.function)}
+    return {}

@@ -1,0 +1,430 @@
+"""What no look at the code can show: files, settings and failures. And no needless build."""
+
+import collections
+import concurrent.futures
+import glob
+import importlib
+import itertools
+import json
+import os
+import pathlib
+import shutil
+import sqlite3
+import sys
+import threading
+import warnings
+
+import numpy as np
+import pyarrow as pa
+import pytest
+
+import jaxdata as jd
+from jaxdata import Dataset as D
+
+pytestmark = pytest.mark.filterwarnings("ignore:ignore_errors left out", "ignore:cache runs")
+
+
+@pytest.fixture(autouse=True)
+def here(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("SETTING", "1")
+
+
+def write(name, text):
+    path = pathlib.Path(name)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(str(text))
+
+
+def read(name):
+    return int(pathlib.Path(name).read_text())
+
+
+def setting():
+    return int(os.environ["SETTING"])
+
+
+def served(ds):
+    return [np.asarray(x).tolist() for x in jd.as_numpy(ds.cache("cache"))]
+
+
+def builds():
+    manifests = sorted(pathlib.Path("cache").glob("*/manifest.json"))
+    return [json.loads(path.read_text())["build"] for path in manifests]
+
+
+def is_reused(make, between=lambda: None):
+    list(jd.as_numpy(make().cache("cache")))
+    before = builds()
+    between()
+    list(jd.as_numpy(make().cache("cache")))
+    return builds() == before
+
+
+def last_by(load):
+    """Only the last element depends on `load`, so making the first ones again shows nothing."""
+    return D.range(30).map(lambda i: load("data/x.txt") if i == 29 else 0, host=True)
+
+
+def on_a_thread(name):
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        return pool.submit(read, name).result()
+
+
+def generated():
+    yield from [0] * 29
+    yield read("data/x.txt")
+
+
+def in_c(name):
+    with pa.OSFile(name) as file:
+        return int(file.read())
+
+
+def by_table():
+    return jd.read_csv("table.csv").map(lambda row: in_c(row["file"]), host=True)
+
+
+ROUTES = {
+    "pathlib": lambda: last_by(read),
+    "numpy": lambda: last_by(lambda name: int(np.loadtxt(name))),
+    "thread": lambda: last_by(on_a_thread),
+    "inner": lambda: last_by(lambda name: int(next(iter(jd.read_text_lines(name))))),
+    "generator": lambda: D.from_generator(generated),
+    "flat_map": lambda: (
+        D.range(2)
+        .flat_map(lambda i: jd.read_text_lines(f"data/{'zx'[i]}.txt").repeat(20))
+        .map(int, host=True)
+    ),
+    "table": by_table,
+    "memory": lambda: last_by(read).cache(),
+    "disk": lambda: last_by(read).cache("other").map(abs, host=True),
+    "stream": lambda: D.from_generator(generated).cache("other"),
+}
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_a_file_that_was_read_is_watched(route):
+    write("data/z.txt", 0)
+    write("table.csv", "file,label\n" + "data/z.txt,0\n" * 29 + "data/x.txt,0\n")
+    write("data/x.txt", 1)
+    assert is_reused(ROUTES[route])
+    write("data/x.txt", 22)
+    assert served(ROUTES[route]())[-1] == 22
+
+
+def test_a_file_that_was_missing_is_watched():
+    def load(name):
+        try:
+            return read(name)
+        except FileNotFoundError:
+            return -1
+
+    assert is_reused(lambda: last_by(load))
+    write("data/x.txt", 5)
+    assert served(last_by(load))[-1] == 5
+
+
+def test_a_database_file_is_watched():
+    def run(sql):
+        database = sqlite3.connect("data.db", isolation_level=None)
+        rows = database.execute(sql).fetchall()
+        database.close()
+        return rows
+
+    run("create table t as select 1 as x")
+    assert is_reused(lambda: last_by(lambda _: run("select sum(x) from t")[0][0]))
+    run("insert into t values (zeroblob(9000)), (4)")
+    assert served(last_by(lambda _: run("select sum(x) from t")[0][0]))[-1] == 5
+
+
+def test_a_folder_that_was_listed_is_watched_for_files_of_its_kind():
+    def make():
+        return D.from_generator(lambda: map(read, sorted(glob.glob("*.txt"))))
+
+    for number in range(10, 30):
+        write(f"{number}.txt", number)
+    assert is_reused(make, lambda: (write("run.log", ""), write("checkpoints/1", "")))
+    write("30.txt", 30)
+    assert served(make()) == list(range(10, 31))
+
+
+def test_a_module_that_is_imported_late_is_watched_wherever_the_project_lies(monkeypatch):
+    def load(_):
+        return importlib.import_module("late_helper").VALUE
+
+    def move():
+        del sys.modules["late_helper"]
+        shutil.move("project", "moved")
+        monkeypatch.syspath_prepend("moved")
+
+    write("project/late_helper.py", "VALUE = 1")
+    monkeypatch.syspath_prepend("project")
+    assert is_reused(lambda: last_by(load), move)
+    write("moved/late_helper.py", "VALUE = 22")
+    assert served(last_by(load))[-1] == 22
+    del sys.modules["late_helper"]
+
+
+def test_a_file_saved_again_unchanged_needs_no_build():
+    write("data/x.txt", 1)
+    assert is_reused(lambda: last_by(read), lambda: os.utime("data/x.txt", (5, 5)))
+
+
+def test_scratch_files_and_what_other_threads_read_need_no_build():
+    asked, done = threading.Event(), threading.Event()
+
+    def elsewhere():
+        asked.wait()
+        read("elsewhere.txt")
+        done.set()
+
+    def load(_):
+        asked.set()
+        done.wait()
+        write("scratch.txt", 3)
+        return read("scratch.txt")
+
+    write("elsewhere.txt", 1)
+    threading.Thread(target=elsewhere).start()
+    assert is_reused(
+        lambda: last_by(load), lambda: (write("elsewhere.txt", 22), write("scratch.txt", 44))
+    )
+
+
+def test_caches_that_are_built_side_by_side_keep_their_files_apart():
+    def make():
+        with concurrent.futures.ThreadPoolExecutor() as pool:
+            list(pool.map(lambda name: part(name).cache(name)[0], "ab"))
+
+    def part(name):
+        return D.from_tensors(name).map(load, host=True, num_parallel_calls=2)
+
+    def load(name):
+        started[name].set()
+        assert all(event.wait(20) for event in started.values())
+        return read(f"{name}.txt")
+
+    started = {"a": threading.Event(), "b": threading.Event()}
+    write("a.txt", 1), write("b.txt", 2)
+    make()
+    (noted,) = pathlib.Path("a").glob("*/inputs.json")
+    assert list(json.loads(noted.read_text())["files"]) == ["a.txt"]
+
+
+def test_a_build_that_fails_leaves_the_old_cache():
+    write("data/x.txt", 1)
+    served(last_by(read))
+    before = builds()
+    os.rename("data", "away")
+    with pytest.raises(FileNotFoundError):
+        served(last_by(read))
+    os.rename("away", "data")
+    assert served(last_by(read))[-1] == 1
+    assert builds() == before
+
+
+PIXELS = np.arange(192, dtype=np.uint8).reshape(8, 8, 3)
+
+
+@pytest.mark.parametrize(
+    ("make", "same"),
+    [
+        (lambda n: n, False),
+        (lambda n: str(n), False),
+        (lambda n: np.zeros(n), False),
+        (lambda n: {f"x{n}": 0}, False),
+        (lambda n: np.zeros(2, [np.uint8, np.float32][n - 1]), False),
+        (lambda n: np.float32([0.5]) / (254 + n), False),
+        (lambda n: 1.7e9 + n, False),
+        (lambda n: np.full((8, 8), n, np.uint8), False),
+        (lambda n: PIXELS + 9 * n, False),
+        (lambda n: (n, np.random.default_rng().random()), False),
+        (lambda n: np.float32([0.3, np.nan, 0]) * np.float32(1 + 1e-6 * n), True),
+        (lambda n: PIXELS + (n == PIXELS % 3), True),
+    ],
+)
+def test_first_elements_are_compared_within_a_tolerance(make, same, monkeypatch):
+    def ds():
+        return D.range(20).map(lambda _: make(setting()), host=True)
+
+    assert is_reused(ds, lambda: monkeypatch.setenv("SETTING", "2")) == same
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: D.range(20).map(lambda x: x + setting()),
+        lambda: D.from_generator(lambda: range(2 + setting())),
+        lambda: D.range(20).shuffle().map(lambda x: x * 0 + setting(), host=True),
+        lambda: D.range(99).filter(lambda x: x % 3 == setting(), host=True).batch(4),
+        lambda: D.range(20).map(lambda x: x + setting(), host=True).cache().map(abs, host=True),
+    ],
+)
+def test_a_setting_is_noticed_in_any_recipe(make, monkeypatch):
+    assert is_reused(make)
+    monkeypatch.setenv("SETTING", "2")
+    assert served(make()) == [np.asarray(x).tolist() for x in jd.as_numpy(make())]
+
+
+def test_a_cache_of_version_1_is_checked_by_its_first_elements(monkeypatch):
+    from jaxdata._runtime.caching import folder
+
+    def make():
+        return D.range(20).map(lambda x: (x + setting(), np.random.random()), host=True)
+
+    served(make())
+    (path,) = pathlib.Path("cache").glob("*/manifest.json")
+    kept = ["build", "length", "structure", "fields", "fingerprint"]
+    old = {"version": 1} | {name: json.loads(path.read_text())[name] for name in kept}
+    path.write_text(json.dumps(old | {"check": folder._checksum(old)}))
+    assert served(make())[0][0] == 1
+    assert builds() == [old["build"]]
+    monkeypatch.setenv("SETTING", "2")
+    assert served(make())[0][0] == 2
+
+
+def numbering():
+    known = collections.defaultdict(itertools.count().__next__)
+    return lambda x: known[int(x) * 7 % 100]
+
+
+def counting():
+    counter = itertools.count()
+    return lambda _: next(counter)
+
+
+def seldom():
+    return lambda x: -1 if np.random.default_rng().random() < 0.03 else x
+
+
+@pytest.mark.parametrize("make", [numbering, counting, seldom])
+@pytest.mark.parametrize("shared", [True, False])
+def test_a_function_with_a_state_needs_no_build(make, shared, caplog):
+    fn = make()
+    runs = [served(D.range(100).map(fn if shared else make(), host=True)) for _ in range(3)]
+    assert runs[0] == runs[1] == runs[2]
+    assert not caplog.text
+
+
+def test_our_own_checks_do_not_make_a_function_look_changed(caplog):
+    served(D.range(100).map(numbering(), host=True))
+    fn = numbering()
+    for _ in range(3):
+        assert served(D.range(100).map(fn, host=True))[:8] == list(range(8))
+    assert not caplog.text
+
+
+def test_a_generator_that_can_be_read_only_once_is_cached():
+    items = iter(range(20))
+    assert served(D.from_generator(lambda: items)) == list(range(20))
+
+
+@pytest.mark.parametrize(
+    "source", [lambda: D.range(5000), lambda: D.from_generator(range, args=[5000])]
+)
+def test_a_start_makes_only_the_first_elements_in_order(source):
+    def make():
+        return source().map(lambda x: calls.append(int(x)) or x, host=True).cache("cache")
+
+    calls = []
+    make()[0]
+    calls.clear()
+    assert make()[4999] == 4999
+    assert calls == list(range(8))
+
+
+def test_a_cache_is_served_where_the_network_is_down(monkeypatch):
+    def fetch(x):
+        if setting() == 2:
+            raise ConnectionError("down")
+        return x
+
+    assert is_reused(
+        lambda: D.range(20).map(fetch, host=True), lambda: monkeypatch.setenv("SETTING", "2")
+    )
+
+
+def flaky(x):
+    if x % 10 == 9 and (x, setting()) != (39, 2):
+        raise ValueError("not now")
+    return x
+
+
+def block(i):
+    return D.range(10 * i, 10 * i + 10)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: D.range(50).map(flaky, host=True).prefetch(2),
+        lambda: D.from_generator(lambda: range(50)).map(flaky, host=True),
+        lambda: D.range(50).map(flaky, host=True).filter(lambda x: x > 0, host=True),
+        lambda: D.range(50).filter(lambda x: x > 0, host=True).map(flaky, host=True),
+        lambda: D.range(5).interleave(lambda i: block(i).map(flaky, host=True), 2),
+        lambda: D.range(5).interleave(block, 2).map(flaky, host=True),
+        lambda: D.range(50).flat_map(lambda x: D.from_tensors(flaky(x))),
+        lambda: D.zip(D.range(50).map(flaky, host=True), D.from_generator(itertools.count)),
+    ],
+)
+def test_an_element_that_was_left_out_is_tried_at_each_start(make, monkeypatch):
+    assert is_reused(lambda: make().ignore_errors())
+    monkeypatch.setenv("SETTING", "2")
+    found = served(make().ignore_errors())
+    assert 39 in np.ravel(found)
+    assert found == [np.asarray(x).tolist() for x in jd.as_numpy(make().ignore_errors())]
+
+
+def test_a_warning_does_not_tie_the_cache_to_the_script(monkeypatch):
+    write("noisy.py", "import warnings\ndef warn():\n    warnings.warn('mind')\n")
+    scope = {}
+    exec(compile(pathlib.Path("noisy.py").read_text(), "noisy.py", "exec"), scope)
+
+    def load(_):
+        scope["warn"]()
+        return len(warnings.formatwarning("mind", UserWarning, "noisy.py", 3)) * 0
+
+    with warnings.catch_warnings(action="ignore"):
+        assert is_reused(lambda: last_by(load), lambda: write("noisy.py", "# edited"))
+
+
+def test_a_package_installed_on_pythonpath_is_not_taken_for_the_users_code(monkeypatch):
+    def load():
+        sys.modules.pop("on_the_path", None)
+        return importlib.import_module("on_the_path").encode
+
+    code = "import os\nSESSION = os.urandom(8)\ndef encode(x):\n    return x + 0 * len(SESSION)"
+    write("libs/on_the_path/__init__.py", code)
+    write("libs/on_the_path-1.0.dist-info/RECORD", "on_the_path/__init__.py,,\n")
+    monkeypatch.syspath_prepend(pathlib.Path("libs").absolute())
+    assert is_reused(lambda: D.range(20).map(load(), host=True))
+    del sys.modules["on_the_path"]
+
+
+@pytest.mark.parametrize("listed", [True, False])
+def test_a_start_looks_at_each_file_once(listed, monkeypatch):
+    def make():
+        ds = D.from_tensor_slices(names) if listed else D.range(300).map(name_of, host=True)
+        return ds.map(read, host=True).cache("cache")
+
+    def name_of(i):
+        return f"data/{i}.txt"
+
+    names, looks, stat = list(map(name_of, range(300))), [], os.stat
+    for name in names:
+        write(name, 1)
+    make()[0]
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "stat", lambda name, **more: looks.append(name) or stat(name, **more))
+        make()[0]
+    assert looks.count(names[280]) == 1
+    write(names[280], 22)
+    assert make()[280] == 22
+
+
+def test_whole_numbers_with_gaps_keep_their_mark():
+    write("table.csv", f"id,x\n{2**40 + 1},1\n,2\n")
+    for ds in (jd.read_csv("table.csv").cache("cache"), jd.read_csv("table.csv").cache("cache")):
+        with pytest.raises((ValueError, OverflowError), match="id"):
+            next(iter(ds.batch(2)))
