@@ -24,6 +24,7 @@ from jaxdata._runtime import (
     scan_pieces,
     specs,
     state,
+    steady_dtypes,
     threads,
 )
 from jaxdata._runtime.feed import Feed, Run
@@ -49,6 +50,8 @@ class Iterator(checkpoints.Checkpointable):
             peers.agree_on_recipe(stage, target)
         self._recipe = stage
         self._run = Run(survey.pinned(stage), target, Stats(), peers, state.Progress(epoch, start))
+        varies = steady_dtypes.may_vary(stage)
+        self._dtypes = steady_dtypes.SteadyDtypes(stage, numpy) if varies else None
         self._delivered = 0
         self._feed: Feed | StreamFeed | None = None
         self._closed = self._ended = False
@@ -64,7 +67,10 @@ class Iterator(checkpoints.Checkpointable):
             if feed is None or not feed.ready:
                 with _user_lock.released():
                     feed = self._refill()
-            element, self.host_fields = feed.ready.popleft()
+            element = feed.ready[0][0]
+            if self._dtypes:
+                element = self._dtypes.conform(element)
+            _, self.host_fields = feed.ready.popleft()
             progress.position += 1
             self._delivered += 1
             if progress.position == self._run.stage.length:
