@@ -57,6 +57,7 @@ def _ops(images: np.ndarray, **annotations: np.ndarray) -> dict[str, Case]:
         augment.one_of(flip, invert),
         augment.views(flip, flip),
         augment.with_probability(invert, 0.5),
+        augment.with_fields(flip, flip_pairs=[]),
     ):
         name = step.__name__.partition("(")[0]
         cases[name] = Case(partial(_mapped, step, image=images, **annotations))
