@@ -3,7 +3,7 @@
     pip install ".[cuda13]" && python benchmarks/compile_for_h100.py
 
 Nothing runs, so there are no times. It exits with an error if work on single examples has a
-collective or a loop, or if ImageNet's recipe with RandAugment needs 1 GB of temporaries.
+collective or a loop over them, or if ImageNet's recipe with RandAugment needs 1 GB of temporaries.
 """
 
 import dataclasses
@@ -58,6 +58,8 @@ class Recipe:
     step: Callable[..., Any]
     after_batch: Callable[..., Any] | None = None
     annotated: bool = False
+    loops: int = 0
+    """Those over views."""
     most_megabytes: float = np.inf
 
 
@@ -75,7 +77,7 @@ RECIPES = [
     Recipe("imagenet_train", 256, augment.imagenet_train),
     Recipe("imagenet_train, RandAugment", 256, RAND, most_megabytes=1000),
     Recipe("the same, with a mask and boxes", 256, RAND, annotated=True),
-    Recipe("simclr_views", 256, augment.simclr_views),
+    Recipe("simclr_views", 256, augment.simclr_views, loops=1),
     Recipe("imagenet_train, then MixUp", 256, augment.imagenet_train, mixing(augment.mixup)),
     Recipe("imagenet_train, then CutMix", 256, augment.imagenet_train, mixing(augment.cutmix)),
 ]
@@ -122,7 +124,8 @@ def main() -> None:
         megabytes = compiled.memory_analysis().temp_size_in_bytes / 1e6
         cells = recipe.name, f"{recipe.side}x{recipe.side}", kernels, loops, collectives
         print("|", *[f"{cell} |" for cell in cells], f"{megabytes:.1f} |", flush=True)
-        if loops or (collectives and not recipe.after_batch) or megabytes >= recipe.most_megabytes:
+        crosses = collectives and not recipe.after_batch
+        if loops > recipe.loops or crosses or megabytes >= recipe.most_megabytes:
             failures.append(recipe.name)
     if failures:
         sys.exit(f"Over its limits: {'; '.join(failures)}")

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import jax
 
+from jaxdata import _batches
 from jaxdata._plan import captured, trees
 from jaxdata._plan.trees import Tree
 
@@ -66,6 +67,8 @@ class Function:
         self.draws = bool(snapshot and snapshot.draws)
         self.beside = beside
         self.name = name_of(fn)
+        self.batching: Any = None
+        """A `Batching`, if the elements that it maps are batches."""
         self.traces = Memo()
         self.programs = Memo()
 
@@ -75,6 +78,12 @@ class Function:
         return fresh
 
     def __call__(self, keys: Sequence[Any], element: Tree) -> Tree:
+        if self.batching:
+            token = _batches.GIVEN.set(self.batching.given(element))
+            try:
+                return self.fn(*keys, *trees.arguments(element))
+            finally:
+                _batches.GIVEN.reset(token)
         if self.beside is None:
             return self.fn(*keys, *trees.arguments(element))
         # The function gets containers of its own, in case it changes them.

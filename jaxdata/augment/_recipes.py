@@ -137,9 +137,9 @@ def simclr_views(
         with_probability(jitter, 0.8),
         partial(random_grayscale, p=0.2),
         *_optional(blurring if flag("blur", blur) else None),
-        to_float,
     )
-    return views(view, view)(key, x)
+    first, second = views(view, view)(key, x)
+    return to_float(first), to_float(second)
 
 
 def _optional(step: Callable[..., Any] | None) -> list[Callable[..., Any]]:

@@ -19,8 +19,8 @@ from jaxdata.augment._choose import Step
 from jaxdata.augment._image import Example
 from jaxdata.augment._mesh import is_opaque
 
-# A shorter step compiles quickly, and a loop would cost it a copy of its result.
-_FEWEST_LOOPED_EQUATIONS = 200
+# Fewer compile in about a second, which does not repay the copy that a loop makes of each result.
+_FEWEST_SPARED_EQUATIONS = 2000
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -50,8 +50,8 @@ def apply_each(steps: Sequence[Step], keys: Sequence[jax.Array], x: Example) -> 
         groups.setdefault(outline(view), []).append(i)
     made = {}
     for members in groups.values():
-        run = views[members[0]].run
-        if len(members) > 1 and _length(views[members[0]].jaxpr.jaxpr) >= _FEWEST_LOOPED_EQUATIONS:
+        run, length = views[members[0]].run, _length(views[members[0]].jaxpr.jaxpr)
+        if (len(members) - 1) * length >= _FEWEST_SPARED_EQUATIONS:
             stacked = jax.lax.map(run, jnp.stack([keys[i] for i in members]))
             made |= {i: [array[row] for array in stacked] for row, i in enumerate(members)}
         else:
@@ -85,8 +85,8 @@ def _length(jaxpr: Jaxpr) -> int:
 
 def _outline(value: Any) -> Hashable:
     """Equal for two jaxprs, or parts of them, only if they compute the same."""
-    if isinstance(value, ClosedJaxpr):
-        return _outline(value.jaxpr), _outline(value.consts)
+    if isinstance(value, ClosedJaxpr):  # In newer JAX, every jaxpr is one.
+        return _outline_of_equations(value.jaxpr), _outline(value.consts)
     if isinstance(value, Jaxpr):
         return _outline_of_equations(value)
     if isinstance(value, list | tuple):

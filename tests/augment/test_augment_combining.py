@@ -246,7 +246,7 @@ def zoom(size, scale=(0.3, 1.0)):
     "written", [lambda *args: zoom(*args), lambda *args: lambda key, x: zoom(*args)(key, x)]
 )
 def test_views_that_do_the_same_work_are_traced_into_one_loop(written):
-    arguments = [((4, 4),), ((3, 3),), ((4, 4),), ((3, 3),), ((3, 3), (0.1, 0.2)), ((3, 3),)]
+    arguments = [((4, 4),), ((3, 3),)] * 3 + [((3, 3), (0.1, 0.2)), ((3, 3),)]
     step = augment.views(*(written(*each) for each in arguments))
     example = {"image": np.arange(192, dtype=np.uint8).reshape(8, 8, 3), "boxes": np.eye(1, 4, 2)}
     key, found = jax.random.key(0), []
@@ -257,8 +257,8 @@ def test_views_that_do_the_same_work_are_traced_into_one_loop(written):
         return views
 
     equations = jax.make_jaxpr(arrays)(key).eqns
-    assert [e.params["length"] for e in equations if e.primitive.name == "scan"] == [2, 3]
-    assert found == ["a"] * 6
+    assert [e.params["length"] for e in equations if e.primitive.name == "scan"] == [3, 4]
+    assert found == ["a"] * 8
     for traced, eager in zip(jax.jit(arrays)(key), step(key, example), strict=True):
         np.testing.assert_array_equal(traced["image"], eager["image"])
         np.testing.assert_allclose(traced["boxes"], eager["boxes"], atol=1e-6)
@@ -268,13 +268,14 @@ def test_views_that_differ_only_in_a_constant_or_in_what_they_return_stay_apart(
     def adding(table, name):
         return lambda key, x: {name: zoom((2, 2))(key, x) + table}
 
-    tables = [np.full((2, 2), n, np.float32) for n in (1, 2, 1)]
-    step = augment.views(*map(adding, tables, "abc"))
+    tables = [np.full((2, 2), n, np.float32) for n in (1, 2, 1, 1)]
+    step = augment.views(*map(adding, tables, "abcd"))
     views = jax.jit(step)(jax.random.key(0), np.zeros((4, 4), np.float32))
     assert [{name: int(x[0, 0]) for name, x in view.items()} for view in views] == [
         {"a": 1},
         {"b": 2},
         {"c": 1},
+        {"d": 1},
     ]
 
 
