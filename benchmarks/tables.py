@@ -3,7 +3,7 @@
     python benchmarks/tables.py [--rows 1000000] [--rounds 5]
 
 The table has integers, floats, quoted text, missing cells, dates and bools. The readers take turns,
-and each one's best round counts. The larger file takes 650 MB of TMPDIR, and jaxdata twice that again.
+and the best round of each counts. It needs about 3 GB in TMPDIR.
 """
 
 import argparse

@@ -47,7 +47,8 @@ def keep(name: str, parsed: Iterable[np.ndarray | pa.ChunkedArray]) -> list[Any]
         if isinstance(column, np.ndarray):
             stored.append((column.dtype, shelf.put([column.view(np.uint8)], column.nbytes), None))
             continue
-        offsets = np.append(0, np.cumsum(pc.binary_length(column).fill_null(0).to_numpy()))
+        lengths = pc.binary_length(column).fill_null(0).to_numpy()
+        offsets = np.append(0, np.cumsum(lengths, dtype=np.int64))
         # A copy of a chunk begins at the start of its buffer.
         chunks = (pa.concat_arrays([chunk]) for chunk in column.chunks if len(chunk))
         text = (

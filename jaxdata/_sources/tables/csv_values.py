@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 Text: TypeAlias = pa.ChunkedArray
-TEXT = pa.large_string()
+TEXT = pa.string()
 AS_TEXT = "To keep the column as text, pass dtypes={COLUMN: str}."
 
 _MISSING = """na n/a n.a. nan -nan <na> nat null none \\n - -- \u2013 \u2014 ? . #n/a #na #nv
