@@ -68,6 +68,7 @@ SAME = {
     "cr": CLEAN.replace("\n", "\r"),
     "utf-32-le": CLEAN.encode("utf-32-le"),
     "cr and marks": CLEAN.replace("\n", "\r").encode("utf-16"),
+    "dos end": CLEAN + "\x1a",
     "no last newline": CLEAN[:-1],
     **{f"delimiter {d!r}": _written(d) for d in ";\t|"},
     "all quoted": _SPACED,
@@ -335,6 +336,7 @@ def test_doubt_names_the_argument_that_settles_it(read, data, error, fix, expect
         ("", {}, "has no rows"),
         ('a,b\n1,"x\n2,y\n3,z\n', {}, "line 2: a cell begins"),
         ('a,b\n1,"x\n2,"y\n3,z\n', {}, "line 2: a cell begins"),
+        ('a,b\n1,2\n"# x"\n3,4\n', {}, "line 3: expected 2"),
         ("a,b\n1,2,3\n", {}, "line 2: expected 2"),
         ("a,b\n1,2,3\n4,5,6\n", {}, "line 2: this row has 3"),
         ("a,b\n1,2\n3,4,5\n6,7\n", {}, "line 3: expected 2"),
@@ -438,6 +440,9 @@ def test_many_files(tmp_path):
     ds = jd.read_csv(tmp_path)
     _check(ds, {"a": [1, 2.5], "b": ["x", "7"]})
     assert source(ds).locate(1) == f"{tmp_path / '2.CSV'}, line 5"
+    save(tmp_path / "4.csv", "a,b\n1,x\n2\n3,y\n")
+    with pytest.raises(ValueError, match=r"4.csv, line 3: .*skip_rows holds for every file"):
+        jd.read_csv(tmp_path)
     save(tmp_path / "4.csv", "a,b,c\n3,y,0\n")
     with pytest.raises(ValueError, match=r"4.csv has a column 'c'.*columns="):
         jd.read_csv(tmp_path)
@@ -499,7 +504,7 @@ def test_a_refusal_leaves_no_file_or_thread(read, tmp_path, row):
 def test_limits(read, monkeypatch):
     monkeypatch.setattr(limits, "CSV_ROW_BYTES", 1000)
     for row in ("x" * 5000 + "\n2,y\n", "x" * 5000, '"' + "x\n" * 2500):
-        with pytest.raises(ValueError, match="row of over 1,000 bytes"):
+        with pytest.raises(ValueError, match=r"over 1,000 bytes.*limit"):
             read("a,b\n1," + row)
     monkeypatch.setattr(limits, "FREE_EXPANSION_BYTES", 1000)
     with pytest.raises(ValueError, match="would grow"):

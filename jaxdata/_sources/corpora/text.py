@@ -9,7 +9,7 @@ from jaxdata._plan import columns
 from jaxdata._plan.columns import Columns
 from jaxdata._plan.trees import Spec, Tree
 from jaxdata._sources.corpora.sources import Layout
-from jaxdata._sources.formats import encodings, lines
+from jaxdata._sources.formats import decoding, lines
 from jaxdata._sources.formats.content import Spool
 
 
@@ -18,7 +18,7 @@ class TextLines(Layout):
     keep_blank = True
 
     def __init__(self, encoding: str | None) -> None:
-        encodings.check(encoding)
+        decoding.check(encoding)
         self._encoding = self.options = encoding
 
     def index(self, name: str, spool: Spool) -> lines.LineFile:

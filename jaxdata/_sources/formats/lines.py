@@ -1,13 +1,12 @@
 """Files of lines. A record is a line in UTF-8, without its end."""
 
 import codecs
-import contextlib
-import itertools
 from collections.abc import Iterator, Sequence
+from itertools import compress
 
 import numpy as np
 
-from jaxdata._sources.formats import compression, encodings, limits
+from jaxdata._sources.formats import compression, decoding, limits
 from jaxdata._sources.formats.compression import Blocks
 from jaxdata._sources.formats.content import Content, Spool
 
@@ -20,7 +19,7 @@ class Text:
     def __init__(self, path: str, codec: str | None, encoding: str | None) -> None:
         self.path, self._codec = path, codec
         head = _head(path, codec)
-        self._encoding = encodings.of_lines(path, head, encoding)
+        self._encoding = decoding.of_lines(path, head, encoding)
         start = head.decode(self._encoding, "ignore")
         self._returns_only = "\r" in start[:-1] and "\n" not in start
         self.is_stored_as_is = self._encoding == "utf-8" and not self._returns_only
@@ -29,7 +28,7 @@ class Text:
         blocks = compression.blocks(self.path, self._codec)
         if self.is_stored_as_is:
             return blocks
-        return encodings.recoded(self.path, blocks, self._encoding, self._returns_only)
+        return decoding.recoded(self.path, blocks, self._encoding, self._returns_only)
 
 
 def _head(path: str, codec: str | None) -> bytes:
@@ -37,25 +36,6 @@ def _head(path: str, codec: str | None) -> bytes:
         return compression.head(path, _HEAD_BYTES, codec)
     except ValueError:  # Damage further on is reported when the reader gets there.
         return compression.head(path, 4, codec)
-
-
-def _whole_lines(path: str, blocks: Blocks) -> Iterator[tuple[int, bytes]]:
-    """Pieces that end where a line does, each after the number of lines before it."""
-    begun, count = bytearray(), 0
-    with contextlib.closing(blocks):
-        for block in blocks:
-            end = block.rfind(b"\n") + 1
-            if len(begun) + (block.find(b"\n") if end else len(block)) > limits.LINE_BYTES:
-                raise limits.Refused(
-                    f"Line {count + 1} of {path} is over {limits.LINE_BYTES:,} bytes long, which "
-                    "is the limit. Break it into shorter lines."
-                )
-            if end:
-                yield count, b"".join([begun, block[:end]])
-                begun, count = bytearray(), count + block.count(b"\n")
-            begun += block[end:]
-    if begun and (count or begun != codecs.BOM_UTF8):
-        yield count, bytes(begun)
 
 
 def _split(piece: bytes) -> list[bytes]:
@@ -70,13 +50,12 @@ def _bare(line: bytes) -> bytes:
 
 def stream(text: Text, keep_blank: bool) -> Iterator[tuple[Sequence[int], list[bytes]]]:
     """Some lines at a time, after their numbers, which count from 0."""
-    for first, piece in _whole_lines(text.path, text.blocks()):
-        lines = _split(piece) if keep_blank or not piece.isspace() else []
-        numbers: Sequence[int] = range(first, first + len(lines))
-        if not keep_blank:
-            numbers = list(itertools.compress(numbers, map(bytes.strip, lines)))
-            lines = list(filter(bytes.strip, lines))
-        yield numbers, lines
+    for span, piece in decoding.whole_lines(text.path, text.blocks(), limits.LINE_BYTES):
+        if keep_blank:
+            yield span, _split(piece)
+        elif not piece.isspace():
+            filled = list(map(bytes.strip, lines := _split(piece)))
+            yield list(compress(span, filled)), list(compress(lines, filled))
 
 
 class _Recoded(Content):
@@ -100,12 +79,14 @@ class LineFile:
         self.path, as_is = text.path, text.is_stored_as_is
         self._content = Content(text.path, None, spool) if as_is else _Recoded(text, spool)
         bounds, blank, size = [np.zeros(1, np.int64)], [], 0
-        for first, piece in _whole_lines(text.path, self._content.blocks()):
+        for span, piece in decoding.whole_lines(
+            self.path, self._content.blocks(), limits.LINE_BYTES
+        ):
             feeds = np.flatnonzero(np.frombuffer(piece, np.uint8) == ord("\n"))
             bounds.append(size + (feeds + 1 if len(feeds) else np.array([len(piece)])))
             size += len(piece)
             if not keep_blank:
-                blank += [n for n, line in enumerate(_split(piece), first) if not line.strip()]
+                blank += compress(span, (not line.strip() for line in _split(piece)))
         self._bounds = np.concatenate(bounds)
         self._kept = np.delete(np.arange(len(self._bounds) - 1), blank) if blank else None
 

@@ -9,9 +9,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from jaxdata._sources.formats import limits
-from jaxdata._sources.formats.encodings import line_ends
+from jaxdata._sources.formats.decoding import line_ends
 from jaxdata._sources.tables.csv_store import in_threads
-from jaxdata._sources.tables.csv_text import check_row
 
 _HIDDEN = b"\xff"  # No UTF-8 has this byte, so it can stand for a quoted cell.
 
@@ -120,3 +119,11 @@ class Dialect:
             bare = re.sub(rb"[ \t]+", self.delimiter, bare)
         parts[::2] = bare.split(_HIDDEN)
         return b"".join(parts)
+
+
+def check_row(path: str, size: int) -> None:
+    if size > limits.CSV_ROW_BYTES:
+        raise limits.Refused(
+            f"{path} has a row of over {limits.CSV_ROW_BYTES:,} bytes, which is the limit. Is a "
+            "quote that begins a cell never closed?"
+        )

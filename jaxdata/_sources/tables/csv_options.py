@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxdata._dataset import checks
 from jaxdata._plan import trees
-from jaxdata._sources.formats import encodings
+from jaxdata._sources.formats import decoding
 from jaxdata._sources.tables import names
 
 AS_WRITTEN = "text"
@@ -34,7 +34,7 @@ def check(
         delimiter = {r"\s+": " ", r"\t": "\t"}.get(delimiter, delimiter.strip(" ") or " ")
     if decimal not in (None, ".", ","):
         raise ValueError(f"decimal must be '.' or ','. Got {decimal!r}.")
-    encoding = encodings.check(encoding)
+    encoding = decoding.check(encoding)
     if isinstance(skip_rows, Iterable) and not isinstance(skip_rows, str):
         skip_rows = tuple(checks.integer(line, "A line in skip_rows") for line in skip_rows)
     elif skip_rows is not None:

@@ -21,6 +21,7 @@ from jaxdata._sources.tables.csv_types import Converter
 from jaxdata._sources.tables.csv_values import AS_TEXT, TEXT, Doubt, Text, refuse
 
 _NO_HEADER = " If the file has no header, pass skip_rows=0 and a name for every column."
+_EACH_FILE = "skip_rows holds for every file. If the others differ, read this one by itself."
 _STR_BYTES = 57  # A str without its characters, and a pointer to it.
 
 
@@ -34,7 +35,12 @@ class Csv(FileSource):
         found = file_sets.find(path, rf"\.[ct]sv{compression.SUFFIX}$")
         super().__init__("read_csv", found, (*options, fill) if fill else tuple(options))
         self._csv_options, self._lines = options, dict[int, np.ndarray]()
-        self._columns = self._parse(options, fill)
+        try:
+            self._columns = self._parse(options, fill)
+        except ValueError as error:
+            if len(found) > 1 and "skip_rows=" in str(error):
+                error.args = (f"{error} {_EACH_FILE}",)
+            raise
         pa.default_memory_pool().release_unused()
 
     def _parse(self, options: Options, fill: dict[str, Any]) -> dict[str, Any]:

@@ -14,9 +14,9 @@ from pyarrow import csv
 
 from jaxdata._sources.formats import limits
 from jaxdata._sources.tables import csv_footer, csv_layout, csv_store
-from jaxdata._sources.tables.csv_dialect import Dialect, OpenQuote, Row
+from jaxdata._sources.tables.csv_dialect import Dialect, OpenQuote, Row, check_row
 from jaxdata._sources.tables.csv_options import Options
-from jaxdata._sources.tables.csv_text import Lines, check_row
+from jaxdata._sources.tables.csv_text import Lines
 from jaxdata._sources.tables.csv_values import TEXT
 
 _HEAD_BYTES = 1 << 19
@@ -147,7 +147,7 @@ class Table:
             raise OpenQuote(f"{self.path}: a quote seems to span whole rows. Close it.")
         if any(ragged):
             rows = (row for row in self._tokens(line, data) if len(row.cells) != gaps + 1)
-            bad = [row for row in rows if not re.fullmatch(no_row, gap.join(row.cells))]
+            bad = list(itertools.compress(rows, ragged))
             raise ValueError(
                 f"{self.path}, line {bad[0].lines[0] + 1}: expected {gaps + 1} cells, as in the "
                 f"header, but found {len(bad[0].cells)}. Put quotes around a cell that holds the "

@@ -4,10 +4,10 @@ import codecs
 import contextlib
 from collections.abc import Iterator
 
-from jaxdata._sources.formats import compression, encodings, limits, signatures
+from jaxdata._sources.formats import compression, decoding, limits, signatures
 from jaxdata._sources.formats.compression import Blocks
 from jaxdata._sources.formats.content import Content, Spool
-from jaxdata._sources.formats.encodings import line_ends
+from jaxdata._sources.formats.decoding import line_ends
 from jaxdata._sources.tables.csv_options import Options
 
 _SAMPLE_BYTES = 200_000  # As much as chardet looks at.
@@ -31,10 +31,12 @@ class Lines:
         self.listed = {line + count if line < 0 else line for line in listed}
 
     def __iter__(self) -> Iterator[tuple[int, bytes]]:
-        for first, stop, block in self._decoded():
+        for span, block in self._decoded():
+            if not block.endswith((b"\n", b"\r")):  # DOS ended its files with this character.
+                block = block.removesuffix(b"\x1a") + b"\n"
             if not block.isascii():  # Byte order marks also stand where files were joined.
                 block = block.removeprefix(codecs.BOM_UTF8).replace(b"\n" + codecs.BOM_UTF8, b"\n")
-            if first < self.above or any(first <= line < stop for line in self.listed):
+            if (first := span.start) < self.above or any(line in span for line in self.listed):
                 block = b"".join(
                     b"\r\n" if at < self.above or at in self.listed else line
                     for at, line in enumerate(block.splitlines(keepends=True), first)
@@ -48,39 +50,28 @@ class Lines:
 
     def count(self) -> int:
         """The number of lines, without the empty ones at the end."""
-        texts = ((first, block.rstrip(b"\r\n")) for first, _, block in self._decoded())
+        texts = ((span.start, block.rstrip(b"\r\n\x1a")) for span, block in self._decoded())
         return max((first + line_ends(text) + 1 for first, text in texts if text), default=0)
 
-    def _decoded(self) -> Iterator[tuple[int, int, bytes]]:
+    def _decoded(self) -> Iterator[tuple[range, bytes]]:
         blocks, encoding = self._content.blocks(), self._encoding
-        return self._cut(encodings.recoded(self._path, blocks, encoding) if encoding else blocks)
+        return self._cut(decoding.recoded(self._path, blocks, encoding) if encoding else blocks)
 
-    def _cut(self, blocks: Blocks) -> Iterator[tuple[int, int, bytes]]:
-        """Whole lines, after the range of their numbers."""
-        first, rest = 0, b""
-        with contextlib.closing(blocks):
-            for block in blocks:
-                data = rest + block
-                check_row(self._path, len(rest) + max(block.find(b"\n"), 0))
-                feed = data.rfind(b"\n") + 1
-                cut = max(feed, data.rfind(b"\r", feed, -1) + 1)
-                data, rest = data[:cut], data[cut:]
-                yield first, (first := first + line_ends(data)), data
-        if rest := rest.removesuffix(b"\x1a"):  # DOS ended its files with this.
-            yield first, first + 1, rest + b"\n"
+    def _cut(self, blocks: Blocks) -> Iterator[tuple[range, bytes]]:
+        return decoding.whole_lines(self._path, blocks, limits.CSV_ROW_BYTES, returns=True)
 
     def _detected(self) -> str:
         """Unicode, or Western Windows text where the library's reading agrees."""
         sample: list[tuple[int, bytes]] = []
         data = b""
-        for first, _, block in self._cut(self._content.blocks()):
+        for span, block in self._cut(self._content.blocks()):
             if _is_telling(block):
-                lines = enumerate(block.splitlines(keepends=True), first + 1)
+                lines = enumerate(block.splitlines(keepends=True), span.start + 1)
                 sample += [(number, line) for number, line in lines if _is_telling(line)]
                 if len(data := b"".join(line for _, line in sample)) > _SAMPLE_BYTES:
                     break
         data += bytes(-len(data) % 4 if b"\0" in data else 0)  # Completes a wide line feed.
-        if (found := encodings.detect(data)).startswith("utf"):
+        if (found := decoding.detect(data)).startswith("utf"):
             return found
         for number, line in sample:
             western, other = (line.decode(name, "replace").strip() for name in ("cp1252", found))
@@ -97,11 +88,3 @@ class Lines:
 def _is_telling(data: bytes) -> bool:
     """Plain ASCII reads the same in all the encodings that have no zero bytes."""
     return not data.isascii() or b"\0" in data
-
-
-def check_row(path: str, size: int) -> None:
-    if size > limits.CSV_ROW_BYTES:
-        raise limits.Refused(
-            f"{path} has a row of over {limits.CSV_ROW_BYTES:,} bytes, which is the limit. Is a "
-            "quote that begins a cell never closed?"
-        )

@@ -1,9 +1,10 @@
-"""From a file's bytes to UTF-8. chardet names the encoding, and Python's codecs decode it."""
+"""From a file's bytes to whole lines of UTF-8. chardet names the encoding, and Python decodes."""
 
 import codecs
 import contextlib
 import io
 import itertools
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -64,10 +65,32 @@ def recoded(path: str, blocks: Blocks, encoding: str, line_feeds: bool = False) 
             yield text
 
 
-def line_ends(data: bytes) -> int:
-    """How many there are, of any kind. NumPy counts faster than `bytes` does."""
+def whole_lines(
+    path: str, blocks: Blocks, limit: int, returns: bool = False
+) -> Iterator[tuple[range, bytes]]:
+    """Pieces of whole lines, after those lines' numbers. With `returns`, a lone CR ends one."""
+    begun, first = bytearray(), 0
+    with contextlib.closing(blocks):
+        for block in blocks:
+            end = block.rfind(b"\n") + 1
+            end = max(end, block.rfind(b"\r", end, -1) + 1) if returns else end
+            if len(begun) + (block.find(b"\n") if end else len(block)) > limit:
+                raise Refused(
+                    f"Line {first + 1} of {path} is over {limit:,} bytes long, which is the limit. "
+                    "Break it into shorter lines."
+                )
+            if end:
+                piece, begun = b"".join([begun, memoryview(block)[:end]]), bytearray()
+                yield range(first, first := first + line_ends(piece, returns)), piece
+            begun += block[end:]
+    if begun and (first or begun != codecs.BOM_UTF8):
+        yield range(first, first + line_ends(last := bytes(begun), returns) + 1), last
+
+
+def line_ends(data: bytes, returns: bool = True) -> int:
+    """How many there are. NumPy counts faster than `bytes` does."""
     codes = np.frombuffer(data, np.uint8)
     ends = codes == ord("\n")
-    if b"\r" in data:
+    if returns and b"\r" in data:
         ends |= (codes == ord("\r")) & ~np.append(ends[1:], False)
     return int(np.count_nonzero(ends))
