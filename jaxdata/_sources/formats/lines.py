@@ -78,7 +78,7 @@ class LineFile:
     def __init__(self, text: Text, keep_blank: bool, spool: Spool) -> None:
         self.path, as_is = text.path, text.is_stored_as_is
         self._content = Content(text.path, None, spool) if as_is else _Recoded(text, spool)
-        bounds, blank, size = [np.zeros(1, np.int64)], [], 0
+        bounds, blank, size = [np.zeros(1, np.int64)], list[int](), 0
         for span, piece in decoding.whole_lines(
             self.path, self._content.blocks(), limits.LINE_BYTES
         ):
