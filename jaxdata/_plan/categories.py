@@ -15,6 +15,7 @@ from jaxdata._plan.trees import Spec, Tree
 
 ID = np.dtype(np.int32)
 ROWS_AT_ONCE = 8192
+_MOST_KNOWN = 1 << 20
 
 
 def key(value: Any) -> str:
@@ -81,15 +82,20 @@ class Encoder:
     def __init__(self, rules: dict[str, dict[str, int] | int]) -> None:
         self.rules, self.__name__ = rules, ", ".join(rules)
 
-    def __call__(self, rows: Columns) -> Columns:
-        return self._each(rows, lambda rule, column: _Ids(rule).of(column))
+    def __call__(self, rows: Columns, known: dict[str, _Ids] | None = None) -> Columns:
+        """`known` keeps the ids that were worked out, for a later call."""
+        ids = {} if known is None else known
+        for name, rule in self.rules.items():
+            if name not in ids or len(ids[name]) > _MOST_KNOWN:
+                ids[name] = _Ids(rule)
+        return self._each(rows, lambda name, column: ids[name].of(column))
 
     def spec(self, element: Tree) -> Tree:
         return self._each(element, lambda _, spec: Spec(spec.shape, ID))
 
     def _each(self, tree: Tree, change: Callable[[Any, Any], Any]) -> Tree:
         fields = by_path(tree, self.rules).items()
-        leaves = [change(self.rules[name], x) if name in self.rules else x for name, x in fields]
+        leaves = [change(name, x) if name in self.rules else x for name, x in fields]
         return jax.tree.structure(tree).unflatten(leaves)
 
 
@@ -144,6 +150,8 @@ class Encoded(Source):
             if self.instant:
                 return self._encoder(self.inner.columns())
             pieces = np.split(np.arange(len(self)), range(ROWS_AT_ONCE, len(self), ROWS_AT_ONCE))
-            return columns.merge(list(map(self.read, pieces)), None, self.name)
+            known: dict[str, _Ids] = {}
+            parts = [self._encoder(self.inner.read(piece), known) for piece in pieces]
+            return columns.merge(parts, None, self.name)
 
         return self._whole.get(None, read_all)

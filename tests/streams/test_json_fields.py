@@ -69,6 +69,14 @@ def test_what_only_lenient_parsers_take(read, usual, line, expected):
     assert read({"a": usual}, f'{{"a": {line}}}') == {"a": expected}
 
 
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+@pytest.mark.parametrize("none", [None, []])
+def test_the_first_tool_call_may_come_late(read, none, pack):
+    usual = {"role": "user", "calls": none}
+    row = read({"m": [usual]}, {"m": [usual, {"role": "bot", "calls": [{"n": 1}]}]}, pack)
+    assert row["m"]["calls"][1] == '[{"n": 1}]'
+
+
 def test_content_that_is_text_or_parts(read):
     parts = [{"type": "text", "text": "hi"}]
     row = {"messages": [{"content": "hello"}, {"content": parts}]}

@@ -93,13 +93,13 @@ class Cells:
             # Each text is made once, however many rows have it.
             codes = array.indices.dictionary_encode(null_encoding="encode")
             return self(array.dictionary.take(codes.dictionary))[codes.indices.to_numpy()]
-        array = array.cast(arrow_types.plain(array.type))
-        missing = array.is_null(nan_is_null=True).to_numpy(zero_copy_only=False)
-        blank = {"O": b"" if self._bytes else "", "M": "NaT", "m": "NaT"}.get(
-            self.dtype.kind, np.nan
-        )
-        if not missing.any():
+        if array.type != (kind := arrow_types.plain(array.type)):
+            array = array.cast(kind)
+        if not (array.null_count or (_is.is_floating(kind) and self._fill is not None)):
             return self._cast(array)
+        missing = array.is_null(nan_is_null=True).to_numpy(zero_copy_only=False)
+        blanks = {"O": b"" if self._bytes else "", "M": "NaT", "m": "NaT"}
+        blank = blanks.get(self.dtype.kind, np.nan)
         if self._fill is None and self.dtype.kind in "biu":
             raise Refused(
                 f"column {self._name!r} lacks a value, which {self.dtype} cannot show. Pass "
@@ -114,7 +114,10 @@ class Cells:
         dtype, kind = self.dtype, array.type
         try:
             if dtype == TEXT:
-                return _texts(array if self._bytes else array.cast(pa.large_string()))
+                kept = self._bytes or _is.is_large_string(kind)
+                return _texts(array if kept else array.cast(pa.large_string()))
+            if dtype.kind in "iu" and kind == pa.from_numpy_dtype(dtype):
+                return array.to_numpy().copy()
             if _is.is_time(kind):
                 array = (
                     array.cast(f"int{kind.bit_width}").cast("int64").cast(pa.duration(kind.unit))

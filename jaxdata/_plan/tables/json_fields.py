@@ -118,7 +118,8 @@ class Field:
         dtype, fill = rules.dtypes.get(self.path), rules.fill.get(self.path)
         asked = dtype is arrow_columns.TEXT
         self.kind = max(votes, key=votes.__getitem__, default=None)
-        mixed = bool(votes[str] and (votes[list] or votes[dict]))
+        unknown = more and not votes.total() and dtype is None and fill is None
+        mixed = unknown or bool(votes[str] and (votes[list] or votes[dict]))
         kind: pa.DataType
         if self.kind is dict:
             slots -= votes.total() - votes[dict]

@@ -147,9 +147,12 @@ class Parquet(FileSource):
             pieces.append(self._table(group, scattered).take(indices[rows] - self._starts[group]))
         table = pieces[0]
         if len(pieces) > 1 and self._schema:  # Each group has dictionaries of its own.
-            table = pa.concat_tables([piece.cast(self._schema) for piece in pieces])
+            table = pa.concat_tables(
+                [p if p.schema == self._schema else p.cast(self._schema) for p in pieces]
+            )
             table = table.take(np.argsort(order))
-        cells = {field: table[field].combine_chunks() for field in self._schema.names}
+        parts = zip(self._schema.names, table.columns, strict=False)
+        cells = {f: c.chunk(0) if c.num_chunks == 1 else c.combine_chunks() for f, c in parts}
         files = [self._groups[group][0] for group in owners.tolist()] if self._keys else []
         cells |= {field: values.take(files) for field, values in self._keys.items()}
         records = pa.StructArray.from_arrays(cells.values(), list(cells))
@@ -187,7 +190,7 @@ class Parquet(FileSource):
             if column is None or column.null_count == len(column):
                 column = pa.chunked_array([pa.nulls(file.groups[number], field.type)])
             coded = pa.types.is_dictionary(column.type) and column.num_chunks == 1
-            if not (coded and arrow_types.plain(column.type) == field.type):
+            if (arrow_types.plain(column.type) if coded else column.type) != field.type:
                 try:
                     column = column.cast(field.type)
                 except pa.ArrowException as error:
