@@ -13,6 +13,7 @@ from jaxdata._sources.tables.parquet_file import ParquetFile
 
 NAN = float("nan")
 DAY = datetime.date(2024, 1, 31)
+NOON = datetime.datetime(2024, 1, 31, 12)
 
 
 def _write(path, columns, **options):
@@ -156,6 +157,8 @@ def _shards(folder, *arrays, **options):
             [{"a": 1, "b": "c"}, {"a": 2, "b": "d"}],
         ),
         ([[7], ["007"]], {"dtypes": {"x": str}}, ["7", "007"]),
+        ([[{"a": 1}], [{"a": "b"}]], {"dtypes": {"x": str}}, ['{"a": 1}', '{"a": "b"}']),
+        ([[DAY], [NOON]], {}, [NOON.replace(hour=0), NOON]),
         ([[7], ["8"]], {"dtypes": {"x": np.uint8}}, [7, 8]),
         ([np.uint8([7]), [None]], {"fill": {"x": -1}}, [7, -1]),
         ([[decimal.Decimal("0.3")]], {}, [0.3]),

@@ -92,6 +92,14 @@ def test_even_lists_in_a_list_of_objects_stay_arrays(read):
     assert row == {"x": {"box": [[1, 2]] * 2, "joints": {"u": [[3, 4]] * 2}}}
 
 
+def test_an_empty_list_keeps_the_inner_sizes(read):
+    box = [0.5, 1, 2, 3]
+    ds = read([{"x": [], "o": []}], [{"x": [box], "o": [{"box": box}]}])
+    for part in (ds, ds.take(1)):
+        first = next(part.as_numpy_iterator())
+        assert first["x"].shape == first["o"]["box"].shape == (0, 4)
+
+
 def test_the_fields_of_a_list_of_objects_stay_in_step(read):
     ds = read(column([{"a": 1, "b": 0.5}, {"a": 2}]), column([{"a": 3}, None], []))
     np.testing.assert_equal(
@@ -114,6 +122,7 @@ def test_the_fields_of_a_list_of_objects_stay_in_step(read):
         ({"k": None}, {"k": "a"}, [{"k": ""}, {"k": "a"}]),
         (None, {"k": 1}, [{"k": np.nan}, {"k": 1}]),
         (None, 1, [np.nan, 1]),
+        ({"j": "a"}, {"k": 1}, [{"j": "a", "k": np.nan}, {"j": "", "k": 1}]),
     ],
     ids=str,
 )

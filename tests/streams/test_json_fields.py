@@ -77,6 +77,10 @@ def test_the_first_tool_call_may_come_late(read, none, pack):
     assert row["m"]["calls"][1] == '[{"n": 1}]'
 
 
+def test_numbers_that_are_read_as_text_keep_their_digits(read):
+    assert read({"a": "x"}, '{"a": 1.10}', dtypes={"a": str}) == {"a": "1.10"}
+
+
 def test_content_that_is_text_or_parts(read):
     parts = [{"type": "text", "text": "hi"}]
     row = {"messages": [{"content": "hello"}, {"content": parts}]}

@@ -202,23 +202,41 @@ class Records:
                     raise Refused(f"Cannot read {where(row)}: {error}") from None
             raise
 
-    def __call__(self, array: Any, path: str = "") -> Columns:
+    def __call__(self, array: Any, path: str = "", rank: int = 0) -> Columns:
         if path in self._as_json:
-            texts = [as_json(_without_nulls(value)) for value in array.to_pylist()]
-            return self.cells[path](pa.array(texts, pa.large_string()))
+            return self.cells[path](cast(array, pa.large_string()))
         if _is.is_struct(array.type):
             children = zip(array.type, array.flatten(), strict=True)
-            made = {field.name: self(child, below(path, field.name)) for field, child in children}
+            made = {f.name: self(child, below(path, f.name), rank) for f, child in children}
             return {name: part for name, part in made.items() if jax.tree.leaves(part)}
         if not arrow_types.is_list(array.type):
             return self.cells[path](array)
         items, counts = arrow_types.items(array)
+        flat = self(items, path, rank + 1)
         if path in self._survey.shapes and not arrow_types.is_list(items.type):
-            return self(items, path).reshape(len(counts), *self._survey.shapes[path])
-        return jax.tree.map_with_path(
-            lambda keys, flat: _rows(flat, counts, [path, *(k.key for k in keys)]),
-            self(items, path),
+            return flat.reshape(len(counts), *self._survey.shapes[path])
+        # An empty list of boxes has the shape (0, 4), whichever rows are read with it.
+        usual = getattr(array.type, "list_size", self._survey.sizes.get((path, rank), 0))
+        none = self(items[:0], path, rank + 1) if len(items) and not counts.all() else flat
+
+        def rows(keys: Any, column: Column, empty: Any) -> Column:
+            name = "/".join(filter(None, [path, *(key.key for key in keys)]))
+            return _rows(column, counts, usual, empty, name)
+
+        return jax.tree.map_with_path(rows, flat, none)
+
+
+def cast(array: Any, kind: pa.DataType) -> Any:
+    """As Arrow casts, but nulls become any type, and what is nested becomes JSON as text."""
+    if array.null_count == len(array):
+        return pa.nulls(len(array), kind)
+    if array.type.num_fields and _is.is_large_string(kind):
+        # Python's own times have no nanoseconds.
+        array = array.cast(
+            arrow_types.replaced(arrow_types.plain(array.type), _is.is_temporal, kind)
         )
+        return pa.array([as_json(_without_nulls(value)) for value in array.to_pylist()], kind)
+    return array.cast(kind)
 
 
 def as_json(value: Any) -> str | None:
@@ -239,19 +257,15 @@ def _without_nulls(value: Any) -> Any:
     return list(map(_without_nulls, value)) if isinstance(value, list) else value
 
 
-def _rows(flat: Column, counts: np.ndarray, path: list[str]) -> Column:
-    size = counts[0] if len(counts) else 0
-    if not isinstance(flat, Ragged) and (counts == size).all():
-        return flat.reshape(len(counts), size, *flat.shape[1:])
-    bounds = itertools.pairwise([0, *np.cumsum(counts).tolist()])
-    if not isinstance(flat, Ragged):
-        return Ragged(columns.objects([flat[start:stop] for start, stop in bounds]))
-    empty = np.empty((0,) * (flat[0].ndim + 1), flat[0].dtype)
-    rows: list[Any] = [columns.stack_rows(list(flat[a:b])) if b > a else empty for a, b in bounds]
-    if any(isinstance(row, Ragged) for row in rows):
-        name = "/".join(filter(None, path))
+def _rows(flat: Column, counts: np.ndarray, usual: int, empty: Any, name: str) -> Column:
+    if not isinstance(flat, Ragged) and (counts == counts[:1]).all():
+        return flat.reshape(len(counts), counts[0] if len(counts) else usual, *flat.shape[1:])
+    parts = [flat[a:b] for a, b in itertools.pairwise([0, *np.cumsum(counts).tolist()])]
+    if isinstance(flat, Ragged):
+        parts = [columns.stack_rows(list(part)) if len(part) else part for part in parts]  # type: ignore[misc]
+    if any(isinstance(part, Ragged) for part in parts):
         raise Refused(
             f"column {name!r} holds lists of different lengths, which make no array. "
             f"To keep them as JSON text, pass dtypes={{{name!r}: str}}."
         )
-    return columns.stack_rows(rows)
+    return columns.stack_rows([part if len(part) else empty for part in parts])

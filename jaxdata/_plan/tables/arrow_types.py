@@ -1,7 +1,7 @@
 """What the types of Arrow's columns come to, and what only their values can tell."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -28,6 +28,15 @@ def plain(kind: Any) -> pa.DataType:
     if _is.is_binary(kind) or _is.is_binary_view(kind) or _is.is_fixed_size_binary(kind):
         return pa.large_binary()
     return pa.timestamp(kind.unit) if _is.is_timestamp(kind) else kind
+
+
+def replaced(kind: Any, which: Callable[[Any], bool], other: pa.DataType) -> pa.DataType:
+    """A plain type, with `other` for some of the types of single values in it."""
+    if _is.is_struct(kind):
+        return pa.struct({field.name: replaced(field.type, which, other) for field in kind})
+    if is_list(kind):
+        return pa.large_list(replaced(kind.value_type, which, other))
+    return other if which(kind) else kind
 
 
 def tensors(kind: Any, path: str = "") -> dict[str, tuple[int, ...]]:
@@ -81,23 +90,26 @@ class Survey:
     """Those with a missing value."""
     uneven: set[str] = dataclasses.field(default_factory=set)
     """Those with lists of unequal length in one row."""
-    filled: set[str] = dataclasses.field(default_factory=set)
-    """Those with a list that is not empty."""
+    sizes: dict[tuple[str, int], int] = dataclasses.field(default_factory=dict)
+    """The length of a field's first list that is not empty, under so many other lists."""
     shapes: dict[str, tuple[int, ...]] = dataclasses.field(default_factory=dict)
+    """Of tensors, which are stored flat."""
 
-    def see(self, array: Any, path: str, rows: np.ndarray | None = None) -> None:
+    def see(self, array: Any, path: str, rank: int = 0, rows: np.ndarray | None = None) -> None:
         """Takes in an array of a plain type. Within lists, `rows` has the row of each item."""
         if _is.is_struct(array.type):
             for field, child in zip(array.type, array.flatten(), strict=True):
-                self.see(child, below(path, field.name), rows)
+                self.see(child, below(path, field.name), rank, rows)
         elif is_list(array.type):
             flat, counts = items(array)
             rows = np.arange(len(counts)) if rows is None else rows
             if counts.any():
-                self.filled.add(path)
+                self.sizes.setdefault((path, rank), int(counts[counts > 0][0]))
             if ((np.diff(rows) == 0) & (np.diff(counts) != 0)).any():
                 self.uneven.add(path)
-            self.see(flat, path, np.repeat(rows, counts) if flat.type.num_fields else None)
+            self.see(
+                flat, path, rank + 1, np.repeat(rows, counts) if flat.type.num_fields else None
+            )
         elif array.null_count:
             self.holes.add(path)
 
@@ -109,5 +121,5 @@ class Survey:
             kind, depth = kind.value_type, depth + 1
         if asked and (_is.is_struct(kind) or (depth and rank + depth > 1)):
             return True
-        unseen = _is.is_struct(kind) and path not in self.filled
+        unseen = _is.is_struct(kind) and (path, rank) not in self.sizes
         return bool(rank and depth) and (unseen or path in self.uneven)

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from jaxdata._plan.tables import arrow_columns
-from jaxdata._plan.tables.arrow_types import Survey, below
+from jaxdata._plan.tables.arrow_types import Survey, below, replaced
 from jaxdata._storage.faults import Refused
 
 _WORDS = {
@@ -29,6 +29,13 @@ _MOST_DEPTH = 30
 EXACT_IN_FLOAT = 2**53
 
 
+class Written(float):
+    """A number that remembers its digits, since as text 1.10 is not 1.1."""
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+
+
 class Rules:
     """What the user asked for, and what has been seen."""
 
@@ -46,8 +53,8 @@ class Rules:
 class Field:
     """One place in the records. The usual kind of value there wins over stray ones."""
 
-    def __init__(self, rules: Rules, path: str = "", depth: int = 0) -> None:
-        self._rules, self.path, self._depth = rules, path, depth
+    def __init__(self, rules: Rules, path: str = "", depth: int = 0, rank: int = 0) -> None:
+        self._rules, self.path, self._depth, self._rank = rules, path, depth, rank
         self.votes: collections.Counter[type] = collections.Counter()
         self.keys: dict[str, Field] = {}
         self.item: Field | None = None
@@ -57,7 +64,7 @@ class Field:
 
     def child(self, key: str) -> "Field":
         if key not in self.keys:
-            self.keys[key] = Field(self._rules, below(self.path, key), self._depth + 1)
+            self.keys[key] = Field(self._rules, below(self.path, key), self._depth + 1, self._rank)
         return self.keys[key]
 
     def see(self, values: list[Any], siblings: int = 0) -> None:
@@ -84,10 +91,10 @@ class Field:
                 self.child(key).see(values, siblings)
 
     def _see_lists(self, lists: list[list[Any]], siblings: int) -> None:
-        self.item = self.item or Field(self._rules, self.path, self._depth + 1)
+        self.item = self.item or Field(self._rules, self.path, self._depth + 1, self._rank + 1)
         if not lists:
             return
-        self._rules.survey.filled.add(self.path)
+        self._rules.survey.sizes.setdefault((self.path, self._rank), len(lists[0]))
         if siblings and (len(lists) < siblings or len(set(map(len, lists))) > 1):
             self._rules.survey.uneven.add(self.path)
         items = list(itertools.chain.from_iterable(lists))
@@ -110,9 +117,9 @@ class Field:
             self.votes[dict] += 0
             self.child(keys[0]).add(keys[1:])
 
-    def settle(self, slots: int, more: bool, rank: int = 0, named: bool = True) -> pa.DataType:
+    def settle(self, slots: int, more: bool, named: bool = True) -> pa.DataType:
         """Its type, if it could have had `slots` values. With `more`, unseen lines may follow."""
-        rules, votes = self._rules, self.votes.copy()
+        rules, votes, rank = self._rules, self.votes.copy(), self._rank
         if float in votes:
             votes[float] += votes.pop(int, 0)
         dtype, fill = rules.dtypes.get(self.path), rules.fill.get(self.path)
@@ -130,9 +137,9 @@ class Field:
                     f"share, and the limit is {_MOST_KEYS:,}. Choose some in columns, or keep "
                     f"them as JSON text with dtypes={{{self.path!r}: str}}."
                 )
-            kind = pa.struct({key: f.settle(slots, more, rank) for key, f in self.keys.items()})
+            kind = pa.struct({key: f.settle(slots, more) for key, f in self.keys.items()})
         elif self.kind is list and self.item is not None:
-            kind = pa.list_(self.item.settle(self.item.seen, more, rank + 1, False))
+            kind = pa.list_(self.item.settle(self.item.seen, more, named=False))
         else:
             if dtype is not None:
                 self.kind = _FORCED.get(dtype.kind, str)
@@ -153,9 +160,13 @@ class Field:
     def conformed(self, value: Any) -> Any:
         """A value that Arrow takes as this field's type with no change, or an error that says why
         there is none. Text is UTF-8, which may hold half of a surrogate pair."""
-        kind, own = type(value), self.kind
+        kind, own = float if type(value) is Written else type(value), self.kind
         if self._as_json and value is not None:
-            value, kind, own = arrow_columns.as_json(value), str, str
+            value, kind, own = (
+                getattr(value, "text", None) or arrow_columns.as_json(value),
+                str,
+                str,
+            )
         if kind is own is str:
             return value.encode(errors="surrogatepass")
         if kind is own is dict:
@@ -198,12 +209,5 @@ def _is_blank(value: Any) -> bool:
 
 
 def array(root: Field, kind: pa.DataType, values: list[Any]) -> pa.Array:
-    return pa.array(map(root.conformed, values), _binary(kind)).cast(kind, safe=False)
-
-
-def _binary(kind: Any) -> pa.DataType:
-    if pa.types.is_struct(kind):
-        return pa.struct({field.name: _binary(field.type) for field in kind})
-    if pa.types.is_list(kind):
-        return pa.list_(_binary(kind.value_type))
-    return pa.large_binary() if kind == pa.large_string() else kind
+    raw = replaced(kind, pa.types.is_large_string, pa.large_binary())
+    return pa.array(map(root.conformed, values), raw).cast(kind, safe=False)

@@ -17,6 +17,7 @@ from jaxdata._sources import wording
 from jaxdata._sources.corpora import text
 
 _SEEN_AT_ONCE = 256
+_PLAIN, _AS_WRITTEN = json.JSONDecoder(), json.JSONDecoder(parse_float=json_fields.Written)
 
 
 class JsonLines(text.TextLines):
@@ -98,7 +99,8 @@ class JsonLines(text.TextLines):
         try:
             array = self._quickly(records)
         except (ValueError, OverflowError, pa.ArrowException):
-            array = json_fields.array(self._root, self._kind, list(map(_parsed, records)))
+            values = [_parsed(record, _AS_WRITTEN) for record in records]
+            array = json_fields.array(self._root, self._kind, values)
         return self._records(array)
 
     def _quickly(self, records: list[bytes]) -> pa.Array:
@@ -124,9 +126,9 @@ class JsonLines(text.TextLines):
         return array
 
 
-def _parsed(record: bytes) -> Any:
+def _parsed(record: bytes, decoder: json.JSONDecoder = _PLAIN) -> Any:
     try:
-        return json.loads(text.decoded(record))
+        return decoder.decode(text.decoded(record))
     except json.JSONDecodeError as error:
         raise ValueError(
             f"it is not JSON: {error.msg.removesuffix(' at')} at column {error.colno}. "

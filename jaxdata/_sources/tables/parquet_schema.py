@@ -10,7 +10,8 @@ from jaxdata._plan.tables import arrow_columns, arrow_types
 from jaxdata._plan.tables.arrow_types import Survey
 from jaxdata._sources.tables.parquet_file import ParquetFile
 
-_SAMPLED_BYTES = 1 << 28
+_SAMPLED_BYTES = 1 << 26
+_WHOLE = ("BOOLEAN", "INT32", "INT64")
 
 
 def join(
@@ -21,54 +22,52 @@ def join(
 ) -> pa.DataType:
     """`files` has each file's name for the field, if it has one. Adds to `survey` and `dtypes`."""
     having = [(file, name) for file, name in files if name is not None]
-    if len(having) < len(files):
-        survey.see(
-            pa.nulls(1, arrow_types.plain(having[0][0].schema.field(having[0][1]).type)), field
-        )
-    kinds = {file: file.schema.field(name).type for file, name in having}
     # A writer that saw no value in a column has made its type up.
-    telling = [file for file, name in having if not all(map(_is_void, file.chunks(name)))]
+    telling = [(f, name) for f, name in having if not all(map(_is_void, f.chunks(name)))]
+    kinds = {file.schema.field(name).type: file for file, name in reversed(telling or having)}
+    timed = any(map(pa.types.is_timestamp, kinds))
     joined: Any = pa.null()
-    for file in telling or kinds:
+    for kind, file in reversed(kinds.items()):
+        survey.shapes |= arrow_types.tensors(kind, field)
+        plain = pa.timestamp("ms") if timed and pa.types.is_date(kind) else arrow_types.plain(kind)
         try:
-            schemas = [pa.schema({field: k}) for k in (joined, arrow_types.plain(kinds[file]))]
+            schemas = [pa.schema({field: each}) for each in (joined, plain)]
             joined = pa.unify_schemas(schemas, promote_options="permissive").field(0).type
         except pa.ArrowException:
-            if field not in dtypes or joined.num_fields:
+            if field not in dtypes:
                 raise ValueError(
-                    f"Cannot read {file.path}: column {field!r} is {kinds[file]}, but {joined} in "
-                    f"the files before. Choose one type, as in dtypes={{{field!r}: str}}."
+                    f"Cannot read {file.path}: column {field!r} is {kind}, but {joined} in other "
+                    f"files. Choose one type, as in dtypes={{{field!r}: str}}."
                 ) from None
             joined = pa.large_string()
-        survey.shapes |= arrow_types.tensors(kinds[file], field)
-    if len({kinds[file] for file in telling}) > 1 and not joined.num_fields:
+    if len(kinds) > 1 and not joined.num_fields:
         if field in dtypes:
             text = dtypes[field] is arrow_columns.TEXT
             joined = pa.large_string() if text else pa.from_numpy_dtype(dtypes[field])
-        elif joined == pa.float64() and any(pa.types.is_integer(kinds[f]) for f in telling):
+        elif joined == pa.float64() and any(map(pa.types.is_integer, kinds)):
             dtypes[field] = columns.WHOLE  # pandas makes floats of integers with a missing one.
+    if len(having) < len(files):
+        survey.see(pa.nulls(1, joined), field)
     _survey(field, having, joined, survey)
     return joined
 
 
 def _survey(field: str, files: list[tuple[ParquetFile, str]], kind: Any, survey: Survey) -> None:
     """Reads only what the statistics leave open."""
-    budget = _SAMPLED_BYTES if _has_inner_lists(kind) else 0
+    # The lengths of lists within lists are in no footer.
+    budget = _SAMPLED_BYTES if _rank(kind) > 1 else 0
+    leaves = len(list(arrow_types.leaves(pa.nulls(0, kind))))
     for file, name in files:
         for group in np.flatnonzero(file.groups).tolist():
             chunks = file.chunks(name, [group])
-            whole = [
-                c for c in chunks if c.physical_type in ("BOOLEAN", "INT32", "INT64") or _is_void(c)
-            ]
-            nulls = {_nulls(chunk) for chunk in whole} - {0}
+            nulls = {_nulls(c) for c in chunks if c.physical_type in _WHOLE or _is_void(c)} - {0}
             if nulls and None not in nulls and not kind.num_fields:
                 survey.holes.add(field)
                 return
-            if nulls or budget > 0:
+            if nulls or budget > 0 or len(chunks) < leaves:
                 budget -= file.nbytes(group, [name])
                 for array in file.read(group, [name])[0].chunks:
-                    void = array.null_count == len(array)
-                    survey.see(pa.nulls(1, kind) if void else array.cast(kind), field)
+                    survey.see(arrow_columns.cast(array, kind), field)
 
 
 def _nulls(chunk: Any) -> int | None:
@@ -81,9 +80,7 @@ def _is_void(chunk: Any) -> bool:
     return _nulls(chunk) == chunk.num_values
 
 
-def _has_inner_lists(kind: Any, in_list: bool = False) -> bool:
-    """Whether an object within a list has a list."""
-    if arrow_types.is_list(kind):
-        return _has_inner_lists(kind.value_type, True)
-    inner = [field.type for field in kind] if pa.types.is_struct(kind) else []
-    return any((in_list and arrow_types.is_list(k)) or _has_inner_lists(k, in_list) for k in inner)
+def _rank(kind: Any) -> int:
+    """How deep lists are nested in a type."""
+    inner = max((_rank(kind.field(i).type) for i in range(kind.num_fields)), default=0)
+    return inner + arrow_types.is_list(kind)

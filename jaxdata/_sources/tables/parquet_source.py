@@ -186,13 +186,14 @@ class Parquet(FileSource):
         table = file.read(number, list(own.values())) if own else None
         cells = {}
         for field in self._schema or [pa.field("", pa.null())]:
-            column = table[own[field.name]] if table and field.name in own else None
-            if column is None or column.null_count == len(column):
-                column = pa.chunked_array([pa.nulls(file.groups[number], field.type)])
+            rows = pa.chunked_array([pa.nulls(file.groups[number])])
+            column = table[own[field.name]] if table and field.name in own else rows
             coded = pa.types.is_dictionary(column.type) and column.num_chunks == 1
             if (arrow_types.plain(column.type) if coded else column.type) != field.type:
                 try:
-                    column = column.cast(field.type)
+                    column = pa.chunked_array(
+                        [arrow_columns.cast(c, field.type) for c in column.chunks]
+                    )
                 except pa.ArrowException as error:
                     raise Refused(
                         f"Cannot read {file.path}: column {field.name!r} does not fit in "
