@@ -177,8 +177,8 @@ class Verbs(Readable):
 
         Args:
             path: A local folder to keep them in, for later runs too. None keeps them in memory.
-            version: A number or text. Changes in source files and functions are noticed; change
-                this for what is not, such as a file that a function opens.
+            version: A number or text. Changes in code and local files are noticed. Change this
+                for what is not, such as the later rows of a remote database.
         """
         return self._with(caching.cache(self._stage, path, version))
 

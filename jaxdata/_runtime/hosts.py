@@ -14,15 +14,11 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxdata._plan import order, survey, trees
-from jaxdata._plan.source import Source
 from jaxdata._plan.stages import Stage
-from jaxdata._runtime import leaving, placement, state
+from jaxdata._runtime import leaving, placement, record_digests, state
 from jaxdata._runtime.placement import Target
 
 _MESSAGE_BYTES = 4096
-_COMPARED_RECORDS = 16
-# Floats that each machine computed may differ by a rounding.
-_TOLERANCE = 1e-5
 _ONE_RECIPE = (
     "When a sharding spans processes, all must run the same recipe on the same data with the same "
     "seeds: each reads its own rows, with no shard() and no seed made from process_index()."
@@ -99,18 +95,20 @@ class Hosts:
     def agree_on_start(self, stage: Stage, progress: state.Progress) -> None:
         seeds = [f"seed={random.seed}" for random in order.randomness(stage)]
         sources = survey.sources(stage)
+        # These tell apart data of one length, as when each process was given its own part.
+        digests = record_digests.of_repeatable(stage)
         own = [
             [f"epoch {progress.epoch}", f"position {progress.position}", *seeds],
             # This decides how many elements one program makes.
             [f"a source {'in memory' if each.instant else 'read in batches'}" for each in sources],
-            [*map(_sums, sources)],
+            [each for _, each in digests],
         ]
-        places, kinds, sums = zip(*self.exchange("the first next()", own), strict=True)
+        places, kinds, records = zip(*self.exchange("the first next()", own), strict=True)
         self._compare(places, _IN_STEP)
         self._compare(kinds, _ONE_RECIPE)
-        for source, found in zip(sources, zip(*sums, strict=True), strict=True):
-            ours = f"one content in {source.name}"
-            lines = [[ours if _close(found[0], each) else "another"] for each in found]
+        for (name, _), found in zip(digests, zip(*records, strict=True), strict=True):
+            ours = f"one content in {name.partition('(')[0]}"
+            lines = [["another" if record_digests.changed(found[0], d) else ours] for d in found]
             self._compare(lines, _ONE_RECIPE)
 
     def agree_on_rows(self, specs: str) -> None:
@@ -131,29 +129,6 @@ def _layout(sharding: Any) -> str:
     if sharding is None:
         return "no sharding"
     return f"the sharding {sharding.spec} of the devices {sharding.mesh.device_ids.tolist()}"
-
-
-def _sums(source: Source) -> list[tuple[float, float]]:
-    """Tells apart arrays of one length, as when each process was given its own part.
-
-    For each numeric field: a weighted sum of a few records, and how far it may be off.
-    """
-    if not (source.instant and len(source)):
-        return []
-    indices = np.arange(_COMPARED_RECORDS) * ((len(source) - 1) // _COMPARED_RECORDS or 1)
-    sums = []
-    for column in jax.tree.leaves(source.read(np.minimum(indices, len(source) - 1))):
-        if isinstance(column, np.ndarray) and trees.is_numeric(column.dtype):
-            values = np.nan_to_num(column.real.astype(np.float64).ravel()).clip(-1e30, 1e30)
-            terms = values * (np.arange(values.size) % 251 + 1)
-            slack = 1e-12 if column.dtype.kind in "biu" else _TOLERANCE
-            sums.append((float(terms.sum()), slack * float(np.abs(terms).sum())))
-    return sums
-
-
-def _close(first: Sequence[Sequence[float]], second: Sequence[Sequence[float]]) -> bool:
-    pairs = zip(first, second, strict=False)
-    return len(first) == len(second) and all(abs(a[0] - b[0]) <= a[1] for a, b in pairs)
 
 
 def spread(element: trees.Tree, target: Target) -> trees.Tree:

@@ -57,23 +57,39 @@ def of(stage: Stage, count: int) -> list[Digests]:
     return found
 
 
+def of_repeatable(stage: Stage) -> list[tuple[str, Digests]]:
+    """By the name of each source or cache. There are none for a source that could draw."""
+    found = []
+    for step in stage.walk():
+        if isinstance(step, streams.Generate):
+            found.append((step.describe(), _of_stream(step.stream, RECORDS)))
+        elif isinstance(step, stages.Read):
+            known = _is_repeatable(step.source)
+            found.append((step.describe(), _of_source(step.source, RECORDS) if known else {}))
+    return found
+
+
+def _is_repeatable(source: Source) -> bool:
+    return bool(source.instant or len(source.files()))
+
+
 def difference(saved: Sequence[Digests], count: int, recipe: Callable[[], Stage]) -> str | None:
     """What has changed, in words. `recipe` is called again to see whether it draws."""
     stage = recipe()
     now = of(stage, count)
-    changed = {(i, name) for i, own in enumerate(now) for name in _changed(saved[i], own)}
+    names = {(i, name) for i, own in enumerate(now) for name in changed(saved[i], own)}
     for _ in range(_CONFIRMATIONS):
-        if changed:
+        if names:
             again = of(recipe(), count)
-            changed = {(i, n) for i, n in changed if again[i].get(n) == now[i][n]}
-    if not changed:
+            names = {(i, name) for i, name in names if again[i].get(name) == now[i][name]}
+    if not names:
         return None
-    index, name = max(changed)
+    index, name = max(names)
     what = name[1:] if name.startswith("#") else f"the values of {name}"
     return f"{what} differ in {roots(stage)[index].name}"
 
 
-def _changed(saved: Digests, now: Digests) -> list[str]:
+def changed(saved: Digests, now: Digests) -> list[str]:
     before, after = ({k: v for k, v in d.items() if k[:1] != "#"} for d in (saved, now))
     if before and before.keys().isdisjoint(after):  # Renamed, unless no values are the same.
         pairs = itertools.product(before.values(), after.values())
@@ -83,9 +99,11 @@ def _changed(saved: Digests, now: Digests) -> list[str]:
 
 
 def _agree(first: str, second: str) -> bool:
-    if " " not in first or " " not in second:
-        return first == second
-    (size, blend), (other_size, other_blend) = (map(float, d.split()) for d in (first, second))
+    """Each is a checksum, or the two numbers of floats, or for whole floats all three."""
+    ours, theirs = first.split(), second.split()
+    if 1 in (len(ours), len(theirs)) or len(ours) == len(theirs) == 3:
+        return ours[0] == theirs[0]
+    size, blend, other_size, other_blend = map(float, ours[-2:] + theirs[-2:])
     return abs(size - other_size) <= _TOLERANCE * size and abs(blend - other_blend) <= _TOLERANCE
 
 
@@ -97,7 +115,7 @@ def _of_source(source: Source, count: int) -> Digests:
     with contextlib.suppress(Exception):
         indices = np.array(_spread(len(source), count), np.int64)
         fields = _of_records(source.sample(indices)) if len(indices) else {}
-        if fields and not (source.instant or len(source.files())):
+        if fields and not _is_repeatable(source):
             fields = dict(fields.items() & _of_records(source.sample(indices)).items())
         found |= sorted(fields.items())
     return found
@@ -148,12 +166,14 @@ def _of_field(name: str, column: Column) -> Digests:
         if len(items) == len(rows) and all(isinstance(x, str) and os.path.isfile(x) for x in items):
             return {f"#the files that {name} names": checksum(list(map(_file_head, items)))}
         return {name: checksum([sizes, *map(_text, items)])}
+    rough = ""
     if jax.dtypes.issubdtype(items.dtype, np.inexact):
-        items = np.nan_to_num(items.real.astype(np.float64), nan=-(2**62)).clip(-1e150, 1e150)
+        items = np.nan_to_num(items.real.astype(np.float64), nan=-(2**62)).clip(-(2**62), 2**62)
+        rough = _of_floats(np.where(np.abs(items) < 2**62, items, 0))
         if (items != items.round()).any():
-            return {name: _of_floats(np.where(np.abs(items) < 2**62, items, 0))}
-        items = items.clip(-(2**62), 2**62)
-    return {name: checksum([sizes, zlib.crc32(items.astype("<i8").tobytes())])}
+            return {name: rough}
+    exact = checksum([sizes, zlib.crc32(items.astype("<i8").tobytes())])
+    return {name: f"{exact} {rough}".strip()}
 
 
 def _of_floats(values: np.ndarray) -> str:

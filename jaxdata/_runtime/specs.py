@@ -90,7 +90,9 @@ def of(stage: Stage, short: bool) -> Tree:
         case stages.Read():
             spec = stage.source.spec()
             if spec is None and stage.origin is not None:
-                return _merge(variants(stage.origin), stage.describe())
+                # What a function loads at its first call, the build will not see it load.
+                with getattr(stage.source, "watched", contextlib.nullcontext)():
+                    return _merge(variants(stage.origin), stage.describe())
             return _probe(stage, short) if spec is None else spec
         case streams.Generate():
             spec = stage.stream.spec()

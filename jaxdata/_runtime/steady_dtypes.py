@@ -34,7 +34,7 @@ class SteadyDtypes:
     def conform(self, element: Tree) -> Tree:
         leaves, treedef = jax.tree.flatten(element)
         dtypes = [getattr(leaf, "dtype", _TEXT) for leaf in leaves]
-        if treedef != self._treedef:
+        if self._treedef is None or treedef != self._treedef:
             self._treedef, self._dtypes = treedef, self._declared(dtypes)
         for field, (dtype, steady) in enumerate(zip(dtypes, self._dtypes, strict=True)):
             if steady is None:

@@ -2,6 +2,7 @@
 
 import collections
 import concurrent.futures
+import functools
 import glob
 import importlib
 import itertools
@@ -111,6 +112,25 @@ def test_a_file_that_was_read_is_watched(route):
     assert is_reused(ROUTES[route])
     write("data/x.txt", 22)
     assert served(ROUTES[route]())[-1] == 22
+
+
+@pytest.mark.parametrize("first_call", ["element_spec", "a check"])
+def test_a_file_that_is_read_at_the_first_call_only_is_watched(first_call, monkeypatch):
+    def make():
+        table = functools.cache(lambda: read("data/x.txt"))
+        ds = D.range(30).map(lambda i: setting() + table() * (i == 29), host=True)
+        return ds.cache("cache")
+
+    write("data/x.txt", 1)
+    ds = make()
+    if first_call == "element_spec":
+        assert ds.element_spec.shape == ()
+    else:
+        make()[0]
+        monkeypatch.setenv("SETTING", "2")
+    ds[0]
+    write("data/x.txt", 22)
+    assert make()[29] == setting() + 22
 
 
 def test_a_file_that_was_missing_is_watched():
@@ -389,14 +409,17 @@ def test_a_warning_does_not_tie_the_cache_to_the_script(monkeypatch):
         assert is_reused(lambda: last_by(load), lambda: write("noisy.py", "# edited"))
 
 
-def test_a_package_installed_on_pythonpath_is_not_taken_for_the_users_code(monkeypatch):
+@pytest.mark.parametrize("installed", [True, False])
+def test_a_library_on_pythonpath_with_a_session_needs_no_build(installed, monkeypatch):
     def load():
         sys.modules.pop("on_the_path", None)
         return importlib.import_module("on_the_path").encode
 
-    code = "import os\nSESSION = os.urandom(8)\ndef encode(x):\n    return x + 0 * len(SESSION)"
+    session = "os.urandom(8)" if installed else "uuid.uuid4().hex"
+    code = f"import os, uuid\nID = {session}\ndef encode(x):\n    return x + 0 * len(ID)"
     write("libs/on_the_path/__init__.py", code)
-    write("libs/on_the_path-1.0.dist-info/RECORD", "on_the_path/__init__.py,,\n")
+    if installed:
+        write("libs/on_the_path-1.0.dist-info/RECORD", "on_the_path/__init__.py,,\n")
     monkeypatch.syspath_prepend(pathlib.Path("libs").absolute())
     assert is_reused(lambda: D.range(20).map(load(), host=True))
     del sys.modules["on_the_path"]

@@ -23,6 +23,15 @@ def test_an_orbax_item_restores_with_the_seed_that_was_drawn():
     assert [batch.tolist() for batch in batches] == [[1, 11, 6, 5], [9, 7, 3, 2]]
 
 
+def test_an_orbax_item_of_version_2_knows_its_data():
+    orbax = pytest.importorskip("orbax.checkpoint.experimental.v1")
+    batches, other = (iter(jd.Dataset.range(n, n + 12).batch(4)) for n in (0, 1))
+    orbax.load_checkpointables(HERE / "orbax_v2", {"batches": batches})
+    assert [batch.tolist() for batch in batches] == [[4, 5, 6, 7], [8, 9, 10, 11]]
+    with pytest.raises(ValueError, match="data has changed"):
+        orbax.load_checkpointables(HERE / "orbax_v2", {"batches": other})
+
+
 @pytest.mark.parametrize("name", ["config_v1.yaml", "resolved_v1.yaml", "resolved_v2.yaml"])
 def test_a_config_gives_the_same_batches(name):
     datasets = jd.from_config(HERE / name)

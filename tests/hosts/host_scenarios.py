@@ -96,6 +96,8 @@ def disagreements():
     if INDEX == 1:
         next(peeked.as_numpy_iterator())
     it = iter(twice)
+    own = FOLDER / f"part-of-{INDEX}.txt"
+    own.write_text("".join(f"{n + 20 * INDEX + 10}\n" for n in range(16)))
     turned = jax.sharding.Mesh(jax.devices()[:: -1 if INDEX else 1], "data")
     return {
         "extra_iter": refusal(lambda: iter(twice) if INDEX else next(it)),
@@ -106,6 +108,7 @@ def disagreements():
         "repeats": first(D.range(16).repeat(2 + INDEX)),
         "long_recipe": first(functools.reduce(D.take, range(400 + INDEX, 15, -1), D.range(16))),
         "data": first(D.from_tensor_slices(np.arange(16.0) + INDEX)),
+        "files": first(jd.read_text_lines(own).map(int, host=True)),
         "rounding": first(D.from_tensor_slices(np.arange(16.0) * (1 + 1e-7 * INDEX))),
         "epoch": first(peeked),
         "position": first(D.range(16), start=INDEX),

@@ -135,6 +135,7 @@ def test_other_arrays_are_refused(before, now):
     ("before", "now"),
     [
         (FLOATS, np.nextafter(FLOATS, 9)),
+        (np.arange(9.0), np.arange(9.0) * (1 + 1e-7)),
         (np.arange(9), np.arange(9, dtype=np.float32)),
         ({"x": np.arange(9)}, {"x": np.arange(9), "y": np.ones(9)}),
         ({"x": np.arange(9)}, (np.arange(9),)),

@@ -33,6 +33,7 @@ class Cached(Source):
         self._lock = threading.Lock()
         self._built: Source | None = None
         self._inputs = inputs.Inputs({}, {}, {}, {})
+        self._watch = inputs.Watch()
         self._randoms = order.randomness(origin)
         # A restore can change drawn seeds, so such a recipe is built from a copy that keeps them.
         self._is_pinned = all(random.given for random in self._randoms)
@@ -52,7 +53,7 @@ class Cached(Source):
                 return self
             if self._copy is None or seeds != _seeds(self._copy._randoms):
                 self._copy = self.of(origin)
-                self._copy._is_pinned = True
+                self._copy._is_pinned, self._copy._watch = True, self._watch
             return self._copy
 
     def _current(self) -> "Cached":
@@ -69,12 +70,16 @@ class Cached(Source):
             with _user_lock.released(), cache._lock, inputs.unwatched():
                 if cache._built is None:
                     cache._built = cache._on_disk() if self._path else cache._in_memory()
+                    cache._watch = inputs.Watch()
         inputs.adopt(cache._inputs, lambda: making.known_files(self._origin))
         return cache._built
 
+    def watched(self) -> contextlib.AbstractContextManager[None]:
+        return inputs.watching(self._watch)
+
     def _on_disk(self) -> Source:
         assert self._path is not None
-        recipe = making.Recipe(self._origin, self.name, self._version, str(self._path))
+        recipe = making.Recipe(self._origin, self.name, self._version, str(self._path), self._watch)
         mapped = Folder(self._path, _kind(self._origin), recipe).open_or_build()
         self._inputs = mapped.inputs
         return mapped
@@ -106,10 +111,10 @@ class Cached(Source):
         return built.manifest.get("first", {}).get("seeds", [])
 
     def _in_memory(self) -> Source:
-        watch, blocks = inputs.Watch(), making.blocks(self._origin, self.name)
-        with inputs.watching(watch), contextlib.closing(blocks):
+        blocks = making.blocks(self._origin, self.name)
+        with self.watched(), contextlib.closing(blocks):
             whole = self._gathered(blocks)
-        self._inputs = watch.inputs(making.known_files(self._origin), "")
+        self._inputs = self._watch.inputs(making.known_files(self._origin), "")
         return whole
 
     def _gathered(self, blocks: Iterable[Columns]) -> Source:

@@ -25,6 +25,7 @@ _NAMED_DEPTH = 6
 _MOST_DEPTH = 40
 _MOST_NAMED_KEYS = 64
 _HASHED_AT_ONCE = 1 << 24
+_RANDOM_UUID = re.compile(r"[0-9a-f]{12}4[0-9a-f]{3}[89ab][0-9a-f]{15}")
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, range, type(...))
 
 
@@ -165,7 +166,9 @@ def _globals(scope: dict[str, Any], names: list[str], depth: int = 0) -> Iterato
         value = scope[name]
         if type(value).__name__ == "FlagValues":
             value = {flag: value[flag].value for flag in names if flag in value} or value
-        yield name, value
+        # transformers, for one, draws an id for its session when it is imported.
+        is_drawn = isinstance(value, str) and _RANDOM_UUID.fullmatch(value.replace("-", ""))
+        yield name, None if is_drawn and scope.keys() & {"uuid", "uuid4"} else value
         if isinstance(value, types.ModuleType) and depth < 3 and captured.is_users(value):
             for inner, member in _globals(vars(value), names, depth + 1):
                 yield f"{name}.{inner}", member

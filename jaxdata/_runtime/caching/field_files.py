@@ -39,6 +39,11 @@ class Writer:
         flat = np.ascontiguousarray(data, data.dtype.newbyteorder("<")).reshape(-1)
         self._files[suffix].write(flat.view(np.uint8))
 
+    def _write_as(self, dtype: np.dtype, items: np.ndarray) -> None:
+        items = columns.promote(items, dtype, self._name)
+        self._is_whole |= columns.is_whole(items.dtype)
+        self._write(".values", items)
+
     def append(self, column: Column) -> None:
         if isinstance(column, Ragged):
             shapes = [row.shape for row in column.rows]
@@ -46,7 +51,6 @@ class Writer:
         else:
             shapes, items = [column.shape[1:]] * len(column), column.ravel()
         self._append_shapes(shapes)
-        self._is_whole |= columns.is_whole(items.dtype)
         if not self._items:
             self._dtype = items.dtype
         if items.size:
@@ -58,7 +62,7 @@ class Writer:
             self._write(".ends", ends[1:])
             self._text_bytes = int(ends[-1])
         else:
-            self._write(".values", items.astype(self._dtype, copy=False))
+            self._write_as(self._dtype, items)
         self._rows, self._items = self._rows + len(shapes), self._items + items.size
 
     def _append_shapes(self, shapes: list[tuple[int, ...]]) -> None:
@@ -82,7 +86,7 @@ class Writer:
             narrow = self._stem.with_suffix(".values").rename(self._stem.with_suffix(".narrow"))
             with narrow.open("rb") as file:
                 while (items := np.fromfile(file, self._dtype, _WIDENED_AT_ONCE)).size:
-                    self._write(".values", items.astype(dtype))
+                    self._write_as(dtype, items)
             narrow.unlink()
             self._dtype = dtype
 

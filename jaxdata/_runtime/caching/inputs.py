@@ -43,7 +43,7 @@ _LOGINS = (".aws", ".azure", ".config", ".netrc", ".ssh")
 _EVENTS = {"open", "sqlite3.connect", "os.listdir", "os.scandir", "os.rename"}
 _CACHE_NAME = re.compile(r"cache-[0-9a-f]{12}\b")
 
-_OPEN: "dict[Watch, set[threading.Thread]]" = {}
+_OPEN: "dict[object, tuple[Watch, set[threading.Thread]]]" = {}
 """The builds in progress, each with the threads that are older than it."""
 _LOCAL = threading.local()
 
@@ -139,12 +139,13 @@ class Watch:
 @contextlib.contextmanager
 def watching(watch: Watch) -> Iterator[None]:
     _install()
-    _OPEN[watch] = set(threading.enumerate())
+    key = object()
+    _OPEN[key] = watch, set(threading.enumerate())
     try:
         with _working_for((watch,)):
             yield
     finally:
-        del _OPEN[watch]
+        del _OPEN[key]
 
 
 def unwatched() -> contextlib.AbstractContextManager[None]:
@@ -184,7 +185,7 @@ def _watches() -> tuple[Watch, ...]:
     own, thread = getattr(_LOCAL, "watches", None), threading.current_thread()
     return tuple(
         watch
-        for watch, older in _OPEN.copy().items()
+        for watch, older in _OPEN.copy().values()
         if (thread not in older if own is None else watch in own)
     )
 

@@ -48,7 +48,10 @@ def known_files(origin: Stage) -> set[str]:
 class Recipe:
     """One opening of a cache on disk, under the folder `root`."""
 
-    def __init__(self, origin: Stage, name: str, version: Any, root: str) -> None:
+    def __init__(
+        self, origin: Stage, name: str, version: Any, root: str, watch: inputs.Watch
+    ) -> None:
+        self._watch = watch
         self._origin, self._name, self._version, self._root = origin, name, version, root
         self._sources: dict[Source, str] = {}
         self._digests = self._identify()
@@ -68,7 +71,6 @@ class Recipe:
         if not remote.remotes(origin):
             origin = survey.rebuilt(origin, _noting)
         self._head, self._left_out = spot_checks.Head.of(origin), spot_checks.LeftOut(origin)
-        self._watch = inputs.Watch()
         with inputs.watching(self._watch):
             yield from blocks(origin, self._name, self._head, self._left_out)
         self._seconds = time.monotonic() - start
@@ -87,11 +89,14 @@ class Recipe:
     def change(self, manifest: dict[str, Any], open_: Callable[[], Mapped]) -> str | None:
         if names := fingerprint.changed(manifest["fingerprint"], self._digests):
             return f"this changed: {'; '.join(names[:3])}"
-        if name := open_().inputs.change(self._root):
+        cache = open_()
+        if name := cache.inputs.change(self._root):
             return f"this changed: {name}"
-        reason = spot_checks.difference(self._fresh, open_(), manifest.get("first"))
-        if not reason and manifest.get("left_out"):
-            reason = spot_checks.success(self._fresh, manifest)
+        # A build may follow, and would not see what a function loads at its first call.
+        with inputs.watching(self._watch):
+            reason = spot_checks.difference(self._fresh, cache, manifest.get("first"))
+            if not reason and manifest.get("left_out"):
+                reason = spot_checks.success(self._fresh, manifest)
         if not reason and manifest["fingerprint"]["after"]:
             fingerprint.excuse(self._digests, self._identify())
         return reason

@@ -81,6 +81,11 @@ class ImageFolder(Source):
         files = [self._files[index] for index in indices.tolist()]
         return {"image": self._images(files), "label": self._labels[indices]}
 
+    def sample(self, indices: np.ndarray) -> Columns:
+        """Not pixels, which change with `size` and with the decoder's version."""
+        files = [paths.read_bytes(self._files[index]) for index in indices.tolist()]
+        return {"file": columns.objects(files), "label": self._labels[indices]}
+
     def _images(self, files: list[str]) -> Column:
         decode, size, channels, *_ = self._options
         if not decode:
