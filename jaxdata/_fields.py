@@ -7,6 +7,7 @@ import contextvars
 import copy
 import dataclasses
 import enum
+import os
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
@@ -63,16 +64,20 @@ DECLARED = contextvars.ContextVar("declared fields", default=Declared())  # noqa
 # These describe the pixels as stored, where labelling tools describe what they show.
 FROM_TFDS = {
     "objects/bbox": Kind.BOXES,
+    "annotation": Kind.MASK,
     "segmentation": Kind.MASK,
     "segmentation_label": Kind.MASK,
     "segmentation_mask": Kind.MASK,
     "panoptic_image": Kind.MASK,
 }
-_STANDARD = {"mask": Kind.MASK, "boxes": Kind.BOXES, "keypoints": Kind.KEYPOINTS}
-_USUAL = _STANDARD | FROM_TFDS | {"masks": Kind.MASK, "depth": Kind.MASK}
+# Masks whose labels are colours.
+IN_COLOUR = ("annotation", "panoptic_image")
+_USUAL = FROM_TFDS | {"boxes": Kind.BOXES, "keypoints": Kind.KEYPOINTS}
+_USUAL |= dict.fromkeys(["mask", "masks", "depth"], Kind.MASK)
 _BOX = re.compile(r"(b|bounding|bnd|torso)?box(es|s)?|rois?")
 _KEYPOINT = re.compile(r"keypoints?|landmarks?|kpts?")
 _IMAGE_FILE = re.compile(r"\.(png|jpe?g|tiff?|bmp|webp|gif|p[bgpn]m|avif)\s*$", re.I)
+_IMAGE_STARTS = (b"\x89PNG", b"\xff\xd8\xff", b"II*\0", b"MM\0*", b"RIFF")
 _FORMS = {4: "(ymin, xmin, ymax, xmax)", 2: "(y, x)"}
 
 
@@ -166,19 +171,21 @@ def is_file(value: Any) -> bool:
     """Whether a value is a path or a file's bytes, in any form that the decoders take."""
     if isinstance(value, np.ndarray):
         return is_file(value.item()) if value.ndim == 0 else (value.ndim, value.dtype) == (1, "u1")
-    return isinstance(value, str | bytes | bytearray | memoryview) or hasattr(value, "__fspath__")
+    return isinstance(value, str | bytes | bytearray | memoryview | os.PathLike)
 
 
 def _usual_kind(name: str, value: Any, shape: Shape, frame: Shape) -> Kind | None:
     kind = _USUAL.get(name)
-    if kind is not Kind.MASK or name in _STANDARD:
+    if kind is not Kind.MASK or name.endswith(("mask", "image")):
         return kind
     # These names have other uses: the depth of a well, or polygons as a `segmentation`.
     listed = isinstance(value, list | tuple | np.ndarray) and len(shape) < 2 and 0 not in shape
     first = np.asarray(value, object).flat[0] if listed else value
-    if is_file(first):
-        return kind if not isinstance(first, str) or _IMAGE_FILE.search(first) else None
-    least = 3 if name in ("masks", "segmentation") else 2
+    if isinstance(first, str | os.PathLike):
+        return kind if _IMAGE_FILE.search(os.fsdecode(first)) else None
+    if isinstance(first, bytes):
+        return kind if first.startswith(_IMAGE_STARTS) else None
+    least = 3 if name in ("annotation", "masks", "segmentation") else 2
     return kind if len(shape) >= least or shape == frame else None
 
 

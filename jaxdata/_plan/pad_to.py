@@ -46,19 +46,23 @@ class PadTo(stages.Unary):
         }
         kinds = {path: _kind(path, leaf) for path, leaf in leaves.items()}
         annotated = {path[:-1] for path, kind in kinds.items() if kind}
+        has_coordinates = not {Kind.BOXES, Kind.KEYPOINTS}.isdisjoint(kinds.values())
         for named, length in self.lengths.items():
             for path, leaf in leaves.items() if named else ():
                 name = "/".join(map(str, path))
-                if path[: len(named)] != named or (longest := _longest(leaf)) <= length:
+                if path[: len(named)] != named:
                     continue
-                if kinds[path] is Kind.MASK or (name == "image" and annotated):
+                longest, is_image = _longest(leaf), name == "image" and bool(annotated)
+                # Coordinates are fractions of the frame, so padding it would move them too.
+                shifts = is_image and has_coordinates and _spec(leaf).shape[:1] != (length,)
+                if shifts or (longest > length and (is_image or kinds[path] is Kind.MASK)):
                     raise ValueError(
-                        f"pad_to would cut {name!r} from {longest} rows of pixels to {length}. To "
-                        "give images and their masks one size, use jd.io.decode_image or "
-                        "augment.resize_with_crop_or_pad."
+                        f"pad_to would bring {name!r} to {length} rows of pixels, and move no "
+                        "annotation with it. To give images and their masks one size, use "
+                        "jd.io.decode_image or augment.resize_with_crop_or_pad."
                     )
                 listed = path[:-1] in annotated and (path[1:] or _PER_OBJECT.fullmatch(name))
-                if (kinds[path] or listed) and not self.cut:
+                if longest > length and (kinds[path] or listed) and not self.cut:
                     raise ValueError(
                         f"An example has {longest} rows in {name!r}, and pad_to would drop all "
                         f"but {length}. Raise the length, or pass cut=True to lose the others."

@@ -50,6 +50,8 @@ class Assembly:
         self, wired: wiring.Wiring, inputs: Inputs, target: Target, embedded: bool
     ) -> None:
         self.wiring, self._target = wired, target
+        self.may_get_pixels = True
+        """Whether its inputs still have to be searched for coordinates that are in pixels."""
         outputs = wired.outputs
         specs = [Spec(wired.specs[s].shape[1:], wired.specs[s].dtype) for s in outputs]
         numeric = [i for i, spec in enumerate(specs) if trees.is_numeric(spec.dtype)]
@@ -217,7 +219,6 @@ def find(
         wired = ragged.wire(expr, treedef, described, target.numpy)
         if wired is None or (wired.checks and not stats):
             return None
-        coordinates.check_inputs(expr, treedef.unflatten(leaves))
         assembly = Assembly(wired, Inputs(gathers, local), target, embedded=stats is None)
         if assembly.program and stats:
             names = ", ".join(function.name for function in functions) or "the gather"
@@ -227,7 +228,10 @@ def find(
         return assembly
 
     # A program lives as long as the Dataset whose map it runs.
-    return (functions[-1].programs if functions else _memo_for(key)).get(key, build)
+    assembly = (functions[-1].programs if functions else _memo_for(key)).get(key, build)
+    if assembly and assembly.may_get_pixels:
+        assembly.may_get_pixels = coordinates.check_inputs(expr, treedef.unflatten(leaves))
+    return assembly
 
 
 @functools.lru_cache(maxsize=256)

@@ -1,7 +1,7 @@
 """Catches boxes and keypoints that reach a device map in pixels.
 
 An op refuses them only where their values are known, and in a compiled program they are not. So
-where the first examples look like that, the map is traced once more with those values as constants.
+where examples first look like that, the map is traced once more with those values as constants.
 """
 
 import copy
@@ -30,7 +30,9 @@ def fields(tree: Tree) -> list[Any]:
     return [
         leaf
         for path, leaf in jax.tree.leaves_with_path(tree)
-        if not isinstance(leaf, columns.Ragged) and trees.is_numeric(leaf.dtype) and path
+        if not isinstance(getattr(leaf, "column", leaf), columns.Ragged)
+        and trees.is_numeric(leaf.dtype)
+        and path
         if (name := getattr(path[-1], "key", None)) in _FIELDS
         or (beside_image and name != "image" and _has_points(leaf))
     ]
@@ -56,22 +58,27 @@ def check_example(maps: Maps, example: Tree) -> None:
                 raise
 
 
-def check_inputs(expr: route.Expr, inputs: Sequence[Tree], maps: Maps = (), depth: int = 0) -> None:
-    """Checks the row with the largest coordinate, in each input that goes straight to maps."""
+def check_inputs(expr: route.Expr, inputs: Sequence[Tree], maps: Maps = (), depth: int = 0) -> bool:
+    """Checks the row with the largest coordinate, in each input that goes straight to maps.
+
+    Returns whether later inputs need checking. They do not once the maps have accepted large
+    values, which shows that they convert those or leave them alone.
+    """
     match expr:
         case route.Apply():
             below = [(expr.function, expr.key is not None), *maps]
-            check_inputs(expr.child, inputs, below, expr.depth)
+            return check_inputs(expr.child, inputs, below, expr.depth)
         case route.Group() | route.Pick():
-            check_inputs(expr.child, inputs)
+            return check_inputs(expr.child, inputs)
         case route.Nest():
-            for child in expr.children:
-                check_inputs(child, inputs)
-        case route.Input() if maps:
-            # With several hosts, one alone would raise and leave the others waiting.
-            found = [x for x in fields(inputs[expr.index]) if not isinstance(x, Local)]
-            for values in map(resident.on_host, found):
-                if np.any(values > PLAINLY_PIXELS):
-                    row = np.unravel_index(np.nanargmax(values), values.shape)[:depth]
-                    whole = jax.tree.map(resident.on_host, inputs[expr.index])
-                    check_example(maps, columns.row(whole, row))
+            return any([check_inputs(child, inputs) for child in expr.children])  # noqa: C419
+    found = [*map(_own_rows, fields(inputs[expr.index]))] if maps else []
+    large = [values for values in found if np.any(values > PLAINLY_PIXELS)]
+    for values in large:
+        row = np.unravel_index(np.nanargmax(values), values.shape)[:depth]
+        check_example(maps, columns.row(jax.tree.map(_own_rows, inputs[expr.index]), row))
+    return len(found) > 0 and not large
+
+
+def _own_rows(leaf: Any) -> Any:
+    return leaf.column if isinstance(leaf, Local) else resident.on_host(leaf)

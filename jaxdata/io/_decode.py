@@ -146,6 +146,8 @@ def _pixels(
     """A further image or mask, or a stack of them. `turn` overrides a mask's orientation."""
 
     def one(given: Any) -> np.ndarray:
+        if field.name in _fields.IN_COLOUR and is_file(given):
+            given = decode_image(given, upright=False)
         if field.kind is Kind.MASK:
             return _mask(given, plan, upright, turn, repr(field.name))
         value = _inputs.normalize(given, repr(field.name))

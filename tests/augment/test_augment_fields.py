@@ -1,6 +1,7 @@
 """Whatever describes the image moves with it, is declared, or is refused."""
 
 import io
+import warnings
 from functools import partial
 
 import jax
@@ -210,7 +211,11 @@ def test_what_is_known_of_each_joint_is_swapped_with_it():
 def test_the_decoders_read_fields_that_are_files():
     deep = IDS.astype(np.uint16) * 1000
     example = {"image": png(IMAGE), "depth": png(deep), "masks": [png(IDS)] * 2, "gt": png(IMAGE)}
+    colours = IMAGE * np.uint8([1, 2, 3])
+    example |= {"panoptic_image": png(colours), "annotation": b"<xml/>"}
     result = with_fields(GEOMETRY["decode"], images=["gt"])(example)
+    np.testing.assert_array_equal(result["panoptic_image"], colours[:, 2:6])
+    assert result["annotation"] == b"<xml/>"
     np.testing.assert_array_equal(result["depth"], deep[:, 2:6])
     np.testing.assert_array_equal(result["masks"], [IDS[:, 2:6]] * 2)
     np.testing.assert_array_equal(result["gt"], result["image"])
@@ -278,6 +283,19 @@ def test_pad_to_never_cuts_rows_of_pixels(name):
     ds = jd.Dataset.from_tensors({"image": IMAGE, "mask": IDS, "depth": IDS})
     with pytest.raises(ValueError, match="rows of pixels"):
         ds.pad_to({name: 2}, cut=True)[0]
+
+
+def test_pad_to_does_not_pad_an_image_away_from_its_boxes():
+    with pytest.raises(ValueError, match="rows of pixels"):
+        jd.Dataset.from_tensors({"image": IMAGE, "boxes": BOXES}).pad_to({"image": 9})[0]
+
+
+def test_a_cache_is_built_again_for_other_declarations(tmp_path):
+    ds = jd.Dataset.from_tensors({"image": IMAGE, "a": IDS})
+    for kind, expected in (("keep", IDS), ("masks", IDS[::-1])):
+        cached = ds.map(with_fields(augment.flip_up_down, **{kind: ["a"]})).cache(tmp_path)
+        with warnings.catch_warnings(action="ignore"):
+            np.testing.assert_array_equal(cached[0]["a"], expected)
 
 
 def test_pad_to_still_cuts_sequences():

@@ -132,3 +132,12 @@ def test_float_boxes_in_pixels_are_refused_unless_a_map_converts_them(before):
     scaled = ds.map(lambda x: x | {"boxes": x["boxes"] / 8}).map(augment.flip_left_right)
     assert scaled.batch(2)[0]["boxes"][1].tolist() == [[0.25, 0.25, 0.75, 0.75]]
     assert ds.map(augment.to_float).batch(2)[0]["boxes"].max() == 6
+
+
+def test_boxes_in_pixels_are_refused_after_batches_that_have_none():
+    def example(i):
+        return {"image": np.zeros((8, 8)), "boxes": np.float32([[0, 0, 6, 6]]) * (i == 199)}
+
+    ds = Dataset.range(200).map(example, host=True).map(augment.flip_left_right).batch(2)
+    with pytest.raises(ValueError, match="pixels"):
+        list(ds)

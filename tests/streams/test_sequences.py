@@ -132,7 +132,7 @@ def test_only_what_varies_is_padded_to_a_boundary():
 def test_pad_to_gives_boxes_one_shape_even_where_there_are_none(make):
     box = [0.0, 0.1, 0.5, 0.4]
     ds = make([[], [box], [box] * 3, []]).map(lambda boxes: {"boxes": boxes}, host=True)
-    found = values(ds.pad_to({"boxes": 2}))
+    found = values(ds.pad_to({"boxes": 2}, cut=True))
     assert [np.shape(e["boxes"]) for e in found] == [(2, 4)] * 4
     assert [sum(e["boxes_valid"]) for e in found] == [0, 1, 2, 0]
     assert found[1]["boxes"] == [box, [0] * 4]
@@ -142,7 +142,8 @@ def test_pad_to_covers_tfds_objects_and_augment_honours_the_mask():
     boxes = [np.float32([[0, 0, 0.5, 0.25]] * n).reshape(-1, 4) for n in (1, 0, 3)]
     objects = {"bbox": boxes, "label": [[7], [], [1, 2, 3]]}
     ds = D.from_tensor_slices({"image": np.zeros((3, 4, 4, 3), np.uint8), "objects": objects})
-    [batch] = values(ds.pad_to({"objects": 2}, value=-1).map(jd.augment.flip_left_right).batch(3))
+    padded = ds.pad_to({"objects": 2}, value=-1, cut=True)
+    [batch] = values(padded.map(jd.augment.flip_left_right).batch(3))
     assert batch["objects"]["label"] == [[7, -1], [-1, -1], [1, 2]]
     assert batch["objects"]["bbox_valid"] == [[True, False], [False, False], [True, True]]
     assert batch["objects"]["bbox"][0][0] == [0, 0.75, 0.5, 1]
