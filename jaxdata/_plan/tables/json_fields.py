@@ -20,7 +20,12 @@ _WORDS = {
     list: "a list",
     dict: "an object",
 }
-_TYPES = {None: pa.null(), bool: pa.bool_(), int: pa.int64(), float: pa.float64()}
+_TYPES: dict[Any, pa.DataType] = {
+    None: pa.null(),
+    bool: pa.bool_(),
+    int: pa.int64(),
+    float: pa.float64(),
+}
 _FORCED = {"b": bool, "i": int, "u": int, "f": float, "V": float}
 _NULL = type(None)
 _MOST_KEYS = 10_000

@@ -18,7 +18,8 @@ Keys = dict[str, str | None]
 def find(path: paths.Paths) -> tuple[list[str], dict[str, list[str | None]], bool]:
     """The files; each one's value for each partition key; and whether they are of Delta tables,
     whose older files lack the columns that were added later."""
-    files, pairs, delta = [], [], []
+    files: list[str] = []
+    pairs, delta = [], []
     is_delta, current = functools.cache(_is_delta), functools.cache(_delta_files)
     for typed in paths.items(path):
         above, before = re.split(r"[/\\]", f"{os.getcwd()}/{typed}"), len(files)
