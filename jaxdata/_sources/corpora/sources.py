@@ -164,7 +164,7 @@ class Streamed(Stream):
                     nbytes += self._layout.nbytes(records) + 1
                     if nbytes > _SURVEY_BYTES // 4:
                         return
-            except faults.Changed:
+            except limits.Refused:
                 raise
             except ValueError as error:  # It is reported when the reader gets there.
                 damage = damage or error
