@@ -43,7 +43,7 @@ class Arrays(Source):
         return self._columns, [stamps(c.ravel()) for c in self._leaves if _is_text(c)]
 
     def files(self) -> Any:
-        texts = (c.ravel() for c in self._leaves if _is_text(c))
+        texts = (c for c in self._leaves if _is_text(c) and c.ndim == 1)
         return next(filter(_are_paths, texts), ())
 
     def sequences(self) -> Tree:

@@ -1,5 +1,6 @@
 """Kills, full disks, damage, races, and the stored format."""
 
+import contextlib
 import errno
 import json
 import pathlib
@@ -15,6 +16,7 @@ import pytest
 
 import jaxdata as jd
 from jaxdata import Dataset
+from jaxdata._runtime.caching import checksums
 
 SAMPLES = [pathlib.Path(__file__).parent / name for name in ("version_1", "version_2")]
 SAMPLE = SAMPLES[-1]
@@ -73,6 +75,26 @@ def test_a_flipped_bit_in_any_file_is_never_served(tmp_path, caplog):
         caplog.clear()
         assert contents(sample_recipe(copy)) == EXPECTED
         assert "damaged" in caplog.text
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_read_fails_exactly_if_it_touches_a_damaged_block(seed, tmp_path):
+    rng, block = np.random.default_rng(seed), checksums.BLOCK_BYTES
+    data = rng.integers(0, 256, rng.integers(4 * block, 6 * block), np.uint8)
+    writer = checksums.Writer(tmp_path / "file")
+    for piece in np.split(data, np.sort(rng.integers(0, len(data), 9))):
+        writer.write(piece)
+    size, at = writer.finish(), int(rng.integers(len(data)))
+    flip(tmp_path / "file", at)
+    reader, outcomes = checksums.Reader(tmp_path / "file", size, True, lambda: None), set()
+    for _ in range(100):
+        starts = rng.integers(0, size, 2)
+        sizes = np.minimum(rng.integers(1, 2 * block, 2), size - starts)
+        touched = (starts // block <= at // block) & (at // block <= (starts + sizes - 1) // block)
+        with pytest.raises(OSError, match="damaged") if touched.any() else contextlib.nullcontext():
+            reader.verify(starts, sizes)
+        outcomes.add(touched.any())
+    assert len(outcomes) == 2
 
 
 def documents(path):

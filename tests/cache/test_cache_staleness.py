@@ -98,6 +98,9 @@ ROUTES = {
         .map(int, host=True)
     ),
     "table": by_table,
+    "windows": lambda: D.from_windows(["data/z.txt"] * 29 + ["data/x.txt"], 2).map(
+        lambda names: read(names[1]), host=True
+    ),
     "memory": lambda: last_by(read).cache(),
     "disk": lambda: last_by(read).cache("other").map(abs, host=True),
     "stream": lambda: D.from_generator(generated).cache("other"),
@@ -184,6 +187,17 @@ def test_a_module_that_is_imported_late_is_watched_wherever_the_project_lies(mon
     write("moved/late_helper.py", "VALUE = 22")
     assert served(last_by(load))[-1] == 22
     del sys.modules["late_helper"]
+
+
+def test_a_module_from_a_folder_that_the_function_adds_needs_no_build(monkeypatch):
+    def load(_):
+        sys.path.insert(0, "plugins")
+        return importlib.import_module("plugin").VALUE
+
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    write("plugins/plugin.py", "VALUE = 1")
+    assert is_reused(lambda: last_by(load), lambda: sys.path.remove("plugins"))
+    del sys.modules["plugin"]
 
 
 def test_a_file_saved_again_unchanged_needs_no_build():

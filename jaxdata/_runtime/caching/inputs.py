@@ -54,16 +54,16 @@ class Inputs(NamedTuple):
     files: dict[str, Stamp]
     contents: dict[str, str]
     """Digests of the first files, so that one that is saved again unchanged does not count."""
-    modules: dict[str, str]
-    """Digests of the user's modules that were imported, by their paths below `sys.path`."""
+    modules: dict[str, tuple[str, str]]
+    """The path and digest of each of the user's modules, by its path below `sys.path`."""
     folders: dict[str, tuple[list[str], str]]
     """The suffixes that count, and a digest of the names that have them."""
 
     def change(self, cache: str) -> str | None:
         """The first that is no longer as it was. `cache` is left out of listings."""
-        for name, digest in self.modules.items():
+        for name, (path, digest) in self.modules.items():
             found = filter(os.path.isfile, (os.path.join(root, name) for root in sys.path))
-            if _content(next(found, name)) != digest:
+            if _content(next(found, path)) != digest:
                 return name
         for name, (suffixes, digest) in self.folders.items():
             if _listed(name, _names(name), suffixes, cache) != digest:
@@ -127,7 +127,7 @@ class Watch:
         for name in filter(counts, filter(os.path.isfile, tuple(self._modules))):
             roots = [os.path.join(os.path.abspath(root), "") for root in sys.path]
             below = min((name.removeprefix(root) for root in roots), key=len)
-            found.modules[below] = _content(name)
+            found.modules[below] = name, _content(name)
         folders = [name for name in tuple(self._folders) if counts(os.path.abspath(name) + os.sep)]
         suffixes = _suffixes_by_folder(read if folders else ())
         for name in folders:

@@ -74,7 +74,7 @@ def difference(origin: Stage, cache: Source, planned: dict[str, Any] | None) -> 
     """What the recipe now makes otherwise. A cache of version 1 has no plan."""
     if planned:
         origin = _seeded(origin, planned)
-    elif order.randomness(origin):  # Its seeds are not known, nor how long a start would take.
+    elif order.randomness(origin):  # The seeds that it was built with may not be known.
         return None
     count = planned["count"] if planned else min(len(cache), Head.of(origin).most)
     stored = cache.read(np.arange(min(count, len(cache))))
