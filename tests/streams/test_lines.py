@@ -105,6 +105,14 @@ def test_undecodable_text_names_its_place_and_the_fix(save):
         list(jd.read_text_lines(save("a\ncafé"), encoding="ascii"))
 
 
+@pytest.mark.parametrize("line", [b"\n", b"word\n"])
+def test_the_limit_of_expansion_is_met_before_any_line_is_handled(tmp_path, monkeypatch, line):
+    monkeypatch.setattr(limits, "FREE_EXPANSION_BYTES", 1 << 23)
+    (tmp_path / "a").write_bytes(gzip.compress(line * ((1 << 24) // len(line))))
+    with pytest.raises(ValueError, match="would grow"):
+        next(iter(jd.read_text_lines(tmp_path / "a")))
+
+
 def test_a_line_has_a_limit(save, monkeypatch):
     monkeypatch.setattr(limits, "LINE_BYTES", 1 << 20)
     with pytest.raises(ValueError, match=r"Line 2 of .* over 1,048,576 bytes"):

@@ -74,7 +74,8 @@ def blocks(name: str, codec: str | None, size: int = _BLOCK, *, tried: bool = Fa
         try:
             for block in _unpack(name, file, codec, size):
                 limits.check_expansion(name, stored, done + len(block))
-                if not tried and done > max(_SUSPECT_BYTES, limits.EXPANSION * file.tell()):
+                grown = done > max(_SUSPECT_BYTES, limits.EXPANSION * file.tell())
+                if not tried and (grown or _is_repetitive(block)):
                     tried = True
                     _meet_limit(name, codec)
                 yield block
@@ -86,6 +87,12 @@ def blocks(name: str, codec: str | None, size: int = _BLOCK, *, tried: bool = Fa
             raise ValueError(
                 f"{name} is damaged at offset {done} of its {codec} content: {cause}."
             ) from None
+
+
+def _is_repetitive(block: bytes) -> bool:
+    """Such a block may hold a million lines, which would keep the limit minutes away."""
+    parts = block[: 1 << 14], block  # The first settles it for nearly all real data.
+    return len(block) >= 1 << 18 and all(100 * len(zlib.compress(p, 1)) < len(p) for p in parts)
 
 
 def _meet_limit(name: str, codec: str) -> None:
