@@ -20,4 +20,4 @@ def refuse(wrong: Array, values: Array, message: str) -> None:
         from jax.experimental import checkify
 
         culprit = jnp.where(wrong, values, jnp.iinfo(values.dtype).min).max()
-        checkify.debug_check(~wrong.any(), message, culprit)
+        checkify.debug_check(~jnp.any(wrong), message, culprit)

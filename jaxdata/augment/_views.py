@@ -48,7 +48,7 @@ def apply_each(steps: Sequence[Step], keys: Sequence[jax.Array], x: Example) -> 
     outline = functools.cache(lambda view: _outline(view.jaxpr))
     for i, view in enumerate(views):
         groups.setdefault(outline(view), []).append(i)
-    made = {}
+    made: dict[int, list[jax.Array]] = {}
     for members in groups.values():
         run, length = views[members[0]].run, _length(views[members[0]].jaxpr.jaxpr)
         if (len(members) - 1) * length >= _FEWEST_SPARED_EQUATIONS:
@@ -66,7 +66,8 @@ def _own(x: Example) -> Example:
 
 def _trace(step: Step, key: jax.Array, x: Example) -> _View:
     """What the step passes through may be anything, even text."""
-    given, found = set(map(id, jax.tree.leaves(x, is_opaque))), []
+    given = set(map(id, jax.tree.leaves(x, is_opaque)))
+    found: list[Any] = []
 
     def arrays(key: jax.Array) -> list[jax.Array]:
         leaves, structure = jax.tree.flatten(step(key, _own(x)), is_opaque)

@@ -177,7 +177,7 @@ def test_names_its_scope_and_fits_in_one_cpu_kernel(case):
 
 def test_every_public_name_has_a_case_or_a_file_of_its_own():
     public = {name for name in vars(augment) if not name.startswith("_")}
-    combining = {"chain", "with_probability", "one_of", "views"}
+    combining = {"chain", "with_probability", "one_of", "views", "with_fields"}
     converters = {
         f"boxes_{way}_{form}" for way in ("from", "to") for form in ("coco", "voc", "yolo")
     }
