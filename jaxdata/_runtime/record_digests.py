@@ -50,9 +50,11 @@ def of(stage: Stage, count: int) -> list[Digests]:
         for step in stage.lineage():
             if isinstance(step, streams.Generate):
                 found.append(_of_stream(step.stream, count))
-            elif isinstance(step, stages.Read) and not isinstance(step.source, Cached):
+            elif not isinstance(step, stages.Read):
+                continue
+            elif not isinstance(step.source, Cached):
                 found.append(_of_source(step.source, count))
-            elif isinstance(step, stages.Read) and (seeds := step.source.frozen_seeds()):
+            elif seeds := step.source.frozen_seeds():
                 found[-1]["#the seeds that its cache was built with"] = checksum(seeds)
     return found
 

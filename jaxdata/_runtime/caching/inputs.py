@@ -234,7 +234,7 @@ def _note(event: str, arguments: tuple[Any, ...], caller: str) -> None:
 
 def _counts() -> Callable[[str], bool]:
     """Makes a test of whether an absolute path can be an input."""
-    own = [os.path.dirname(jaxdata.__file__), jax.config.jax_compilation_cache_dir]
+    own = [os.path.dirname(jaxdata.__file__), jax.config.values["jax_compilation_cache_dir"]]
     folders = (os.path.join(os.path.abspath(folder), "") for folder in own if folder)
     logins = (os.path.expanduser(f"~/{name}") for name in _LOGINS)
     ignored = (*_SYSTEM, *logins, *folders)
