@@ -69,7 +69,6 @@ def test_a_cached_stream_has_a_length(path):
         lambda i: list(range(max(i - 20, 0))),
         lambda i: np.ones((2, 1 + (i == 37)), jnp.bfloat16),
         lambda i: {1: np.datetime64(i, "s"), 2: np.zeros((0, 3))},
-        lambda i: 0.5 if i == 30 else i,
         lambda i: 2**62 + i,
     ],
 )
@@ -78,6 +77,11 @@ def test_elements_come_back_as_they_were(make, path):
     cached = rows(ds.cache(path))
     np.testing.assert_equal(cached, rows(ds))
     assert isinstance(cached[0], Pair) == isinstance(make(0), Pair)
+
+
+def test_ints_before_a_float_are_widened(path):
+    ds = Dataset.range(40).map(lambda i: 0.5 if i == 30 else int(i), host=True)
+    assert rows(ds.cache(path)) == [*range(30), 0.5, *range(31, 40)]
 
 
 @settings(max_examples=25, derandomize=True, deadline=None)
