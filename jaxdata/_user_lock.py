@@ -2,7 +2,7 @@
 
 It is released inside `jaxdata.io`'s decoders, and while waiting on an inner Dataset. Threads get
 it in the order that they asked. A call that blocks must not hang other steps or pipelines, so one
-that has sat idle for a second is passed by. The other calls of its own step still wait for it.
+that has sat idle for a second is passed by. New calls of its own step still wait for it.
 """
 
 import collections
@@ -13,6 +13,8 @@ from collections.abc import Callable, Iterator
 from typing import Self
 
 _PATIENCE_SECONDS = 1.0
+# How much longer a call that is half done waits for another of its own step.
+_OWN_PATIENCE_SECONDS = 2.0
 # A step that keeps being passed by waits by design, as a generator that reads a queue does.
 _PATIENCE_KEPT, _LEAST_PATIENCE_SECONDS = 0.25, 0.002
 # Looks are counted, and not seconds, so that a pause of the whole process is no sign of blocking.
@@ -35,7 +37,26 @@ class Step:
     def __init__(self, on_release: Callable[[], None] = lambda: None) -> None:
         self.on_release = on_release
         self.alone = threading.Lock()
-        self.patience = _PATIENCE_SECONDS
+        self.calls = 0
+        self.patience, self.own_patience = _PATIENCE_SECONDS, _OWN_PATIENCE_SECONDS
+
+    def rejoin(self) -> bool:
+        """Takes `alone` for a call that is half done, unless one other call keeps it too long.
+
+        That one may be waiting for a lock of the user's, which this one took before it decoded.
+        """
+        seen = None
+        while seen != self.calls:
+            seen = self.calls
+            if self.alone.acquire(timeout=self.own_patience):
+                return True
+        self.calls += 1  # The others that wait start their count again.
+        self.own_patience = _shortened(self.own_patience)
+        return False
+
+
+def _shortened(patience: float) -> float:
+    return max(patience * _PATIENCE_KEPT, _LEAST_PATIENCE_SECONDS)
 
 
 class Turn:
@@ -43,7 +64,7 @@ class Turn:
 
     def __init__(self, step: Step | None) -> None:
         self._step = None if getattr(_local, "turn", None) else step
-        self._held = False
+        self._held = self._alone = False
         self._call = self._since = 0.0
         self.released_seconds = 0.0
 
@@ -62,14 +83,17 @@ class Turn:
         """Comes between calls, and lets others in if this turn has been long."""
         if self._step:
             self._call = time.monotonic()
-            if _holder is not self or (_waiting and self._call > self._since + _SLICE_SECONDS):
+            self._step.calls += 1
+            due = _waiting and self._call > self._since + _SLICE_SECONDS
+            if due or _holder is not self or not self._alone:
                 self._give()
                 self._take()
 
-    def _take(self) -> None:
+    def _take(self, half_done: bool = False) -> None:
         global _holder
         assert self._step is not None
-        self._step.alone.acquire()
+        self._alone = self._step.rejoin() if half_done else self._step.alone.acquire()
+        self._step.calls += 1
         self._held, _local.turn = True, self
         try:
             with _mutex:
@@ -93,7 +117,8 @@ class Turn:
                 for entry in [entry for entry in _waiting if entry[0] is self]:  # After Ctrl-C.
                     _waiting.remove(entry)
             self._held, _local.turn = False, None
-            self._step.alone.release()
+            if self._alone:
+                self._step.alone.release()
 
     def _cpu_seconds(self) -> float:
         with contextlib.suppress(OSError):  # After a fork, the thread is gone.
@@ -125,14 +150,22 @@ def _wait(gate: threading.Lock) -> None:
             ):
                 watched, looks, cpu = (holder, holder._call), 0, holder._cpu_seconds()
             elif looks >= _LOOKS:
-                step.patience = max(step.patience * _PATIENCE_KEPT, _LEAST_PATIENCE_SECONDS)
+                step.patience = _shortened(step.patience)
                 _hand_over()
             interval = step.patience / _LOOKS
 
 
+def is_held() -> bool:
+    """Whether this thread is within a user's function."""
+    return getattr(_local, "turn", None) is not None
+
+
 @contextlib.contextmanager
-def released() -> Iterator[None]:
-    """Lets other functions run during the body, if this thread is within one."""
+def released(widen: bool = True) -> Iterator[None]:
+    """Lets other functions run during the body, if this thread is within one.
+
+    With `widen`, the function's step may also start further calls on more threads.
+    """
     turn: Turn | None = getattr(_local, "turn", None)
     if turn is None or turn._step is None:
         yield
@@ -140,8 +173,9 @@ def released() -> Iterator[None]:
     turn._give()
     start = time.perf_counter()
     try:
-        turn._step.on_release()
+        if widen:
+            turn._step.on_release()
         yield
     finally:
         turn.released_seconds += time.perf_counter() - start
-        turn._take()
+        turn._take(half_done=True)

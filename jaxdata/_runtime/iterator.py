@@ -62,11 +62,15 @@ class Iterator(checkpoints.Checkpointable):
         return self
 
     def __next__(self) -> Any:
+        feed = self._feed
+        if (feed is None or not feed.ready) and _user_lock.is_held():
+            # One thread keeps a map's calls in order, so each gets the element that is its own.
+            with _user_lock.released(widen=False):
+                return next(self)
         with self._turn:
             feed, progress = self._feed, self._run.progress
             if feed is None or not feed.ready:
-                with _user_lock.released():
-                    feed = self._refill()
+                feed = self._refill()
             element = feed.ready[0][0]
             if self._dtypes:
                 element = self._dtypes.conform(element)

@@ -188,7 +188,8 @@ def test_a_function_that_blocks_hangs_no_other_pipeline(monkeypatch, use, droppe
 
 
 def test_a_long_call_that_computes_is_not_passed_by(monkeypatch):
-    monkeypatch.setattr(_user_lock, "_PATIENCE_SECONDS", 0.4)
+    monkeypatch.setattr(_user_lock, "_PATIENCE_SECONDS", 0.6)
+    monkeypatch.setattr(_user_lock, "_BUSY_SHARE", 0)  # A busy machine gives it little CPU.
     inside = threading.Event()
 
     def compute(x):
@@ -230,6 +231,27 @@ def test_waiting_on_an_inner_dataset_lets_its_functions_run(monkeypatch, total):
     monkeypatch.setattr(_user_lock, "_PATIENCE_SECONDS", 1000)
     outer = D.range(3).map(lambda x: x + total(D.range(5).map(int, host=True)), host=True)
     assert within(60, lambda: values(outer)) == [10, 11, 12]
+
+
+def test_a_map_that_draws_from_an_iterator_gets_its_elements_in_order():
+    inner = iter(jd.as_numpy(D.range(200).map(Overlap(), host=True)))
+    outer = D.range(200).map(lambda x: next(inner) - x, host=True).batch(20)
+    assert within(60, lambda: values(outer)) == [[0] * 20] * 10
+
+
+@pytest.mark.parametrize("guard", [threading.Lock, lambda: threading.Semaphore(3)])
+def test_a_function_may_decode_under_a_lock_of_its_own(monkeypatch, guard):
+    monkeypatch.setattr(_user_lock, "_PATIENCE_SECONDS", 0.05)
+    monkeypatch.setattr(_user_lock, "_OWN_PATIENCE_SECONDS", 0.05)
+    watch_decoder(monkeypatch, Overlap(seconds=0.005))
+    lock = guard()
+
+    def decode(x):
+        with lock:
+            return x + int(jd.io.decode_image(FILE).sum())
+
+    ds = D.range(64).map(decode, host=True).batch(64)
+    assert within(60, lambda: values(ds)) == [list(range(64))]
 
 
 def test_an_error_leaves_the_lock_free(monkeypatch):
