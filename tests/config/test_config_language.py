@@ -257,12 +257,13 @@ def test_what_cannot_be_saved_is_said(write):
 
 
 def test_a_cache_outlives_a_change_of_layout_but_not_of_arguments(write):
-    write("def f(x, by):\n    open('calls', 'w').close()\n    return x + by", "own.py")
+    write("def f(x, by):\n    return x + by", "own.py")
     text = "datasets: {a: [range: 2, map: {host: yes, fn: [own.f: {by: 1}]}, cache: store]}"
     assert values(jd.from_config(write(text))["a"]) == [1, 2]
-    pathlib.Path("calls").unlink()
+    (manifest,) = pathlib.Path("store").glob("*/manifest.json")
+    built = manifest.read_text()
     assert values(jd.from_config(write(f"# moved\n{text}"))["a"]) == [1, 2]
-    assert not pathlib.Path("calls").exists()
+    assert manifest.read_text() == built
     assert values(jd.from_config("c.yaml", ["a.map.fn.f.by=5"])["a"]) == [5, 6]
 
 
