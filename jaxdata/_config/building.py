@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import math
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -77,7 +78,7 @@ class Builder:
         with blamed(node):
             result = entry.fn(*above, *spread, **named)
             if node.place in self.document.upgraded and named.pop("allow_overlap", False):
-                _warn_if_refused(node, functools.partial(entry.fn, *above, *spread, **named))
+                _warn_of_overlap(node, result, lambda: entry.fn(*above, *spread, **named))
             if part is not None:
                 if not 0 <= part < len(result):
                     raise ValueError(f"part must be from 0 to {len(result) - 1}. Got {part}.")
@@ -180,15 +181,20 @@ class Builder:
         return NamedSharding(self.mesh, PartitionSpec(*parts))
 
 
-def _warn_if_refused(node: Node, checked: functools.partial) -> None:
+def _warn_of_overlap(node: Node, unchecked: Any, check: Callable[[], Any]) -> None:
     try:
-        checked()
+        checked = check()
     except ValueError as error:
-        warnings.warn(
-            f"{node.place.label}: This step runs as it was saved, since the config has "
-            f"`version: 1`. Without that line it is an error: {error}",
-            stacklevel=1,
-        )
+        otherwise = f"it is an error: {error}"
+    else:
+        if node.value.name != "split" or [*map(len, checked)] == [*map(len, unchecked)]:
+            return
+        otherwise = "it leaves out the windows that overlap the part before."
+    warnings.warn(
+        f"{node.place.label}: This step runs as it was saved, since the config has "
+        f"`version: 1`. Without that line {otherwise}",
+        stacklevel=1,
+    )
 
 
 def _is_traceable(stage: Stage) -> bool:

@@ -3,19 +3,20 @@
 The recipe says whether there can be any. If so, the records of each part are worked out.
 """
 
+import collections
 import itertools
 import math
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxdata._dataset import foreign, generators, memory
+from jaxdata._dataset import checks, foreign, generators, memory
 from jaxdata._dataset.inputs import inputs, upstream
-from jaxdata._plan import packing, remote, stages, streams
+from jaxdata._plan import packing, remote, stages, streams, survey
 from jaxdata._plan.arrays import Arrays
 from jaxdata._plan.categories import Encoded
-from jaxdata._plan.source import Source, Stream
+from jaxdata._plan.source import Source, Span, Stream
 from jaxdata._plan.stages import Rows, Stage
 
 _MOST_COMPARED = 1 << 24
@@ -31,6 +32,8 @@ def cause(stage: Stage) -> str | None:
                 return "sample"
             case stages.Select() if len(np.unique(step.indices)) < len(step.indices):
                 return "a select that names an index twice"
+            case stages.Read(origin=None) if _clash(_spans(step.source)):
+                return f"{step.describe()}, which names examples twice"
             case stages.Join() if _reads_twice(step):
                 return f"a {step.describe().partition('(')[0]} that reads one source twice"
     return "a reordering of windows that overlap" if reach(stage) == math.inf else None
@@ -68,12 +71,24 @@ def _overlap(source: Source | Stream) -> int:
     return source.overlap if isinstance(source, memory.Windows) else 0
 
 
-def _identity(source: Source | Stream) -> Hashable:
+def _spans(source: Source | Stream) -> tuple[Span, ...]:
     """A reader's name says what it reads, so calling it twice makes no new examples."""
     source = _plain(source)
-    if isinstance(source, Arrays | foreign.Foreign | generators.Generator | memory.Range):
-        return source
-    return source.name, isinstance(source, Source) and len(source)
+    if isinstance(source, Source) and source.spans:
+        return source.spans
+    name: Hashable = source
+    if not isinstance(source, Arrays | foreign.Foreign | generators.Generator | memory.Range):
+        name = source.name, isinstance(source, Source) and len(source)
+    return (Span(name, 0, checks.MOST_ELEMENTS),)
+
+
+def _clash(spans: Iterable[Span]) -> bool:
+    ends: dict[Hashable, int] = collections.defaultdict(int)
+    for span in sorted(spans, key=lambda span: span.start):
+        if span.start < ends[span.of]:
+            return True
+        ends[span.of] = span.stop
+    return False
 
 
 def _sources(stage: Stage) -> list[Source | Stream]:
@@ -83,30 +98,41 @@ def _sources(stage: Stage) -> list[Source | Stream]:
 
 def _reads_twice(join: stages.Join) -> bool:
     parts: Any = join.parts
+    viewed: Any = list(map(_viewed, parts))
     if isinstance(join, stages.Zip):  # Views of one dataset stay side by side.
-        parts = {_viewed(part): part for part in parts}.values()
-    read = [name for part in parts for name in set(map(_identity, _sources(part)))]
-    return len(set(read)) < len(read)
+        parts = dict(zip(viewed, parts, strict=True)).values()
+    elif _are_folds(viewed):
+        return False
+    read = ({span for source in _sources(part) for span in _spans(source)} for part in parts)
+    return _clash(itertools.chain(*read))
+
+
+def _are_folds(parts: Sequence[Any]) -> bool:
+    """Whether these are separate runs of one dataset, which needs no look at the records."""
+    if not all(isinstance(part, stages.Slice) and part.parent is parts[0].parent for part in parts):
+        return False
+    runs = (Span(None, part.start, part.stop or checks.MOST_ELEMENTS) for part in parts)
+    return not (reach(parts[0].parent) or _clash(runs))
 
 
 def _viewed(stage: Any) -> Hashable:
     while streams.in_segment(stage) and not isinstance(stage, stages.Batch | stages.Slice):
         stage = stage.parent
     plain = isinstance(stage, stages.Read) and stage.origin is None
-    return _identity(stage.source) if plain else stage
+    return _spans(stage.source) if plain else stage
 
 
 class _Records(NamedTuple):
-    source: Source | Stream
+    of: Hashable
     through: object
-    """What `indices` count: a stage such as a cached stream, or with None the source itself."""
+    """What `indices` count: a stage such as a cached stream, or with None what is stored."""
     indices: np.ndarray
+    overlap: int = 0
 
 
 def may_share(parts: Sequence[Stage]) -> bool:
     """False only if it is certain that no two of these indexed stages have a record in common."""
-    steps = [step for part in parts for step in part.lineage()]
-    if max(step.length or 0 for step in steps) > _MOST_COMPARED:
+    if sum(count for part in parts for count in survey.demand(part).values()) > _MOST_COMPARED:
         return True
     read = [list(_records(p, Rows.at(np.arange(p.length)))) for p in parts if p.length]
     pairs = (pair for two in itertools.combinations(read, 2) for pair in itertools.product(*two))
@@ -116,15 +142,20 @@ def may_share(parts: Sequence[Stage]) -> bool:
 def _records(stage: Stage, rows: Rows) -> Iterator[_Records]:
     match stage:
         case stages.Read(origin=None):
-            yield _Records(stage.source, None, np.sort(rows.positions))
+            left = np.sort(rows.positions)
+            for of, start, stop in _spans(stage.source):
+                own = left < stop - start
+                yield _Records(of, None, left[own] + start, _overlap(stage.source))
+                left = left[~own] - (stop - start)
         case stages.Read(origin=Stage(is_stream=False) as origin):
             yield from _records(origin, Rows.at(rows.positions))
         case stages.Read() | packing.Pack():
             through = object() if cause(stage) or reach(stage) else stage
-            yield from (_Records(s, through, np.sort(rows.positions)) for s in _sources(stage))
+            names = {span.of for source in _sources(stage) for span in _spans(source)}
+            yield from (_Records(of, through, np.sort(rows.positions)) for of in names)
         case stages.Union():
-            for part, _, own in stage.divide(rows):
-                yield from _records(part, own)
+            for part, _, own_rows in stage.divide(rows):
+                yield from _records(part, own_rows)
         case stages.Unary():
             yield from _records(stage.parent, stage.locate(rows).flat())
         case _:
@@ -133,11 +164,10 @@ def _records(stage: Stage, rows: Rows) -> Iterator[_Records]:
 
 
 def _meet(first: _Records, second: _Records) -> bool:
-    if _identity(first.source) != _identity(second.source):
+    if first.of != second.of:
         return False
     if first.through is not second.through:
         return True
-    overlap = _overlap(first.source)
-    low = np.searchsorted(first.indices, second.indices - overlap, side="left")
-    high = np.searchsorted(first.indices, second.indices + overlap, side="right")
+    low = np.searchsorted(first.indices, second.indices - first.overlap, side="left")
+    high = np.searchsorted(first.indices, second.indices + first.overlap, side="right")
     return bool((low < high).any())

@@ -5,14 +5,16 @@ often in a process of its own. So the order above them may depend on neither the
 that was drawn. A stage that makes it do so *drifts*.
 """
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from jaxdata._dataset.inputs import inputs
+from jaxdata._dataset.inputs import inputs, is_generated, upstream
 from jaxdata._plan import stages, streams, survey
 from jaxdata._plan.stages import Stage
+from jaxdata._runtime import specs
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,7 +92,7 @@ def steps(
     Args:
         resumes: Leaves out what is repeated. Skipping into that holds nothing out.
         cached: A cache lies below, so that only epoch 0 counts.
-        chosen: A stage below keeps or groups elements by their values.
+        chosen: A stage below keeps or groups elements by values that may come from here.
     """
     if resumes and _is_repeated(stage):
         return
@@ -100,9 +102,28 @@ def steps(
         drifts = not random.given or (not cached and getattr(stage, "reshuffle", True))
     yield stage, drifts and not (isinstance(stage, stages.Shuffle) and stage.length in (0, 1))
     cached |= isinstance(stage, stages.Read)
-    chosen |= isinstance(stage, streams.Filter | streams.Buckets)
+    if isinstance(stage, streams.Filter | streams.Buckets):
+        chosen = chosen or _may_be_drawn(stage.parent, {-1})  # The function's answer is last.
     for above in inputs(stage):
         yield from steps(above, resumes, cached, chosen)
+
+
+def _may_be_drawn(stage: Stage, leaves: set[int]) -> bool:
+    """False if these leaves of an element are certain not to depend on a `random_map`'s key."""
+    if not any(isinstance(step, stages.Map) and step.random for step in upstream(stage)):
+        return False
+    if isinstance(stage, stages.Map) and not stage.host and not is_generated(stage):
+        with contextlib.suppress(Exception):  # Iteration reports it, when it gets there.
+            traced = specs.trace(stage, specs.of(stage.parent, False))
+            results = [traced.results[leaf] for leaf in leaves]
+            needed = {result for result in results if isinstance(result, int)}
+            if not all(isinstance(result, int) for result in results):
+                needed.update(traced.reads)
+                if stage.random and traced.takes[-1] in needed:
+                    return True
+            return _may_be_drawn(stage.parent, needed)
+    keeps = stages.Slice | stages.Shuffle | stages.Repeat | stages.Prefetch | streams.Filter
+    return not isinstance(stage, keeps) or _may_be_drawn(stage.parent, leaves)
 
 
 def _is_repeated(stage: Stage) -> bool:

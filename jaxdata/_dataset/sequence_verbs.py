@@ -5,10 +5,11 @@ import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
-from jaxdata._dataset import checks
+from jaxdata._dataset import checks, inputs
 from jaxdata._dataset.reading import Readable
 from jaxdata._plan import packing, padding, streams
 from jaxdata._plan.pad_to import PadTo
+from jaxdata._plan.stages import Stage
 from jaxdata._runtime import specs
 
 _LONGEST_ROW = 1 << 28
@@ -75,8 +76,8 @@ class SequenceVerbs(Readable):
 
         Bucket `i` takes the lengths from boundary `i - 1` up to, but not including, boundary `i`.
         `element_length_func` is Python, and gets NumPy. With `pad_to_bucket_boundary`, a bucket
-        pads to its boundary less one, so that a jitted step compiles once for each bucket. That is
-        the first axis of each field, unless `padded_shapes` or the source fixes its size.
+        pads to its boundary less one, so that a jitted step compiles once for each bucket. Fields
+        of one size keep it.
         """
         boundaries = tuple(checks.integer(n, "A boundary", 1) for n in bucket_boundaries)
         sizes = tuple(checks.integer(n, "A batch size", 1) for n in bucket_batch_sizes)
@@ -96,7 +97,7 @@ class SequenceVerbs(Readable):
             checks.flag(pad_to_bucket_boundary, "pad_to_bucket_boundary"),
             checks.flag(drop_remainder, "drop_remainder"),
             self._specs(),
-            functools.partial(specs.declared, self._stage),
+            functools.partial(_known, self._stage),
         )
         return self._with(stage)
 
@@ -119,6 +120,12 @@ class SequenceVerbs(Readable):
         return self._with(
             packing.Pack.over(self._stage, size) or streams.PackStream(self._stage, size)
         )
+
+
+def _known(stage: Stage) -> padding.Known:
+    if (declared := specs.declared(stage)) is not None:
+        return padding.Known(declared, certain=True)
+    return padding.Known(None if inputs.is_generated(stage) else specs.sampled(stage))
 
 
 def _length(value: Any) -> int:

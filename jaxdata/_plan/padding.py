@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -49,6 +49,24 @@ def informed(rows: Columns, element: Callable[[], Tree]) -> Columns:
     return jax.tree.map(shaped, rows, element()) if any(map(blank, jax.tree.leaves(rows))) else rows
 
 
+class Known(NamedTuple):
+    """The specs of an element, if there are any. Those from a sample are not `certain`."""
+
+    element: Tree = None
+    certain: bool = False
+
+
+_UNKNOWN = Known()
+
+
+def _first_open(largest: tuple[int, ...], sampled: Spec | None) -> Shape:
+    """Opens the first axis that varied in the sample or differs from it, or with none the first."""
+    for axis, size in enumerate(largest):
+        if sampled is None or sampled.shape[axis : axis + 1] != (size,):
+            return (*largest[:axis], None, *largest[axis + 1 :])
+    return largest
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Padding:
     """`shapes` and `values` are None, one for every field, or trees like an element."""
@@ -56,21 +74,20 @@ class Padding:
     shapes: Any
     values: Any
 
-    def batch(self, rows: Columns, length: int | None = None, declared: Tree = None) -> Tree:
+    def batch(self, rows: Columns, length: int | None = None, known: Known = _UNKNOWN) -> Tree:
         """One batch. Sizes that `shapes` leaves open become `length`, or the largest.
 
-        Where `shapes` says nothing, `length` is for what varies in the specs `declared`, or
-        without those for the first axis.
+        Where `shapes` says nothing, `length` is for the axes that `known` leaves open.
         """
         leaves, treedef = jax.tree.flatten(rows)
-        specs = jax.tree.leaves(declared) or [None] * len(leaves)
+        specs = jax.tree.leaves(known.element) or [None] * len(leaves)
         batched = []
         for column, spec, wanted, value, name in zip(leaves, specs, *self._each(rows), strict=True):
             each = _of_one_rank(columns.rows_of(column), name)
             largest = tuple(map(max, zip(*{row.shape for row in each}, strict=True)))
             fixed = _shape(wanted, len(largest), name)
             if wanted is None and length is not None and largest:
-                fixed = spec.shape if spec else (None, *largest[1:])
+                fixed = spec.shape if known.certain else _first_open(largest, spec)
             shape = [
                 n if n is not None else length or m for n, m in zip(fixed, largest, strict=True)
             ]

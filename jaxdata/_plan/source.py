@@ -2,7 +2,7 @@
 
 import abc
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +16,14 @@ class Skipped(NamedTuple):
 
     where: str
     reason: str
+
+
+class Span(NamedTuple):
+    """Records `start` up to `stop` of something stored."""
+
+    of: Hashable
+    start: int
+    stop: int
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -36,6 +44,9 @@ class Source(abc.ABC):
     class_names: tuple[str, ...] | None = None
 
     in_class_order: bool = False
+
+    spans: tuple[Span, ...] = ()
+    """What it joins end to end, if it is a selection. `split` finds copies by these."""
 
     skipped: tuple[Skipped, ...] = ()
 

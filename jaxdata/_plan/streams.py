@@ -7,7 +7,7 @@ from typing import TypeGuard
 from jaxdata._plan import stages
 from jaxdata._plan.function import Function
 from jaxdata._plan.pad_to import PadTo
-from jaxdata._plan.padding import Padding
+from jaxdata._plan.padding import Known, Padding
 from jaxdata._plan.source import Stream
 from jaxdata._plan.stages import Randomness, Stage, Unary
 from jaxdata._plan.trees import Tree
@@ -96,8 +96,8 @@ class Buckets(Sequential):
     to_boundary: bool
     drop: bool
     element: Callable[[], Tree]
-    declared: Callable[[], Tree]
-    """Both give the specs of an element, but this gives None where they are only a guess."""
+    known: Callable[[], Known]
+    """Both give the specs of an element, but this says how far they can be trusted."""
 
     def describe(self) -> str:
         return f"bucket_by_sequence_length({list(self.boundaries)}, {list(self.sizes)})"

@@ -28,6 +28,7 @@ from jaxdata._runtime import fetch
 from jaxdata._runtime.streaming import running
 
 _PROBED_ELEMENTS = 8
+_SAMPLED_ELEMENTS = 64
 _BLANK = Spec((0,), np.dtype(np.float64))
 _PROBED: "weakref.WeakKeyDictionary[Stage, Memo]" = weakref.WeakKeyDictionary()
 
@@ -82,6 +83,18 @@ def likely(stage: Stage) -> Tree:
     element = of(stage, False)
     open_ = any(None in spec.shape[1:] for spec in jax.tree.leaves(element))
     return _probe(stage, False) if open_ and stage.is_stream else element
+
+
+def sampled(stage: Stage) -> Tree | None:
+    """One element, if some of its sizes vary among the first few. The others may then be fixed."""
+
+    def run() -> Tree | None:
+        with contextlib.suppress(Exception):  # Iteration reports it, when it gets there.
+            element = _common_element(_first(stage, _SAMPLED_ELEMENTS), stage)
+            return element if any(None in spec.shape for spec in jax.tree.leaves(element)) else None
+        return None
+
+    return _PROBED.setdefault(stage, Memo()).get("sampled", run)
 
 
 def of(stage: Stage, short: bool) -> Tree:
@@ -153,11 +166,17 @@ def _unsized(spec: Spec) -> Spec:
     return Spec((None,) * len(spec.shape), spec.dtype)
 
 
-def _traced(stage: stages.Map, short: bool) -> Tree:
-    specs, treedef = jax.tree.flatten(of(stage.parent, short))
+def trace(stage: stages.Map, element: Tree) -> tracing.Traced:
+    specs, treedef = jax.tree.flatten(element)
     keyed = stage.random is not None
+    return tracing.trace(stage.function, treedef, specs, keyed, stage.follows_padding)
+
+
+def _traced(stage: stages.Map, short: bool) -> Tree:
+    element = of(stage.parent, short)
+    specs = jax.tree.leaves(element)
     try:
-        traced = tracing.trace(stage.function, treedef, specs, keyed, stage.follows_padding)
+        traced = trace(stage, element)
     except Exception:
         if any(None in spec.shape for spec in specs):
             return _probe(stage, short)
@@ -177,8 +196,7 @@ def _probe(stage: Stage, short: bool) -> Tree:
             raise ValueError(f"{stage.describe()} has no element to learn shapes and dtypes from.")
         if not (stage.is_stream or short) and stage.length and any(map(_is_blank, made)):
             made += _spread(stage)
-        treedef, fields = columns.by_field(made, stage.describe())
-        merged = treedef.unflatten(_common(name, pieces) for name, pieces in fields)
+        merged = _common_element(made, stage)
         loose = [b.size for b in survey.batches(stage) if b.is_stream and not (b.drop or b.pad)]
         # A few elements of a stream do not show its short last batch.
         return jax.tree.map(functools.partial(_loosened, loose), merged)
@@ -197,6 +215,11 @@ def _spread(stage: Stage) -> list[Columns]:
         with contextlib.suppress(Exception):  # Iteration reports it, when it gets there.
             made.append(_at(stage, position))
     return made
+
+
+def _common_element(made: list[Columns], stage: Stage) -> Tree:
+    treedef, fields = columns.by_field(made, stage.describe())
+    return treedef.unflatten(_common(name, pieces) for name, pieces in fields)
 
 
 def _common(name: str, pieces: list[Column]) -> Spec:
@@ -234,15 +257,16 @@ def _ends(stage: Stage, short: bool) -> list[Columns]:
     return made
 
 
-def _first_few(stage: Stage) -> list[Columns]:
-    def first(count: int) -> list[Columns]:
-        with running.blocks(stages.Slice(stage, "take", stop=count)) as blocks:
-            return [block.columns for block in blocks]
+def _first(stage: Stage, count: int) -> list[Columns]:
+    with running.blocks(stages.Slice(stage, "take", stop=count)) as blocks:
+        return [block.columns for block in blocks]
 
+
+def _first_few(stage: Stage) -> list[Columns]:
     if not isinstance(stage, streams.Generate):
-        return first(_PROBED_ELEMENTS)
-    made = first(1)
-    return first(_PROBED_ELEMENTS) if any(map(_is_blank, made)) else made
+        return _first(stage, _PROBED_ELEMENTS)
+    made = _first(stage, 1)
+    return _first(stage, _PROBED_ELEMENTS) if any(map(_is_blank, made)) else made
 
 
 def _merge(specs: list[Tree], origin: str) -> Tree:

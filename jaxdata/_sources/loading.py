@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxdata._dataset import Dataset
 from jaxdata._plan.columns import Column, Ragged
-from jaxdata._plan.source import Source
+from jaxdata._plan.source import Source, Span
 from jaxdata._plan.stages import Read
 from jaxdata._sources import wording
 from jaxdata._sources.sample import info as sample_info
@@ -62,6 +62,7 @@ def load(
         source = store.source(label, parts, supervised=as_supervised, decode=decode)
         if batch_size == -1:
             return jax.tree.map(_padded, source.columns())
+        source.spans = tuple(Span((name, data_dir, p.split), p.start, p.stop) for p in parts)
         dataset = Dataset(Read(source))
         return dataset if batch_size is None else dataset.batch(batch_size)
 

@@ -2,6 +2,7 @@
 
 import io
 
+import jax
 import numpy as np
 import pytest
 from PIL import Image, ImageOps
@@ -143,6 +144,16 @@ def test_floats_after_ints_are_refused_unless_they_can_be_seen_ahead(name, tmp_p
     elif name not in ("inner", "padded"):
         assert [batch.dtype for batch in ds.batch(2)] == [np.float32] * 2
         assert read(ds) == [0, 1, 2.5, 3]
+
+
+@pytest.mark.parametrize("name", ["source", "host map"])
+def test_a_device_map_never_takes_a_float_field_for_ints(name):
+    ds = ROUTES[name]([0.5, 0.5, 2**17]).batch(2)
+    for wraps in lambda x: x * x, jax.jit(lambda x: x * x / 2):
+        with pytest.raises(TypeError, match="one dtype"):
+            list(ds.map(wraps))
+    assert read(ds.map(lambda x: x / 2 * x)) == [[0.125, 0.125], [2**33]]
+    assert read(ds.map(lambda x: x.astype(np.int32))) == [[0, 0], [2**17]]
 
 
 def test_a_refused_batch_is_not_skipped():

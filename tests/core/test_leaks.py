@@ -4,6 +4,7 @@ import functools
 import itertools
 import random
 
+import jax
 import numpy as np
 import pytest
 
@@ -51,6 +52,14 @@ def coin(ds, seed=0):
     return tossed.filter(lambda _, p: p < 0.7, host=True).map(lambda x, _: x, host=True)
 
 
+def noisy():
+    return data().random_map(lambda key, x: {"id": x, "noise": jax.random.uniform(key)}, seed=0)
+
+
+def halved(x):
+    return {"id": x["id"], "half": x["noise"] / 2}
+
+
 DRIFTING = {
     "shuffle": lambda: data().shuffle(seed=0),
     "no seed": lambda: data().shuffle(reshuffle_each_iteration=False),
@@ -63,6 +72,11 @@ DRIFTING = {
     "concatenate": lambda: data().concatenate(data().shuffle(seed=0)),
     "buffer": lambda: D.from_generator(lambda: range(N)).shuffle(8, seed=0),
     "random filter": lambda: coin(data()),
+    "traced random filter": lambda: noisy().filter(lambda x: x["noise"] < 0.7),
+    "computed from a draw": lambda: noisy().map(halved).take(20).filter(lambda x: x["half"] < 0.3),
+    "the first of two filters": lambda: (
+        noisy().filter(lambda x: x["noise"] < 0.7).filter(lambda x: x["id"] > 0)
+    ),
     "inner shuffle": lambda: D.range(2).flat_map(lambda _: data().shuffle(seed=0)),
     "inner, cached": lambda: D.range(2).flat_map(lambda _: data().shuffle()).cache(),
     "loaded": lambda: jd.load("fashion_mnist_sample", "test[:10%]").shuffle(seed=0),
@@ -119,6 +133,8 @@ def test_right_chains_stay_legal():
         data().shuffle(seed=0, reshuffle_each_iteration=False),
         data().random_map(lambda _, x: x, host=True),
         data().flat_map(lambda x: one(x).shuffle()),
+        noisy().filter(lambda x: x["id"] >= 0)["id"],
+        noisy().map(halved).filter(lambda x: x["id"] >= 0).filter(lambda x: x["id"] < N)["id"],
         data().split(1.0, seed=3)[0],
     ]:
         assert sorted(ids(fixed.shard(2, 0), 0) + ids(fixed.shard(2, 1), 1)) == list(range(N))
@@ -151,6 +167,11 @@ SHARING = {
     "with a rare class": lambda ds: joined(ds, kept(ds).take(5).cache()),
     "with itself, shifted": lambda ds: summed(ds, ds.skip(1)),
     "read twice": lambda _: joined(*(jd.load("fashion_mnist_sample", "test") for _ in "ab")),
+    "a split named twice": lambda _: jd.load("fashion_mnist_sample", "test[:9]+test[:9]"),
+    "slices that meet": lambda _: joined(
+        *jd.load("fashion_mnist_sample", ["test[:9]", "test[1:10]"])
+    ),
+    "folds of windows": lambda _: joined(*windows().split(0.5, 0.5, allow_overlap=True)[::-1]),
     "inner copies": lambda ds: ds.flat_map(lambda x: one(x).repeat(2)).cache(),
     "generated windows": lambda _: (
         D.from_generator(lambda: [np.arange(9)]).flat_map(windows_of).shuffle(9, 0, False).cache()
@@ -188,6 +209,16 @@ def test_a_split_that_shares_nothing_is_legal_and_whole(name):
     first, second = ds.split(0.5, 0.5, seed=0)
     assert not set(ids(first, 0)) & set(ids(second, 1))
     assert sorted(ids(first) + ids(second)) == sorted(ids(ds))
+
+
+def test_loaded_slices_and_huge_folds_are_split():
+    halves = jd.load("fashion_mnist_sample", ["test[9:20]", "test[:9]+train[:20]"])
+    for ds in joined(*halves), jd.load("fashion_mnist_sample", "test[:10]+test[:10]+test[10:30]"):
+        assert [len(part) for part in ds.split(0.5, 0.5)] == [20, 20]
+    huge = D.range(10**12)
+    folds = huge.split(0.25, 0.5, 0.25, seed=0)
+    assert len(joined(folds[0], folds[2]).split(0.5, 0.5, seed=1)[0]) == 25 * 10**10
+    assert [ids(part) for part in huge.select([5, 5, 7, 7]).split(0.5, 0.5)] == [[5, 5], [7, 7]]
 
 
 @pytest.mark.parametrize(("size", "stride"), [(2, 1), (7, 1), (7, 3), (6, 3), (4, 4), (3, 5)])

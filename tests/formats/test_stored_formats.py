@@ -45,8 +45,9 @@ def test_a_config_gives_the_same_batches(name):
 
 def test_a_saved_run_whose_parts_overlap_gives_the_same_batches_and_says_so():
     path = HERE / "resolved_overlapping_v1.yaml"
-    with pytest.warns(UserWarning, match="version: 1.*overlap"):
+    with pytest.warns(UserWarning, match="version: 1.*overlap") as caught:
         datasets = jd.from_config(path)
+    assert len(caught) == 3
     for opened in datasets, jd.from_config(datasets.resolved()):
         assert {key: [x.tolist() for x in ds] for key, ds in opened.items()} == {
             "train": [1, 3, 4, 7, 5, 6],

@@ -128,6 +128,26 @@ def test_only_what_varies_is_padded_to_a_boundary():
     ]
 
 
+@pytest.mark.parametrize("stream", [False, True])
+def test_fields_of_one_size_keep_it_after_a_host_map(stream):
+    def shapes(make, count):
+        ds = D.range(count).filter(lambda i: i >= 0) if stream else D.range(count)
+        ds = ds.map(make, host=True).bucket_by_sequence_length(
+            lambda x, *_: len(x), [9], [1, 1], pad_to_bucket_boundary=True
+        )
+        return [[x.shape[1:] for x in batch] for batch in jd.as_numpy(ds)]
+
+    def example(i):
+        n = 1 + i % 4
+        return np.ones(n), np.ones(n + 1), np.ones(2), np.ones((20, n))
+
+    assert shapes(example, 6) == [[(8,), (8,), (2,), (20, 8)]] * 6
+    # Sequences that begin with a run of one length do not pass for fixed.
+    assert shapes(lambda i: (np.ones(1 + i // 70),), 72) == [[(8,)]] * 72
+    late = shapes(lambda i: (np.ones(1 + i % 2), np.ones(1 + i // 70)), 72)
+    assert late[-1] == [(8,), (8,)]
+
+
 @each_way
 def test_pad_to_gives_boxes_one_shape_even_where_there_are_none(make):
     box = [0.0, 0.1, 0.5, 0.4]

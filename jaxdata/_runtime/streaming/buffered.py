@@ -86,11 +86,11 @@ def buckets(context: Context, stage: streams.Buckets, mark: Mark) -> Iterator[Bl
     reader, done = context.reader(stage.parent, oldest), list(done)
     held: list[list[Tree]] = [[] for _ in done]
     since: dict[int, Where] = {}
-    declared = stage.declared() if stage.to_boundary else None
+    known = stage.known() if stage.to_boundary else padding.Known()
 
     def flush(bucket: int, ordinal: int) -> Block:
         mark = (min(since.values(), key=lambda where: where.ordinal), tuple(done))
-        batch = _batch(stage, bucket, declared, columns.stack(held[bucket], stage.describe()))
+        batch = _batch(stage, bucket, known, columns.stack(held[bucket], stage.describe()))
         held[bucket], done[bucket] = [], ordinal
         del since[bucket]
         return Block(jax.tree.map(lambda array: array[None], batch), 1, lambda _: mark)
@@ -116,10 +116,10 @@ def buckets(context: Context, stage: streams.Buckets, mark: Mark) -> Iterator[Bl
         yield flush(bucket, reader.ordinal)
 
 
-def _batch(stage: streams.Buckets, bucket: int, declared: Tree, rows: Columns) -> Tree:
+def _batch(stage: streams.Buckets, bucket: int, known: padding.Known, rows: Columns) -> Tree:
     if stage.padding is not None:
         length = stage.boundaries[bucket] - 1 if stage.to_boundary else None
-        return stage.padding.batch(padding.informed(rows, stage.element), length, declared)
+        return stage.padding.batch(padding.informed(rows, stage.element), length, known)
     if any(isinstance(column, columns.Ragged) for column in jax.tree.leaves(rows)):
         raise ValueError("With no_padding=True, the elements of a bucket must have one shape.")
     return rows
