@@ -2,7 +2,7 @@
 # Pascal VOC. Boxes move with the image, and objects["bbox_valid"] marks those that are left.
 vars:
   batch_size: 16
-  most_boxes: 50
+  most_boxes: 50  # An image with more is an error, unless pad_to has `cut: true`.
 
 mesh: {data: -1}
 

@@ -16,7 +16,7 @@ import jaxdata as jd
 from jaxdata import augment
 
 Example = dict[str, Any]
-MOST_BOXES = 50
+MOST_BOXES = 100  # A picture with more is an error, unless `pad_to` has `cut=True`.
 COLOURS = ["#ff3b30", "#34c759", "#ffcc00", "#00c7ff", "#ff7ae0"]
 
 distort = augment.chain(
