@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import json
+import os
 import pathlib
 import resource
 import shutil
@@ -206,6 +207,23 @@ def test_after_a_kill_two_processes_build_one_cache_once(tmp_path, monkeypatch):
     both = [start(PROGRAM, tmp_path / "cache") for _ in range(2)]
     assert [process.communicate()[0] for process in both] == ["19900\n"] * 2
     assert len((tmp_path / "cache.calls").read_text()) == 200 + 2 * 8
+
+
+def test_a_pattern_of_the_regex_package_is_the_same_in_every_process(tmp_path):
+    pytest.importorskip("regex")
+    program = """
+        import regex, sys, jaxdata as jd
+
+        word = regex.compile(sys.argv[2])
+        jd.Dataset.range(2).map(lambda _: word.groups, host=True).cache(sys.argv[1])[0]
+    """
+    manifests = []
+    for seed, pattern in enumerate(["ab|cd|ef|gh", "ab|cd|ef|gh", "ab|cd"]):
+        start(
+            program, tmp_path, pattern, env=os.environ | {"PYTHONHASHSEED": str(seed)}
+        ).communicate()
+        manifests += [path.read_text() for path in tmp_path.glob("*/manifest.json")]
+    assert manifests[0] == manifests[1] != manifests[2]
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="RLIMIT_DATA covers all memory on Linux only")

@@ -30,7 +30,9 @@ _PLAIN = (type(None), bool, int, float, complex, str, bytes, range, type(...))
 
 
 class Digests:
-    def __init__(self) -> None:
+    def __init__(self, version: int = 2) -> None:
+        """`version` is that of the cache that they are compared with."""
+        self._version = version
         self.parts: dict[str, str] = {}
         self.tallies: dict[str, int] = {}
         """Named integers and lengths of lists, in which a function may count its calls."""
@@ -105,6 +107,9 @@ class Digests:
             return _class(value)
         if isinstance(value, types.ModuleType | logging.Logger) or value is os.environ:
             return getattr(value, "__name__", "").encode(), _source_files(value)
+        if self._version > 1 and hasattr(type(value), "named_lists"):
+            # A pattern of the package `regex` pickles its sets in another order in each process.
+            return b"regex", [value.pattern, value.flags, value.named_lists]
         return _object(value)
 
     def _function(self, fn: Any) -> Split:

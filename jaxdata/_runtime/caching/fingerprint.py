@@ -19,9 +19,9 @@ _OPTIONS = {"name", "start", "lengths", "value", "padding", "to_boundary"}
 _EXCUSED: dict[tuple[str, str | None], set[str | None]] = {}
 
 
-def of(stage: Stage, sources: MutableMapping[Any, str] | None = None) -> Digests:
+def of(stage: Stage, sources: MutableMapping[Any, str] | None = None, version: int = 2) -> Digests:
     """`sources` keeps the digests of sources, for a caller that accepts their not being fresh."""
-    found, sources = Digests(), {} if sources is None else sources
+    found, sources = Digests(version), {} if sources is None else sources
     seeds = [random.seed if random.given else None for random in order.randomness(stage)]
     found.name("the order", (order.signature(stage, with_count=True), seeds))
     steps = [s for s in stage.lineage() if not isinstance(s, stages.Prefetch | remote.Remote)]

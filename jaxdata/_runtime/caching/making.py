@@ -58,8 +58,8 @@ class Recipe:
         # An earlier trace may hold other values than the fingerprint has just seen.
         self._fresh = survey.rebuilt(origin, _untraced)
 
-    def _identify(self) -> Digests:
-        found = fingerprint.of(self._origin, self._sources)
+    def _identify(self, version: int = 2) -> Digests:
+        found = fingerprint.of(self._origin, self._sources, version)
         found.name("the version", repr(self._version))
         return found
 
@@ -87,7 +87,9 @@ class Recipe:
         return fields, self._watch.inputs(known_files(self._origin), self._root)
 
     def change(self, manifest: dict[str, Any], open_: Callable[[], Mapped]) -> str | None:
-        if names := fingerprint.changed(manifest["fingerprint"], self._digests):
+        version = manifest["version"]
+        digests = self._digests if version > 1 else self._identify(version)
+        if names := fingerprint.changed(manifest["fingerprint"], digests):
             return f"this changed: {'; '.join(names[:3])}"
         cache = open_()
         if name := cache.inputs.change(self._root):
@@ -98,7 +100,7 @@ class Recipe:
             if not reason and manifest.get("left_out"):
                 reason = spot_checks.success(self._fresh, manifest)
         if not reason and manifest["fingerprint"]["after"]:
-            fingerprint.excuse(self._digests, self._identify())
+            fingerprint.excuse(digests, self._identify(version))
         return reason
 
 
