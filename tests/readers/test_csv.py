@@ -97,6 +97,7 @@ SAME = {
     "trailing delimiter in header": HEADER.replace("\n", ",\n") + BODY,
     "trailing delimiter in rows": HEADER + BODY.replace("\n", ",\n"),
     "dashes": HEADER + "-,,---,-\n" + BODY,
+    "dashes for units": HEADER + "-,,-,\n" + BODY,
     "header again": CLEAN.replace("\n3", f"\n{HEADER}3"),
     "joined files with marks": CLEAN.replace("\n3", f"\n\ufeff{HEADER}3"),
     "gzip": gz(CLEAN.encode()),

@@ -45,6 +45,7 @@ def _times(*stamps):
         ("t,x\na,1\nb,2\nTotal,3\n", [[1, 2], [1, 2, 3]]),
         ("Title\n\nt,x\na,1\nb,2\n\nTotal,3\n\n", [[1, 2], [1, 2, 3]]),
         ("x,t\na,b\nx,t\nc,d\nx,t\ne,f\n", [["a", "c", "e"], ["a", "x", "c", "x", "e"]]),
+        ("x\n-\n1\n2\n", [[1, 2], [None, 1, 2]]),
         ("x,t\n-,=\n+,-\n", [["+"], ["-", "+"]]),
         ('x,t\n1,a\n"2\n3"\n4,b\n5\n6,c\n', [[1, 4, 6]]),
         ("x,t\r1,a\r2\r3,b\r", [[1, 3]]),
@@ -64,7 +65,7 @@ def test_each_offer_gives_its_reading(tmp_path, data, readings):
     with pytest.raises(ValueError, match=r"t.csv, lines? \d") as error:
         jd.read_csv(path)
     found = [whole(jd.read_csv(path, **offer)).get("x") for offer in _offers(str(error.value))]
-    assert [None if x is None else x.tolist() for x in found] == readings
+    assert [x if x is None else np.where(x == x, x, None).tolist() for x in found] == readings
 
 
 @pytest.mark.parametrize(

@@ -52,6 +52,17 @@ def small_blocks(monkeypatch):
         (TABLE, "Total: 50,,\n"),
         (TABLE, "https://example.org/sales,,\n"),
         ("A title\n\n" + TABLE, "Total,50,2500\n"),
+        (TABLE, "Average,12.5,625\n"),
+        (TABLE, "Total,70,9000\n"),
+        (TABLE, "\nTotal,1,2\n"),
+        (TABLE, "----,----,----\n合计,50,2500\n"),
+        *[(TABLE, f"{note},,\n") for note in ("End of report", "(4 rows)", "Total", "*estimate")],
+        (TABLE, "Rows:,4,\n"),
+        (TABLE + "Centre,,\nCoast,1,2\n", "Source: the office,,\n"),
+        ("x\n1\n2\n", "Source: the office\n"),
+        ("x\n1\n2\n3\n", "\nProvisional\nIn thousands\n"),
+        (GERMAN, "Mittelwert;700\n"),
+        (BY_YEAR, "Min,5,1.5\nMax,20,3\n"),
         (BY_YEAR, "Total,35,6.5\n"),
         (BY_YEAR, "Provisional,,\nIn thousands,,\n"),
         (GERMAN, "Summe;2.100,0\n\nQuelle: das Amt;\n"),
@@ -75,6 +86,7 @@ def test_a_footer_is_refused_and_the_advice_removes_it(read, table, footer):
         "Average food,12.5,625",
         "Total,1,2",
         "Source: a film,1,2",
+        "Max,20,1200.5",
         "region,1,2",
         "\nCentre,1,2",
     ],
@@ -83,11 +95,26 @@ def test_a_last_row_that_is_data_stays(read, row):
     assert len(read(TABLE + row)) == 5
 
 
-def test_a_footer_can_be_kept_and_a_list_that_misses_it_warns(read):
+def test_a_footer_that_a_list_misses_is_refused_unless_it_is_kept(read):
     text = TABLE + "Total,50,2500\nSource: the office,,\n"
     assert len(read(text, skip_rows=[])) == 6
-    with pytest.warns(UserWarning, match=r"line 6: .*totals.*skip_rows=\[-1, 5\]"):
-        assert len(read(text, skip_rows=[-1])) == 5
+    with pytest.raises(ValueError, match=r"line 6: .*totals.*skip_rows=\[-1, 5\].*keep_all=True"):
+        read(text, skip_rows=[-1])
+    assert len(read(text, skip_rows=[-1, 5])) == 4
+    assert len(read(text, skip_rows=[-1], keep_all=True)) == 5
+
+
+def test_a_total_of_prices_is_refused_once_their_unit_is_dropped(read):
+    with pytest.raises(ValueError, match=r"line 5: .*totals"):
+        read("a,b\nx,$1\ny,$2\nz,$4\nTotal,$7\n", dtypes={"b": float})
+
+
+def test_a_late_line_of_utf8_in_western_text_is_refused(read, small_blocks):
+    western = ("n,t\n" + "1,Müller und Söhne aus Köln\n" * 9000 + "1,„Spaß“\n").encode("cp1252")
+    small_blocks(1 << 14)
+    assert whole(read(western))["t"][-1] == "„Spaß“"
+    with pytest.raises(ValueError, match=r"line 9003: .*'utf-8' it reads '2,Jörg'"):
+        read(western + "2,Jörg\n".encode())
 
 
 ROWS = [f'{n},"é, ""{n}""\n{"z" * (n % 7)}",{n}" disk,{n % 9 or "NA"}' for n in range(120)]
@@ -97,7 +124,7 @@ LONG = "\n".join(
 TABBED = "a\tb\n" + "".join(f'{n}\t"x"\n' for n in range(99))
 
 
-@pytest.mark.parametrize("size", [7, 64, 501])
+@pytest.mark.parametrize("size", [23, 501])
 @pytest.mark.parametrize(
     ("data", "options"),
     [

@@ -1,67 +1,112 @@
-"""Finds the last rows of a CSV that may be no data, by their sums and their shape."""
+"""Finds the last rows of a CSV that may be no data. A word alone never makes one so."""
 
 import re
 from collections.abc import Callable, Iterator
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from jaxdata._sources.tables import csv_values
 from jaxdata._sources.tables.csv_dialect import Row
 from jaxdata._sources.tables.csv_values import Text, is_value, is_word
 
 _TAIL_ROWS = 20
-_TOTAL = re.compile(r"(?i)(grand )?(total\w{0,2}|sum\w{0,2}|gesamt)\W*")
+_LABEL = re.compile(
+    r"(?i)(?:(?P<sum>(?:grand |sub-?)?tota+l\w{0,2}|s[uo]mm?[ae]?|(?:ins)?gesamt\w*|razem|итого"
+    r"|всего|合[计計]|总计)|(?P<mean>average|avg|mean|mittelwert|durchschnitt|moyenne|promedio|平均)"
+    r"|min(?:imum)?|max(?:imum)?|median|count|std\w*|sd)\W*|[-=]{3,}"
+)
+_NOTE = re.compile(r"(?i):|^[*†‡©(]|^(end of|copyright|generated|exported|total)\b|^\d+ rows")
 
 
 def rows(cells: list[Text], rows_from: Callable[[int], Iterator[Row]]) -> list[Row]:
-    """Totals, and notes that stand alone in their rows. `rows_from` is slow."""
+    """Totals or averages, and notes under them. `rows_from` is slow."""
     first = max(len(cells[0]) - _TAIL_ROWS, 0)
     columns = ([cell or "" for cell in column[first:].to_pylist()] for column in cells)
     tail = [Row(range(0), list(row)) for row in zip(*columns, strict=True)]
-    lone = [row.filled == 1 and is_word(row.cells[0]) for row in tail]
-    start = next((at for at in range(1, len(tail)) if all(lone[at:])), len(tail))
-    if start < len(tail) and min(row.filled for row in tail[:start]) > 1:
-        table, above = list(rows_from(first))[: start + 1], [row.cells[0] for row in tail[:start]]
-        gaps = [at for at in range(1, start + 1) if table[at].lines[0] > table[at - 1].lines.stop]
-        text = tail[start].cells[0]
-        wordy = len(text.split()) > 2 + max(len(cell.split()) for cell in above)
-        labelled = ":" in text and ":" not in "".join(above)
-        unlike = wordy or labelled or all(map(is_value, above))
-        start = start if unlike or gaps == [start] else len(tail)
-    else:
-        start = len(tail)
-    totals = (
-        at
-        for at in range(max(start - 3, 2), start)
-        if _sums_up(cells, first + at, tail[at], at == start - 1)
-    )
-    start = next(totals, start)
-    return list(rows_from(first + start)) if start < len(tail) else []
+
+    def is_apart(at: int) -> bool:
+        """Whether the first gap among these rows is above that one."""
+        lines = [row.lines for row in rows_from(first)]
+        return [n for n in range(1, at + 1) if lines[n][0] > lines[n - 1].stop] == [at]
+
+    end = _last_run(tail, _stands_alone)
+    if end < len(tail) and not _is_note(tail[end].cells[0], tail[:end], lambda: is_apart(end)):
+        end = len(tail)
+    start = _last_run(tail[:end], lambda row: any(map(_LABEL.fullmatch, row.cells)))
+    if start < end:
+        table = [column[: first + start] for column in cells]
+        found = any(_is_summary(row, table, lambda: is_apart(start)) for row in tail[start:end])
+        end = start if found else end
+    elif first + end > 3 and _has_only_sums(tail[end - 1], [c[: first + end - 1] for c in cells]):
+        end -= 1
+    return list(rows_from(first + end)) if end < len(tail) else []
 
 
-def _sums_up(cells: list[Text], at: int, row: Row, last: bool) -> bool:
-    """With a label, one sum will do. Without, all numbers must be sums, too long for chance."""
-    values = [
-        (column[: at + 1], text)
-        for column, text in zip(cells, row.cells, strict=True)
-        if is_value(text)
-    ]
-    if any(map(_TOTAL.fullmatch, row.cells)):
-        return any(_is_sum(column, 1e-2) for column, _ in values)
+def _last_run(tail: list[Row], test: Callable[[Row], bool]) -> int:
+    """Where the rows begin that all pass, down to the last. The first row is the table's."""
+    start = len(tail)
+    while start > 1 and test(tail[start - 1]):
+        start -= 1
+    return start
+
+
+def _stands_alone(row: Row) -> bool:
+    return is_word(row.cells[0]) and (row.filled == 1 or row.cells[0].endswith(":"))
+
+
+def _is_note(text: str, table: list[Row], is_apart: Callable[[], bool]) -> bool:
+    above = [row.cells[0] for row in table]
+    if _stands_alone(table[-1]):  # As in one column of text.
+        return False
+    if _NOTE.search(text) and not any(_NOTE.search(cell) for cell in above if is_word(cell)):
+        return True
+    if len(table[0].cells) == 1:
+        return not any(map(is_word, above)) and is_apart()
+    wordy = len(text.split()) > 2 + max(len(cell.split()) for cell in above)
+    full = min(row.filled for row in table) > 1
+    return full and (wordy or all(map(is_value, above)) or is_apart())
+
+
+def _is_summary(row: Row, table: list[Text], is_apart: Callable[[], bool]) -> bool:
+    """Whether a row's label is borne out by its place, or by one of its numbers."""
+    label = next(filter(None, map(_LABEL.fullmatch, row.cells)))
+    above = table[row.cells.index(label[0])]
+    if pc.any(pc.equal(above, label[0])).as_py():
+        return False
+    if all(is_value(cell or "") for cell in above[-_TAIL_ROWS:].to_pylist()):
+        return True
+    readings = [pair for each in map(_readings, table, row.cells) for pair in each]
+    if label["mean"]:
+        return any(np.isclose(rest.mean(), own, 5e-2) for rest, own in readings) or is_apart()
+    # A total may be that of more rows than were saved.
+    large = (own >= rest.max() or np.isclose(rest.sum(), own, 1e-2) for rest, own in readings)
+    return bool(label["sum"]) and (any(large) or is_apart())
+
+
+def _has_only_sums(row: Row, table: list[Text]) -> bool:
+    """With no label, all numbers must be sums, and too long for chance."""
+    values = [(c, text) for c, text in zip(table, row.cells, strict=True) if is_value(text)]
     digits = sum(len(re.sub(r"\D", "", text).strip("0")) for _, text in values)
-    unlikely = last and at > 2 and digits + row.cells.count("") > 2 and not is_value(row.cells[0])
-    return unlikely and bool(values) and all(_is_sum(column, 1e-6) for column, _ in values)
+    if not values or is_value(row.cells[0]) or digits + row.cells.count("") < 3:
+        return False
+    return all(
+        any(
+            np.count_nonzero(rest) > 1 and np.isclose(rest.sum(), own, 1e-6)
+            for rest, own in _readings(column, text)
+        )
+        for column, text in values
+    )
 
 
-def _is_sum(text: Text, tolerance: float) -> bool:
-    """Whether the last cell is the sum of those above, by either decimal mark."""
-    cells = csv_values.with_nulls(text).drop_null()
+def _readings(column: Text, text: str) -> Iterator[tuple[np.ndarray, float]]:
+    """By each decimal mark that fits, the numbers of a column and the one in `text`."""
+    if not re.search(r"\d", text):
+        return
+    cells = csv_values.with_nulls(pa.chunked_array([*column.chunks, [text]], column.type))
+    cells = (csv_values.without_unit(cells) or cells).drop_null()
     for mark in ".,":
-        if csv_values.all_match(cells, csv_values.NUMBER[mark]):
+        if len(cells) > 1 and csv_values.all_match(cells, csv_values.NUMBER[mark]):
             numbers = csv_values.plain(cells, mark).cast(pa.float64()).to_numpy()
-            if np.count_nonzero(numbers) > 2 and np.isclose(
-                numbers[:-1].sum(), numbers[-1], tolerance
-            ):
-                return True
-    return False
+            yield numbers[:-1], numbers[-1]

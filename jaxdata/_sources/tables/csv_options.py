@@ -23,10 +23,17 @@ class Options(NamedTuple):
     decimal: str | None
     encoding: str | None
     skip_rows: int | tuple[int, ...] | None
+    keep_all: bool
 
 
 def check(
-    columns: Any, dtypes: Any, delimiter: Any, decimal: Any, encoding: Any, skip_rows: Any
+    columns: Any,
+    dtypes: Any,
+    delimiter: Any,
+    decimal: Any,
+    encoding: Any,
+    skip_rows: Any,
+    keep_all: Any,
 ) -> Options:
     if delimiter is not None:
         if not isinstance(delimiter, str) or not delimiter or set(delimiter) & set('"\r\n'):
@@ -44,7 +51,8 @@ def check(
         each = {str(name): _dtype(value) for name, value in dtypes.items()}
     elif dtypes is not None:
         default = _dtype(dtypes)
-    return Options(names.check(columns), each, default, delimiter, decimal, encoding, skip_rows)
+    columns = names.check(columns)
+    return Options(columns, each, default, delimiter, decimal, encoding, skip_rows, bool(keep_all))
 
 
 def _dtype(value: Any) -> str:

@@ -1,7 +1,6 @@
 """The source of `read_csv`."""
 
 import itertools
-import warnings
 from typing import Any
 
 import numpy as np
@@ -33,7 +32,8 @@ class Csv(FileSource):
     def __init__(self, path: paths.Paths, options: Options, fill: Any) -> None:
         fill = arrow_columns.by_column(fill, "fill")
         found = file_sets.find(path, rf"\.[ct]sv{compression.SUFFIX}$")
-        super().__init__("read_csv", found, (*options, fill) if fill else tuple(options))
+        told = options[:-1]  # `keep_all` changes no record.
+        super().__init__("read_csv", found, (*told, fill) if fill else told)
         self._csv_options, self._lines = options, dict[int, np.ndarray]()
         try:
             self._columns = self._parse(options, fill)
@@ -48,8 +48,6 @@ class Csv(FileSource):
         tables = [Table(name, options, shelf) for name in self._files]
         get = shelf.open()
         files = [table.columns(get) for table in tables]
-        for notice in filter(None, (table.notice for table in tables)):
-            warnings.warn(notice, stacklevel=4)
         self._starts = np.cumsum([0, *(table.length for table in tables)])
         self.stored = int(self._starts[-1])
         texts = _join(tables, files, options.columns)

@@ -32,7 +32,7 @@ class Table:
     def __init__(self, path: str, options: Options, shelf: csv_store.Shelf) -> None:
         self.path, self._options = path, options
         self._lines = Lines(path, options, shelf.spool)
-        self._underlined, self.notice = False, ""
+        self._underlined = False
         first, head = 0, b""
         for line, block in self._lines:
             first, head = (first, head + block) if head.strip() else (line, block)
@@ -161,27 +161,30 @@ class Table:
         return table, ~dropped
 
     def _settled(self, cells: list[pa.ChunkedArray]) -> list[pa.ChunkedArray]:
-        """Refuses rows that may or may not be data, unless `skip_rows` lists all lines to omit."""
-        header, given, count = self._header, self._options.skip_rows, len(cells[0])
-        top = [column[0].as_py() or "" for column in cells] if count and header.lines else []
-        if len(top) > 1 and not "".join(top).strip("-=") and max(map(len, top)) > 2:
-            self._underlined, cells, top = True, [column[1:] for column in cells], []
-        doubts = csv_footer.rows(cells, self.rows)
-        if len(top) > 1 and not "".join(top).strip("-="):
-            doubts.insert(0, next(self.rows()))
+        """Refuses rows that may or may not be data, unless the user has said that they are."""
+        header, doubts = self._header, []
+        top = [column[0].as_py() or "" for column in cells] if len(cells[0]) else []
+        if header.lines and any(top) and not "".join(top).strip("-="):
+            # Where values belong, a dash is a missing one, so such a row is empty.
+            empty = all(at in header.typed for at, cell in enumerate(top) if cell)
+            if len(top) > 1 and (empty or max(map(len, top)) > 2):
+                self._underlined, cells = True, [column[1:] for column in cells]
+            elif len(top) > 1 or empty:
+                doubts.append(next(self.rows()))
+        # A list of no line under the header says that all rows are data.
+        lists_rows = max(self._lines.listed, default=0) > header.lines.start
+        if self._options.keep_all or (type(self._options.skip_rows) is tuple and not lists_rows):
+            return cells
         if header.lines and len(cells) == 2 and (again := _equal(cells, header.names)).any():
-            doubts[:0] = itertools.compress(self.rows(), again)
-        if doubts:
+            doubts += itertools.compress(self.rows(), again)
+        if doubts := doubts + csv_footer.rows(cells, self.rows):
             shown = ", ".join(filter(None, doubts[0].cells))[:60]
-            found = (
+            raise ValueError(
                 f"{self.path}, line {doubts[0].lines[0] + 1}: this row ({shown}) may be a second "
-                f"header, or totals or a note under the table. To leave out such lines, pass "
-                f"{self.advice(doubts)}."
+                "header, or totals or a note under the table. To leave out such lines, pass "
+                f"{self.advice(doubts)}. If it is data, pass "
+                f"{'keep_all=True' if lists_rows else self.advice([])}."
             )
-            if not isinstance(given, tuple):
-                raise ValueError(f"{found} If it is data, pass {self.advice([])}.")
-            if max(self._lines.listed, default=0) > header.lines.start:
-                self.notice = f"{found} It is kept, as skip_rows does not list it."
         return cells
 
 

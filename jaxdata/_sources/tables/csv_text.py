@@ -60,29 +60,39 @@ class Lines:
     def _cut(self, blocks: Blocks) -> Iterator[tuple[range, bytes]]:
         return decoding.whole_lines(self._path, blocks, limits.CSV_ROW_BYTES, returns=True)
 
+    def _telling(self) -> Iterator[tuple[int, bytes]]:
+        with contextlib.closing(self._content.blocks()) as blocks:
+            yield from ((span.start, b) for span, b in self._cut(blocks) if _is_telling(b))
+
     def _detected(self) -> str:
         """Unicode, or Western Windows text where the library's reading agrees."""
-        sample: list[tuple[int, bytes]] = []
-        data = b""
-        for span, block in self._cut(self._content.blocks()):
-            if _is_telling(block):
-                lines = enumerate(block.splitlines(keepends=True), span.start + 1)
-                sample += [(number, line) for number, line in lines if _is_telling(line)]
-                if len(data := b"".join(line for _, line in sample)) > _SAMPLE_BYTES:
-                    break
-        data += bytes(-len(data) % 4 if b"\0" in data else 0)  # Completes a wide line feed.
-        if (found := decoding.detect(data)).startswith("utf"):
+        sample = b""
+        for _, block in self._telling():
+            sample += b"".join(filter(_is_telling, block.splitlines(keepends=True)))
+            if len(sample) > _SAMPLE_BYTES:
+                break
+        sample += bytes(-len(sample) % 4 if b"\0" in sample else 0)  # Completes a wide line feed.
+        if (found := decoding.detect(sample)).startswith("utf"):
             return found
-        for number, line in sample:
-            western, other = (line.decode(name, "replace").strip() for name in ("cp1252", found))
-            # Where some lines are UTF-8, files were joined, and no one encoding is right.
-            if western != other or not line.decode(errors="ignore").isascii():
-                raise ValueError(
-                    f"{self._path}, line {number}: the file is not UTF-8, and its encoding is in "
-                    f"doubt. With encoding='cp1252' this line reads {western[:100]!r}, and with "
-                    f"encoding={found!r} it reads {other[:100]!r}. Pass the file's encoding."
-                )
+        for first, block in self._telling():
+            if _readings(block, found) or not block.decode(errors="ignore").isascii():
+                for number, line in enumerate(block.splitlines(), first + 1):
+                    # A line of UTF-8 shows that files were joined.
+                    own = "utf-8" if line.decode(errors="ignore").encode() == line else found
+                    if both := _readings(line, own):
+                        raise ValueError(
+                            f"{self._path}, line {number}: the file is not all UTF-8, and its "
+                            f"encoding is in doubt. With encoding='cp1252' this line reads "
+                            f"{both[0][:100]!r}, and with encoding={own!r} it reads "
+                            f"{both[1][:100]!r}. Pass the file's encoding, or save it in one."
+                        )
         return "cp1252"
+
+
+def _readings(data: bytes, encoding: str) -> tuple[str, str] | None:
+    """As Western Windows text and in the encoding, if those differ."""
+    western, other = (data.decode(name, "replace") for name in ("cp1252", encoding))
+    return None if western == other else (western, other)
 
 
 def _is_telling(data: bytes) -> bool:

@@ -9,8 +9,10 @@ import pyarrow.compute as pc
 
 from jaxdata._sources.tables import csv_dates
 from jaxdata._sources.tables.csv_values import (
+    ANY_NUMBER,
     AS_TEXT,
     NUMBER,
+    UNIT,
     Text,
     all_match,
     cast,
@@ -19,11 +21,10 @@ from jaxdata._sources.tables.csv_values import (
     plain,
     refuse,
     with_nulls,
+    without_unit,
 )
 
 _BOOL, _TRUE = "(?i)^(true|false)$", r"(?i)^(true|t|yes|y|1|1\.0)$"
-_ANY_NUMBER = "|".join(NUMBER.values())
-_UNIT = r"^(-?)[$€£¥₹] ?|[ \xa0]?([$€£¥₹%]|°[CF]?|[kmc]?[gm])$|[ \xa0][\pL/²³]{1,7}$"
 # No list of ids, such as 3,10, has a sign, a padded item, an exponent or grouped thousands.
 _FRACTION = r"^[-+(].*,|,0\d|,.*[eE]|\d\D\d{3},"
 _SAMPLE = 10_000
@@ -45,12 +46,12 @@ class Converter:
         if not len(head):  # "None" and "-" alone may be categories.
             wordy = matches(text, r"(?i)^(none|[-?.\x{2013}\x{2014}]+| +)$").any()
             return text if wordy else pa.chunked_array([pa.nulls(len(text))])
-        kinds = {"bools": _BOOL, "dates": csv_dates.PATTERN, "numbers": _ANY_NUMBER}
+        kinds = {"bools": _BOOL, "dates": csv_dates.PATTERN, "numbers": ANY_NUMBER}
         kind = max(kinds, key=lambda kind: matches(head, kinds[kind]).sum())
         if matches(head, kinds[kind]).mean() < 0.5:
-            if len(head) > 1 and _without_unit(head) and _without_unit(cells := with_nulls(text)):
+            if len(head) > 1 and without_unit(head) and without_unit(cells := with_nulls(text)):
                 drop = "is a number with a unit. To drop the unit, pass dtypes={COLUMN: float}."
-                refuse(matches(cells, _UNIT), f"{drop} {AS_TEXT}")
+                refuse(matches(cells, UNIT), f"{drop} {AS_TEXT}")
             return text
         if (made := self._ordinary(cells := with_nulls(text))) is not None:
             return made
@@ -110,8 +111,8 @@ class Converter:
             either = rf"{_TRUE}|^(false|f|no|n|0|0\.0)$"
             refuse(~matches(cells, either, True), "is neither true nor false. Change dtypes.")
             return pc.match_substring_regex(cells, _TRUE)
-        cells = _without_unit(cells) or cells
-        refuse(~matches(cells, _ANY_NUMBER, True), "is not a number. Correct it, or change dtypes.")
+        cells = without_unit(cells) or cells
+        refuse(~matches(cells, ANY_NUMBER, True), "is not a number. Correct it, or change dtypes.")
         cells = plain(cells, self._mark(cells, True) or ",")
         if dtype.kind not in "iu":
             return _floats(cells, dtype)
@@ -154,7 +155,7 @@ class Converter:
         """The decimal marks for which some column allows no other reading."""
         shown = set()
         for text in self._columns:
-            if not all_match(with_nulls(text[:20]), _ANY_NUMBER):
+            if not all_match(with_nulls(text[:20]), ANY_NUMBER):
                 continue
             cells = with_nulls(text[:_SAMPLE])
             marks = "".join(mark for mark in ".," if all_match(cells, NUMBER[mark]))
@@ -185,14 +186,3 @@ def _floats(cells: Text, dtype: np.dtype | type = np.float64) -> Text:
             f"is too large: it does not fit in {np.dtype(dtype)}. Change dtypes.",
         )
     return floats
-
-
-def _without_unit(cells: Text) -> Text | None:
-    """The numbers of a column in which they all have the same unit, or none."""
-    if not matches(cells[:100], _UNIT).any():
-        return None
-    bare = pc.replace_substring_regex(cells, _UNIT, r"\1")
-    units = pc.replace_substring_regex(cells.drop_null(), r"[-+\d.,' \xa0]", "").unique()
-    return (
-        bare if len(set(units.to_pylist()) - {""}) == 1 and all_match(bare, _ANY_NUMBER) else None
-    )

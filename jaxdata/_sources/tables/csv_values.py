@@ -30,6 +30,8 @@ def _number(mark: str, group: str) -> str:
 
 NUMBER = {".": _number(".", ","), ",": _number(",", ".")}
 """A pattern for each decimal mark."""
+ANY_NUMBER = "|".join(NUMBER.values())
+UNIT = r"^(-?)[$€£¥₹] ?|[ \xa0]?([$€£¥₹%]|°[CF]?|[kmc]?[gm])$|[ \xa0][\pL/²³]{1,7}$"
 
 
 class Doubt(Exception):
@@ -81,6 +83,15 @@ def plain(cells: Text, mark: str) -> Text:
         cells = pc.replace_substring_regex(cells, rf"[{_GAPS}]|^\+", "")
         cells = pc.replace_substring_regex(cells, r"^\((.*)\)$|^(.*)-$", r"-\1\2")
     return cells
+
+
+def without_unit(cells: Text) -> Text | None:
+    """The numbers of a column in which they all have the same unit, or none."""
+    if not matches(cells[:100], UNIT).any():
+        return None
+    bare = pc.replace_substring_regex(cells, UNIT, r"\1")
+    units = pc.replace_substring_regex(cells.drop_null(), r"[-+\d.,' \xa0]", "").unique()
+    return bare if len(set(units.to_pylist()) - {""}) == 1 and all_match(bare, ANY_NUMBER) else None
 
 
 def first_cast(cells: Text, *kinds: pa.DataType) -> Text | None:

@@ -17,13 +17,14 @@ def read_csv(
     decimal: str | None = None,
     encoding: str | None = None,
     skip_rows: int | Sequence[int] | None = None,
+    keep_all: bool = False,
 ) -> Dataset:
     """A dict of cells for each row: int64, float64, bool, datetime64 or text.
 
     None means detected. Where a file can be read in two ways, the error gives the line and the
     argument that settles it. The first row under any titles is the header, unless it looks like
     data. Empty rows, comments and repeats of the header are left out. A last row that sums up the
-    others, or holds only a note, is an error until `skip_rows` is a list.
+    others, or holds only a note, is an error until `skip_rows` or `keep_all` settles it.
 
     A whole column decides its dtype. Spaces around a cell are dropped, and those in quotes kept.
     Numbers with zeros in front, or too long for 64 bits, stay text. Times with a zone become UTC.
@@ -46,11 +47,12 @@ def read_csv(
             Windows text if chardet's reading of it agrees.
         skip_rows: How many lines precede the header; or a list of all lines to leave out of each
             file, counted from 0, or from -1 at the end. `[]` keeps a row that looks like a footer.
+        keep_all: Keeps such a row though `skip_rows` leaves out other lines under the header.
     """
     from jaxdata._sources import file_source
     from jaxdata._sources.tables import csv_options, csv_source
 
-    options = csv_options.check(columns, dtypes, delimiter, decimal, encoding, skip_rows)
+    options = csv_options.check(columns, dtypes, delimiter, decimal, encoding, skip_rows, keep_all)
     return file_source.dataset(csv_source.Csv(path, options, fill))
 
 
