@@ -22,6 +22,9 @@ from jaxdata._plan.stages import Randomness, Stage
 from jaxdata._runtime import specs
 from jaxdata._tools import coordinates
 
+_DIVIDING = ("select", "shard", "skip", "split")
+_ALLOW = "allow_overlap"
+
 
 class Builder:
     """Builds each dataset when it is first asked for."""
@@ -76,9 +79,9 @@ class Builder:
             named["class_names"] = self.dataset(named["class_names"]).class_names
         self.failed_to_open = role is Role.SOURCE
         with blamed(node):
-            result = entry.fn(*above, *spread, **named)
-            if node.place in self.document.upgraded and named.pop("allow_overlap", False):
-                _warn_of_overlap(node, result, lambda: entry.fn(*above, *spread, **named))
+            build = functools.partial(entry.fn, *above, *spread, **named)
+            unchecked = node.place in self.document.of_version_1 and name in _DIVIDING
+            result = _as_saved(node, build) if unchecked and _ALLOW not in named else build()
             if part is not None:
                 if not 0 <= part < len(result):
                     raise ValueError(f"part must be from 0 to {len(result) - 1}. Got {part}.")
@@ -181,20 +184,24 @@ class Builder:
         return NamedSharding(self.mesh, PartitionSpec(*parts))
 
 
-def _warn_of_overlap(node: Node, unchecked: Any, check: Callable[[], Any]) -> None:
+def _as_saved(node: Node, build: Callable[..., Any]) -> Any:
+    """Version 1 divided a dataset unchecked, and a saved run must give its batches again."""
+    unchecked = build(allow_overlap=True)
     try:
-        checked = check()
+        checked = build()
     except ValueError as error:
         otherwise = f"it is an error: {error}"
     else:
         if node.value.name != "split" or [*map(len, checked)] == [*map(len, unchecked)]:
-            return
+            return unchecked
         otherwise = "it leaves out the windows that overlap the part before."
     warnings.warn(
         f"{node.place.label}: This step runs as it was saved, since the config has "
         f"`version: 1`. Without that line {otherwise}",
         stacklevel=1,
     )
+    node.value.arguments[_ALLOW] = node.holding(True)  # For `resolved()` to write.
+    return unchecked
 
 
 def _is_traceable(stage: Stage) -> bool:

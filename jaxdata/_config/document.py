@@ -17,7 +17,7 @@ class Document:
     steps: Steps
     mesh: dict[str, Node]
     datasets: dict[str, Node]
-    upgraded: set[Place]
+    of_version_1: set[Place]
 
     @property
     def names(self) -> list[str]:
@@ -54,7 +54,7 @@ def read(config: Any, changes: Any = ()) -> Document:
     chains = {name: steps.chain(node) for name, node in filled["datasets"].value.items()}
     checker = checking.Checker(steps, chains, list(mesh))
     datasets = {name: checker.dataset(name, root) for name in chains}
-    document = Document(steps, mesh, datasets, stack.upgraded)
+    document = Document(steps, mesh, datasets, stack.of_version_1)
     if not document.names:
         raise root.error("The config has no dataset. Name one or more under `datasets`.")
     return document

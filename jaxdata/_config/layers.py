@@ -5,7 +5,7 @@ import pathlib
 from typing import Any
 
 from jaxdata._config import nodes, overrides, yaml_text
-from jaxdata._config.nodes import Call, ConfigError, Node, Place
+from jaxdata._config.nodes import ConfigError, Node, Place
 from jaxdata._config.steps import Steps
 from jaxdata._sources import wording
 
@@ -13,7 +13,6 @@ SECTIONS = ("vars", "mesh", "datasets")
 VERSION = 2
 MOST_FILES = 32
 _IGNORED = "$schema"
-_DIVIDING = ("select", "shard", "skip", "split")
 
 
 class Layers:
@@ -22,8 +21,7 @@ class Layers:
         self._open: list[pathlib.Path] = []
         self._applied: set[pathlib.Path] = set()
         self.sections: dict[str, dict[str, Node]] = {name: {} for name in SECTIONS}
-        self.upgraded: set[Place] = set()
-        """The steps that have `allow_overlap` only because their config is of version 1."""
+        self.of_version_1: set[Place] = set()
 
     def add_file(self, path: pathlib.Path, asker: Node | None = None) -> Node:
         fail: Any = asker.error if asker else ConfigError
@@ -67,18 +65,11 @@ class Layers:
         for name in filter(root.value.__contains__, SECTIONS):
             self.change(name, root.value[name])
         if stated and stated.value == 1:
-            for chain in self.sections["datasets"].values():
-                self._upgrade(chain)
-
-    def _upgrade(self, node: Node) -> None:
-        """Version 1 divided a dataset unchecked, and a saved run must give its batches again."""
-        call = node.value
-        divides = isinstance(call, Call) and call.name in _DIVIDING
-        if divides and "allow_overlap" not in call.arguments:
-            call.arguments["allow_overlap"] = node.holding(True)
-            self.upgraded.add(node.place)
-        for child in nodes.children(node):
-            self._upgrade(child)
+            held = [node for section in self.sections.values() for node in section.values()]
+            while held:
+                node = held.pop()
+                self.of_version_1.add(node.place)
+                held += nodes.children(node)
 
     def change(self, section: str, node: Node) -> None:
         if not isinstance(node.value, dict | None):

@@ -60,6 +60,14 @@ def test_a_saved_run_whose_parts_overlap_gives_the_same_batches_and_says_so():
         jd.from_config(config)
 
 
+def test_version_1_allows_only_the_overlaps_that_it_has():
+    chain = [{"range": 4}, {"skip": 1}, {"shuffle": {"seed": 0}}, {"skip": 1}]
+    config = {"version": 1, "vars": {"chain": chain}, "datasets": {"a": "${vars.chain}"}}
+    with pytest.warns(UserWarning, match="version: 1"):
+        steps = jd.from_config(config).resolved()["datasets"]["a"]
+    assert steps[1::2] == [{"skip": {"count": 1}}, {"skip": {"count": 1, "allow_overlap": True}}]
+
+
 def test_allow_overlap_restores_the_states_of_chains_that_are_now_refused():
     numbers, allow = jd.Dataset.range(12), {"allow_overlap": True}
     stream = jd.Dataset.from_generator(lambda: range(12))
