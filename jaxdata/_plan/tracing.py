@@ -4,11 +4,10 @@ import dataclasses
 import inspect
 import pickle
 import random
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import jax
-import jax.extend
 import jax.numpy as jnp
 import numpy as np
 
@@ -82,8 +81,6 @@ def trace(
         before = _global_random_state()
         with notices.compiling(f"the map {function.name}"):
             traced = _trace(function, treedef, signature, keyed, follows_padding)
-        for other in function.traces.values():
-            _check_same_arithmetic(function, traced, other)
         if len(function.traces.values()) + 1 == notices.MANY_SHAPES:
             notices.shapes_keep_changing(function.name, str(treedef.unflatten(signature)))
         # Another thread may have drawn meanwhile, so a second trace has to confirm it.
@@ -98,33 +95,6 @@ def trace(
         return traced
 
     return function.traces.get((treedef, signature, Settings.current().arithmetic), build)
-
-
-def _check_same_arithmetic(function: Function, *traces: Traced) -> None:
-    """A batch of a float field may hold only Python's ints, and then their products would wrap."""
-    inputs = [traced.jaxpr.in_avals for traced in traces]
-    # An empty Python list has no dtype of its own.
-    if traces[0].takes != traces[1].takes or not all(x.size for each in inputs for x in each):
-        return
-    given = [_integers(each) for each in inputs]
-    computed = [_integers(_values(traced.jaxpr.jaxpr)) for traced in traces]
-    if (given[0] - given[1]) * (computed[0] - computed[1]) > 0:
-        raise TypeError(
-            f"The dtype of a field that {function.name} computes with is an integer in some "
-            "batches and a float in others. Give all its values one dtype where they are made, "
-            "as with 0.0 for 0, or float(x)."
-        )
-
-
-def _integers(values: Iterable[Any]) -> int:
-    return sum(jnp.issubdtype(getattr(value, "dtype", bool), np.integer) for value in values)
-
-
-def _values(jaxpr: Any) -> Iterator[Any]:
-    for equation in jaxpr.eqns:
-        yield from (variable.aval for variable in equation.outvars)
-        for inner in jax.extend.core.jaxprs_in_params(equation.params):
-            yield from _values(inner)
 
 
 def _on_device(spec: Spec) -> Spec:

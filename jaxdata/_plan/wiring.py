@@ -10,7 +10,7 @@ from typing import Any, cast
 
 import jax
 
-from jaxdata._plan import route, tracing, trees
+from jaxdata._plan import mixed_numbers, route, tracing, trees
 from jaxdata._plan.function import kept
 from jaxdata._plan.trees import Spec, Tree, TreeDef
 from jaxdata._plan.value_checks import Checks
@@ -70,6 +70,7 @@ def wire(expr: route.Expr, treedef: TreeDef, leaves: Sequence[Spec]) -> Wiring:
         single = [Spec(specs[slot].shape[node.depth :], specs[slot].dtype) for slot in slots]
         keyed = key is not None
         traced = tracing.trace(node.function, structure, single, keyed, node.follows_padding)
+        mixed_numbers.check(node.function, traced)
         if keyed:
             slots.append(key)
             keys.add(key)

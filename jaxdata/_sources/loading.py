@@ -62,7 +62,7 @@ def load(
         source = store.source(label, parts, supervised=as_supervised, decode=decode)
         if batch_size == -1:
             return jax.tree.map(_padded, source.columns())
-        source.spans = tuple(Span((name, data_dir, p.split), p.start, p.stop) for p in parts)
+        source.spans = tuple(Span((name, str(data_dir), p.split), p.start, p.stop) for p in parts)
         dataset = Dataset(Read(source))
         return dataset if batch_size is None else dataset.batch(batch_size)
 

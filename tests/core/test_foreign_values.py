@@ -154,6 +154,9 @@ def test_a_device_map_never_takes_a_float_field_for_ints(name):
             list(ds.map(wraps))
     assert read(ds.map(lambda x: x / 2 * x)) == [[0.125, 0.125], [2**33]]
     assert read(ds.map(lambda x: x.astype(np.int32))) == [[0, 0], [2**17]]
+    always_float = ROUTES[name]([0, 0.5, 0.5, 1]).map(lambda x: x * 2).batch(2)
+    repr(always_float)  # It sees only the ints at the two ends.
+    assert read(always_float) == [[0, 1], [1, 2]]
 
 
 def test_a_refused_batch_is_not_skipped():
