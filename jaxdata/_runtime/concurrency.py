@@ -16,9 +16,11 @@ _SECONDS_PER_THREAD = 50e-6
 # Large records are copied without the GIL, however quickly.
 _BYTES_PER_THREAD = 1 << 14
 _LEAST_WAITING_THREADS = 32
+# A piece has a cost of its own, so it gets this much work, unless that would take long.
+_PIECE_CPU_SECONDS, _LONGEST_PIECE_SECONDS = 0.002, 0.05
 _SMOOTHING = 0.25
 _WAITING_SHARE, _FULL_SHARE = 1 / 3, 3 / 4
-_GROWTH, _DECAY = 1.5, 0.9
+_LEAST_GROWTH, _MOST_GROWTH, _DECAY = 1.5, 3.0, 0.9
 _WIDTHS: "weakref.WeakKeyDictionary[Any, Width]" = weakref.WeakKeyDictionary()
 
 
@@ -53,6 +55,8 @@ class Width:
         self._cores = machine.cores()
         self._ceiling = self._cores + 1.0
         self.seconds: float | None = None
+        self._quickest = math.inf
+        self._grain = 1
 
     def __call__(self) -> int:
         if not self.overlaps:
@@ -69,7 +73,12 @@ class Width:
             return min(self.most, records)
         if self._for_time() < self.record_bytes / _BYTES_PER_THREAD:
             return 1  # Joining the pieces would take about as long as reading them.
-        return min(math.ceil(self() / 2), records)
+        return min(math.ceil(self() / 2), math.ceil(records / self._grain))
+
+    def requests(self, records: int) -> int:
+        """How many requests of this size have a piece for every thread."""
+        grain = 1 if self.least == self.most else min(self._grain, records)
+        return math.ceil(self() * grain / records)
 
     def saw(self, start: Clocks, records: int, seconds: float | None = None) -> None:
         """Learns from a piece that this thread began at `start`, and has just finished.
@@ -81,9 +90,23 @@ class Width:
         each = seconds / max(records, 1)
         before = each if self.seconds is None else self.seconds
         self.seconds = before + _SMOOTHING * (each - before)
+        self._size_pieces(each, own / max(records, 1))
         waits = own < _WAITING_SHARE * seconds and everyone < _FULL_SHARE * wall * self._cores
-        ceiling = self._ceiling * (_GROWTH if waits else _DECAY)
+        # The more of its time a piece waited, the sooner threads come: a large one tells rarely.
+        growth = min(max(_WAITING_SHARE * seconds / max(own, 1e-9), _LEAST_GROWTH), _MOST_GROWTH)
+        ceiling = self._ceiling * (growth if waits else _DECAY)
         self._ceiling = max(min(ceiling, self.most), self._cores + 1)
+
+    def _size_pieces(self, seconds: float, cpu: float) -> None:
+        """From what one record took, in all and on a core.
+
+        A queue for the GIL looks like a wait, and tiny pieces would keep it long. So a wait counts
+        only as far as every record has had it, and the other threads' work does not explain it.
+        """
+        self._quickest = min(self._quickest, seconds)
+        wait = min(self._quickest, seconds - self() * cpu)
+        share = max(cpu / _PIECE_CPU_SECONDS, wait / _LONGEST_PIECE_SECONDS, 1e-6)
+        self._grain = max(int(1 / share), 1)
 
 
 def of_source(source: Source) -> Width:
@@ -111,6 +134,11 @@ def _kept(owner: Any, least: int, most: int, overlaps: bool = True) -> Width:
 
 def widest(widths: Iterable[Width]) -> int:
     return max((width() for width in widths), default=1)
+
+
+def requests(widths: Iterable[Width], records: int) -> int:
+    """How many requests in flight keep all their threads at work, while one is being taken."""
+    return max((width.requests(records) for width in widths), default=1) + 1
 
 
 def of_recipe(stage: Stage, held: Collection[Source] = ()) -> list[Width]:

@@ -53,7 +53,7 @@ class Pace:
     @property
     def depth(self) -> int:
         """Chunks that are being made or are waiting for the consumer."""
-        busy = math.ceil(concurrency.widest(self.widths) / self.rows) + 1
+        busy = concurrency.requests(self.widths, self.rows)
         return max(self.local_depth, busy, client.in_flight(self.remote) if self.remote else 0)
 
 

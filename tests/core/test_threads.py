@@ -13,7 +13,7 @@ from recipes import values
 import jaxdata as jd
 from jaxdata import _user_lock
 from jaxdata._plan import arrays
-from jaxdata._runtime import machine
+from jaxdata._runtime import concurrency, machine
 from jaxdata.io import _inputs
 
 D = jd.Dataset
@@ -141,6 +141,23 @@ def test_an_array_mapped_from_slow_storage_gets_many_reads(monkeypatch):
     ds = D.from_tensor_slices(np.arange(2048)).map(int, host=True).batch(64)
     assert sum(map(sum, values(ds))) == sum(range(2048))
     assert overlap.most >= 32
+
+
+@pytest.mark.parametrize(("wait", "least", "most"), [(0, 1, 1), (0.1, 32, 97)])
+def test_threads_that_queue_for_the_gil_are_told_from_ones_that_wait(
+    monkeypatch, wait, least, most
+):
+    """A model of a read that holds the GIL for 400 microseconds, and 10 more for each record."""
+    monkeypatch.setattr(machine, "cores", lambda: 96)
+    width = concurrency.Width(1, 97)
+    for _ in range(100):
+        records = 64 // width.pieces(64)
+        own = 400e-6 + 10e-6 * records
+        wall = max(own + wait * records, own * width())
+        monkeypatch.setattr(concurrency, "clocks", lambda spent=(wall, own, wall): spent)
+        width.saw((0, 0, 0), records)
+    assert least <= width() <= most
+    assert width.requests(64) * width.pieces(64) >= width()
 
 
 def test_a_plain_loop_decodes_one_at_a_time(monkeypatch):

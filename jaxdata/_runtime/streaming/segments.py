@@ -183,7 +183,7 @@ def indexed(context: Context, stage: Stage, mark: Mark) -> Iterator[Block]:
 
 def _depth(widths: list[concurrency.Width], size: int, fetcher: fetch.Fetcher) -> int:
     """Enough jobs of `size` elements to keep every thread at work."""
-    wanted = max(_DEPTH, concurrency.widest(widths) // size + 2)
+    wanted = max(_DEPTH, concurrency.requests(widths, size))
     return pacing.within_bytes(wanted, fetcher.largest.nbytes)
 
 
