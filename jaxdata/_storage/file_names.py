@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 _AS_A_LIST = "To read them as they are, pass a list of the files, as from sorted(glob.glob(...))."
 _SHARD = re.compile(r"(.*?)(\d+)([-_]of[-_](\d{1,6}))(?!\d)([^/\\]*)")
+_OF_A_YEAR = re.compile(r"(?<!\d)\d{1,3}[-_]of[-_](19\d\d|20[0-3]\d)(?!\d)")  # week_12_of_2023
 _SPLIT = re.compile(
     r"(?<![a-z])(train|test|val|dev|eval)(?:ing|id|idation|uation)?(?:set|data)?(?![a-z])"
 )
@@ -18,7 +19,7 @@ def check_shards(typed: str, names: Sequence[str], wanted: str = "*") -> None:
     groups = collections.defaultdict(list)
     for name in names:
         folder, _, base = name.partition("::")[0].replace("\\", "/").rpartition("/")
-        if match := _SHARD.fullmatch(base):
+        if (match := _SHARD.fullmatch(base)) and not _OF_A_YEAR.search(base):
             groups[match[1], int(match[4])].append((folder, match))
     totals: dict[tuple[str, str, str], int] = {}
     for (stem, total), shards in groups.items():
@@ -62,20 +63,26 @@ def check_splits(typed: str, names: Sequence[str]) -> None:
     """Raises if some names are of one split, and some of another."""
     if re.search(r"=[*?[]", typed):  # As in `split=*`, which asks for them all.
         return
-    lowered = [re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower() for name in names]
-    words = {
-        tuple(_SPLIT.findall(low)): (name, low) for name, low in zip(names, lowered, strict=True)
-    }
-    for (one, (name, low)), (other, (second, lower)) in itertools.combinations(words.items(), 2):
-        # What both have, such as a parent folder named train_runs, tells nothing.
-        own = collections.Counter(one) - collections.Counter(other)
-        others = collections.Counter(other) - collections.Counter(one)
-        # blood_test.csv beside dev_notes.csv is no pair of splits.
-        if own and others and ("train" in own + others or _form(low) == _form(lower)):
-            raise ValueError(
-                f"{typed} holds files of several splits, such as {name} and {second}. Pass a glob "
-                f"that matches one split. {_AS_A_LIST}"
-            )
+    examples: dict[tuple[str, ...], str] = {}
+    by_form: dict[str, dict[tuple[str, ...], str]] = collections.defaultdict(dict)
+    counts: collections.Counter[tuple[str, ...]] = collections.Counter()
+    for name in names:
+        lowered = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()
+        words = tuple(_SPLIT.findall(lowered))
+        examples[words] = by_form[_form(lowered)][words] = name
+        counts[words] += 1
+    for group in [*by_form.values(), examples]:
+        for one, other in itertools.combinations(group, 2):
+            # What both have, such as a parent folder named train_runs, tells nothing.
+            own = collections.Counter(one) - collections.Counter(other)
+            others = collections.Counter(other) - collections.Counter(one)
+            # blood_test beside dev_notes is no pair of splits, nor are two titles among many books.
+            likely = "train" in own + others and counts[one] + counts[other] > len(names) / 10
+            if own and others and (likely or group is not examples):
+                raise ValueError(
+                    f"{typed} holds files of several splits, such as {group[one]} and "
+                    f"{group[other]}. Pass a glob that matches one split. {_AS_A_LIST}"
+                )
 
 
 def _form(name: str) -> str:

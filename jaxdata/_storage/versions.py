@@ -5,12 +5,16 @@ import hashlib
 import os
 import platform
 import stat
+import time
 from collections.abc import Iterator
 from typing import Any
 
 from jaxdata._storage import faults, remote
 
 Stamp = tuple[str, int, Any]
+
+DATE_SECONDS = 1.0
+"""The step of a web server's dates."""
 
 _MARKS = ("etag", "blob_id", "mtime", "lastmodified", "last-modified", "updated", "created", "crc")
 _HOST = platform.node()
@@ -36,6 +40,7 @@ class Pinned(str):
     _digest: bytes | None
     _host: str
     _status: tuple[Any, ...]
+    _unmarked = False
 
     def __new__(cls, name: str, *known: Any) -> "Pinned":
         self = super().__new__(cls, name)
@@ -54,7 +59,7 @@ class Pinned(str):
         """Raises `Changed`. An open file is judged as it is, even if its name now means another."""
         if remote.is_url(self):
             size, marks = _look(self)
-            same = (size, marks[:1]) == (self.size, self._mark[:1])
+            same = size == self.size and self._has_mark(marks)
         else:
             status = _essence(os.stat(self if descriptor is None else descriptor))
             size = status[0]
@@ -75,6 +80,15 @@ class Pinned(str):
                 self.check(descriptor)
             raise
         self.check(descriptor)
+
+    def _has_mark(self, marks: list[str]) -> bool:
+        """A web server that makes a file for each request may date it anew, which tells nothing."""
+        if self._unmarked or marks[:1] == self._mark[:1]:
+            return True
+        if remote.is_web(self):
+            time.sleep(DATE_SECONDS)
+            self._unmarked = _look(self)[1][:1] != marks[:1]
+        return self._unmarked
 
     def _judge(self, descriptor: int | None, may_grow: bool) -> bool:
         """Whether the content is the same, as after a chmod, a new link or a touch."""

@@ -23,7 +23,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             below = [name.removeprefix(folder) for name in store.files if name.startswith(folder)]
             links = {f'<a href="{re.match("[^/]*/?", name)[0]}">' for name in below}
             return self._answer(200 if links else 404, "".join(links).encode())
-        tag = f'"{hashlib.sha256(data).hexdigest()}"'
+        tag = f'"{store.requests if store.dynamic else hashlib.sha256(data).hexdigest()}"'
         if self.headers.get("If-Match", tag) != tag:
             return self._answer(412, b"<Error><Code>PreconditionFailed</Code></Error>")
         if part := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")):
@@ -53,6 +53,7 @@ def running():
     """Set `files`, and a `fault(number, request)`: a status, "cut", "unsized cut" or "stall"."""
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as store:
         store.files, store.requests, store.fault = {}, 0, lambda *_: None
+        store.dynamic = False  # Whether each answer has a tag of its own.
         store.url = f"http://127.0.0.1:{store.server_port}/"
         thread = threading.Thread(target=store.serve_forever, args=[0.01])
         thread.start()

@@ -104,6 +104,12 @@ def test_a_remote_rewrite(store, name):
     assert refused
 
 
+@pytest.mark.parametrize("name", samples.FORMATS)
+def test_a_server_may_mark_each_answer_anew(store, name):
+    store.files[name], store.dynamic = samples.content(name), True
+    assert samples.letters(samples.reader(name)(store.url + name)) == "a" * 16
+
+
 def test_a_broken_download_does_not_go_on_in_a_new_file(store):
     store.files["a"] = b"a" * 100_000
 
