@@ -107,7 +107,7 @@ class Encoded(Source):
         self.name = f"{source.name}.encode({encoder.__name__})"
         self.class_names, self.in_class_order = source.class_names, source.in_class_order
         self.skipped, self.max_readers = source.skipped, source.max_readers
-        self.instant, self._whole = source.instant, Memo()
+        self.instant, self.columnar, self._whole = source.instant, source.columnar, Memo()
 
     def __len__(self) -> int:
         return len(self.inner)

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from reader_files import lists, save
+from reader_files import lists, save, source
 
 import jaxdata as jd
 
@@ -243,3 +243,26 @@ def test_random_tables_read_back(read, seed):
     if ds.cardinality() > 0:
         order = rng.choices(range(len(ds)), k=20)
         np.testing.assert_equal(lists(ds.select(order)), [expected[i] for i in order])
+
+
+def test_nan_in_json_is_a_missing_value_of_any_kind(tmp_path):
+    nan = {"n": np.nan, "t": np.nan, "x": np.nan}
+    path = save(tmp_path / "t.jsonl", jsonl([{"n": 20000001, "t": "a"}, nan, nan]))
+    with pytest.raises(ValueError, match="fill="):
+        next(iter(jd.read_json_lines(path).batch(3)))
+    batch = next(iter(jd.read_json_lines(path, fill={"n": -1, "x": 0.5}).batch(3)))
+    assert (batch["n"].tolist(), batch["t"].tolist()) == ([20000001, -1, -1], ["a", "", ""])
+    assert batch["x"].tolist() == [0.5] * 3
+
+
+def test_two_fields_with_one_path_are_refused(read):
+    with pytest.raises(ValueError, match="Two fields have the path 'a/b'"):
+        read([{"a/b": 1, "a": {"b": "text"}}])
+
+
+def test_a_batch_of_json_lines_is_parsed_in_one_piece(tmp_path, monkeypatch):
+    ds = jd.read_json_lines(save(tmp_path / "t.jsonl", jsonl([{"n": n} for n in range(64)])))
+    sizes, read = [], source(ds).read
+    monkeypatch.setattr(source(ds), "read", lambda rows: sizes.append(len(rows)) or read(rows))
+    assert len(list(jd.as_numpy(ds.shuffle(seed=0).batch(16)))) == 4
+    assert sizes == [16] * 4

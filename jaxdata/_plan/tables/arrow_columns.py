@@ -185,6 +185,8 @@ class Records:
             return {name: spec for name, spec in specs.items() if spec != {}}
         if path in self._survey.shapes and path not in self._as_json:
             shape = shape[:-1] + self._survey.shapes[path]
+        if path in self.cells:
+            raise ValueError(f"Two fields have the path {path!r}. Rename the one with a slash.")
         self.cells[path] = Cells(
             path, kind, path in self._survey.holes, dtype, self._fill.get(path)
         )

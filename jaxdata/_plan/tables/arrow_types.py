@@ -13,6 +13,8 @@ _is = pa.types
 
 def plain(kind: Any) -> pa.DataType:
     """The type that stands for all its encodings, and that has room for over 2 GB."""
+    if _is.is_primitive(kind):
+        return pa.timestamp(kind.unit) if _is.is_timestamp(kind) else kind
     if isinstance(kind, pa.BaseExtensionType):
         return plain(kind.storage_type)
     if _is.is_dictionary(kind):
@@ -27,7 +29,7 @@ def plain(kind: Any) -> pa.DataType:
         return pa.large_string()
     if _is.is_binary(kind) or _is.is_binary_view(kind) or _is.is_fixed_size_binary(kind):
         return pa.large_binary()
-    return pa.timestamp(kind.unit) if _is.is_timestamp(kind) else kind
+    return kind
 
 
 def replaced(kind: Any, which: Callable[[Any], bool], other: pa.DataType) -> pa.DataType:

@@ -63,7 +63,7 @@ class Field:
         self.votes: collections.Counter[type] = collections.Counter()
         self.keys: dict[str, Field] = {}
         self.item: Field | None = None
-        self.seen = 0
+        self.seen = self._nans = 0
         self.kind: type | None = None
         self._as_json = False
 
@@ -81,6 +81,8 @@ class Field:
             full = [value for value in values if type(value) is kind and value]
             kinds[kind] = len(full)
             (self._see_objects if kind is dict else self._see_lists)(full, siblings)
+        if float in kinds:
+            self._nans += sum(value != value for value in values)
         del kinds[_NULL]
         self.votes.update(kinds)
 
@@ -125,6 +127,8 @@ class Field:
     def settle(self, slots: int, more: bool, named: bool = True) -> pa.DataType:
         """Its type, if it could have had `slots` values. With `more`, unseen lines may follow."""
         rules, votes, rank = self._rules, self.votes.copy(), self._rank
+        if 0 < self._nans < votes.total():  # Python writes NaN for a missing value of any kind.
+            votes -= collections.Counter({float: self._nans})
         if float in votes:
             votes[float] += votes.pop(int, 0)
         dtype, fill = rules.dtypes.get(self.path), rules.fill.get(self.path)

@@ -7,7 +7,6 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import pyarrow as pa
-import pyarrow.compute as pc
 import pyarrow.json
 
 from jaxdata._plan.columns import Columns
@@ -24,6 +23,7 @@ class JsonLines(text.TextLines):
     reader = "read_json_lines"
     keep_blank = False
     surveyed = 100_000
+    columnar = True
 
     def __init__(
         self,
@@ -117,11 +117,9 @@ class JsonLines(text.TextLines):
         )
         array = column.combine_chunks()
         array.validate(full=True)
-        floats = [x for x in arrow_types.leaves(array) if x.type == pa.float64()]
-        rounded = any(
-            (pc.max(pc.abs(x)).as_py() or 0) >= json_fields.EXACT_IN_FLOAT for x in floats
-        )
-        if len(array) != len(records) or array.null_count or rounded:
+        floats = (x for x in arrow_types.leaves(array) if pa.types.is_floating(x.type))
+        rounded = (abs(x.to_numpy(False)) >= json_fields.EXACT_IN_FLOAT for x in floats)
+        if len(array) != len(records) or array.null_count or any(x.any() for x in rounded):
             raise ValueError("These lines need a closer look.")
         return array
 

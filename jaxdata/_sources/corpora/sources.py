@@ -34,6 +34,8 @@ class Layout(abc.ABC):
     options: Any
     surveyed = 0
     """From how many records, at most, it wants to learn the fields."""
+    columnar = False
+    """As for a `Source`."""
 
     @abc.abstractmethod
     def index(self, name: str, spool: Spool) -> Any:
@@ -86,7 +88,7 @@ def _explained(error: ValueError, where: str, hint: str) -> ValueError:
 class Indexed(FileSource):
     def __init__(self, layout: Layout, names: list[str], skip_bad: bool) -> None:
         super().__init__(layout.reader, names, (layout.options, skip_bad))
-        self._layout, spool, runs = layout, Spool(), []
+        self._layout, self.columnar, spool, runs = layout, layout.columnar, Spool(), []
         with progress.Bar(names, desc=f"Indexing {self.name}", unit=" files") as bar:
             for name in bar:
                 file = layout.index(name, spool)

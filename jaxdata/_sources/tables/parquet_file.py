@@ -14,6 +14,7 @@ from jaxdata._sources.formats import compression, limits, signatures
 from jaxdata._sources.formats.content import Content, Spool
 
 _ROWS_MEASURED_AT_ONCE = 64
+_DAMAGE = (pa.ArrowException, OSError, UnicodeError, LookupError)
 _CODED = {"PLAIN_DICTIONARY", "RLE_DICTIONARY"}
 
 
@@ -39,21 +40,24 @@ class ParquetFile:
             for number, (name, *_) in enumerate(file.reader.column_paths):
                 self._leaves.setdefault(name, []).append(number)
 
-    def chunks(self, name: str, groups: Sequence[int] | None = None) -> list[Any]:
-        """What the footer says of a column's stored parts."""
-        with self._named_errors():
-            rows = map(self._footer.row_group, groups or range(len(self.groups)))
-            return [row.column(i) for row in rows if row.num_rows for i in self._leaves[name]]
+    def chunks(self, names: Sequence[str], group: int) -> dict[int, Any]:
+        """What the footer says of the stored columns in a row group, by their numbers."""
+        try:
+            row = self._footer.row_group(group)
+            return {i: row.column(i) for name in names for i in self._leaves[name]}
+        except _DAMAGE as error:
+            raise self._damaged(error) from None
 
     def keep_nanoseconds(self, names: Sequence[str]) -> None:
         """INT96 times state no unit. Spark's have microseconds, and others' must be looked at."""
-        old = [n for n in names if any(c.physical_type == "INT96" for c in self.chunks(n, [0]))]
+        column = self._footer.schema.column
+        old = [i for n in names for i in self._leaves[n] if column(i).physical_type == "INT96"]
         if not old or any(b"apache.spark" in key for key in self._footer.metadata or ()):
             return
         ticks = []
         for self._unit in ("ns", "us"):
             with self._open() as file:
-                found = file.reader.read_all([i for name in old for i in self._leaves[name]])
+                found = file.reader.read_all(old)
             times = [x for x in leaves(found) if pa.types.is_timestamp(x.type)]
             ticks.append(pa.chunked_array([x.cast("int64") for x in times], "int64").drop_null())
         fine, coarse = (each.to_numpy() for each in ticks)
@@ -61,8 +65,9 @@ class ParquetFile:
         if (fine[fits] % 1000).any():
             if not fits.all():
                 raise ValueError(
-                    f"{self.path} has nanoseconds and years beyond 1678 to 2261 in {old}, which "
-                    "no dtype holds together. Leave them out of columns=[...]."
+                    f"{self.path} has nanoseconds and years beyond 1678 to 2261 in "
+                    f"{found.column_names}, which no dtype holds together. Leave them out of "
+                    "columns=[...]."
                 )
             self._unit = "ns"
             with self._open() as file:
@@ -70,12 +75,13 @@ class ParquetFile:
 
     def nbytes(self, group: int, names: Sequence[str]) -> int:
         """About how much a row group takes when decoded, but for text that repeats."""
-        size = 0
-        for name in names:
-            for leaf, chunk in zip(self._leaves[name], self.chunks(name, [group]), strict=True):
-                width = max(8, self._footer.schema.column(leaf).length or 0)
-                count = max(chunk.num_values, self.groups[group])
-                size += max(chunk.total_uncompressed_size, width * count)
+        size, column = 0, self._footer.schema.column
+        for leaf, chunk in self.chunks(names, group).items():
+            width, count = (
+                max(8, column(leaf).length or 0),
+                max(chunk.num_values, self.groups[group]),
+            )
+            size += max(chunk.total_uncompressed_size, width * count)
         return self._limited(group, size)
 
     def _limited(self, group: int, size: int) -> int:
@@ -88,17 +94,16 @@ class ParquetFile:
 
     def read(self, group: int, names: Sequence[str]) -> pa.Table:
         """Text that is stored as a dictionary stays one, so that it is measured before it grows."""
-        numbers = [i for name in names for i in self._leaves[name]]
-        chunks = [chunk for name in names for chunk in self.chunks(name, [group])]
-        stored = dict(zip(numbers, (set(chunk.encodings) for chunk in chunks), strict=True))
-        prefixed = [i for i in numbers if "DELTA_BYTE_ARRAY" in stored[i]]
-        coded = [i for i in numbers if stored[i] & _CODED and i not in prefixed]
+        chunks = self.chunks(names, group)
+        texts = {i: c.encodings for i, c in chunks.items() if "BYTE_ARRAY" in c.physical_type}
+        prefixed = [i for i in texts if "DELTA_BYTE_ARRAY" in texts[i]]
+        coded = [i for i in texts if _CODED.intersection(texts[i]) and i not in prefixed]
         with self._open(f" in row group {group}", coded) as file:
             size = 0
             if prefixed:  # Each value may repeat all of the one before.
                 for rows in file.reader.iter_batches(_ROWS_MEASURED_AT_ONCE, [group], prefixed):
                     size = self._limited(group, size + rows.nbytes)
-            table = file.reader.read_row_group(group, numbers, use_threads=False).select(names)
+            table = file.reader.read_row_group(group, [*chunks], use_threads=False).select(names)
             table.validate(full=True)
             if len(table) != self.groups[group]:
                 raise OSError(f"it has {len(table)} rows, not {self.groups[group]}")
@@ -109,25 +114,22 @@ class ParquetFile:
     def _open(self, place: str = "", coded: Sequence[int] = ()) -> Iterator[Any]:
         copy = self._copy
         stream: Any = pa.BufferReader(copy.view()) if copy else paths.open_file(self.path)
-        with stream, self._named_errors(place):
-            yield pyarrow.parquet.ParquetFile(
-                stream,
-                metadata=self._footer,
-                read_dictionary=coded or None,
-                page_checksum_verification=True,
-                pre_buffer=False,
-                coerce_int96_timestamp_unit=self._unit,
-            )
-
-    @contextlib.contextmanager
-    def _named_errors(self, place: str = "") -> Iterator[None]:
         try:
-            yield
-        except (pa.ArrowException, OSError, UnicodeError, LookupError) as error:
-            cause = str(error).strip().rstrip(".")
-            raise ValueError(
-                f"{self.path} is not Parquet, or is damaged{place}: {cause}."
-            ) from None
+            with stream:
+                yield pyarrow.parquet.ParquetFile(
+                    stream,
+                    metadata=self._footer,
+                    read_dictionary=coded or None,
+                    page_checksum_verification=True,
+                    pre_buffer=False,
+                    coerce_int96_timestamp_unit=self._unit,
+                )
+        except _DAMAGE as error:
+            raise self._damaged(error, place) from None
+
+    def _damaged(self, error: Exception, place: str = "") -> ValueError:
+        cause = str(error).strip().rstrip(".")
+        return ValueError(f"{self.path} is not Parquet, or is damaged{place}: {cause}.")
 
 
 def _decoded_bytes(array: Any) -> int:

@@ -23,7 +23,7 @@ def join(
     """`files` has each file's name for the field, if it has one. Adds to `survey` and `dtypes`."""
     having = [(file, name) for file, name in files if name is not None]
     # A writer that saw no value in a column has made its type up.
-    telling = [(f, name) for f, name in having if not all(map(_is_void, f.chunks(name)))]
+    telling = [(f, name) for f, name in having if _has_values(f, name)]
     kinds = {file.schema.field(name).type: file for file, name in reversed(telling or having)}
     timed = any(map(pa.types.is_timestamp, kinds))
     joined: Any = pa.null()
@@ -59,7 +59,7 @@ def _survey(field: str, files: list[tuple[ParquetFile, str]], kind: Any, survey:
     leaves = len(list(arrow_types.leaves(pa.nulls(0, kind))))
     for file, name in files:
         for group in np.flatnonzero(file.groups).tolist():
-            chunks = file.chunks(name, [group])
+            chunks = file.chunks([name], group).values()
             nulls = {_nulls(c) for c in chunks if c.physical_type in _WHOLE or _is_void(c)} - {0}
             if nulls and None not in nulls and not kind.num_fields:
                 survey.holes.add(field)
@@ -70,10 +70,14 @@ def _survey(field: str, files: list[tuple[ParquetFile, str]], kind: Any, survey:
                     survey.see(arrow_columns.cast(array, kind), field)
 
 
+def _has_values(file: ParquetFile, name: str) -> bool:
+    groups = (group for group, rows in enumerate(file.groups) if rows)
+    return not all(_is_void(c) for group in groups for c in file.chunks([name], group).values())
+
+
 def _nulls(chunk: Any) -> int | None:
-    if chunk.statistics is None or not chunk.statistics.has_null_count:
-        return None
-    return chunk.statistics.null_count
+    statistics = chunk.statistics
+    return statistics.null_count if statistics and statistics.has_null_count else None
 
 
 def _is_void(chunk: Any) -> bool:

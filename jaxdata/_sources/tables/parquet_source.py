@@ -186,8 +186,10 @@ class Parquet(FileSource):
         table = file.read(number, list(own.values())) if own else None
         cells = {}
         for field in self._schema or [pa.field("", pa.null())]:
-            rows = pa.chunked_array([pa.nulls(file.groups[number])])
-            column = table[own[field.name]] if table and field.name in own else rows
+            if table and field.name in own:
+                column = table[own[field.name]]
+            else:
+                column = pa.chunked_array([pa.nulls(file.groups[number])])
             coded = pa.types.is_dictionary(column.type) and column.num_chunks == 1
             if (arrow_types.plain(column.type) if coded else column.type) != field.type:
                 try:
