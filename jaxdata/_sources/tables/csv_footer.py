@@ -1,5 +1,6 @@
 """Finds the last rows of a CSV that may be no data. A word alone never makes one so."""
 
+import functools
 import re
 from collections.abc import Callable, Iterator
 
@@ -26,19 +27,19 @@ def rows(cells: list[Text], rows_from: Callable[[int], Iterator[Row]]) -> list[R
     columns = ([cell or "" for cell in column[first:].to_pylist()] for column in cells)
     tail = [Row(range(0), list(row)) for row in zip(*columns, strict=True)]
 
+    lines = functools.cache(lambda: [row.lines for row in rows_from(first)])
+
     def is_apart(at: int) -> bool:
         """Whether the first gap among these rows is above that one."""
-        lines = [row.lines for row in rows_from(first)]
-        return [n for n in range(1, at + 1) if lines[n][0] > lines[n - 1].stop] == [at]
+        return [n for n in range(1, at + 1) if lines()[n][0] > lines()[n - 1].stop] == [at]
 
-    end = _last_run(tail, _stands_alone)
-    if end < len(tail) and not _is_note(tail[end].cells[0], tail[:end], lambda: is_apart(end)):
-        end = len(tail)
+    alone = range(_last_run(tail, _stands_alone), len(tail))
+    end = next((at for at in alone if _is_note(tail[at], tail[:at], is_apart)), len(tail))
     start = _last_run(tail[:end], lambda row: any(map(_LABEL.fullmatch, row.cells)))
     if start < end:
         table = [column[: first + start] for column in cells]
-        found = any(_is_summary(row, table, lambda: is_apart(start)) for row in tail[start:end])
-        end = start if found else end
+        if any(_is_summary(row, table, is_apart(start)) for row in tail[start:end]):
+            end = start
     elif first + end > 3 and _has_only_sums(tail[end - 1], [c[: first + end - 1] for c in cells]):
         end -= 1
     return list(rows_from(first + end)) if end < len(tail) else []
@@ -53,23 +54,25 @@ def _last_run(tail: list[Row], test: Callable[[Row], bool]) -> int:
 
 
 def _stands_alone(row: Row) -> bool:
-    return is_word(row.cells[0]) and (row.filled == 1 or row.cells[0].endswith(":"))
+    """Or begins with a caption, such as "Source:"."""
+    text = row.cells[0]
+    return is_word(text) and (row.filled == 1 or (text.endswith(":") and " " not in text))
 
 
-def _is_note(text: str, table: list[Row], is_apart: Callable[[], bool]) -> bool:
-    above = [row.cells[0] for row in table]
-    if _stands_alone(table[-1]):  # As in one column of text.
+def _is_note(row: Row, table: list[Row], is_apart: Callable[[int], bool]) -> bool:
+    text, above = row.cells[0], [other.cells[0] for other in table]
+    if len(row.cells) == 1 and any(map(is_word, above)):
         return False
     if _NOTE.search(text) and not any(_NOTE.search(cell) for cell in above if is_word(cell)):
         return True
-    if len(table[0].cells) == 1:
-        return not any(map(is_word, above)) and is_apart()
+    if len(row.cells) == 1:
+        return is_apart(len(table))
     wordy = len(text.split()) > 2 + max(len(cell.split()) for cell in above)
-    full = min(row.filled for row in table) > 1
-    return full and (wordy or all(map(is_value, above)) or is_apart())
+    full = min(other.filled for other in table) > 1
+    return full and (wordy or all(map(is_value, above)) or is_apart(len(table)))
 
 
-def _is_summary(row: Row, table: list[Text], is_apart: Callable[[], bool]) -> bool:
+def _is_summary(row: Row, table: list[Text], apart: bool) -> bool:
     """Whether a row's label is borne out by its place, or by one of its numbers."""
     label = next(filter(None, map(_LABEL.fullmatch, row.cells)))
     above = table[row.cells.index(label[0])]
@@ -79,10 +82,10 @@ def _is_summary(row: Row, table: list[Text], is_apart: Callable[[], bool]) -> bo
         return True
     readings = [pair for each in map(_readings, table, row.cells) for pair in each]
     if label["mean"]:
-        return any(np.isclose(rest.mean(), own, 5e-2) for rest, own in readings) or is_apart()
+        return apart or any(np.ptp(r) and np.isclose(r.mean(), own, 5e-2) for r, own in readings)
     # A total may be that of more rows than were saved.
     large = (own >= rest.max() or np.isclose(rest.sum(), own, 1e-2) for rest, own in readings)
-    return bool(label["sum"]) and (any(large) or is_apart())
+    return bool(label["sum"]) and (any(large) or apart)
 
 
 def _has_only_sums(row: Row, table: list[Text]) -> bool:
