@@ -186,6 +186,7 @@ def test_late_decimal_and_missing_cells(read):
         (f"a,b\n{2**63 - 1},{10**30}\n", {"a": [2**63 - 1], "b": [str(10**30)]}),
         ("a,b\ninf,1\n-Infinity,2\n", {"a": [np.inf, -np.inf], "b": [1, 2]}),
         ('t\n""\nRe: you\n', {"t": ["", "Re: you"]}),
+        ("a,b\nMean,1\nx,3\nMean,2\n", {"a": ["Mean", "x", "Mean"], "b": [1, 3, 2]}),
         ("a,b\nLow,0\nAverage,0\n", {"a": ["Low", "Average"], "b": [0, 0]}),
         ("a,b\nx,1\ny,5\nTotal,2\n", {"a": ["x", "y", "Total"], "b": [1, 5, 2]}),
     ],
@@ -406,6 +407,15 @@ def test_arguments(read):
     _check(read("ham\thi\n", columns=["a", "b"], skip_rows=0), {"a": ["ham"], "b": ["hi"]})
     _check(read("x,y\n1,2\n", columns=["a", "b"], skip_rows=1), {"a": [1], "b": [2]})
     assert len(read(HEADER)) == 0
+
+
+@pytest.mark.parametrize(
+    ("cell", "form", "expected"),
+    [("20240131", "%Y%m%d", "2024-01-31"), ("31.1.24 9h05", "%d.%m.%y %Hh%M", "2024-01-31T09:05")],
+)
+def test_a_format_reads_dates_of_no_usual_form(read, cell, form, expected):
+    days = whole(read(f"day,n\n{cell},1\n,2\n", dtypes={"day": form}))["day"]
+    np.testing.assert_array_equal(days, np.array([expected, "NaT"], "M8"))
 
 
 def test_times_keep_their_nanoseconds(read):

@@ -61,7 +61,7 @@ def _stands_alone(row: Row) -> bool:
 
 def _is_note(row: Row, table: list[Row], is_apart: Callable[[int], bool]) -> bool:
     text, above = row.cells[0], [other.cells[0] for other in table]
-    if len(row.cells) == 1 and any(map(is_word, above)):
+    if len(row.cells) == 1 and (any(map(is_word, above)) or not any(above)):
         return False
     if _NOTE.search(text) and not any(_NOTE.search(cell) for cell in above if is_word(cell)):
         return True
