@@ -92,3 +92,14 @@ def test_other_encodings_are_not_garbled(tmp_path, encoding, words):
 def test_unicode_always_reads(tmp_path, encoding, text):
     path = save(tmp_path / "t.csv", f"name,n\nplain,1\n{text},2\n".encode(encoding))
     assert whole(jd.read_csv(path))["name"].tolist() == ["plain", text]
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32-le"])
+def test_letters_that_hold_the_byte_of_a_line_end(tmp_path, encoding):
+    path = save(tmp_path / "t.csv", "名前,count\n上海,1\n不二,2\n".encode(encoding))
+    assert whole(jd.read_csv(path))["名前"].tolist() == ["上海", "不二"]
+
+
+def test_a_zero_byte_far_above_the_first_accent(tmp_path):
+    path = save(tmp_path / "t.csv", "a,b\nx\0,1\n" + "xx,1\n" * 50_000 + "é,1\n")
+    assert jd.read_csv(path)[50_001]["a"] == "é"

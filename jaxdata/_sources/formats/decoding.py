@@ -31,7 +31,7 @@ def detect(sample: bytes) -> str:
     import chardet
 
     found = chardet.detect(sample, exclude_encodings=_SEVEN_BIT, compat_names=False)["encoding"]
-    return codecs.lookup(found or "utf-8").name
+    return "utf-8" if found in (None, "ascii") else codecs.lookup(found).name
 
 
 def of_lines(path: str, head: bytes, given: str | None) -> str:

@@ -68,7 +68,9 @@ class Lines:
         """Unicode, or Western Windows text where the library's reading agrees."""
         sample = b""
         for _, block in self._telling():
-            sample += b"".join(filter(_is_telling, block.splitlines(keepends=True)))
+            # In UTF-16, a line end's byte can be half of a letter, so no byte may go.
+            lines = [block] if b"\0" in block else block.splitlines(keepends=True)
+            sample += b"".join(line for line in lines if _is_telling(line))
             if len(sample) > _SAMPLE_BYTES:
                 break
         sample += bytes(-len(sample) % 4 if b"\0" in sample else 0)  # Completes a wide line feed.
