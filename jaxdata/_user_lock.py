@@ -24,9 +24,12 @@ _BUSY_SHARE = 0.05
 _LONGEST_CALL_SECONDS = 60.0
 # Handing the lock over costs more than a short call does.
 _SLICE_SECONDS = 0.02
+# Others are taken to be done once the lock has been free for this share of the time they waited.
+_QUIET_SHARE = 0.05
 
 _mutex = threading.Lock()
 _holder: "Turn | None" = None
+_handed_over = 0.0
 _waiting: "collections.deque[tuple[Turn, threading.Lock]]" = collections.deque()
 _local = threading.local()
 
@@ -38,7 +41,16 @@ class Step:
         self.on_release = on_release
         self.alone = threading.Lock()
         self.calls = 0
+        self.owed_seconds = 0.0
         self.patience, self.own_patience = _PATIENCE_SECONDS, _OWN_PATIENCE_SECONDS
+
+    def give_way(self) -> None:
+        """After a long turn, others get as long, and not one short turn for each slow call."""
+        owed, self.owed_seconds = self.owed_seconds, 0.0
+        if owed > 2 * _SLICE_SECONDS:
+            end, quiet = time.monotonic() + owed, _QUIET_SHARE * owed
+            while (now := time.monotonic()) < end and (_holder or now < _handed_over + quiet):
+                time.sleep(quiet / 4)
 
     def rejoin(self) -> bool:
         """Takes `alone` for a call that is half done, unless one other call keeps it too long.
@@ -96,6 +108,7 @@ class Turn:
         self._step.calls += 1
         self._held, _local.turn = True, self
         try:
+            self._step.give_way()
             with _mutex:
                 self._call = self._since = time.monotonic()
                 if _holder is None:
@@ -113,6 +126,7 @@ class Turn:
         if self._step and self._held:
             with _mutex:
                 if _holder is self:
+                    self._step.owed_seconds = time.monotonic() - self._since if _waiting else 0.0
                     _hand_over()
                 for entry in [entry for entry in _waiting if entry[0] is self]:  # After Ctrl-C.
                     _waiting.remove(entry)
@@ -127,11 +141,11 @@ class Turn:
 
 
 def _hand_over() -> None:
-    global _holder
-    _holder = None
+    global _holder, _handed_over
+    _holder, _handed_over = None, time.monotonic()
     if _waiting:
         _holder, gate = _waiting.popleft()
-        _holder._call = _holder._since = time.monotonic()
+        _holder._call = _holder._since = _handed_over
         gate.release()
 
 

@@ -193,7 +193,8 @@ class Iterator(checkpoints.Checkpointable):
         feed = self._feed
         self._stop()
         if feed is not None:
-            threads.shut_down([feed.pool])
+            with _user_lock.released(widen=False):  # The threads may be waiting for it.
+                threads.shut_down([feed.pool])
 
     def __enter__(self) -> Self:
         return self

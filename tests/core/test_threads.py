@@ -80,7 +80,8 @@ def test_no_two_calls_overlap_within_or_between_pipelines(use):
 @pytest.mark.parametrize("calls", [None, 1])
 def test_a_function_that_decodes_nothing_is_called_in_order(calls):
     seen = []
-    values(D.range(500).map(lambda x: seen.append(int(x)) or x, calls, host=True).batch(50))
+    pause = Overlap(seconds=1e-4)
+    values(D.range(500).map(lambda x: seen.append(int(pause(x))) or x, calls, host=True).batch(50))
     assert seen == list(range(500))
 
 
@@ -220,6 +221,22 @@ def test_a_long_call_that_computes_is_not_passed_by(monkeypatch):
     threading.Thread(target=values, args=[D.range(1).map(compute, host=True)]).start()
     assert inside.wait(30)
     assert values(D.range(1).map(lambda _: inside.is_set(), host=True)) == [False]
+
+
+def test_a_slow_function_leaves_other_pipelines_their_share(monkeypatch):
+    monkeypatch.setattr(_user_lock, "_PATIENCE_SECONDS", 1000)
+    monkeypatch.setattr(_user_lock, "_QUIET_SHARE", 1)  # A busy machine leaves long gaps.
+    calls = []
+
+    def slow():
+        while True:
+            calls.append(time.sleep(0.1))
+            yield 0
+
+    with iter(jd.as_numpy(D.from_generator(slow))) as beside:
+        next(beside)
+        seen = values(D.range(100).map(lambda _: len(calls), host=True))
+    assert len(set(seen)) < 50  # Strict turns would put a slow call between any two of these.
 
 
 def test_a_generator_may_wait_for_the_consumer():
