@@ -24,7 +24,7 @@ class Arrays(Source):
         self._spec = jax.tree.map(lambda column: columns.spec_of(column, 1), whole)
         self.instant = not any(isinstance(column, Ragged) for column in self._leaves)
         self._mapped = MappedFiles(self._leaves)
-        self._copied = Memo()
+        self.is_mapped, self._copied = bool(self._mapped), Memo()
 
     def __len__(self) -> int:
         return len(self._leaves[0])
@@ -66,7 +66,7 @@ class Arrays(Source):
     def columns(self) -> Columns:
         """What is held is gathered with no check, so it must not follow a file."""
         self._mapped.check()
-        return self._copied.get(None, self._copy) if self._mapped else self._columns
+        return self._copied.get(None, self._copy) if self.is_mapped else self._columns
 
     def _copy(self) -> Columns:
         return self.read(np.arange(len(self)))

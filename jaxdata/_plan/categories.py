@@ -108,6 +108,7 @@ class Encoded(Source):
         self.class_names, self.in_class_order = source.class_names, source.in_class_order
         self.skipped, self.max_readers = source.skipped, source.max_readers
         self.instant, self.columnar, self._whole = source.instant, source.columnar, Memo()
+        self.is_mapped = source.is_mapped
 
     def __len__(self) -> int:
         return len(self.inner)

@@ -56,6 +56,9 @@ class Source(abc.ABC):
     instant: bool = False
     """Reads never block or fail, so many batches may be read in one go."""
 
+    is_mapped: bool = False
+    """It reads a user's memmap, so holding it takes a copy."""
+
     columnar: bool = False
     """A read of a few records costs nearly as much as one of many, so none is cut into pieces."""
 

@@ -110,14 +110,14 @@ def base(name: str) -> str:
     if not is_url(name):
         return os.path.basename(name.rstrip(os.sep))
     link = next(part for part in name.split("::") if "://" in part)
-    link = link.partition("?")[0] if link.startswith("http") else link
+    link = link.partition("?")[0] if remote.is_web(link) else link
     return link.rstrip("/").rpartition("/")[2]
 
 
 def is_folder(name: str) -> bool:
     if not is_url(name):
         return os.path.isdir(name)
-    if name.startswith("http"):  # A web server answers for a page as for a file.
+    if remote.is_web(name):  # A web server answers for a page as for a file.
         return name.endswith("/")
     try:
         return _kind(name) == "directory"

@@ -232,7 +232,7 @@ def _decide(
 
 def _loaded(source: Source, nbytes: int) -> int:
     """What holding a source adds to the host's memory."""
-    return 0 if source.instant else nbytes
+    return 0 if source.instant and not source.is_mapped else nbytes
 
 
 def readable(nbytes: int) -> str:

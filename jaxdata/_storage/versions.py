@@ -24,8 +24,7 @@ _SAMPLES, _SAMPLE_BYTES = 4, 4096
 
 def stamp(name: str) -> Stamp:
     """A file's name, size and time of change as they are now, for `Source.fingerprint`."""
-    size, mark = _look(name)
-    return str(name), size or 0, mark
+    return Pinned(name).stamp
 
 
 class Pinned(str):
