@@ -9,7 +9,7 @@ import itertools
 import os
 import re
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -33,8 +33,7 @@ _MOST_FIELDS = 32
 _FILE_HEAD_BYTES = 1 << 16
 # A source that seldom draws can agree with itself by chance, but hardly this often.
 _CONFIRMATIONS = 4
-_TOLERANCE = 3e-4
-_FOLDER = re.compile(rb"^(/|\w+://)[^\n]*/|^\S*/(?=[^/]*\.\w+$)")
+_FOLDER = re.compile(r"^(/|\w+://)[^\n]*/|^\S*/(?=[^/]*\.\w+$)", re.ASCII)
 
 
 def roots(stage: Stage) -> list[Source | Stream]:
@@ -106,7 +105,8 @@ def _agree(first: str, second: str) -> bool:
     if 1 in (len(ours), len(theirs)) or len(ours) == len(theirs) == 3:
         return ours[0] == theirs[0]
     size, blend, other_size, other_blend = map(float, ours[-2:] + theirs[-2:])
-    return abs(size - other_size) <= _TOLERANCE * size and abs(blend - other_blend) <= _TOLERANCE
+    tolerance = 3 * 0.1 ** min(len(each[-1].partition(".")[2]) for each in (ours, theirs))
+    return abs(size - other_size) <= tolerance * size and abs(blend - other_blend) <= tolerance
 
 
 def _of_source(source: Source, count: int) -> Digests:
@@ -167,22 +167,26 @@ def _of_field(name: str, column: Column) -> Digests:
     if items.dtype.hasobject:
         if len(items) == len(rows) and all(isinstance(x, str) and os.path.isfile(x) for x in items):
             return {f"#the files that {name} names": checksum(list(map(_file_head, items)))}
-        return {name: checksum([sizes, *map(_text, items)])}
+        return {name: checksum([sizes, *_of_texts(items)])}
     rough = ""
     if jax.dtypes.issubdtype(items.dtype, np.inexact):
+        is_precise = items.dtype.itemsize >= 4
         items = np.nan_to_num(items.real.astype(np.float64), nan=-(2**62)).clip(-(2**62), 2**62)
-        rough = _of_floats(np.where(np.abs(items) < 2**62, items, 0))
+        rough = _of_floats(np.where(np.abs(items) < 2**62, items, 0), is_precise)
         if (items != items.round()).any():
             return {name: rough}
     exact = checksum([sizes, zlib.crc32(items.astype("<i8").tobytes())])
     return {name: f"{exact} {rough}".strip()}
 
 
-def _of_floats(values: np.ndarray) -> str:
-    """Two numbers that rounding hardly moves, since machines round differently."""
+def _of_floats(values: np.ndarray, is_precise: bool) -> str:
+    """Two numbers that rounding hardly moves. They may differ by 3 in their last digit."""
     weights = hashing.fractions(0, np.arange(len(values))) * 2 - 1
     size = float(np.sqrt((values * values).sum())) or 1.0
-    return f"{size:.4e} {(weights * values).sum() / size:.4f}"
+    # Times and places lie close together, so only their later digits tell them apart.
+    is_narrow = len(values) and np.ptp(values) < 0.1 * np.abs(values).max()
+    digits = 6 if is_precise and is_narrow else 4
+    return f"{size:.{digits}e} {(weights * values).sum() / size:.{digits}f}"
 
 
 def _file_head(name: str) -> tuple[int, int]:
@@ -190,11 +194,15 @@ def _file_head(name: str) -> tuple[int, int]:
         return os.path.getsize(name), zlib.crc32(file.read(_FILE_HEAD_BYTES))
 
 
-def _text(item: Any) -> int:
-    """A path counts without its folder."""
-    if isinstance(item, str):
-        return zlib.crc32(_FOLDER.sub(b"", item.encode("utf-8", "surrogatepass")))
-    return zlib.crc32(item) if isinstance(item, bytes) else 0
+def _of_texts(items: np.ndarray) -> Iterator[int]:
+    """A path counts without its folder, or if names repeat, without what all folders share."""
+    short = {item: _FOLDER.sub("", item) for item in items if isinstance(item, str)}
+    if len(set(short.values())) < len(short):
+        shared = os.path.commonprefix(list(short)).rfind("/") + 1  # noqa: RUF071
+        short = {item: item[shared:] for item in short}
+    for item in items:
+        data = short[item].encode("utf-8", "surrogatepass") if isinstance(item, str) else item
+        yield zlib.crc32(data) if isinstance(data, bytes) else 0
 
 
 def checksum(value: Any) -> str:

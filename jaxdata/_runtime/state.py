@@ -6,14 +6,14 @@ import json
 import re
 import weakref
 import zlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from jaxdata._plan import order, streams, survey
 from jaxdata._plan.stages import Stage
 from jaxdata._runtime import record_digests
 from jaxdata._runtime.streaming import places, running
-from jaxdata._runtime.streaming.blocks import Inner
+from jaxdata._runtime.streaming.blocks import Inner, Mark
 
 VERSION = 2
 _FIELDS = {"version", "epoch", "position", "recipe", "seeds", "repeats", "cut", "stream", "check"}
@@ -41,6 +41,22 @@ class Progress:
         return self.place(self.position - 1) if callable(self.place) else self.place
 
 
+@dataclasses.dataclass(frozen=True)
+class _InnerCheck:
+    """Raises if an inner Dataset is not the one in a state. `make` makes it once more."""
+
+    saved: dict[str, Any]
+
+    def __call__(self, inner: Stage, make: Callable[[], Stage]) -> None:
+        where = f"in the inner Dataset of element {self.saved['at'][-1][2][1]}"
+        if _order_of(inner) != self.saved["recipe"]:
+            raise _changed_error(f"lengths, verbs or seeds differ, {where}")
+        made = itertools.chain([inner], iter(make, None))
+        count = record_digests.INNER_RECORDS
+        if change := record_digests.difference(self.saved["records"], count, made.__next__):
+            raise _changed_error(f"{change}, {where}")
+
+
 def encode(stage: Stage, progress: Progress) -> dict[str, Any]:
     repeat = order.outermost_repeat(stage)
     cut = progress.cut
@@ -64,7 +80,9 @@ def encode(stage: Stage, progress: Progress) -> dict[str, Any]:
     return {**state, "check": _checksum(state)}
 
 
-def _of_inner(inner: Inner, recipe: Stage) -> dict[str, Any]:
+def _of_inner(inner: Inner | _InnerCheck, recipe: Stage) -> dict[str, Any]:
+    if isinstance(inner, _InnerCheck):
+        return inner.saved
     if inner not in _DIGESTS:
         _DIGESTS[inner] = {
             "at": places.address(inner.origin, recipe, _is_interleave),
@@ -122,9 +140,8 @@ def decode(stage: Stage, state: Any, allow_changed: bool) -> tuple[Progress, lis
             f"The state is at position {state['position']}, but this Dataset has only "
             f"{stage.length} elements. Repeat it at least {state['repeats'] or 'as many'} times."
         )
-    where = places.bare(state["stream"]) if allow_changed else state["stream"]
-    if not allow_changed and (change := _changed_data(stage, state)):
-        raise ValueError(f"The data has changed since the state was saved: {change}. {_ACCEPT}")
+    is_checked = state["version"] > 1 and not allow_changed
+    where = _check_data(stage, state) if is_checked else places.bare(state["stream"])
     return Progress(state["epoch"], state["position"], where, state["cut"]), seeds
 
 
@@ -139,33 +156,28 @@ def _check_lines(saved: list[str], own: list[str], allow_changed: bool) -> None:
         )
 
 
-def _changed_data(stage: Stage, state: dict[str, Any]) -> str | None:
-    if state["version"] == 1:
-        return None
+def _check_data(stage: Stage, state: dict[str, Any]) -> Mark:
+    """Returns the mark to go on from, which holds the checks that have to wait."""
     if change := record_digests.difference(state["records"], record_digests.RECORDS, lambda: stage):
-        return change
+        raise _changed_error(change)
     with running.context() as context:
-        finder = places.Finder(context, stage, _is_interleave)
-        for saved in _inners(state["stream"]):
-            if change := _changed_inner(saved, finder.maker(saved["at"])):
-                return f"{change}, in the inner Dataset of element {saved['at'][-1][2][1]}"
-    return None
+        return _check_inners(state["stream"], places.Finder(context, stage, _is_interleave))
 
 
-def _changed_inner(saved: dict[str, Any], make: Callable[[], Stage]) -> str | None:
-    first = make()
-    if _order_of(first) != saved["recipe"]:
-        return "lengths, verbs or seeds differ"
-    made = itertools.chain([first], iter(make, None))
-    return record_digests.difference(saved["records"], record_digests.INNER_RECORDS, made.__next__)
-
-
-def _inners(mark: Any) -> Iterator[dict[str, Any]]:
+def _check_inners(mark: Mark, finder: places.Finder) -> Mark:
+    if isinstance(mark, list):
+        return [_check_inners(each, finder) for each in mark]
     if isinstance(mark, dict):
-        yield mark
-    elif isinstance(mark, list):
-        for each in mark:
-            yield from _inners(each)
+        check = _InnerCheck(mark)
+        if finder.runs_generator(mark["at"]):  # A second run may differ, so the replay checks.
+            return check
+        make = finder.maker(mark["at"])
+        check(make(), make)
+    return mark
+
+
+def _changed_error(change: str) -> ValueError:
+    return ValueError(f"The data has changed since the state was saved: {change}. {_ACCEPT}")
 
 
 def _verified(state: Any) -> dict[str, Any]:

@@ -74,6 +74,8 @@ def test_a_flipped_bit_in_any_file_is_never_served(tmp_path, caplog):
         copy = shutil.copytree(SAMPLE, tmp_path / str(number))
         flip(copy / name, (copy / name).stat().st_size - 2)
         caplog.clear()
+        with contextlib.suppress(checksums.Damaged):
+            assert contents(sample_recipe(copy)) == EXPECTED
         assert contents(sample_recipe(copy)) == EXPECTED
         assert "damaged" in caplog.text
 
@@ -104,13 +106,15 @@ def documents(path):
 
 
 @pytest.mark.parametrize("name", ["0.values", "1.values"])
-def test_blocks_are_verified_only_when_they_are_read_and_then_mended(name, tmp_path, caplog):
+def test_blocks_are_verified_only_when_they_are_read_and_then_built_again(name, tmp_path, caplog):
     documents(tmp_path)[0]
     (file,) = tmp_path.glob(f"*/{name}")
     flip(file, file.stat().st_size - 100)
-    ds = jd.as_numpy(documents(tmp_path))
     assert len(list(jd.as_numpy(documents(tmp_path).take(100)))) == 100
     assert not caplog.text
+    with pytest.raises(OSError, match="damaged"):
+        list(jd.as_numpy(documents(tmp_path)))
+    ds = jd.as_numpy(documents(tmp_path))
     assert [(set(x.tolist()), int(text)) for x, text in ds] == [({i}, i) for i in range(600)]
     assert caplog.text.count("again") == 1
 
@@ -127,7 +131,7 @@ def test_pack_serves_no_damaged_token(tmp_path):
     assert tokens() == expected
 
 
-def test_damage_to_values_that_were_drawn_is_an_error_even_under_ignore_errors(tmp_path):
+def test_damage_is_an_error_even_under_ignore_errors(tmp_path):
     def drawn():
         ds = Dataset.range(200).map(lambda _: np.random.default_rng().random(100), host=True)
         return list(jd.as_numpy(ds.cache(tmp_path).ignore_errors()))

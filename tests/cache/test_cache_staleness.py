@@ -11,7 +11,9 @@ import os
 import pathlib
 import shutil
 import sqlite3
+import subprocess
 import sys
+import tempfile
 import threading
 import warnings
 
@@ -224,6 +226,34 @@ def test_scratch_files_and_what_other_threads_read_need_no_build():
     assert is_reused(
         lambda: last_by(load), lambda: (write("elsewhere.txt", 22), write("scratch.txt", 44))
     )
+
+
+def test_a_temporary_folder_that_another_program_fills_needs_no_build():
+    def frames(_):
+        with tempfile.TemporaryDirectory() as folder:
+            subprocess.run(["cp", "data/x.txt", folder], check=True)
+            return sum(map(read, glob.glob(f"{folder}/*.txt")))
+
+    write("data/x.txt", 1)
+    assert is_reused(lambda: last_by(frames))
+
+
+def test_a_cache_in_memory_sets_no_hook_yet_a_later_one_on_disk_knows_its_files():
+    program = """if True:
+        import pathlib, sys, jaxdata as jd
+        hooks, add = [], sys.addaudithook
+        sys.addaudithook = lambda hook: (hooks.append(hook), add(hook))
+        def load(i):
+            return int(pathlib.Path("x.txt").read_text()) if i == 29 else 0
+        def last():
+            held = jd.Dataset.range(30).map(load, host=True).cache()
+            held[0]
+            print(len(hooks), held.cache("cache")[29])
+        for text in ("1", "22"):
+            pathlib.Path("x.txt").write_text(text)
+            last()"""
+    printed = subprocess.check_output([sys.executable, "-c", program], text=True)
+    assert printed.splitlines() == ["0 1", "1 22"]
 
 
 def test_caches_that_are_built_side_by_side_keep_their_files_apart():

@@ -3,6 +3,7 @@
 import gzip
 import json
 import pathlib
+import random
 import shutil
 
 import numpy as np
@@ -117,7 +118,10 @@ FLOATS = np.random.default_rng(0).normal(size=(100, 50)).astype(np.float32)
         (FLOATS, FLOATS * 1.01),
         (FLOATS, FLOATS[:90]),
         (np.arange(9) + 1.7e9, np.arange(9) + 1.7e9 + 1),
+        (np.arange(9) / 2 + 1.7e9, np.arange(9) / 2 + 1.7e9 + 86400),
+        (40.7 + FLOATS / 1000, 40.7 + FLOATS[::-1] / 1000),
         (list("abcde"), list("abcdf")),
+        ([f"s3://a/{n}/x.jpg" for n in range(9)], [f"s3://a/{8 - n}/x.jpg" for n in range(9)]),
         ([[1], [2, 3], [4], []], [[1, 2], [3], [4], []]),
         ({"x": np.arange(9)}, {"y": np.arange(9) + 1}),
     ],
@@ -136,6 +140,8 @@ def test_other_arrays_are_refused(before, now):
     [
         (FLOATS, np.nextafter(FLOATS, 9)),
         (np.arange(9.0), np.arange(9.0) * (1 + 1e-7)),
+        (40.7 + FLOATS / 1000, np.nextafter(40.7 + FLOATS / 1000, 99)),
+        ([f"a/{n}/x.jpg" for n in range(9)], [f"/mnt/b/{n}/x.jpg" for n in range(9)]),
         (np.arange(9), np.arange(9, dtype=np.float32)),
         ({"x": np.arange(9)}, {"x": np.arange(9), "y": np.ones(9)}),
         ({"x": np.arange(9)}, (np.arange(9),)),
@@ -213,7 +219,7 @@ def test_inner_datasets_and_their_seeds_count(wrap, change):
         def inner(i):
             return D.from_tensor_slices(np.arange(length) + 100 * i + shift).shuffle(seed=seed)
 
-        return wrap(D.from_generator(lambda: range(3)).interleave(inner, 2))
+        return wrap(D.range(3).filter(lambda i: i >= 0).interleave(inner, 2))
 
     state, it = after(build(), 5)
     again = iter(build())
@@ -221,6 +227,26 @@ def test_inner_datasets_and_their_seeds_count(wrap, change):
     assert again.get_state() == state
     assert (plain([next(again)]), again.get_state()) == (plain([next(it)]), it.get_state())
     assert_refused(build(**change), state, "inner Dataset")
+
+
+@pytest.mark.parametrize("wrap", [lambda ds: ds, D.ignore_errors, WRAPPERS["buffer"]])
+def test_a_generator_runs_once_for_a_restore_and_its_inner_datasets_are_checked_then(wrap):
+    def build(shift=0):
+        rng = random.Random(0)
+        starts = D.from_generator(lambda: rng.sample(range(0, 90, 10), 9))
+        return wrap(starts.interleave(lambda i: D.from_tensor_slices(np.arange(8) + i + shift), 2))
+
+    state, it = after(build())
+    again = iter(build())
+    again.set_state(state)
+    assert again.get_state() == state
+    assert plain(again) == plain(it)
+    changed = iter(build(shift=1))
+    changed.set_state(state)
+    with pytest.raises(ValueError, match=r"inner Dataset.*allow_changed=True"):
+        next(changed)
+    changed.set_state(state, allow_changed=True)
+    assert plain(changed)
 
 
 def test_an_inner_dataset_of_drawn_values_restores():

@@ -4,7 +4,7 @@ import contextlib
 import pathlib
 import threading
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -20,7 +20,6 @@ from jaxdata._plan.stages import Stage
 from jaxdata._plan.trees import Tree
 from jaxdata._runtime import resident
 from jaxdata._runtime.caching import inputs, making
-from jaxdata._runtime.caching.checksums import Damaged
 from jaxdata._runtime.caching.folder import Folder, Mapped
 
 
@@ -34,6 +33,9 @@ class Cached(Source):
         self._built: Source | None = None
         self._inputs = inputs.Inputs({}, {}, {}, {})
         self._watch = inputs.Watch()
+        self._was_unwatched = False
+        if path:
+            inputs.install_hook()
         self._randoms = order.randomness(origin)
         # A restore can change drawn seeds, so such a recipe is built from a copy that keeps them.
         self._is_pinned = all(random.given for random in self._randoms)
@@ -79,27 +81,13 @@ class Cached(Source):
 
     def _on_disk(self) -> Source:
         assert self._path is not None
-        recipe = making.Recipe(self._origin, self.name, self._version, str(self._path), self._watch)
+        above = (getattr(step, "source", None) for step in self._origin.lineage())
+        unseen = [c._origin for c in above if isinstance(c, Cached) and c._current()._was_unwatched]
+        root = str(self._path)
+        recipe = making.Recipe(self._origin, self.name, self._version, root, self._watch, unseen)
         mapped = Folder(self._path, _kind(self._origin), recipe).open_or_build()
         self._inputs = mapped.inputs
         return mapped
-
-    def _mended(self, get: Callable[[Source], Columns]) -> Columns:
-        """Goes on from a new build of a damaged cache, if that has the bytes that this one had."""
-        cache, built = self._current(), self.build()
-        try:
-            return get(built)
-        except Damaged as damage:
-            with _user_lock.released(), cache._lock, inputs.unwatched():
-                if cache._built is built:
-                    try:
-                        fresh = cache._on_disk()
-                    except PermissionError:
-                        raise damage from None
-                    if fresh.fingerprint() != built.fingerprint():
-                        raise
-                    cache._built = fresh
-        return get(self.build())
 
     def frozen_seeds(self) -> list[str]:
         """The drawn seeds in a folder, which are those of the run that happened to build it."""
@@ -111,6 +99,7 @@ class Cached(Source):
         return built.manifest.get("first", {}).get("seeds", [])
 
     def _in_memory(self) -> Source:
+        self._was_unwatched = not inputs.is_hooked
         blocks = making.blocks(self._origin, self.name)
         with self.watched(), contextlib.closing(blocks):
             whole = self._gathered(blocks)
@@ -150,7 +139,7 @@ class Cached(Source):
         return len(self.build()) if length is None else length
 
     def read(self, indices: np.ndarray) -> Columns:
-        return self._mended(lambda built: built.read(indices))
+        return self.build().read(indices)
 
     def spec(self) -> Tree | None:
         built = self._current()._built
@@ -169,7 +158,7 @@ class Cached(Source):
         return self.build().nbytes()
 
     def columns(self) -> Columns:
-        return self._mended(lambda built: built.columns())
+        return self.build().columns()
 
 
 def _seeds(randoms: Iterable[stages.Randomness]) -> list[int]:

@@ -61,7 +61,7 @@ class Reader:
         self._path, self._on_damage = path, on_damage
         self.bytes = _mapped(path, size)
         blocks = -(-size // BLOCK_BYTES) if has_sums else 0
-        self.sums = _mapped(_sums_of(path), blocks * 4).view(_SUM) if has_sums else np.empty(0)
+        self._sums = _mapped(_sums_of(path), blocks * 4).view(_SUM) if has_sums else np.empty(0)
         self._verified = np.zeros(blocks, bool)
         self._is_sound = not blocks
 
@@ -76,7 +76,7 @@ class Reader:
             first = np.repeat(stop - counts.cumsum(), counts) + np.arange(counts.sum())
         for block in np.unique(first[~self._verified[first]]).tolist():
             data = self.bytes[block * BLOCK_BYTES : (block + 1) * BLOCK_BYTES]
-            if google_crc32c.value(data) != self.sums[block]:
+            if google_crc32c.value(data) != self._sums[block]:
                 self._on_damage()
                 raise Damaged(
                     errno.EIO,

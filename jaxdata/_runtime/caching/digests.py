@@ -1,6 +1,7 @@
 """Digests of any Python value, the same in every process. A function's covers what it uses."""
 
 import copyreg
+import dis
 import functools
 import hashlib
 import importlib.util
@@ -26,6 +27,7 @@ _MOST_DEPTH = 40
 _MOST_NAMED_KEYS = 64
 _HASHED_AT_ONCE = 1 << 24
 _RANDOM_UUID = re.compile(r"[0-9a-f]{12}4[0-9a-f]{3}[89ab][0-9a-f]{15}")
+_NOT_SEARCHED = {"", "__main__", "jaxdata"}
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, range, type(...))
 
 
@@ -40,6 +42,7 @@ class Digests:
         """The ids of functions whose code counts even if it is in an installed library."""
         self._open: list[int] = []
         self._digests: dict[int, tuple[Any, str]] = {}
+        self._files = functools.cache(_files)
 
     def name(self, name: str, value: Any, depth: int = 0) -> None:
         """Records `value`, and what it holds under longer names while they stay few."""
@@ -106,7 +109,7 @@ class Digests:
         if isinstance(value, type):
             return _class(value)
         if isinstance(value, types.ModuleType | logging.Logger) or value is os.environ:
-            return getattr(value, "__name__", "").encode(), _source_files(value)
+            return getattr(value, "__name__", "").encode(), self._source_files(value)
         if self._version > 1 and hasattr(type(value), "named_lists"):
             # A pattern of the package `regex` pickles its sets in another order in each process.
             return b"regex", [value.pattern, value.flags, value.named_lists]
@@ -127,8 +130,20 @@ class Digests:
         members |= {"code": fn.__code__, "attributes": attributes}
         if captured.is_users(fn):
             members |= dict(_globals(fn.__globals__, _names(fn.__code__)))
-            members["imports"] = _imported_files(fn)
+            members["imports"] = self._imported_files(fn)
         return b"function", members
+
+    def _imported_files(self, fn: Any) -> list[Any]:
+        """The sources of the user's modules that a function imports when it runs."""
+        names = {name.partition(".")[0] for name in _imports(fn.__code__)}
+        names |= {(fn.__module__ or "").partition(".")[0]} if "" in names else set()
+        specs = filter(None, map(importlib.util.find_spec, sorted(names - _NOT_SEARCHED)))
+        return [self._files(spec.origin, *spec.submodule_search_locations or ()) for spec in specs]
+
+    def _source_files(self, module: Any) -> list[Any]:
+        if not (isinstance(module, types.ModuleType) and captured.is_users(module)):
+            return []
+        return self._files(vars(module).get("__file__"), *vars(module).get("__path__") or ())
 
 
 def _flags(value: Any) -> Any:
@@ -137,27 +152,20 @@ def _flags(value: Any) -> Any:
     return getattr(value, "value", None)
 
 
-def _imported_files(fn: Any) -> list[Any]:
-    """The sources of the user's modules that a function imports when it runs."""
-    steps = captured.instructions(fn.__code__)
-    names = {step.argval.partition(".")[0] for step in steps if step.opname == "IMPORT_NAME"}
-    names |= {(fn.__module__ or "").partition(".")[0]} if "" in names else set()
-    specs = (importlib.util.find_spec(name) for name in sorted(names - {"", "__main__", "jaxdata"}))
-    return [_files(spec.origin, spec.submodule_search_locations) for spec in specs if spec]
-
-
-def _source_files(module: Any) -> list[Any]:
-    if not (isinstance(module, types.ModuleType) and captured.is_users(module)):
-        return []
-    return _files(vars(module).get("__file__"), vars(module).get("__path__"))
-
-
-def _files(file: str | None, folders: Iterable[str] | None) -> list[bytes]:
-    roots = [folder for folder in folders or () if not captured.is_installed(folder)]
+def _files(file: str | None, *folders: str) -> list[bytes]:
+    roots = [folder for folder in folders if not captured.is_installed(folder)]
     found = sorted(path for root in roots for path in pathlib.Path(root).rglob("*.py"))
     if file and os.path.isfile(file) and not (found or captured.is_installed(file)):
         found = [pathlib.Path(file)]
     return [path.read_bytes() for path in found]
+
+
+def _imports(code: types.CodeType) -> Iterator[str]:
+    if dis.opmap["IMPORT_NAME"] in code.co_code[::2]:  # Disassembling is slow.
+        yield from (i.argval for i in dis.get_instructions(code) if i.opname == "IMPORT_NAME")
+    for const in code.co_consts:
+        if isinstance(const, types.CodeType):
+            yield from _imports(const)
 
 
 def _names(code: types.CodeType) -> list[str]:

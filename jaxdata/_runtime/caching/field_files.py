@@ -135,7 +135,7 @@ class Reader:
         dtype = _DTYPES[entry["dtype"]] if entry["dtype"] in _DTYPES else jnp.dtype(entry["dtype"])
         self.spec = Spec(tuple(entry["shape"]), dtype)
         self.nbytes = sum(entry["bytes"].values())
-        self.files = {
+        self._files = {
             suffix: open_(stem.with_suffix(suffix), size) for suffix, size in entry["bytes"].items()
         }
         self._values = self._rows(".values", np.uint8 if self._text else dtype)
@@ -150,7 +150,7 @@ class Reader:
             self._dense = self._rows(".values", dtype, length, *entry["shape"])
 
     def _rows(self, suffix: str, dtype: Any, *shape: int) -> "_Rows":
-        file = self.files[suffix]
+        file = self._files[suffix]
         return _Rows(file, file.bytes.view(dtype).reshape(shape or -1))
 
     def read(self, indices: np.ndarray) -> Column:

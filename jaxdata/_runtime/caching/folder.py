@@ -14,8 +14,8 @@ import pathlib
 import shutil
 import uuid
 import zlib
-from collections.abc import Callable, Generator, Iterable
-from typing import Any, Protocol
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
 
 import filelock
 import jax
@@ -27,6 +27,9 @@ from jaxdata._plan.source import Source
 from jaxdata._plan.trees import Tree, TreeDef
 from jaxdata._runtime.caching import checksums, field_files, inputs
 from jaxdata._runtime.caching.inputs import Inputs
+
+if TYPE_CHECKING:
+    from jaxdata._runtime.caching.making import Recipe
 
 VERSION = 2
 _MANIFEST = "manifest.json"
@@ -80,9 +83,6 @@ class Mapped(Source):
     def sequences(self) -> Tree:
         return self._treedef.unflatten([field.sequences() for field in self._fields])
 
-    def fingerprint(self) -> list[bytes]:
-        return [file.sums.tobytes() for field in self._fields for file in field.files.values()]
-
 
 def _inputs(folder: pathlib.Path, manifest: dict[str, Any]) -> Inputs:
     if manifest["version"] == 1:
@@ -100,24 +100,10 @@ def _condemn(folder: pathlib.Path, build: str) -> None:
             (folder / _MANIFEST).unlink()
 
 
-class Recipe(Protocol):
-    """What a folder asks of the recipe whose elements it keeps."""
-
-    def structure(self) -> TreeDef: ...
-
-    def blocks(self) -> Generator[Columns, None, None]: ...
-
-    def evidence(self, built: Source) -> tuple[dict[str, Any], Inputs]:
-        """Once `blocks` has ended: fields for the manifest, and what was read."""
-
-    def change(self, manifest: dict[str, Any], open_: Callable[[], Mapped]) -> str | None:
-        """Why the recipe would no longer make this cache, if it would not."""
-
-
 class Folder:
     """The place of one recipe's cache under `root`. Other recipes get other places there."""
 
-    def __init__(self, root: pathlib.Path, names: list[str], recipe: Recipe) -> None:
+    def __init__(self, root: pathlib.Path, names: list[str], recipe: "Recipe") -> None:
         self.path = root / f"cache-{hashlib.sha256(json.dumps(names).encode()).hexdigest()[:12]}"
         self._recipe = recipe
         self._refused: tuple[dict[str, Any], Stale] | None = None

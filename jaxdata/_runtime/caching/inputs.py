@@ -6,7 +6,6 @@ started them. Threads that were there before may read what they like.
 
 import concurrent.futures
 import contextlib
-import functools
 import hashlib
 import importlib.util
 import itertools
@@ -46,6 +45,7 @@ _CACHE_NAME = re.compile(r"cache-[0-9a-f]{12}\b")
 _OPEN: "dict[object, tuple[Watch, set[threading.Thread]]]" = {}
 """The builds in progress, each with the threads that are older than it."""
 _LOCAL = threading.local()
+is_hooked = False
 
 
 class Inputs(NamedTuple):
@@ -131,6 +131,8 @@ class Watch:
         folders = [name for name in tuple(self._folders) if counts(os.path.abspath(name) + os.sep)]
         suffixes = _suffixes_by_folder(read if folders else ())
         for name in folders:
+            if self._folders[name] and not os.path.isdir(name):  # It was a temporary one.
+                continue
             wanted = sorted(suffixes.get(os.path.abspath(name), ()))
             found.folders[name] = wanted, _listed(name, self._folders[name], wanted, cache)
         return found
@@ -138,7 +140,6 @@ class Watch:
 
 @contextlib.contextmanager
 def watching(watch: Watch) -> Iterator[None]:
-    _install()
     key = object()
     _OPEN[key] = watch, set(threading.enumerate())
     try:
@@ -206,16 +207,18 @@ def note_paths(element: Any) -> None:
                 watch.opened(leaf)
 
 
-@functools.cache
-def _install() -> None:
-    """A hook can never be removed, so it returns at once when there is nothing to do."""
+def install_hook() -> None:
+    """A hook can never be removed, and slows `id()`, so only a cache on disk asks for it."""
+    global is_hooked
+    if not is_hooked:
+        sys.addaudithook(_hook)
+        is_hooked = True
 
-    def hook(event: str, arguments: tuple[Any, ...]) -> None:
-        if event in _EVENTS and _OPEN:
-            caller = sys._getframe().f_back
-            _note(event, arguments, caller.f_globals.get("__name__", "") if caller else "")
 
-    sys.addaudithook(hook)
+def _hook(event: str, arguments: tuple[Any, ...]) -> None:
+    if _OPEN and event in _EVENTS:
+        caller = sys._getframe().f_back
+        _note(event, arguments, caller.f_globals.get("__name__", "") if caller else "")
 
 
 def _note(event: str, arguments: tuple[Any, ...], caller: str) -> None:

@@ -1,5 +1,6 @@
 """Runs a recipe for its cache, and later judges whether it would still make the same."""
 
+import contextlib
 import time
 from collections.abc import Callable, Generator, Sequence
 from typing import Any
@@ -46,12 +47,21 @@ def known_files(origin: Stage) -> set[str]:
 
 
 class Recipe:
-    """One opening of a cache on disk, under the folder `root`."""
+    """One opening of a cache on disk, under the folder `root`.
+
+    `unseen` are the recipes of caches in memory above it that were built with nothing watching.
+    """
 
     def __init__(
-        self, origin: Stage, name: str, version: Any, root: str, watch: inputs.Watch
+        self,
+        origin: Stage,
+        name: str,
+        version: Any,
+        root: str,
+        watch: inputs.Watch,
+        unseen: Sequence[Stage],
     ) -> None:
-        self._watch = watch
+        self._watch, self._unseen = watch, unseen
         self._origin, self._name, self._version, self._root = origin, name, version, root
         self._sources: dict[Source, str] = {}
         self._digests = self._identify()
@@ -76,8 +86,13 @@ class Recipe:
         self._seconds = time.monotonic() - start
 
     def evidence(self, built: Source) -> tuple[dict[str, Any], inputs.Inputs]:
+        """Once `blocks` has ended: fields for the manifest, and what was read."""
         with inputs.watching(self._watch):  # What workers opened is seen only here.
             first = spot_checks.plan(self._fresh, built, self._head.count, self._seconds)
+            for above in self._unseen:
+                with contextlib.suppress(Exception):  # Some generators can be read only once.
+                    for _ in blocks(above, self._name):
+                        pass
         fields = {
             "fingerprint": fingerprint.record(self._digests, self._identify()),
             "first": first,
@@ -87,6 +102,7 @@ class Recipe:
         return fields, self._watch.inputs(known_files(self._origin), self._root)
 
     def change(self, manifest: dict[str, Any], open_: Callable[[], Mapped]) -> str | None:
+        """Why the recipe would no longer make this cache, if it would not."""
         version = manifest["version"]
         digests = self._digests if version > 1 else self._identify(version)
         if names := fingerprint.changed(manifest["fingerprint"], digests):

@@ -59,6 +59,14 @@ class Finder:
         element = columns.row(reader.some(1).columns, 0)
         return lambda: joining.inner_recipe(stage, element, where[1], _user_lock.Step())
 
+    def runs_generator(self, address: Address) -> bool:
+        """Whether `maker` would start a generator of the user's, which has no identity."""
+        return any(
+            isinstance(step, streams.Generate) and step.stream.identity() is None
+            for depth, (number, *_) in enumerate(address)
+            for step in self._stage(address[:depth], number).walk()
+        )
+
     def succeeds(self, address: Address) -> bool:
         *above, (number, epoch, mark) = address
         stage = self._stage(above, number)
