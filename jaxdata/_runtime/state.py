@@ -6,14 +6,15 @@ import json
 import re
 import weakref
 import zlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from jaxdata._plan import order, streams, survey
 from jaxdata._plan.stages import Stage
 from jaxdata._runtime import record_digests
 from jaxdata._runtime.streaming import places, running
-from jaxdata._runtime.streaming.blocks import Inner, Mark
+from jaxdata._runtime.streaming.blocks import Inner
+from jaxdata._storage import faults
 
 VERSION = 2
 _FIELDS = {"version", "epoch", "position", "recipe", "seeds", "repeats", "cut", "stream", "check"}
@@ -36,25 +37,11 @@ class Progress:
     """Whether a stream's end made the last element short or padded."""
     records: list[record_digests.Digests] | None = None
     """Kept from the first state, since one may be taken at every step."""
+    unchecked: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+    """A restored state's inner Datasets below a generator, which only the replay may run."""
 
     def where(self) -> Any:
         return self.place(self.position - 1) if callable(self.place) else self.place
-
-
-@dataclasses.dataclass(frozen=True)
-class _InnerCheck:
-    """Raises if an inner Dataset is not the one in a state. `make` makes it once more."""
-
-    saved: dict[str, Any]
-
-    def __call__(self, inner: Stage, make: Callable[[], Stage]) -> None:
-        where = f"in the inner Dataset of element {self.saved['at'][-1][2][1]}"
-        if _order_of(inner) != self.saved["recipe"]:
-            raise _changed_error(f"lengths, verbs or seeds differ, {where}")
-        made = itertools.chain([inner], iter(make, None))
-        count = record_digests.INNER_RECORDS
-        if change := record_digests.difference(self.saved["records"], count, made.__next__):
-            raise _changed_error(f"{change}, {where}")
 
 
 def encode(stage: Stage, progress: Progress) -> dict[str, Any]:
@@ -80,9 +67,7 @@ def encode(stage: Stage, progress: Progress) -> dict[str, Any]:
     return {**state, "check": _checksum(state)}
 
 
-def _of_inner(inner: Inner | _InnerCheck, recipe: Stage) -> dict[str, Any]:
-    if isinstance(inner, _InnerCheck):
-        return inner.saved
+def _of_inner(inner: Inner, recipe: Stage) -> dict[str, Any]:
     if inner not in _DIGESTS:
         _DIGESTS[inner] = {
             "at": places.address(inner.origin, recipe, _is_interleave),
@@ -140,9 +125,11 @@ def decode(stage: Stage, state: Any, allow_changed: bool) -> tuple[Progress, lis
             f"The state is at position {state['position']}, but this Dataset has only "
             f"{stage.length} elements. Repeat it at least {state['repeats'] or 'as many'} times."
         )
-    is_checked = state["version"] > 1 and not allow_changed
-    where = _check_data(stage, state) if is_checked else places.bare(state["stream"])
-    return Progress(state["epoch"], state["position"], where, state["cut"]), seeds
+    where = places.bare(state["stream"]) if allow_changed else state["stream"]
+    progress = Progress(state["epoch"], state["position"], where, state["cut"])
+    if state["version"] > 1 and not allow_changed:
+        progress.unchecked = _check_data(stage, state)
+    return progress, seeds
 
 
 def _check_lines(saved: list[str], own: list[str], allow_changed: bool) -> None:
@@ -156,28 +143,54 @@ def _check_lines(saved: list[str], own: list[str], allow_changed: bool) -> None:
         )
 
 
-def _check_data(stage: Stage, state: dict[str, Any]) -> Mark:
-    """Returns the mark to go on from, which holds the checks that have to wait."""
+def _check_data(stage: Stage, state: dict[str, Any]) -> list[dict[str, Any]]:
+    """Returns the inner Datasets that it had to leave unchecked."""
     if change := record_digests.difference(state["records"], record_digests.RECORDS, lambda: stage):
         raise _changed_error(change)
+    unchecked = []
     with running.context() as context:
-        return _check_inners(state["stream"], places.Finder(context, stage, _is_interleave))
+        finder = places.Finder(context, stage, _is_interleave)
+        for saved in _inners(state["stream"]):
+            if finder.runs_generator(saved["at"]):
+                unchecked.append(saved)
+            else:
+                make = finder.maker(saved["at"])
+                _check_inner(saved, make(), make)
+    return unchecked
 
 
-def _check_inners(mark: Mark, finder: places.Finder) -> Mark:
-    if isinstance(mark, list):
-        return [_check_inners(each, finder) for each in mark]
+def check_replayed(
+    stage: Stage, unchecked: list[dict[str, Any]], inner: Inner, make: Callable[[], Stage]
+) -> None:
+    at = _ordinals(places.address(inner.origin, stage, _is_interleave))
+    if saved := next((each for each in unchecked if _ordinals(each["at"]) == at), None):
+        _check_inner(saved, inner.recipe, make)
+
+
+def _ordinals(address: places.Address) -> list[Any]:
+    """An element's mark depends on where its block began, and its ordinal does not."""
+    return [(number, epoch, ordinal) for number, epoch, (_, ordinal) in address]
+
+
+def _check_inner(saved: dict[str, Any], inner: Stage, make: Callable[[], Stage]) -> None:
+    where = f"in the inner Dataset of element {saved['at'][-1][2][1]}"
+    if _order_of(inner) != saved["recipe"]:
+        raise _changed_error(f"lengths, verbs or seeds differ, {where}")
+    made = itertools.chain([inner], iter(make, None)).__next__
+    if change := record_digests.difference(saved["records"], record_digests.INNER_RECORDS, made):
+        raise _changed_error(f"{change}, {where}")
+
+
+def _inners(mark: Any) -> Iterator[dict[str, Any]]:
     if isinstance(mark, dict):
-        check = _InnerCheck(mark)
-        if finder.runs_generator(mark["at"]):  # A second run may differ, so the replay checks.
-            return check
-        make = finder.maker(mark["at"])
-        check(make(), make)
-    return mark
+        yield mark
+    elif isinstance(mark, list):
+        for each in mark:
+            yield from _inners(each)
 
 
 def _changed_error(change: str) -> ValueError:
-    return ValueError(f"The data has changed since the state was saved: {change}. {_ACCEPT}")
+    return faults.Changed(f"The data has changed since the state was saved: {change}. {_ACCEPT}")
 
 
 def _verified(state: Any) -> dict[str, Any]:

@@ -84,6 +84,10 @@ def in_c(name):
         return int(file.read())
 
 
+def last_by_path(path):
+    return D.range(30).map(lambda i: in_c(str(path)) if i == 29 else 0, host=True)
+
+
 def by_table():
     return jd.read_csv("table.csv").map(lambda row: in_c(row["file"]), host=True)
 
@@ -100,6 +104,9 @@ ROUTES = {
         .map(int, host=True)
     ),
     "table": by_table,
+    "literal in C": lambda: last_by(in_c),
+    "closure in C": lambda: last_by_path(pathlib.Path("data/x.txt")),
+    "args in C": lambda: D.from_generator(lambda n: [0] * 29 + [in_c(n)], args=["data/x.txt"]),
     "windows": lambda: D.from_windows(["data/z.txt"] * 29 + ["data/x.txt"], 2).map(
         lambda names: read(names[1]), host=True
     ),
@@ -171,6 +178,21 @@ def test_a_folder_that_was_listed_is_watched_for_files_of_its_kind():
         write(f"{number}.txt", number)
     assert is_reused(make, lambda: (write("run.log", ""), write("checkpoints/1", "")))
     write("30.txt", 30)
+    assert served(make()) == list(range(10, 31))
+
+
+@pytest.mark.parametrize(
+    ("old", "new"), [("{}.txt", "30.TXT"), ("part.{}", "part.30"), ("2024.{}/x", "2024.30/x")]
+)
+def test_a_suffix_counts_without_its_digits_and_case(old, new):
+    def make():
+        files = pathlib.Path("data").rglob
+        return D.from_generator(lambda: map(read, sorted(filter(os.path.isfile, files("*")))))
+
+    for number in range(10, 30):
+        write(f"data/{old.format(number)}", number)
+    assert is_reused(make)
+    write(f"data/{new}", 30)
     assert served(make()) == list(range(10, 31))
 
 

@@ -236,7 +236,7 @@ def test_a_generator_runs_once_for_a_restore_and_its_inner_datasets_are_checked_
         starts = D.from_generator(lambda: rng.sample(range(0, 90, 10), 9))
         return wrap(starts.interleave(lambda i: D.from_tensor_slices(np.arange(8) + i + shift), 2))
 
-    state, it = after(build())
+    state, it = after(build(), 9)
     again = iter(build())
     again.set_state(state)
     assert again.get_state() == state

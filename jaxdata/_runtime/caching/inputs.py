@@ -289,12 +289,17 @@ def _names(folder: str) -> list[str]:
         return []
 
 
+def _suffix(name: str) -> str:
+    """Without digits, since `part.002` is of one kind with `part.001`."""
+    return re.sub(r"\d", "", os.path.splitext(name)[1].lower()).rstrip(".")
+
+
 def _suffixes_by_folder(files: Iterable[str]) -> dict[str, set[str]]:
     """Of the entries that the build read, or read something within."""
     suffixes: dict[str, set[str]] = {}
     for name in map(os.path.abspath, files):
         while (folder := os.path.dirname(name)) != name:
-            known, suffix = suffixes.setdefault(folder, set()), os.path.splitext(name)[1]
+            known, suffix = suffixes.setdefault(folder, set()), _suffix(name)
             if suffix in known:
                 break
             known.add(suffix)
@@ -310,5 +315,5 @@ def _listed(folder: str, names: Iterable[str], suffixes: list[str], cache: str) 
         for name in names
         if not (name == ours or paths.is_litter(name) or _CACHE_NAME.match(name))
     )
-    wanted = sorted(n for n in kept if not suffixes or os.path.splitext(n)[1] in suffixes)
+    wanted = sorted(n for n in kept if not suffixes or _suffix(n) in suffixes)
     return hashlib.sha256(ascii(wanted).encode()).hexdigest()[:24]

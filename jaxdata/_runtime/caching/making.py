@@ -1,6 +1,9 @@
 """Runs a recipe for its cache, and later judges whether it would still make the same."""
 
 import contextlib
+import functools
+import inspect
+import os
 import time
 from collections.abc import Callable, Generator, Sequence
 from typing import Any
@@ -82,6 +85,8 @@ class Recipe:
             origin = survey.rebuilt(origin, _noting)
         self._head, self._left_out = spot_checks.Head.of(origin), spot_checks.LeftOut(origin)
         with inputs.watching(self._watch):
+            for step in origin.lineage():
+                inputs.note_paths(_mentioned(step))
             yield from blocks(origin, self._name, self._head, self._left_out)
         self._seconds = time.monotonic() - start
 
@@ -122,6 +127,22 @@ class Recipe:
 
 def _untraced(stage: Stage) -> dict[str, Any]:
     return {"function": stage.function.untraced()} if isinstance(stage, stages.Map) else {}
+
+
+def _mentioned(step: Stage) -> list[Any]:
+    """The text and paths that a step's own function holds. Those in a config may be outputs."""
+    values: list[Any] = []
+    fn = getattr(getattr(step, "function", None), "fn", None)
+    if isinstance(step, streams.Generate) and step.stream.identity() is None:
+        generator = step.stream.fingerprint()
+        fn, values = generator["generator"], [*generator["args"]]
+    if isinstance(fn, functools.partial):
+        fn, values = fn.func, [*values, *fn.args, *fn.keywords.values()]
+    with contextlib.suppress(TypeError, ValueError):  # It is no function, or a variable is unset.
+        used = inspect.getclosurevars(fn)
+        values += [*used.nonlocals.values(), *used.globals.values()]
+        values += [*fn.__code__.co_consts, *(fn.__defaults__ or ())]
+    return [os.fspath(value) for value in values if isinstance(value, str | os.PathLike)]
 
 
 class _Noting(Function):

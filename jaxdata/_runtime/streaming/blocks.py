@@ -78,6 +78,8 @@ class Context:
     """If set, the next stage reports here, and gives a row of None in the element's place."""
     inside: Inner | None = None
     on_left_out: Callable[[Place], None] | None = None
+    on_inner: Callable[[Inner, Callable[[], Stage]], None] | None = None
+    """Takes each inner Dataset that is opened, and a function that makes it once more."""
     one_by_one: Callable[[], bool] = bool
     """While it is true, an element is made only when it is asked for, and so in order."""
 

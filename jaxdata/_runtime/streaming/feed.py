@@ -1,6 +1,7 @@
 """One run through a stream from some mark on, with chunks being made ahead."""
 
 import collections
+import dataclasses
 import functools
 from collections.abc import Iterator
 from concurrent.futures import Future
@@ -8,7 +9,7 @@ from concurrent.futures import Future
 import jax
 
 from jaxdata._plan import route
-from jaxdata._runtime import assemble, feed, fetch, pacing
+from jaxdata._runtime import assemble, feed, fetch, pacing, state
 from jaxdata._runtime.assemble import Item
 from jaxdata._runtime.streaming import running, segments
 from jaxdata._runtime.streaming.blocks import Context, Mark
@@ -22,6 +23,9 @@ class StreamFeed:
     def __init__(self, run: feed.Run, one_by_one: bool) -> None:
         run.hold()
         context = running.start(run.progress.epoch, run.stats)
+        if run.progress.unchecked:
+            check = functools.partial(state.check_replayed, run.stage, run.progress.unchecked)
+            context = dataclasses.replace(context, on_inner=check)
         self.pool, self._run = context.pool, run
         self.chunked = False
         self.ready: collections.deque[Item] = collections.deque()

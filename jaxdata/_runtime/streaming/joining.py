@@ -122,7 +122,7 @@ def interleave(context: Context, stage: streams.Interleave, mark: Mark) -> Itera
     inners: dict[int, Inner] = {}
     step = _user_lock.Step()
 
-    def open_next(slot: int, place: Where | None, saved_inner: Mark = None) -> None:
+    def open_next(slot: int, place: Where | None) -> None:
         origin, ordinal = context.place(stage, outer.where), outer.ordinal
         element = columns.row(outer.some(1).columns, 0)
         try:
@@ -132,10 +132,10 @@ def interleave(context: Context, stage: streams.Interleave, mark: Mark) -> Itera
             if context.on_left_out:
                 context.on_left_out(origin)
         else:
-            if callable(saved_inner):  # The check that `set_state` had to put off.
-                saved_inner(inner, lambda: inner_recipe(stage, element, ordinal, step))
             epoch = int(hashing.fold(hashing.INNER, context.epoch, ordinal)[0])
             inners[slot] = Inner(origin, inner)
+            if context.on_inner:
+                context.on_inner(inners[slot], lambda: inner_recipe(stage, element, ordinal, step))
             within = dataclasses.replace(context, epoch=epoch, inside=inners[slot])
             readers[slot] = within.reader(inner, place)
 
@@ -148,11 +148,11 @@ def interleave(context: Context, stage: streams.Interleave, mark: Mark) -> Itera
         )
         return opened[0][3].origin.mark, read, int(owners[row]), (taken + row) % run, opened
 
-    for ordinal, slot, place, *saved_inner in saved:
+    for ordinal, slot, place, *_ in saved:
         outer.skip_to(ordinal)
         if not outer.wait():
             raise blocks.shorter_error(stage.parent.describe())
-        open_next(slot, place, *saved_inner)
+        open_next(slot, place)
     outer.skip_to(read)
 
     more, watch = True, Watch(stage, stage.describe(), mark is not None)
