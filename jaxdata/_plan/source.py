@@ -60,7 +60,7 @@ class Source(abc.ABC):
     """It reads a user's memmap, so holding it takes a copy."""
 
     columnar: bool = False
-    """A read of a few records costs nearly as much as one of many, so none is cut into pieces."""
+    """A read of a few records costs nearly as much as one of many, so only a slow one is cut."""
 
     _files: Sequence[str] = ()
 

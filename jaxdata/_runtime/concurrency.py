@@ -111,8 +111,8 @@ class Width:
 
 def of_source(source: Source) -> Width:
     width = _kept(source, source.max_readers or 1, source.max_readers or most_threads())
-    if source.instant and width.seconds is None:
-        width.seconds = 0.0  # Until it proves to be mapped from slow storage.
+    if (source.instant or source.columnar) and width.seconds is None:
+        width.seconds = 0.0  # Until it proves to be on slow storage.
     return width
 
 

@@ -128,7 +128,7 @@ class Fetcher:
 
         lanes = None if source.instant else self._lanes_of(source, width)
         submit = functools.partial(pool.submit, priority, lanes=lanes, foreign=True)
-        pieces = _cut(flat, 1 if pool.is_inline or source.columnar else width.pieces(len(flat)))
+        pieces = _cut(flat, 1 if pool.is_inline else width.pieces(len(flat)))
         if len(pieces) == 1:
             return submit(lambda: join(read(flat)))
         return pool.submit(priority, join, [submit(functools.partial(read, p)) for p in pieces])

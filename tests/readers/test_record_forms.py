@@ -260,9 +260,9 @@ def test_two_fields_with_one_path_are_refused(read):
         read([{"a/b": 1, "a": {"b": "text"}}])
 
 
-def test_a_batch_of_json_lines_is_parsed_in_one_piece(tmp_path, monkeypatch):
+def test_json_lines_are_parsed_in_one_piece_until_they_prove_slow(tmp_path, monkeypatch):
     ds = jd.read_json_lines(save(tmp_path / "t.jsonl", jsonl([{"n": n} for n in range(64)])))
     sizes, read = [], source(ds).read
     monkeypatch.setattr(source(ds), "read", lambda rows: sizes.append(len(rows)) or read(rows))
-    assert len(list(jd.as_numpy(ds.shuffle(seed=0).batch(16)))) == 4
-    assert sizes == [16] * 4
+    assert len(list(jd.as_numpy(ds.shuffle(seed=0).batch(64)))) == 1
+    assert sizes == [64]

@@ -27,7 +27,7 @@ _STR_BYTES = 57  # A str without its characters, and a pointer to it.
 class Csv(FileSource):
     """Whole columns decide the dtypes, so all files are parsed at the start."""
 
-    instant = columnar = True
+    instant = True
 
     def __init__(self, path: paths.Paths, options: Options, fill: Any) -> None:
         fill = arrow_columns.by_column(fill, "fill")

@@ -114,8 +114,8 @@ class ParquetFile:
     def _open(self, place: str = "", coded: Sequence[int] = ()) -> Iterator[Any]:
         copy = self._copy
         stream: Any = pa.BufferReader(copy.view()) if copy else paths.open_file(self.path)
-        try:
-            with stream:
+        with stream:  # Its end raises a fault of the network in place of what looks like damage.
+            try:
                 yield pyarrow.parquet.ParquetFile(
                     stream,
                     metadata=self._footer,
@@ -124,8 +124,8 @@ class ParquetFile:
                     pre_buffer=False,
                     coerce_int96_timestamp_unit=self._unit,
                 )
-        except _DAMAGE as error:
-            raise self._damaged(error, place) from None
+            except _DAMAGE as error:
+                raise self._damaged(error, place) from None
 
     def _damaged(self, error: Exception, place: str = "") -> ValueError:
         cause = str(error).strip().rstrip(".")
