@@ -9,6 +9,7 @@ import itertools
 import json
 import os
 import pathlib
+import queue
 import shutil
 import sqlite3
 import subprocess
@@ -404,6 +405,15 @@ def test_our_own_checks_do_not_make_a_function_look_changed(caplog):
 def test_a_generator_that_can_be_read_only_once_is_cached():
     items = iter(range(20))
     assert served(D.from_generator(lambda: items)) == list(range(20))
+
+
+def test_a_generator_that_blocks_when_it_is_run_again_is_cached(monkeypatch):
+    monkeypatch.setattr("jaxdata._runtime.caching.spot_checks._LONGEST_SECONDS", 0.1)
+    inbox = queue.SimpleQueue()
+    for item in (*range(20), None):
+        inbox.put(item)
+    assert served(D.from_generator(lambda: iter(inbox.get, None))) == list(range(20))
+    inbox.put(None)
 
 
 @pytest.mark.parametrize(

@@ -132,12 +132,13 @@ def _untraced(stage: Stage) -> dict[str, Any]:
 def _mentioned(step: Stage) -> list[Any]:
     """The text and paths that a step's own function holds. Those in a config may be outputs."""
     values: list[Any] = []
-    fn = getattr(getattr(step, "function", None), "fn", None)
+    fn: Any = getattr(getattr(step, "function", None), "fn", None)
     if isinstance(step, streams.Generate) and step.stream.identity() is None:
         generator = step.stream.fingerprint()
         fn, values = generator["generator"], [*generator["args"]]
     if isinstance(fn, functools.partial):
-        fn, values = fn.func, [*values, *fn.args, *fn.keywords.values()]
+        values += [*fn.args, *fn.keywords.values()]
+        fn = fn.func
     with contextlib.suppress(TypeError, ValueError):  # It is no function, or a variable is unset.
         used = inspect.getclosurevars(fn)
         values += [*used.nonlocals.values(), *used.globals.values()]

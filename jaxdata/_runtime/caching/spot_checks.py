@@ -17,6 +17,7 @@ from jaxdata._plan.trees import field_names
 from jaxdata._runtime.caching.inputs import PoolSettings
 from jaxdata._runtime.streaming import places, running
 from jaxdata._runtime.streaming.blocks import Block, Place
+from jaxdata._runtime.threads import Pool
 from jaxdata._storage import faults
 
 _ELEMENTS = 8
@@ -62,11 +63,16 @@ class Head:
 def plan(origin: Stage, cache: Source, count: int, took: float) -> dict[str, Any]:
     """Right after a build: which fields of its first `count` elements come out the same again."""
     seeds = [str(each.seed) for each in order.randomness(origin)]
-    stored, fields, start = cache.read(np.arange(min(count, len(cache)))), [], time.monotonic()
-    with contextlib.suppress(Exception):  # Some generators can be read only once.
-        fields = sorted(_equal_fields(stored, _first(origin, count)))
-    if time.monotonic() - start > max(_LONGEST_SECONDS, _SHARE_OF_BUILD * took):
-        fields = []  # As after a large shuffle buffer. Each start would be like a build.
+    stored, fields = cache.read(np.arange(min(count, len(cache)))), []
+    # Some generators can be read only once, and then fail or block. And after a large shuffle
+    # buffer, each start would be like a build.
+    with (
+        contextlib.closing(Pool(1, PoolSettings.current())) as pool,
+        contextlib.suppress(Exception),
+    ):
+        again = pool.submit(0, lambda: _first(origin, count), foreign=True)
+        made = again.result(max(_LONGEST_SECONDS, _SHARE_OF_BUILD * took))
+        fields = sorted(_equal_fields(stored, made))
     return {"count": count, "fields": fields, "seeds": seeds}
 
 
