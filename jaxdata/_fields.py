@@ -76,6 +76,7 @@ _USUAL = FROM_TFDS | {"boxes": Kind.BOXES, "keypoints": Kind.KEYPOINTS}
 _USUAL |= dict.fromkeys(["mask", "masks", "depth"], Kind.MASK)
 _BOX = re.compile(r"(b|bounding|bnd|torso)?box(es|s)?|rois?")
 _KEYPOINT = re.compile(r"keypoints?|landmarks?|kpts?")
+_ORDER = re.compile(r"[cxywh]{2,6}")
 _IMAGE_FILE = re.compile(r"\.(png|jpe?g|tiff?|bmp|webp|gif|p[bgpn]m|avif)\s*$", re.I)
 _IMAGE_STARTS = (b"\x89PNG", b"\xff\xd8\xff", b"II*\0", b"MM\0*", b"RIFF")
 _FORMS = {4: "(ymin, xmin, ymax, xmax)", 2: "(y, x)"}
@@ -215,6 +216,7 @@ def _seeming_kind(name: str, shape: Shape, frame: Shape) -> Kind | None:
 def coordinates_by_name(name: str, shape: Shape) -> Kind | None:
     """`gt_boxes` and `boxes_xyxy` hold boxes; `num_boxes` and `box_labels` do not."""
     words = [w.lower() for w in re.findall("[A-Z]?[a-z]+|[A-Z]+", name.rpartition("/")[2])]
+    words = [word for word in words if not _ORDER.fullmatch(word)]
     columns = shape[-1] if shape else None
     if not words or not columns or words[-1] == "valid":
         return None

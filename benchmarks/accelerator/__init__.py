@@ -12,9 +12,9 @@ Method
              fit in it run at the end, if time is left. One that fails or hangs is recorded.
   Processes  Only one is alive at a time, so it has the whole card. JAX's sides share one.
   Agreement  Each pipeline runs on one CPU device, and then on the devices: resident, not resident,
-             and resumed from the CPU's state. "Close" allows one level of uint8 or 1e-4 of a
-             float, and more in at most 2% of an example's values, as when rounding picks another
-             pixel.
+             and resumed from the CPU's state. Integers must be equal, and floats are "close"
+             within 1e-4. Ops on float images, and the four that draw from a normal or a Beta
+             distribution, may be a level off, and further in 2% of an example's values.
   Rate       The median of up to three turns, after compiling. The consumer asks for two more
              batches before it waits for one, so the device is not idle on its account, and the
              clock stops when the last is ready. A peer keeps its fastest setting, and its batches

@@ -16,7 +16,7 @@ from benchmarks.compare.job import CORES
 
 Finding = dict[str, Any]
 
-# Rounding can make a warp pick a pixel's neighbour, or a threshold fall the other way.
+# In a rough case, rounding can make a threshold fall the other way.
 _MOST_STRAYS = 0.02
 _RESUMED_AT = 2
 
@@ -51,13 +51,13 @@ def check(case: Case, devices: Sequence[Any]) -> dict[str, Finding]:
         state = json.loads(json.dumps(iterator.get_state()))
     forms = {"resident": True} if case.can_be_resident else {}
     placed = {k: _placed(ds, devices, v) for k, v in (forms | {"not resident": False}).items()}
-    found = {form: compare(_read(case, each, devices), expected) for form, each in placed.items()}
+    found = {k: compare(_read(case, v, devices), expected, case.rough) for k, v in placed.items()}
     resumed = _read(case, next(iter(placed.values())), devices, state)
     rest = jax.tree.map(lambda leaf: leaf[_RESUMED_AT:], expected)
-    return found | {"resumed": compare(resumed, rest)}
+    return found | {"resumed": compare(resumed, rest, case.rough)}
 
 
-def compare(found: Any, expected: Any) -> Finding:
+def compare(found: Any, expected: Any, rough: bool = False) -> Finding:
     """Of two trees whose leaves are (batches, examples, ...). The verdict is "same" for equal
     values, "close" for rounding, and else "different"."""
     forms = [jax.tree.map(lambda x: f"{x.dtype}{list(x.shape)}", t) for t in (found, expected)]
@@ -70,9 +70,10 @@ def compare(found: Any, expected: Any) -> Finding:
         if np.array_equal(a, b):
             continue
         gap = np.abs(a.astype(np.float64) - b)
-        allowed = 1e-4 * (1 + np.abs(b)) if b.dtype.kind == "f" else int(b.dtype == np.uint8)
+        levels = int(rough and b.dtype == np.uint8)
+        allowed = 1e-4 * (1 + np.abs(b)) if b.dtype.kind == "f" else levels
         strays = (~(gap <= allowed)).reshape(*b.shape[:2], -1).mean(-1).max()
-        wrong = strays > _MOST_STRAYS or not np.isfinite(gap).all()
+        wrong = strays > (_MOST_STRAYS if rough else 0) or not np.isfinite(gap).all()
         verdict = "different" if wrong or verdict == "different" else "close"
         notes.append(
             f"{jax.tree_util.keystr(path)} differs in {np.mean(gap != 0):.2%} of its values, by up "

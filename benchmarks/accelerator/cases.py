@@ -12,12 +12,14 @@ from PIL import Image
 import jaxdata as jd
 from benchmarks import augment_ops
 from benchmarks.compare.sides import ours, policies
+from benchmarks.compare.workloads import CACHED
 from jaxdata import Dataset, augment
 
 SIDE, COUNT, BATCH = 32, 48, 16
 _COARSE = np.random.default_rng(0).integers(0, 224, (COUNT, 8, 8, 3), np.uint8)
 IMAGES = _COARSE.repeat(4, 1).repeat(4, 2) + np.arange(SIDE, dtype=np.uint8)[:, None]
 _BOXES = np.sort(np.random.default_rng(1).random((COUNT, 3, 2, 2), np.float32), 2).reshape(-1, 3, 4)
+_DRAW_ROUGHLY = ("random_gaussian_noise", "aug_mix", "mixup", "cutmix")
 
 Example = dict[str, Any]
 
@@ -27,6 +29,8 @@ class Case:
     build: Callable[[], Dataset]
     scanned: bool = False
     can_be_resident: bool = True
+    rough: bool = False
+    """Whether the manual lets rounding tip its pixels: they are floats, or its draws are."""
 
 
 def _examples(epochs: int = 2, **fields: Any) -> Dataset:
@@ -43,14 +47,15 @@ def _mixed(step: Callable[..., Any], **fields: Any) -> Dataset:
 
 
 def _ops(images: np.ndarray, **annotations: np.ndarray) -> dict[str, Case]:
-    cases = {}
+    cases, floats = {}, images.dtype != np.uint8
     for name, (arguments, _) in augment_ops.cases(SIDE).items():
         step = partial(getattr(augment, name), **arguments)
         if name in ("mixup", "cutmix"):
-            cases[name] = Case(partial(_mixed, step, image=images))
+            build = partial(_mixed, step, image=images)
         else:
             image = images[..., :1] if name == "grayscale_to_rgb" else images
-            cases[name] = Case(partial(_mapped, step, image=image, **annotations))
+            build = partial(_mapped, step, image=image, **annotations)
+        cases[name] = Case(build, rough=floats or name in _DRAW_ROUGHLY)
     flip, invert = augment.random_flip_up_down, augment.invert
     for step in (
         augment.chain(flip, invert),
@@ -84,8 +89,9 @@ def _from_files() -> Dataset:
 
 
 def _from_a_cache() -> Dataset:
-    ds = _jpegs().map(partial(jd.io.decode_image, size=(SIDE, SIDE)), host=True).cache()
-    step = partial(policies.BY_RECIPE["imagenet_cached"], size=(24, 24))
+    """At the sizes that are measured, since some ops take another way for large images."""
+    ds = _jpegs().map(partial(jd.io.decode_image, size=(CACHED, CACHED)), host=True).cache()
+    step = policies.BY_RECIPE["imagenet_cached"]
     return ds.shuffle(seed=0).repeat(2).random_map(step, seed=1).batch(BATCH)
 
 

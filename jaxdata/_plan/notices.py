@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import textwrap
 import threading
 from collections.abc import Iterator
 
@@ -17,7 +18,7 @@ def compiling(what: str) -> Iterator[None]:
         "jaxdata is compiling %s. This happens once for each shape. To keep the result for later "
         "runs, set jax_compilation_cache_dir in jax.config."
     )
-    timer = threading.Timer(_QUIET_SECONDS, _LOG.warning, (message, what))
+    timer = threading.Timer(_QUIET_SECONDS, _LOG.warning, (message, _short(what)))
     timer.daemon = True
     timer.start()
     try:
@@ -32,7 +33,12 @@ def shapes_keep_changing(name: str, latest: str) -> None:
         "jaxdata has compiled %s for %d shapes, most lately for %s, and will compile it for each "
         "new one. Give the elements one shape before it, with a resize on the host, pad_to, pack, "
         "padded_shapes or pad_to_bucket_boundary=True. A map can also run with host=True.",
-        name,
+        _short(name),
         MANY_SHAPES,
         latest,
     )
+
+
+def _short(name: str) -> str:
+    """The name of a chain, or of views, lists every step."""
+    return textwrap.shorten(name, 120, placeholder=" ...")

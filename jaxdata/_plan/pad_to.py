@@ -44,7 +44,7 @@ class PadTo(stages.Unary):
             tuple(getattr(key, "key", None) for key in path): leaf
             for path, leaf in jax.tree.leaves_with_path(rows)
         }
-        kinds = {path: _kind(path, leaf) for path, leaf in leaves.items()}
+        kinds = {path: _kind(path, leaf, ("image",) in leaves) for path, leaf in leaves.items()}
         annotated = {path[:-1] for path, kind in kinds.items() if kind}
         has_coordinates = not {Kind.BOXES, Kind.KEYPOINTS}.isdisjoint(kinds.values())
         for named, length in self.lengths.items():
@@ -115,15 +115,16 @@ class PadTo(stages.Unary):
         return f"pad_to({shown.get('', shown)})"
 
 
-def _kind(path: tuple[Any, ...], leaf: Column | Spec) -> Kind | None:
+def _kind(path: tuple[Any, ...], leaf: Column | Spec, has_image: bool) -> Kind | None:
     """What kind of annotation a field is. A mask for each object counts as a box for each."""
     name, shape = str(path[-1]) if path else "", _spec(leaf).shape
     kind = _fields.usual_kind(name) or _fields.coordinates_by_name(name, shape)
     if kind is not Kind.MASK:
         return kind
-    if len(shape) < 2:  # Such as a mask of tokens.
-        return None
-    return Kind.BOXES if name == "masks" and len(shape) > 2 else kind
+    if name == "masks" and len(shape) > 2:
+        return Kind.BOXES
+    # Tokens have masks too, and so do the readings of a time series.
+    return kind if has_image and len(shape) > 1 else None
 
 
 def _spec(leaf: Column | Spec) -> Spec:

@@ -5,8 +5,11 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.extend
+import numpy as np
 
 from jaxdata._plan.trees import Spec, TreeDef
+
+_FLAG = Spec((), np.dtype(bool))
 
 
 class Checks(NamedTuple):
@@ -18,9 +21,11 @@ class Checks(NamedTuple):
 
     def raise_failure(self, leaves: Sequence[Any]) -> None:
         """`leaves` are on the host, and may have leading axes."""
-        if failure := self.treedef.unflatten(leaves).get_exception():
-            first = next(iter(getattr(failure, "error_mapping", {(): failure}).values()))
-            raise ValueError(f"{self.name}: {str(first).removesuffix(' (`check` failed)')}")
+        # JAX would visit every row in Python, so only those with a flag set are shown to it.
+        flags = [x for x, spec in zip(leaves, self.specs, strict=True) if spec == _FLAG]
+        for row in np.argwhere(np.any(flags, axis=0)):
+            if failure := self.treedef.unflatten(x[*row] for x in leaves).get_exception():
+                raise ValueError(f"{self.name}: {str(failure).removesuffix(' (`check` failed)')}")
 
 
 def as_outputs(closed: Any, name: str) -> tuple[Any, Checks | None]:

@@ -77,7 +77,7 @@ class Assembly:
 
     def arrays_only(self, computed: Sequence[jax.Array]) -> Tree:
         """The element that the program's outputs make, without any text."""
-        found = dict(zip(self._computed, computed, strict=True))
+        found = dict(zip(self._computed, computed, strict=False))
         positions = self.wiring.treedef.unflatten(range(len(self.wiring.outputs)))
         return jax.tree.map(found.get, trees.prune(positions, found.__contains__))
 
@@ -92,10 +92,18 @@ class Assembly:
 
     def _checked(self, made: list[Any]) -> list[Any]:
         """The program's outputs, less the outcomes of the maps' checks, once those have passed."""
-        outcomes = iter(jax.device_get(made[len(self._computed) :]))
-        for checks, slots in self.wiring.checks:
-            checks.raise_failure([next(outcomes) for _ in slots])
+        self.check(self.outcomes(made))
         return made[: len(self._computed)]
+
+    def outcomes(self, made: list[Any]) -> list[Any]:
+        """Those of the program's outputs that say how the maps' checks came out."""
+        return made[len(self._computed) :]
+
+    def check(self, outcomes: list[Any]) -> None:
+        """Waits for them, and raises the first failure."""
+        found = iter(jax.device_get(outcomes))
+        for checks, slots in self.wiring.checks:
+            checks.raise_failure([next(found) for _ in slots])
 
     def _on_host(self, leaves: Sequence[Any]) -> dict[int, Any]:
         return {i: resident.on_host(leaves[self.wiring.outputs[i]]) for i in self._kept}
@@ -195,8 +203,7 @@ def find(
 ) -> Assembly | None:
     """The assembly for these inputs, or None if they must be taken row by row.
 
-    With no `stats` it is not compiled, and serves only as part of another program, where
-    nothing would read the outcome of a check.
+    With no `stats` it is not compiled, and serves only as part of another program.
     """
     firsts: dict[int, int] = {}
     gathers = {
@@ -217,7 +224,7 @@ def find(
     def build() -> Assembly | None:
         described = [spec if isinstance(spec, Spec) else Spec(*spec) for spec in specs]
         wired = ragged.wire(expr, treedef, described, target.numpy)
-        if wired is None or (wired.checks and not stats):
+        if wired is None:
             return None
         assembly = Assembly(wired, Inputs(gathers, local), target, embedded=stats is None)
         if assembly.program and stats:

@@ -45,14 +45,19 @@ def _has_points(leaf: Any) -> bool:
 def check_example(maps: Maps, example: Tree) -> None:
     """Raises the op's own error if the maps would move coordinates that are in pixels."""
 
-    def applied(key: jax.Array) -> None:
+    def applied(key: jax.Array, image: dict[str, jax.Array]) -> None:
         element = jax.tree.map(copy.copy, example)  # The map may change an array in place.
-        for function, keyed in maps:
-            element = function([key] if keyed else [], element)
+        element = element | image if image else element
+        with jax.ensure_compile_time_eval():  # So that `jnp` keeps known values known.
+            for function, keyed in maps:
+                element = function([key] if keyed else [], element)
 
     if any(np.any(values > PLAINLY_PIXELS) for values in fields(example)):
+        # The image is traced, so that no pixel is computed.
+        image = example.get("image") if isinstance(example, dict) else None
+        traced = {"image": image} if np.ndim(image) > 1 else {}
         try:
-            jax.eval_shape(applied, jax.eval_shape(jax.random.key, 0))
+            jax.eval_shape(applied, jax.eval_shape(jax.random.key, 0), traced)
         except Exception as error:  # Any other may come of passing NumPy, and is no fault.
             if isinstance(error.__context__, InPixels):
                 raise

@@ -160,7 +160,7 @@ def _launch_early(launch: Launch) -> Future:
     """Keeps the result or the error for its turn."""
     future: Future = Future()
     try:
-        future.set_result(launch.run())
+        future.set_result(launch.dispatched())
     except Exception as error:
         future.set_exception(error)
     return future

@@ -24,14 +24,12 @@ _EVEN = "For batches of one size, pass drop_remainder=True or pad_remainder=True
 
 
 def _looped(step: Step, assembly: Assembly | None, carry: Any, tables: Any, xs: Any, n: int) -> Any:
-    """The last result is there to be waited for, as the next call takes the carry away."""
-    return *_loop(step, assembly, carry, tables, xs, n), jnp.zeros((), bool)
-
-
-def _loop(step: Step, assembly: Assembly | None, carry: Any, tables: Any, xs: Any, n: int) -> Any:
+    """The last result is there to be waited for, as the next call takes the carry away. It has
+    the outcomes of the maps' checks."""
     scan = functools.partial(jax.lax.scan, length=n, unroll=2 if n == 1 else 1)  # One is no loop.
+    ended = jnp.zeros((), bool)
     if assembly is None:
-        return scan(step, carry, jax.tree.map(lambda *rows: jnp.stack(rows), *xs))
+        return *scan(step, carry, jax.tree.map(lambda *rows: jnp.stack(rows), *xs)), (ended, [])
     program = assembly.program
     assert program is not None
 
@@ -40,9 +38,14 @@ def _loop(step: Step, assembly: Assembly | None, carry: Any, tables: Any, xs: An
         mesh = getattr(program.site.everywhere, "mesh", None)
         with jax.sharding.use_abstract_mesh(mesh.abstract_mesh) if mesh else nullcontext():
             made = program.element(tables, row if n > 1 else [x[0] for x in xs])
-        return step(carry, assembly.arrays_only([*map(_laid_out, made, program.wanted)]))
+        result = step(carry, assembly.arrays_only([*map(_laid_out, made, program.wanted)]))
+        if not (isinstance(result, tuple | list) and len(result) == 2):
+            return result  # For JAX to refuse in its own words.
+        outcomes = [_laid_out(x, program.site.everywhere) for x in assembly.outcomes(made)]
+        return result[0], (result[1], outcomes)
 
-    return scan(body, carry, xs if n > 1 else None)
+    carry, (output, outcomes) = scan(body, carry, xs if n > 1 else None)
+    return carry, output, (ended, outcomes)
 
 
 def _laid_out(array: jax.Array, sharding: Any) -> jax.Array:
@@ -95,12 +98,21 @@ def run_pieces(step: Step, carry: Any, pieces: Iterable[Piece], run: feed.Run) -
         if len(shapes) > 1:
             raise _uneven_error(*(jax.tree.map(lambda y: y.shape[1:], o) for o in shapes.values()))
         # Dispatch does not wait, so the data of every piece could pile up on the device.
-        running.append(finished)
+        running.append((assembly, *finished))
         if len(running) > _PIECES_IN_FLIGHT:
-            jax.block_until_ready(running.popleft())
+            _finish(*running.popleft())
+    for assembly, ended, outcomes in running:
+        if outcomes:
+            _finish(assembly, ended, outcomes)
     if not outputs:
         return carry, _nothing(step, carry, run)
     return carry, outputs[0] if len(outputs) == 1 else jax.tree.map(_joined, *outputs)
+
+
+def _finish(assembly: Assembly | None, ended: jax.Array, outcomes: list[jax.Array]) -> None:
+    jax.block_until_ready(ended)
+    if assembly:
+        assembly.check(outcomes)
 
 
 def _notice(step: Step, seen: set[Any], kind: Any, size: int) -> AbstractContextManager[None]:

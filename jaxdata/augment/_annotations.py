@@ -7,8 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxdata import _fields
+from jaxdata import _batches, _fields
 from jaxdata._fields import EDGE, Field, Kind
+from jaxdata.augment import _checks
 from jaxdata.augment._arguments import as_numbers, known
 from jaxdata.augment._image import Example
 from jaxdata.augment._op import BadValue
@@ -91,6 +92,10 @@ def _move_coordinates(
         raise _fields.in_pixels(name, rows.shape[-1], f"has dtype {rows.dtype}")
     if values is not None and known_flags is not None:
         _fields.check_fractions(name, values, known_flags)
+    elif rows.size and _batches.GIVEN.get().shapes:  # Before `batch`, the host looks for these.
+        wrong = (rows > _fields.PLAINLY_PIXELS) & jnp.isfinite(rows) & (valid != 0)[..., None]
+        literal = name.replace("{", "{{").replace("}", "}}")
+        _checks.refuse(wrong, rows, str(_fields.in_pixels(literal, rows.shape[-1], "holds {}")))
 
     rows = jnp.asarray(rows)
     dtype = rows.dtype if jnp.issubdtype(rows.dtype, jnp.floating) else work_dtype(rows)

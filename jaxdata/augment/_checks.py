@@ -19,5 +19,5 @@ def refuse(wrong: Array, values: Array, message: str) -> None:
     elif IN_PIPELINE.value:
         from jax.experimental import checkify
 
-        culprit = jnp.where(wrong, values, jnp.iinfo(values.dtype).min).max()
+        culprit = jnp.ravel(values)[jnp.argmax(wrong)]
         checkify.debug_check(~jnp.any(wrong), message, culprit)

@@ -285,6 +285,17 @@ def test_pad_to_never_cuts_rows_of_pixels(name):
         ds.pad_to({name: 2}, cut=True)[0]
 
 
+def test_pad_to_cuts_the_mask_of_a_time_series():
+    series = jd.Dataset.from_tensors({"values": np.ones((5, 2)), "mask": np.ones((5, 2), bool)})
+    assert series.pad_to({"values": 3, "mask": 3})[0]["mask"].shape == (3, 2)
+
+
+@pytest.mark.parametrize(("name", "shape"), [("bbox_xyxy", (4,)), ("landmarks_xy", (5, 2))])
+def test_a_name_that_ends_in_its_order_must_be_declared(name, shape):
+    with pytest.raises(ValueError, match=f"{name}.*left behind"):
+        augment.flip_left_right({"image": IMAGE, name: np.zeros(shape)})
+
+
 def test_pad_to_does_not_pad_an_image_away_from_its_boxes():
     with pytest.raises(ValueError, match="rows of pixels"):
         jd.Dataset.from_tensors({"image": IMAGE, "boxes": BOXES}).pad_to({"image": 9})[0]

@@ -7,6 +7,7 @@ from jax.experimental import checkify
 
 import jaxdata as jd
 from jaxdata import Dataset, augment
+from jaxdata._runtime import scan_pieces
 
 
 def test_a_shift_of_half_a_pixel_keeps_every_column_of_a_mask():
@@ -41,6 +42,21 @@ def test_the_error_comes_at_its_own_batch_and_through_a_choice():
     assert [next(batches)["label"].argmax(1).tolist() for _ in range(4)] == [[1, 1]] * 4
     with pytest.raises(ValueError, match="holds 50"):
         next(batches)
+
+
+@pytest.mark.parametrize("devices", [1, 2])
+def test_scan_fuses_a_map_that_checks_and_still_raises(devices, monkeypatch):
+    monkeypatch.setattr(scan_pieces, "stacked", lambda *_: None)
+
+    def total(labels):
+        ds = labelled(labels).batch(4).random_map(MIXUP, seed=0)
+        ds = ds.prefetch_to_device(jax.sharding.Mesh(jax.devices()[:devices], "data"))
+        return jd.scan(lambda total, batch: (total + batch["label"].sum(), None), 0.0, ds)[0]
+
+    assert total([3] * 40) == pytest.approx(40)
+    for labels in ([10] + [3] * 39, [3] * 39 + [10]):
+        with pytest.raises(ValueError, match="holds 10"):
+            total(labels)
 
 
 def test_a_map_may_check_values_of_its_own():
@@ -121,6 +137,7 @@ def test_converters_refuse_a_size_with_its_channels_first():
         lambda ds: ds,
         lambda ds: ds.map(lambda x: x, host=True),
         lambda ds: ds.cache().map(lambda x: x | {"image": x["image"] + 1}),
+        lambda ds: ds.map(lambda x: x | {"boxes": jax.numpy.maximum(x["boxes"], 0)}),
         lambda ds: ds.filter(lambda _: True, host=True),
     ],
 )
@@ -129,8 +146,11 @@ def test_float_boxes_in_pixels_are_refused_unless_a_map_converts_them(before):
     ds = before(Dataset.from_tensor_slices({"image": np.zeros((2, 8, 8, 3)), "boxes": boxes}))
     with pytest.raises(ValueError, match="pixels"):
         list(ds.random_map(augment.random_flip_left_right).batch(2))
+    with pytest.raises(ValueError, match="pixels"):
+        list(ds.batch(2).map(jax.vmap(augment.flip_left_right)))
     scaled = ds.map(lambda x: x | {"boxes": x["boxes"] / 8}).map(augment.flip_left_right)
     assert scaled.batch(2)[0]["boxes"][1].tolist() == [[0.25, 0.25, 0.75, 0.75]]
+    assert scaled.batch(2).map(jax.vmap(augment.flip_up_down))[0]["boxes"][1].max() == 0.75
     assert ds.map(augment.to_float).batch(2)[0]["boxes"].max() == 6
 
 

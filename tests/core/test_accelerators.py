@@ -168,6 +168,12 @@ def test_a_long_compile_is_named_while_it_lasts(monkeypatch, caplog):
     assert jd.scan(train, 0, D.range(3))[0] == 3
 
 
+def test_the_name_of_many_views_is_cut_short(caplog):
+    notices.shapes_keep_changing(f"views({', '.join(['random_crop'] * 100)})", "(1, 2)")
+    (line,) = said(caplog)
+    assert 0 < line.count("random_crop") < 10
+
+
 def test_shapes_that_keep_changing_are_pointed_out_once(caplog):
     rows = D.range(1, 13).map(np.ones, host=True)
     assert values(rows.take(3).map(jnp.sum)) == [1, 2, 3]

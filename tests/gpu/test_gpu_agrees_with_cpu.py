@@ -81,7 +81,17 @@ def test_only_rounding_is_close(dtype, where, change, verdict):
     expected = BATCHES.astype(dtype)
     found = expected.copy()
     found[where] = change(expected[where])
-    assert agreement.compare({"image": found}, {"image": expected})["verdict"] == verdict
+    assert agreement.compare({"image": found}, {"image": expected}, True)["verdict"] == verdict
+
+
+@pytest.mark.parametrize(("dtype", "verdict"), [(np.uint8, "different"), (np.float32, "close")])
+def test_an_exact_op_may_not_tip_one_pixel(dtype, verdict):
+    expected = BATCHES.astype(dtype)
+    found = expected.copy()
+    found[1, 2, 3, 4, 0] += 1
+    assert agreement.compare(found, expected)["verdict"] == "different"
+    nudged = found if dtype == np.uint8 else expected + 1e-5
+    assert agreement.compare(nudged, expected)["verdict"] == verdict
 
 
 def test_one_label_one_nan_or_another_dtype_is_different():

@@ -164,9 +164,11 @@ def test_one_folder_is_a_class_only_if_it_is_said_to_be(tmp_path, files, typed, 
 
 
 def test_layouts_that_would_lose_images_or_join_splits(tmp_path):
-    make(tmp_path, "flat/0.png", "flat/1.png", "flat/small/0.png")
-    with pytest.raises(ValueError, match="Most images"):
+    make(tmp_path, "flat/cover.png", "flat/a/0.png", "flat/a/1.png")
+    with pytest.raises(ValueError, match=r"no class's folder: 1, such as cover\.png.*class_names"):
         jd.read_image_folder(tmp_path / "flat")
+    with pytest.warns(UserWarning, match=r"no class's folder: 1, .* left out"):
+        assert len(jd.read_image_folder(tmp_path / "flat", class_names=["a"])) == 2
     make(tmp_path, "data/train/a/0.png", "data/val/a/0.png")
     for pattern in ("data/*", "data/*/*/*.png"):
         with pytest.raises(ValueError, match="several splits"):
@@ -179,16 +181,10 @@ def test_trains_can_be_a_class(tmp_path):
     assert jd.read_image_folder(tmp_path).class_names == ["bus", "train"]
 
 
-@pytest.mark.parametrize(
-    ("files", "message", "classes"),
-    [
-        (["a/0.png", "cover.png"], "in no class's folder", ["a"]),
-        (["a/notes.txt", "b/0.png"], "no images of 'a'", ["a", "b"]),
-    ],
-)
-def test_doubtful_layouts_warn(tmp_path, files, message, classes):
-    with pytest.warns(UserWarning, match=message) as caught:
-        assert jd.read_image_folder(make(tmp_path, *files)).class_names == classes
+def test_a_folder_with_no_images_takes_a_label_with_a_warning(tmp_path):
+    make(tmp_path, "a/notes.txt", "b/0.png")
+    with pytest.warns(UserWarning, match="no images of 'a'") as caught:
+        assert jd.read_image_folder(tmp_path).class_names == ["a", "b"]
     assert caught[0].filename == __file__
 
 

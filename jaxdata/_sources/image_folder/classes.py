@@ -154,20 +154,18 @@ def _classes_in(root: str, guessing: bool) -> list[tuple[str, list[str]]]:
         )
     if guessing and folders:
         _check_level(root, folders)
-    classes = [
-        (_class_name(each), list(_images_under(each, {_identity(root)}))) for each in folders
-    ]
-    if guessing and len(loose) > sum(len(files) for _, files in classes):
-        raise ValueError(
-            f"Most images in {root} are in no class's folder, such as {paths.base(loose[0])}. "
-            f"{_WITHOUT_FOLDERS} To read the folders alone, give them as class_names."
-        )
     if loose:
-        _warn(
-            f"{len(loose):,} of the images in {root} are in no class's folder, and are left out. "
-            f"The first is {paths.base(loose[0])}."
+        stray = (
+            f"{root} has images that are in no class's folder: {len(loose):,}, such as "
+            f"{paths.base(loose[0])}."
         )
-    return classes
+        if guessing:
+            raise ValueError(
+                f"{stray} Move them, or give the folders' names as class_names to read those "
+                f"alone. {_WITHOUT_FOLDERS}"
+            )
+        _warn(f"{stray} They are left out.")
+    return [(_class_name(each), list(_images_under(each, {_identity(root)}))) for each in folders]
 
 
 def _check_level(root: str, folders: Sequence[str]) -> None:
