@@ -70,6 +70,8 @@ class Builder:
 
     def _step(self, node: Node, role: Role, *above: Dataset) -> Dataset:
         entry, name = self.document.steps.entry(node, role), node.value.name
+        if name == "pad_to" and node.place in self.document.of_version_1:  # It cut anything.
+            node.value.arguments.setdefault("cut", node.holding(True))
         spread, named = self._arguments(node, role)
         part = named.pop("part") if name == "split" else None
         seed = named.pop("seed", None) if name in api.NESTING else None

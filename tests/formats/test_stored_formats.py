@@ -60,6 +60,15 @@ def test_a_saved_run_whose_parts_overlap_gives_the_same_batches_and_says_so():
         jd.from_config(config)
 
 
+def test_a_saved_run_that_cut_boxes_still_does():
+    path = HERE / "resolved_cutting_v1.yaml"
+    datasets = jd.from_config(path)
+    for opened in datasets, jd.from_config(datasets.resolved()):
+        assert opened["boxes"][0]["boxes"].tolist() == [[0, 0, 1, 1]]
+    with pytest.raises(ValueError, match="cut=True"):
+        jd.from_config(yaml.safe_load(path.read_text()) | {"version": 2})["boxes"][0]
+
+
 def test_version_1_allows_only_the_overlaps_that_it_has():
     chain = [{"range": 4}, {"skip": 1}, {"shuffle": {"seed": 0}}, {"skip": 1}]
     config = {"version": 1, "vars": {"chain": chain}, "datasets": {"a": "${vars.chain}"}}
