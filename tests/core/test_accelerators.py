@@ -14,7 +14,7 @@ from recipes import mesh, values
 
 import jaxdata as jd
 from jaxdata._plan import notices
-from jaxdata._runtime import budget, machine, pacing
+from jaxdata._runtime import budget, machine, pacing, scan
 
 D = jd.Dataset
 
@@ -66,6 +66,15 @@ def test_a_zip_keeps_only_what_fits_in_all(monkeypatch):
     assert [[int(x.max()) for x in batch] for batch in ds] == [list(range(12))] * 2
 
 
+def test_copies_of_memmaps_share_a_tenth_of_ram(monkeypatch, tmp_path):
+    monkeypatch.setattr(budget, "_CLAIMS", type(budget._CLAIMS)(budget._CLAIMS.default_factory))
+    monkeypatch.setattr(machine, "host_budget", lambda: 3500)
+    np.save(path := tmp_path / "rows.npy", np.ones((10, 100), np.uint8))
+    ds = D.zip(*[D.from_tensor_slices(np.load(path, mmap_mode="r")) for _ in range(12)]).batch(5)
+    assert ds.explain().count("over its share of a tenth of RAM") == 9
+    assert sum(int(x.sum()) for batch in ds for x in batch) == 12_000
+
+
 def test_a_device_has_one_copy_whatever_the_shardings():
     # In 64 bits, so that no device can share the host's array.
     ds = D.from_tensor_slices(np.arange(7 * 64).reshape(64, 7)).batch(8)
@@ -100,26 +109,31 @@ def test_large_device_batches_do_not_hold_the_host_back(monkeypatch):
 
 @pytest.mark.parametrize("sharding", [None, mesh(2)])
 @pytest.mark.parametrize("host", [False, True])
-def test_scan_keeps_one_carry_beside_the_callers(sharding, host):
+def test_scan_keeps_one_carry_beside_the_callers(monkeypatch, sharding, host):
     init = {"weights": jnp.zeros(1237), "key": jax.random.key(0), "host": np.zeros(3, "f4")}
     init["twin"] = init["weights"]
-    most = []
+    given, compiled = [], scan._compiled
 
-    def count(x):
-        most.append(sum(a.shape == (1237,) for a in jax.live_arrays()))
-        return x
+    def watched(step, assembly, treedef, shardings):
+        def call(carry, *rest):
+            given.append(carry["weights"])
+            return loop(carry, *rest)
+
+        loop = compiled(step, assembly, treedef, shardings)
+        return loop if treedef is None else call
+
+    monkeypatch.setattr(scan, "_compiled", watched)
 
     def step(carry, batch):
         return {**carry, "weights": carry["weights"] + 1, "host": carry["host"] + 1}, None
 
-    ds = D.range(4000).map(count, host=True) if host else D.range(4000)
+    ds = D.range(4000).map(int, host=True) if host else D.range(4000)
     carry, _ = jd.scan(step, init, ds.batch(4).prefetch_to_device(sharding))
     assert (carry["weights"][0], carry["twin"][0], carry["host"][0]) == (1000, 0, 1000)
     assert not init["weights"].any()
     assert not init["host"].any()
     assert jax.random.key_data(init["key"]).tolist() == [0, 0]
-    if host and sharding is None:
-        assert np.median(most) <= 3  # The caller's, and the carry's two.
+    assert {array.is_deleted() for array in given} == {True}  # Each was donated.
 
 
 @pytest.mark.parametrize("peek", [False, True])
