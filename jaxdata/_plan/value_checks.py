@@ -20,11 +20,13 @@ class Checks(NamedTuple):
     specs: tuple[Spec, ...]
 
     def raise_failure(self, leaves: Sequence[Any]) -> None:
-        """`leaves` are on the host, and may have leading axes."""
+        """`leaves` may have leading axes. Only the flags are fetched, unless one is set."""
         # JAX would visit every row in Python, so only those with a flag set are shown to it.
-        flags = [x for x, spec in zip(leaves, self.specs, strict=True) if spec == _FLAG]
+        pairs = zip(leaves, self.specs, strict=True)
+        flags = [np.asarray(leaf) for leaf, spec in pairs if spec == _FLAG]
         for row in np.argwhere(np.any(flags, axis=0)):
-            if failure := self.treedef.unflatten(x[*row] for x in leaves).get_exception():
+            error = self.treedef.unflatten(np.asarray(leaf)[*row] for leaf in leaves)
+            if failure := error.get_exception():
                 raise ValueError(f"{self.name}: {str(failure).removesuffix(' (`check` failed)')}")
 
 

@@ -101,7 +101,7 @@ class Assembly:
 
     def check(self, outcomes: list[Any]) -> None:
         """Waits for them, and raises the first failure."""
-        found = iter(jax.device_get(outcomes))
+        found = iter(outcomes)
         for checks, slots in self.wiring.checks:
             checks.raise_failure([next(found) for _ in slots])
 
