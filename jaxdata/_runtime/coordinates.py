@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxdata._fields import PLAINLY_PIXELS, InPixels
+from jaxdata._fields import PLAINLY_PIXELS, InPixels, shape_of
 from jaxdata._plan import columns, route, trees
 from jaxdata._plan.function import Function
 from jaxdata._plan.trees import Tree
@@ -31,6 +31,7 @@ def fields(tree: Tree) -> list[Any]:
         leaf
         for path, leaf in jax.tree.leaves_with_path(tree)
         if not isinstance(getattr(leaf, "column", leaf), columns.Ragged)
+        and hasattr(leaf, "dtype")
         and trees.is_numeric(leaf.dtype)
         and path
         if (name := getattr(path[-1], "key", None)) in _FIELDS
@@ -42,6 +43,11 @@ def _has_points(leaf: Any) -> bool:
     return leaf.shape[-1:] in ((2,), (4,)) and jax.dtypes.issubdtype(leaf.dtype, np.floating)
 
 
+def _has_large(element: Tree) -> bool:
+    known = (values for values in fields(element) if not isinstance(values, jax.core.Tracer))
+    return any(np.any(np.asarray(values) > PLAINLY_PIXELS) for values in known)
+
+
 def check_example(maps: Maps, example: Tree) -> None:
     """Raises the op's own error if the maps would move coordinates that are in pixels."""
 
@@ -51,11 +57,13 @@ def check_example(maps: Maps, example: Tree) -> None:
         with jax.ensure_compile_time_eval():  # So that `jnp` keeps known values known.
             for function, keyed in maps:
                 element = function([key] if keyed else [], element)
+                if not _has_large(element):  # They were converted, or are no longer known.
+                    break
 
-    if any(np.any(values > PLAINLY_PIXELS) for values in fields(example)):
+    if _has_large(example):
         # The image is traced, so that no pixel is computed.
         image = example.get("image") if isinstance(example, dict) else None
-        traced = {"image": image} if np.ndim(image) > 1 else {}
+        traced = {"image": image} if len(shape_of(image)) > 1 else {}
         try:
             jax.eval_shape(applied, jax.eval_shape(jax.random.key, 0), traced)
         except Exception as error:  # Any other may come of passing NumPy, and is no fault.

@@ -7,7 +7,7 @@ from jax.experimental import checkify
 
 import jaxdata as jd
 from jaxdata import Dataset, augment
-from jaxdata._runtime import scan_pieces
+from jaxdata._runtime import assemble, feed, scan_pieces
 
 
 def test_a_shift_of_half_a_pixel_keeps_every_column_of_a_mask():
@@ -57,6 +57,19 @@ def test_scan_fuses_a_map_that_checks_and_still_raises(devices, monkeypatch):
     for labels in ([10] + [3] * 39, [3] * 39 + [10]):
         with pytest.raises(ValueError, match="holds 10"):
             total(labels)
+
+
+def test_a_chunk_that_is_launched_early_is_not_waited_for_until_its_turn():
+    events = []
+
+    def dispatch():
+        events.append("dispatched")
+        return lambda: events.append("checked")
+
+    early = feed._launch_early(assemble.Launch(dispatch, "")).result()
+    assert events == ["dispatched"]
+    early.run()
+    assert events == ["dispatched", "checked"]
 
 
 def test_a_map_may_check_values_of_its_own():
@@ -136,7 +149,7 @@ def test_converters_refuse_a_size_with_its_channels_first():
     [
         lambda ds: ds,
         lambda ds: ds.map(lambda x: x, host=True),
-        lambda ds: ds.cache().map(lambda x: x | {"image": x["image"] + 1}),
+        lambda ds: ds.cache().map(lambda x: x | {"image": x["image"] + 1, "weight": 1.0}),
         lambda ds: ds.map(lambda x: x | {"boxes": jax.numpy.maximum(x["boxes"], 0)}),
         lambda ds: ds.filter(lambda _: True, host=True),
     ],
