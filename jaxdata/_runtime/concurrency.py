@@ -18,9 +18,12 @@ _BYTES_PER_THREAD = 1 << 14
 _LEAST_WAITING_THREADS = 32
 # A piece has a cost of its own, so it gets this much work, unless that would take long.
 _PIECE_CPU_SECONDS, _LONGEST_PIECE_SECONDS = 0.002, 0.05
+_FIRST_PIECE_RECORDS = 8
 _SMOOTHING = 0.25
-_WAITING_SHARE, _FULL_SHARE = 1 / 3, 3 / 4
-_LEAST_GROWTH, _MOST_GROWTH, _DECAY = 1.5, 3.0, 0.9
+_WAITING_SHARE = 1 / 3
+# Shares of all cores. Below the first, threads beyond the cores come; above the second, they go.
+_IDLE_LOAD, _FULL_LOAD = 0.4, 0.75
+_DECAY = 0.9
 _WIDTHS: "weakref.WeakKeyDictionary[Any, Width]" = weakref.WeakKeyDictionary()
 
 
@@ -56,7 +59,7 @@ class Width:
         self._ceiling = self._cores + 1.0
         self.seconds: float | None = None
         self._quickest = math.inf
-        self._grain = 1
+        self._grain, self._waits = 1, 0
 
     def __call__(self) -> int:
         if not self.overlaps:
@@ -69,8 +72,10 @@ class Width:
 
     def pieces(self, records: int) -> int:
         """Two requests at least are in flight, so half the threads for each keep all at work."""
-        if self.least == self.most or self.seconds is None:
+        if self.least == self.most:
             return min(self.most, records)
+        if self.seconds is None:  # Short pieces soon show what a record takes.
+            return min(max(self.most, records // _FIRST_PIECE_RECORDS), records)
         if self._for_time() < self.record_bytes / _BYTES_PER_THREAD:
             return 1  # Joining the pieces would take about as long as reading them.
         return min(math.ceil(self() / 2), math.ceil(records / self._grain))
@@ -91,11 +96,16 @@ class Width:
         before = each if self.seconds is None else self.seconds
         self.seconds = before + _SMOOTHING * (each - before)
         self._size_pieces(each, own / max(records, 1))
-        waits = own < _WAITING_SHARE * seconds and everyone < _FULL_SHARE * wall * self._cores
-        # The more of its time a piece waited, the sooner threads come: a large one tells rarely.
-        growth = min(max(_WAITING_SHARE * seconds / max(own, 1e-9), _LEAST_GROWTH), _MOST_GROWTH)
-        ceiling = self._ceiling * (growth if waits else _DECAY)
-        self._ceiling = max(min(ceiling, self.most), self._cores + 1)
+        self._move_ceiling(own < _WAITING_SHARE * seconds, everyone / max(wall, 1e-9) / self._cores)
+
+    def _move_ceiling(self, waited: bool, load: float) -> None:
+        """A pause of the process, or a moment's queue for the GIL, makes the pieces in flight
+        look as if they waited for storage. So more than those have to, one after another."""
+        self._waits = self._waits + 1 if waited and load < _IDLE_LOAD else 0
+        if self._waits > self():
+            self._ceiling = self.most
+        elif load > _FULL_LOAD or not waited:
+            self._ceiling = max(self._ceiling * _DECAY, self._cores + 1)
 
     def _size_pieces(self, seconds: float, cpu: float) -> None:
         """From what one record took, in all and on a core.

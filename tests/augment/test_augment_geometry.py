@@ -125,6 +125,7 @@ def test_geometry_runs_on_a_mesh(kind):
         augment.with_probability(augment.flip_up_down, 0.5),
         functools.partial(augment.translate, offset=(1 / 6, 0), method="nearest"),
     )
+    distort = augment.with_fields(distort, flip_pairs=[])
     batch = jax.device_put(batch, jax.NamedSharding(mesh, jax.P("data")))
     program = jax.jit(jax.vmap(distort)).lower(*batch).compile()
     assert not re.search("all-gather|all-reduce|collective-permute", program.as_text())

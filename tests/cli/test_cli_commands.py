@@ -110,11 +110,12 @@ def test_names_cannot_drive_the_terminal(cli, config, pets):
 
 
 def test_prepare_builds_caches_and_needs_no_devices(cli, config):
-    own = "def f(x):\n    open('calls', 'w').close()\n    return x"
+    # A start makes the first few elements again, to check them.
+    own = "def f(x):\n    if x == 99:\n        open('calls', 'w').close()\n    return x"
     steps = "map: {fn: own.f, host: true}", "cache: store", "cache", "batch: 4"
-    name = config("range: 8", *steps, "prefetch_to_device: {}", own=own)
+    name = config("range: 100", *steps, "prefetch_to_device: {}", own=own)
     caches = cli("prepare", name, "mesh={data: 64}", "--json")["datasets"]["train"]["caches"]
-    assert caches == [{"path": str(pathlib.Path("store").absolute()), "elements": 8}]
+    assert caches == [{"path": str(pathlib.Path("store").absolute()), "elements": 100}]
     pathlib.Path("calls").unlink()
     cli("run", name)
     assert not pathlib.Path("calls").exists()

@@ -161,6 +161,21 @@ def test_threads_that_queue_for_the_gil_are_told_from_ones_that_wait(
     assert width.requests(64) * width.pieces(64) >= width()
 
 
+def test_a_pause_is_not_taken_for_slow_storage(monkeypatch):
+    monkeypatch.setattr(machine, "cores", lambda: 2)
+    monkeypatch.setattr(concurrency, "clocks", lambda: (0.0, 0.0, 0.0))
+    width = concurrency.Width(1, 32)
+    waiting, decoding = (-1.0, -0.01, -0.03), (-0.03, -0.02, -0.06)
+    for start in [*[waiting] * 3, decoding, *[waiting] * 3]:
+        width.saw(start, 8)
+        assert width() == 3
+    width.saw(waiting, 8)
+    assert width() == 32
+    for _ in range(30):
+        width.saw(decoding, 8)
+    assert width() == 3
+
+
 def test_a_plain_loop_decodes_one_at_a_time(monkeypatch):
     watch_decoder(monkeypatch, overlap := Overlap())
     values(D.range(40).map(lambda _: jd.io.decode_image(FILE), 1, host=True).batch(20))
