@@ -133,7 +133,7 @@ def find(
             pixels = kind in (Kind.IMAGE, Kind.MASK) and bool(shape) and None not in shape
             stacked = pixels and _is_stacked(name, shape, frame, sized)
             found.append(Field(name, kind, value, holder, stacked))
-        elif strict and (seeming := _seeming_kind(name, shape, frame)):
+        elif strict and shape and (seeming := _seeming_kind(name, shape, frame)):
             raise _undeclared(name, shape, seeming)
     return found
 

@@ -98,6 +98,7 @@ class Feed:
         self._pace = pacing.choose(run.stage, run.target, held, one_by_one)
         self._depth = self._device_depth = self._pace.first_depth
         self.chunked = self._pace.chunk > 1
+        self._steady = False  # Full chunks of held data are all alike, so one is measured.
         self.pool = Pool(self._pace.threads, Settings.current())
         self._fetcher = Fetcher(self.pool, run.stats, held)
         self._chunks = _chunks(run.stage, run.progress.epoch, run.progress.position, self._pace)
@@ -118,10 +119,8 @@ class Feed:
         chunk = self._run.stats.timed("wait_seconds", self._queue[0][0].result)
         self._queue.popleft()
         self.ready.extend(self._run.launched(chunk))
-        # What the host holds can be far larger than what a device map makes of it, or far smaller.
-        self._depth = pacing.within_bytes(self._pace.depth, self._fetcher.largest.nbytes)
-        delivered = pacing.local_bytes(self.ready[0]) * len(self.ready)
-        self._device_depth = pacing.within_bytes(self._depth, delivered)
+        if not self._steady:
+            self._measure()
         self._submit()
         # Dispatch returns at once, so the devices can make the next chunk while this one is used.
         # Across hosts, the order of programs must not depend on what happens to be done.
@@ -129,6 +128,13 @@ class Feed:
             future, count = self._queue[0]
             if _succeeded(future) and isinstance(future.result(), Launch):
                 self._queue[0] = _launch_early(future.result()), count
+
+    def _measure(self) -> None:
+        """What the host holds can be far larger than what a device map makes of it, or smaller."""
+        self._depth = pacing.within_bytes(self._pace.depth, self._fetcher.largest.nbytes)
+        delivered = pacing.local_bytes(self.ready[0]) * len(self.ready)
+        self._device_depth = pacing.within_bytes(self._depth, delivered)
+        self._steady = len(self.ready) == self._pace.chunk > 1 and not self._pace.widths
 
     def _submit(self) -> None:
         target, stats = self._run.target, self._run.stats

@@ -17,7 +17,6 @@ from jaxdata.io._window import Layout, Size
 Plan = Callable[[Size], Layout]
 
 
-@_user_lock.released()
 def decode_image(
     path_or_bytes: Any,
     size: Sequence[int] | None = None,
@@ -62,16 +61,17 @@ def decode_image(
         return _window.fitted(frame, target, fit, crop_fraction)
 
     if not mask:
-        return _decode(path_or_bytes, plan, channels, upright)
+        with _user_lock.released():
+            return _decode(path_or_bytes, plan, channels, upright)
     if isinstance(path_or_bytes, Mapping):
         raise ValueError(
             "mask=True is for a single file. In a dict, put the mask under 'mask' and leave "
             "mask=True out."
         )
-    return _mask(path_or_bytes, plan, upright)
+    with _user_lock.released():
+        return _mask(path_or_bytes, plan, upright)
 
 
-@_user_lock.released()
 def decode_random_resized_crop(
     rng: np.random.Generator,
     path_or_bytes: Any,
@@ -111,7 +111,8 @@ def decode_random_resized_crop(
     def plan(frame: Size) -> Layout:
         return _window.drawn(frame, target, rng, scales, ratios)
 
-    return _decode(path_or_bytes, plan, channels, upright)
+    with _user_lock.released():
+        return _decode(path_or_bytes, plan, channels, upright)
 
 
 def _decode(x: Any, plan: Plan, channels: int | None, upright: bool) -> Any:
@@ -151,9 +152,8 @@ def _pixels(
         if field.kind is Kind.MASK:
             return _mask(given, plan, upright, turn, repr(field.name))
         value = _inputs.normalize(given, repr(field.name))
-        pixels = _image(value, plan, None if isinstance(value, np.ndarray) else channels, upright)[
-            0
-        ]
+        wanted = None if isinstance(value, np.ndarray) else channels
+        pixels = _image(value, plan, wanted, upright)[0]
         return pixels[..., 0] if isinstance(value, np.ndarray) and value.ndim == 2 else pixels
 
     if is_file(field.value):
