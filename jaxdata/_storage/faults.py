@@ -52,6 +52,8 @@ def loses_rest(error: Exception) -> bool:
 
 def is_damage(error: BaseException) -> bool:
     """Whether the element itself is at fault. One whose file does not exist is."""
+    if isinstance(error, ImportError):  # As a cause, it may only show that a fallback was taken.
+        return False
     return not any(map(_is_outside, _with_causes(error)))
 
 

@@ -89,9 +89,9 @@ def _retried(url: str, attempt: Callable[[], T]) -> T:
 
 def _is_of_the_store(url: str, error: Exception) -> bool:
     """A store only passes bytes on, so it cannot meet damage. An archive's file system can."""
-    if isinstance(error, faults.Changed | faults.Unreachable | MemoryError):
+    if isinstance(error, faults.Changed | faults.Unreachable | MemoryError | ImportError):
         return False
-    of_the_call = (*faults.ABSENT, ImportError, ValueError, TypeError, NotImplementedError)
+    of_the_call = (*faults.ABSENT, ValueError, TypeError, NotImplementedError)
     return not faults.is_damage(error) or not (
         isinstance(error, of_the_call) or url.startswith(_ARCHIVES)
     )

@@ -228,6 +228,7 @@ def _failing(fail):
     [
         lambda: _raise(PermissionError()),
         lambda: _raise(TimeoutError()),
+        lambda: __import__("a_decoder_that_is_not_installed"),
         lambda: _raise(OSError(errno.ESTALE, "Stale file handle")),
         lambda: _raise(OSError("AWS Error NETWORK_CONNECTION during GetObject operation")),
         lambda: _raise(ExceptionGroup("both", [ValueError(), ConnectionResetError()])),
