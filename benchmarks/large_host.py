@@ -21,7 +21,7 @@ from PIL import Image
 
 import jaxdata as jd
 from jaxdata import augment
-from jaxdata._runtime import machine
+from jaxdata._threads import machine
 from jaxdata.io import _inputs
 
 

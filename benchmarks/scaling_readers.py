@@ -27,8 +27,8 @@ import pyarrow.csv
 import pyarrow.parquet
 
 import jaxdata as jd
-from jaxdata._runtime import machine
 from jaxdata._sources.formats import tfrecord
+from jaxdata._threads import machine
 
 WIDTH = 784
 STEPS = 200

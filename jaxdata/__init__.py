@@ -16,6 +16,8 @@ if _typing.TYPE_CHECKING:
         as_numpy,
         scan,
     )
+    from jaxdata._inspect.keras_input import as_keras
+    from jaxdata._inspect.pictures import show_examples
     from jaxdata._sources.corpora.reading import read_json_lines, read_text_lines, read_webdataset
     from jaxdata._sources.image_folder.reading import read_image_folder
     from jaxdata._sources.loading import load, load_arrays
@@ -27,8 +29,6 @@ if _typing.TYPE_CHECKING:
         read_tfrecords,
     )
     from jaxdata._sources.tables.reading import read_csv, read_parquet
-    from jaxdata._tools.keras_input import as_keras
-    from jaxdata._tools.pictures import show_examples
 
 __version__ = "0.1.0"
 
@@ -81,8 +81,8 @@ _HOMES = {
     "read_tfrecords": "_sources.records.reading",
     "read_csv": "_sources.tables.reading",
     "read_parquet": "_sources.tables.reading",
-    "as_keras": "_tools.keras_input",
-    "show_examples": "_tools.pictures",
+    "as_keras": "_inspect.keras_input",
+    "show_examples": "_inspect.pictures",
 }
 """The module of each name that is not itself a module."""
 

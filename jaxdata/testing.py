@@ -9,7 +9,7 @@ For 8 devices on any machine, put this in `conftest.py`, before anything uses a 
 import contextlib
 from collections.abc import Iterator, Mapping
 
-from jaxdata._dataset import checks
+from jaxdata._verbs import checks
 
 __all__ = ["mock_data"]
 

@@ -17,7 +17,7 @@ def command(target: opening.Target, as_json: bool) -> None:
     """
     from jaxdata._config.building import Builder
     from jaxdata._config.nodes import ConfigError
-    from jaxdata._tools.damage import Problem, Scan
+    from jaxdata._inspect.damage import Problem, Scan
 
     document, scan = target.open().document, Scan()
     strict = Builder(document, sharded=False)

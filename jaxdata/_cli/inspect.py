@@ -28,7 +28,7 @@ def command(
 
     CONFIG may also be the name of a tfds dataset, which is prepared if it has not been.
     """
-    from jaxdata._tools import summary
+    from jaxdata._inspect import summary
 
     facts = {}
     for name, ds in _datasets(target, data_dir).items():
@@ -57,8 +57,8 @@ def _datasets(target: opening.Target, data_dir: str | None) -> dict[str, "Datase
 
 
 def _facts(ds: "Dataset", explains: bool) -> dict[str, Any]:
-    from jaxdata._plan import survey
-    from jaxdata._tools import running
+    from jaxdata._inspect import running
+    from jaxdata._verbs import survey
 
     stage = ds._stage
     return {

@@ -15,8 +15,8 @@ def command(target: opening.Target, as_json: bool) -> None:
 
     It needs none of the job's devices.
     """
-    from jaxdata._plan import survey
-    from jaxdata._runtime.caching.cached import Cached
+    from jaxdata._cache.cached import Cached
+    from jaxdata._verbs import survey
 
     builder, facts, lines = target.open(sharded=False), {}, []
     for name in target.names(builder.document.names):

@@ -34,7 +34,7 @@ def command(
 
     --epoch and --step give exactly the batch that training saw there, with its record indices.
     """
-    from jaxdata._tools import pictures, provenance
+    from jaxdata._inspect import pictures, provenance
 
     if out.suffix.lower() not in _SUFFIXES:
         raise click.BadParameter(

@@ -30,7 +30,7 @@ _WORDS = {
 @output.json_option
 def command(target: opening.Target, seconds: float, as_json: bool) -> None:
     """Time each stage, name the bottleneck, and say what to change."""
-    from jaxdata._tools import profiling
+    from jaxdata._inspect import profiling
 
     _, name, ds = target.one()
     facts = {"dataset": name} | profiling.profile(ds, seconds)

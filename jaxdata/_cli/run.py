@@ -37,8 +37,8 @@ def command(
     With no limit given, it stops after one epoch or 10 seconds.
     """
     from jaxdata._config import resolved
-    from jaxdata._runtime.stats import Stats
-    from jaxdata._tools import running
+    from jaxdata._inspect import running
+    from jaxdata._threads.stats import Stats
 
     builder, name, ds = target.one()
     if save_config:

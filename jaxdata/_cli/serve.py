@@ -24,7 +24,7 @@ def command(join: str | None, host: str | None, port: int | None, cores: int | N
     """
     if join and (host is not None or port is not None):
         raise click.UsageError("--host and --port are for a new service, and not for --join.")
-    from jaxdata._runtime.service import addresses, admin
+    from jaxdata._workers import addresses, admin
 
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     port = DEFAULT_PORT if port is None else port

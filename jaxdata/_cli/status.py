@@ -13,7 +13,7 @@ from jaxdata._cli import output, serve
 @output.json_option
 def command(address: str, as_json: bool) -> None:
     """Show the nodes, jobs and rates of the data service at ADDRESS."""
-    from jaxdata._runtime.service import admin
+    from jaxdata._workers import admin
 
     facts = admin.status(address)
     output.report(facts, _lines(facts), as_json)

@@ -16,11 +16,11 @@ from jaxdata._config.api import Argument, Kind, Role
 from jaxdata._config.blame import blamed
 from jaxdata._config.document import Document
 from jaxdata._config.nodes import Call, Node
-from jaxdata._dataset import Dataset, checks
-from jaxdata._plan import stages
-from jaxdata._plan.stages import Randomness, Stage
-from jaxdata._runtime import specs
-from jaxdata._tools import coordinates
+from jaxdata._dataset import Dataset
+from jaxdata._inspect import coordinates
+from jaxdata._iterator import specs
+from jaxdata._verbs import checks, stages
+from jaxdata._verbs.stages import Randomness, Stage
 
 _DIVIDING = ("select", "shard", "skip", "split")
 _ALLOW = "allow_overlap"

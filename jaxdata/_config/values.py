@@ -6,8 +6,8 @@ import os
 
 from jaxdata._config.hints import Schema
 from jaxdata._config.nodes import Node
-from jaxdata._runtime import paths
 from jaxdata._sources import wording
+from jaxdata._storage import paths
 
 _CLASSES: dict[str, tuple[type, ...]] = {
     "array": (list,),

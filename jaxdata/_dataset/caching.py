@@ -5,10 +5,10 @@ import pathlib
 import warnings
 from typing import Any
 
-from jaxdata._plan import stages, streams
-from jaxdata._plan.stages import Stage
-from jaxdata._runtime import paths
-from jaxdata._runtime.caching.cached import Cached
+from jaxdata._cache.cached import Cached
+from jaxdata._storage import paths
+from jaxdata._verbs import stages, streams
+from jaxdata._verbs.stages import Stage
 
 
 def cache(stage: Stage, path: Any, version: Any) -> Stage:

@@ -8,13 +8,12 @@ from typing import Any, Self
 
 import numpy as np
 
-from jaxdata._dataset import checks
 from jaxdata._dataset.reading import Readable
-from jaxdata._plan import categories, stages
-from jaxdata._plan.columns import Columns
-from jaxdata._plan.function import Function
-from jaxdata._plan.stages import Stage
-from jaxdata._runtime.streaming import running
+from jaxdata._elements.columns import Columns
+from jaxdata._iterator.streaming import running
+from jaxdata._verbs import categories, checks, stages
+from jaxdata._verbs.function import Function
+from jaxdata._verbs.stages import Stage
 
 # These choose among the records, and change none.
 _CHOOSING = (stages.Shuffle, stages.Slice, stages.Select, stages.Sample, stages.Repeat)

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from jaxdata._dataset.dataset import Dataset
-from jaxdata._runtime.iterator import Iterator
+from jaxdata._iterator.iterator import Iterator
 
 
 class NumpyElements:

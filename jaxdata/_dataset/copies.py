@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxdata._dataset import checks, foreign, generators, memory
 from jaxdata._dataset.inputs import inputs, upstream
-from jaxdata._plan import packing, remote, stages, streams, survey
-from jaxdata._plan.arrays import Arrays
-from jaxdata._plan.categories import Encoded
-from jaxdata._plan.source import Source, Span, Stream
-from jaxdata._plan.stages import Rows, Stage
+from jaxdata._memory import foreign, generators, memory
+from jaxdata._memory.arrays import Arrays
+from jaxdata._verbs import checks, packing, remote, stages, streams, survey
+from jaxdata._verbs.categories import Encoded
+from jaxdata._verbs.stages import Rows, Stage
+from jaxdata.source import Source, Span, Stream
 
 _MOST_COMPARED = 1 << 24
 

@@ -8,14 +8,17 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxdata._dataset import checks, foreign, generators, memory, ordering
+from jaxdata._dataset import ordering
 from jaxdata._dataset.category_verbs import CategoryVerbs
 from jaxdata._dataset.sequence_verbs import SequenceVerbs
 from jaxdata._dataset.stream_verbs import StreamVerbs
 from jaxdata._dataset.verbs import Verbs
-from jaxdata._plan import libraries, stages, streams
-from jaxdata._plan.trees import Tree
-from jaxdata._runtime import concurrency, paths
+from jaxdata._elements import libraries
+from jaxdata._elements.trees import Tree
+from jaxdata._iterator import concurrency
+from jaxdata._memory import foreign, generators, memory
+from jaxdata._storage import paths
+from jaxdata._verbs import checks, stages, streams
 
 
 class Dataset(Verbs, StreamVerbs, SequenceVerbs, CategoryVerbs):
@@ -78,7 +81,7 @@ class Dataset(Verbs, StreamVerbs, SequenceVerbs, CategoryVerbs):
         readers = concurrency.most_threads() if readers == checks.AUTOTUNE else readers
         table = getattr(sys.modules.get("datasets"), "Dataset", None)
         if type(source) is table and source.format["type"] is None:
-            from jaxdata._dataset.hugging_face import HuggingFace
+            from jaxdata._memory.hugging_face import HuggingFace
 
             return Dataset(stages.Read(HuggingFace(source, readers, dtypes, fill)))
         if dtypes or fill:

@@ -12,9 +12,9 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from jaxdata._dataset.inputs import inputs, is_generated, upstream
-from jaxdata._plan import stages, streams, survey
-from jaxdata._plan.stages import Stage
-from jaxdata._runtime import specs
+from jaxdata._iterator import specs
+from jaxdata._verbs import stages, streams, survey
+from jaxdata._verbs.stages import Stage
 
 
 @dataclasses.dataclass(frozen=True)

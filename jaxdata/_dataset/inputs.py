@@ -5,11 +5,12 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from jaxdata._dataset import generators
-from jaxdata._plan import columns, stages, streams
-from jaxdata._plan.function import Function
-from jaxdata._plan.stages import Stage
-from jaxdata._runtime.streaming import running
+from jaxdata._elements import columns
+from jaxdata._iterator.streaming import running
+from jaxdata._memory import generators
+from jaxdata._verbs import stages, streams
+from jaxdata._verbs.function import Function
+from jaxdata._verbs.stages import Stage
 
 _FIRST_INNER: "weakref.WeakKeyDictionary[Function, tuple[Stage, ...]]" = weakref.WeakKeyDictionary()
 

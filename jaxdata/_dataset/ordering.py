@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from jaxdata._dataset import checks, copies, drift
-from jaxdata._plan import hashing, mixture, stages, streams, survey
-from jaxdata._plan.stages import Stage
-from jaxdata._runtime import specs
+from jaxdata._dataset import copies, drift
+from jaxdata._iterator import specs
+from jaxdata._verbs import checks, hashing, mixture, stages, streams, survey
+from jaxdata._verbs.stages import Stage
 
 Bounds = tuple[int, int]
 

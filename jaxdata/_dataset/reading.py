@@ -5,18 +5,19 @@ from typing import Any, Self
 import jax
 import numpy as np
 
-from jaxdata import _user_lock
-from jaxdata._dataset import checks
-from jaxdata._plan import route, stages, survey, trees
-from jaxdata._plan.function import Function
-from jaxdata._plan.settings import Settings
-from jaxdata._plan.source import Skipped
-from jaxdata._plan.stages import Rows, Stage
-from jaxdata._plan.trees import Spec, Tree
-from jaxdata._runtime import assemble, display, explain, fetch, hosts, specs
-from jaxdata._runtime.iterator import Iterator
-from jaxdata._runtime.placement import Target
-from jaxdata._runtime.stats import Stats
+from jaxdata._device import assemble
+from jaxdata._device.placement import Target
+from jaxdata._elements import trees
+from jaxdata._elements.trees import Spec, Tree
+from jaxdata._iterator import display, explain, fetch, hosts, specs
+from jaxdata._iterator.iterator import Iterator
+from jaxdata._threads import user_lock
+from jaxdata._threads.settings import Settings
+from jaxdata._threads.stats import Stats
+from jaxdata._verbs import checks, route, stages, survey
+from jaxdata._verbs.function import Function
+from jaxdata._verbs.stages import Rows, Stage
+from jaxdata.source import Skipped
 
 INFINITE_CARDINALITY = -1
 UNKNOWN_CARDINALITY = -2
@@ -145,7 +146,7 @@ class Readable:
             raise IndexError(f"The stream ends before element {position}.")
         found = route.route(self._stage, Rows.at(positions))
         # The caller may be tracing, as when it makes a model's shapes from the first element.
-        with Settings.current().applied(), jax.core.eval_context(), _user_lock.released():
+        with Settings.current().applied(), jax.core.eval_context(), user_lock.released():
             inputs = [future.result() for future in fetch.inline().inputs(found, 0)]
             chunk = assemble.to_chunk(found.expr, 1, target, Stats(), *inputs)
             return (chunk.run() if isinstance(chunk, assemble.Launch) else chunk)[0][0]

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
-from jaxdata._dataset import checks
 from jaxdata._dataset.dataset import Dataset
-from jaxdata._runtime.iterator import Iterator
+from jaxdata._iterator.iterator import Iterator
+from jaxdata._verbs import checks
 
 
 def scan(step: Callable[[Any, Any], tuple[Any, Any]], init: Any, ds: Any) -> tuple[Any, Any]:

@@ -5,12 +5,12 @@ import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
-from jaxdata._dataset import checks, inputs
+from jaxdata._dataset import inputs
 from jaxdata._dataset.reading import Readable
-from jaxdata._plan import packing, padding, streams
-from jaxdata._plan.pad_to import PadTo
-from jaxdata._plan.stages import Stage
-from jaxdata._runtime import specs
+from jaxdata._iterator import specs
+from jaxdata._verbs import checks, packing, padding, streams
+from jaxdata._verbs.pad_to import PadTo
+from jaxdata._verbs.stages import Stage
 
 _LONGEST_ROW = 1 << 28
 

@@ -3,11 +3,10 @@
 import warnings
 from typing import Any
 
-from jaxdata._dataset import checks
-from jaxdata._plan import remote, stages
-from jaxdata._plan.stages import Stage
-from jaxdata._runtime.caching.cached import Cached
-from jaxdata._runtime.service import addresses, connection
+from jaxdata._cache.cached import Cached
+from jaxdata._verbs import checks, remote, stages
+from jaxdata._verbs.stages import Stage
+from jaxdata._workers import addresses, connection
 
 _MOST_WORKERS = 1024
 

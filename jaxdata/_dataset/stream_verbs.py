@@ -4,10 +4,10 @@ import functools
 from collections.abc import Callable
 from typing import Any, Self
 
-from jaxdata._dataset import checks, inputs
+from jaxdata._dataset import inputs
 from jaxdata._dataset.reading import Readable
-from jaxdata._plan import stages, streams
-from jaxdata._plan.function import Function
+from jaxdata._verbs import checks, stages, streams
+from jaxdata._verbs.function import Function
 
 # tf.data uses the number of cores, which would make the order depend on the machine.
 _DEFAULT_CYCLE = 16

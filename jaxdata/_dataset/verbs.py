@@ -3,11 +3,12 @@
 from collections.abc import Callable
 from typing import Any, Self, TypeVar
 
-from jaxdata._dataset import caching, checks, ordering, service
+from jaxdata._dataset import caching, ordering, service
 from jaxdata._dataset.reading import Readable
-from jaxdata._plan import batching, stages
-from jaxdata._plan.function import Function
-from jaxdata._runtime import pacing, placement, specs
+from jaxdata._device import placement
+from jaxdata._iterator import pacing, specs
+from jaxdata._verbs import batching, checks, stages
+from jaxdata._verbs.function import Function
 
 T = TypeVar("T")
 

@@ -10,11 +10,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxdata._plan import columns
-from jaxdata._plan.columns import Columns, Ragged
-from jaxdata._plan.source import Source
-from jaxdata._plan.trees import Spec, Tree, TreeDef
-from jaxdata._runtime import budget, machine, progress
+from jaxdata._device import budget
+from jaxdata._elements import columns
+from jaxdata._elements.columns import Columns, Ragged
+from jaxdata._elements.trees import Spec, Tree, TreeDef
+from jaxdata._threads import machine, progress
+from jaxdata.source import Source
 
 # How much is decoded in one go. It bounds the temporaries.
 _CHUNK_BYTES = 1 << 21

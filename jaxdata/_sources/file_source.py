@@ -11,14 +11,14 @@ import jax
 import numpy as np
 
 from jaxdata._dataset import Dataset
-from jaxdata._plan import columns
-from jaxdata._plan.columns import Columns, Ragged
-from jaxdata._plan.source import Skipped, Source
-from jaxdata._plan.stages import Read
-from jaxdata._runtime import paths, progress
+from jaxdata._elements import columns
+from jaxdata._elements.columns import Columns, Ragged
 from jaxdata._sources.decode_once import empty_column
 from jaxdata._sources.formats import limits
-from jaxdata._storage import versions
+from jaxdata._storage import paths, versions
+from jaxdata._threads import progress
+from jaxdata._verbs.stages import Read
+from jaxdata.source import Skipped, Source
 
 SKIP_HINT = "To leave out what is damaged, pass skip_bad=True."
 _CHUNK_BYTES = 1 << 22

@@ -8,14 +8,14 @@ import jax
 import numpy as np
 
 from jaxdata._dataset import Dataset
-from jaxdata._plan.columns import Column, Ragged
-from jaxdata._plan.source import Source, Span
-from jaxdata._plan.stages import Read
+from jaxdata._elements.columns import Column, Ragged
 from jaxdata._sources import wording
 from jaxdata._sources.sample import info as sample_info
 from jaxdata._sources.sample.reading import Sample
 from jaxdata._sources.splits import Part
 from jaxdata._sources.store import Store
+from jaxdata._verbs.stages import Read
+from jaxdata.source import Source, Span
 
 Folder = str | os.PathLike[str] | None
 _KERAS_SETS = ("boston_housing", "imdb", "reuters")

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any, Protocol
 
-from jaxdata._plan.source import Source
 from jaxdata._sources.splits import Part, ShardLengths
+from jaxdata.source import Source
 
 
 class Store(Protocol):

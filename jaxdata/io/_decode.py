@@ -5,9 +5,10 @@ from typing import Any, Literal
 
 import numpy as np
 
-from jaxdata import _fields, _user_lock
+from jaxdata import _fields
 from jaxdata._batches import is_batch
 from jaxdata._fields import Field, Kind, is_file
+from jaxdata._threads import user_lock
 from jaxdata.io import _annotations, _arguments, _inputs, _render, _window
 from jaxdata.io._exif import TURNS, Turn
 from jaxdata.io._picture import Unreadable
@@ -61,14 +62,14 @@ def decode_image(
         return _window.fitted(frame, target, fit, crop_fraction)
 
     if not mask:
-        with _user_lock.released():
+        with user_lock.released():
             return _decode(path_or_bytes, plan, channels, upright)
     if isinstance(path_or_bytes, Mapping):
         raise ValueError(
             "mask=True is for a single file. In a dict, put the mask under 'mask' and leave "
             "mask=True out."
         )
-    with _user_lock.released():
+    with user_lock.released():
         return _mask(path_or_bytes, plan, upright)
 
 
@@ -111,7 +112,7 @@ def decode_random_resized_crop(
     def plan(frame: Size) -> Layout:
         return _window.drawn(frame, target, rng, scales, ratios)
 
-    with _user_lock.released():
+    with user_lock.released():
         return _decode(path_or_bytes, plan, channels, upright)
 
 

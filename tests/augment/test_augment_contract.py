@@ -13,7 +13,7 @@ import pytest
 from augment_cases import CASES, RECIPES, make_images, quick_jit, seeds
 
 from jaxdata import augment
-from jaxdata._runtime import kernel
+from jaxdata._device import kernel
 
 ROOT = pathlib.Path(__file__).parents[2]
 # These are slow to compile, and are made of ops that have cases of their own.

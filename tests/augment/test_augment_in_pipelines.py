@@ -7,7 +7,8 @@ from jax.experimental import checkify
 
 import jaxdata as jd
 from jaxdata import Dataset, augment
-from jaxdata._runtime import assemble, feed, scan_pieces
+from jaxdata._device import assemble
+from jaxdata._iterator import feed, scan_pieces
 
 
 def test_a_shift_of_half_a_pixel_keeps_every_column_of_a_mask():

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 import jaxdata as jd
 from jaxdata import Dataset
-from jaxdata._runtime import machine
+from jaxdata._threads import machine
 
 Pair = collections.namedtuple("Pair", "x y")
 SCALE = 2

@@ -17,7 +17,7 @@ import pytest
 
 import jaxdata as jd
 from jaxdata import Dataset
-from jaxdata._runtime.caching import checksums
+from jaxdata._cache import checksums
 
 SAMPLES = [pathlib.Path(__file__).parent / name for name in ("version_1", "version_2")]
 SAMPLE = SAMPLES[-1]

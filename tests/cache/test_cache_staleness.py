@@ -355,7 +355,7 @@ def test_a_setting_is_noticed_in_any_recipe(make, monkeypatch):
 
 
 def test_a_cache_of_version_1_is_checked_by_its_first_elements(monkeypatch):
-    from jaxdata._runtime.caching import folder
+    from jaxdata._cache import folder
 
     def make():
         return D.range(20).map(lambda x: (x + setting(), np.random.random()), host=True)
@@ -408,7 +408,7 @@ def test_a_generator_that_can_be_read_only_once_is_cached():
 
 
 def test_a_generator_that_blocks_when_it_is_run_again_is_cached(monkeypatch):
-    monkeypatch.setattr("jaxdata._runtime.caching.spot_checks._LONGEST_SECONDS", 0.1)
+    monkeypatch.setattr("jaxdata._cache.spot_checks._LONGEST_SECONDS", 0.1)
     inbox = queue.SimpleQueue()
     for item in (*range(20), None):
         inbox.put(item)

@@ -7,7 +7,7 @@ from PIL import Image
 
 import jaxdata as jd
 from jaxdata import augment
-from jaxdata._tools import drawing, fields, pictures
+from jaxdata._inspect import drawing, fields, pictures
 
 
 def colours(picture):

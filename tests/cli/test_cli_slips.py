@@ -8,7 +8,7 @@ from click.testing import CliRunner
 
 import jaxdata as jd
 from jaxdata._cli.main import main
-from jaxdata._tools import damage, summary
+from jaxdata._inspect import damage, summary
 
 QUICKSTART = pathlib.Path(__file__).parents[2] / "configs" / "quickstart.yaml"
 

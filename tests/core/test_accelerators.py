@@ -13,8 +13,9 @@ import pytest
 from recipes import mesh, values
 
 import jaxdata as jd
-from jaxdata._plan import notices
-from jaxdata._runtime import budget, machine, pacing, scan
+from jaxdata._device import budget, notices
+from jaxdata._iterator import pacing, scan
+from jaxdata._threads import machine
 
 D = jd.Dataset
 

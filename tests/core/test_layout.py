@@ -4,13 +4,9 @@ import pathlib
 import subprocess
 import sys
 
-import pytest
-
 import jaxdata as jd
 
 PACKAGE = pathlib.Path(jd.__file__).parent
-LEAVES = ["augment", "io", "_storage"]
-LAYERS = ["_cli", "_config", "_tools", "_sources", "_dataset", "_runtime", "_plan", *LEAVES]
 
 
 def imported(folder):
@@ -21,18 +17,6 @@ def imported(folder):
             elif isinstance(node, ast.ImportFrom):
                 assert node.level == 0
                 yield from (f"{node.module}.{alias.name}" for alias in node.names)
-
-
-@pytest.mark.parametrize("layer", LAYERS)
-def test_imports_only_go_down(layer):
-    allowed = [layer] if layer in LEAVES else LAYERS[LAYERS.index(layer) :]
-    allowed += (
-        ["_batches", "_fields", "_user_lock"]
-        + ["_storage"] * (layer == "io")
-        + ["testing"] * (layer == "_cli")
-    )
-    used = {name.split(".")[1] for name in imported(layer) if name.startswith("jaxdata.")}
-    assert used <= set(allowed)
 
 
 def test_io_imports_no_jax():

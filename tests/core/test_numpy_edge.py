@@ -8,7 +8,7 @@ from recipes import Counting, mesh, numbers, values
 
 import jaxdata as jd
 from jaxdata import Dataset
-from jaxdata._plan import columns
+from jaxdata._elements import columns
 
 STAMPS = {"time": np.array([1_700_000_000_000, 1_700_000_000_001]), "x": np.array([0.1, 0.2])}
 RESIDENCY = pytest.mark.parametrize("resident", [True, False])

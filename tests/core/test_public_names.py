@@ -102,12 +102,13 @@ def test_nothing_else_looks_public(module):
     exec(f"from {module.__name__} import *", starred)
     public = sorted(module.__all__)
     assert plain(starred) == public
-    others = set(plain([*dir(module), *vars(module)])) - set(public)
+    allowed = {*public, "source"}  # The module of `Source`.
+    others = set(plain([*dir(module), *vars(module)])) - allowed
     if module is jd.testing:  # A module of one file also shows what it imports.
         others -= {"Iterator", "Mapping", "checks", "contextlib"}
     assert not others
     inside = pkgutil.iter_modules(getattr(module, "__path__", []))
-    assert set(plain(found.name for found in inside)) <= set(public)
+    assert set(plain(found.name for found in inside)) <= allowed
 
 
 def test_every_public_function_has_a_docstring():

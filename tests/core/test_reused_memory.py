@@ -11,8 +11,9 @@ import pytest
 from recipes import mesh, numbers
 
 from jaxdata import Dataset
-from jaxdata._plan import settings
-from jaxdata._runtime import recycling, threads
+from jaxdata._device import recycling
+from jaxdata._threads import pool as threads
+from jaxdata._threads import settings
 
 SIDE = 64
 PIXELS = np.arange(96, dtype=np.uint8)[:, None, None] + np.zeros((SIDE, SIDE), np.uint8)

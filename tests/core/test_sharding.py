@@ -9,7 +9,7 @@ from jax.sharding import PartitionSpec as P
 from recipes import mesh, numbers, values, with_key
 
 from jaxdata import Dataset, augment
-from jaxdata._runtime.program import Program
+from jaxdata._device.program import Program
 
 GRID = Mesh(np.array(jax.devices())[[3, 1, 4, 0, 5, 7, 2, 6]].reshape(2, 4), ("model", "data"))
 RESIDENCY = pytest.mark.parametrize("resident", [True, False])

@@ -11,9 +11,9 @@ import pytest
 from recipes import values
 
 import jaxdata as jd
-from jaxdata import _user_lock
-from jaxdata._plan import arrays
-from jaxdata._runtime import concurrency, machine
+from jaxdata._iterator import concurrency
+from jaxdata._memory import arrays
+from jaxdata._threads import machine, user_lock
 from jaxdata.io import _inputs
 
 D = jd.Dataset
@@ -192,7 +192,7 @@ def test_the_first_error_of_a_batch_is_the_one_raised(photos):
 @pytest.mark.parametrize("dropped", [False, True])
 @pytest.mark.parametrize("use", ["map", "generator", "source", "interleave"])
 def test_a_function_that_blocks_hangs_no_other_pipeline(monkeypatch, use, dropped):
-    monkeypatch.setattr(_user_lock, "_PATIENCE_SECONDS", 0.1)
+    monkeypatch.setattr(user_lock, "_PATIENCE_SECONDS", 0.1)
     stuck, free = threading.Event(), threading.Event()
 
     class Blocking(Overlap):
@@ -221,8 +221,8 @@ def test_a_function_that_blocks_hangs_no_other_pipeline(monkeypatch, use, droppe
 
 
 def test_a_long_call_that_computes_is_not_passed_by(monkeypatch):
-    monkeypatch.setattr(_user_lock, "_PATIENCE_SECONDS", 0.6)
-    monkeypatch.setattr(_user_lock, "_BUSY_SHARE", 0)  # A busy machine gives it little CPU.
+    monkeypatch.setattr(user_lock, "_PATIENCE_SECONDS", 0.6)
+    monkeypatch.setattr(user_lock, "_BUSY_SHARE", 0)  # A busy machine gives it little CPU.
     inside = threading.Event()
 
     def compute(x):
@@ -239,8 +239,8 @@ def test_a_long_call_that_computes_is_not_passed_by(monkeypatch):
 
 
 def test_a_slow_function_leaves_other_pipelines_their_share(monkeypatch):
-    monkeypatch.setattr(_user_lock, "_PATIENCE_SECONDS", 1000)
-    monkeypatch.setattr(_user_lock, "_QUIET_SHARE", 1)  # A busy machine leaves long gaps.
+    monkeypatch.setattr(user_lock, "_PATIENCE_SECONDS", 1000)
+    monkeypatch.setattr(user_lock, "_QUIET_SHARE", 1)  # A busy machine leaves long gaps.
     calls = []
 
     def slow():
@@ -277,7 +277,7 @@ def test_a_generator_may_wait_for_the_consumer():
     ],
 )
 def test_waiting_on_an_inner_dataset_lets_its_functions_run(monkeypatch, total):
-    monkeypatch.setattr(_user_lock, "_PATIENCE_SECONDS", 1000)
+    monkeypatch.setattr(user_lock, "_PATIENCE_SECONDS", 1000)
     outer = D.range(3).map(lambda x: x + total(D.range(5).map(int, host=True)), host=True)
     assert within(60, lambda: values(outer)) == [10, 11, 12]
 
@@ -290,8 +290,8 @@ def test_a_map_that_draws_from_an_iterator_gets_its_elements_in_order():
 
 @pytest.mark.parametrize("guard", [threading.Lock, lambda: threading.Semaphore(3)])
 def test_a_function_may_decode_under_a_lock_of_its_own(monkeypatch, guard):
-    monkeypatch.setattr(_user_lock, "_PATIENCE_SECONDS", 0.05)
-    monkeypatch.setattr(_user_lock, "_OWN_PATIENCE_SECONDS", 0.05)
+    monkeypatch.setattr(user_lock, "_PATIENCE_SECONDS", 0.05)
+    monkeypatch.setattr(user_lock, "_OWN_PATIENCE_SECONDS", 0.05)
     watch_decoder(monkeypatch, Overlap(seconds=0.005))
     lock = guard()
 
@@ -304,7 +304,7 @@ def test_a_function_may_decode_under_a_lock_of_its_own(monkeypatch, guard):
 
 
 def test_an_error_leaves_the_lock_free(monkeypatch):
-    monkeypatch.setattr(_user_lock, "_PATIENCE_SECONDS", 1000)
+    monkeypatch.setattr(user_lock, "_PATIENCE_SECONDS", 1000)
     for fails in (lambda x: 1 // 0, lambda x: jd.io.decode_image(np.bytes_(b"none").item())):
         with pytest.raises((ZeroDivisionError, ValueError)):
             values(D.range(3).map(fails, host=True))

@@ -10,7 +10,8 @@ import pytest
 from recipes import Counting, mesh, numbers, values
 
 from jaxdata import Dataset, augment
-from jaxdata._runtime import kernel, machine, recycling
+from jaxdata._device import kernel, recycling
+from jaxdata._threads import machine
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (70, 32, 32, 3), np.uint8)
 

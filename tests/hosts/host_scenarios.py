@@ -16,7 +16,8 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxdata as jd
-from jaxdata._runtime import machine, placement
+from jaxdata._device import placement
+from jaxdata._threads import machine
 
 
 def everything(elements):

@@ -12,7 +12,7 @@ from image_files import encode, scene
 from PIL import Image
 
 import jaxdata as jd
-from jaxdata._plan import survey
+from jaxdata._verbs import survey
 
 JPEG = encode(scene(noise=20), "JPEG")
 

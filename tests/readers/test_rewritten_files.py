@@ -10,8 +10,7 @@ import sample_files as samples
 from reader_files import save, source
 
 import jaxdata as jd
-from jaxdata._runtime import paths
-from jaxdata._storage import faults, versions
+from jaxdata._storage import faults, paths, versions
 
 D = jd.Dataset
 

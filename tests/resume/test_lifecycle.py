@@ -11,7 +11,8 @@ import psutil
 import pytest
 
 import jaxdata as jd
-from jaxdata._runtime import pacing, placement
+from jaxdata._device import placement
+from jaxdata._iterator import pacing
 
 D = jd.Dataset
 

@@ -13,7 +13,7 @@ from jax.sharding import PartitionSpec as P
 
 import jaxdata as jd
 from jaxdata import augment
-from jaxdata._runtime import scan
+from jaxdata._iterator import scan
 
 D = jd.Dataset
 

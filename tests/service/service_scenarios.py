@@ -23,7 +23,7 @@ from service_functions import draw, note
 import jaxdata as jd
 from jaxdata import Dataset
 from jaxdata._cli.main import main
-from jaxdata._runtime.service import connection
+from jaxdata._workers import connection
 
 CONFIG = """
 datasets:

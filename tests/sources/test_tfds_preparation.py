@@ -207,7 +207,7 @@ def test_a_killed_preparation_is_never_served_and_starts_again(gate, data_dir):
 
 def test_processes_and_threads_prepare_once_between_them(gate, monkeypatch):
     waiting = threading.Event()
-    monkeypatch.setattr("jaxdata._runtime.progress.Bar.update", lambda *_: waiting.set())
+    monkeypatch.setattr("jaxdata._threads.progress.Bar.update", lambda *_: waiting.set())
     with start_python(LOAD_GATED) as first, concurrent.futures.ThreadPoolExecutor() as pool:
         try:
             wait_until(lambda: any(gate.glob("arrived.*")) or first.poll() is not None)

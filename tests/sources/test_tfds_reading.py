@@ -6,9 +6,9 @@ import tensorflow_datasets as tfds
 import tfds_builders as toys
 
 import jaxdata as jd
-from jaxdata._runtime import machine, progress
 from jaxdata._sources.formats import images
 from jaxdata._sources.tfds import locate
+from jaxdata._threads import machine, progress
 
 FORMATS = ["tfrecord", "array_record", "parquet"]
 

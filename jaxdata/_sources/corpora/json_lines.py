@@ -9,9 +9,9 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.json
 
-from jaxdata._plan.columns import Columns
-from jaxdata._plan.tables import arrow_columns, arrow_types, json_fields
-from jaxdata._plan.trees import Tree
+from jaxdata._elements.arrow import arrow_columns, arrow_types, json_fields
+from jaxdata._elements.columns import Columns
+from jaxdata._elements.trees import Tree
 from jaxdata._sources import wording
 from jaxdata._sources.corpora import text
 

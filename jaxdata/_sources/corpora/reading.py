@@ -5,15 +5,15 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from jaxdata._dataset import Dataset, checks
-from jaxdata._plan import streams
-from jaxdata._runtime import paths
-from jaxdata._runtime.paths import Paths
+from jaxdata._dataset import Dataset
 from jaxdata._sources import file_source
 from jaxdata._sources.corpora import sources
 from jaxdata._sources.corpora.text import TextLines
 from jaxdata._sources.corpora.webdataset import WebDataset
 from jaxdata._sources.formats import compression, file_sets
+from jaxdata._storage import paths
+from jaxdata._storage.paths import Paths
+from jaxdata._verbs import checks, streams
 
 _BRACES = re.compile(r"\{(?:(\d+)\.\.(\d+)|([^{}]*,[^{}]*))\}")
 _MOST_IN_BRACES = 1_000_000

@@ -10,16 +10,16 @@ from typing import Any
 
 import numpy as np
 
-from jaxdata._plan.columns import Columns
-from jaxdata._plan.source import Piece, Stream
-from jaxdata._plan.trees import Tree
-from jaxdata._runtime import paths, progress
+from jaxdata._elements.columns import Columns
+from jaxdata._elements.trees import Tree
 from jaxdata._sources import file_source
 from jaxdata._sources.file_source import SKIP_HINT, FileSource, Stretch
 from jaxdata._sources.formats import limits
 from jaxdata._sources.formats.content import Spool
 from jaxdata._sources.formats.shards import Run, Shards
-from jaxdata._storage import faults
+from jaxdata._storage import faults, paths
+from jaxdata._threads import progress
+from jaxdata.source import Piece, Stream
 
 _SURVEY_BYTES = 1 << 26
 _SAMPLED_RECORDS = 4096

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from jaxdata._plan import columns
-from jaxdata._plan.columns import Columns
-from jaxdata._plan.trees import Spec, Tree
+from jaxdata._elements import columns
+from jaxdata._elements.columns import Columns
+from jaxdata._elements.trees import Spec, Tree
 from jaxdata._sources import wording
 from jaxdata._sources.corpora.sources import Layout
 from jaxdata._sources.formats import tar

@@ -15,9 +15,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxdata._runtime import paths
 from jaxdata._sources.formats import riegeli
-from jaxdata._storage import versions
+from jaxdata._storage import paths, versions
 
 # Opening a file parses its whole index, so readers are kept. Each holds a file descriptor.
 _MOST_IDLE = 128

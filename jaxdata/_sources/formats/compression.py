@@ -11,10 +11,9 @@ import zlib
 from collections.abc import Generator, Iterator
 from typing import IO, Any
 
-from jaxdata._runtime import paths
 from jaxdata._sources import wording
 from jaxdata._sources.formats import limits
-from jaxdata._storage import faults, versions
+from jaxdata._storage import faults, paths, versions
 
 SUFFIX = r"(?:\.(?:gz|gzip|bz2|xz|zip|zlib|zst|zstd))?"
 """A pattern for the end of a name that may be compressed."""

@@ -9,10 +9,9 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import IO, Any
 
-from jaxdata._runtime import paths
 from jaxdata._sources.formats import compression, limits
 from jaxdata._sources.formats.compression import Blocks
-from jaxdata._storage import versions
+from jaxdata._storage import paths, versions
 
 _BLOCK = 1 << 20
 

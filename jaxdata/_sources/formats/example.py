@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from google.protobuf import descriptor_pb2, descriptor_pool, message, message_factory
 
-from jaxdata._plan.columns import objects
+from jaxdata._elements.columns import objects
 
 # Each message's fields in the order of their numbers. A lower-case type is repeated.
 _SCHEMA = {

@@ -2,9 +2,8 @@
 
 import re
 
-from jaxdata._runtime import paths
 from jaxdata._sources.formats import compression
-from jaxdata._storage import file_names
+from jaxdata._storage import file_names, paths
 from jaxdata._storage.versions import Pinned
 
 

@@ -5,9 +5,9 @@ from typing import Protocol
 
 import numpy as np
 
-from jaxdata._plan import columns
-from jaxdata._plan.source import Skipped
+from jaxdata._elements import columns
 from jaxdata._sources.formats.content import Content
+from jaxdata.source import Skipped
 
 
 class Rows(Protocol):

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 from PIL import Image
 
-from jaxdata._plan.columns import aligned_empty
+from jaxdata._elements.columns import aligned_empty
 from jaxdata._sources.formats import png
 from jaxdata.io._formats import open_image
 from jaxdata.io._picture import Unreadable, to_8_bits

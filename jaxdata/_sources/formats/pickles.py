@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxdata._plan.columns import objects
+from jaxdata._elements.columns import objects
 
 
 class _Stateful:

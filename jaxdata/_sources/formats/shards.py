@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from jaxdata._runtime import paths
+from jaxdata._storage import paths
 
 
 class RecordFile(Protocol):

@@ -13,9 +13,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxdata._runtime import paths
 from jaxdata._sources.formats import compression, limits
 from jaxdata._sources.formats.content import Content, Reader, Spool
+from jaxdata._storage import paths
 
 _BLOCK = tarfile.BLOCKSIZE
 _ZEROS = bytes(_BLOCK)

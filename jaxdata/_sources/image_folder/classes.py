@@ -9,9 +9,8 @@ import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from jaxdata._runtime import paths
 from jaxdata._sources import wording
-from jaxdata._storage import file_names
+from jaxdata._storage import file_names, paths
 
 # HEIC cannot be decoded, but a phone's photographs must not go missing without a word.
 SUFFIXES = (

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from jaxdata._dataset import Dataset
-from jaxdata._runtime import paths
 from jaxdata._sources import file_source
 from jaxdata._sources.image_folder import classes
 from jaxdata._sources.image_folder.source import ImageFolder, Options
+from jaxdata._storage import paths
 from jaxdata.io import _arguments
 
 _AS_BYTES = Options(decode=False, size=None, channels=3, fit="stretch", crop_fraction=1.0)

@@ -8,13 +8,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxdata._plan import columns
-from jaxdata._plan.columns import Column, Columns
-from jaxdata._plan.source import Skipped, Source
-from jaxdata._plan.trees import Spec, Tree
-from jaxdata._runtime import concurrency, paths, progress
+from jaxdata._elements import columns
+from jaxdata._elements.columns import Column, Columns
+from jaxdata._elements.trees import Spec, Tree
+from jaxdata._iterator import concurrency
+from jaxdata._storage import paths
+from jaxdata._threads import progress
 from jaxdata.io import _decode, _inputs, _window
 from jaxdata.io._picture import Unreadable
+from jaxdata.source import Skipped, Source
 
 _CHECKED_AT_ONCE = 64
 

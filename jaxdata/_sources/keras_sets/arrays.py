@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from jaxdata._dataset import checks
-from jaxdata._plan.columns import objects
+from jaxdata._elements.columns import objects
 from jaxdata._sources import wording
 from jaxdata._sources.keras_sets import files
 from jaxdata._sources.keras_sets.files import Folder
+from jaxdata._verbs import checks
 
 Pair = tuple[np.ndarray, np.ndarray]
 

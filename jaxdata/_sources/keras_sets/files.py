@@ -13,8 +13,8 @@ import zipfile
 
 import numpy as np
 
-from jaxdata._runtime import progress
 from jaxdata._sources.formats import compression, limits, pickles
+from jaxdata._threads import progress
 
 ORIGIN = "https://storage.googleapis.com/tensorflow/tf-keras-datasets/"
 SHA256 = {

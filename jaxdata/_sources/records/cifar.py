@@ -11,15 +11,15 @@ from typing import Any
 
 import numpy as np
 
-from jaxdata._plan import columns
-from jaxdata._plan.source import Skipped
-from jaxdata._plan.trees import Spec
-from jaxdata._runtime import paths
+from jaxdata._elements import columns
+from jaxdata._elements.trees import Spec
 from jaxdata._sources.file_source import SKIP_HINT, FileSource, Stretch
 from jaxdata._sources.formats import compression, limits, pickles, signatures
 from jaxdata._sources.formats.content import Content, Spool
 from jaxdata._sources.formats.fixed import FixedFile, Rows, Table
 from jaxdata._sources.records import cifar_files
+from jaxdata._storage import paths
+from jaxdata.source import Skipped
 
 _PIXELS = 3 * 32 * 32
 # For each number of label bytes: their fields, keys in a pickle, and numbers of classes.

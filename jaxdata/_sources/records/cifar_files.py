@@ -8,10 +8,9 @@ import tarfile
 from collections.abc import Iterator
 from typing import Any
 
-from jaxdata._runtime import paths
 from jaxdata._sources import wording
 from jaxdata._sources.formats import compression, limits
-from jaxdata._storage import faults
+from jaxdata._storage import faults, paths
 
 _BATCH = rf"(\.bin)?{compression.SUFFIX}"
 _SPLITS = {"train": rf"(data_batch_\d+|train){_BATCH}", "test": rf"(test_batch|test){_BATCH}"}

@@ -4,12 +4,12 @@ import re
 
 import numpy as np
 
-from jaxdata._plan.trees import Spec
-from jaxdata._runtime import paths
+from jaxdata._elements.trees import Spec
 from jaxdata._sources.file_source import FileSource
 from jaxdata._sources.formats import compression, file_sets, limits
 from jaxdata._sources.formats.content import Content, Spool
 from jaxdata._sources.formats.fixed import FixedFile, Table
+from jaxdata._storage import paths
 
 
 class FixedLength(FileSource):

@@ -7,10 +7,9 @@ from typing import TypeVar
 
 import numpy as np
 
-from jaxdata._plan import columns
-from jaxdata._plan.columns import Columns
-from jaxdata._plan.trees import Spec, Tree
-from jaxdata._runtime import paths, progress
+from jaxdata._elements import columns
+from jaxdata._elements.columns import Columns
+from jaxdata._elements.trees import Spec, Tree
 from jaxdata._sources import file_source
 from jaxdata._sources.file_source import SKIP_HINT, FileSource, Stretch
 from jaxdata._sources.formats import compression, file_sets, limits, signatures, tfrecord
@@ -18,6 +17,8 @@ from jaxdata._sources.formats.array_record import ArrayRecordFile, RemoteArrayRe
 from jaxdata._sources.formats.content import Content, Spool
 from jaxdata._sources.formats.shards import RecordFile, Run, Shards
 from jaxdata._sources.records.schema import Mismatch, Schema
+from jaxdata._storage import paths
+from jaxdata._threads import progress
 
 T = TypeVar("T")
 

@@ -10,13 +10,13 @@ import re
 
 import numpy as np
 
-from jaxdata._plan.trees import Spec
-from jaxdata._runtime import paths
+from jaxdata._elements.trees import Spec
 from jaxdata._sources import wording
 from jaxdata._sources.file_source import FileSource, Stretch
 from jaxdata._sources.formats import compression, limits
 from jaxdata._sources.formats.content import Content, Spool
 from jaxdata._sources.formats.fixed import FixedFile, Table
+from jaxdata._storage import paths
 
 _DTYPES = {8: ">u1", 9: ">i1", 11: ">i2", 12: ">i4", 13: ">f4", 14: ">f8"}
 _NAME = re.compile(rf"(.*?)[-_.]?(images|labels)[-_.]idx\d?([-_.]\w+?)?{compression.SUFFIX}")

@@ -3,8 +3,9 @@
 Each imports its source when called, which keeps protobuf and the rest out of `import jaxdata`.
 """
 
-from jaxdata._dataset import Dataset, checks
-from jaxdata._runtime.paths import Paths
+from jaxdata._dataset import Dataset
+from jaxdata._storage.paths import Paths
+from jaxdata._verbs import checks
 
 
 def read_tfrecords(pattern: Paths, *, parse: bool = True, skip_bad: bool = False) -> Dataset:

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jaxdata._plan import columns
-from jaxdata._plan.columns import Column
-from jaxdata._plan.trees import Spec
+from jaxdata._elements import columns
+from jaxdata._elements.columns import Column
+from jaxdata._elements.trees import Spec
 from jaxdata._sources.formats.example import Examples, Values
 
 _KINDS = {"O": "bytes", "f": "floats", "i": "integers"}

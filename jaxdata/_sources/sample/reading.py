@@ -7,14 +7,14 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxdata._plan import columns
-from jaxdata._plan.columns import Columns
-from jaxdata._plan.source import Source
-from jaxdata._plan.trees import Spec, Tree
+from jaxdata._elements import columns
+from jaxdata._elements.columns import Columns
+from jaxdata._elements.trees import Spec, Tree
 from jaxdata._sources import splits
 from jaxdata._sources.formats import png
 from jaxdata._sources.sample import info
 from jaxdata._sources.splits import Part
+from jaxdata.source import Source
 
 
 class Sample:

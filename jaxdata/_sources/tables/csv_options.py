@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxdata._dataset import checks
-from jaxdata._plan import trees
+from jaxdata._elements import trees
 from jaxdata._sources.formats import decoding
 from jaxdata._sources.tables import names
+from jaxdata._verbs import checks
 
 AS_WRITTEN = "text"
 

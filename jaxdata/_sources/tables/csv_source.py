@@ -6,11 +6,10 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from jaxdata._plan import columns
-from jaxdata._plan.columns import Columns
-from jaxdata._plan.tables import arrow_columns
-from jaxdata._plan.trees import Spec
-from jaxdata._runtime import paths
+from jaxdata._elements import columns
+from jaxdata._elements.arrow import arrow_columns
+from jaxdata._elements.columns import Columns
+from jaxdata._elements.trees import Spec
 from jaxdata._sources.file_source import FileSource
 from jaxdata._sources.formats import compression, file_sets
 from jaxdata._sources.tables import csv_store, names
@@ -18,6 +17,7 @@ from jaxdata._sources.tables.csv_options import AS_WRITTEN, Options
 from jaxdata._sources.tables.csv_table import Table
 from jaxdata._sources.tables.csv_types import Converter
 from jaxdata._sources.tables.csv_values import AS_TEXT, TEXT, Doubt, Text, refuse
+from jaxdata._storage import paths
 
 _NO_HEADER = " If the file has no header, pass skip_rows=0 and a name for every column."
 _EACH_FILE = "skip_rows holds for every file. If the others differ, read this one by itself."

@@ -9,9 +9,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from jaxdata._plan import columns
-from jaxdata._runtime import machine
+from jaxdata._elements import columns
 from jaxdata._sources.formats.content import Spool
+from jaxdata._threads import machine
 
 HELD_BYTES = 1 << 24
 _MOST_THREADS = 8

@@ -8,10 +8,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet
 
-from jaxdata._plan.tables.arrow_types import leaves
-from jaxdata._runtime import paths
+from jaxdata._elements.arrow.arrow_types import leaves
 from jaxdata._sources.formats import compression, limits, signatures
 from jaxdata._sources.formats.content import Content, Spool
+from jaxdata._storage import paths
 
 _ROWS_MEASURED_AT_ONCE = 64
 _DAMAGE = (pa.ArrowException, OSError, UnicodeError, LookupError)

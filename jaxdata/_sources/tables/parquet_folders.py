@@ -8,8 +8,8 @@ from collections.abc import Iterator
 
 import pyarrow as pa
 
-from jaxdata._runtime import paths
 from jaxdata._sources.formats import file_sets
+from jaxdata._storage import paths
 
 _USUAL = r"\.(parquet|parq|pq)$"
 Keys = dict[str, str | None]

@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from jaxdata._plan import columns
-from jaxdata._plan.tables import arrow_columns, arrow_types
-from jaxdata._plan.tables.arrow_types import Survey
+from jaxdata._elements import columns
+from jaxdata._elements.arrow import arrow_columns, arrow_types
+from jaxdata._elements.arrow.arrow_types import Survey
 from jaxdata._sources.tables.parquet_file import ParquetFile
 
 _SAMPLED_BYTES = 1 << 26

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from jaxdata._dataset import Dataset
-from jaxdata._runtime.paths import Paths
+from jaxdata._storage.paths import Paths
 
 
 def read_csv(

@@ -7,7 +7,7 @@ import zlib
 import jax
 import numpy as np
 
-from jaxdata._plan.columns import Column, Ragged, objects, stack_rows
+from jaxdata._elements.columns import Column, Ragged, objects, stack_rows
 from jaxdata._sources.formats import images
 from jaxdata._sources.formats.example import Examples, Values
 from jaxdata._sources.tfds.features import Leaf, Shape

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxdata._plan.trees import Spec, Tree
+from jaxdata._elements.trees import Spec, Tree
 
 Shape = tuple[int | None, ...]
 _TEXT = np.dtype(object)

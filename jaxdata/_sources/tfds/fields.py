@@ -2,7 +2,7 @@
 
 import jax
 
-from jaxdata._plan.trees import Tree
+from jaxdata._elements.trees import Tree
 from jaxdata._sources import wording
 from jaxdata._sources.tfds.features import Leaf
 

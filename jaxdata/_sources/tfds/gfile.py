@@ -10,7 +10,7 @@ from typing import Any
 from etils import epath
 from tensorflow_datasets.core import shuffle
 
-from jaxdata._runtime import paths
+from jaxdata._storage import paths
 
 Path = str | bytes | os.PathLike[str]
 

@@ -7,7 +7,7 @@ import pathlib
 from collections.abc import Iterator
 from typing import Any
 
-from jaxdata._plan.trees import Tree
+from jaxdata._elements.trees import Tree
 from jaxdata._sources.tfds import features
 
 INFO_FILE = "dataset_info.json"

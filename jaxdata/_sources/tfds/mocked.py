@@ -9,14 +9,14 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxdata._plan import columns
-from jaxdata._plan.columns import Columns
-from jaxdata._plan.source import Source
-from jaxdata._plan.trees import Tree
+from jaxdata._elements import columns
+from jaxdata._elements.columns import Columns
+from jaxdata._elements.trees import Tree
 from jaxdata._sources.formats import png
 from jaxdata._sources.splits import Part
 from jaxdata._sources.tfds import borrow, catalogue, features, fields
 from jaxdata._sources.tfds.features import Leaf
+from jaxdata.source import Source
 
 _MOCKING = "tensorflow_datasets.testing.mocking"
 

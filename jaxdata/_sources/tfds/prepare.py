@@ -14,11 +14,11 @@ import filelock
 from tensorflow_datasets.core.download import download_manager, extractor
 from tensorflow_datasets.core.utils import file_utils, tqdm_utils
 
-from jaxdata._runtime import progress
 from jaxdata._sources.tfds import borrow, catalogue
 from jaxdata._sources.tfds.borrow import replaced
 from jaxdata._sources.tfds.downloads import PARTIAL_MARK, Downloads
 from jaxdata._sources.tfds.names import Name
+from jaxdata._threads import progress
 
 
 def prepare(draft: Any, name: Name, root: pathlib.Path, manual_dir: pathlib.Path | None) -> None:

@@ -11,9 +11,8 @@ from typing import Any, NoReturn
 import jax
 import numpy as np
 
-from jaxdata._plan.columns import Columns
-from jaxdata._plan.source import Source
-from jaxdata._plan.trees import Tree
+from jaxdata._elements.columns import Columns
+from jaxdata._elements.trees import Tree
 from jaxdata._sources import splits, wording
 from jaxdata._sources.decode_once import DecodeOnce
 from jaxdata._sources.formats.array_record import ArrayRecordFile
@@ -25,6 +24,7 @@ from jaxdata._sources.splits import Part
 from jaxdata._sources.tfds import catalogue, decoding, features, fields, metadata
 from jaxdata._sources.tfds.features import Leaf
 from jaxdata._storage import faults
+from jaxdata.source import Source
 
 _CONTAINERS: dict[str, Callable[[pathlib.Path], RecordFile]] = {
     "tfrecord": TFRecordFile,

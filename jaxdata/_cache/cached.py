@@ -1,0 +1,208 @@
+"""The source that `cache` puts in place of a recipe. It is built when it is first needed."""
+
+import contextlib
+import pathlib
+import threading
+import zlib
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+import numpy as np
+import psutil
+
+from jaxdata._cache import inputs, making
+from jaxdata._cache.folder import Folder, Mapped
+from jaxdata._device import resident
+from jaxdata._elements import columns
+from jaxdata._elements.columns import Columns
+from jaxdata._elements.trees import Tree
+from jaxdata._memory.arrays import Arrays
+from jaxdata._threads import user_lock
+from jaxdata._verbs import order, stages, streams, survey
+from jaxdata._verbs.stages import Stage
+from jaxdata.source import Source
+
+
+class Cached(Source):
+    def __init__(self, origin: Stage, path: pathlib.Path | None, version: Any) -> None:
+        self.name = "cache()" if path is None else f"cache({str(path)!r})"
+        self._origin, self._path, self._version = origin, path, version
+        self.class_names = survey.class_names(origin)
+        self.skipped = tuple(survey.skipped(origin))
+        self._lock = threading.Lock()
+        self._built: Source | None = None
+        self._inputs = inputs.Inputs({}, {}, {}, {})
+        self._watch = inputs.Watch()
+        self._was_unwatched = False
+        if path:
+            inputs.install_hook()
+        self._randoms = order.randomness(origin)
+        # A restore can change drawn seeds, so such a recipe is built from a copy that keeps them.
+        self._is_pinned = all(random.given for random in self._randoms)
+        self._copy: Cached | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Cached, (self._origin, self._path, self._version)
+
+    def of(self, origin: Stage) -> "Cached":
+        """The same cache, made by a recipe that gives the same elements."""
+        return Cached(origin, self._path, self._version)
+
+    def reseeded(self, origin: Stage) -> "Cached":
+        seeds = _seeds(order.randomness(origin))
+        with self._lock:
+            if self._is_pinned and seeds == _seeds(self._randoms):
+                return self
+            if self._copy is None or seeds != _seeds(self._copy._randoms):
+                self._copy = self.of(origin)
+                self._copy._is_pinned, self._copy._watch = True, self._watch
+            return self._copy
+
+    def _current(self) -> "Cached":
+        """The cache of the seeds as they are now."""
+        if self._is_pinned:
+            return self
+        if (copy := self._copy) is not None and _seeds(copy._randoms) == _seeds(self._randoms):
+            return copy
+        return self.reseeded(survey.pinned(self._origin))
+
+    def build(self) -> Source:
+        cache = self._current()
+        if cache._built is None:
+            with user_lock.released(), cache._lock, inputs.unwatched():
+                if cache._built is None:
+                    cache._built = cache._on_disk() if self._path else cache._in_memory()
+                    cache._watch = inputs.Watch()
+        inputs.adopt(cache._inputs, lambda: making.known_files(self._origin))
+        return cache._built
+
+    def watched(self) -> contextlib.AbstractContextManager[None]:
+        return inputs.watching(self._watch)
+
+    def _on_disk(self) -> Source:
+        assert self._path is not None
+        above = (getattr(step, "source", None) for step in self._origin.lineage())
+        unseen = [c._origin for c in above if isinstance(c, Cached) and c._current()._was_unwatched]
+        root = str(self._path)
+        recipe = making.Recipe(self._origin, self.name, self._version, root, self._watch, unseen)
+        mapped = Folder(self._path, _kind(self._origin), recipe).open_or_build()
+        self._inputs = mapped.inputs
+        return mapped
+
+    def frozen_seeds(self) -> list[str]:
+        """The drawn seeds in a folder, which are those of the run that happened to build it."""
+        steps = (s for s in self._origin.lineage() if not isinstance(s, streams.Interleave))
+        if not (self._path and any(s.randomness and not s.randomness.given for s in steps)):
+            return []
+        built = self.build()
+        assert isinstance(built, Mapped)
+        return built.manifest.get("first", {}).get("seeds", [])
+
+    def _in_memory(self) -> Source:
+        self._was_unwatched = not inputs.is_hooked
+        blocks = making.blocks(self._origin, self.name)
+        with self.watched(), contextlib.closing(blocks):
+            whole = self._gathered(blocks)
+        self._inputs = self._watch.inputs(making.known_files(self._origin), "")
+        return whole
+
+    def _gathered(self, blocks: Iterable[Columns]) -> Source:
+        length, free = self._origin.length, psutil.virtual_memory().available
+        parts: list[Columns] = []
+        whole: Columns = None
+        count = nbytes = 0
+        for rows in blocks:
+            size = len(jax.tree.leaves(rows)[0])
+            nbytes += columns.nbytes(rows)
+            if not count and length and _is_dense(rows):
+                if _is_numeric(rows):
+                    _check_room(nbytes // size * length, free)
+                whole = jax.tree.map(lambda column: _room_for(column, length), rows)
+            _check_room(nbytes, free)
+            # Rows go straight into their place for as long as they are alike.
+            if whole is not None and not parts and _fits(rows, whole):
+                for target, column in zip(*map(jax.tree.leaves, (whole, rows)), strict=True):
+                    target[count : count + size] = column
+            else:
+                if count and not parts:
+                    parts.append(columns.part(whole, 0, count))
+                parts.append(rows)
+            count += size
+        return Arrays(columns.merge(parts, None, "cache") if parts else whole, self.name)
+
+    @property
+    def instant(self) -> bool:  # type: ignore[override]
+        return self.build().instant
+
+    def __len__(self) -> int:
+        length = self._origin.length
+        return len(self.build()) if length is None else length
+
+    def read(self, indices: np.ndarray) -> Columns:
+        return self.build().read(indices)
+
+    def spec(self) -> Tree | None:
+        built = self._current()._built
+        return None if built is None else built.spec()
+
+    def locate(self, index: int) -> str:
+        return f"element {index} of {self.name}"
+
+    def fingerprint(self) -> Any:
+        return repr(self._version)
+
+    def sequences(self) -> Tree | None:
+        return self.build().sequences()
+
+    def nbytes(self) -> int | None:
+        return self.build().nbytes()
+
+    def columns(self) -> Columns:
+        return self.build().columns()
+
+
+def _seeds(randoms: Iterable[stages.Randomness]) -> list[int]:
+    return [random.seed for random in randoms]
+
+
+def _kind(stage: Stage) -> list[str]:
+    """What tells two recipes under one path apart. A change in anything else replaces a cache."""
+    kind = []
+    for step in stage.lineage():
+        if isinstance(step, stages.Read):
+            length = f" of {step.length}" if isinstance(step.source, Arrays) else ""
+            kind.append("cache" if step.origin else step.source.name + length)
+        elif isinstance(step, stages.Select):
+            kind.append(f"select({zlib.crc32(step.indices.astype('<i8').tobytes())})")
+        elif isinstance(step, stages.Slice | streams.Generate):
+            kind.append(step.describe())
+    return kind
+
+
+def _is_dense(rows: Columns) -> bool:
+    return all(isinstance(column, np.ndarray) for column in jax.tree.leaves(rows))
+
+
+def _is_numeric(rows: Columns) -> bool:
+    return not any(column.dtype.hasobject for column in jax.tree.leaves(rows))
+
+
+def _room_for(column: np.ndarray, length: int) -> np.ndarray:
+    make = np.empty if column.dtype.hasobject else columns.aligned_empty
+    return make((length, *column.shape[1:]), column.dtype)
+
+
+def _fits(rows: Columns, whole: Columns) -> bool:
+    def spec(tree: Columns) -> Tree:
+        return jax.tree.map(lambda column: columns.spec_of(column, 1), tree)
+
+    return _is_dense(rows) and spec(rows) == spec(whole)
+
+
+def _check_room(nbytes: int, free: int) -> None:
+    if nbytes > free:
+        raise MemoryError(
+            f"cache() needs {resident.readable(nbytes)} or more, and {resident.readable(free)} of "
+            "memory is free. Keep it on disk with cache(path)."
+        )

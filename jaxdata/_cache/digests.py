@@ -1,0 +1,250 @@
+"""Digests of any Python value, the same in every process. A function's covers what it uses."""
+
+import copyreg
+import dis
+import functools
+import hashlib
+import importlib.util
+import logging
+import mmap
+import os
+import pathlib
+import re
+import types
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxdata._elements import trees
+from jaxdata._elements.columns import Ragged
+from jaxdata._storage import paths
+from jaxdata._verbs import captured
+
+Split = tuple[bytes, dict[str, Any] | list[Any]]
+_NAMED_DEPTH = 6
+_MOST_DEPTH = 40
+_MOST_NAMED_KEYS = 64
+_HASHED_AT_ONCE = 1 << 24
+_RANDOM_UUID = re.compile(r"[0-9a-f]{12}4[0-9a-f]{3}[89ab][0-9a-f]{15}")
+_NOT_SEARCHED = {"", "__main__", "jaxdata"}
+_PLAIN = (type(None), bool, int, float, complex, str, bytes, range, type(...))
+
+
+class Digests:
+    def __init__(self, version: int = 2) -> None:
+        """`version` is that of the cache that they are compared with."""
+        self._version = version
+        self.parts: dict[str, str] = {}
+        self.tallies: dict[str, int] = {}
+        """Named integers and lengths of lists, in which a function may count its calls."""
+        self.roots: set[int] = set()
+        """The ids of functions whose code counts even if it is in an installed library."""
+        self._open: list[int] = []
+        self._digests: dict[int, tuple[Any, str]] = {}
+        self._files = functools.cache(_files)
+
+    def name(self, name: str, value: Any, depth: int = 0) -> None:
+        """Records `value`, and what it holds under longer names while they stay few."""
+        if type(value) is int or type(value) is list:
+            self.tallies[name] = len(value) if isinstance(value, list) else value
+        own, members = self._split(value) if id(value) not in self._open else (b"again", [])
+        if (
+            depth >= _NAMED_DEPTH
+            or not isinstance(members, dict)
+            or len(members) > _MOST_NAMED_KEYS
+        ):
+            self.parts[name] = self.digest(value, (own, members))
+            return
+        self.parts[name] = _hash([own, *map(str.encode, members)])
+        self._open.append(id(value))
+        for key, member in members.items():
+            self.name(f"{name}.{key}", member, depth + 1)
+        self._open.pop()
+
+    def digest(self, value: Any, split: Split | None = None) -> str:
+        if type(value) in _PLAIN:
+            return _hash([repr(value).encode()])
+        if id(value) in self._open or len(self._open) > _MOST_DEPTH:
+            return "again"
+        if id(value) not in self._digests:
+            self._open.append(id(value))
+            own, members = split or self._split(value)
+            items = members.items() if isinstance(members, dict) else enumerate(members)
+            inner = (f"{key}:{self.digest(member)}".encode() for key, member in items)
+            self._digests[id(value)] = value, _hash([own, *inner])
+            self._open.pop()
+        return self._digests[id(value)][1]
+
+    def _split(self, value: Any) -> Split:
+        """What a value is in itself, and the values that it holds."""
+        if type(value) in _PLAIN:
+            return repr(value).encode(), []
+        if isinstance(value, np.ndarray | np.generic | jax.Array):
+            return _array(value)
+        if isinstance(value, Ragged):
+            return b"ragged", list(value.rows.flat)
+        if isinstance(value, os.PathLike):
+            return os.fsencode(value), []
+        if type(value) in (list, tuple):
+            if set(map(type, value)).issubset(_PLAIN):
+                return repr(value).encode(), []
+            return type(value).__name__.encode(), list(value)
+        if isinstance(value, set | frozenset):
+            return b"set", sorted(map(self.digest, value))
+        if type(value).__module__.startswith("absl.flags"):
+            return b"flags", [_flags(value)]
+        if isinstance(value, Mapping) and value is not os.environ:
+            if all(type(key) is str for key in value):
+                return b"dict", dict(value)
+            return b"dict", [item for pair in value.items() for item in pair]
+        if isinstance(value, functools.partial):
+            return b"partial", {"func": value.func, "args": value.args, **value.keywords}
+        if isinstance(value, types.MethodType):
+            return b"method", {"func": value.__func__, "self": value.__self__}
+        if isinstance(value, types.CodeType):
+            return value.co_code, [value.co_names, value.co_consts]
+        if isinstance(value, types.FunctionType):
+            return self._function(value)
+        if isinstance(value, type):
+            return _class(value)
+        if isinstance(value, types.ModuleType | logging.Logger) or value is os.environ:
+            return getattr(value, "__name__", "").encode(), self._source_files(value)
+        if self._version > 1 and hasattr(type(value), "named_lists"):
+            # A pattern of the package `regex` pickles its sets in another order in each process.
+            return b"regex", [value.pattern, value.flags, value.named_lists]
+        return _object(value)
+
+    def _function(self, fn: Any) -> Split:
+        cells = zip(fn.__code__.co_freevars, fn.__closure__ or (), strict=True)
+        closure = {name: cell.cell_contents for name, cell in cells if captured.is_set(cell)}
+        if (fn.__module__ or "").startswith("jaxdata."):
+            # By name alone, so that caches outlive our releases.
+            name = re.split(r"\W", fn.__qualname__)[0]
+            return name.encode(), [] if captured.is_named(fn) else [*closure.values()]
+        attributes = {k: v for k, v in vars(fn).items() if k == "__wrapped__" or k[:1] != "_"}
+        if not captured.is_users(fn) and id(fn) not in self.roots:
+            made = "<locals>" in fn.__code__.co_qualname
+            return fn.__qualname__.encode(), [[*closure.values()], attributes] * made
+        members = {"defaults": (fn.__defaults__, fn.__kwdefaults__), **closure}
+        members |= {"code": fn.__code__, "attributes": attributes}
+        if captured.is_users(fn):
+            members |= dict(_globals(fn.__globals__, _names(fn.__code__)))
+            members["imports"] = self._imported_files(fn)
+        return b"function", members
+
+    def _imported_files(self, fn: Any) -> list[Any]:
+        """The sources of the user's modules that a function imports when it runs."""
+        names = {name.partition(".")[0] for name in _imports(fn.__code__)}
+        names |= {(fn.__module__ or "").partition(".")[0]} if "" in names else set()
+        specs = filter(None, map(importlib.util.find_spec, sorted(names - _NOT_SEARCHED)))
+        return [self._files(spec.origin, *spec.submodule_search_locations or ()) for spec in specs]
+
+    def _source_files(self, module: Any) -> list[Any]:
+        if not (isinstance(module, types.ModuleType) and captured.is_users(module)):
+            return []
+        return self._files(vars(module).get("__file__"), *vars(module).get("__path__") or ())
+
+
+def _flags(value: Any) -> Any:
+    if hasattr(type(value), "flag_values_dict"):
+        return value.flag_values_dict()
+    return getattr(value, "value", None)
+
+
+def _files(file: str | None, *folders: str) -> list[bytes]:
+    roots = [folder for folder in folders if not captured.is_installed(folder)]
+    found = sorted(path for root in roots for path in pathlib.Path(root).rglob("*.py"))
+    if file and os.path.isfile(file) and not (found or captured.is_installed(file)):
+        found = [pathlib.Path(file)]
+    return [path.read_bytes() for path in found]
+
+
+def _imports(code: types.CodeType) -> Iterator[str]:
+    if dis.opmap["IMPORT_NAME"] in code.co_code[::2]:  # Disassembling is slow.
+        yield from (i.argval for i in dis.get_instructions(code) if i.opname == "IMPORT_NAME")
+    for const in code.co_consts:
+        if isinstance(const, types.CodeType):
+            yield from _imports(const)
+
+
+def _names(code: types.CodeType) -> list[str]:
+    inner = (_names(const) for const in code.co_consts if isinstance(const, types.CodeType))
+    return sorted(set(code.co_names).union(*inner))
+
+
+def _globals(scope: dict[str, Any], names: list[str], depth: int = 0) -> Iterator[tuple[str, Any]]:
+    """The values that a function may refer to, also as attributes of the user's own modules."""
+    for name in filter(scope.__contains__, names):
+        value = scope[name]
+        if type(value).__name__ == "FlagValues":
+            value = {flag: value[flag].value for flag in names if flag in value} or value
+        # transformers, for one, draws an id for its session when it is imported.
+        is_drawn = isinstance(value, str) and _RANDOM_UUID.fullmatch(value.replace("-", ""))
+        yield name, None if is_drawn and scope.keys() & {"uuid", "uuid4"} else value
+        if isinstance(value, types.ModuleType) and depth < 3 and captured.is_users(value):
+            for inner, member in _globals(vars(value), names, depth + 1):
+                yield f"{name}.{inner}", member
+
+
+def _class(cls: type) -> tuple[bytes, dict[str, Any]]:
+    name = cls.__qualname__.encode()
+    if not captured.is_users(cls):
+        return name, {}
+    members = {}
+    for key, member in vars(cls).items():
+        member = getattr(member, "__func__", None) or getattr(member, "fget", member)
+        if callable(member) or not key.startswith(("__", "_abc_")):
+            members[key] = member
+    return name, {**members, "bases": cls.__bases__}
+
+
+def _object(value: Any) -> Split:
+    name = getattr(value, "__qualname__", "")
+    name = name.encode() if isinstance(name, str) else b""
+    if type(value).__name__ == "FlaxId":  # It counts the modules that were made before.
+        return name, []
+    if callable(value) and not captured.is_users(type(value)) and hasattr(value, "__wrapped__"):
+        return name, {"wrapped": value.__wrapped__}
+    try:
+        reduce = copyreg.dispatch_table.get(type(value))
+        reduced: Any = reduce(value) if reduce else value.__reduce_ex__(4)
+    except Exception:  # A lock, a connection or an open file.
+        reduced = (None, [getattr(value, "name", None)], getattr(value, "__dict__", None))
+    if isinstance(reduced, str):
+        return reduced.encode(), [getattr(value, "__self__", None)]
+    items = [list(each) for each in reduced[3:5] if each is not None]
+    state = reduced[2] if len(reduced) > 2 else None
+    return name, {"class": type(value), "arguments": reduced[1], "state": state, "items": items}
+
+
+def _array(value: Any) -> tuple[bytes, list[Any]]:
+    if isinstance(value, np.memmap) and (place := place_in_file(value)):
+        # Writing through a memmap need not change its file's time at once.
+        sample = None if value.mode == "r" else np.array(value[:: max(len(value) >> 12, 1)])
+        return b"memmap", [paths.stamp(place[0]), place[1:], value.dtype.str, sample]
+    array = np.asarray(jax.random.key_data(value) if trees.is_key(value.dtype) else value)
+    own = f"{array.dtype.name}{array.shape}".encode()
+    if array.dtype.hasobject:
+        return own, [array.ravel().tolist()]
+    rows = np.atleast_1d(array)
+    step = max(_HASHED_AT_ONCE * len(rows) // max(rows.nbytes, 1), 1)
+    return own, [_hash(rows[i : i + step].tobytes() for i in range(0, len(rows), step))]
+
+
+def place_in_file(array: Any) -> tuple[str, int, tuple[int, ...], tuple[int, ...]] | None:
+    """The file, first byte, shape and strides of a memmap that shows what its file holds."""
+    if not (array.filename and array.size and array.ndim) or array.mode == "c":
+        return None
+    mapped_from = array.offset - array.offset % mmap.ALLOCATIONGRANULARITY
+    start = mapped_from + array.ctypes.data - np.frombuffer(array._mmap, np.uint8).ctypes.data
+    return os.fspath(array.filename), start, array.shape, array.strides
+
+
+def _hash(pieces: Iterable[bytes]) -> str:
+    digest = hashlib.sha256()
+    for piece in pieces:
+        digest.update(len(piece).to_bytes(8))
+        digest.update(piece)
+    return digest.hexdigest()[:24]

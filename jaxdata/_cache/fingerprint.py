@@ -1,0 +1,99 @@
+"""Digests of everything that a recipe's elements depend on, the same in every process.
+
+Its parts have names such as `step 2, decode.size`, so that a stale cache can say what changed.
+Saved caches hold fingerprints, so a change here makes users build theirs again.
+"""
+
+from collections.abc import MutableMapping
+from typing import Any
+
+import numpy as np
+
+from jaxdata._cache.digests import Digests
+from jaxdata._elements import narrowing
+from jaxdata._verbs import order, remote, stages, streams
+from jaxdata._verbs.function import Function
+from jaxdata._verbs.stages import Stage
+
+# The fields of stages that change elements, and not their order.
+_OPTIONS = {"name", "start", "lengths", "value", "padding", "to_boundary"}
+_EXCUSED: dict[tuple[str, str | None], set[str | None]] = {}
+
+
+def of(stage: Stage, sources: MutableMapping[Any, str] | None = None, version: int = 2) -> Digests:
+    """`sources` keeps the digests of sources, for a caller that accepts their not being fresh."""
+    found, sources = Digests(version), {} if sources is None else sources
+    seeds = [random.seed if random.given else None for random in order.randomness(stage)]
+    found.name("the order", (order.signature(stage, with_count=True), seeds))
+    steps = [s for s in stage.lineage() if not isinstance(s, stages.Prefetch | remote.Remote)]
+    for number, step in enumerate(steps):
+        name = f"step {number + 1}"
+        if isinstance(step, stages.Read) and step.origin is None:
+            if step.source not in sources:
+                sources[step.source] = found.digest(_records(step))
+            found.parts[f"{name}, the source"] = sources[step.source]
+        elif isinstance(step, stages.Read):
+            found.name(f"{name}, the version", step.source.fingerprint())
+        elif isinstance(step, streams.Generate):
+            found.name(f"{name}, the source", step.stream.fingerprint())
+        elif isinstance(function := getattr(step, "function", None), Function):
+            found.roots.add(id(function.fn))
+            found.name(f"{name}, the function", (step.on_host, function.beside))
+            found.name(f"{name}, {getattr(function.fn, '__name__', 'its function')}", function.fn)
+        elif isinstance(step, stages.Zip):
+            found.name(f"{name}, the fields", step.treedef.unflatten([0] * len(step.parts)))
+        elif options := {k: v for k, v in vars(step).items() if k in _OPTIONS}:
+            found.name(name, (_options(options), isinstance(step, stages.Enumerate)))
+    if any(isinstance(step, stages.Map) and not step.host for step in stage.lineage()):
+        found.name("JAX's 64-bit mode", narrowing.x64())
+    return found
+
+
+def _options(options: dict[str, Any]) -> dict[str, Any]:
+    padding = options.get("padding")
+    return options | {"padding": padding and (padding.shapes, padding.values)}
+
+
+def _records(read: stages.Read) -> Any:
+    fingerprint, length = read.source.fingerprint(), len(read.source)
+    if fingerprint is None and length:
+        return read.source.read(np.array([0, length - 1]))
+    return fingerprint
+
+
+def record(before: Digests, after: Digests) -> dict[str, Any]:
+    """What a manifest keeps. Running changes some values: a function may fill a table as it goes,
+    or count its calls."""
+    names = sorted(before.parts.keys() | after.parts.keys())
+    moved = [name for name in names if before.parts.get(name) != after.parts.get(name)]
+    # A file that changed during the build makes the cache stale from the start.
+    moved = [name for name in moved if not name.endswith("the source")]
+    counters = [name for name in moved if before.tallies.get(name) != after.tallies.get(name)]
+    return {
+        "before": before.parts,
+        "after": {name: after.parts.get(name) for name in moved},
+        "counters": [name for name in counters if name in before.tallies and name in after.tallies],
+    }
+
+
+def changed(recorded: dict[str, Any], now: Digests) -> list[str]:
+    """The names that are neither as they were before the build, nor as they were after it."""
+    before, after = recorded["before"], recorded["after"]
+    return [
+        name
+        for name in sorted(before.keys() | now.parts.keys())
+        if _past(name, now).isdisjoint((before.get(name), after.get(name, before.get(name))))
+        and name not in recorded["counters"]
+    ]
+
+
+def excuse(before: Digests, after: Digests) -> None:
+    """Our own checks ran a function in between. That must not make its cache look stale."""
+    for name in before.parts.keys() | after.parts.keys():
+        if before.parts.get(name) != after.parts.get(name):
+            _EXCUSED[name, after.parts.get(name)] = _past(name, before) | _past(name, after)
+
+
+def _past(name: str, digests: Digests) -> set[str | None]:
+    digest = digests.parts.get(name)
+    return _EXCUSED.get((name, digest), {digest})

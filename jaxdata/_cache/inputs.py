@@ -1,0 +1,319 @@
+"""Notes the files and folders that are read while a cache is built, through Python's audit events.
+
+The build's own threads are watched, and any others that start meanwhile, since a function may have
+started them. Threads that were there before may read what they like.
+"""
+
+import concurrent.futures
+import contextlib
+import hashlib
+import importlib.util
+import itertools
+import os
+import re
+import stat
+import sys
+import threading
+import time
+from collections.abc import Callable, Container, Iterable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+
+import jaxdata
+from jaxdata._storage import paths
+from jaxdata._threads.settings import Settings
+from jaxdata._verbs import captured
+
+Stamp = str | None
+"""A file's size and time of change. None if there is no such file."""
+
+_HASHED_FILES = 256
+_HASHED_BYTES = 1 << 26
+_TIMED_STAMPS = 256
+_SLOW_STAMP_SECONDS = 1e-4
+_STAMPING_THREADS = 32
+_CREATING = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_APPEND
+_PATH_LIKE = re.compile(r"[^\n\0]{1,1024}\.\w{1,8}")
+# What libraries read to learn about the machine, or to log in, says nothing of the elements.
+_SYSTEM = ("/proc/", "/sys/", "/etc/", "/var/run/", "/run/secrets/")
+_LOGINS = (".aws", ".azure", ".config", ".netrc", ".ssh")
+
+_EVENTS = {"open", "sqlite3.connect", "os.listdir", "os.scandir", "os.rename"}
+_CACHE_NAME = re.compile(r"cache-[0-9a-f]{12}\b")
+
+_OPEN: "dict[object, tuple[Watch, set[threading.Thread]]]" = {}
+"""The builds in progress, each with the threads that are older than it."""
+_LOCAL = threading.local()
+is_hooked = False
+
+
+class Inputs(NamedTuple):
+    """What a build read. A manifest's `inputs.json` holds these fields."""
+
+    files: dict[str, Stamp]
+    contents: dict[str, str]
+    """Digests of the first files, so that one that is saved again unchanged does not count."""
+    modules: dict[str, tuple[str, str]]
+    """The path and digest of each of the user's modules, by its path below `sys.path`."""
+    folders: dict[str, tuple[list[str], str]]
+    """The suffixes that count, and a digest of the names that have them."""
+
+    def change(self, cache: str) -> str | None:
+        """The first that is no longer as it was. `cache` is left out of listings."""
+        for name, (path, digest) in self.modules.items():
+            found = filter(os.path.isfile, (os.path.join(root, name) for root in sys.path))
+            if _content(next(found, path)) != digest:
+                return name
+        for name, (suffixes, digest) in self.folders.items():
+            if _listed(name, _names(name), suffixes, cache) != digest:
+                return name
+        for (name, was), now in zip(self.files.items(), _stamps(self.files), strict=True):
+            if now != was and (name not in self.contents or self.contents[name] != _content(name)):
+                return name
+        return None
+
+
+class Watch:
+    def __init__(self) -> None:
+        self._files: dict[str, Stamp] = {}
+        self._modules: set[str] = set()
+        self._folders: dict[str, list[str]] = {}
+        self._written: set[str] = set()
+        self._adopted: dict[int, Inputs] = {}
+
+    def opened(self, name: str, flags: int = os.O_RDONLY, caller: str = "") -> None:
+        if flags & _CREATING:
+            self._written.add(os.path.abspath(name))
+        elif caller.startswith("importlib._"):
+            with contextlib.suppress(ValueError):
+                name = importlib.util.source_from_cache(name)
+            self._modules.add(os.path.abspath(name))
+        elif caller != "tokenize" and name not in self._files:  # That is for a traceback.
+            self._files[name] = _stamp(name)
+
+    def listed(self, name: str, caller: str) -> None:
+        if not (caller.startswith("importlib") or name in self._folders):
+            with unwatched():
+                self._folders[name] = _names(name)
+
+    def adopt(self, inputs: Inputs) -> bool:
+        """Whether they were new to it."""
+        is_new = id(inputs) not in self._adopted
+        self._adopted[id(inputs)] = inputs
+        return is_new
+
+    def inputs(self, known: Container[str], cache: str) -> Inputs:
+        """Without the files that are `known` to the fingerprint, and what the build made itself."""
+        found = Inputs({}, {}, {}, {})
+        for other in tuple(self._adopted.values()):
+            for own, more in zip(found, other, strict=True):
+                own.update(more)  # type: ignore[attr-defined]
+        counts = _counts()
+        read = {
+            name: stamp
+            for name, stamp in tuple(self._files.items())
+            if counts(whole := os.path.abspath(name)) and whole not in self._written
+        }
+        unknown = [name for name in read if name not in known]
+        room = _HASHED_BYTES
+        for name, now in zip(unknown, _stamps(unknown), strict=True):
+            if now is None and read[name] is not None:  # A temporary file of another program.
+                continue
+            found.files[name] = read[name]
+            size = int(now.partition(" ")[0]) if now and now == read[name] else room
+            if size < room and len(found.contents) < _HASHED_FILES:
+                found.contents[name], room = _content(name), room - size
+        for name in filter(counts, filter(os.path.isfile, tuple(self._modules))):
+            roots = [os.path.join(os.path.abspath(root), "") for root in sys.path]
+            below = min((name.removeprefix(root) for root in roots), key=len)
+            found.modules[below] = name, _content(name)
+        folders = [name for name in tuple(self._folders) if counts(os.path.abspath(name) + os.sep)]
+        suffixes = _suffixes_by_folder(read if folders else ())
+        for name in folders:
+            if self._folders[name] and not os.path.isdir(name):  # It was a temporary one.
+                continue
+            wanted = sorted(suffixes.get(os.path.abspath(name), ()))
+            found.folders[name] = wanted, _listed(name, self._folders[name], wanted, cache)
+        return found
+
+
+@contextlib.contextmanager
+def watching(watch: Watch) -> Iterator[None]:
+    key = object()
+    _OPEN[key] = watch, set(threading.enumerate())
+    try:
+        with _working_for((watch,)):
+            yield
+    finally:
+        del _OPEN[key]
+
+
+def unwatched() -> contextlib.AbstractContextManager[None]:
+    return _working_for(())
+
+
+class PoolSettings(Settings):
+    """Also makes a pool's threads work for the build of the thread that made it."""
+
+    watches: tuple[Watch, ...]
+
+    @classmethod
+    def current(cls) -> "PoolSettings":
+        settings = cls(*Settings.current())
+        settings.watches = _watches()
+        return settings
+
+    @contextlib.contextmanager
+    def applied(self) -> Iterator[None]:
+        with super().applied(), _working_for(self.watches):
+            yield
+
+
+@contextlib.contextmanager
+def _working_for(watches: tuple[Watch, ...]) -> Iterator[None]:
+    before, _LOCAL.watches = getattr(_LOCAL, "watches", None), watches
+    try:
+        yield
+    finally:
+        _LOCAL.watches = before
+
+
+def _watches() -> tuple[Watch, ...]:
+    """A thread of unknown origin may work for any build that is older than it."""
+    if not _OPEN:
+        return ()
+    own, thread = getattr(_LOCAL, "watches", None), threading.current_thread()
+    return tuple(
+        watch
+        for watch, older in _OPEN.copy().values()
+        if (thread not in older if own is None else watch in own)
+    )
+
+
+def adopt(inputs: Inputs, known: Callable[[], Iterable[str]]) -> None:
+    """A cache that is built from another depends on all that the other has read."""
+    for watch in _watches():
+        if watch.adopt(inputs):
+            for name in known():
+                watch.opened(name)
+
+
+def note_paths(element: Any) -> None:
+    """Libraries that are written in C open files with no event, but often get the path whole."""
+    for leaf in jax.tree.leaves(element):
+        if isinstance(leaf, str) and _PATH_LIKE.fullmatch(leaf) and os.path.isfile(leaf):
+            for watch in _watches():
+                watch.opened(leaf)
+
+
+def install_hook() -> None:
+    """A hook can never be removed, and slows `id()`, so only a cache on disk asks for it."""
+    global is_hooked
+    if not is_hooked:
+        sys.addaudithook(_hook)
+        is_hooked = True
+
+
+def _hook(event: str, arguments: tuple[Any, ...]) -> None:
+    if _OPEN and event in _EVENTS:
+        caller = sys._getframe().f_back
+        _note(event, arguments, caller.f_globals.get("__name__", "") if caller else "")
+
+
+def _note(event: str, arguments: tuple[Any, ...], caller: str) -> None:
+    subject = arguments[event == "os.rename"]
+    if not isinstance(subject, str | bytes | os.PathLike | None):
+        return
+    name = os.fsdecode(subject or os.curdir)
+    for watch in _watches():
+        if event == "os.rename":
+            watch.opened(name, os.O_CREAT)
+        elif event in ("os.listdir", "os.scandir"):
+            watch.listed(name, caller)
+        else:
+            watch.opened(name, arguments[2] if event == "open" else os.O_RDONLY, caller)
+
+
+def _counts() -> Callable[[str], bool]:
+    """Makes a test of whether an absolute path can be an input."""
+    own = [os.path.dirname(jaxdata.__file__), jax.config.values["jax_compilation_cache_dir"]]
+    folders = (os.path.join(os.path.abspath(folder), "") for folder in own if folder)
+    logins = (os.path.expanduser(f"~/{name}") for name in _LOGINS)
+    ignored = (*_SYSTEM, *logins, *folders)
+
+    def counts(name: str) -> bool:
+        folder = os.path.dirname(name)
+        return not (
+            name.startswith(ignored)
+            or folder.endswith("__pycache__")
+            or captured.is_installed(name if name.endswith(".py") else folder + os.sep)
+        )
+
+    return counts
+
+
+def _stamp(name: str) -> Stamp:
+    try:
+        status = os.stat(name)
+    except (OSError, ValueError):
+        return None
+    return f"{status.st_size} {status.st_mtime_ns}" if stat.S_ISREG(status.st_mode) else None
+
+
+def _stamps(names: Iterable[str]) -> Iterator[Stamp]:
+    """Threads pay only where each answer comes over a network."""
+    rest, start = iter(names), time.perf_counter()
+    yield from list(map(_stamp, itertools.islice(rest, _TIMED_STAMPS)))
+    if time.perf_counter() - start < _TIMED_STAMPS * _SLOW_STAMP_SECONDS:
+        yield from map(_stamp, rest)
+        return
+    chunks = iter(lambda: list(itertools.islice(rest, _TIMED_STAMPS)), [])
+    with concurrent.futures.ThreadPoolExecutor(_STAMPING_THREADS) as pool:
+        for stamps in pool.map(lambda chunk: list(map(_stamp, chunk)), chunks):
+            yield from stamps
+
+
+def _content(name: str) -> str:
+    try:
+        with open(name, "rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()[:24]
+    except OSError:
+        return "unreadable"
+
+
+def _names(folder: str) -> list[str]:
+    try:
+        return os.listdir(folder)
+    except (OSError, ValueError):
+        return []
+
+
+def _suffix(name: str) -> str:
+    """Without digits, since `part.002` is of one kind with `part.001`."""
+    return re.sub(r"\d", "", os.path.splitext(name)[1].lower()).rstrip(".")
+
+
+def _suffixes_by_folder(files: Iterable[str]) -> dict[str, set[str]]:
+    """Of the entries that the build read, or read something within."""
+    suffixes: dict[str, set[str]] = {}
+    for name in map(os.path.abspath, files):
+        while (folder := os.path.dirname(name)) != name:
+            known, suffix = suffixes.setdefault(folder, set()), _suffix(name)
+            if suffix in known:
+                break
+            known.add(suffix)
+            name = folder
+    return suffixes
+
+
+def _listed(folder: str, names: Iterable[str], suffixes: list[str], cache: str) -> str:
+    """Entries of other kinds than those that were read, such as logs, may come and go."""
+    ours = cache and os.path.relpath(cache, folder).partition(os.sep)[0]
+    kept = (
+        name
+        for name in names
+        if not (name == ours or paths.is_litter(name) or _CACHE_NAME.match(name))
+    )
+    wanted = sorted(n for n in kept if not suffixes or _suffix(n) in suffixes)
+    return hashlib.sha256(ascii(wanted).encode()).hexdigest()[:24]

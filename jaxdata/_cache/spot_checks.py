@@ -1,0 +1,200 @@
+"""Makes a few elements of a cache again, to notice a change whatever its cause."""
+
+import contextlib
+import math
+import random
+import time
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxdata._cache.inputs import PoolSettings
+from jaxdata._elements import columns
+from jaxdata._elements.columns import Columns
+from jaxdata._elements.trees import field_names
+from jaxdata._iterator.streaming import places, running
+from jaxdata._iterator.streaming.blocks import Block, Place
+from jaxdata._storage import faults
+from jaxdata._threads.pool import Pool
+from jaxdata._verbs import order, remote, stages, survey
+from jaxdata._verbs.stages import Stage
+from jaxdata.source import Source
+
+_ELEMENTS = 8
+_EXAMPLES = 32
+_SECONDS = 3.0
+_LONGEST_SECONDS = 10.0
+# A function that seldom draws can agree with itself by chance, but hardly this often.
+_CONFIRMATIONS = 4
+_MOST_LEFT_OUT = 10_000
+_LEAST_RETRY_SECONDS = 2.0
+_SHARE_OF_BUILD = 0.1
+_TOLERANCES = {2: 2e-2, 4: 1e-4, 8: 1e-5}
+_PIXEL_TOLERANCE = 2
+_MOST_MASK_VALUES = 16
+
+
+class Head:
+    """Has the first elements made one at a time, since a function may learn from their order."""
+
+    def __init__(self, most: int) -> None:
+        self.count, self.most = 0, most
+        self._deadline = time.monotonic() + _SECONDS
+
+    @staticmethod
+    def of(origin: Stage) -> "Head":
+        examples = math.prod(batch.size for batch in survey.batches(origin))
+        return Head(min(max(_EXAMPLES // examples, 1), _ELEMENTS))
+
+    def __call__(self) -> bool:
+        return self.count < self.most and time.monotonic() < self._deadline
+
+    def saw(self, block: Block) -> None:
+        if not self.count:  # The first may have waited for a model to load or compile.
+            self._deadline = time.monotonic() + _SECONDS
+        if self():
+            self.count = min(self.count + block.size, self.most)
+
+    def saw_end(self) -> None:
+        """To ask for one more than there was shows whether a short stream has grown."""
+        self.count += self()
+
+
+def plan(origin: Stage, cache: Source, count: int, took: float) -> dict[str, Any]:
+    """Right after a build: which fields of its first `count` elements come out the same again."""
+    seeds = [str(each.seed) for each in order.randomness(origin)]
+    stored, fields = cache.read(np.arange(min(count, len(cache)))), []
+    # Some generators can be read only once, and then fail or block. And after a large shuffle
+    # buffer, each start would be like a build.
+    with (
+        contextlib.closing(Pool(1, PoolSettings.current())) as pool,
+        contextlib.suppress(Exception),
+    ):
+        again = pool.submit(0, lambda: _first(origin, count), foreign=True)
+        made = again.result(max(_LONGEST_SECONDS, _SHARE_OF_BUILD * took))
+        fields = sorted(_equal_fields(stored, made))
+    return {"count": count, "fields": fields, "seeds": seeds}
+
+
+def difference(origin: Stage, cache: Source, planned: dict[str, Any] | None) -> str | None:
+    """What the recipe now makes otherwise. A cache of version 1 has no plan."""
+    if planned:
+        origin = _seeded(origin, planned)
+    elif order.randomness(origin):  # The seeds that it was built with may not be known.
+        return None
+    count = planned["count"] if planned else min(len(cache), Head.of(origin).most)
+    stored = cache.read(np.arange(min(count, len(cache))))
+    fields = set(planned["fields"] if planned else field_names(jax.tree.structure(stored)))
+    if not fields:
+        return None
+    try:
+        made = _first(origin, count)
+        if jax.tree.structure(made) == jax.tree.structure(stored):
+            fields -= _equal_fields(stored, made)
+        elif made is None:
+            return "the recipe now gives no element"
+        else:
+            fields = set(field_names(jax.tree.structure(made)))
+        for _ in range(_CONFIRMATIONS):
+            if fields:
+                fields &= _equal_fields(made, _first(origin, count))
+    except Exception as error:
+        # A cache may well be made to be used where its data cannot be reached.
+        is_fault = planned and faults.is_damage(error)
+        return f"its first elements now raise {error!r}" if is_fault else None
+    return f"its first elements now differ in {min(fields)}" if fields else None
+
+
+def _seeded(origin: Stage, planned: dict[str, Any]) -> Stage:
+    seeds = dict(zip(order.randomness(origin), map(int, planned["seeds"]), strict=True))
+    return survey.reseeded(origin, seeds.__getitem__)
+
+
+def _first(origin: Stage, count: int) -> Columns:
+    head = Head(count)
+    with running.context(
+        PoolSettings.current(), one_by_one=lambda: head() or head.count == count
+    ) as context:
+        parts, total = [], 0
+        for block in context.blocks(_here(origin, uncached=True), None):
+            head.saw(block)
+            parts.append(columns.part(block.columns, 0, count - total))
+            if (total := total + block.size) >= count:
+                break
+    return columns.merge(parts, None, "cache") if parts else None
+
+
+def _here(stage: Stage, uncached: bool) -> Stage:
+    """The recipe without what is slow to start: workers, and perhaps caches further up."""
+    if isinstance(stage, remote.Remote):
+        return _here(stage.parent, uncached)
+    above = stage.origin if uncached and isinstance(stage, stages.Read) else None
+    if above and not (above.is_stream or above.rounds or order.randomness(above)):
+        return _here(above, uncached)
+    return survey.with_parents(stage, tuple(_here(parent, uncached) for parent in stage.parents))
+
+
+def _equal_fields(stored: Columns, made: Columns) -> set[str]:
+    (first, treedef), (second, other) = jax.tree.flatten(stored), jax.tree.flatten(made)
+    if treedef != other:
+        return set()
+    return {
+        name
+        for name, a, b in zip(field_names(treedef), first, second, strict=True)
+        if len(a) == len(b) and all(map(_is_close, columns.rows_of(a), columns.rows_of(b)))
+    }
+
+
+def _is_close(stored: np.ndarray, made: np.ndarray) -> bool:
+    """Machines round differently, and versions of a decoder differ by a level or two."""
+    if not (stored.size and made.size and stored.shape == made.shape):
+        return stored.shape == made.shape
+    if stored.dtype != made.dtype and (stored.dtype, made.dtype) != (np.float64, np.int64):
+        return False  # That pair is Python's ints, in a field where a later one was a float.
+    if jax.dtypes.issubdtype(stored.dtype, np.inexact):
+        tolerance = _TOLERANCES.get(stored.real.dtype.itemsize, 0)
+        a, b = stored.astype(np.complex128), made.astype(np.complex128)
+        finite = a[np.isfinite(a)]
+        if (finite == finite.round()).all() and (b == b.round())[np.isfinite(b)].all():
+            tolerance = 0  # Whole numbers are ids or times, and were not rounded.
+        typical = float(np.median(np.abs(finite))) if finite.size else 0.0
+        return np.allclose(b, a, tolerance, tolerance * typical, equal_nan=True)
+    if stored.dtype == np.uint8 and stored.ndim > 1 and len(np.unique(stored)) > _MOST_MASK_VALUES:
+        return bool(np.abs(stored.astype(np.int16) - made).max() <= _PIXEL_TOLERANCE)
+    return np.array_equal(stored, made, equal_nan=stored.dtype.kind in "mM")
+
+
+def _is_counted(stage: Stage) -> bool:
+    """The fingerprint leaves these out, so a later run may have more or fewer."""
+    return not isinstance(stage, stages.Prefetch | remote.Remote)
+
+
+class LeftOut:
+    """Collects the addresses of what `ignore_errors` leaves out of a build."""
+
+    def __init__(self, origin: Stage) -> None:
+        self._origin = origin
+        self._addresses: list[Any] = []
+
+    def __call__(self, place: Place) -> None:
+        self._addresses.append(places.address(place, self._origin, _is_counted))
+
+    def kept(self) -> list[Any]:
+        return self._addresses[:: max(math.ceil(len(self._addresses) / _MOST_LEFT_OUT), 1)]
+
+
+def success(origin: Stage, manifest: dict[str, Any]) -> str | None:
+    """Tries what was left out, in random order, so that each gets its turn if time is short."""
+    origin = _here(_seeded(origin, manifest["first"]), uncached=False)
+    left_out, took = manifest["left_out"], manifest["seconds"]
+    deadline = time.monotonic() + max(_LEAST_RETRY_SECONDS, _SHARE_OF_BUILD * took)
+    with running.context(PoolSettings.current(), one_by_one=lambda: True) as context:
+        finder = places.Finder(context, origin, _is_counted)
+        for address in random.Random().sample(left_out, len(left_out)):
+            with contextlib.suppress(Exception):
+                if finder.succeeds(address):
+                    return "an element that it left out now succeeds"
+            if time.monotonic() > deadline:
+                break
+    return None

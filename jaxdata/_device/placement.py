@@ -1,0 +1,235 @@
+"""Where each field of a delivered element goes."""
+
+import contextlib
+import dataclasses
+import functools
+import math
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec, Sharding
+
+from jaxdata._elements import trees
+from jaxdata._elements.trees import Spec, Tree, TreeDef
+from jaxdata._verbs import route, stages
+from jaxdata._verbs.stages import Stage
+
+
+@dataclasses.dataclass(frozen=True)
+class Target:
+    """How elements are delivered. It is hashable, since programs are cached by it."""
+
+    numpy: bool = False
+    arrays_only: bool = False
+    shardings: tuple[Sharding | None, ...] = (None,)
+    structure: TreeDef = dataclasses.field(default_factory=lambda: jax.tree.structure(0))
+
+    @classmethod
+    def of(cls, stage: Stage, numpy: bool) -> "Target":
+        arrays_only = bool(places(stage))
+        if numpy:
+            return cls(True, arrays_only)
+        shardings, structure = jax.tree.flatten(_wanted(stage), is_leaf=lambda node: node is None)
+        return cls(False, arrays_only, tuple(shardings), structure)
+
+    @functools.cached_property
+    def across_hosts(self) -> NamedSharding | None:
+        """Of the shardings that span processes, the one that splits rows the most ways."""
+        spanning = [
+            sharding
+            for sharding in self.shardings
+            if isinstance(sharding, NamedSharding) and not sharding.is_fully_addressable
+        ]
+        if not spanning:
+            return None
+        if any(s and s.device_set != spanning[0].device_set for s in self.shardings):
+            raise ValueError(
+                "When one field's sharding spans processes, all need the same devices."
+            )
+        return max(spanning, key=lambda s: [ways(s, part) for part in s.spec])
+
+    def device(self) -> Any:
+        """One of the devices that elements go to."""
+        for sharding in filter(None, self.shardings):
+            return first_device(sharding)
+        return default_device()
+
+    def resolve(self, element: Tree) -> list[Sharding | None]:
+        """The sharding of each leaf of a tree of `Spec`. None stands for the default device."""
+        matched = _match(self.structure.unflatten(self.shardings), element, "the element")
+        specs, treedef = jax.tree.flatten(element)
+        fields = zip(matched, specs, trees.field_names(treedef), strict=True)
+        return [_fit(sharding, spec, name) for sharding, spec, name in fields]
+
+
+HOST = Target(numpy=True)
+
+
+def put(array: Any, sharding: Sharding | None) -> jax.Array:
+    """`device_put`, without the collective that it runs for a sharding across processes."""
+    if sharding is None or sharding.is_fully_addressable:
+        return jax.device_put(array, sharding)
+
+    def piece(index: Any) -> Any:
+        return array[*index, ...]
+
+    return jax.make_array_from_callback(array.shape, sharding, piece)
+
+
+def alike_on_hosts(across_hosts: Any) -> contextlib.AbstractContextManager[Any]:
+    """Keeps call stacks out of what is lowered on this thread, if it is for several processes.
+
+    They are part of a program's fingerprint, and collectives hang if those differ. A map's stack
+    does differ, if one process traced it early for `repr` or `explain`.
+    """
+    # JAX's public switch is global, so it would change what other threads are lowering.
+    limit = getattr(sys.modules.get("jax._src.config"), "traceback_in_locations_limit", None)
+    return limit(0) if across_hosts and limit is not None else contextlib.nullcontext()
+
+
+def automatic(mesh: Any) -> Mesh:
+    """Functions are traced with no mesh, so XLA has to work out the layout within a program."""
+    return Mesh(mesh.devices, mesh.axis_names, axis_types=(AxisType.Auto,) * len(mesh.axis_names))
+
+
+def replicated(mesh: Any) -> NamedSharding:
+    return NamedSharding(automatic(mesh), PartitionSpec())
+
+
+def first_device(sharding: Any) -> Any:
+    return min(sharding.addressable_devices, key=lambda device: device.id)
+
+
+def default_device() -> Any:
+    chosen = jax.default_device.value
+    if chosen is None or isinstance(chosen, str):
+        return jax.local_devices(backend=chosen)[0]
+    return chosen
+
+
+def places(stage: Stage) -> list[stages.Place]:
+    return [s for s in stage.lineage() if isinstance(s, stages.Place)]
+
+
+def forced_residency(stage: Stage) -> bool | None:
+    return next((p.resident for p in reversed(places(stage)) if p.resident is not None), None)
+
+
+def normalize(wanted: Any) -> Tree:
+    """What a user passed as `sharding`, as a tree of Sharding and None."""
+    if isinstance(wanted, PartitionSpec):
+        raise TypeError(
+            f"{wanted} names no devices. Pass jax.sharding.NamedSharding(mesh, {wanted})."
+        )
+    if isinstance(wanted, Mapping):
+        return {name: normalize(value) for name, value in wanted.items()}
+    if isinstance(wanted, tuple):
+        return tuple(map(normalize, wanted))
+    if isinstance(wanted, jax.Device):
+        wanted = jax.sharding.make_single_device_sharding(wanted)
+    if isinstance(wanted, Mesh):
+        if len(wanted.axis_names) != 1:
+            raise ValueError(
+                f"This mesh has the axes {wanted.axis_names}, so say which of them splits the "
+                "batch: pass jax.sharding.NamedSharding(mesh, PartitionSpec(axis))."
+            )
+        wanted = NamedSharding(wanted, PartitionSpec(*wanted.axis_names))
+    if wanted is None:
+        return None
+    if not isinstance(wanted, Sharding):
+        hint = "For a list of devices, pass jax.sharding.Mesh(devices, 'data')."
+        if isinstance(wanted, int):
+            hint = f"For the number of batches to prefetch, pass size={wanted}."
+        raise TypeError(
+            "sharding must be a Device, a Sharding, a Mesh of one axis, or a dict or tuple of "
+            f"those with one for each field. Got {wanted!r}. {hint}"
+        )
+    if isinstance(wanted, NamedSharding) and not isinstance(wanted.mesh, Mesh):
+        raise TypeError("The sharding's mesh is abstract. Build it on a Mesh of real devices.")
+    if not wanted.addressable_devices:
+        raise ValueError(f"Process {jax.process_index()} has none of the sharding's devices.")
+    return wanted
+
+
+def _wanted(stage: Stage) -> Tree:
+    if isinstance(stage, stages.Place):
+        return stage.sharding
+    if isinstance(stage, stages.Read) and stage.origin is not None:
+        return _wanted(stage.origin)
+    above = [_wanted(parent) for parent in stage.parents]
+    given = [wanted for wanted in above if wanted is not None]
+    if not given:
+        return None
+    if isinstance(stage, stages.Zip):
+        return stage.treedef.unflatten(above)
+    if isinstance(stage, stages.Enumerate):
+        return (None, given[0])
+    if isinstance(stage, stages.Field) and isinstance(given[0], dict):
+        return given[0].get(stage.name)
+    return given[0]
+
+
+def _match(wanted: Tree, element: Tree, name: str) -> list[Sharding | None]:
+    specs = jax.tree.leaves(element)
+    if wanted is None or isinstance(wanted, Sharding):
+        return [wanted] * len(specs)
+    given, fields = _children(wanted), _children(element)
+    if isinstance(wanted, dict) and hasattr(element, "_fields"):
+        fields = element._asdict()
+    if not fields or not set(given) <= set(fields):
+        raise ValueError(
+            f"The sharding has the fields {list(given)}, but {name} has "
+            f"{list(fields) or 'none'}. Give one sharding for each field, or one for all."
+        )
+    matched: list[Sharding | None] = []
+    for key, field in fields.items():
+        if key in given:
+            matched += _match(given[key], field, f"field {key!r}")
+        elif _is_valid(key, field, fields):
+            matched.append(next(iter(jax.tree.leaves(wanted)), None))
+        elif any(trees.is_numeric(spec.dtype) for spec in jax.tree.leaves(field)):
+            raise ValueError(
+                f"The sharding has the fields {list(given)}, but none for field {key!r}. "
+                "Add one, or drop that field in a map."
+            )
+        else:
+            matched += _match(None, field, name)
+    return matched
+
+
+def _children(node: Tree) -> dict[Any, Tree]:
+    """In the order that JAX flattens them."""
+    if isinstance(node, dict):
+        return {key: node[key] for key in (sorted(node) if type(node) is dict else node)}
+    return dict(enumerate(node)) if isinstance(node, tuple) else {}
+
+
+def _is_valid(key: Any, field: Tree, fields: dict[Any, Tree]) -> bool:
+    """Whether this could be the mask that `pad_remainder` adds, which follows its siblings."""
+    return isinstance(field, Spec) and field.dtype == bool and key in (route.VALID, len(fields) - 1)
+
+
+def _fit(sharding: Sharding | None, spec: Spec, name: str) -> Sharding | None:
+    if not trees.is_numeric(spec.dtype):
+        return None
+    if not isinstance(sharding, NamedSharding):
+        return sharding
+    parts = tuple(sharding.spec)[: len(spec.shape)]
+    for axis, (size, part) in enumerate(zip(spec.shape, parts, strict=False)):
+        count = ways(sharding, part)
+        if size is not None and size % count:
+            raise ValueError(
+                f"Axis {axis} of {name} has size {size}, which {count} devices cannot divide. "
+                f"Use a batch size that is a multiple of {count}, and for a short last batch "
+                "pass drop_remainder=True or pad_remainder=True to batch."
+            )
+    if len(parts) == len(sharding.spec):
+        return sharding
+    return sharding.update(spec=PartitionSpec(*parts))
+
+
+def ways(sharding: NamedSharding, part: str | Sequence[str] | None) -> int:
+    axes = [part] if isinstance(part, str) else part or []
+    return math.prod(sharding.mesh.shape[axis] for axis in axes)

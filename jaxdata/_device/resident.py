@@ -1,0 +1,242 @@
+"""Which sources are held whole, and their copies on devices."""
+
+import dataclasses
+import functools
+import math
+import threading
+import warnings
+import weakref
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxdata._device import budget, placement
+from jaxdata._device.local_rows import Local
+from jaxdata._elements import columns, narrowing, trees
+from jaxdata._elements.columns import Column, Columns
+from jaxdata._threads import machine
+from jaxdata._verbs import survey
+from jaxdata._verbs.function import Memo
+from jaxdata._verbs.stages import Stage
+from jaxdata.source import Source
+
+# A pass that reads less of a source than this does not repay loading all of it.
+_LEAST_SHARE = 1 / 16
+_LOCK = threading.RLock()
+_TABLES: "weakref.WeakKeyDictionary[Source, dict[Any, Any]]" = weakref.WeakKeyDictionary()
+_TOO_LARGE: "weakref.WeakSet[Source]" = weakref.WeakSet()
+
+
+class DidNotFit(MemoryError):
+    """A device ran out of memory for a source."""
+
+    def __init__(self, source: Source) -> None:
+        super().__init__(
+            f"{source.name} does not fit in the device's free memory. "
+            "Leave out resident=True to have it sent in batches."
+        )
+        self._source = source
+
+    def give_up(self) -> str:
+        """Frees the source's tables and keeps it on the host from now on. Returns the warning."""
+        _TABLES.pop(self._source, None)
+        budget.leave_devices(self._source)
+        _TOO_LARGE.add(self._source)
+        return (
+            f"{self._source.name} does not fit in the device's free memory, so it is sent in "
+            "batches. prefetch_to_device(resident=False) does that without this warning."
+        )
+
+
+class Table:
+    """One column as a device keeps it: a flat row for each record.
+
+    A device has one copy, whatever the shardings that it is part of.
+    """
+
+    def __init__(self, column: np.ndarray, source: Source) -> None:
+        self._column, self._source = column, weakref.ref(source)
+        self._copies, self._views = Memo(), Memo()
+
+    def on(self, sharding: Any) -> jax.Array:
+        """`sharding` is replicated, or None for the default device."""
+        if sharding is None:
+            return self._on_devices([placement.default_device()])[0]
+
+        def view() -> jax.Array:
+            copies = self._on_devices(sharding.addressable_devices)
+            return jax.make_array_from_single_device_arrays(copies[0].shape, sharding, copies)
+
+        return self._views.get(sharding, view)
+
+    def _on_devices(self, devices: Iterable[Any]) -> list[jax.Array]:
+        @functools.cache
+        def rows() -> np.ndarray:
+            narrowed = narrowing.narrow(np.asarray(self._column), "a field")
+            return narrowed.reshape(len(narrowed), -1)
+
+        def put(device: Any) -> jax.Array:
+            try:
+                # Put there as the default device, the copy commits no program to it.
+                with jax.set_mesh(None), jax.default_device(device):
+                    return placement.put(rows(), None).block_until_ready()
+            except (MemoryError, RuntimeError, ValueError) as error:
+                exhausted = isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error)
+                if exhausted and (source := self._source()) is not None:
+                    raise DidNotFit(source) from error
+                raise
+
+        return [self._copies.get(device, functools.partial(put, device)) for device in devices]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Stored:
+    """Rows of a held column. They are gathered where they are needed, or not at all."""
+
+    column: np.ndarray
+    indices: np.ndarray
+    table: Table | None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.indices.shape + self.column.shape[1:]
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.column.dtype
+
+
+def on_host(leaf: Column | Stored | Local) -> Any:
+    if isinstance(leaf, Local):
+        return leaf.with_gaps()
+    return columns.take(leaf.column, leaf.indices) if isinstance(leaf, Stored) else leaf
+
+
+class Held:
+    """A source that is wholly in memory, and perhaps resident on the devices too."""
+
+    def __init__(self, source: Source, resident: bool) -> None:
+        self._columns, self._treedef = jax.tree.flatten(source.columns())
+        self.dense = not any(isinstance(column, columns.Ragged) for column in self._columns)
+        self.tables = _tables(source, self._columns) if resident else [None] * len(self._columns)
+
+    def rows(self, indices: np.ndarray) -> Columns:
+        return self._treedef.unflatten(
+            columns.take(column, indices)
+            if isinstance(column, columns.Ragged)
+            else Stored(column, indices, table)
+            for column, table in zip(self._columns, self.tables, strict=True)
+        )
+
+
+def _tables(source: Source, whole: list[Column]) -> list[Table | None]:
+    """Those of earlier passes, for the columns that are the same. The rest are let go.
+
+    A cache of random draws has other columns once a restore has changed its seeds.
+    """
+    keys = [
+        (id(column), narrowing.device_dtype(getattr(column, "dtype", np.dtype(object))))
+        for column in whole
+    ]
+    with _LOCK:
+        before = _TABLES.get(source, {})
+        # Each column is kept beside its table, so that its id stays its own.
+        _TABLES[source] = now = {
+            key: before.get(key) or (column, _table(column, source))
+            for key, column in zip(keys, whole, strict=True)
+        }
+    return [now[key][1] for key in keys]
+
+
+def _table(column: Column, source: Source) -> Table | None:
+    if isinstance(column, columns.Ragged) or not (trees.is_numeric(column.dtype) and column.size):
+        return None
+    try:
+        narrowing.narrow(column, "a field")
+    except narrowing.NarrowingError:
+        return None  # The value is an error only if its row and field are asked for.
+    return Table(column, source)
+
+
+@dataclasses.dataclass(frozen=True)
+class Verdict:
+    held: bool
+    resident: bool
+    reason: str
+
+
+def hold(verdicts: dict[Source, Verdict]) -> dict[Source, Held]:
+    return {source: Held(source, v.resident) for source, v in verdicts.items() if v.held}
+
+
+def is_all(stage: Stage, held: Mapping[Source, Held]) -> bool:
+    """Whether every element is gathered on the devices, with no work on the host."""
+    return not any(step.on_host and step.parents for step in stage.walk()) and all(
+        s in held and held[s].dense and any(held[s].tables) for s in survey.sources(stage)
+    )
+
+
+def upload(source: Source, sharding: Any, forced: bool) -> bool:
+    """Makes all of a source resident now, and says whether it fitted."""
+    try:
+        for table in filter(None, Held(source, True).tables):
+            table.on(sharding)
+    except DidNotFit as error:
+        if forced:
+            raise
+        warnings.warn(error.give_up(), stacklevel=1)
+        return False
+    return True
+
+
+def decide(
+    stage: Stage, forced: bool | None, devices: Callable[[], list[Any]] | None
+) -> dict[Source, Verdict]:
+    """Where each source is kept. `devices` is None if no compiled program will run."""
+    direct = survey.direct_sources(stage)
+    verdicts = {}
+    for source, records in survey.demand(stage).items():
+        if source in direct:
+            verdicts[source] = _decide(source, records, forced, devices)
+        else:
+            reason = "read in batches, since host work comes before the device"
+            verdicts[source] = Verdict(False, False, reason)
+    return verdicts
+
+
+def _decide(
+    source: Source, records: float, forced: bool | None, devices: Callable[[], list[Any]] | None
+) -> Verdict:
+    nbytes = source.nbytes()
+    if forced and source.can_be_held and len(source) and devices is not None:
+        budget.claim(source, nbytes or 0, devices(), forced=True)
+        return Verdict(True, True, "resident on the device, as resident=True asks")
+    if nbytes is None:
+        return Verdict(False, False, "read in batches")
+    if not records or records < _LEAST_SHARE * len(source):
+        return Verdict(False, False, "read in batches, since little of it is used")
+    size = readable(nbytes)
+    may_stay = forced is None and source not in _TOO_LARGE
+    if may_stay and devices is not None and budget.claim(source, nbytes, devices()):
+        budget.claim(source, _loaded(source, nbytes), [budget.HOST], forced=True)
+        return Verdict(True, True, f"resident on the device ({size}, within a tenth of its memory)")
+    if nbytes > machine.host_budget() or not budget.claim(
+        source, _loaded(source, nbytes), [budget.HOST]
+    ):
+        return Verdict(False, False, f"read in batches ({size}, over its share of a tenth of RAM)")
+    if devices is None:
+        return Verdict(True, False, f"in host memory ({size})")
+    why = "as resident=False asks" if forced is False else "too large for the room on the device"
+    return Verdict(True, False, f"in host memory and sent in batches ({size}, {why})")
+
+
+def _loaded(source: Source, nbytes: int) -> int:
+    """What holding a source adds to the host's memory."""
+    return 0 if source.instant and not source.is_mapped else nbytes
+
+
+def readable(nbytes: int) -> str:
+    power = min(int(math.log10(max(nbytes, 1))) // 3, 4)
+    return f"{nbytes / 1000**power:.3g} {('bytes', 'kB', 'MB', 'GB', 'TB')[power]}"

@@ -1,0 +1,313 @@
+"""Many elements at once, on the host.
+
+*Columns* are a pytree with the structure of one element, whose leaves have a leading axis of
+rows. A leaf is a numeric array, an object array of text, or `Ragged` where rows differ in shape.
+"""
+
+import dataclasses
+import math
+import os
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxdata._elements import libraries, trees
+from jaxdata._elements.trees import Tree, TreeDef
+
+Columns = Any
+_ALIGNMENT = 64
+_EXACT_IN_FLOAT32 = 1 << 24
+
+WHOLE = np.dtype(np.float64, metadata={"whole": True})
+"""Floats among which are integers, stored so for the sake of NaN or of others. They must not round.
+
+It equals float64, so only `is_whole` tells the two apart.
+"""
+
+
+def is_whole(dtype: Any) -> bool:
+    return getattr(dtype, "metadata", None) == WHOLE.metadata
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Ragged:
+    """A column whose rows differ in shape. `rows` is an object array that holds one array each."""
+
+    rows: np.ndarray
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.rows.shape
+
+    @property
+    def nbytes(self) -> int:
+        return sum(row.nbytes for row in self.rows.flat)
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, index: Any) -> np.ndarray:
+        return self.rows[index]
+
+
+Column = np.ndarray | Ragged
+
+
+def spec_of(column: Column, axes: int = 0) -> trees.Spec:
+    """The shape and dtype of a column, without its first `axes` axes."""
+    if not isinstance(column, Ragged):
+        return trees.Spec(column.shape[axes:], column.dtype)
+    rows = column.rows.ravel()
+    shape = trees.common_shape(row.shape for row in rows)
+    return trees.Spec(column.shape[axes:] + shape, rows[0].dtype)
+
+
+def aligned_empty(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    """An uninitialised numeric array that a CPU device can use without a copy."""
+    nbytes = math.prod(shape) * np.dtype(dtype).itemsize
+    raw = np.empty(nbytes + _ALIGNMENT, np.uint8)
+    start = -raw.ctypes.data % _ALIGNMENT
+    return raw[start : start + nbytes].view(dtype).reshape(shape)
+
+
+def objects(values: Sequence[Any]) -> np.ndarray:
+    """A one-axis object array of exactly these values, whatever they are."""
+    return np.fromiter(values, object, len(values))
+
+
+def stack_rows(rows: Sequence[np.ndarray]) -> Column:
+    """One column from one array for each row. Ragged rows are kept, not copied."""
+    shape = rows[0].shape
+    if any(row.shape != shape for row in rows):
+        return Ragged(objects(rows))
+    if not trees.is_numeric(rows[0].dtype):
+        return np.stack(rows)
+    if not shape:
+        return np.array(rows, rows[0].dtype)
+    out = aligned_empty((len(rows), *shape), rows[0].dtype)
+    np.concatenate(rows, out=out.reshape(len(rows) * shape[0], *shape[1:]))
+    return out
+
+
+def stack_field(rows: list[np.ndarray], name: str) -> Column:
+    """`stack_rows` for rows whose dtypes may differ. `name` is for the error if they must not."""
+    return stack_rows(_unify(rows, name))
+
+
+def take(column: Column, indices: np.ndarray) -> Column:
+    """Copies out the rows at `indices`, which are in range and may have several axes."""
+    if isinstance(column, Ragged):
+        flat = stack_rows([row.copy() for row in column.rows[indices.ravel()]])
+        return fold(flat, indices.shape)
+    if not (trees.is_numeric(column.dtype) and column.flags.c_contiguous):
+        return np.asarray(column[indices])  # np.take would first copy a strided column whole.
+    out = aligned_empty(indices.shape + column.shape[1:], column.dtype)
+    return np.take(np.asarray(column), indices, axis=0, out=out, mode="clip")
+
+
+def fold(column: Column, lead: tuple[int, ...]) -> Column:
+    """Reshapes the axis of rows into the axes `lead`."""
+    if isinstance(column, Ragged):
+        return Ragged(column.rows.reshape(lead))
+    return column.reshape(lead + column.shape[1:])
+
+
+def rows_of(column: Column) -> list[np.ndarray]:
+    """Each row as an array, even where it is one number or one text."""
+    if isinstance(column, Ragged):
+        return list(column.rows)
+    return [column[i, ...] for i in range(len(column))]
+
+
+def row(columns: Columns, index: Any) -> Tree:
+    """One element, as views."""
+    return jax.tree.map(lambda column: column[index], columns)
+
+
+def part(columns: Columns, start: int, stop: int) -> Columns:
+    """Some neighbouring rows, as views."""
+    return jax.tree.map(
+        lambda c: Ragged(c.rows[start:stop]) if isinstance(c, Ragged) else c[start:stop], columns
+    )
+
+
+def take_all(columns: Columns, indices: np.ndarray) -> Columns:
+    return jax.tree.map(lambda column: take(column, indices), columns)
+
+
+def nbytes(columns: Columns) -> int:
+    """The memory that columns take, with their text."""
+    return sum(
+        sum(map(sys.getsizeof, c.flat))
+        if getattr(c, "dtype", None) == np.dtype(object)
+        else c.nbytes
+        for c in jax.tree.leaves(columns)
+    )
+
+
+def is_plain(value: Any) -> bool:
+    """Whether this is an array of numbers that needs no conversion."""
+    return type(value) is np.ndarray and value.dtype.kind in "biuf" and value.dtype.isnative
+
+
+def to_array(value: Any) -> np.ndarray:
+    """A private NumPy copy of one field. Text and unknown objects go into an object array."""
+    if is_plain(value):
+        return value.copy()  # The common cases skip the slower checks below.
+    if isinstance(value, np.number | float):
+        return np.array(value)
+    if isinstance(value, os.PathLike):
+        value = os.fspath(value)
+    if isinstance(value, str | bytes):
+        return objects([value.item() if isinstance(value, np.generic) else value]).reshape(())
+    if isinstance(value, list | tuple):
+        return _from_list(value)
+    if isinstance(value, int) and not -(2**63) <= value < 2**64:
+        raise OverflowError(f"{value} does not fit in 64 bits. Store it as text or as a float.")
+    if isinstance(value, jax.Array) and trees.is_key(value.dtype):
+        value = jax.random.key_data(value)
+    array = libraries.to_numpy(value)
+    if array.dtype.kind in "SUT":
+        return array.astype(object)
+    if array.dtype.kind == "f":
+        promoted = [promote(ints, array.dtype, "a table") for ints in libraries.integers(value)]
+        array = _marked_alike([array, *promoted])[0]
+    return array.astype(array.dtype.newbyteorder("="))
+
+
+def _from_list(values: Sequence[Any]) -> np.ndarray:
+    if {type(value) for value in values} in ({int}, {float}, {int, float}, {bool}, set()):
+        array = np.array(values)
+        if array.dtype.kind in "biu":
+            return array
+        if array.dtype.kind == "f" and float in map(type, values):
+            large = np.flatnonzero(np.abs(array) > _EXACT_IN_FLOAT32).tolist()
+            integers = [to_array(values[i]) for i in large if type(values[i]) is int]
+            return _marked_alike([array, *(promote(n, array.dtype, "a list") for n in integers)])[0]
+    column = stack_field([to_array(v) for v in values], "a list") if values else np.empty(0)
+    if isinstance(column, Ragged):
+        raise ValueError(
+            "A list is one array, but the items of this one differ in shape. "
+            "Use a tuple or a dict to keep them apart."
+        )
+    return column
+
+
+def capture(element: Tree) -> Tree:
+    """A private NumPy copy of an element, so that its maker may reuse its buffers."""
+    leaves, treedef = trees.flatten(element)
+    return treedef.unflatten([to_array(leaf) for leaf in leaves])
+
+
+def stack(elements: Sequence[Tree], origin: str) -> Columns:
+    """Columns from captured elements. `origin` says where they came from, for errors."""
+    treedef, fields = by_field(elements, origin)
+    return treedef.unflatten([stack_field(rows, name) for name, rows in fields])
+
+
+def merge(parts: Sequence[Columns], order: np.ndarray | None, origin: str) -> Columns:
+    """Joins columns end to end, and takes the rows at `order`, or all."""
+    treedef, fields = by_field(parts, origin)
+    merged = []
+    for name, pieces in fields:
+        dense = [piece for piece in pieces if isinstance(piece, np.ndarray)]
+        if len(dense) == len(pieces) and len({piece.shape[1:] for piece in dense}) == 1:
+            column: Column = _joined(_unify(dense, name))
+        else:
+            column = stack_field([row for piece in pieces for row in rows_of(piece)], name)
+        merged.append(column if order is None else take(column, order))
+    return treedef.unflatten(merged)
+
+
+def _joined(pieces: list[np.ndarray]) -> np.ndarray:
+    if not trees.is_numeric(pieces[0].dtype):
+        return np.concatenate(pieces)
+    shape = (sum(map(len, pieces)), *pieces[0].shape[1:])
+    return np.concatenate(pieces, out=aligned_empty(shape, pieces[0].dtype))
+
+
+def still_whole(made: Columns, inputs: Columns) -> Columns:
+    """Marks the `WHOLE` inputs that a function has passed on, one plain float at a time."""
+    wholes = [c for c in jax.tree.leaves(inputs) if is_whole(getattr(c, "dtype", None))]
+
+    def marked(column: Any) -> Column:
+        if isinstance(column, Ragged) or column.dtype != WHOLE:
+            return column
+        same = any(np.array_equal(column, whole, equal_nan=True) for whole in wholes)
+        return column.view(WHOLE) if same else column
+
+    return jax.tree.map(marked, made) if wholes else made
+
+
+def by_field(parts: Sequence[Tree], origin: str) -> tuple[TreeDef, list[tuple[str, list[Any]]]]:
+    """The common structure of trees, and for each field its name and its value in each."""
+    flat = [jax.tree.flatten(part) for part in parts]
+    treedef = flat[0][1]
+    for _, other in flat:
+        if other != treedef:
+            raise ValueError(
+                f"The elements of {origin} differ in structure: {trees.outline(treedef)} and "
+                f"{trees.outline(other)}. Give every element the same fields."
+            )
+    fields = zip(trees.field_names(treedef), *(leaves for leaves, _ in flat), strict=True)
+    return treedef, [(f"{name} of {origin}", values) for name, *values in fields]
+
+
+def _unify(rows: list[np.ndarray], name: str) -> list[np.ndarray]:
+    if len({row.dtype for row in rows}) > 1:
+        # An empty Python list has no dtype of its own.
+        dtypes = {row.dtype for row in rows if row.size} or {rows[0].dtype}
+        dtype = common_dtype(dtypes, name)
+        rows = [promote(row, dtype, name) for row in rows]
+    return _marked_alike(rows)
+
+
+def _marked_alike(arrays: list[np.ndarray]) -> list[np.ndarray]:
+    if arrays[0].dtype == WHOLE and any(array.dtype.metadata for array in arrays):
+        return [array.view(WHOLE) for array in arrays]
+    return arrays
+
+
+def promote(array: np.ndarray, dtype: np.dtype, name: str) -> np.ndarray:
+    """`array` in the dtype of its neighbours. No integer rounds, here or later on a device."""
+    if array.dtype == dtype:
+        return array
+    cast = array.astype(dtype)
+    if array.dtype.kind not in "iu" or dtype.kind != "f":
+        return cast
+    with np.errstate(invalid="ignore"):
+        # The largest integer rounds up out of range, and some processors clip it back.
+        rounded = array[
+            (cast.astype(array.dtype) != array) | (cast >= np.iinfo(array.dtype).max + 1.0)
+        ]
+    if rounded.size:
+        raise ValueError(
+            f"The values in {name} mix floats with the integer {rounded[0]}, which {dtype} would "
+            "round. Give them all one dtype, or keep the integers in a field of their own."
+        )
+    return cast.view(WHOLE) if dtype == WHOLE and (cast.astype(np.float32) != cast).any() else cast
+
+
+def common_dtype(dtypes: set[np.dtype], name: str) -> np.dtype:
+    """The dtype for all, where that cannot hide a mistake such as uint8 beside float32."""
+    if len(dtypes) == 1:
+        return next(iter(dtypes))
+    if len({narrow_dtype(dtype) for dtype in dtypes}) > 1 and dtypes != _PYTHON_NUMBERS:
+        found = " and ".join(sorted("text" if d.kind == "O" else d.name for d in dtypes))
+        raise TypeError(f"The values in {name} mix {found}. Cast them all to one dtype.")
+    return np.result_type(*dtypes)
+
+
+_PYTHON_NUMBERS = {np.dtype(np.int64), np.dtype(np.float64)}
+_NARROW = {
+    np.dtype(wide): np.dtype(narrow)
+    for wide, narrow in [("i8", "i4"), ("u8", "u4"), ("f8", "f4"), ("c16", "c8")]
+}
+
+
+def narrow_dtype(dtype: np.dtype) -> np.dtype:
+    """What a dtype becomes on a device when JAX's 64-bit mode is off."""
+    return _NARROW.get(dtype, dtype)

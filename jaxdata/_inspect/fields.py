@@ -1,0 +1,130 @@
+"""Finds the images, the label and the annotations among an example's fields."""
+
+import contextlib
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxdata import io
+from jaxdata._elements import trees
+from jaxdata._elements.trees import Tree
+
+_MOST_CHANNELS = 4
+_LEAST_SIDE = 5
+_LEAST_SHARE = 0.005
+
+
+@dataclasses.dataclass
+class Scene:
+    image: np.ndarray
+    """(H, W, C), of any dtype."""
+    label: str
+    boxes: list[tuple[np.ndarray, int, str]]
+    """The corners, class number and class name of each valid box."""
+    keypoints: np.ndarray
+    mask: np.ndarray | None
+
+
+def named(tree: Tree) -> dict[str, Any]:
+    """Each leaf under its path, such as `objects/bbox`. A bare array is `element`."""
+    return {
+        jax.tree_util.keystr(path, simple=True, separator="/") or "element": leaf
+        for path, leaf in jax.tree.leaves_with_path(tree)
+    }
+
+
+def label_name(example: Tree) -> str | None:
+    """The field `label`, or the second item of a tuple."""
+    return next((name for name in ("label", "1") if name in named(example)), None)
+
+
+def valid_rows(batch: Tree) -> Any:
+    """The flags that `pad_remainder` added, or None if a map has put them elsewhere."""
+    while isinstance(batch, tuple | dict):
+        batch = batch[-1] if isinstance(batch, tuple) else batch.get("valid")
+    return batch if getattr(batch, "dtype", None) == np.bool_ else None
+
+
+def scenes(example: Tree, class_names: Sequence[str] | None) -> list[Scene]:
+    """One for each image of an example: those called `image`, or else any that look like one."""
+    leaves = {name: _array(leaf) for name, leaf in named(example).items()}
+    called = [name for name in leaves if "image" in name.split("/")]
+    for names in (called, [name for name in leaves if not name.endswith(("mask", "valid"))]):
+        images = {name: _image(leaves[name], names is called) for name in names}
+        found = [_scene(n, x, leaves, class_names) for n, x in images.items() if x is not None]
+        if found:
+            return found
+    return []
+
+
+def _array(leaf: Any) -> np.ndarray:
+    return np.array(leaf, object) if isinstance(leaf, str | bytes) else np.asarray(leaf)
+
+
+def _image(array: np.ndarray, sure: bool) -> np.ndarray | None:
+    if array.dtype == object and not array.ndim and (sure or isinstance(array.item(), bytes)):
+        with contextlib.suppress(ValueError, OSError, TypeError):  # It is other text.
+            return io.decode_image(array.item())
+    if not trees.is_numeric(array.dtype) or array.dtype.kind == "c" or array.ndim not in (2, 3):
+        return None
+    image = array[..., None] if array.ndim == 2 else array
+    if image.shape[2] > _MOST_CHANNELS >= image.shape[0]:
+        image = np.moveaxis(image, 0, -1)
+    large = min(image.shape[:2]) >= (1 if sure else _LEAST_SIDE)
+    return image if large and (sure or image.shape[2] <= _MOST_CHANNELS) else None
+
+
+def _scene(
+    name: str, image: np.ndarray, leaves: dict[str, np.ndarray], names: Sequence[str] | None
+) -> Scene:
+    folder = name.rpartition("image")[0]
+
+    def beside(*options: str) -> Any:
+        return next((leaves[folder + key] for key in options if folder + key in leaves), None)
+
+    label = beside("label")
+    if label is None:
+        label = leaves.get("label", leaves.get("1"))
+    boxes, classes = beside("boxes", "objects/bbox"), beside("objects/label", "classes", "labels")
+    drawn = []
+    if boxes is not None and boxes.shape[1:] == (4,):
+        valid = beside("boxes_valid", "objects/bbox_valid")
+        known = classes is not None and classes.shape == boxes.shape[:1]
+        for i in range(len(boxes)) if valid is None else np.flatnonzero(valid):
+            number = int(classes[i]) if known and classes.dtype.kind in "iu" else 0
+            drawn.append((boxes[i], number, label_text(classes[i], names) if known else ""))
+    points, seen = beside("keypoints"), beside("keypoints_valid")
+    if points is None or points.shape[-1:] != (2,):
+        points, seen = np.zeros((0, 2)), None
+    mask = beside("mask", "segmentation_mask")
+    if mask is not None and mask.shape[:2] != image.shape[:2]:
+        mask = None
+    shown = "" if label is None else label_text(label, names)
+    return Scene(
+        image, shown, drawn, (points if seen is None else points[seen]).reshape(-1, 2), mask
+    )
+
+
+def label_text(label: Any, names: Sequence[str] | None) -> str:
+    """A class's name; for one-hot or soft labels, the largest shares."""
+    array = _array(label)
+    if array.size == 1 and array.dtype.kind in "OUS":
+        text = array.item()
+        return text.decode(errors="replace") if isinstance(text, bytes) else str(text)
+    if array.size == 1 and array.dtype.kind in "iu":
+        number = int(array.item())
+        return names[number] if names and 0 <= number < len(names) else str(number)
+    if not trees.is_numeric(array.dtype) or array.ndim > 1:
+        return ""
+    values = array.astype(np.float64)
+    if array.size == 1:
+        return f"{values.item():.4g}"
+    if not (array.size and values.min() >= 0 and abs(values.sum() - 1) < 0.02):
+        return " ".join(f"{value:.3g}" for value in values[:8])
+    order = [i for i in np.argsort(-values, kind="stable")[:2] if values[i] >= _LEAST_SHARE]
+    if len(order) == 1 and values[order[0]] > 1 - _LEAST_SHARE:
+        return label_text(order[0], names)
+    return "\n".join(f"{values[i]:.0%} {label_text(i, names)}" for i in order)

@@ -1,0 +1,153 @@
+"""`show_examples`."""
+
+import itertools
+import os
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxdata._dataset import Dataset
+from jaxdata._elements import trees
+from jaxdata._elements.columns import objects
+from jaxdata._elements.trees import Tree
+from jaxdata._inspect import coordinates, fields, provenance, twins
+from jaxdata._verbs import checks, stages, survey
+
+if TYPE_CHECKING:
+    from PIL import Image
+
+MOST_EXAMPLES = 1024
+
+
+class Shown(NamedTuple):
+    step: int
+    record: provenance.Record | None
+    padding: bool
+    before: fields.Scene | None
+    after: list[fields.Scene]
+
+
+def show_examples(
+    ds: Dataset,
+    count: int = 16,
+    *,
+    epoch: int = 0,
+    step: int = 0,
+    columns: int = 8,
+    out: str | os.PathLike[str] | None = None,
+) -> "Image.Image":
+    """A labelled grid of examples, before and after augmentation, with boxes and masks.
+
+    A notebook displays the Pillow image that is returned. The epoch counter is left alone.
+
+    >>> import jaxdata as jd
+    >>> show_examples(jd.load("fashion_mnist_sample", "test"), 4).mode
+    'RGB'
+
+    Args:
+        ds: Elements or batches, with an image under "image" or as a tuple's item.
+        count: How many examples to draw, from `step` on.
+        epoch, step: Where to begin, as in `ds.iterator(epoch, step)`.
+        columns: The width of the grid, in examples.
+        out: A file to write the picture to.
+    """
+    picture = draw(examples(ds, count, epoch, step), f"epoch {epoch}, step {step}", columns)
+    if out is not None:
+        picture.save(os.path.expanduser(out))
+    return picture
+
+
+def examples(
+    ds: Dataset, count: int, epoch: int, step: int, *, one_batch: bool = False
+) -> list[Shown]:
+    stage = Dataset._stage_of(ds, "show_examples")
+    if checks.integer(count, "count", 1) > MOST_EXAMPLES:
+        raise ValueError(f"count must be at most {MOST_EXAMPLES}. Got {count}.")
+    if stage.length is not None and checks.integer(step, "step", 0) >= stage.length:
+        raise ValueError(
+            f"There is no step {step}: an epoch has {stage.length}, counted from 0. "
+            "For a later epoch, give its number, and the step within it."
+        )
+    for each in survey.maps(stage, host=False):
+        coordinates.check(each)
+    names, shown = ds.class_names, []
+    rows = list(itertools.islice(_rows(ds, epoch, step, one_batch), count))
+    replayed = _replayed(ds, epoch, step, len(rows)) if stage.is_stream else {}
+    for position, place, example in rows:
+        after = fields.scenes(example, names)
+        if not after:
+            raise ValueError(
+                f"There is no image to draw in {ds._spec()}. An image has the shape (H, W) or "
+                "(H, W, C) in each example."
+            )
+        visits = provenance.trail(stage, epoch, position, place)
+        earlier = (fields.scenes(form, names) for form in provenance.earlier_forms(visits))
+        before = next((scenes[0] for scenes in earlier if scenes), replayed.get((position, place)))
+        padding = provenance.is_padding(visits)
+        if stage.is_stream and stages.is_padded(stage):
+            padding = fields.valid_rows(example) == np.False_
+        shown.append(Shown(position, provenance.record(visits), padding, before, after))
+    if not shown:
+        raise ValueError(f"The stream ends before step {step}.")
+    return shown
+
+
+def _replayed(
+    ds: Dataset, epoch: int, step: int, count: int
+) -> dict[tuple[int, tuple[int, ...]], fields.Scene]:
+    """A stream's examples before augmentation, by step and place. It is read again for them."""
+    for twin in twins.twins(ds._stage):
+        found = {}
+        for position, place, row in itertools.islice(_rows(Dataset(twin), epoch, step), count):
+            if scenes := fields.scenes(twins.opened(row), ds.class_names):
+                found[position, place] = scenes[0]
+        if found:
+            return found
+    return {}
+
+
+def _rows(
+    ds: Dataset, epoch: int, step: int, one_batch: bool = False
+) -> Iterator[tuple[int, tuple[int, ...], Tree]]:
+    """Each example as it is delivered, with its step and its place in the batch."""
+    axes = provenance.batch_axes(ds._stage)
+    with ds.iterator(epoch, step) as iterator:
+        for position, element in enumerate(iterator, step):
+            batch = jax.tree.map(_on_host, element)
+            lead = max((leaf.shape[:axes] for leaf in jax.tree.leaves(batch)), key=len)
+            for place in np.ndindex(lead):
+                yield position, place, _row(batch, place, lead)
+            if one_batch and axes:
+                return
+
+
+def _on_host(leaf: Any) -> np.ndarray:
+    if not hasattr(leaf, "dtype"):  # Text, or another object, outside a batch.
+        return objects([leaf]).reshape(())
+    return np.asarray(jax.random.key_data(leaf) if trees.is_key(leaf.dtype) else leaf)
+
+
+def _row(batch: Tree, place: tuple[int, ...], lead: tuple[int, ...]) -> Tree:
+    return jax.tree.map(lambda x: x[place] if x.shape[: len(lead)] == lead else x, batch)
+
+
+def draw(shown: list[Shown], title: str, columns: int) -> "Image.Image":
+    from jaxdata._inspect import drawing  # It imports Pillow.
+
+    compares = any(each.before for each in shown)
+    views = max(len(each.after) for each in shown)
+    names = ["before"] * compares
+    names += [f"view {i + 1}" for i in range(views)] if views > 1 else ["after" * compares]
+    cells = []
+    for each in shown:
+        note = "padding" if each.padding else f"#{each.record.number}" if each.record else ""
+        scenes = [*[each.before] * compares, *each.after, *[None] * (views - len(each.after))]
+        cells.append(drawing.Column(note, scenes))
+    return drawing.sheet(title, names, cells, checks.integer(columns, "columns", 1))
+
+
+def is_repeatable(ds: Dataset) -> bool:
+    """Whether another process would see these batches too."""
+    return survey.pinned(ds._stage) is ds._stage

@@ -1,0 +1,199 @@
+"""Finds the stage that holds a pipeline back.
+
+Stages overlap, on different numbers of threads, so their summed times cannot be compared. But
+the slowest always has work waiting and is never idle, while the others wait for it. So what is
+measured is the share of the time in which each stage had at least one thread at work.
+"""
+
+import collections
+import contextlib
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import jax
+
+from jaxdata._dataset import Dataset
+from jaxdata._device import placement
+from jaxdata._inspect.running import Loop, Tally
+from jaxdata._iterator import concurrency, feed
+from jaxdata._threads import machine
+from jaxdata._threads.stats import Stats
+from jaxdata._verbs import remote, stages, streams, survey
+from jaxdata._verbs.stages import Stage
+
+T = TypeVar("T")
+STAGES = ("read", "host_map", "transfer", "device", "compile")
+# A queue that filled while the first batch compiled must drain before a rate means anything.
+_LEAST_BATCHES = 16
+_PATIENCE = 10
+# Stages that are busy for this much of the busiest one's time are told apart by their threads.
+_TIE = 0.9
+_IDLE = 0.3
+# Epochs need one program for full batches and one for a short one.
+_USUAL_COMPILES = 2
+
+
+class Timeline(Stats):
+    def __init__(self) -> None:
+        super().__init__()
+        self.waits_for_devices = False
+        self._guard = threading.Lock()
+        self._active: collections.Counter[str] = collections.Counter()
+        self._busy: dict[str, float] = collections.defaultdict(float)
+        self._worked: dict[str, float] = collections.defaultdict(float)
+        self._last = time.perf_counter()
+
+    def timed(self, name: str, fn: Callable[..., T], *arguments: Any) -> T:
+        self._advance(name, 1)
+        try:
+            result = super().timed(name, fn, *arguments)
+            if self.waits_for_devices and name in ("transfer_seconds", "device_seconds"):
+                jax.block_until_ready(result)  # Else only the dispatch would be timed.
+            return result
+        finally:
+            self._advance(name, -1)
+
+    def _advance(self, name: str, change: int) -> None:
+        with self._guard:
+            now = time.perf_counter()
+            for each, threads in self._active.items():
+                self._busy[each] += (now - self._last) * bool(threads)
+                self._worked[each] += (now - self._last) * threads
+            self._last = now
+            self._active[name] += change
+
+    def take(self) -> dict[str, tuple[float, float]]:
+        """For each stage since the last call: seconds with any thread at work, and their sum."""
+        self._advance("wait_seconds", 0)
+        with self._guard:
+            keys = {name: f"{name}_seconds" for name in STAGES}
+            return {n: (self._busy.pop(k, 0), self._worked.pop(k, 0)) for n, k in keys.items()}
+
+
+def profile(ds: Dataset, seconds: float) -> dict[str, Any]:
+    """Runs for `seconds` in all: half as it is, for the rate, and half with each stage timed."""
+
+    def done(tally: Tally) -> bool:
+        enough = tally.batches >= _LEAST_BATCHES or tally.seconds >= _PATIENCE * seconds
+        return enough and tally.seconds >= seconds / 2
+
+    def steady() -> tuple[Tally, dict[str, tuple[float, float]], int]:
+        """A stretch is taken again if a short last batch compiled in it."""
+        for _ in range(_USUAL_COMPILES + 1):
+            before = timeline.totals()["compiles"]
+            timeline.take()
+            tally = loop.pull(None, done)
+            spent, compiles = timeline.take(), int(timeline.totals()["compiles"] - before)
+            if not spent["compile"][0] or compiles > _USUAL_COMPILES:
+                break
+        return tally, spent, compiles
+
+    timeline = Timeline()
+    with contextlib.closing(
+        Loop(Dataset(_with_timed_streams(ds._stage, timeline)), timeline)
+    ) as loop:
+        free, _, _ = steady()
+        timeline.waits_for_devices = True
+        timed, spent, late_compiles = steady()
+    if not (free.batches and timed.batches):
+        raise ValueError("The dataset gives nothing after its first pass, so it cannot be timed.")
+    shares = {name: min(busy / timed.seconds, 1) for name, (busy, _) in spent.items()}
+    busiest = [name for name in STAGES if shares[name] >= max(_TIE * max(shares.values()), _IDLE)]
+    widths = {
+        "read": map(concurrency.of_source, survey.sources(ds._stage)),
+        "host_map": map(concurrency.of_map, survey.maps(ds._stage, host=True)),
+    }
+    lanes = {name: concurrency.widest(each) for name, each in widths.items()}
+    width = {name: lanes.get(name, machine.cores()) for name in STAGES}
+    slowest = max(busiest, key=lambda name: spent[name][1] / width[name], default="overhead")
+    if slowest == "overhead" and remote.remotes(ds._stage):
+        slowest = "workers"  # Their time is spent in other processes.
+    return {
+        "examples_per_second": free.rate(),
+        "ms_per_batch": 1e3 * free.seconds / free.batches,
+        "first_batch_seconds": loop.first_seconds,
+        "compiles": int(timeline.totals()["compiles"]),
+        "late_compiles": late_compiles,
+        "compile_seconds": timeline.totals()["compile_seconds"],
+        "stages": {
+            name: {"busy": shares[name], "thread_ms_per_batch": 1e3 * worked / timed.batches}
+            for name, (_, worked) in spent.items()
+        },
+        "bottleneck": slowest,
+        "advice": list(_advice(slowest, ds._stage)),
+    }
+
+
+class _TimedStream:
+    """Iteration does not time the reads of a stream."""
+
+    def __init__(self, stream: Any, timeline: Timeline) -> None:
+        self._stream, self._timeline = stream, timeline
+
+    def __getattr__(self, name: str) -> Any:
+        method = getattr(self._stream, name)
+        return (lambda *args: self._timed(method(*args))) if name == "pieces" else method
+
+    def _timed(self, pieces: Iterator[Any]) -> Iterator[Any]:
+        while (piece := self._timeline.timed("read_seconds", next, pieces, None)) is not None:
+            yield piece
+
+
+def _with_timed_streams(stage: Stage, timeline: Timeline) -> Stage:
+    def changes(step: Stage) -> dict[str, Any]:
+        if not isinstance(step, streams.Generate):
+            return {}
+        return {"stream": _TimedStream(step.stream, timeline)}
+
+    return survey.rebuilt(stage, changes)
+
+
+def _advice(slowest: str, stage: Stage) -> Iterator[str]:
+    target = placement.Target.of(stage, numpy=False)
+    on_cpu = target.device().platform == "cpu"
+    host_maps = survey.maps(stage, host=True)
+    if slowest == "read":
+        yield "Put `cache: FOLDER` after the source, so that later epochs read a local file."
+        if any(source.max_readers == 1 for source in survey.sources(stage)):
+            yield (
+                "One thread reads at a time. If the source is your own and is thread-safe, "
+                "raise num_parallel_calls in from_source."
+            )
+        yield "If the reader decodes images, give it a smaller size, or use more cores."
+    elif slowest == "host_map":
+        yield f"The host maps are: {', '.join(s.function.name for s in host_maps) or 'padding'}."
+        if any(not step.random for step in host_maps):
+            yield "Put `cache` after those that are not random, and before shuffle: they run once."
+        yield "Move arithmetic on arrays to a map without `host: true`, where it is compiled."
+        if locked := [step.function.name for step in host_maps if step.threads in (None, 1)]:
+            yield (
+                f"Outside jd.io's decoders, {', '.join(locked)} runs one call at a time. If it is "
+                "thread-safe, and waits for files or a network or calls a library such as Pillow, "
+                "pass num_parallel_calls=jd.AUTOTUNE, which is -1 in a config."
+            )
+        else:
+            yield (
+                "A map that waits for files or a network gains from a larger num_parallel_calls. "
+                f"One that computes needs more than these {machine.cores()} cores."
+            )
+    elif slowest == "transfer":
+        yield "Send uint8, and make floats in a map on the device. Drop unused fields first."
+        if not all(verdict.resident for verdict in feed.verdicts(stage, target).values()):
+            yield "If the data fits on the device, give prefetch_to_device `resident: true`."
+    elif slowest == "device":
+        names = ", ".join(step.function.name for step in survey.maps(stage, host=False))
+        yield f"The device program runs: {names or 'only the gather'}."
+        if names:
+            yield "Crop or shrink before costly ops, and `cache` after maps that are not random."
+        if on_cpu:
+            yield "The device is a CPU. Profile again on the accelerator that you will train on."
+    elif slowest == "workers":
+        yield "Nothing here is busy, so it waits for the workers or the network. Add workers."
+    elif slowest == "compile":
+        yield "Shapes keep changing, and each compiles. Fix them with pad_to, pack or a resize."
+    else:
+        yield "No stage is busy: the time goes into handing batches over."
+        batched = any(isinstance(s, stages.Batch | streams.Buckets) for s in stage.lineage())
+        yield "Use larger batches, or jd.scan." if batched else "Add a batch step."

@@ -1,0 +1,1 @@
+"""Runs a recipe: fetches rows, prefetches batches, and saves its place."""

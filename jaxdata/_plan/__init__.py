@@ -1,1 +1,0 @@
-"""Stages as plain data, and positions to record indices."""

@@ -1,1 +1,0 @@
-"""Runs a plan: threads, transfers, the compiled program and the iterator."""

@@ -1,0 +1,216 @@
+"""Worker threads that run tasks once their inputs are ready, earliest element first.
+
+`concurrent.futures` has no priorities, and its threads keep a process from exiting while a
+source blocks. No task here waits for another, so no number of threads can deadlock.
+"""
+
+import atexit
+import collections
+import contextlib
+import dataclasses
+import functools
+import heapq
+import itertools
+import threading
+import time
+import weakref
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, InvalidStateError
+from typing import Any
+
+from jaxdata._threads.settings import Settings
+
+NAME = "jaxdata"
+_PATIENCE_SECONDS = 1.0
+_POOLS: "weakref.WeakSet[Pool]" = weakref.WeakSet()
+
+
+class Lanes:
+    """Lets at most `width()` tasks run at once, and starts them in order."""
+
+    def __init__(self, width: Callable[[], int]) -> None:
+        self._width = width
+        self._waiting: collections.deque[Future] = collections.deque()
+        self._running = 0
+        self._lock = threading.RLock()  # Reentrant: the garbage collector may cancel a task.
+
+    def enter(self, future: Future) -> Future:
+        """What the task of `future` has to wait for. It holds no result, so it keeps none alive."""
+        turn: Future = Future()
+        self._waiting.append(turn)
+        future.add_done_callback(lambda _: self.admit(left=1))
+        self.admit()
+        return turn
+
+    def admit(self, left: int = 0) -> None:
+        """Starts the tasks that there is room for, once `left` have left."""
+        admitted = []
+        with self._lock:
+            self._running -= left
+            while self._waiting and self._running < self._width():
+                self._running += 1
+                admitted.append(self._waiting.popleft())
+        for turn in admitted:
+            turn.set_result(None)
+
+
+def done(value: Any) -> Future:
+    future: Future = Future()
+    future.set_result(value)
+    return future
+
+
+@dataclasses.dataclass
+class _Task:
+    priority: int
+    fn: Callable[..., Any]
+    needs: Sequence[Future]
+    after: Sequence[Future]
+    foreign: bool
+    future: Future
+
+
+class Pool:
+    """Up to `size` daemon threads, started on demand. With a size of 0, `submit` runs the task."""
+
+    def __init__(self, size: int, settings: Settings) -> None:
+        self.closed = False
+        self._size, self.is_inline = size, not size
+        self._settings = settings
+        self._heap: list[tuple[int, int, _Task]] = []
+        self._order = itertools.count()
+        self._lock = threading.RLock()  # Reentrant: the garbage collector may call `close`.
+        # Take the lock itself: Ctrl-C within a Condition's `__enter__` would leave it held.
+        self._wake = threading.Condition(self._lock)
+        self._threads: list[threading.Thread] = []
+        self._idle = 0
+        self._in_foreign_code: set[threading.Thread] = set()
+        self._unfinished: set[Future] = set()
+        self._spawned: set[threading.Thread] = set()
+        _POOLS.add(self)
+
+    def submit(
+        self,
+        priority: int,
+        fn: Callable[..., Any],
+        needs: Sequence[Future] = (),
+        *,
+        lanes: Lanes | None = None,
+        foreign: bool = False,
+    ) -> Future:
+        """Calls `fn` with the results of `needs`, or passes on the first of their errors.
+
+        `foreign` marks users' code and I/O, which may never return.
+        """
+        future: Future = Future()
+        self._unfinished.add(future)
+        future.add_done_callback(self._unfinished.discard)
+        if self.closed:
+            future.cancel()
+        after = [lanes.enter(future)] if lanes else ()
+        self._advance(_Task(priority, fn, needs, after, foreign, future))
+        return future
+
+    def spawn(self, fn: Callable[[], None]) -> None:
+        """Runs foreign code on a thread of its own, which may wait for tasks."""
+
+        def work() -> None:
+            try:
+                with self._settings.applied():
+                    fn()
+            finally:
+                self._spawned.discard(threading.current_thread())
+
+        thread = threading.Thread(target=work, name=NAME, daemon=True)
+        self._spawned.add(thread)
+        thread.start()
+
+    def _advance(self, task: _Task) -> None:
+        if self.closed:
+            return
+        for awaited in (*task.after, *task.needs):
+            if not awaited.done():
+                awaited.add_done_callback(functools.partial(self._resume, [task]))
+                return
+            if awaited.cancelled() or awaited.exception() is not None:
+                break
+        if not self._size:
+            _run(task)
+            return
+        with self._lock:
+            heapq.heappush(self._heap, (task.priority, next(self._order), task))
+            self._wake.notify()
+            if len(self._heap) > self._idle and len(self._threads) < self._size:
+                thread = threading.Thread(target=self._work, name=NAME, daemon=True)
+                thread.start()
+                self._threads.append(thread)
+
+    def _resume(self, once: list[_Task], _: Future) -> None:
+        """A future keeps its callbacks. Holding the task there would tie batches into a cycle."""
+        self._advance(once.pop())
+
+    def _work(self) -> None:
+        thread = threading.current_thread()
+        with self._settings.applied():
+            while task := self._next_task():
+                if task.foreign:
+                    self._in_foreign_code.add(thread)
+                _run(task)
+                self._in_foreign_code.discard(thread)
+                del task  # An idle thread must not hold on to a batch.
+
+    def _next_task(self) -> _Task | None:
+        with self._lock:
+            self._idle += 1
+            while not (self._heap or self.closed):
+                self._wake.wait()
+            self._idle -= 1
+            if self.closed:
+                self._heap = []
+                return None
+            return heapq.heappop(self._heap)[-1]
+
+    def close(self) -> None:
+        """Cancels every task's future, and drops those that have not begun. It does not wait."""
+        self.closed = True
+        for future in tuple(self._unfinished):
+            future.cancel()
+        with self._lock:
+            self._wake.notify_all()
+
+    def join(self, deadline: float) -> None:
+        """Waits for the threads, but for those in foreign code only until the deadline.
+
+        A thread that returns from XLA while Python shuts down aborts the process.
+        """
+        for thread in (*self._threads, *self._spawned):
+            while thread.is_alive() and thread is not threading.current_thread():
+                if thread in self._in_foreign_code | self._spawned and time.monotonic() > deadline:
+                    break
+                thread.join(0.02)
+
+
+def _run(task: _Task) -> None:
+    with contextlib.suppress(InvalidStateError):  # The future was cancelled meanwhile.
+        for need in task.needs:
+            # Raising it again here would only lengthen its traceback.
+            if not need.cancelled() and (failure := need.exception()) is not None:
+                task.future.set_exception(failure)
+                return
+        try:
+            result = task.fn(*[need.result() for need in task.needs])
+        except BaseException as error:
+            task.future.set_exception(error)
+        else:
+            task.future.set_result(result)
+
+
+def shut_down(pools: Sequence[Pool]) -> None:
+    for pool in pools:
+        pool.close()
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    for pool in pools:
+        pool.join(deadline)
+
+
+atexit.register(lambda: shut_down(list(_POOLS)))

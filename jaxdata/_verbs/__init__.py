@@ -1,0 +1,1 @@
+"""One module for each verb, and the `Stage` that they all fill in."""

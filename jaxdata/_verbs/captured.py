@@ -1,0 +1,176 @@
+"""Fixes what a device map's function refers to at the time of `map`, though it is traced later.
+
+Otherwise `for i in range(3): ds.map(lambda x: x + i)` would add 2 three times.
+"""
+
+import dis
+import functools
+import os
+import pathlib
+import random
+import site
+import sys
+import sysconfig
+import types
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxdata._elements import trees
+
+_GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
+_ENTROPY = {"default_rng", "RandomState", "Random", "SystemRandom", "urandom", "uuid4"}
+
+
+class _Globals(dict[str, Any]):
+    """A name that had no value yet is looked up when it is used."""
+
+    def __init__(self, module: dict[str, Any]) -> None:
+        super().__init__({k: v for k, v in module.items() if k.startswith("__")})
+        self.module = module
+
+    def __missing__(self, name: str) -> Any:
+        return self.module[name]
+
+    def __contains__(self, name: Any) -> bool:
+        return super().__contains__(name) or name in self.module
+
+
+class Snapshot:
+    """`fn` is a copy of the function. `draws` says that it may use randomness outside JAX."""
+
+    def __init__(self, fn: Any) -> None:
+        self.draws = False
+        self._copies: dict[int, Any] = {}
+        self.fn = self._value(fn)
+
+    def _value(self, value: Any) -> Any:
+        if id(value) in self._copies:
+            return self._copies[id(value)]
+        members = getattr(value, "__dict__", {}).values() if is_users(type(value)) else ()
+        self.draws |= any(isinstance(each, _GENERATORS) for each in (value, *members))
+        if type(value) is functools.partial:
+            options = {name: self._value(option) for name, option in value.keywords.items()}
+            return functools.partial(
+                self._value(value.func), *map(self._value, value.args), **options
+            )
+        if isinstance(value, types.MethodType) and isinstance(value.__func__, types.FunctionType):
+            return types.MethodType(self._value(value.__func__), self._value(value.__self__))
+        if isinstance(value, types.FunctionType):
+            made_by_us = (value.__module__ or "").startswith("jaxdata.") and not is_named(value)
+            return self._function(value) if made_by_us or is_users(value) else value
+        if type(value) in (list, tuple) and any(map(_holds_function, value[:2])):
+            return type(value)(map(self._value, value))
+        return _off_mesh(value)
+
+    def _function(self, fn: Any) -> Any:
+        code = fn.__code__
+        # What the function itself assigns, such as a counter, has to stay shared.
+        stored = {
+            i.argval for i in instructions(code) if i.opname in ("STORE_DEREF", "STORE_GLOBAL")
+        }
+        shares_globals = any(i.opname == "STORE_GLOBAL" for i in instructions(code))
+        cells = dict(zip(code.co_freevars, fn.__closure__ or (), strict=True))
+        fixed = {
+            n: types.CellType() for n, cell in cells.items() if n not in stored and is_set(cell)
+        }
+        scope = fn.__globals__ if shares_globals or not is_users(fn) else _Globals(fn.__globals__)
+        copy = types.FunctionType(code, scope, fn.__name__, None, tuple((cells | fixed).values()))
+        self._copies[id(fn)] = copy
+        copy.__qualname__, copy.__module__ = fn.__qualname__, fn.__module__
+        vars(copy).update(vars(fn))
+        copy.__defaults__ = tuple(map(self._value, fn.__defaults__ or ())) or None
+        copy.__kwdefaults__ = fn.__kwdefaults__
+        for name, cell in fixed.items():
+            cell.cell_contents = self._value(cells[name].cell_contents)
+        names = {i.argval for i in instructions(code) if i.opcode in dis.hasname}
+        self.draws |= not _ENTROPY.isdisjoint(names)
+        if scope is not fn.__globals__:
+            scope.update({n: self._value(fn.__globals__[n]) for n in names if n in fn.__globals__})
+        return copy
+
+
+def _holds_function(value: Any) -> bool:
+    return callable(value) or (type(value) is tuple and any(map(callable, value)))
+
+
+def instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
+    """Those of nested functions too."""
+    yield from dis.get_instructions(code)
+    for const in code.co_consts:
+        if isinstance(const, types.CodeType):
+            yield from instructions(const)
+
+
+def is_set(cell: types.CellType) -> bool:
+    try:
+        return cell.cell_contents is cell.cell_contents
+    except ValueError:
+        return False
+
+
+def is_named(fn: Any) -> bool:
+    return getattr(sys.modules.get(fn.__module__), fn.__name__, None) is fn
+
+
+def is_placed(leaf: Any) -> bool:
+    """Whether an array is tied to a mesh, which would tie the program to it too."""
+    if not isinstance(leaf, jax.Array) or isinstance(leaf, jax.core.Tracer):
+        return False
+    return not leaf.is_deleted() and isinstance(leaf.sharding, jax.sharding.NamedSharding)
+
+
+def _off_mesh(value: Any) -> Any:
+    def moved(leaf: Any) -> Any:
+        if not (is_placed(leaf) and (leaf.is_fully_addressable or leaf.is_fully_replicated)):
+            return leaf
+        with jax.set_mesh(None):
+            if not trees.is_key(leaf.dtype):
+                return jax.device_put(np.asarray(leaf))
+            data = jax.device_put(np.asarray(jax.random.key_data(leaf)))
+            return jax.random.wrap_key_data(data, impl=jax.random.key_impl(leaf))
+
+    try:
+        placed = any(map(is_placed, jax.tree.leaves(value)))
+    except (TypeError, ValueError, RecursionError):  # A dict whose keys do not sort, or a cycle.
+        return value
+    return jax.tree.map(moved, value) if placed else value
+
+
+def is_users(thing: Any) -> bool:
+    """Whether a function, class or module is the user's own, and not an installed library's."""
+    is_module = isinstance(thing, types.ModuleType)
+    name = (thing.__name__ if is_module else getattr(thing, "__module__", None)) or ""
+    if name.partition(".")[0] == "jaxdata":
+        return False
+    if isinstance(thing, types.FunctionType):
+        return not is_installed(thing.__code__.co_filename)
+    scope = vars(thing) if is_module else getattr(sys.modules.get(name), "__dict__", {})
+    if isinstance(file := scope.get("__file__"), str):
+        return not is_installed(file)
+    folders = list(scope.get("__path__", ()))
+    built_in = name.partition(".")[0] in sys.stdlib_module_names or scope.get("__spec__")
+    return not all(map(is_installed, folders)) if folders else not built_in
+
+
+@functools.cache
+def is_installed(file: str) -> bool:
+    folders = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
+    if file.startswith(("<frozen", *(os.path.join(folder, "") for folder in folders))):
+        return True
+    # A package may also have been installed into a folder on PYTHONPATH.
+    roots = (os.path.join(os.path.abspath(root), "") for root in sys.path)
+    return any(
+        file.removeprefix(root).partition(os.sep)[0] in _installed_in(root)
+        for root in roots
+        if file.startswith(root)
+    )
+
+
+@functools.cache
+def _installed_in(folder: str) -> set[str]:
+    """The top-level names of the files that installers have recorded there."""
+    records = (path.read_text("utf-8") for path in pathlib.Path(folder).glob("*.dist-info/RECORD"))
+    return {line.split(",")[0].split("/")[0] for text in records for line in text.splitlines()}

@@ -1,0 +1,101 @@
+"""A user's mapped function, and what has been traced and compiled for it."""
+
+import copy
+import functools
+import pathlib
+import threading
+from collections.abc import Callable, Hashable, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import jax
+
+from jaxdata import _batches
+from jaxdata._elements import trees
+from jaxdata._elements.trees import Tree
+from jaxdata._verbs import captured
+
+T = TypeVar("T")
+
+
+class Memo:
+    """Results that are built once, however many threads ask. A copy starts empty."""
+
+    def __init__(self) -> None:
+        self._results: dict[Hashable, Any] = {}
+        self._lock = threading.RLock()
+
+    def get(self, key: Hashable, build: Callable[[], T]) -> T:
+        try:
+            return self._results[key]
+        except KeyError:
+            pass
+        with self._lock:
+            if key not in self._results:
+                self._results[key] = build()
+            return self._results[key]
+
+    def values(self) -> list[Any]:
+        return list(self._results.values())
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return Memo, ()
+
+
+class kept(functools.cached_property[T]):
+    """`cached_property` without the lock that all instances share in Python 3.11.
+
+    A length may wait for threads that ask for other lengths, which that lock turns into a deadlock.
+    """
+
+    if not TYPE_CHECKING:
+
+        def __get__(self, instance, owner=None):
+            if instance is None:
+                return self
+            return vars(instance).setdefault(self.attrname, self.func(instance))
+
+
+class Function:
+    """One call of `map`. Two calls with one `fn` stay apart, as its closure may have changed."""
+
+    def __init__(
+        self, fn: Callable[..., Any], beside: str | None = None, traced: bool = False
+    ) -> None:
+        """With `beside`, the name of a verb such as `filter`, the result is a pair of the
+        element and what `fn` says of it."""
+        snapshot = captured.Snapshot(fn) if traced else None
+        self.fn = snapshot.fn if snapshot else fn
+        self.draws = bool(snapshot and snapshot.draws)
+        self.beside = beside
+        self.name = name_of(fn)
+        self.batching: Any = None
+        """A `Batching`, if the elements that it maps are batches."""
+        self.traces = Memo()
+        self.programs = Memo()
+
+    def untraced(self) -> "Function":
+        fresh = copy.copy(self)
+        fresh.traces, fresh.programs = Memo(), Memo()
+        return fresh
+
+    def __call__(self, keys: Sequence[Any], element: Tree) -> Tree:
+        if self.batching:
+            token = _batches.GIVEN.set(self.batching.given(element))
+            try:
+                return self.fn(*keys, *trees.arguments(element))
+            finally:
+                _batches.GIVEN.reset(token)
+        if self.beside is None:
+            return self.fn(*keys, *trees.arguments(element))
+        # The function gets containers of its own, in case it changes them.
+        return element, self.fn(*trees.arguments(jax.tree.map(lambda leaf: leaf, element)))
+
+
+def name_of(fn: Any) -> str:
+    while isinstance(fn, functools.partial):
+        fn = fn.func
+    name = getattr(fn, "__name__", type(fn).__name__)
+    if name == "<lambda>" and hasattr(fn, "__code__"):
+        code = fn.__code__
+        return f"<lambda> at {pathlib.Path(code.co_filename).name}:{code.co_firstlineno}"
+    return name
