@@ -11,9 +11,8 @@ from jaxdata._device import coordinates, notices, placement, ragged, resident, w
 from jaxdata._device.local_rows import Local
 from jaxdata._device.placement import Target
 from jaxdata._device.program import Inputs, Program
-from jaxdata._device.resident import Stored
 from jaxdata._elements import columns, narrowing, trees
-from jaxdata._elements.columns import Columns, Ragged
+from jaxdata._elements.columns import Columns, LazyGather, Ragged
 from jaxdata._elements.trees import Spec, Tree, TreeDef
 from jaxdata._threads.settings import Settings
 from jaxdata._threads.stats import Stats
@@ -82,9 +81,12 @@ class Assembly:
         positions = self.wiring.treedef.unflatten(range(len(self.wiring.outputs)))
         return jax.tree.map(found.get, trees.prune(positions, found.__contains__))
 
-    def columns(self, leaves: Sequence[Any], count: int, stats: Stats) -> list[Any]:
+    def columns(
+        self, leaves: Sequence[Any], count: int, stats: Stats, lazy: bool = False
+    ) -> list[Any]:
         """The output columns, on the host."""
-        found = self._on_host(leaves)
+        kept = {i: leaves[self.wiring.outputs[i]] for i in self._kept}
+        found = kept if lazy else self._on_host(leaves)
         if self.program:
             calls = stats.timed("transfer_seconds", self.program.send, leaves, count)
             made = stats.timed("device_seconds", self.program.launch, calls)
@@ -171,11 +173,16 @@ def _item_maker(
     return item
 
 
-def to_columns(expr: route.Expr, count: int, stats: Stats, *inputs: Tree) -> Columns:
-    """The elements as host columns. The inputs have `count` elements."""
+def to_columns(
+    expr: route.Expr, count: int, stats: Stats, *inputs: Tree, lazy: bool = False
+) -> Columns:
+    """The elements as host columns. The inputs have `count` elements.
+
+    With `lazy`, a `LazyGather` that only passes through comes out as it went in.
+    """
     leaves, treedef = jax.tree.flatten(inputs)
     if assembly := find(expr, leaves, treedef, placement.HOST, stats):
-        return assembly.wiring.treedef.unflatten(assembly.columns(leaves, count, stats))
+        return assembly.wiring.treedef.unflatten(assembly.columns(leaves, count, stats, lazy))
     on_host = treedef.unflatten(map(resident.on_host, leaves))
     return ragged.evaluate(expr, on_host, lambda node, *row: to_columns(node, 1, stats, *row))
 
@@ -210,7 +217,7 @@ def find(
     gathers = {
         slot: (firsts.setdefault(id(leaf.indices), slot), leaf.indices.ndim)
         for slot, leaf in enumerate(leaves)
-        if isinstance(leaf, Stored) and leaf.table is not None
+        if isinstance(leaf, LazyGather) and leaf.table is not None
     }
     specs = tuple(
         columns.spec_of(x) if isinstance(x, Ragged) else (x.shape, x.dtype) for x in leaves

@@ -15,7 +15,7 @@ import numpy as np
 from jaxdata._device import budget, placement
 from jaxdata._device.local_rows import Local
 from jaxdata._elements import columns, narrowing, trees
-from jaxdata._elements.columns import Column, Columns
+from jaxdata._elements.columns import Column, Columns, LazyGather
 from jaxdata._threads import machine
 from jaxdata._verbs import survey
 from jaxdata._verbs.function import Memo
@@ -91,27 +91,10 @@ class Table:
         return [self._copies.get(device, functools.partial(put, device)) for device in devices]
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class Stored:
-    """Rows of a held column. They are gathered where they are needed, or not at all."""
-
-    column: np.ndarray
-    indices: np.ndarray
-    table: Table | None
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.indices.shape + self.column.shape[1:]
-
-    @property
-    def dtype(self) -> np.dtype:
-        return self.column.dtype
-
-
-def on_host(leaf: Column | Stored | Local) -> Any:
+def on_host(leaf: Column | LazyGather | Local) -> Any:
     if isinstance(leaf, Local):
         return leaf.with_gaps()
-    return columns.take(leaf.column, leaf.indices) if isinstance(leaf, Stored) else leaf
+    return columns.take(leaf.column, leaf.indices) if isinstance(leaf, LazyGather) else leaf
 
 
 class Held:
@@ -126,7 +109,7 @@ class Held:
         return self._treedef.unflatten(
             columns.take(column, indices)
             if isinstance(column, columns.Ragged)
-            else Stored(column, indices, table)
+            else LazyGather(column, indices, table)
             for column, table in zip(self._columns, self.tables, strict=True)
         )
 

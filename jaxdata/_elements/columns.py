@@ -53,7 +53,40 @@ class Ragged:
         return self.rows[index]
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class LazyGather:
+    """Rows of a column that is in memory. They are gathered where they are needed, or not at all.
+
+    `take`, `part`, `fold` and `merge` move only the indices. All else needs `gathered` first.
+    """
+
+    column: np.ndarray
+    indices: np.ndarray
+    table: Any
+    """The column's copy on the devices, or None."""
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.indices.shape + self.column.shape[1:]
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.column.dtype
+
+    def __getitem__(self, index: Any) -> "LazyGather":
+        return self.at(self.indices[index])
+
+    def at(self, indices: np.ndarray) -> "LazyGather":
+        return LazyGather(self.column, indices, self.table)
+
+
 Column = np.ndarray | Ragged
+
+
+def gathered(columns: Columns) -> Columns:
+    return jax.tree.map(
+        lambda c: take(c.column, c.indices) if isinstance(c, LazyGather) else c, columns
+    )
 
 
 def spec_of(column: Column, axes: int = 0) -> trees.Spec:
@@ -97,8 +130,10 @@ def stack_field(rows: list[np.ndarray], name: str) -> Column:
     return stack_rows(_unify(rows, name))
 
 
-def take(column: Column, indices: np.ndarray) -> Column:
+def take(column: Any, indices: np.ndarray) -> Any:
     """Copies out the rows at `indices`, which are in range and may have several axes."""
+    if isinstance(column, LazyGather):
+        return column[indices]
     if isinstance(column, Ragged):
         flat = stack_rows([row.copy() for row in column.rows[indices.ravel()]])
         return fold(flat, indices.shape)
@@ -108,8 +143,10 @@ def take(column: Column, indices: np.ndarray) -> Column:
     return np.take(np.asarray(column), indices, axis=0, out=out, mode="clip")
 
 
-def fold(column: Column, lead: tuple[int, ...]) -> Column:
+def fold(column: Any, lead: tuple[int, ...]) -> Any:
     """Reshapes the axis of rows into the axes `lead`."""
+    if isinstance(column, LazyGather):
+        return column.at(column.indices.reshape(lead + column.indices.shape[1:]))
     if isinstance(column, Ragged):
         return Ragged(column.rows.reshape(lead))
     return column.reshape(lead + column.shape[1:])
@@ -140,11 +177,12 @@ def take_all(columns: Columns, indices: np.ndarray) -> Columns:
 
 def nbytes(columns: Columns) -> int:
     """The memory that columns take, with their text."""
+    leaves = (c.indices if isinstance(c, LazyGather) else c for c in jax.tree.leaves(columns))
     return sum(
         sum(map(sys.getsizeof, c.flat))
         if getattr(c, "dtype", None) == np.dtype(object)
         else c.nbytes
-        for c in jax.tree.leaves(columns)
+        for c in leaves
     )
 
 
@@ -211,15 +249,19 @@ def stack(elements: Sequence[Tree], origin: str) -> Columns:
 def merge(parts: Sequence[Columns], order: np.ndarray | None, origin: str) -> Columns:
     """Joins columns end to end, and takes the rows at `order`, or all."""
     treedef, fields = by_field(parts, origin)
-    merged = []
-    for name, pieces in fields:
-        dense = [piece for piece in pieces if isinstance(piece, np.ndarray)]
-        if len(dense) == len(pieces) and len({piece.shape[1:] for piece in dense}) == 1:
-            column: Column = _joined(_unify(dense, name))
-        else:
-            column = stack_field([row for piece in pieces for row in rows_of(piece)], name)
-        merged.append(column if order is None else take(column, order))
-    return treedef.unflatten(merged)
+    merged = [_end_to_end(pieces, name) for name, pieces in fields]
+    return treedef.unflatten(merged if order is None else [take(c, order) for c in merged])
+
+
+def _end_to_end(pieces: list[Any], name: str) -> Any:
+    first = pieces[0]
+    if any(isinstance(piece, LazyGather) for piece in pieces):
+        if len({(id(getattr(p, "column", p)), p.shape[1:]) for p in pieces}) == 1:
+            return first.at(np.concatenate([piece.indices for piece in pieces]))
+        pieces = gathered(pieces)
+    if all(isinstance(p, np.ndarray) and p.shape[1:] == first.shape[1:] for p in pieces):
+        return _joined(_unify(pieces, name))
+    return stack_field([row for piece in pieces for row in rows_of(piece)], name)
 
 
 def _joined(pieces: list[np.ndarray]) -> np.ndarray:
