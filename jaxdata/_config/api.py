@@ -93,7 +93,7 @@ def _functions(role: Role) -> Iterator[tuple[str, Callable[..., Any]]]:
         if static or name == "apply" or "Self" in str(fn.__annotations__.get("return")):
             yield name, fn
     if role is Role.SOURCE:
-        for name in jaxdata.__all__:
+        for name in dir(jaxdata):
             fn = getattr(jaxdata, name)
             if inspect.isfunction(fn) and (name == "load" or hints.of(fn).get("return") is Dataset):
                 yield name, fn

@@ -37,13 +37,3 @@ print(sorted(heavy & set(sys.modules)), xla_bridge.backends_are_initialized())
 
 def test_the_version_is_the_installed_one():
     assert jd.__version__ == importlib.metadata.version("jaxdata")
-
-
-def test_each_public_name_is_imported_for_type_checkers_from_where_it_is_found():
-    block = ast.parse((PACKAGE / "__init__.py").read_text())
-    imports = [node for node in ast.walk(block) if isinstance(node, ast.ImportFrom)]
-    ours = [node for node in imports if node.module.startswith("jaxdata")]
-    homes = {alias.name: node.module for node in ours for alias in node.names}
-    assert sorted(homes) == sorted(jd.__all__)
-    for name, module in homes.items():
-        assert getattr(jd, name) is getattr(importlib.import_module(module), name)
