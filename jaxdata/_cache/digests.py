@@ -19,7 +19,7 @@ import numpy as np
 
 from jaxdata._elements import trees
 from jaxdata._elements.columns import Ragged
-from jaxdata._storage import paths
+from jaxdata._storage.files import stamp
 from jaxdata._verbs import captured
 
 Split = tuple[bytes, dict[str, Any] | list[Any]]
@@ -223,7 +223,7 @@ def _array(value: Any) -> tuple[bytes, list[Any]]:
     if isinstance(value, np.memmap) and (place := place_in_file(value)):
         # Writing through a memmap need not change its file's time at once.
         sample = None if value.mode == "r" else np.array(value[:: max(len(value) >> 12, 1)])
-        return b"memmap", [paths.stamp(place[0]), place[1:], value.dtype.str, sample]
+        return b"memmap", [stamp(place[0]), place[1:], value.dtype.str, sample]
     array = np.asarray(jax.random.key_data(value) if trees.is_key(value.dtype) else value)
     own = f"{array.dtype.name}{array.shape}".encode()
     if array.dtype.hasobject:

@@ -18,6 +18,7 @@ from jaxdata._elements.trees import Tree
 from jaxdata._iterator import concurrency
 from jaxdata._memory import foreign, generators, memory
 from jaxdata._storage import paths
+from jaxdata._storage.file_sets import matching
 from jaxdata._verbs import checks, stages, streams
 
 
@@ -96,7 +97,7 @@ class Dataset(Verbs, StreamVerbs, SequenceVerbs, CategoryVerbs):
 
         As in tf.data, they are shuffled in each epoch. With `shuffle=False` a glob's are sorted.
         """
-        source = memory.slices(paths.matching(file_pattern))
+        source = memory.slices(matching(file_pattern))
         source.name = "list_files"
         listed = Dataset(stages.Read(source))
         wanted = shuffle is None or checks.flag(shuffle, "shuffle")

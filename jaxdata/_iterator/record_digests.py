@@ -19,6 +19,7 @@ from jaxdata._cache.cached import Cached
 from jaxdata._elements import columns, trees
 from jaxdata._elements.columns import Column, Columns
 from jaxdata._storage import paths
+from jaxdata._storage.files import size_of
 from jaxdata._threads import user_lock
 from jaxdata._verbs import hashing, stages, streams
 from jaxdata._verbs.stages import Stage
@@ -142,7 +143,7 @@ def _of_sizes(source: Source, count: int) -> Digests:
     if not len(files := source.files()):
         return {}
     most = count if paths.is_url(files[0]) else count * _FILES_FOR_A_RECORD
-    sizes = [paths.size(files[index]) for index in _spread(len(files), most)]
+    sizes = [size_of(files[index]) for index in _spread(len(files), most)]
     suffix = os.path.splitext(paths.base(files[0]))[1]
     kind = suffix if suffix[1:].isalpha() else ""
     return {f"#the sizes of {len(files)} {kind} files".replace("  ", " "): checksum(sizes)}

@@ -14,8 +14,8 @@ from jaxdata._dataset import Dataset
 from jaxdata._elements import columns
 from jaxdata._elements.columns import Columns, Ragged
 from jaxdata._sources.decode_once import empty_column
-from jaxdata._sources.formats import limits
-from jaxdata._storage import paths, versions
+from jaxdata._storage import limits
+from jaxdata._storage.files import pin, stamp
 from jaxdata._threads import progress
 from jaxdata._verbs.stages import Read
 from jaxdata.source import Skipped, Source
@@ -40,7 +40,7 @@ class FileSource(Source):
     def __init__(self, reader: str, files: Sequence[str], options: Any) -> None:
         more = f" and {len(files) - 1} more" if len(files) > 1 else ""
         self.name = f"{reader}({files[0]!r}{more})"
-        self._files, self._options = [versions.pin(file) for file in files], (reader, options)
+        self._files, self._options = [pin(file) for file in files], (reader, options)
         self._opened = [file.stamp for file in self._files]
         self._kept: np.ndarray | None = None
         self._whole: Columns = None
@@ -73,7 +73,7 @@ class FileSource(Source):
 
     def fingerprint(self) -> Any:
         # What was read before a file changed must not pass for the new file's content.
-        return self._options, self._opened, [paths.stamp(file) for file in self._files]
+        return self._options, self._opened, [stamp(file) for file in self._files]
 
     @property
     def can_be_held(self) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from jaxdata._storage import faults
-from jaxdata._storage.versions import Pinned
+from jaxdata._storage.files import Pinned
 
 
 class MappedFiles:

@@ -12,13 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxdata._storage import faults, file_names, remote
-from jaxdata._storage.opening import open_file as open_file
-from jaxdata._storage.opening import open_stream as open_stream
-from jaxdata._storage.opening import read_bytes as read_bytes
+from jaxdata._storage import faults, remote
 from jaxdata._storage.remote import is_url as is_url
-from jaxdata._storage.versions import pin
-from jaxdata._storage.versions import stamp as stamp
 
 Path = str | os.PathLike[str]
 Paths = Path | Iterable[Path]
@@ -52,17 +47,6 @@ def is_glob(typed: str, matches: list[str]) -> bool:
     return bool(_WILDCARD.search(typed)) and not matches[0].endswith(
         typed.removeprefix("file://").lstrip("~")
     )
-
-
-def matching(patterns: Paths) -> list[str]:
-    """The names for `list_files`, each once, and relative where the pattern is."""
-    found = []
-    for typed in items(patterns):
-        names = expand(typed, absolute=False)
-        if is_glob(typed, names):
-            file_names.check_shards(typed, names, base(typed))
-        found += names
-    return list(dict.fromkeys(found))
 
 
 def files(paths: Paths) -> list[str]:
@@ -128,13 +112,6 @@ def is_folder(name: str) -> bool:
 def _kind(url: str) -> str:
     """Not by fsspec's `exists` or `isdir`, which take a refusal or a dead server for a no."""
     return remote.ask(url, lambda system, path: system.info(path)["type"])
-
-
-def size(name: str) -> int:
-    found = pin(name).size
-    if found is None:
-        raise OSError(f"The server does not tell the size of {name}. Download the file first.")
-    return found
 
 
 def items(paths: Any) -> list[str]:

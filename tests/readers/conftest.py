@@ -5,7 +5,7 @@ import threading
 import mock_store
 import pytest
 
-from jaxdata._storage import remote, versions
+from jaxdata._storage import files, remote
 
 
 @pytest.fixture(autouse=True)
@@ -41,6 +41,6 @@ def store(monkeypatch):
     """A server that can fail, which is asked again without a pause."""
     pytest.importorskip("aiohttp")
     monkeypatch.setattr(remote, "PAUSES", (0, 0))
-    monkeypatch.setattr(versions, "DATE_SECONDS", 0)
+    monkeypatch.setattr(files, "DATE_SECONDS", 0)
     with mock_store.running() as running:
         yield running

@@ -11,7 +11,7 @@ import reader_files as files
 from reader_files import gz, lists, save, whole
 
 import jaxdata as jd
-from jaxdata._sources.formats import limits
+from jaxdata._storage import limits
 
 
 def _same(ds, images, labels):

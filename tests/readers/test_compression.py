@@ -10,7 +10,7 @@ import reader_files as files
 from reader_files import lists, save
 
 import jaxdata as jd
-from jaxdata._sources.formats import compression, limits
+from jaxdata._storage import compression, limits
 
 
 @pytest.mark.parametrize("pack", [gzip.compress, bz2.compress, lzma.compress])

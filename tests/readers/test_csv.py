@@ -14,8 +14,8 @@ import pytest
 from reader_files import gz, save, source, whole
 
 import jaxdata as jd
-from jaxdata._sources.formats import limits
 from jaxdata._sources.tables import csv_store
+from jaxdata._storage import limits
 
 NAN = float("nan")
 HEADER = "id,name,price,ok\n"

@@ -8,8 +8,8 @@ import pytest
 from reader_files import gz, save, source, whole
 
 import jaxdata as jd
-from jaxdata._sources.formats import compression, content
 from jaxdata._sources.tables import csv_store, csv_table
+from jaxdata._storage import compression, content
 
 TABLE = "region,units,sales\nNorth,10,1200.5\nSouth,20,800\nEast,5,99.5\nWest,15,400\n"
 BY_YEAR = "year,units,sales\n2020,10,1.5\n2021,20,2\n2022,5,3\n"

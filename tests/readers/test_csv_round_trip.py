@@ -10,8 +10,8 @@ import pytest
 from reader_files import save, source
 
 import jaxdata as jd
-from jaxdata._sources.formats import compression
 from jaxdata._sources.tables import csv_table
+from jaxdata._storage import compression
 
 _PIECES = [*'ab é東,;|\t"\n#-1', "\r\n", "Total", "NA"]
 

@@ -8,7 +8,7 @@ import sample_files as samples
 from reader_files import save
 
 import jaxdata as jd
-from jaxdata._storage import file_names
+from jaxdata._storage.file_sets import check_shards
 
 PLAIN = [name for name in samples.FORMATS if not name.endswith(".gz")]
 
@@ -94,10 +94,10 @@ def test_any_shard_that_is_taken_away_is_missed():
     for _ in range(300):
         total, first, width = rng.randint(2, 30), rng.randint(0, 1), rng.choice([1, 5])
         names = [f"d/v2-{n:0{width}}-of-{total:0{width}}.x" for n in range(first, first + total)]
-        file_names.check_shards("d", names)
+        check_shards("d", names)
         del names[rng.randrange(total)]
         with pytest.raises(ValueError, match=f"only {total - 1} of the {total}"):
-            file_names.check_shards("d", names, rng.choice(["*", "v2-*", "*.x"]))
+            check_shards("d", names, rng.choice(["*", "v2-*", "*.x"]))
 
 
 def test_list_files_misses_a_shard_and_takes_any_split(tmp_path):

@@ -11,7 +11,7 @@ import reader_files as files
 from reader_files import example, gz, lists, save, tfrecords, whole
 
 import jaxdata as jd
-from jaxdata._sources.formats import limits
+from jaxdata._storage import limits
 
 
 def _records(*numbers):

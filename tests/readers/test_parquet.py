@@ -8,8 +8,8 @@ import pytest
 from reader_files import flip, lists, save, source, whole
 
 import jaxdata as jd
-from jaxdata._sources.formats import limits
 from jaxdata._sources.tables.parquet_file import ParquetFile
+from jaxdata._storage import limits
 
 NAN = float("nan")
 DAY = datetime.date(2024, 1, 31)

@@ -10,7 +10,8 @@ import sample_files as samples
 from reader_files import save, source
 
 import jaxdata as jd
-from jaxdata._storage import faults, paths, versions
+from jaxdata._storage import faults, files
+from jaxdata._storage.files import open_stream
 
 D = jd.Dataset
 
@@ -118,7 +119,7 @@ def test_a_broken_download_does_not_go_on_in_a_new_file(store):
             return "cut"
 
     store.fault = cut_and_rewrite
-    with pytest.raises(faults.Changed), paths.open_stream(store.url + "a") as file:
+    with pytest.raises(faults.Changed), open_stream(store.url + "a") as file:
         file.read()
 
 
@@ -139,7 +140,7 @@ def test_a_worker_on_another_machine_may_have_its_own_copy(tmp_path, monkeypatch
     os.utime(path, (1, 1))
     with pytest.raises(faults.Changed):
         pickle.loads(sent).read(np.arange(2))
-    monkeypatch.setattr(versions, "_HOST", "another")
+    monkeypatch.setattr(files, "_HOST", "another")
     assert samples.letter(pickle.loads(sent).read(np.arange(2))) == "a"
     _in_place(path, samples.content("a.tfrecord", "b", 3000))
     with pytest.raises(faults.Changed):

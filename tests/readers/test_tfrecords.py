@@ -11,8 +11,8 @@ import reader_files as files
 from reader_files import example, flip, lists, save, source, tfrecords, whole
 
 import jaxdata as jd
-from jaxdata._sources.formats import limits
 from jaxdata._sources.records import framed
+from jaxdata._storage import limits
 
 TEN = tfrecords(example(n=n) for n in range(10))
 STRIDE = len(TEN) // 10

@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 import jaxdata as jd
-from jaxdata._sources.formats import content, limits
+from jaxdata._storage import content, limits
 
 MANY = 3 << 20
 

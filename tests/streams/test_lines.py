@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 import jaxdata as jd
 from jaxdata._sources.corpora.json_lines import JsonLines
-from jaxdata._sources.formats import compression, content, limits
+from jaxdata._storage import compression, content, limits
 
 PACKERS = {
     "plain": bytes,

@@ -10,8 +10,7 @@ from jaxdata._sources import file_source
 from jaxdata._sources.corpora import sources
 from jaxdata._sources.corpora.text import TextLines
 from jaxdata._sources.corpora.webdataset import WebDataset
-from jaxdata._sources.formats import compression, file_sets
-from jaxdata._storage import paths
+from jaxdata._storage import compression, file_sets, paths
 from jaxdata._storage.paths import Paths
 from jaxdata._verbs import checks, streams
 

@@ -14,10 +14,10 @@ from jaxdata._elements.columns import Columns
 from jaxdata._elements.trees import Tree
 from jaxdata._sources import file_source
 from jaxdata._sources.file_source import SKIP_HINT, FileSource, Stretch
-from jaxdata._sources.formats import limits
-from jaxdata._sources.formats.content import Spool
 from jaxdata._sources.formats.shards import Run, Shards
-from jaxdata._storage import faults, paths
+from jaxdata._storage import faults, limits
+from jaxdata._storage.content import Spool
+from jaxdata._storage.files import size_of, stamp
 from jaxdata._threads import progress
 from jaxdata.source import Piece, Stream
 
@@ -148,7 +148,7 @@ class Streamed(Stream):
         more = f" and {len(names) - 1} more" if len(names) > 1 else ""
         self.name = f"{layout.reader}({names[0]!r}{more})"
         self._layout, self._names, self._codecs = layout, names, codecs
-        self._sizes = [paths.size(name) for name in names]
+        self._sizes = [size_of(name) for name in names]
         self._all_seen = False
         if layout.surveyed:
             with contextlib.closing(self._head()) as head:
@@ -185,7 +185,7 @@ class Streamed(Stream):
 
     def fingerprint(self) -> Any:
         layout = self._layout
-        return layout.reader, layout.options, [paths.stamp(name) for name in self._names]
+        return layout.reader, layout.options, [stamp(name) for name in self._names]
 
     def pieces(self, mark: Any, report: Callable[[Exception], None]) -> Iterator[Piece]:
         first, least = mark or (0, 0)

@@ -10,7 +10,7 @@ from jaxdata._elements.columns import Columns
 from jaxdata._elements.trees import Spec, Tree
 from jaxdata._sources.corpora.sources import Layout
 from jaxdata._sources.formats import decoding, lines
-from jaxdata._sources.formats.content import Spool
+from jaxdata._storage.content import Spool
 
 
 class TextLines(Layout):

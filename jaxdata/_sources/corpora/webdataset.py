@@ -14,8 +14,8 @@ from jaxdata._elements.trees import Spec, Tree
 from jaxdata._sources import wording
 from jaxdata._sources.corpora.sources import Layout
 from jaxdata._sources.formats import tar
-from jaxdata._sources.formats.content import Spool
-from jaxdata._sources.formats.limits import Refused
+from jaxdata._storage.content import Spool
+from jaxdata._storage.limits import Refused
 
 KEY = "__key__"
 _TEXT = Spec((), np.dtype(object))

@@ -16,7 +16,8 @@ from typing import Any
 import numpy as np
 
 from jaxdata._sources.formats import riegeli
-from jaxdata._storage import paths, versions
+from jaxdata._storage import paths
+from jaxdata._storage.files import open_stream, pin
 
 # Opening a file parses its whole index, so readers are kept. Each holds a file descriptor.
 _MOST_IDLE = 128
@@ -27,7 +28,7 @@ class ArrayRecordFile:
     """Random access to one file, from any thread."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = versions.pin(path)
+        self.path = pin(path)
         self._length: int | None = None
         self._lock = threading.Lock()
         weakref.finalize(self, _idle.pop, id(self), None)
@@ -110,7 +111,7 @@ class RemoteArrayRecordFile(ArrayRecordFile):
         if self._copy is None:
             descriptor, copy = tempfile.mkstemp(prefix="jaxdata-")
             weakref.finalize(self, pathlib.Path(copy).unlink, missing_ok=True)
-            with open(descriptor, "wb") as target, paths.open_stream(self.path) as file:
+            with open(descriptor, "wb") as target, open_stream(self.path) as file:
                 shutil.copyfileobj(file, target)
             self._copy = copy
         return self._copy

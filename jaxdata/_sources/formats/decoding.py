@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxdata._sources.formats.compression import Blocks
-from jaxdata._sources.formats.limits import Refused
+from jaxdata._storage.compression import Blocks
+from jaxdata._storage.limits import Refused
 
 # Plain ASCII, such as "+AOk-", can pass for these.
 _SEVEN_BIT = ["utf-7", "hz"]

@@ -6,7 +6,7 @@ from typing import Protocol
 import numpy as np
 
 from jaxdata._elements import columns
-from jaxdata._sources.formats.content import Content
+from jaxdata._storage.content import Content
 from jaxdata.source import Skipped
 
 

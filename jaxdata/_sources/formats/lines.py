@@ -6,9 +6,10 @@ from itertools import compress
 
 import numpy as np
 
-from jaxdata._sources.formats import compression, decoding, limits
-from jaxdata._sources.formats.compression import Blocks
-from jaxdata._sources.formats.content import Content, Spool
+from jaxdata._sources.formats import decoding
+from jaxdata._storage import compression, limits
+from jaxdata._storage.compression import Blocks
+from jaxdata._storage.content import Content, Spool
 
 _HEAD_BYTES = 1 << 16
 

@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxdata._storage import opening, versions
+from jaxdata._storage import files
+from jaxdata._storage.files import pin
 
 _COLUMN = "data"
 
@@ -16,7 +17,7 @@ class ParquetRecordFile:
     """Random access to one file, a row group at a time. It is open only during a call."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = versions.pin(path)
+        self.path = pin(path)
         self._layout: tuple[Any, np.ndarray] | None = None
 
     def __len__(self) -> int:
@@ -39,7 +40,7 @@ class ParquetRecordFile:
         """The open file, and the row at which each group starts."""
         import pyarrow.parquet  # Slow to import, and few datasets need it.
 
-        with opening.open_file(self.path) as stream:
+        with files.open_file(self.path) as stream:
             try:
                 if self._layout is None:
                     footer = pyarrow.parquet.read_metadata(stream)

@@ -8,7 +8,7 @@ import os
 import struct
 from typing import IO
 
-from jaxdata._sources.formats import limits
+from jaxdata._storage import limits
 
 _BLOCK, _BLOCK_HEADER = 1 << 16, 24
 _USABLE = _BLOCK - _BLOCK_HEADER

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from jaxdata._storage import paths
+from jaxdata._storage.files import stamp
 
 
 class RecordFile(Protocol):
@@ -65,4 +65,4 @@ class Shards:
         return f"record {inner} of {file.path}"
 
     def fingerprint(self) -> list[Any]:
-        return [(paths.stamp(run.file.path), int(run.start), int(run.stop)) for run in self._runs]
+        return [(stamp(run.file.path), int(run.start), int(run.stop)) for run in self._runs]

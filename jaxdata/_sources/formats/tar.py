@@ -13,9 +13,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxdata._sources.formats import compression, limits
-from jaxdata._sources.formats.content import Content, Reader, Spool
-from jaxdata._storage import paths
+from jaxdata._storage import compression, limits, paths
+from jaxdata._storage.content import Content, Reader, Spool
 
 _BLOCK = tarfile.BLOCKSIZE
 _ZEROS = bytes(_BLOCK)

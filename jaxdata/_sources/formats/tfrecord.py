@@ -12,9 +12,9 @@ from typing import Any
 import google_crc32c
 import numpy as np
 
-from jaxdata._sources.formats import limits
-from jaxdata._sources.formats.content import Content, Reader
-from jaxdata._storage import versions
+from jaxdata._storage import limits
+from jaxdata._storage.content import Content, Reader
+from jaxdata._storage.files import pin
 
 _HEADER = 12
 _FOOTER = 4
@@ -54,7 +54,7 @@ class TFRecordFile:
     """
 
     def __init__(self, file: str | os.PathLike[str] | Content, salvage: bool = False) -> None:
-        self._content = file if isinstance(file, Content) else Content(versions.pin(file))
+        self._content = file if isinstance(file, Content) else Content(pin(file))
         self.path = self._content.path
         self._salvage = salvage
         self._offsets: np.ndarray | None = None

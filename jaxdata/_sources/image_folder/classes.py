@@ -10,7 +10,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from jaxdata._sources import wording
-from jaxdata._storage import file_names, paths
+from jaxdata._storage import paths
+from jaxdata._storage.file_sets import check_splits
 
 # HEIC cannot be decoded, but a phone's photographs must not go missing without a word.
 SUFFIXES = (
@@ -84,7 +85,7 @@ def _matches(typed: str) -> list[str]:
     if paths.is_glob(typed, names):
         # A class may be called "train", and a file anything.
         roots = {_above(name, 2) if _is_image(name) else name: None for name in names}
-        file_names.check_splits(typed, list(roots))
+        check_splits(typed, list(roots))
     return names
 
 

@@ -12,7 +12,7 @@ from jaxdata._elements import columns
 from jaxdata._elements.columns import Column, Columns
 from jaxdata._elements.trees import Spec, Tree
 from jaxdata._iterator import concurrency
-from jaxdata._storage import paths
+from jaxdata._storage.files import read_bytes, stamp
 from jaxdata._threads import progress
 from jaxdata.io import _decode, _inputs, _window
 from jaxdata.io._picture import Unreadable
@@ -76,7 +76,7 @@ class ImageFolder(Source):
     def fingerprint(self) -> tuple[object, ...]:
         digest = hashlib.sha256(self._labels.tobytes())
         for file in self._files:
-            digest.update(ascii(paths.stamp(file)).encode())
+            digest.update(ascii(stamp(file)).encode())
         return "read_image_folder", tuple(self._options), self.class_names, digest.hexdigest()
 
     def read(self, indices: np.ndarray) -> Columns:
@@ -85,7 +85,7 @@ class ImageFolder(Source):
 
     def sample(self, indices: np.ndarray) -> Columns:
         """Not pixels, which change with `size` and with the decoder's version."""
-        files = [paths.read_bytes(self._files[index]) for index in indices.tolist()]
+        files = [read_bytes(self._files[index]) for index in indices.tolist()]
         return {"file": columns.objects(files), "label": self._labels[indices]}
 
     def _images(self, files: list[str]) -> Column:

@@ -13,7 +13,8 @@ import zipfile
 
 import numpy as np
 
-from jaxdata._sources.formats import compression, limits, pickles
+from jaxdata._sources.formats import pickles
+from jaxdata._storage import compression, limits
 from jaxdata._threads import progress
 
 ORIGIN = "https://storage.googleapis.com/tensorflow/tf-keras-datasets/"

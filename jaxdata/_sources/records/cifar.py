@@ -14,11 +14,11 @@ import numpy as np
 from jaxdata._elements import columns
 from jaxdata._elements.trees import Spec
 from jaxdata._sources.file_source import SKIP_HINT, FileSource, Stretch
-from jaxdata._sources.formats import compression, limits, pickles, signatures
-from jaxdata._sources.formats.content import Content, Spool
+from jaxdata._sources.formats import pickles, signatures
 from jaxdata._sources.formats.fixed import FixedFile, Rows, Table
 from jaxdata._sources.records import cifar_files
-from jaxdata._storage import paths
+from jaxdata._storage import compression, limits, paths
+from jaxdata._storage.content import Content, Spool
 from jaxdata.source import Skipped
 
 _PIXELS = 3 * 32 * 32

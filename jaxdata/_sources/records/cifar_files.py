@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from jaxdata._sources import wording
-from jaxdata._sources.formats import compression, limits
-from jaxdata._storage import faults, paths
+from jaxdata._storage import compression, faults, limits, paths
+from jaxdata._storage.files import open_stream, read_bytes
 
 _BATCH = rf"(\.bin)?{compression.SUFFIX}"
 _SPLITS = {"train": rf"(data_batch_\d+|train){_BATCH}", "test": rf"(test_batch|test){_BATCH}"}
@@ -94,7 +94,7 @@ def class_name_files(batch: str) -> Iterator[bytes]:
     for base in NAME_FILES:
         # A bucket that cannot be listed answers "forbidden" for a name that it lacks.
         with contextlib.suppress(*faults.ABSENT, *[PermissionError] * paths.is_url(batch)):
-            yield paths.read_bytes(base.join(batch.rsplit(paths.base(batch), 1)))
+            yield read_bytes(base.join(batch.rsplit(paths.base(batch), 1)))
 
 
 def is_archive(name: str, codec: str | None) -> bool:
@@ -132,7 +132,7 @@ def _is_named_archive(name: str) -> bool:
 
 def _members(name: str, codec: str | None) -> Iterator[tuple[str, int, Any]]:
     if codec == "zip":
-        with paths.open_stream(name) as file:
+        with open_stream(name) as file:
             archive, members = compression.open_zip(name, file)
             for info in members:
                 with archive.open(info) as stream:

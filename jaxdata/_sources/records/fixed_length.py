@@ -6,10 +6,9 @@ import numpy as np
 
 from jaxdata._elements.trees import Spec
 from jaxdata._sources.file_source import FileSource
-from jaxdata._sources.formats import compression, file_sets, limits
-from jaxdata._sources.formats.content import Content, Spool
 from jaxdata._sources.formats.fixed import FixedFile, Table
-from jaxdata._storage import paths
+from jaxdata._storage import compression, file_sets, limits, paths
+from jaxdata._storage.content import Content, Spool
 
 
 class FixedLength(FileSource):

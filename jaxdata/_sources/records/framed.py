@@ -12,12 +12,13 @@ from jaxdata._elements.columns import Columns
 from jaxdata._elements.trees import Spec, Tree
 from jaxdata._sources import file_source
 from jaxdata._sources.file_source import SKIP_HINT, FileSource, Stretch
-from jaxdata._sources.formats import compression, file_sets, limits, signatures, tfrecord
+from jaxdata._sources.formats import signatures, tfrecord
 from jaxdata._sources.formats.array_record import ArrayRecordFile, RemoteArrayRecordFile
-from jaxdata._sources.formats.content import Content, Spool
 from jaxdata._sources.formats.shards import RecordFile, Run, Shards
 from jaxdata._sources.records.schema import Mismatch, Schema
-from jaxdata._storage import paths
+from jaxdata._storage import compression, file_sets, limits, paths
+from jaxdata._storage.content import Content, Spool
+from jaxdata._storage.files import size_of
 from jaxdata._threads import progress
 
 T = TypeVar("T")
@@ -138,7 +139,7 @@ class ArrayRecords(_Framed):
     usual_name = rf"array_?record{_SHARD}$"
 
     def _open(self, name: str, skip_bad: bool) -> RecordFile:
-        self._stored_bytes += paths.size(name)
+        self._stored_bytes += size_of(name)
         head = compression.head(name, signatures.HEAD)
         signatures.refuse_others(name, head, "array_record")
         if codec := compression.codec_of(head):

@@ -13,10 +13,10 @@ import numpy as np
 from jaxdata._elements.trees import Spec
 from jaxdata._sources import wording
 from jaxdata._sources.file_source import FileSource, Stretch
-from jaxdata._sources.formats import compression, limits
-from jaxdata._sources.formats.content import Content, Spool
 from jaxdata._sources.formats.fixed import FixedFile, Table
-from jaxdata._storage import paths
+from jaxdata._storage import compression, limits, paths
+from jaxdata._storage.content import Content, Spool
+from jaxdata._storage.files import size_of
 
 _DTYPES = {8: ">u1", 9: ">i1", 11: ">i2", 12: ">i4", 13: ">f4", 14: ">f8"}
 _NAME = re.compile(rf"(.*?)[-_.]?(images|labels)[-_.]idx\d?([-_.]\w+?)?{compression.SUFFIX}")
@@ -44,7 +44,7 @@ class _Array:
         limits.check_record(name, width)
         expected = start + self.count * width
         if codec:
-            limits.check_expansion(name, paths.size(name), expected)
+            limits.check_expansion(name, size_of(name), expected)
         content = Content(name, codec, spool)
         if content.size() > expected:
             raise ValueError(

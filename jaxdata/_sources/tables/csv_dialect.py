@@ -8,9 +8,9 @@ from typing import NamedTuple
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from jaxdata._sources.formats import limits
 from jaxdata._sources.formats.decoding import line_ends
 from jaxdata._sources.tables.csv_store import in_threads
+from jaxdata._storage import limits
 
 _HIDDEN = b"\xff"  # No UTF-8 has this byte, so it can stand for a quoted cell.
 

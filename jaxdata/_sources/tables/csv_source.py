@@ -11,13 +11,12 @@ from jaxdata._elements.arrow import arrow_columns
 from jaxdata._elements.columns import Columns
 from jaxdata._elements.trees import Spec
 from jaxdata._sources.file_source import FileSource
-from jaxdata._sources.formats import compression, file_sets
 from jaxdata._sources.tables import csv_store, names
 from jaxdata._sources.tables.csv_options import AS_WRITTEN, Options
 from jaxdata._sources.tables.csv_table import Table
 from jaxdata._sources.tables.csv_types import Converter
 from jaxdata._sources.tables.csv_values import AS_TEXT, TEXT, Doubt, Text, refuse
-from jaxdata._storage import paths
+from jaxdata._storage import compression, file_sets, paths
 
 _NO_HEADER = " If the file has no header, pass skip_rows=0 and a name for every column."
 _EACH_FILE = "skip_rows holds for every file. If the others differ, read this one by itself."

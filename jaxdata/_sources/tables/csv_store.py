@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from jaxdata._elements import columns
-from jaxdata._sources.formats.content import Spool
+from jaxdata._storage.content import Spool
 from jaxdata._threads import machine
 
 HELD_BYTES = 1 << 24

@@ -12,12 +12,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import csv
 
-from jaxdata._sources.formats import limits
 from jaxdata._sources.tables import csv_footer, csv_layout, csv_store
 from jaxdata._sources.tables.csv_dialect import Dialect, OpenQuote, Row, check_row
 from jaxdata._sources.tables.csv_options import Options
 from jaxdata._sources.tables.csv_text import Lines
 from jaxdata._sources.tables.csv_values import TEXT
+from jaxdata._storage import limits
 
 _HEAD_BYTES = 1 << 19
 _MOST_ADVISED = 50

@@ -4,11 +4,12 @@ import codecs
 import contextlib
 from collections.abc import Iterator
 
-from jaxdata._sources.formats import compression, decoding, limits, signatures
-from jaxdata._sources.formats.compression import Blocks
-from jaxdata._sources.formats.content import Content, Spool
+from jaxdata._sources.formats import decoding, signatures
 from jaxdata._sources.formats.decoding import line_ends
 from jaxdata._sources.tables.csv_options import Options
+from jaxdata._storage import compression, limits
+from jaxdata._storage.compression import Blocks
+from jaxdata._storage.content import Content, Spool
 
 _SAMPLE_BYTES = 200_000  # As much as chardet looks at.
 

@@ -9,9 +9,10 @@ import pyarrow.compute as pc
 import pyarrow.parquet
 
 from jaxdata._elements.arrow.arrow_types import leaves
-from jaxdata._sources.formats import compression, limits, signatures
-from jaxdata._sources.formats.content import Content, Spool
-from jaxdata._storage import paths
+from jaxdata._sources.formats import signatures
+from jaxdata._storage import compression, limits
+from jaxdata._storage.content import Content, Spool
+from jaxdata._storage.files import open_file
 
 _ROWS_MEASURED_AT_ONCE = 64
 _DAMAGE = (pa.ArrowException, OSError, UnicodeError, LookupError)
@@ -113,7 +114,7 @@ class ParquetFile:
     @contextlib.contextmanager
     def _open(self, place: str = "", coded: Sequence[int] = ()) -> Iterator[Any]:
         copy = self._copy
-        stream: Any = pa.BufferReader(copy.view()) if copy else paths.open_file(self.path)
+        stream: Any = pa.BufferReader(copy.view()) if copy else open_file(self.path)
         with stream:  # Its end raises a fault of the network in place of what looks like damage.
             try:
                 yield pyarrow.parquet.ParquetFile(

@@ -8,8 +8,7 @@ from collections.abc import Iterator
 
 import pyarrow as pa
 
-from jaxdata._sources.formats import file_sets
-from jaxdata._storage import paths
+from jaxdata._storage import file_sets, paths
 
 _USUAL = r"\.(parquet|parq|pq)$"
 Keys = dict[str, str | None]

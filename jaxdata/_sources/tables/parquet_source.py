@@ -18,11 +18,11 @@ from jaxdata._elements.arrow import arrow_columns, arrow_types
 from jaxdata._elements.columns import Columns
 from jaxdata._elements.trees import Tree
 from jaxdata._sources.file_source import FileSource
-from jaxdata._sources.formats.content import Spool
-from jaxdata._sources.formats.limits import Refused
 from jaxdata._sources.tables import names, parquet_folders, parquet_schema
 from jaxdata._sources.tables.parquet_file import ParquetFile
 from jaxdata._storage import paths
+from jaxdata._storage.content import Spool
+from jaxdata._storage.limits import Refused
 
 _RECENT_GROUPS = 2
 _SAMPLED_BYTES = 1 << 28

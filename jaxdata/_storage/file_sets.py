@@ -1,10 +1,13 @@
-"""What the names of the files that a folder or a glob gave say about them as one dataset."""
+"""Finds the files of one dataset, and refuses a folder or a glob that holds more or less."""
 
 import collections
 import fnmatch
 import itertools
 import re
 from collections.abc import Sequence
+
+from jaxdata._storage import compression, paths
+from jaxdata._storage.files import Pinned
 
 _AS_A_LIST = "To read them as they are, pass a list of the files, as from sorted(glob.glob(...))."
 _SHARD = re.compile(r"(.*?)(\d+)([-_]of[-_](\d{1,6}))(?!\d)([^/\\]*)")
@@ -87,3 +90,50 @@ def check_splits(typed: str, names: Sequence[str]) -> None:
 
 def _form(name: str) -> str:
     return re.sub(r"[0-9a-f]{8,}|\d+", "", _SPLIT.sub("", name))
+
+
+def find(pattern: paths.Paths, usual: str) -> list[str]:
+    """The files of `pattern`, pinned. Of a folder's, those whose name matches `usual`, if any does.
+
+    Files that are named one by one are taken as they are.
+    """
+    found: list[str] = []
+    for typed in paths.items(pattern):
+        matches = paths.expand(typed)
+        folders = set(filter(paths.is_folder, matches))
+        names = [n for m in matches for n in (_inside(m, usual) if m in folders else [m])]
+        if folders or paths.is_glob(typed, matches):
+            _check_twins(typed, names)
+            check_shards(typed, names, "*" if folders else paths.base(typed))
+            check_splits(typed, names)
+        found += map(Pinned, names)
+    return found
+
+
+def _inside(folder: str, usual: str) -> list[str]:
+    inside = list(paths.walk(folder))
+    if not inside:
+        raise FileNotFoundError(f"The folder {folder} holds no files.")
+    return [file for file in inside if re.search(usual, paths.base(file), re.I)] or inside
+
+
+def _check_twins(typed: str, names: list[str]) -> None:
+    forms: dict[str, str] = {}
+    for name in names:
+        plain = re.sub(compression.SUFFIX + "$", "", name, flags=re.IGNORECASE)
+        if (twin := forms.setdefault(plain, name)) != name:
+            raise ValueError(
+                f"{typed} holds both {twin} and {paths.base(name)}, whose records would be read "
+                "twice. Pass a glob that matches one form, or a list of the files."
+            )
+
+
+def matching(patterns: paths.Paths) -> list[str]:
+    """The names for `list_files`, each once, and relative where the pattern is."""
+    found = []
+    for typed in paths.items(patterns):
+        names = paths.expand(typed, absolute=False)
+        if paths.is_glob(typed, names):
+            check_shards(typed, names, paths.base(typed))
+        found += names
+    return list(dict.fromkeys(found))

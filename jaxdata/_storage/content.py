@@ -9,9 +9,9 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import IO, Any
 
-from jaxdata._sources.formats import compression, limits
-from jaxdata._sources.formats.compression import Blocks
-from jaxdata._storage import paths, versions
+from jaxdata._storage import compression, limits, paths
+from jaxdata._storage.compression import Blocks
+from jaxdata._storage.files import pin, size_of
 
 _BLOCK = 1 << 20
 
@@ -70,7 +70,7 @@ class Content:
     def __init__(
         self, path: str, codec: str | None = None, spool: Spool | None = None, salvage: bool = False
     ) -> None:
-        self.path, self.codec = versions.pin(path), codec
+        self.path, self.codec = pin(path), codec
         self.damage: str | None = None
         self._salvage = salvage
         self._spool = (spool or Spool()) if codec or paths.is_url(path) else None
@@ -81,7 +81,7 @@ class Content:
         return Content, (self.path, self.codec, self._spool, self._salvage)
 
     def size(self) -> int:
-        return self._unpacked()[1] if self.codec else paths.size(self.path)
+        return self._unpacked()[1] if self.codec else size_of(self.path)
 
     def where(self, offset: int) -> str:
         return f"offset {offset}{f' of its {self.codec} content' if self.codec else ''}"

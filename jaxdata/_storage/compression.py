@@ -11,9 +11,8 @@ import zlib
 from collections.abc import Generator, Iterator
 from typing import IO, Any
 
-from jaxdata._sources import wording
-from jaxdata._sources.formats import limits
-from jaxdata._storage import faults, paths, versions
+from jaxdata._storage import faults, limits, paths
+from jaxdata._storage.files import open_stream, pin, read_bytes, size_of
 
 SUFFIX = r"(?:\.(?:gz|gzip|bz2|xz|zip|zlib|zst|zstd))?"
 """A pattern for the end of a name that may be compressed."""
@@ -56,20 +55,20 @@ def read(name: str) -> bytes:
     """The whole file, decompressed if it looks compressed."""
     codec = codec_of(head(name, 16))
     if codec is None:
-        return paths.read_bytes(name)
-    if paths.size(name) * 1032 > limits.FREE_EXPANSION_BYTES or codec not in ("gzip", "zlib"):
+        return read_bytes(name)
+    if size_of(name) * 1032 > limits.FREE_EXPANSION_BYTES or codec not in ("gzip", "zlib"):
         _meet_limit(name, codec)
     return b"".join(blocks(name, codec, tried=True))
 
 
 def blocks(name: str, codec: str | None, size: int = _BLOCK, *, tried: bool = False) -> Blocks:
     """Yields the content in pieces. Damage is a ValueError, after all that precedes it."""
-    name = versions.pin(name)
-    with paths.open_stream(name) as file:
+    name = pin(name)
+    with open_stream(name) as file:
         if codec is None:
             yield from iter(lambda: file.read(size), b"")
             return
-        done, stored = 0, paths.size(name)
+        done, stored = 0, size_of(name)
         try:
             for block in _unpack(name, file, codec, size):
                 limits.check_expansion(name, stored, done + len(block))
@@ -165,7 +164,7 @@ def _only_member(name: str, file: IO[bytes]) -> Any:
         raise ValueError(f"{name} is a spreadsheet or a document. Save it as CSV.")
     if len(members) != 1:
         raise ValueError(
-            f"{name} holds {len(members)} files ({wording.listing(inside)}). "
+            f"{name} holds {len(members)} files ({', '.join(inside[:8])}). "
             f"Name one, as in 'zip://{inside[0] if inside else 'data'}::{name}'."
         )
     limits.check_expansion(name, members[0].compress_size, members[0].file_size)
