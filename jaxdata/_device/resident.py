@@ -12,11 +12,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxdata._device import budget, placement
+from jaxdata._device import placement
 from jaxdata._device.local_rows import Local
 from jaxdata._elements import columns, narrowing, trees
 from jaxdata._elements.columns import Column, Columns, LazyGather
-from jaxdata._threads import machine
+from jaxdata._threads import budget, machine
 from jaxdata._verbs import survey
 from jaxdata._verbs.function import Memo
 from jaxdata._verbs.stages import Stage

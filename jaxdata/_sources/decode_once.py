@@ -10,11 +10,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxdata._device import budget
 from jaxdata._elements import columns
 from jaxdata._elements.columns import Columns, Ragged
 from jaxdata._elements.trees import Spec, Tree, TreeDef
-from jaxdata._threads import machine, progress
+from jaxdata._threads import budget, machine, progress
 from jaxdata.source import Source
 
 # How much is decoded in one go. It bounds the temporaries.

@@ -10,6 +10,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxdata._adapters.base import BuiltinSource
+from jaxdata._adapters.damage import SkippedPart as Stretch
 from jaxdata._dataset import Dataset
 from jaxdata._elements import columns
 from jaxdata._elements.columns import Columns, Ragged
@@ -25,13 +27,7 @@ _CHUNK_BYTES = 1 << 22
 _CHUNK_RECORDS = 4096
 
 
-class Stretch(Skipped):
-    """What was left out holds any number of records: a file, the rest of one, or a part."""
-
-    __slots__ = ()
-
-
-class FileSource(Source):
+class FileSource(BuiltinSource):
     """A subclass sees all that is *stored*, damaged or not. This class hides what was skipped."""
 
     stored: int

@@ -13,9 +13,9 @@ import pytest
 from recipes import mesh, values
 
 import jaxdata as jd
-from jaxdata._device import budget, notices
+from jaxdata._device import notices
 from jaxdata._iterator import pacing, scan
-from jaxdata._threads import machine
+from jaxdata._threads import budget, machine
 
 D = jd.Dataset
 

@@ -1,0 +1,1 @@
+"""Sources that are made from something else: arrays, Python objects, or another source."""

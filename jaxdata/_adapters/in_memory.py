@@ -1,0 +1,68 @@
+"""Keeps the records of a slow source as they are read, so that later epochs decode nothing."""
+
+import copy
+
+import jax
+import numpy as np
+
+from jaxdata._adapters.base import BuiltinSource, Wrapper
+from jaxdata._adapters.memory import ARRAY_BYTES
+from jaxdata._elements.columns import Columns
+from jaxdata._threads import budget
+
+_OBJECT_BYTES = 64
+
+
+class InMemory(Wrapper):
+    """Reads each record of `inner` once, for as long as the host's budget has room.
+
+    Args:
+        inner: It has a spec, and always gives the same records.
+        stored_bytes: The size of all records as stored. It stands in for sizes that vary.
+        nested: An object array may hold arrays, and not text alone.
+    """
+
+    def __init__(self, inner: BuiltinSource, stored_bytes: int = 0, nested: bool = False) -> None:
+        super().__init__(inner)
+        self.stored_bytes, self.nested = stored_bytes, nested
+        self.can_be_held = self.nbytes() is not None
+        self._estimate = self._estimated_bytes()
+
+    def read(self, indices: np.ndarray) -> Columns:
+        missing = np.unique(self.memory.missing(self.inner, indices)) if self.keeps() else None
+        if missing is None or (missing.size and not self._claim()):
+            return self.inner.read(indices)
+        if missing.size:
+            self.memory.load(self.inner, missing)
+        taken = self.memory.take(self.inner, indices)
+        return copy.deepcopy(taken) if self.nested else taken
+
+    def keeps(self) -> bool:
+        """Whether records stay in memory once they are read."""
+        return self.memory.is_used or self._claim()
+
+    def nbytes(self) -> int | None:
+        return None if self.nested or self.fixed_bytes() is None else self._estimated_bytes()
+
+    def columns(self) -> Columns:
+        return self.memory.whole(self.inner)
+
+    def only(self, field: str) -> "InMemory":
+        narrow: InMemory = super().only(field)
+        narrow._estimate = narrow._estimated_bytes()
+        return narrow
+
+    def _claim(self) -> bool:
+        return budget.claim(self, max(self._estimate, self.memory.ragged_bytes()), [budget.HOST])
+
+    def _estimated_bytes(self) -> int:
+        """Exact for numbers of fixed shape. Other fields count as the rest of what is stored."""
+        exact = overhead = 0
+        for spec in jax.tree.leaves(self.spec()):
+            if None in spec.shape:
+                overhead += len(self) * ARRAY_BYTES
+            elif spec.dtype == object:
+                overhead += len(self) * spec.nbytes // spec.dtype.itemsize * _OBJECT_BYTES
+            else:
+                exact += len(self) * spec.nbytes
+        return max(exact, self.stored_bytes) + overhead if overhead else exact

@@ -1,0 +1,75 @@
+"""What the readers of files share: a name, a fingerprint, and the report of what was skipped."""
+
+import contextlib
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from jaxdata._adapters.base import BuiltinSource, Skipped
+from jaxdata._adapters.damage import SKIP_HINT, SkippedPart
+from jaxdata._dataset import Dataset
+from jaxdata._storage import faults
+from jaxdata._storage.files import pin, stamp
+from jaxdata._verbs.stages import Read
+
+
+class FileSource(BuiltinSource):
+    """Gives every record that its files hold. `SkipBad` leaves out the damaged ones.
+
+    Args:
+        reader: The name of the public function.
+        files: Their names. `files()` gives them pinned, so that a later rewrite is noticed.
+        options: Whatever else decides the records, for the fingerprint.
+        skip_bad: Whether `opening` and `report` list damage, or raise it.
+    """
+
+    def __init__(
+        self, reader: str, files: Sequence[str], options: Any, skip_bad: bool = False
+    ) -> None:
+        more = f" and {len(files) - 1} more" if len(files) > 1 else ""
+        self.name = f"{reader}({files[0]!r}{more})"
+        self._files, self._options = [pin(file) for file in files], (reader, options)
+        self._opened, self.skip_bad = [file.stamp for file in self._files], skip_bad
+
+    def files(self) -> Sequence[str]:
+        return self._files
+
+    def fingerprint(self) -> Any:
+        # What was read before a file changed must not pass for the new file's content.
+        return self._options, self._opened, [stamp(file) for file in self._files]
+
+    @contextlib.contextmanager
+    def opening(self, name: str) -> Iterator[None]:
+        """Takes a ValueError in the body for damage to the whole file."""
+        try:
+            yield
+        except faults.Refused:
+            raise
+        except ValueError as error:
+            if not self.skip_bad:
+                raise ValueError(f"{error} {SKIP_HINT}") from None
+            self.skipped += (SkippedPart(name, str(error)),)
+
+    def report(self, bad: Skipped, advice: str = "") -> None:
+        """For damage that is no whole record, such as a cut tail."""
+        if not self.skip_bad:
+            reason = bad.reason.rstrip(".")
+            raise ValueError(f"Cannot read {bad.where}: {reason}. {advice}{SKIP_HINT}")
+        self.skipped += (bad,)
+
+
+def dataset(source: BuiltinSource) -> Dataset:
+    """Called by a public reader, whose caller the warning about skipped records points to."""
+    if source.skipped:
+        first = source.skipped[0]
+        example = f"The first is {first.where}: {first.reason.rstrip('.')}."
+        if not len(source):
+            raise ValueError(f"Nothing in {source.name} can be read. {example}")
+        parts = sum(isinstance(bad, SkippedPart) for bad in source.skipped)
+        many = f" Of those, {parts} may hold many records: a file, or the rest or a part of one."
+        warnings.warn(
+            f"{source.name} skipped {len(source.skipped)} as damaged, and kept {len(source)} "
+            f"records.{many if parts else ''} {example} ds.skipped lists all.",
+            stacklevel=3,
+        )
+    return Dataset(Read(source))
