@@ -13,7 +13,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jaxdata._device import leaving, placement
+from jaxdata._device import placement
 from jaxdata._device.placement import Target
 from jaxdata._elements import trees
 from jaxdata._iterator import record_digests, state
@@ -27,10 +27,6 @@ _ONE_RECIPE = (
 )
 _IN_STEP = "Every process must call iter() as often as the others, and restore the same state."
 _ONE_SHAPE = "Give every example one shape before batch, with a resize or pad_to."
-
-
-class Difference(ValueError):
-    """Raised in every process at once, so none is left waiting."""
 
 
 class Hosts:
@@ -52,7 +48,6 @@ class Hosts:
         self._rows = [owners.index(process) for process in self.processes]
         self._row_specs: str | None = None
         self.resident: list[bool] | None = None
-        leaving.watch()
 
     def exchange(self, topic: str, value: Any) -> list[Any]:
         """The JSON-able `value` of each process. `topic` says what this one is doing."""
@@ -77,7 +72,7 @@ class Hosts:
     def _compare(self, lines: Sequence[Sequence[str]], advice: str) -> None:
         for process, own in zip(self.processes, lines, strict=True):
             if difference := state.differences(lines[0], own):
-                raise Difference(
+                raise ValueError(
                     f"The hosts differ: process {self.processes[0]} has {difference[0]} where "
                     f"process {process} has {difference[1]}. {advice}"
                 )

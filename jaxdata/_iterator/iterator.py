@@ -10,7 +10,7 @@ from typing import Any, Self
 
 import jax
 
-from jaxdata._device import leaving, placement, resident
+from jaxdata._device import placement, resident
 from jaxdata._device.placement import Target
 from jaxdata._elements.trees import Tree
 from jaxdata._iterator import checkpoints, hosts, scan, scan_pieces, specs, state, steady_dtypes
@@ -88,8 +88,6 @@ class Iterator(checkpoints.Checkpointable):
             self._stop()
             if self._closed and isinstance(error, concurrent.futures.CancelledError):
                 raise _closed_error() from None
-            if run.hosts:
-                leaving.note(failed=not isinstance(error, hosts.Difference))
             if run.hosts or self._closed or not isinstance(error, Exception):
                 raise
             if isinstance(error, resident.DidNotFit) and not run.forced:
@@ -99,8 +97,6 @@ class Iterator(checkpoints.Checkpointable):
             else:
                 raise
         else:
-            if run.hosts:
-                leaving.note(failed=False)
             if feed.ready:
                 return feed
             self._ended = True

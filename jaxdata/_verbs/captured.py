@@ -1,6 +1,8 @@
 """Fixes what a device map's function refers to at the time of `map`, though it is traced later.
 
-Otherwise `for i in range(3): ds.map(lambda x: x + i)` would add 2 three times.
+Otherwise `for i in range(3): ds.map(lambda x: x + i)` would add 2 three times. Every Python
+function that the map reaches by name is copied with its variables, wherever its file lives. Only
+those of Python, JAX and NumPy are left as they are.
 """
 
 import dis
@@ -13,19 +15,25 @@ import sys
 import sysconfig
 import types
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from jaxdata._elements import trees
 
+_PLATFORM = sys.stdlib_module_names | {"jax", "jaxlib", "jaxdata", "ml_dtypes", "numpy"}
 _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
 _ENTROPY = {"default_rng", "RandomState", "Random", "SystemRandom", "urandom", "uuid4"}
 
 
+def is_platform(module: str | None) -> bool:
+    """Whether a module belongs to Python, JAX, NumPy or jaxdata."""
+    return (module or "").partition(".")[0] in _PLATFORM
+
+
 class _Globals(dict[str, Any]):
-    """A name that had no value yet is looked up when it is used."""
+    """The fixed names of a module. Any other is looked up there when it is used."""
 
     def __init__(self, module: dict[str, Any]) -> None:
         super().__init__({k: v for k, v in module.items() if k.startswith("__")})
@@ -44,12 +52,18 @@ class Snapshot:
     def __init__(self, fn: Any) -> None:
         self.draws = False
         self._copies: dict[int, Any] = {}
+        self._assigned: set[str] = set()
         self.fn = self._value(fn)
+        # What one function assigns, such as a table that is made at first use, the others must see.
+        for copy in self._copies.values():
+            if isinstance(copy.__globals__, _Globals):
+                for name in self._assigned:
+                    copy.__globals__.pop(name, None)
 
     def _value(self, value: Any) -> Any:
         if id(value) in self._copies:
             return self._copies[id(value)]
-        members = getattr(value, "__dict__", {}).values() if is_users(type(value)) else ()
+        members = () if is_platform(type(value).__module__) else _attributes(value)
         self.draws |= any(isinstance(each, _GENERATORS) for each in (value, *members))
         if type(value) is functools.partial:
             options = {name: self._value(option) for name, option in value.keywords.items()}
@@ -59,49 +73,74 @@ class Snapshot:
         if isinstance(value, types.MethodType) and isinstance(value.__func__, types.FunctionType):
             return types.MethodType(self._value(value.__func__), self._value(value.__self__))
         if isinstance(value, types.FunctionType):
-            made_by_us = (value.__module__ or "").startswith("jaxdata.") and not is_named(value)
-            return self._function(value) if made_by_us or is_users(value) else value
+            home = value.__globals__.get("__name__", "")  # A wrapper's `__module__` is not its own.
+            if not is_platform(home):
+                return self._function(value, fix_globals=True)
+            # Our combinators, such as `augment.chain`, close over the user's functions.
+            made_by_us = home.startswith("jaxdata.") and not is_named(value)
+            return self._function(value, fix_globals=False) if made_by_us else value
         if type(value) in (list, tuple) and any(map(_holds_function, value[:2])):
             return type(value)(map(self._value, value))
         return _off_mesh(value)
 
-    def _function(self, fn: Any) -> Any:
-        code = fn.__code__
+    def _function(self, fn: Any, *, fix_globals: bool) -> Any:
+        uses = _uses(fn.__code__)
+        self._assigned |= uses.assigned_globals
+        self.draws |= not _ENTROPY.isdisjoint(uses.names)
         # What the function itself assigns, such as a counter, has to stay shared.
-        stored = {
-            i.argval for i in instructions(code) if i.opname in ("STORE_DEREF", "STORE_GLOBAL")
-        }
-        shares_globals = any(i.opname == "STORE_GLOBAL" for i in instructions(code))
-        cells = dict(zip(code.co_freevars, fn.__closure__ or (), strict=True))
+        cells = dict(zip(fn.__code__.co_freevars, fn.__closure__ or (), strict=True))
         fixed = {
-            n: types.CellType() for n, cell in cells.items() if n not in stored and is_set(cell)
+            name: types.CellType()
+            for name, cell in cells.items()
+            if name not in uses.assigned_cells and is_set(cell)
         }
-        scope = fn.__globals__ if shares_globals or not is_users(fn) else _Globals(fn.__globals__)
-        copy = types.FunctionType(code, scope, fn.__name__, None, tuple((cells | fixed).values()))
-        self._copies[id(fn)] = copy
+        module = fn.__globals__
+        scope = _Globals(module) if fix_globals and not uses.assigned_globals else module
+        closure = tuple((cells | fixed).values())
+        copy = types.FunctionType(fn.__code__, scope, fn.__name__, None, closure)
+        self._copies[id(fn)] = copy  # Before what it refers to, which may refer back to it.
         copy.__qualname__, copy.__module__ = fn.__qualname__, fn.__module__
         vars(copy).update(vars(fn))
         copy.__defaults__ = tuple(map(self._value, fn.__defaults__ or ())) or None
         copy.__kwdefaults__ = fn.__kwdefaults__
         for name, cell in fixed.items():
             cell.cell_contents = self._value(cells[name].cell_contents)
-        names = {i.argval for i in instructions(code) if i.opcode in dis.hasname}
-        self.draws |= not _ENTROPY.isdisjoint(names)
-        if scope is not fn.__globals__:
-            scope.update({n: self._value(fn.__globals__[n]) for n in names if n in fn.__globals__})
+        if scope is not module:
+            scope.update({name: self._value(module[name]) for name in uses.names if name in module})
         return copy
 
 
-def _holds_function(value: Any) -> bool:
-    return callable(value) or (type(value) is tuple and any(map(callable, value)))
+class _Uses(NamedTuple):
+    names: set[str]
+    """Of globals and of attributes."""
+    assigned_globals: set[str]
+    assigned_cells: set[str]
 
 
-def instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
+@functools.lru_cache(maxsize=1024)
+def _uses(code: types.CodeType) -> _Uses:
+    found = list(_instructions(code))
+    return _Uses(
+        {each.argval for each in found if each.opcode in dis.hasname},
+        {each.argval for each in found if each.opname == "STORE_GLOBAL"},
+        {each.argval for each in found if each.opname == "STORE_DEREF"},
+    )
+
+
+def _instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
     """Those of nested functions too."""
     yield from dis.get_instructions(code)
     for const in code.co_consts:
         if isinstance(const, types.CodeType):
-            yield from instructions(const)
+            yield from _instructions(const)
+
+
+def _attributes(value: Any) -> list[Any]:
+    return [] if isinstance(value, type) else [*getattr(value, "__dict__", {}).values()]
+
+
+def _holds_function(value: Any) -> bool:
+    return callable(value) or (type(value) is tuple and any(map(callable, value)))
 
 
 def is_set(cell: types.CellType) -> bool:

@@ -1,6 +1,8 @@
 """A device map uses the values that its function referred to when `map` was called."""
 
 import functools
+import importlib
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -75,3 +77,42 @@ def test_an_array_on_a_mesh_that_cannot_be_moved_is_named():
 def test_maps_run_while_jit_is_disabled():
     with jax.disable_jit():
         assert values([numbers(2).map(jnp.negative).batch(2)[0]]) == [[0, -1]]
+
+
+@pytest.fixture(params=["checkout", "installed"])
+def package(request, tmp_path, monkeypatch):
+    folder = tmp_path / ("site-packages" if request.param == "installed" else "src")
+    files = {
+        "shifts/__init__.py": "from shifts.steps import step\ndef shift(x): return x + step()",
+        "shifts/steps.py": "STEP = 1\ndef step(): return STEP",
+        "shifts/noise.py": "import numpy\nRNG = numpy.random.default_rng(0)\n"
+        "def add(x): return x + RNG.normal()",
+        "shifts/lazy.py": "TABLE = None\ndef load():\n    global TABLE\n    TABLE = 5\n"
+        "def add(x): return load() or x + TABLE",
+    }
+    if request.param == "installed":
+        files["shifts-1.0.dist-info/RECORD"] = "".join(f"{name},,\n" for name in files)
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)
+    monkeypatch.syspath_prepend(folder)
+    yield lambda name="": importlib.import_module(f"shifts{name}")
+    for name in [name for name in sys.modules if name.partition(".")[0] == "shifts"]:
+        del sys.modules[name]
+
+
+def test_a_package_has_its_globals_bound_at_map(package):
+    shift = package().shift
+    direct, called = numbers(1).map(shift), numbers(1).map(lambda x: shift(x))
+    package(".steps").STEP = 10
+    assert values(direct) == values(called) == [1]
+    assert values(numbers(1).map(shift)) == [10]
+
+
+def test_a_package_that_draws_with_numpy_is_refused(package):
+    with pytest.raises(ValueError, match="random_map"):
+        list(numbers(2).map(package(".noise").add))
+
+
+def test_a_global_that_a_helper_assigns_is_seen(package):
+    assert values(numbers(1).map(package(".lazy").add)) == [5]

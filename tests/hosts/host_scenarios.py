@@ -1,5 +1,6 @@
 """One process of a group. It runs the functions that it is given, and saves what they return."""
 
+import atexit
 import functools
 import json
 import pathlib
@@ -241,6 +242,12 @@ def orbax_save():
 
 
 def fail(how):
+    def save():
+        time.sleep(2)
+        print("The exit handler has finished.", flush=True)
+
+    atexit.register(save)
+
     def broken(x):
         if x == 30:
             raise OSError("the disk is on fire")
@@ -270,6 +277,7 @@ if __name__ == "__main__":
         INDEX,
         coordinator_bind_address=address,
         cluster_detection_method="deactivate",
+        shutdown_timeout_seconds=3 if sys.argv[6].startswith("fail") else 300,
     )
     results = {}
     for scenario in sys.argv[6:]:

@@ -263,9 +263,9 @@ def test_an_orbax_checkpoint_of_two_processes_loads_in_one(two, folder):
 
 
 @pytest.mark.parametrize("how", ["read", "caught", "loop"])
-def test_a_failure_on_one_host_ends_that_process_with_its_cause(tmp_path, how):
+def test_a_failed_host_runs_its_exit_handlers_and_ends_with_its_cause(tmp_path, how):
     with host_group.started(tmp_path, 2, 1, [f"fail:{how}"]) as group:
-        assert group[1].wait(120) == 1  # JAX alone would wait five minutes for the other.
+        assert group[1].wait(120) != 0
     log = host_group.log(tmp_path, 2, 1)
     assert "the disk is on fire" in log
-    assert log.count("Traceback") == (how != "caught")
+    assert "The exit handler has finished." in log
