@@ -15,7 +15,7 @@ from jaxdata._device import resident
 from jaxdata._device.local_rows import Local
 from jaxdata._elements import columns, trees
 from jaxdata._elements.trees import Tree
-from jaxdata._fields import PLAINLY_PIXELS, InPixels, shape_of
+from jaxdata._image_fields import PLAINLY_PIXELS, InPixels, shape_of
 from jaxdata._verbs import route
 from jaxdata._verbs.function import Function
 

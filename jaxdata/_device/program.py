@@ -16,7 +16,7 @@ from jaxdata._device.site import Site
 from jaxdata._device.wiring import Step, Wiring
 from jaxdata._elements import narrowing, trees
 from jaxdata._elements.trees import Spec
-from jaxdata.augment._forms import SHARDED
+from jaxdata.augment._backends import SHARDED
 
 _LOG = logging.getLogger("jaxdata")
 # Below this size, an element costs less to compute than a kernel of its own costs to call.

@@ -14,11 +14,11 @@ import numpy as np
 from jaxdata._device import notices, value_checks
 from jaxdata._elements import columns, narrowing, trees
 from jaxdata._elements.trees import Spec, Tree, TreeDef
-from jaxdata._fields import Unsized
+from jaxdata._image_fields import Unsized
 from jaxdata._threads.settings import Settings
 from jaxdata._verbs import route
 from jaxdata._verbs.function import Function
-from jaxdata.augment._checks import IN_PIPELINE
+from jaxdata.augment._op import IN_PIPELINE
 
 KEY_SPEC = Spec((2,), np.dtype(np.uint32))
 _HOST_ADVICE = (

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import jax
 
-from jaxdata import _batches
+from jaxdata import _batch_check
 from jaxdata._elements.trees import Tree
-from jaxdata._fields import shape_of
+from jaxdata._image_fields import shape_of
 from jaxdata._verbs import stages, streams
 from jaxdata._verbs.stages import Stage
 
@@ -17,10 +17,10 @@ class Batching(NamedTuple):
     untouched: bool
     """Whether every field is as `batch` made it."""
 
-    def given(self, element: Tree) -> _batches.Given:
+    def given(self, element: Tree) -> _batch_check.Given:
         shapes = map(shape_of, jax.tree.leaves(element))
         batched = frozenset(shape for shape in shapes if shape and shape[0] in self.sizes)
-        return _batches.Given(batched, self.untouched)
+        return _batch_check.Given(batched, self.untouched)
 
 
 def of(stage: Stage, undone: int = 0) -> Batching | None:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import jax
 
-from jaxdata import _batches
+from jaxdata import _batch_check
 from jaxdata._elements import trees
 from jaxdata._elements.trees import Tree
 from jaxdata._verbs import captured
@@ -80,11 +80,11 @@ class Function:
 
     def __call__(self, keys: Sequence[Any], element: Tree) -> Tree:
         if self.batching:
-            token = _batches.GIVEN.set(self.batching.given(element))
+            token = _batch_check.GIVEN.set(self.batching.given(element))
             try:
                 return self.fn(*keys, *trees.arguments(element))
             finally:
-                _batches.GIVEN.reset(token)
+                _batch_check.GIVEN.reset(token)
         if self.beside is None:
             return self.fn(*keys, *trees.arguments(element))
         # The function gets containers of its own, in case it changes them.

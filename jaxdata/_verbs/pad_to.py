@@ -8,11 +8,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxdata import _fields
+from jaxdata import _image_fields
 from jaxdata._elements import columns
 from jaxdata._elements.columns import Column, Columns
 from jaxdata._elements.trees import Spec, Tree
-from jaxdata._fields import Kind
+from jaxdata._image_fields import Kind
 from jaxdata._verbs import stages
 from jaxdata._verbs.padding import filled, informed
 
@@ -119,7 +119,7 @@ class PadTo(stages.Unary):
 def _kind(path: tuple[Any, ...], leaf: Column | Spec, has_image: bool) -> Kind | None:
     """What kind of annotation a field is. A mask for each object counts as a box for each."""
     name, shape = str(path[-1]) if path else "", _spec(leaf).shape
-    kind = _fields.usual_kind(name) or _fields.coordinates_by_name(name, shape)
+    kind = _image_fields.usual_kind(name) or _image_fields.coordinates_by_name(name, shape)
     if kind is not Kind.MASK:
         return kind
     if name == "masks" and len(shape) > 2:

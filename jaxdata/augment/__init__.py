@@ -14,58 +14,32 @@
   tracers.
 """
 
-from jaxdata.augment._affine import (
-    affine,
-    random_affine,
-    random_rotate,
-    random_shear,
-    random_translate,
-    rotate,
-    shear,
-    translate,
-)
-from jaxdata.augment._boxes import (
-    boxes_from_coco,
-    boxes_from_voc,
-    boxes_from_yolo,
-    boxes_to_coco,
-    boxes_to_voc,
-    boxes_to_yolo,
-)
-from jaxdata.augment._colour import (
+from jaxdata.augment._colour.brightness import (
     adjust_brightness,
     adjust_contrast,
     random_brightness,
     random_contrast,
 )
-from jaxdata.augment._combine import chain, one_of, views, with_probability
-from jaxdata.augment._crop import (
-    central_crop,
-    crop_to_bounding_box,
-    pad,
-    pad_to_bounding_box,
-    random_crop,
-    resize_with_crop_or_pad,
-)
-from jaxdata.augment._declare import with_fields
-from jaxdata.augment._elastic import elastic, random_elastic
-from jaxdata.augment._erase import cutout, random_cutout, random_erasing
-from jaxdata.augment._filters import (
+from jaxdata.augment._colour.erase import cutout, random_cutout, random_erasing
+from jaxdata.augment._colour.filters import (
     adjust_sharpness,
     gaussian_blur,
     random_gaussian_blur,
     random_gaussian_noise,
     random_sharpness,
 )
-from jaxdata.augment._flip import (
-    flip_left_right,
-    flip_up_down,
-    random_flip_left_right,
-    random_flip_up_down,
+from jaxdata.augment._colour.grayscale import (
+    grayscale_to_rgb,
+    random_grayscale,
+    rgb_to_grayscale,
 )
-from jaxdata.augment._grey import grayscale_to_rgb, random_grayscale, rgb_to_grayscale
-from jaxdata.augment._histogram import autocontrast, equalize, random_autocontrast, random_equalize
-from jaxdata.augment._hue import (
+from jaxdata.augment._colour.histogram import (
+    autocontrast,
+    equalize,
+    random_autocontrast,
+    random_equalize,
+)
+from jaxdata.augment._colour.hue import (
     adjust_hue,
     adjust_saturation,
     hsv_to_rgb,
@@ -73,20 +47,13 @@ from jaxdata.augment._hue import (
     random_saturation,
     rgb_to_hsv,
 )
-from jaxdata.augment._jitter import color_jitter, random_color_jitter
-from jaxdata.augment._mixing import cutmix, mixup
-from jaxdata.augment._perspective import perspective, random_perspective
-from jaxdata.augment._policies import aug_mix, auto_augment, rand_augment, trivial_augment
-from jaxdata.augment._recipes import (
-    cifar_eval,
-    cifar_train,
-    imagenet_eval,
-    imagenet_train,
-    simclr_views,
+from jaxdata.augment._colour.jitter import color_jitter, random_color_jitter
+from jaxdata.augment._colour.normalize import (
+    normalize,
+    per_image_standardization,
+    to_float,
 )
-from jaxdata.augment._resize import random_resized_crop, resize, resize_with_pad, resized_crop
-from jaxdata.augment._scale import normalize, per_image_standardization, to_float
-from jaxdata.augment._tone import (
+from jaxdata.augment._colour.tone import (
     adjust_gamma,
     invert,
     posterize,
@@ -96,7 +63,66 @@ from jaxdata.augment._tone import (
     random_solarize,
     solarize,
 )
-from jaxdata.augment._turn import random_rot90, random_transpose, rot90, transpose
+from jaxdata.augment._combinators import chain, one_of, views, with_probability
+from jaxdata.augment._geometry.affine import (
+    affine,
+    random_affine,
+    random_rotate,
+    random_shear,
+    random_translate,
+    rotate,
+    shear,
+    translate,
+)
+from jaxdata.augment._geometry.box_formats import (
+    boxes_from_coco,
+    boxes_from_voc,
+    boxes_from_yolo,
+    boxes_to_coco,
+    boxes_to_voc,
+    boxes_to_yolo,
+)
+from jaxdata.augment._geometry.crop import (
+    central_crop,
+    crop_to_bounding_box,
+    pad,
+    pad_to_bounding_box,
+    random_crop,
+    resize_with_crop_or_pad,
+)
+from jaxdata.augment._geometry.elastic import elastic, random_elastic
+from jaxdata.augment._geometry.flip import (
+    flip_left_right,
+    flip_up_down,
+    random_flip_left_right,
+    random_flip_up_down,
+    random_rot90,
+    random_transpose,
+    rot90,
+    transpose,
+)
+from jaxdata.augment._geometry.perspective import perspective, random_perspective
+from jaxdata.augment._geometry.resize import (
+    random_resized_crop,
+    resize,
+    resize_with_pad,
+    resized_crop,
+)
+from jaxdata.augment._mixing import cutmix, mixup
+from jaxdata.augment._policies.automatic import (
+    aug_mix,
+    auto_augment,
+    rand_augment,
+    trivial_augment,
+)
+from jaxdata.augment._policies.recipes import (
+    cifar_eval,
+    cifar_train,
+    imagenet_eval,
+    imagenet_train,
+    simclr_views,
+)
+from jaxdata.augment._with_fields import with_fields
 
 __all__ = [
     "adjust_brightness",

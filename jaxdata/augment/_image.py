@@ -1,19 +1,21 @@
 """Takes the image out of an op's `x`, and puts results back."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxdata._batches import is_batch
-from jaxdata._fields import replaced
+from jaxdata._batch_check import is_batch
+from jaxdata._image_fields import replaced
 from jaxdata.augment._arguments import as_numbers
 from jaxdata.augment._op import BadType, BadValue, describe
 
 # An image or a dict; an op returns the same kind. `Any`, since a union would make callers cast.
 Example = Any
+# A random op with its other arguments bound: `step(key, x)`.
+Step = Callable[[jax.Array, Example], Example]
 
 _MOST_COLOUR_CHANNELS = 4
 _MOST_USUAL_BANDS = 16

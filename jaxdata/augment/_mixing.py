@@ -10,15 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jaxdata import _fields
-from jaxdata._fields import Kind
-from jaxdata.augment import _checks, _draws
-from jaxdata.augment._arguments import NOT_NEGATIVE, amount, as_numbers
-from jaxdata.augment._erase import paste
+from jaxdata import _image_fields
+from jaxdata._image_fields import Kind
+from jaxdata.augment import _random
+from jaxdata.augment._arguments import NOT_NEGATIVE, amount, as_numbers, whole_number
+from jaxdata.augment._colour.erase import paste
 from jaxdata.augment._image import get_pixels, layout_problem
-from jaxdata.augment._op import BadType, BadValue, describe, op
+from jaxdata.augment._op import BadType, BadValue, describe, op, refuse
 from jaxdata.augment._pixels import as_rows, blend, work_dtype
-from jaxdata.augment._static import whole_number
 
 # A dict or a tuple; an op returns the same kind.
 Batch = Any
@@ -80,7 +79,7 @@ def cutmix(key: jax.Array, batch: Batch, num_classes: int, alpha: ArrayLike = 1.
 def _apply(
     mix: Callable[..., _Rows], key: jax.Array, batch: Batch, num_classes: int, alpha: ArrayLike
 ) -> Batch:
-    _draws.check_key(key)
+    _random.check_key(key)
     fields = _as_fields(batch)
     image, valid = _get_images(fields, pastes=mix is _cutmix), fields.get("valid")
     others = _get_others(fields, image, pastes=mix is _cutmix)
@@ -97,9 +96,11 @@ def _apply(
     strength = amount("alpha", alpha, within=NOT_NEGATIVE)
     rows = _mix_rows(mix, key, _Rows(image, label, others), valid, strength)
     if isinstance(batch, Mapping):
-        return _fields.replaced(batch, {"image": rows.image, "label": rows.label, **rows.others})
+        return _image_fields.replaced(
+            batch, {"image": rows.image, "label": rows.label, **rows.others}
+        )
     items = rows.image, rows.label, *batch[2:]
-    return type(batch)(*items) if hasattr(batch, "_fields") else items
+    return type(batch)(*items) if hasattr(batch, "_image_fields") else items
 
 
 def _as_fields(batch: Batch) -> Mapping[str, Any]:
@@ -136,7 +137,7 @@ def _get_images(fields: Mapping[str, Any], pastes: bool) -> jax.Array:
 
 def _get_others(fields: Mapping[str, Any], image: jax.Array, pastes: bool) -> dict[str, jax.Array]:
     others = {}
-    for field in _fields.find(fields, image.shape[1:3], lead=1):
+    for field in _image_fields.find(fields, image.shape[1:3], lead=1):
         mixes = field.kind is Kind.IMAGE or (pastes and field.kind is Kind.MASK)
         if field.stacked or not mixes:
             raise BadValue(
@@ -165,7 +166,7 @@ def _soft_labels(given: Any, count: int, num_classes: int, valid: Any) -> jax.Ar
     if labels.dtype.itemsize < 4:  # It may not hold `num_classes`.
         labels = labels.astype(np.int32)
     outside = ((labels < 0) | (labels >= num_classes)) & (True if valid is None else valid)
-    _checks.refuse(
+    refuse(
         outside,
         labels,
         f"'label' holds {{}}, but {num_classes} classes run from 0 to {num_classes - 1}. Check "
@@ -186,9 +187,9 @@ def _mix_rows(
 ) -> _Rows:
     def mixed(key: jax.Array, rows: _Rows, valid: jax.Array | None, alpha: jax.Array) -> _Rows:
         count = len(rows.image)
-        shares = _draws.dirichlet(key, "mix share", alpha, (count, 2))[:, 0]
+        shares = _random.dirichlet(key, "mix share", alpha, (count, 2))[:, 0]
         shares = jnp.where(alpha > 0 if valid is None else (alpha > 0) & valid, shares, 1)
-        places = _draws.fractions(key, "mix place", (count, 2))
+        places = _random.fractions(key, "mix place", (count, 2))
         return jax.vmap(mix)(rows, _partners(rows, valid), shares, places)
 
     mesh = jax.typeof(rows.image).sharding.mesh

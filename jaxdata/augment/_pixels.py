@@ -8,18 +8,19 @@ quotients come from `divide`.
 
 import functools
 import operator
-from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
-from jaxdata.augment._division import divide
+from jaxdata.augment._backends import fastest, settled
+from jaxdata.augment._exact import divide, unfused
 
 _NEXT_TO_NOTHING = 1e-30
-_MOST_UNROLLED = 48
+# With fewer, XLA:CPU computes the rows again for each block, and takes up to four times as long.
+_BLOCKS = 8
+_NARROWEST_FOLDED = 32
 
 
 def is_integer(image: jax.Array) -> bool:
@@ -34,14 +35,6 @@ def work_dtype(image: jax.Array) -> np.dtype:
 def full_scale(image: jax.Array) -> float:
     """The level that an amount of 1 stands for."""
     return float(jnp.iinfo(image.dtype).max) if is_integer(image) else 1.0
-
-
-def unfused(value: jax.Array) -> jax.Array:
-    """A finite `value` unchanged, behind a step that no compiler merges arithmetic across.
-
-    An optimization barrier would not do: XLA:CPU refuses one in a loop compiled as one kernel.
-    """
-    return jnp.minimum(value, jnp.finfo(value.dtype).max)
 
 
 def bounded(value: jax.Array) -> jax.Array:
@@ -64,13 +57,6 @@ def _(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
     # JAX's own rule squares the divisor, which overflows long before the slope does.
     result, inverse = quotient(*primals), quotient(jnp.ones_like(primals[1]), primals[1])
     return result, (tangents[0] - result * tangents[1]) * inverse
-
-
-def ordered_sum(term: Callable[[Any], jax.Array], count: int) -> jax.Array:
-    """`term(0) + term(1) + ...`, added in that order in every program."""
-    if count <= _MOST_UNROLLED:
-        return functools.reduce(operator.add, (unfused(term(i)) for i in range(count)))
-    return lax.fori_loop(1, count, lambda i, total: total + unfused(term(i)), unfused(term(0)))
 
 
 def store(values: jax.Array, dtype: np.dtype) -> jax.Array:
@@ -124,3 +110,58 @@ def as_rows(image: jax.Array) -> jax.Array:
 def planes(image: jax.Array) -> list[jax.Array]:
     """Each channel as (H, W, 1), in the work dtype."""
     return jnp.split(image.astype(work_dtype(image)), 3, axis=2)
+
+
+def take(array: jax.Array, places: jax.Array, axis: int) -> jax.Array:
+    """`jnp.take` of places that are known to be in range."""
+    return jnp.take(array, places.astype(jnp.uint32), axis, mode="clip")
+
+
+def channel_means(image: jax.Array) -> jax.Array:
+    """The mean of each channel, of shape (C,) in the work dtype; (1,) for an (H, W) image."""
+    height, width = image.shape[:2]
+    rows = as_rows(image)
+    if is_integer(image):
+        totals = _exact_channel_sums(rows, width, jnp.iinfo(image.dtype).bits)
+        return unfused(totals * (1 / (height * width)))
+    shares = _column_shares(rows.astype(work_dtype(image)), height * width)
+    return bounded(shares.reshape(width, -1).sum(0))
+
+
+def mean_of_rows(rows: jax.Array) -> jax.Array:
+    """The mean of all values of a float array of two axes."""
+    return _column_shares(rows, rows.size).sum()
+
+
+def _column_shares(rows: jax.Array, count: int) -> jax.Array:
+    # Dividing first keeps the sum from overflowing. The step between this sum and the next keeps
+    # XLA from merging them into one long sum, which is slower on a CPU and drifts further.
+    return unfused(_column_sums(rows * (1 / count)))
+
+
+def _exact_channel_sums(rows: jax.Array, width: int, bits: int) -> jax.Array:
+    """Sums in int32, taking as few of the `bits` at a time as it needs not to overflow."""
+    room = max(1, 31 - (rows.shape[0] * width).bit_length())
+    if bits <= room:
+        return _column_sums(rows.astype(jnp.int32)).reshape(width, -1).sum(0).astype(jnp.float32)
+    high = _exact_channel_sums(rows >> room, width, bits - room)
+    low = _exact_channel_sums(rows & (2**room - 1), width, room)
+    return high * float(2**room) + low
+
+
+def _column_sums(rows: jax.Array) -> jax.Array:
+    if len(rows) < _BLOCKS or rows.shape[1] < _NARROWEST_FOLDED:
+        return _plain(rows)
+    return fastest(rows, single=_folded, cpu=_plain, default=_plain)
+
+
+def _plain(rows: jax.Array) -> jax.Array:
+    return rows.sum(0, dtype=rows.dtype)
+
+
+def _folded(rows: jax.Array) -> jax.Array:
+    """Adds blocks of rows together. XLA:CPU vectorises that, but walks a sum down each column."""
+    whole = len(rows) // _BLOCKS * _BLOCKS
+    block = settled(functools.reduce(operator.add, jnp.split(rows[:whole], _BLOCKS)))
+    terms = list(block) if len(block) < _BLOCKS else [_plain(block)]
+    return functools.reduce(operator.add, [*terms, *rows[whole:]])

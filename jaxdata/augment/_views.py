@@ -13,11 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
 
-from jaxdata._fields import replaced
-from jaxdata.augment._arguments import is_traced
-from jaxdata.augment._choose import Step
-from jaxdata.augment._image import Example
-from jaxdata.augment._mesh import is_opaque
+from jaxdata._image_fields import replaced
+from jaxdata.augment._image import Example, Step
+from jaxdata.augment._op import is_opaque, is_traced
 
 # Fewer compile in about a second, which does not repay the copy that a loop makes of each result.
 _FEWEST_SPARED_EQUATIONS = 2000

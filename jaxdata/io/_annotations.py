@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from jaxdata import _fields
-from jaxdata._fields import EDGE, Field, Kind
+from jaxdata import _image_fields
+from jaxdata._image_fields import EDGE, Field, Kind
 from jaxdata.io._exif import Turn
 from jaxdata.io._window import Layout, Size
 
@@ -12,8 +12,10 @@ def moved(field: Field, frame: Size, turn: Turn, layout: Layout) -> dict[str, np
     """The new values of a field and of its flags. `frame` is the upright image's."""
     name, columns = field.name, 4 if field.kind is Kind.BOXES else 2
     given, flags = np.asarray(field.value), field.holder.get(f"{field.key}_valid")
-    rows, valid = _fields.coordinates(field, given, None if flags is None else np.asarray(flags))
-    _fields.check_fractions(name, rows, valid)
+    rows, valid = _image_fields.coordinates(
+        field, given, None if flags is None else np.asarray(flags)
+    )
+    _image_fields.check_fractions(name, rows, valid)
     points = rows.astype(np.float64).reshape(*rows.shape[:-1], columns // 2, 2)
     points = np.where(turn[:2], 1 - points, points)[..., :: -1 if turn.swap else 1]
     window = layout.window

@@ -5,9 +5,9 @@ from typing import Any, Literal
 
 import numpy as np
 
-from jaxdata import _fields
-from jaxdata._batches import is_batch
-from jaxdata._fields import Field, Kind, is_file
+from jaxdata import _image_fields
+from jaxdata._batch_check import is_batch
+from jaxdata._image_fields import Field, Kind, is_file
 from jaxdata._threads import user_lock
 from jaxdata.io import _annotations, _arguments, _inputs, _render, _window
 from jaxdata.io._exif import TURNS, Turn
@@ -132,14 +132,14 @@ def _decode(x: Any, plan: Plan, channels: int | None, upright: bool) -> Any:
     changes: dict[str, Any] = {"image": image}
     moves = layout.size != frame or layout.window != (0, 0, *frame)
     # `_same_layout` judges sizes, since a mask may be a file or describe the stored pixels.
-    for field in _fields.find(x, frame, strict=moves, sized=False):
-        own = turn if field.name in _fields.FROM_TFDS else None
+    for field in _image_fields.find(x, frame, strict=moves, sized=False):
+        own = turn if field.name in _image_fields.FROM_TFDS else None
         if field.kind in (Kind.BOXES, Kind.KEYPOINTS):
             changes |= _annotations.moved(field, frame, own or Turn(), layout)
         elif moves or own not in (None, Turn()) or field.name == "mask" or is_file(field.value):
             plan = _same_layout(field.name, frame, layout, value)
             changes[field.name] = _pixels(field, plan, layout, channels, upright, own)
-    return _fields.replaced(x, changes)
+    return _image_fields.replaced(x, changes)
 
 
 def _pixels(
@@ -148,7 +148,7 @@ def _pixels(
     """A further image or mask, or a stack of them. `turn` overrides a mask's orientation."""
 
     def one(given: Any) -> np.ndarray:
-        if field.name in _fields.IN_COLOUR and is_file(given):
+        if field.name in _image_fields.IN_COLOUR and is_file(given):
             given = decode_image(given, upright=False)
         if field.kind is Kind.MASK:
             return _mask(given, plan, upright, turn, repr(field.name))

@@ -8,7 +8,8 @@ import pytest
 from augment_cases import CASES, seeds
 from jax.extend.core import Literal
 
-from jaxdata.augment import _division, _elementary
+from jaxdata.augment import _exact
+from jaxdata.augment._exact import cos_and_sin, exp, log, rounded_root
 
 # The manual names these, which draw from a normal or a Beta distribution.
 MAY_DIFFER = {"random_gaussian_noise", "aug_mix"}
@@ -65,22 +66,22 @@ def test_a_rough_division_is_mended(units):
     def roughly(top, bottom):
         return ((top / bottom).view(np.int32) + units).view(np.float32)
 
-    mended = jax.jit(_division.mended_quotient, static_argnums=2)(top, bottom, roughly)
+    mended = jax.jit(_exact.mended_quotient, static_argnums=2)(top, bottom, roughly)
     np.testing.assert_array_equal(mended, top / bottom)
 
 
 def test_zeros_and_infinities_divide_as_usual():
     top, bottom = np.float32([[0, 1, -1, np.inf, 1e38, 2], [3, 0, np.inf, 2, 1e-9, np.nan]])
-    np.testing.assert_array_equal(_division.mended_quotient(top, bottom), jnp.divide(top, bottom))
+    np.testing.assert_array_equal(_exact.mended_quotient(top, bottom), jnp.divide(top, bottom))
 
 
 def test_the_series_are_as_good_as_float32():
     x = np.linspace(-80, 80, 10_001, dtype=np.float32)
-    np.testing.assert_allclose(_elementary.exp(x), np.exp(np.float64(x)), rtol=3e-7)
-    np.testing.assert_allclose(_elementary.log(np.exp(x)), np.log(np.float64(np.exp(x))), 4e-7)
+    np.testing.assert_allclose(exp(x), np.exp(np.float64(x)), rtol=3e-7)
+    np.testing.assert_allclose(log(np.exp(x)), np.log(np.float64(np.exp(x))), 4e-7)
     radians = np.radians(np.float64(x * 9))
     expected = np.cos(radians), np.sin(radians)
-    np.testing.assert_allclose(_elementary.cos_and_sin(x * 9), expected, atol=2e-7)
-    assert _elementary.cos_and_sin(np.float32(-270)).tolist() == [0, 1]
+    np.testing.assert_allclose(cos_and_sin(x * 9), expected, atol=2e-7)
+    assert cos_and_sin(np.float32(-270)).tolist() == [0, 1]
     squares = np.arange(0, 5000, 0.5, dtype=np.float32)
-    np.testing.assert_array_equal(_elementary.rounded_root(squares), np.sqrt(squares).round())
+    np.testing.assert_array_equal(rounded_root(squares), np.sqrt(squares).round())

@@ -12,8 +12,11 @@ from scipy import stats
 
 import jaxdata as jd
 from jaxdata import augment
-from jaxdata.augment import _draws, _magnitudes, _steps, _warp
-from jaxdata.augment._steps import Op
+from jaxdata.augment import _random
+from jaxdata.augment._geometry import warp
+from jaxdata.augment._policies import magnitudes
+from jaxdata.augment._policies import steps as _steps
+from jaxdata.augment._policies.steps import Op
 
 UNLIKELY = 1e-5
 FRAME = (20, 27)
@@ -46,7 +49,7 @@ IN_PILLOW = {
 @pytest.mark.parametrize("shape", [(*FRAME, 3), FRAME], ids=["RGB", "grey"])
 def test_each_step_is_pillows(op, shape):
     image, (size, in_pillow) = make_images(shape, np.uint8), IN_PILLOW[op]
-    source = _warp.canvas(image, "nearest", "constant", 0, 0)
+    source = warp.canvas(image, "nearest", "constant", 0, 0)
     result = _steps.apply(source, jnp.int32(op), jnp.float32(size), jnp.float32(255)).image
     np.testing.assert_allclose(
         np.int32(result), np.int32(in_pillow(Image.fromarray(image))), atol=1
@@ -59,7 +62,7 @@ def drawn(steps, count=28_000):
 
 
 def test_rand_augment_draws_each_pair_of_ops_and_each_sign_evenly():
-    ops, sizes = drawn(lambda key: _magnitudes.rand_steps(key, 2, jnp.float32(9), (331, 662)))
+    ops, sizes = drawn(lambda key: magnitudes.rand_steps(key, 2, jnp.float32(9), (331, 662)))
     assert stats.chisquare(np.bincount(ops[0] * 14 + ops[1], minlength=196)).pvalue > UNLIKELY
     assert ops.max() == Op.EQUALIZE
     signed = {
@@ -77,7 +80,7 @@ def test_rand_augment_draws_each_pair_of_ops_and_each_sign_evenly():
 
 
 def test_trivial_augment_draws_each_op_and_magnitude_evenly():
-    ops, sizes = drawn(_magnitudes.trivial_steps)
+    ops, sizes = drawn(magnitudes.trivial_steps)
     assert stats.chisquare(np.bincount(ops[0], minlength=14)).pvalue > UNLIKELY
     angles, counts = np.unique(np.abs(sizes[ops == Op.ROTATE]), return_counts=True)
     np.testing.assert_allclose(angles, np.linspace(0, 135, 31), rtol=1e-5)
@@ -85,7 +88,7 @@ def test_trivial_augment_draws_each_op_and_magnitude_evenly():
 
 
 def test_auto_augment_applies_each_step_with_its_own_probability():
-    ops, sizes = drawn(lambda key: _magnitudes.auto_steps(key, "imagenet", FRAME))
+    ops, sizes = drawn(lambda key: magnitudes.auto_steps(key, "imagenet", FRAME))
     # Only one sub-policy has these: sharpness at 0.4 and magnitude 7, then invert at 0.6.
     sharpened = ops[0] == Op.SHARPNESS
     assert sharpened.mean() == pytest.approx(0.4 / 25, rel=0.15)
@@ -95,7 +98,7 @@ def test_auto_augment_applies_each_step_with_its_own_probability():
 
 @pytest.mark.parametrize("alpha", [0.2, 1.0, 8.0])
 def test_shares_follow_a_dirichlet_distribution(alpha):
-    shares = np.asarray(_draws.dirichlet(jax.random.key(0), "", jnp.float32(alpha), (50_000, 3)))
+    shares = np.asarray(_random.dirichlet(jax.random.key(0), "", jnp.float32(alpha), (50_000, 3)))
     np.testing.assert_allclose(shares.sum(1), 1, atol=1e-6)
     # float32 rounds shares near 1 together, so this compares counts between quantiles.
     edges = stats.beta(alpha, 2 * alpha).ppf(np.linspace(0, 1, 21)[1:-1])

@@ -14,7 +14,9 @@ from augment_cases import seeds
 from scipy import ndimage, stats
 
 from jaxdata import augment
-from jaxdata.augment import _magnitudes, _steps, _warp
+from jaxdata.augment._geometry import warp
+from jaxdata.augment._policies import magnitudes
+from jaxdata.augment._policies import steps as _steps
 
 with warnings.catch_warnings():
     warnings.simplefilter("ignore")
@@ -214,7 +216,7 @@ def test_each_step_of_a_policy_in_torchvision(image, op, method):
     size = {"TRANSLATE_X": 5.7, "TRANSLATE_Y": -5.7, "ROTATE": 19, "POSTERIZE": 5}.get(
         op.name, 0.27
     )
-    source = _warp.canvas(image, method, "constant", 0, 0)
+    source = warp.canvas(image, method, "constant", 0, 0)
     ours = _steps.apply(source, jnp.int32(op), jnp.float32(size), jnp.float32(1 if floats else 255))
     apply = v2.RandAugment()._apply_image_or_video_transform
     theirs = in_torch(
@@ -240,16 +242,16 @@ def steps_in_torchvision(policy, count):
 
 FRAME = HEIGHT, WIDTH
 POLICIES = {
-    "rand": (v2.RandAugment, lambda key: _magnitudes.rand_steps(key, 2, jnp.float32(9), FRAME)),
-    "trivial": (v2.TrivialAugmentWide, _magnitudes.trivial_steps),
-    "imagenet": (v2.AutoAugment, lambda key: _magnitudes.auto_steps(key, "imagenet", FRAME)),
+    "rand": (v2.RandAugment, lambda key: magnitudes.rand_steps(key, 2, jnp.float32(9), FRAME)),
+    "trivial": (v2.TrivialAugmentWide, magnitudes.trivial_steps),
+    "imagenet": (v2.AutoAugment, lambda key: magnitudes.auto_steps(key, "imagenet", FRAME)),
     "cifar10": (
         lambda: v2.AutoAugment(v2.AutoAugmentPolicy.CIFAR10),
-        lambda key: _magnitudes.auto_steps(key, "cifar10", FRAME),
+        lambda key: magnitudes.auto_steps(key, "cifar10", FRAME),
     ),
     "mix": (
         lambda: v2.AugMix(6, 1, 1),
-        lambda key: [_magnitudes.mix_step(key, "", jnp.float32(6), FRAME, True)],
+        lambda key: [magnitudes.mix_step(key, "", jnp.float32(6), FRAME, True)],
     ),
 }
 

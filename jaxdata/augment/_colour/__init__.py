@@ -1,0 +1,1 @@
+"""Ops that change the values of "image" and move nothing."""

@@ -1,0 +1,1 @@
+"""Ops that move pixels, and with them masks, boxes and keypoints."""

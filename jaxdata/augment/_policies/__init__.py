@@ -1,0 +1,1 @@
+"""Published policies and whole recipes, made of the other ops."""
