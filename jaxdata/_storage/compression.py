@@ -29,8 +29,12 @@ _MAGIC = {
     "zstd": rb"\x28\xb5\x2f\xfd",
     "zlib": rb"\x78[\x01\x9c\xda]",
 }
-# bz2.open and lzma.open take a damaged stream after the first for the end of the file.
-_DECOMPRESSORS: dict[str, Any] = {"bzip2": bz2.BZ2Decompressor, "xz": lzma.LZMADecompressor}
+# Not fsspec's codecs: bz2.open and lzma.open take a damaged stream after the first for the end.
+_DECOMPRESSORS: dict[str, Any] = {
+    "zlib": zlib.decompressobj,
+    "bzip2": bz2.BZ2Decompressor,
+    "xz": lzma.LZMADecompressor,
+}
 # A decompressor that meets damage withholds what it made of the piece before that.
 _PIECE = 1 << 13
 _SUSPECT_BYTES = 1 << 24
@@ -104,46 +108,34 @@ def _meet_limit(name: str, codec: str) -> None:
         return  # Damage is reported when the reader gets there.
 
 
+def _unpack(name: str, file: IO[bytes], codec: str, size: int) -> Iterator[bytes]:
+    if codec in _DECOMPRESSORS:
+        yield from _streams(file, codec, size)
+    elif codec in ("gzip", "zip"):
+        with gzip.open(file) if codec == "gzip" else _only_member(name, file) as stream:
+            yield from iter(lambda: stream.read1(size), b"")
+    else:
+        import pyarrow  # Slow to import.
+
+        with pyarrow.CompressedInputStream(file, codec) as stream:
+            yield from iter(lambda: stream.read(size), b"")
+
+
 def _streams(file: IO[bytes], codec: str, size: int) -> Iterator[bytes]:
     """The content of streams laid end to end, as parallel compressors write them."""
     data = file.read(_PIECE)
     while data:
         stream = _DECOMPRESSORS[codec]()
         while not stream.eof:
-            if stream.needs_input and not (data := data or file.read(_PIECE)):
-                raise EOFError
-            block, data = stream.decompress(data, size), b""
+            block = stream.decompress(data, size)
+            data = getattr(stream, "unconsumed_tail", b"")
             if block:
                 yield block
+            elif not (stream.eof or (data := data or file.read(_PIECE))):
+                raise EOFError
         data = stream.unused_data.lstrip(b"\0")
         while not data and (more := file.read(_PIECE)):  # Zeros may pad a stream.
             data = more.lstrip(b"\0")
-
-
-def _unpack(name: str, file: IO[bytes], codec: str, size: int) -> Iterator[bytes]:
-    if codec == "zlib":
-        inflater = zlib.decompressobj()
-        while not inflater.eof:
-            data = inflater.unconsumed_tail or file.read(size)
-            block = inflater.decompress(data, size)
-            if not (data or block or inflater.eof):
-                raise EOFError
-            if block:
-                yield block
-        if inflater.unused_data or file.read(1):
-            raise zlib.error("more bytes follow the end of the stream")
-        return
-    if codec in _DECOMPRESSORS:
-        yield from _streams(file, codec, size)
-        return
-    if codec == "zstd":
-        import pyarrow
-
-        with pyarrow.CompressedInputStream(file, codec) as stream:
-            yield from iter(lambda: stream.read(size), b"")
-        return
-    with _only_member(name, file) if codec == "zip" else gzip.open(file) as stream:
-        yield from iter(lambda: stream.read1(size), b"")
 
 
 def open_zip(name: str, file: IO[bytes]) -> tuple[zipfile.ZipFile, list[zipfile.ZipInfo]]:

@@ -17,6 +17,51 @@ _SPLIT = re.compile(
 )
 
 
+def find(pattern: paths.Paths, usual: str) -> list[str]:
+    """The files of `pattern`, pinned. Of a folder's, those whose name matches `usual`, if any does.
+
+    Files that are named one by one are taken as they are.
+    """
+    found: list[str] = []
+    for typed in paths.items(pattern):
+        matches = paths.expand(typed)
+        folders = set(filter(paths.is_folder, matches))
+        names = [n for m in matches for n in (_inside(m, usual) if m in folders else [m])]
+        if folders or paths.is_glob(typed, matches):
+            _check_copies(typed, names)
+            check_shards(typed, names, "*" if folders else paths.base(typed))
+            check_splits(typed, names)
+        found += map(Pinned, names)
+    return found
+
+
+def matching(patterns: paths.Paths) -> list[str]:
+    """The names for `list_files`, each once, and relative where the pattern is."""
+    found = []
+    for typed in paths.items(patterns):
+        names = paths.expand(typed, absolute=False)
+        if paths.is_glob(typed, names):
+            check_shards(typed, names, paths.base(typed))
+        found += names
+    return list(dict.fromkeys(found))
+
+
+def _inside(folder: str, usual: str) -> list[str]:
+    inside = paths.files(folder)
+    return [file for file in inside if re.search(usual, paths.base(file), re.I)] or inside
+
+
+def _check_copies(typed: str, names: list[str]) -> None:
+    forms: dict[str, str] = {}
+    for name in names:
+        plain = re.sub(compression.SUFFIX + "$", "", name, flags=re.IGNORECASE)
+        if (other := forms.setdefault(plain, name)) != name:
+            raise ValueError(
+                f"{typed} holds both {other} and {paths.base(name)}, whose records would be read "
+                "twice. Pass a glob that matches one form, or a list of the files."
+            )
+
+
 def check_shards(typed: str, names: Sequence[str], wanted: str = "*") -> None:
     """Raises if a shard such as `x-01-of-04` is absent, and `wanted` would have matched it."""
     groups = collections.defaultdict(list)
@@ -90,50 +135,3 @@ def check_splits(typed: str, names: Sequence[str]) -> None:
 
 def _form(name: str) -> str:
     return re.sub(r"[0-9a-f]{8,}|\d+", "", _SPLIT.sub("", name))
-
-
-def find(pattern: paths.Paths, usual: str) -> list[str]:
-    """The files of `pattern`, pinned. Of a folder's, those whose name matches `usual`, if any does.
-
-    Files that are named one by one are taken as they are.
-    """
-    found: list[str] = []
-    for typed in paths.items(pattern):
-        matches = paths.expand(typed)
-        folders = set(filter(paths.is_folder, matches))
-        names = [n for m in matches for n in (_inside(m, usual) if m in folders else [m])]
-        if folders or paths.is_glob(typed, matches):
-            _check_twins(typed, names)
-            check_shards(typed, names, "*" if folders else paths.base(typed))
-            check_splits(typed, names)
-        found += map(Pinned, names)
-    return found
-
-
-def _inside(folder: str, usual: str) -> list[str]:
-    inside = list(paths.walk(folder))
-    if not inside:
-        raise FileNotFoundError(f"The folder {folder} holds no files.")
-    return [file for file in inside if re.search(usual, paths.base(file), re.I)] or inside
-
-
-def _check_twins(typed: str, names: list[str]) -> None:
-    forms: dict[str, str] = {}
-    for name in names:
-        plain = re.sub(compression.SUFFIX + "$", "", name, flags=re.IGNORECASE)
-        if (twin := forms.setdefault(plain, name)) != name:
-            raise ValueError(
-                f"{typed} holds both {twin} and {paths.base(name)}, whose records would be read "
-                "twice. Pass a glob that matches one form, or a list of the files."
-            )
-
-
-def matching(patterns: paths.Paths) -> list[str]:
-    """The names for `list_files`, each once, and relative where the pattern is."""
-    found = []
-    for typed in paths.items(patterns):
-        names = paths.expand(typed, absolute=False)
-        if paths.is_glob(typed, names):
-            check_shards(typed, names, paths.base(typed))
-        found += names
-    return list(dict.fromkeys(found))

@@ -1,7 +1,8 @@
-"""Opens a file for reading, local or remote.
+"""Opens every file, local or remote, and notices one that was written again.
 
-What comes of a pinned name is from the pinned version. Use each file in a `with`: parsers turn the
-errors of a read into errors of their own, and leaving the block raises the true one.
+What comes of a `Pinned` name is from the pinned version, so no reader mixes old records with new
+ones. Use each file in a `with`: parsers turn the errors of a read into errors of their own, and
+leaving the block raises the true one.
 """
 
 import contextlib
@@ -25,11 +26,45 @@ _MARKS = ("etag", "blob_id", "mtime", "lastmodified", "last-modified", "updated"
 _HOST = platform.node()
 _WHOLE_BYTES = 1 << 18
 _SAMPLES, _SAMPLE_BYTES = 4, 4096
+# A check costs a request, so a remote stream is read in blocks that grow.
+_FIRST_BLOCK, _GROWTH = 1 << 16, 16
+_LOCAL_BLOCK, _REMOTE_BLOCK = 1 << 18, 1 << 24
+# The Hub allows few calls a minute, so only the first block and the end are checked.
+_RATIONED = "hf://"
+
+
+def open_file(name: str) -> IO[bytes]:
+    """For reading and seeking. Trust what was read only after the `with`, whose end checks it."""
+    return _Buffered(_Watched(pin(name), stream=False))
+
+
+def open_stream(name: str) -> IO[bytes]:
+    """For reading in order, which even the simplest web server allows. Each read is checked."""
+    block = _REMOTE_BLOCK if remote.is_url(name) else _LOCAL_BLOCK
+    return _Buffered(_Watched(pin(name), stream=True), block)
+
+
+def read_bytes(name: str) -> bytes:
+    if remote.is_url(name) and not isinstance(name, Pinned):
+        return remote.read_bytes(name)
+    with open_stream(name) as file:
+        return file.read()
+
+
+def size_of(name: str) -> int:
+    found = pin(name).size
+    if found is None:
+        raise OSError(f"The server does not tell the size of {name}. Download the file first.")
+    return found
 
 
 def stamp(name: str) -> Stamp:
     """A file's name, size and time of change as they are now, for `Source.fingerprint`."""
     return Pinned(name).stamp
+
+
+def pin(name: str | os.PathLike[str]) -> "Pinned":
+    return name if isinstance(name, Pinned) else Pinned(os.fspath(name))
 
 
 class Pinned(str):
@@ -112,10 +147,6 @@ class Pinned(str):
         return True
 
 
-def pin(name: str | os.PathLike[str]) -> Pinned:
-    return name if isinstance(name, Pinned) else Pinned(os.fspath(name))
-
-
 def _essence(status: os.stat_result) -> tuple[int, ...]:
     """`cp -p` and `rsync` put the time of change back, but none can put back `st_ctime`."""
     return status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino
@@ -149,31 +180,6 @@ def _ask_store(system: Any, path: str) -> tuple[int | None, list[str]]:
     system.invalidate_cache(path)
     info = {key.lower(): value for key, value in system.info(path).items()}
     return info.get("size"), [str(info[key]) for key in _MARKS if key in info]
-
-
-# A check costs a request, so a remote stream is read in blocks that grow.
-_FIRST_BLOCK, _GROWTH = 1 << 16, 16
-_LOCAL_BLOCK, _REMOTE_BLOCK = 1 << 18, 1 << 24
-# The Hub allows few calls a minute, so only the first block and the end are checked.
-_RATIONED = "hf://"
-
-
-def open_file(name: str) -> IO[bytes]:
-    """For reading and seeking. Trust what was read only after the `with`, whose end checks it."""
-    return _Buffered(_Watched(pin(name), stream=False))
-
-
-def open_stream(name: str) -> IO[bytes]:
-    """For reading in order, which even the simplest web server allows. Each read is checked."""
-    block = _REMOTE_BLOCK if remote.is_url(name) else _LOCAL_BLOCK
-    return _Buffered(_Watched(pin(name), stream=True), block)
-
-
-def read_bytes(name: str) -> bytes:
-    if remote.is_url(name) and not isinstance(name, Pinned):
-        return remote.read_bytes(name)
-    with open_stream(name) as file:
-        return file.read()
 
 
 class _Watched(io.RawIOBase):
@@ -247,10 +253,3 @@ class _Buffered(io.BufferedReader):
                 self.raw.check()
         finally:
             self.close()
-
-
-def size_of(name: str) -> int:
-    found = pin(name).size
-    if found is None:
-        raise OSError(f"The server does not tell the size of {name}. Download the file first.")
-    return found

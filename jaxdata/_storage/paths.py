@@ -4,7 +4,6 @@ A *name* is a string: a local path, or a URL. Names can be pickled, and nothing 
 """
 
 import fnmatch
-import glob
 import os
 import re
 from collections.abc import Iterable, Iterator
@@ -22,96 +21,6 @@ _WILDCARD = re.compile(r"[*?[]")
 # What desktops, archives and Spark leave beside data, apart from names that start with a dot.
 _LITTER = {"__macosx", "__pycache__", "thumbs.db", "desktop.ini", "@eadir"}
 _LITTER |= {"_success", "_temporary", "lost+found"}
-
-
-def is_litter(base_name: str) -> bool:
-    """Whether a folder's entry is hidden, or was left there by a tool."""
-    return base_name.startswith((".", "~$")) or base_name.lower() in _LITTER
-
-
-def expand(paths: Paths, *, absolute: bool = True) -> list[str]:
-    """The files and folders that `paths` names. A list keeps its order; a glob's are sorted.
-
-    A name that exists is never a glob. `**` matches any depth, and no wildcard matches a hidden
-    entry. Raises FileNotFoundError if any item matches nothing.
-    """
-    names = [name for typed in items(paths) for name in _matches(typed)]
-    if not absolute:
-        return names
-    here = os.getcwd()  # Not `abspath`, which takes `link/..` to be the link's own folder.
-    return [name if is_url(name) else os.path.join(here, name) for name in names]
-
-
-def is_glob(typed: str, matches: list[str]) -> bool:
-    """Whether `expand` found `matches` by wildcards, and not by a name that has such signs."""
-    return bool(_WILDCARD.search(typed)) and not matches[0].endswith(
-        typed.removeprefix("file://").lstrip("~")
-    )
-
-
-def files(paths: Paths) -> list[str]:
-    """Like `expand`, but each folder is replaced by all the files under it."""
-    found = []
-    for name in expand(paths):
-        inside = list(walk(name)) if is_folder(name) else [name]
-        if not inside:
-            raise FileNotFoundError(f"The folder {name} holds no files.")
-        found += inside
-    return found
-
-
-def children(folder: str) -> list[tuple[str, bool]]:
-    """Each entry's name, and whether it is a folder. Sorted, without litter; links are followed."""
-    if not is_url(folder):
-        with os.scandir(folder) as entries:
-            return sorted((e.path, e.is_dir()) for e in entries if not is_litter(e.name))
-    return [entry for entry in _listed(folder) if not is_litter(base(entry[0]))]
-
-
-def _listed(url: str) -> list[tuple[str, bool]]:
-    path, entries = remote.ask(url, lambda system, path: (path, system.ls(path, detail=True)))
-    return sorted(
-        (_url(url, path, entry["name"].rstrip("/")), entry["type"] == "directory")
-        for entry in entries
-        if entry["name"].rstrip("/") != path.rstrip("/")
-    )
-
-
-def walk(folder: str, _above: frozenset[str] = frozenset()) -> Iterator[str]:
-    """The files under a folder, at any depth, sorted. A link to a folder above it is left out."""
-    real = folder if is_url(folder) else os.path.realpath(folder)
-    if real in _above:
-        return
-    for name, inner in children(folder):
-        if inner:
-            yield from walk(name, _above | {real})
-        else:
-            yield name
-
-
-def base(name: str) -> str:
-    """The last part of a name."""
-    if not is_url(name):
-        return os.path.basename(name.rstrip(os.sep))
-    link = next(part for part in name.split("::") if "://" in part)
-    link = link.partition("?")[0] if remote.is_web(link) else link
-    return link.rstrip("/").rpartition("/")[2]
-
-
-def is_folder(name: str) -> bool:
-    if not is_url(name):
-        return os.path.isdir(name)
-    if remote.is_web(name):  # A web server answers for a page as for a file.
-        return name.endswith("/")
-    try:
-        return _kind(name) == "directory"
-    except FileNotFoundError:
-        return False
-
-
-def _kind(url: str) -> str:
-    """Not by fsspec's `exists` or `isdir`, which take a refusal or a dead server for a no."""
-    return remote.ask(url, lambda system, path: system.info(path)["type"])
 
 
 def items(paths: Any) -> list[str]:
@@ -132,130 +41,177 @@ def items(paths: Any) -> list[str]:
     return sorted(names) if isinstance(paths, set | frozenset | Iterator) else names
 
 
-def _matches(typed: str) -> list[str]:
-    if typed.startswith("file://"):
-        typed = remote.connect(typed)[1]
-    if is_url(typed):
-        found = _remote_matches(typed)
-    else:
-        name = typed if _exists(typed) else os.path.expanduser(typed)
-        found = [name] if _exists(name) else _local_matches(name)
-    if "**" in typed and len(found) > 1:
-        found = _each_once(found)
-    if found:
-        return found
-    what = f"No file matches {typed}" if _WILDCARD.search(typed) else f"{typed} does not exist"
-    relative = not is_url(typed) and not os.path.isabs(os.path.expanduser(typed))
-    raise FileNotFoundError(f"{what}{f' in {os.getcwd()}' if relative else ''}.")
+def expand(paths: Paths, *, absolute: bool = True) -> list[str]:
+    """The files and folders that `paths` names. A list keeps its order; a glob's are sorted.
+
+    A name that exists is never a glob. `**` matches any depth, and no wildcard matches a hidden
+    entry. Raises FileNotFoundError if any item matches nothing.
+    """
+    names = [name for typed in items(paths) for name in _matches(typed)]
+    if not absolute:
+        return names
+    here = os.getcwd()  # Not `abspath`, which takes `link/..` to be the link's own folder.
+    return [name if is_url(name) else os.path.join(here, name) for name in names]
 
 
-def _each_once(found: list[str]) -> list[str]:
-    """`**` can match both a folder and what is in it, which a reader would then read twice."""
-    kept = set(found)
-    # Asking a server about each match is slow, and only a name above another can matter.
-    above = {part for name in found if is_url(name) for part in name.split("/")[:-1]}
-    for folder in found:
-        if folder in kept and (not is_url(folder) or base(folder) in above) and is_folder(folder):
-            inside = set(walk(folder))
-            if inside <= kept:
-                kept.remove(folder)
-            else:
-                prefix = folder.rstrip("/" + os.sep) + ("/" if is_url(folder) else os.sep)
-                kept -= inside | {n for n in kept if n != folder and n.startswith(prefix)}
-    return sorted(kept)
+def is_glob(typed: str, matches: list[str]) -> bool:
+    """Whether `expand` found `matches` by wildcards, and not by a name that has such signs."""
+    literal = typed.removeprefix("file://").lstrip("~")
+    return bool(_WILDCARD.search(typed)) and not matches[0].endswith(literal)
 
 
-def _exists(name: str) -> bool:
-    """Unlike `os.path.exists`, it does not take a refusal or a dead mount for a no."""
+def files(paths: Paths) -> list[str]:
+    """Like `expand`, but each folder is replaced by all the files under it."""
+    found = []
+    for name in expand(paths):
+        inside = list(walk(name)) if is_folder(name) else [name]
+        if not inside:
+            raise FileNotFoundError(f"The folder {name} holds no files.")
+        found += inside
+    return found
+
+
+def children(folder: str) -> list[tuple[str, bool]]:
+    """Each entry's name, and whether it is a folder. Sorted, without litter; links are followed."""
+    start, archive = _prefix(folder)
+    entries = _entries(folder)
+    return sorted((start + name + archive, inner) for name, inner in entries if not is_litter(name))
+
+
+def walk(folder: str) -> Iterator[str]:
+    """The files under a folder, at any depth, sorted. A link to a folder above it is left out."""
+    return (name for name, inner in _tree(folder) if not inner)
+
+
+def base(name: str) -> str:
+    """The last part of a name."""
+    if not is_url(name):
+        return os.path.basename(name.rstrip(os.sep))
+    inner = name.partition("?")[0] if remote.is_web(name) else split_archive(name)[0]
+    return inner.rstrip("/").rpartition("/")[2]
+
+
+def split_archive(name: str) -> tuple[str, str]:
+    """`zip://a.csv::b.zip` gives `zip://a.csv` and `::b.zip`. Other names have no second part."""
+    end = name.find("::", name.index("://")) if is_url(name) and not remote.is_web(name) else -1
+    return (name, "") if end < 0 else (name[:end], name[end:])
+
+
+def is_folder(name: str) -> bool:
+    if not is_url(name):
+        return os.path.isdir(name)
+    if remote.is_web(name):  # A web server answers for a page as for a file.
+        return name.endswith("/")
+    return _kind(name) == "directory"
+
+
+def is_litter(base_name: str) -> bool:
+    """Whether a folder's entry is hidden, or was left there by a tool."""
+    return base_name.startswith((".", "~$")) or base_name.lower() in _LITTER
+
+
+def _kind(name: str) -> str | None:
+    """None if nothing has that name. A refusal or a dead server is raised, and is not a no."""
     try:
+        if is_url(name):
+            return remote.ask(name, lambda system, path: system.info(path)["type"])
         os.stat(name)
     except OSError as error:
         if not faults.is_damage(error):
             raise
-        return False
-    return True
+        return None
+    return "local"
 
 
-def _local_matches(pattern: str) -> list[str]:
-    root = os.path.dirname(pattern)
-    while root and not os.path.isdir(root) and root != os.path.dirname(root):
-        root = os.path.dirname(root)
-    rest = pattern[len(root) :]  # The folders that exist are taken as they are, brackets and all.
-
-    def matches(part: str) -> list[str]:
-        found = glob.glob(glob.escape(root) + part, recursive=True)
-        return sorted({name for name in found if not _wild_litter(name[len(root) :], rest)})
-
-    # `glob` passes over a folder that it cannot list, so each that it enters is tried.
-    ends = [match.end() for match in re.finditer(r"[/\\]", rest)]
-    entered = [rest[:end] for end in ends] + [rest + os.sep] * rest.endswith("**")
-    for folder in {root or os.curdir, *(name for part in entered for name in matches(part))}:
-        os.scandir(folder).close()
-    return matches(rest)
+def _prefix(folder: str) -> tuple[str, str]:
+    """What comes before and after an entry's base name."""
+    inner, archive = split_archive(folder)
+    return inner if not inner or inner.endswith(("/", os.sep)) else inner + "/", archive
 
 
-def _remote_matches(url: str) -> list[str]:
-    path = remote.ask(url, lambda _, path: path)
+def _entries(folder: str) -> list[tuple[str, bool]]:
+    """The base names in a folder, and whether each is a folder too."""
+    if not is_url(folder):
+        with os.scandir(folder or os.curdir) as entries:
+            return [(entry.name, entry.is_dir()) for entry in entries]
+    url = _prefix(folder)[0] if remote.is_web(folder) else folder
+    own, listed = remote.ask(url, lambda system, path: (path, system.ls(path, detail=True)))
+    found = {entry["name"].strip("/"): entry["type"] == "directory" for entry in listed}
+    found.pop(own.strip("/"), None)
+    # A web page may link to files that lie deeper.
+    return [
+        (name.removeprefix(url) if name.startswith(url) else name.rpartition("/")[2], inner)
+        for name, inner in found.items()
+    ]
+
+
+def _tree(folder: str, above: frozenset[str] = frozenset()) -> Iterator[tuple[str, bool]]:
+    """As `children`, at any depth, after the folder itself."""
+    real = folder if is_url(folder) else os.path.realpath(folder)
+    if real not in above:
+        yield folder, True
+        for name, inner in children(folder):
+            yield from _tree(name, above | {real}) if inner else [(name, False)]
+
+
+def _matches(typed: str) -> list[str]:
+    name = remote.connect(typed)[1] if typed.startswith("file://") else typed
+    name = name if is_url(name) or _kind(name) else os.path.expanduser(name)
+    pattern = name.partition("?")[0] if remote.is_web(name) else split_archive(name)[0]
+    wildcard = _WILDCARD.search(pattern)
     try:
-        _kind(url)
-    except (FileNotFoundError, PermissionError) as error:  # Some servers forbid odd names.
-        query = remote.is_web(url) and not re.search(r"[*[]", path.partition("?")[0])
-        if _WILDCARD.search(path) and not query:
-            found = remote.ask(url, lambda system, path: set(_glob(system, path)))
-            return sorted(_url(url, path, name) for name in found if not _wild_litter(name, path))
-        if isinstance(error, PermissionError):
+        if _kind(name):
+            return [name]
+    except PermissionError:
+        if not (wildcard and is_url(name)):  # Some servers forbid odd names.
             raise
-        raise FileNotFoundError(f"{url} does not exist.") from None
-    return [url]
+    if wildcard and (found := _glob(name)):
+        return found
+    what = f"No file matches {name}" if wildcard else f"{name} does not exist"
+    relative = not is_url(name) and not os.path.isabs(name)
+    raise FileNotFoundError(f"{what}{f' in {os.getcwd()}' if relative else ''}.")
 
 
-def _glob(system: Any, pattern: str) -> Iterator[str]:
-    """fsspec's own glob passes over a folder that it fails to list."""
-    from fsspec.utils import glob_translate
-
-    parts = pattern.rstrip("/").split("/")
-    fixed = next(at for at, part in enumerate(parts) if _WILDCARD.search(part))
-    wanted = re.compile(glob_translate("/".join(parts)))
-    folders = [("/".join(parts[:fixed]), parts[fixed:])]
-    while folders:
-        folder, (first, *rest) = folders.pop()
-        try:
-            entries = system.ls(folder + "/" * remote.is_web(folder), detail=True)
-        except faults.ABSENT:
-            continue
-        for entry in entries:
-            name, inner = entry["name"].rstrip("/"), entry["type"] == "directory"
-            if name.strip("/") == folder.strip("/"):
-                continue
-            if wanted.match(name) and (inner or not pattern.endswith("/")):
-                yield name
-            if inner and first == "**":
-                folders.append((name, [first]))
-            elif inner and rest and fnmatch.fnmatchcase(name.rpartition("/")[2], first):
-                folders.append((name, rest))
+def _glob(name: str) -> list[str]:
+    """Python's glob and fsspec's both pass over a folder that they fail to list."""
+    pattern, archive = split_archive(name)
+    *folders, last = re.split(rf"(?<=[/{re.escape(os.sep)}])", pattern)
+    root = ""
+    # The folders that exist are taken as they are, brackets and all.
+    while folders and (not _WILDCARD.search(folders[0]) or os.path.isdir(root + folders[0])):
+        root += folders.pop(0)
+    parts = [part for part in (*(folder[:-1] for folder in folders), last) if part]
+    found = dict(_descend(root + archive, parts))
+    # `**` can match both a folder and what is in it, which a reader would then read twice.
+    kept = {name for name, inner in found.items() if inner or last}
+    for folder in sorted(found) if "**" in parts and len(kept) > 1 else ():
+        if found[folder] and folder in kept:
+            below = dict(_tree(folder))
+            whole = all(inner or name in kept for name, inner in below.items())
+            kept -= {folder} if whole else below.keys() - {folder}
+    return sorted(name if last else "".join(_prefix(name)) for name in kept)
 
 
-def _wild_litter(name: str, pattern: str) -> bool:
-    """Whether a wildcard matched litter. What the pattern spells out was asked for."""
-    asked = re.split(r"[/\\]", pattern)
-    hidden_too = any(part.startswith(".") and _WILDCARD.search(part) for part in asked)
-    return any(
-        is_litter(part) and part not in asked and not (hidden_too and part.startswith("."))
-        for part in re.split(r"[/\\]", name)
-    )
-
-
-def _url(like: str, own_path: str, path: str) -> str:
-    """The URL of `path` on the file system of `like`, with its host and any chained URLs."""
-    links = like.split("::")
-    at = next(i for i, link in enumerate(links) if "://" in link)
-    inner = own_path.strip("/")
-    link = links[at].rstrip("/")
-    scheme = link.partition(":")[0]
-    if "://" in path:
-        links[at] = path
-    elif inner and link.endswith(inner):
-        links[at] = link.removesuffix(inner) + path.lstrip("/")
-    else:
-        links[at] = f"{scheme}://{path}"
-    return "::".join(links)
+def _descend(folder: str, parts: list[str]) -> Iterator[tuple[str, bool]]:
+    """What matches the rest of a glob under a folder, and whether each is a folder."""
+    part, *rest = parts
+    start, archive = _prefix(folder)
+    try:
+        if part == "**":
+            found = list(_tree(folder))
+        elif part in (".", ".."):
+            found = [(start + part + archive, True)]
+        else:
+            entries = dict(_entries(folder))
+            found = [
+                (start + name + archive, entries[name])
+                for name in fnmatch.filter(entries, part)
+                if not is_litter(name) or name == part or part.startswith(".")
+            ]
+    except faults.ABSENT:
+        return
+    for name, inner in found:
+        if not rest:
+            yield name, inner
+        elif inner:
+            yield from _descend(name, rest)
