@@ -15,10 +15,10 @@ from jaxdata._dataset.stream_verbs import StreamVerbs
 from jaxdata._dataset.verbs import Verbs
 from jaxdata._elements import libraries
 from jaxdata._elements.trees import Tree
-from jaxdata._iterator import concurrency
 from jaxdata._memory import foreign, generators, memory
 from jaxdata._storage import paths
 from jaxdata._storage.file_sets import matching
+from jaxdata._threads import concurrency
 from jaxdata._verbs import checks, stages, streams
 
 

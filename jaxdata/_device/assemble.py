@@ -14,10 +14,10 @@ from jaxdata._device.program import Inputs, Program
 from jaxdata._elements import columns, narrowing, trees
 from jaxdata._elements.columns import Columns, LazyGather, Ragged
 from jaxdata._elements.trees import Spec, Tree, TreeDef
+from jaxdata._threads.memo import Memo
 from jaxdata._threads.settings import Settings
 from jaxdata._threads.stats import Stats
 from jaxdata._verbs import route
-from jaxdata._verbs.function import Memo
 
 Item = tuple[Tree, Tree]
 """An element, and the text that was kept out of it."""

@@ -17,8 +17,8 @@ from jaxdata._device.local_rows import Local
 from jaxdata._elements import columns, narrowing, trees
 from jaxdata._elements.columns import Column, Columns, LazyGather
 from jaxdata._threads import budget, machine
+from jaxdata._threads.memo import Memo
 from jaxdata._verbs import survey
-from jaxdata._verbs.function import Memo
 from jaxdata._verbs.stages import Stage
 from jaxdata.source import Source
 

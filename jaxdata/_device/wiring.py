@@ -14,8 +14,8 @@ from jaxdata._device import mixed_numbers, tracing
 from jaxdata._device.value_checks import Checks
 from jaxdata._elements import trees
 from jaxdata._elements.trees import Spec, Tree, TreeDef
+from jaxdata._threads.memo import cached_property
 from jaxdata._verbs import route
-from jaxdata._verbs.function import kept
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,7 +41,7 @@ class Wiring:
     keys: set[int]
     """The slots that hold the data of keys."""
 
-    @kept
+    @cached_property
     def checks(self) -> list[tuple[Checks, tuple[int, ...]]]:
         """The checks of each step that has any, with the slots of their outcome."""
         found = ((step.traced.checks, step.writes) for step in self.steps)

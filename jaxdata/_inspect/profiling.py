@@ -17,8 +17,8 @@ import jax
 from jaxdata._dataset import Dataset
 from jaxdata._device import placement
 from jaxdata._inspect.running import Loop, Tally
-from jaxdata._iterator import concurrency, feed
-from jaxdata._threads import machine
+from jaxdata._iterator import feed
+from jaxdata._threads import concurrency, machine
 from jaxdata._threads.stats import Stats
 from jaxdata._verbs import remote, stages, streams, survey
 from jaxdata._verbs.stages import Stage

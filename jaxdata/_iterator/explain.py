@@ -9,8 +9,9 @@ from jax.sharding import NamedSharding
 from jaxdata._device import assemble, resident
 from jaxdata._device.placement import Target
 from jaxdata._elements import trees
-from jaxdata._iterator import concurrency, feed, fetch, pacing, specs
+from jaxdata._iterator import feed, fetch, pacing, specs
 from jaxdata._iterator.streaming import running, segments
+from jaxdata._threads import concurrency
 from jaxdata._threads.pool import Pool
 from jaxdata._threads.settings import Settings
 from jaxdata._threads.stats import Stats

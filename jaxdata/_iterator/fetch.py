@@ -15,9 +15,9 @@ from jaxdata._device import assemble, local_rows
 from jaxdata._device.resident import Held
 from jaxdata._elements import columns
 from jaxdata._elements.columns import Columns
-from jaxdata._iterator import concurrency, host_map
-from jaxdata._threads import user_lock
-from jaxdata._threads.pool import Lanes, Pool, done
+from jaxdata._iterator import host_map
+from jaxdata._threads import concurrency, user_lock
+from jaxdata._threads.pool import Limiter, Pool, done
 from jaxdata._threads.settings import Settings
 from jaxdata._threads.stats import Stats
 from jaxdata._verbs import mixture, packing, padding, remote, route, stages, survey
@@ -48,7 +48,7 @@ class Fetcher:
 
     def __init__(self, pool: Pool, stats: Stats, held: Mapping[Source, Held]) -> None:
         self._pool, self._stats, self._held = pool, stats, held
-        self._lanes: dict[Any, Lanes] = {}
+        self._lanes: dict[Any, Limiter] = {}
         self._steps: dict[Any, user_lock.Step | None] = {}
         self._warned: set[tuple[Stage, int]] = set()
         self._clients: dict[Stage, client.Client] = {}
@@ -194,8 +194,8 @@ class Fetcher:
             priority, lambda *made: _fold(columns.merge(made, order, origin), lead), futures
         )
 
-    def _lanes_of(self, owner: Any, width: Callable[[], int]) -> Lanes:
-        return self._lanes.setdefault(owner, Lanes(width))
+    def _lanes_of(self, owner: Any, width: Callable[[], int]) -> Limiter:
+        return self._lanes.setdefault(owner, Limiter(width))
 
 
 def inline() -> Fetcher:

@@ -9,9 +9,8 @@ import numpy as np
 from jaxdata._elements import columns, trees
 from jaxdata._elements.columns import Column, Columns
 from jaxdata._elements.trees import Tree
-from jaxdata._iterator import concurrency
-from jaxdata._threads import user_lock
-from jaxdata._threads.pool import Lanes
+from jaxdata._threads import concurrency, user_lock
+from jaxdata._threads.pool import Limiter
 from jaxdata._verbs import route, stages
 from jaxdata._verbs.stages import Rows
 
@@ -21,7 +20,7 @@ _LEAST_PLACED_BYTES = 1 << 10
 _MOST_PLACED_BYTES = 1 << 29
 
 
-def locked_step(stage: stages.Map, lanes: Lanes) -> user_lock.Step | None:
+def locked_step(stage: stages.Map, lanes: Limiter) -> user_lock.Step | None:
     """None if the user asked for threads. Otherwise more come in once the function decodes."""
     if stage.threads not in (None, 1):
         return None

@@ -10,8 +10,8 @@ from jaxdata._device import resident
 from jaxdata._device.placement import Target
 from jaxdata._device.resident import Held
 from jaxdata._elements.trees import Tree
-from jaxdata._iterator import concurrency, specs
-from jaxdata._threads import machine
+from jaxdata._iterator import specs
+from jaxdata._threads import concurrency, machine
 from jaxdata._verbs import packing, remote, stages, survey
 from jaxdata._verbs.stages import Stage
 from jaxdata._workers import client

@@ -13,8 +13,8 @@ from jaxdata._elements.columns import Column, Columns
 from jaxdata._elements.trees import Spec, Tree
 from jaxdata._iterator import fetch
 from jaxdata._iterator.streaming import running
+from jaxdata._threads.memo import Memo
 from jaxdata._verbs import packing, padding, route, stages, streams, survey
-from jaxdata._verbs.function import Memo
 from jaxdata._verbs.pad_to import PadTo
 from jaxdata._verbs.stages import Rows, Stage
 

@@ -12,8 +12,8 @@ from jaxdata._elements import columns
 from jaxdata._elements.columns import Columns, Ragged
 from jaxdata._elements.trees import Tree
 from jaxdata._storage.mapped import MappedFiles
+from jaxdata._threads.memo import Memo
 from jaxdata._verbs import packing
-from jaxdata._verbs.function import Memo
 from jaxdata.source import Source
 
 

@@ -13,7 +13,7 @@ from jaxdata._elements.trees import Tree
 from jaxdata._memory import arrays
 from jaxdata._storage.mapped import MappedFiles
 from jaxdata._threads import user_lock
-from jaxdata._verbs.function import Memo, kept
+from jaxdata._threads.memo import Memo, cached_property
 from jaxdata.source import Source
 
 _HELD_AT_ONCE = 1024
@@ -73,7 +73,7 @@ class Foreign(Source):
                 fields[field] = columns.stack_field(rows, name)
         return treedef.unflatten(fields)
 
-    @kept
+    @cached_property
     def _floats(self) -> set[str]:
         """The fields in which a list has floats, so that a batch of its ints is float too."""
         listed = self._items if type(self._items) in (list, tuple) else ()

@@ -25,7 +25,7 @@ _PATIENCE_SECONDS = 1.0
 _POOLS: "weakref.WeakSet[Pool]" = weakref.WeakSet()
 
 
-class Lanes:
+class Limiter:
     """Lets at most `width()` tasks run at once, and starts them in order."""
 
     def __init__(self, width: Callable[[], int]) -> None:
@@ -95,7 +95,7 @@ class Pool:
         fn: Callable[..., Any],
         needs: Sequence[Future] = (),
         *,
-        lanes: Lanes | None = None,
+        lanes: Limiter | None = None,
         foreign: bool = False,
     ) -> Future:
         """Calls `fn` with the results of `needs`, or passes on the first of their errors.

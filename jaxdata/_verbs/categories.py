@@ -10,7 +10,7 @@ import numpy as np
 from jaxdata._elements import columns, trees
 from jaxdata._elements.columns import Column, Columns, Ragged
 from jaxdata._elements.trees import Spec, Tree
-from jaxdata._verbs.function import Memo
+from jaxdata._threads.memo import Memo
 from jaxdata.source import Source
 
 ID = np.dtype(np.int32)

@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxdata._threads.memo import cached_property
 from jaxdata._verbs import hashing, stages
-from jaxdata._verbs.function import kept
 from jaxdata._verbs.stages import Randomness, Rounds, Rows
 
 _RUN = 1024
@@ -43,7 +43,7 @@ class Mixture(stages.Union):
     stops: bool
     """Whether it ends as soon as one part does."""
 
-    @kept
+    @cached_property
     def phases(self) -> list[Phase]:
         lengths = [part.length for part in self.parts]
         phases: list[Phase] = []

@@ -11,8 +11,8 @@ from jaxdata._elements import columns
 from jaxdata._elements.columns import Column, Columns, Ragged
 from jaxdata._elements.trees import Spec, Tree, is_numeric
 from jaxdata._storage.mapped import MappedFiles
+from jaxdata._threads.memo import cached_property
 from jaxdata._verbs import route, stages
-from jaxdata._verbs.function import kept
 from jaxdata._verbs.stages import Rounds, Rows, Stage
 from jaxdata.source import Sequences
 
@@ -154,7 +154,7 @@ class Pack(stages.Unary):
         pack = Pack(parent, size, period)
         return pack if pack._stored is not None and pack.tokens else None
 
-    @kept
+    @cached_property
     def _stored(self) -> tuple[dict[str, np.ndarray], np.ndarray] | None:
         read, *chain = self.parent.walk()
         assert isinstance(read, stages.Read)
@@ -167,16 +167,16 @@ class Pack(stages.Unary):
             return None  # As a stream, it will say what is wrong.
         return _shared(fields(named))
 
-    @kept
+    @cached_property
     def _mapped(self) -> MappedFiles:
         return MappedFiles(self._stored[0].values() if self._stored else ())
 
-    @kept
+    @cached_property
     def tokens(self) -> int:
         """In one repetition."""
         return int(self._table(0, 0, 0)[1][-1])
 
-    @kept
+    @cached_property
     def _tables(self) -> dict[tuple[int, ...], tuple[np.ndarray, np.ndarray]]:
         return {}
 

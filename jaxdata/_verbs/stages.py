@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxdata._elements.trees import TreeDef
+from jaxdata._threads.memo import cached_property
 from jaxdata._verbs import hashing
-from jaxdata._verbs.function import Function, kept
+from jaxdata._verbs.function import Function
 from jaxdata.source import Source
 
 AUTOTUNE = -1
@@ -71,12 +72,12 @@ class Stage:
     def parents(self) -> tuple["Stage", ...]:
         return ()
 
-    @kept
+    @cached_property
     def length(self) -> int | None:
         """The number of elements, or None if they never end or come from a stream."""
         return None if self.is_stream else self._length()
 
-    @kept
+    @cached_property
     def is_stream(self) -> bool:
         """Whether elements can only be made in order."""
         return any(parent.is_stream for parent in self.parents)
@@ -173,7 +174,7 @@ class Map(Unary):
     def on_host(self) -> bool:
         return self.host
 
-    @kept
+    @cached_property
     def _salt(self) -> list[int]:
         upstream = list(self.parent.lineage())
         draws = sum(isinstance(s, Map) and s.random is not None for s in upstream)
@@ -185,7 +186,7 @@ class Map(Unary):
         epochs = hashing.collapse(rows.epochs)
         return hashing.fold(hashing.KEY, self.random.seed, *self._salt, epochs, rows.positions)
 
-    @kept
+    @cached_property
     def follows_padding(self) -> bool:
         return is_padded(self.parent)
 
@@ -467,7 +468,7 @@ class Union(Join):
 class Concatenate(Union):
     """Only the last part may be endless."""
 
-    @kept
+    @cached_property
     def starts(self) -> np.ndarray:
         return np.cumsum([0, *(part.length or 0 for part in self.parts[:-1])])
 

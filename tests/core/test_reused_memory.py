@@ -14,6 +14,7 @@ from jaxdata import Dataset
 from jaxdata._device import recycling
 from jaxdata._threads import pool as threads
 from jaxdata._threads import settings
+from jaxdata._threads.pool import Limiter
 
 SIDE = 64
 PIXELS = np.arange(96, dtype=np.uint8)[:, None, None] + np.zeros((SIDE, SIDE), np.uint8)
@@ -147,7 +148,7 @@ def test_large_results_of_two_dtypes_are_an_error():
 
 
 def test_lanes_do_not_wait_for_a_slow_task_while_another_lane_is_free():
-    pool, lanes = threads.Pool(4, settings.Settings.current()), threads.Lanes(lambda: 2)
+    pool, lanes = threads.Pool(4, settings.Settings.current()), Limiter(lambda: 2)
     release, running, most = threading.Event(), [], []
 
     def quick():

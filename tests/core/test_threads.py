@@ -11,9 +11,8 @@ import pytest
 from recipes import values
 
 import jaxdata as jd
-from jaxdata._iterator import concurrency
 from jaxdata._memory import arrays
-from jaxdata._threads import machine, user_lock
+from jaxdata._threads import concurrency, machine, user_lock
 from jaxdata.io import _inputs
 
 D = jd.Dataset

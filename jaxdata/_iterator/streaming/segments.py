@@ -16,10 +16,11 @@ import numpy as np
 
 from jaxdata._elements import columns
 from jaxdata._elements.columns import Columns
-from jaxdata._iterator import concurrency, fetch, pacing
+from jaxdata._iterator import fetch, pacing
 from jaxdata._iterator.streaming import blocks
 from jaxdata._iterator.streaming.blocks import BLOCK_BYTES, BLOCK_ROWS, Block, Context, Mark, Marks
 from jaxdata._iterator.streaming.pump import Pump
+from jaxdata._threads import concurrency
 from jaxdata._verbs import stages, streams, survey
 from jaxdata._verbs.stages import Rows, Stage
 from jaxdata.source import Source

@@ -11,9 +11,8 @@ import numpy as np
 from jaxdata._elements import columns
 from jaxdata._elements.columns import Column, Columns
 from jaxdata._elements.trees import Spec, Tree
-from jaxdata._iterator import concurrency
 from jaxdata._storage.files import read_bytes, stamp
-from jaxdata._threads import progress
+from jaxdata._threads import concurrency, progress
 from jaxdata.io import _decode, _inputs, _window
 from jaxdata.io._picture import Unreadable
 from jaxdata.source import Skipped, Source
