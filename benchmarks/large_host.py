@@ -22,13 +22,13 @@ from PIL import Image
 import jaxdata as jd
 from jaxdata import augment
 from jaxdata._threads import machine
-from jaxdata.io import _inputs
+from jaxdata.io import _open
 
 
 class Delay:
     def __init__(self, seconds):
         self.seconds, self.now, self.most = seconds, 0, 0
-        self._lock, self._open = threading.Lock(), _inputs.open_image
+        self._lock, self._open_image = threading.Lock(), _open.open_image
 
     def __call__(self, *arguments):
         with self._lock:
@@ -37,7 +37,7 @@ class Delay:
         time.sleep(self.seconds)
         with self._lock:
             self.now -= 1
-        return self._open(*arguments)
+        return self._open_image(*arguments)
 
 
 def run(folder, route, batch, size, delay, seconds):
@@ -48,7 +48,7 @@ def run(folder, route, batch, size, delay, seconds):
         ds = jd.Dataset.list_files(f"{folder}/*/*", seed=0).repeat()
         ds = ds.map(lambda path: jd.io.decode_image(path, size), host=True)
     ds = ds.map(augment.to_float).batch(batch)
-    with mock.patch.object(_inputs, "open_image", delay), iter(ds) as batches:
+    with mock.patch.object(_open, "open_image", delay), iter(ds) as batches:
         next(batches)
         start, count = time.perf_counter(), 0
         while time.perf_counter() < start + seconds:

@@ -25,7 +25,7 @@ if _typing.TYPE_CHECKING:
     from jaxdata._sources.corpora.reading import read_json_lines as read_json_lines
     from jaxdata._sources.corpora.reading import read_text_lines as read_text_lines
     from jaxdata._sources.corpora.reading import read_webdataset as read_webdataset
-    from jaxdata._sources.image_folder.reading import read_image_folder as read_image_folder
+    from jaxdata._sources.image_folder import read_image_folder as read_image_folder
     from jaxdata._sources.loading import load as load
     from jaxdata._sources.loading import load_arrays as load_arrays
     from jaxdata._sources.records.reading import read_array_records as read_array_records

@@ -56,7 +56,7 @@ def integers(value: Any) -> Iterator[np.ndarray]:
 
 
 def _pixels(image: Any) -> np.ndarray:
-    from jaxdata.io import _exif
+    from jaxdata.io import _picture
 
     pixels = np.asarray(image)  # This loads the image, and so its EXIF block.
     if held := _AMBIGUOUS_MODES.get(image.mode):
@@ -65,7 +65,7 @@ def _pixels(image: Any) -> np.ndarray:
             'image.convert("RGB"). For those numbers, as of a mask, give np.asarray(image).'
         )
     # The tag outlives a resize or a turn, and boxes or masks may be for either frame.
-    if (orientation := _exif.orientation(image.info.get("exif") or b"")) != 1:
+    if (orientation := _picture.exif_orientation(image.info.get("exif") or b"")) != 1:
         raise ValueError(
             f"A Pillow image has the EXIF orientation {orientation}, so its pixels are not "
             "upright. Give ImageOps.exif_transpose(image) to turn them, or np.asarray(image) to "

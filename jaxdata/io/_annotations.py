@@ -1,15 +1,99 @@
-"""Moves boxes and keypoints with their image, by the rules of `jaxdata.augment`."""
+"""Moves masks, boxes, keypoints and further images with their image, by the rules of `augment`."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxdata import _image_fields
-from jaxdata._image_fields import EDGE, Field, Kind
-from jaxdata.io._exif import Turn
-from jaxdata.io._window import Layout, Size
+from jaxdata._image_fields import EDGE, Field, Kind, is_file
+from jaxdata.io import _open, _resize
+from jaxdata.io._decoder import Decoder, Placement, failure
+from jaxdata.io._layout import Layout
+from jaxdata.io._picture import AS_STORED, Orientation, Size, Unreadable
 
 
-def moved(field: Field, frame: Size, turn: Turn, layout: Layout) -> dict[str, np.ndarray]:
-    """The new values of a field and of its flags. `frame` is the upright image's."""
+def moved(example: Mapping[str, Any], placed: Placement, decoder: Decoder) -> dict[str, Any]:
+    """The new values of the fields that describe `example["image"]`, by their names."""
+    frame, orientation, layout = placed
+    changes: dict[str, Any] = {}
+    moves = layout.moves(frame)
+    # `_SameLayout` judges sizes, since a mask may be a file or describe the stored pixels.
+    for field in _image_fields.find(example, frame, strict=moves, sized=False):
+        own = orientation if field.name in _image_fields.FROM_TFDS else None
+        if field.kind in (Kind.BOXES, Kind.KEYPOINTS):
+            changes |= _coordinates(field, frame, own or AS_STORED, layout)
+        elif moves or own not in (None, AS_STORED) or field.name == "mask" or is_file(field.value):
+            view: Any = _SameLayout(layout.size, field.name, placed, example["image"])
+            changes[field.name] = _pixels(field, decoder._replace(view=view), own)
+    return changes
+
+
+def decode_mask(
+    given: Any, decoder: Decoder, orientation: Orientation | None = None, name: str = "The mask"
+) -> np.ndarray:
+    """The stored numbers, laid out by the decoder's view. `orientation` overrides the file's."""
+    value = _open.normalize(given, name)
+    try:
+        picture = _open.open_mask(value)
+    except Unreadable as error:
+        raise failure(value, error) from None
+    orientation = orientation or (picture.orientation if decoder.upright else AS_STORED)
+    layout = decoder.view.layout(orientation.size(picture.frame), None)
+    values = _resize.nearest(orientation.apply(picture.pixels()), layout)
+    return values if isinstance(value, np.ndarray) and value.ndim == 3 else values[..., 0]
+
+
+class _SameLayout(NamedTuple):
+    """A view that gives the field `name` the layout of its image."""
+
+    size: Size
+    name: str
+    placed: Placement
+    image: Any
+
+    def layout(self, frame: Size, random: None) -> Layout:
+        name, expected = self.name, self.placed.frame
+        if frame == expected:
+            return self.placed.layout
+        fix = f"Resize it, or leave it as it is with augment.with_fields(fn, keep=[{name!r}])."
+        if frame == expected[::-1]:
+            fix = "If it was drawn on pixels that EXIF turns, pass upright=False."
+        image = _open.normalize(self.image, "The image")
+        path = image if isinstance(image, str) else "its image"
+        raise ValueError(
+            f"{name!r} must have the height and width of {path}, {expected}, but has {frame}. {fix}"
+        )
+
+
+def _pixels(field: Field, decoder: Decoder, orientation: Orientation | None) -> Any:
+    """A further image or mask, or a stack of them."""
+
+    def one(given: Any) -> np.ndarray:
+        if field.name in _image_fields.IN_COLOUR and is_file(given):
+            given = Decoder(upright=False).one(given)
+        if field.kind is Kind.MASK:
+            return decode_mask(given, decoder, orientation, repr(field.name))
+        value = _open.normalize(given, repr(field.name))
+        if not isinstance(value, np.ndarray):
+            return decoder.one(value)
+        pixels = decoder._replace(channels=None).one(value)
+        return pixels[..., 0] if value.ndim == 2 else pixels
+
+    if is_file(field.value):
+        return one(field.value)
+    array = np.asarray(field.value)
+    if not field.stacked and array.dtype.kind not in "OSUT":
+        return one(array)
+    rows = [one(row) for row in (field.value if isinstance(field.value, list) else array)]
+    size: Any = decoder.view.size
+    return np.stack(rows) if rows else np.zeros((0, *size, *array.shape[3:]), array.dtype)
+
+
+def _coordinates(
+    field: Field, frame: Size, orientation: Orientation, layout: Layout
+) -> dict[str, np.ndarray]:
+    """The new values of boxes or keypoints, and of their flags."""
     name, columns = field.name, 4 if field.kind is Kind.BOXES else 2
     given, flags = np.asarray(field.value), field.holder.get(f"{field.key}_valid")
     rows, valid = _image_fields.coordinates(
@@ -17,7 +101,7 @@ def moved(field: Field, frame: Size, turn: Turn, layout: Layout) -> dict[str, np
     )
     _image_fields.check_fractions(name, rows, valid)
     points = rows.astype(np.float64).reshape(*rows.shape[:-1], columns // 2, 2)
-    points = np.where(turn[:2], 1 - points, points)[..., :: -1 if turn.swap else 1]
+    points = np.where(orientation[:2], 1 - points, points)[..., :: -1 if orientation.swap else 1]
     window = layout.window
     within = (points * frame - window[:2]) / window[2:]
     if columns == 4:

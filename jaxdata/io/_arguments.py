@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxdata.io._picture import MOST_PIXELS
-from jaxdata.io._window import Size
+from jaxdata.io._layout import Fit, RandomCrop
+from jaxdata.io._picture import MOST_PIXELS, Size
 
 _FITS = ("stretch", "crop", "pad")
 
@@ -15,7 +15,7 @@ _FITS = ("stretch", "crop", "pad")
 def channels(value: Any) -> int | None:
     if value is None:
         return None
-    if isinstance(value, int | np.integer) and not isinstance(value, bool) and 1 <= value <= 4:
+    if isinstance(value, (int, np.integer)) and not isinstance(value, bool) and 1 <= value <= 4:
         return int(value)
     raise ValueError(
         "channels must be 1 (grey), 2 (grey and alpha), 3 (RGB), 4 (RGBA), or None for those of "
@@ -23,7 +23,7 @@ def channels(value: Any) -> int | None:
     )
 
 
-def size(value: Any, channel_count: int | None) -> Size:
+def _size(value: Any, channel_count: int | None) -> Size:
     try:
         height, width, *rest = map(operator.index, value)
     except (TypeError, ValueError):
@@ -42,27 +42,32 @@ def size(value: Any, channel_count: int | None) -> Size:
     return height, width
 
 
-def fit(value: Any, target: Size | None, crop_fraction: Any = 1.0) -> str:
+def fit(size: Any, channel_count: int | None, value: Any, crop_fraction: Any) -> Fit:
+    target = None if size is None else _size(size, channel_count)
     if not isinstance(value, str) or value not in _FITS:
         raise ValueError(f"fit must be 'stretch', 'crop' or 'pad'. Got {value!r}.")
     if value != "stretch" and target is None:
         raise ValueError(f"fit={value!r} needs a size to fit into, such as size=(224, 224).")
-    if not isinstance(crop_fraction, int | float | np.floating) or not 0 < crop_fraction <= 1:
+    if not isinstance(crop_fraction, (int, float, np.floating)) or not 0 < crop_fraction <= 1:
         raise ValueError(
             f"crop_fraction must be above 0 and at most 1, as 224 / 256 is. Got {crop_fraction!r}."
         )
     if crop_fraction != 1 and value != "crop":
         raise ValueError(f"crop_fraction has no effect with fit={value!r}. Pass fit='crop'.")
-    return value
+    return Fit(target, value, float(crop_fraction))
+
+
+def random_crop(size: Any, channel_count: int | None, scale: Any, ratio: Any) -> RandomCrop:
+    return RandomCrop(_size(size, channel_count), _span(scale, "scale", 1), _span(ratio, "ratio"))
 
 
 def flag(value: Any, name: str) -> bool:
-    if not isinstance(value, bool | np.bool_):
+    if not isinstance(value, (bool, np.bool_)):
         raise TypeError(f"{name} must be True or False. Got {value!r}.")
     return bool(value)
 
 
-def span(value: Any, name: str, most: float = math.inf) -> tuple[float, float]:
+def _span(value: Any, name: str, most: float = math.inf) -> tuple[float, float]:
     try:
         lower, upper = map(float, value)
     except (TypeError, ValueError):

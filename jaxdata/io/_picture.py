@@ -1,45 +1,100 @@
-"""An opened image, whose pixels may not have been decoded yet."""
+"""An opened image: its size, how it lies, and its pixels, which may not be decoded yet."""
 
-import abc
+import struct
+from typing import Any, NamedTuple
 
 import numpy as np
 
+Size = tuple[int, int]
+
 # 16,384 squared, which is above a phone's 200 megapixels. In RGB it takes 768 MiB.
 MOST_PIXELS = 1 << 28
+EXIF_PREFIX = b"Exif\0\0"
+ORIENTATION_TAG = 0x0112
+_INTEGER_TYPES = {1: "B", 3: "H", 4: "I"}
 
 
 class Unreadable(ValueError):
     """Why some bytes give no image, as a clause. The caller knows whose bytes they are."""
 
 
-class Picture(abc.ABC):
-    frame: tuple[int, int]
-    """The height and width as stored."""
+class Orientation(NamedTuple):
+    """What makes stored pixels upright: flips, and then a swap of the axes."""
 
-    orientation: int = 1
-    """How the stored pixels lie, in EXIF's numbering."""
+    flip_y: bool = False
+    flip_x: bool = False
+    swap: bool = False
+
+    def apply(self, pixels: np.ndarray) -> np.ndarray:
+        """A view of an (H, W, ...) array."""
+        flipped = pixels[:: -1 if self.flip_y else 1, :: -1 if self.flip_x else 1]
+        return flipped.swapaxes(0, 1) if self.swap else flipped
+
+    def size(self, size: Size) -> Size:
+        return (size[1], size[0]) if self.swap else size
+
+    def inverse(self) -> "Orientation":
+        return Orientation(self.flip_x, self.flip_y, True) if self.swap else self
+
+
+AS_STORED = Orientation()
+ORIENTATIONS = {
+    1: AS_STORED,
+    2: Orientation(flip_x=True),
+    3: Orientation(flip_y=True, flip_x=True),
+    4: Orientation(flip_y=True),
+    5: Orientation(swap=True),
+    6: Orientation(flip_y=True, swap=True),
+    7: Orientation(flip_y=True, flip_x=True, swap=True),
+    8: Orientation(flip_x=True, swap=True),
+}
+
+
+def exif_orientation(exif: bytes) -> int:
+    """The orientation in an EXIF block. As in viewers, it is 1 if absent or unreadable.
+
+    Pillow's reader takes longer than decoding a thumbnail, and warns about tags that we ignore.
+    """
+    exif = exif.removeprefix(EXIF_PREFIX)
+    order = {b"II": "<", b"MM": ">"}.get(exif[:2])
+    if order is None:
+        return 1
+    try:
+        (start,) = struct.unpack_from(order + "I", exif, 4)
+        (count,) = struct.unpack_from(order + "H", exif, start)
+        for entry in range(start + 2, start + 2 + 12 * count, 12):
+            tag, kind = struct.unpack_from(order + "HH", exif, entry)
+            if tag == ORIENTATION_TAG and kind in _INTEGER_TYPES:
+                (value,) = struct.unpack_from(order + _INTEGER_TYPES[kind], exif, entry + 8)
+                return value if value in ORIENTATIONS else 1
+    except struct.error:
+        pass
+    return 1
+
+
+class Picture:
+    """Pixels that are decoded already. `Jpeg` is the kind that waits to be told what is needed."""
+
+    orientation = AS_STORED
 
     shrinks: tuple[int, ...] = (1,)
     """The factors by which `pixels` can shrink the image as it decodes, from the largest."""
 
-    coarseness: int = 1
+    coarseness = 1
     """How many pixels share a colour when it has been shrunk so."""
 
-    @abc.abstractmethod
-    def pixels(self, shrink: int = 1, rows: int | None = None) -> np.ndarray:
+    def __init__(self, pixels: np.ndarray, orientation: Orientation = AS_STORED) -> None:
+        self._pixels, self.orientation = pixels, orientation
+        self.frame: Size = pixels.shape[0], pixels.shape[1]
+        self.channels: int = pixels.shape[2]
+        self.nbytes: int = pixels.nbytes
+
+    def pixels(self, shrink: int = 1, rows: int | None = None, rgbx: Any = None) -> np.ndarray:
         """The (H, W, C) image as stored, with each side divided by `shrink` and rounded up.
 
-        With `rows`, the result may end anywhere after that many of its own.
+        With `rows`, the result may end anywhere after that many of its own. `rgbx` is a buffer
+        into which RGB may be decoded, with a fourth byte to each pixel that means nothing.
         """
-
-
-class Decoded(Picture):
-    def __init__(self, pixels: np.ndarray, orientation: int = 1) -> None:
-        self.frame = pixels.shape[0], pixels.shape[1]
-        self.orientation = orientation
-        self._pixels = pixels
-
-    def pixels(self, shrink: int = 1, rows: int | None = None) -> np.ndarray:
         return self._pixels
 
 
@@ -72,6 +127,8 @@ def to_channels(pixels: np.ndarray, channels: int | None) -> np.ndarray:
     return np.concatenate([colour, opaque], axis=-1)
 
 
-def to_8_bits(pixels: np.ndarray) -> np.ndarray:
-    """uint8 from uint8 or uint16."""
-    return pixels if pixels.dtype == np.uint8 else (pixels >> 8).astype(np.uint8)
+def to_depth(pixels: np.ndarray, dtype: Any) -> np.ndarray:
+    """uint8 or uint16 from either, with white still white."""
+    if pixels.dtype == dtype:
+        return pixels
+    return (pixels >> 8).astype(np.uint8) if dtype == np.uint8 else pixels.astype(np.uint16) * 257

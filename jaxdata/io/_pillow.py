@@ -3,22 +3,21 @@
 import contextlib
 import importlib
 import io
-import zlib
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 from PIL import Image
 
-from jaxdata.io import _exif
-from jaxdata.io._picture import Decoded, Unreadable, check_frame, to_channels
+from jaxdata.io import _picture, _png
+from jaxdata.io._picture import Orientation, Picture, Unreadable, check_frame, to_channels
 
 _MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
 _PNG_DEPTH, _PNG_COLOUR_TYPE = 24, 25
 _TIFF_BITS = 258
 
 
-def decode(data: bytes, kind: str, channels: int | None) -> Decoded:
+def decode(data: bytes, kind: str, channels: int | None) -> Picture:
     """The first frame, as uint8 or uint16. None keeps the file's channels."""
     with _opened(data, kind) as image:
         turned = _turned_by_pillow(image)
@@ -39,7 +38,7 @@ def decode(data: bytes, kind: str, channels: int | None) -> Decoded:
         return _as_stored(pixels, image, turned)
 
 
-def decode_mask(data: bytes, kind: str) -> Decoded:
+def decode_mask(data: bytes, kind: str) -> Picture:
     """The stored numbers, (H, W, 1), with no palette applied and no scaling."""
     with _opened(data, kind) as image:
         turned, bits = _turned_by_pillow(image), _bits(image, data)
@@ -67,7 +66,7 @@ def _opened(data: bytes, kind: str) -> Iterator[Any]:
     name = "WebP" if kind == "WebP" else kind.title()
     try:
         if kind == "PNG":
-            _check_chunks(data)
+            _png.check_chunks(data)
         plugin = importlib.import_module(f"PIL.{name}ImagePlugin")
         with getattr(plugin, f"{name}ImageFile")(io.BytesIO(data)) as image:
             check_frame(image.height, image.width)
@@ -78,34 +77,19 @@ def _opened(data: bytes, kind: str) -> Iterator[Any]:
         raise Unreadable(f"the {kind} is damaged or of an unsupported kind ({error})") from None
 
 
-def _check_chunks(data: bytes) -> None:
-    """Pillow does not compare the checksums of a PNG's pixels."""
-    view, start = memoryview(data), 8
-    if view[12:16] != b"IHDR" and len(data) >= 16:
-        raise Unreadable("the PNG does not begin with its header")
-    while True:
-        stop = start + 8 + int.from_bytes(view[start : start + 4])
-        if stop + 4 > len(data):
-            raise Unreadable(f"the PNG is cut short or damaged in the chunk at byte {start:,}")
-        if zlib.crc32(view[start + 4 : stop]) != int.from_bytes(view[stop : stop + 4]):
-            raise Unreadable(f"the PNG's chunk at byte {start:,} does not match its checksum")
-        if view[start + 4 : start + 8] == b"IEND":
-            return
-        start = stop + 4
-
-
-def _turned_by_pillow(image: Any) -> int | None:
+def _turned_by_pillow(image: Any) -> Orientation | None:
     """The orientation of a TIFF, which Pillow applies and forgets as it loads."""
     if image.format != "TIFF":
         return None
-    orientation = image.getexif().get(_exif.TAG)
-    return orientation if orientation in _exif.TURNS else 1
+    number = image.getexif().get(_picture.ORIENTATION_TAG)
+    return _picture.ORIENTATIONS.get(number, _picture.AS_STORED)
 
 
-def _as_stored(pixels: np.ndarray, image: Any, turned: int | None) -> Decoded:
+def _as_stored(pixels: np.ndarray, image: Any, turned: Orientation | None) -> Picture:
     if turned is None:
-        return Decoded(pixels, _exif.orientation(image.info.get("exif") or b""))
-    return Decoded(np.ascontiguousarray(_exif.TURNS[turned].inverse().apply(pixels)), turned)
+        number = _picture.exif_orientation(image.info.get("exif") or b"")
+        return Picture(pixels, _picture.ORIENTATIONS[number])
+    return Picture(np.ascontiguousarray(turned.inverse().apply(pixels)), turned)
 
 
 def _bits(image: Any, data: bytes) -> int:

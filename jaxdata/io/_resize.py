@@ -1,48 +1,141 @@
-"""Antialiased resizing with SIMD, through `cykooz.resizer`."""
+"""Resizes a window of an image into a given array, with SIMD, through `cykooz.resizer`."""
 
+import math
 import threading
+from typing import Any
 
 import numpy as np
 
-from jaxdata.io._window import Size, Window
+from jaxdata.io._layout import Layout, Window
+from jaxdata.io._picture import Size
+
+# The resizer reads a Pillow image through its C structure, so a new version may crash it.
+_TESTED_PILLOWS = ("11.", "12.", "13.")
+_BUFFER_PIXELS = 1_000_000
+_MOST_WRAPPERS = 512
 
 
-class _Resizer:
-    """Keeps its buffers from one image to the next, so it serves one thread."""
+class Resizer:
+    """Antialiased resizing. It keeps its buffers from one image to the next, so serves one thread.
+
+    The library copies an array in and out while it holds the GIL, but reads and writes a Pillow
+    image where it lies. So JPEGs are decoded into `buffer`, which it is shown as such an image.
+    Its Python wrappers cost a twentieth of a decode, and are left out.
+    """
 
     def __init__(self) -> None:
         import cykooz_resizer as library
+        from PIL import Image
 
-        kind = library.PixelType
-        self._library = library
-        self._kinds = {1: kind.U8, 2: kind.U8x2, 3: kind.U8x3, 4: kind.U8x4}
-        self._engine = library.Resizer()
-        self._options = library.ResizeOptions(
-            library.ResizeAlg.convolution(library.FilterType.bilinear)
-        )
-        self._shape = (0, 0, 0)
+        self._library, self._pillow = library, Image
+        self._engine = library.rust_lib.RustResizer()
+        algorithm = library.ResizeAlg.convolution(library.FilterType.bilinear)
+        self._options = library.ResizeOptions(algorithm).rust_options
+        self._without_alpha = self._options.set_use_alpha(False)
+        self._source, self._target = np.empty((2, _BUFFER_PIXELS), np.uint32)
+        self._wrappers: dict[tuple[bool, Size], Any] = {}
+        self._in_place = Image.__version__.startswith(_TESTED_PILLOWS) and _packs_in_order()
 
-    def __call__(self, pixels: np.ndarray, window: Window, size: Size) -> np.ndarray:
-        library = self._library
-        rows, columns, channels = pixels.shape
-        if self._shape != (*size, channels):
-            self._target = library.ImageData(size[1], size[0], self._kinds[channels])
-            self._shape = (*size, channels)
+    def buffer(self, frame: Size, size: Size) -> np.ndarray | None:
+        """Room for an RGBX image of size `frame`, if that can be resized to `size` in place."""
+        fits = frame[0] * frame[1] <= _BUFFER_PIXELS >= size[0] * size[1]
+        return self._source.view(np.uint8) if fits and self._in_place else None
+
+    def rows(self, window: Window, size: Size) -> int:
+        """How many rows of the image are needed."""
+        return _reach(window[0], window[2], size[0])[1]
+
+    def resize(self, pixels: np.ndarray, frame: Size, window: Window, out: np.ndarray) -> None:
+        """Fills `out` from an (H, W, C) image of size `frame`, which may lack its last rows.
+
+        Alpha weighs the colours. With more channels than `out`, `pixels` is RGBX in `buffer`.
+        """
+        if not out.flags.c_contiguous:
+            self.resize(pixels, frame, window, whole := np.empty(out.shape, out.dtype))
+            out[...] = whole
+        elif pixels.shape[2] > out.shape[2]:
+            options = self._without_alpha.set_crop_box(*_box(window, frame))
+            source, target = self._wrapper(False, frame), self._wrapper(True, out.shape[:2])
+            self._engine.resize_pil(source, target, options)
+            _pack(self._target, out)
+        else:
+            self._resize_copy(pixels, window, out)
+
+    def _wrapper(self, is_target: bool, size: Any) -> Any:
+        if (found := self._wrappers.get((is_target, size))) is None:
+            if len(self._wrappers) > _MOST_WRAPPERS:
+                self._wrappers.clear()
+            memory: Any = self._target if is_target else self._source
+            image = self._pillow.frombuffer("RGBA", size[::-1], memory, "raw", "RGBA", 0, 1)
+            found = self._wrappers[is_target, size] = self._library.rust_lib.PilImageWrapper(image)
+        return found
+
+    def _resize_copy(self, pixels: np.ndarray, window: Window, out: np.ndarray) -> None:
+        (top, left, height, width), channels = window, out.shape[2]
+        rows, columns = _reach(top, height, out.shape[0]), _reach(left, width, out.shape[1])
+        pixels = pixels[slice(*rows), slice(*columns)]
+        box = _box((top - rows[0], left - columns[0], height, width), pixels.shape)
+        image = self._library.rust_lib.Image
+        kind = self._library.PixelType[f"U8x{channels}".removesuffix("x1")].value
         # A memoryview copies a window by rows, and does not hand the GIL over as NumPy would.
-        data = pixels.reshape(rows, -1).data.tobytes()
-        source = library.ImageData(columns, rows, self._kinds[channels], data)
-        self._options.crop_box = library.CropBox(
-            window.left, window.top, window.width, window.height
-        )
-        self._engine.resize(source, self._target, self._options)
-        return np.ndarray(self._shape, np.uint8, bytearray(self._target.get_buffer()))
+        data = pixels.reshape(len(pixels), -1).data.tobytes()
+        source = image(pixels.shape[1], pixels.shape[0], kind, data)
+        target = image(out.shape[1], out.shape[0], kind, None)
+        self._engine.resize(source, target, self._options.set_crop_box(*box))
+        out.data.cast("B")[:] = target.buffer()
 
 
 _threads = threading.local()
 
 
-def bilinear(pixels: np.ndarray, window: Window, size: Size) -> np.ndarray:
-    """A window of a uint8 (H, W, C) image at `size`. Alpha weighs the colours."""
+def resizer() -> Resizer:
+    """This thread's."""
     if not hasattr(_threads, "resizer"):
-        _threads.resizer = _Resizer()
-    return _threads.resizer(pixels, window, size)
+        _threads.resizer = Resizer()
+    return _threads.resizer
+
+
+def nearest(values: np.ndarray, layout: Layout) -> np.ndarray:
+    """An upright (H, W, C) mask, laid out with each pixel taken from under its centre."""
+    rows, columns = (
+        np.minimum(start + (np.arange(count) + 0.5) * extent / count, side - 1).astype(np.intp)
+        for start, extent, count, side in zip(
+            layout.window[:2], layout.window[2:], layout.inner, values.shape, strict=False
+        )
+    )
+    result = np.zeros((*layout.size, values.shape[2]), values.dtype)
+    layout.inside(result)[...] = values[rows][:, columns]
+    return result
+
+
+def _reach(start: float, extent: float, count: int) -> tuple[int, int]:
+    """The pixels along one axis that the filter touches."""
+    margin = max(extent / count, 1) / 2 + 1
+    return max(math.floor(start - margin), 0), math.ceil(start + extent + margin)
+
+
+def _box(window: Window, frame: tuple[int, ...]) -> Window:
+    """The library's (left, top, width, height). It refuses one that rounds over the edge."""
+    top, left, height, width = window
+    if top + height >= frame[0]:
+        height = math.nextafter(frame[0] - top, 0) if top % 1 else frame[0] - top
+    if left + width >= frame[1]:
+        width = math.nextafter(frame[1] - left, 0) if left % 1 else frame[1] - left
+    return left, top, width, height
+
+
+def _pack(rgbx: np.ndarray, out: np.ndarray) -> None:
+    """RGB from one uint32 for each pixel. Each is written over the last byte of the one before.
+
+    That is ten times as fast as copying three channels of four.
+    """
+    last = out.size // 3 - 1
+    np.ndarray(last, np.uint32, out, 0, (3,))[:] = rgbx[:last]
+    out.data.cast("B")[-3:] = rgbx[last].tobytes()[:3]
+
+
+def _packs_in_order() -> bool:
+    """NumPy copies from front to back, but does not promise to."""
+    rgbx, out = np.arange(4096).astype(np.uint8), np.empty((1024, 3), np.uint8)
+    _pack(rgbx.view(np.uint32), out)
+    return np.array_equal(out, rgbx.reshape(-1, 4)[:, :3])

@@ -13,7 +13,7 @@ from recipes import values
 import jaxdata as jd
 from jaxdata._memory import arrays
 from jaxdata._threads import concurrency, machine, user_lock
-from jaxdata.io import _inputs
+from jaxdata.io import _open
 
 D = jd.Dataset
 FILE = b"P5 2 2 255 " + bytes(4)
@@ -108,8 +108,8 @@ def decoding(photos, route):
 
 
 def watch_decoder(monkeypatch, overlap):
-    open_image = _inputs.open_image
-    monkeypatch.setattr(_inputs, "open_image", lambda *x: overlap(open_image(*x)))
+    open_image = _open.open_image
+    monkeypatch.setattr(_open, "open_image", lambda *x: overlap(open_image(*x)))
 
 
 @pytest.mark.parametrize("route", ["reader", "map", "stream"])

@@ -257,7 +257,7 @@ def test_the_fingerprint_follows_files_and_options(tmp_path):
     seen.append(fingerprint())
     os.rename(tmp_path / "a/1.png", tmp_path / "b/1.png")
     seen.append(fingerprint())
-    assert len(set(seen)) == 5
+    assert len(set(map(repr, seen))) == 5
 
 
 def test_the_source_can_be_pickled(mixed):

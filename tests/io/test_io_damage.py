@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from image_files import encode, raw_png, scene
 from PIL import ImageFile
 
-from jaxdata._sources.formats import images, png
-from jaxdata.io import _exif, decode_image, decode_random_resized_crop
+from jaxdata.io import _png, decode_image, decode_random_resized_crop
+from jaxdata.io._decoder import Decoder
 
 SEEDED = settings(derandomize=True, deadline=None, database=None, max_examples=200)
 PIXELS = scene(noise=20)
@@ -93,16 +93,17 @@ def test_damage_below_the_window_is_never_passed_over():
 
 
 def test_published_datasets_keep_their_flawed_jpegs():
-    assert images.decode(patched(JPEG, SCAN + 200, bytes(400))).shape == PIXELS.shape
+    decode = Decoder.as_stored((None, None, None)).one
+    assert decode(patched(JPEG, SCAN + 200, bytes(400))).shape == PIXELS.shape
     with pytest.raises(ValueError, match="cut short"):
-        images.decode(JPEG[:-300])
-    assert images.decode(JPEGS[0]).shape == PIXELS.shape  # Not turned.
+        decode(JPEG[:-300])
+    assert decode(JPEGS[0]).shape == PIXELS.shape  # Not turned.
 
 
 SIDE = 60_000
 BOMBS = {
     "JPEG": patched(JPEG, JPEG.index(b"\xff\xc0") + 5, struct.pack(">HH", SIDE, SIDE)),
-    "PNG": png.assemble(png.header(SIDE, SIDE, 3), b""),
+    "PNG": _png.assemble(_png.header(SIDE, SIDE, 3), b""),
     "BMP": patched(OTHERS[2], 18, struct.pack("<ii", SIDE, SIDE)),
     "GIF": patched(OTHERS[1], 6, struct.pack("<HH", SIDE, SIDE)),
     "PPM": b"P6 60000 60000 255 ",
@@ -128,10 +129,10 @@ def test_a_huge_file_is_not_read(tmp_path):
 
 
 def test_a_small_png_cannot_inflate_without_bound():
-    file = png.assemble(png.header(4, 4, 1), zlib.compress(bytes(1 << 25)))
+    file = _png.assemble(_png.header(4, 4, 1), zlib.compress(bytes(1 << 25)))
     tracemalloc.start()
     try:
-        images.decode_alike([file], (4, 4, 1), np.dtype(np.uint8))
+        Decoder.as_stored((4, 4, 1)).one(file)
         assert tracemalloc.get_traced_memory()[1] < 1 << 23
     finally:
         tracemalloc.stop()
@@ -183,4 +184,5 @@ def test_a_progressive_jpeg_cut_between_scans_is_refused():
 @SEEDED
 @given(st.sampled_from([b"II*\0\x08\0\0\0", b"MM\0*\0\0\0\x08", b""]), st.binary(max_size=60))
 def test_any_exif_block_gives_an_orientation(start, rest):
-    assert _exif.orientation(start + rest) in range(1, 9)
+    file = encode(PIXELS, "JPEG", exif=b"Exif\0\0" + start + rest)
+    assert decode_image(file).shape in [(48, 64, 3), (64, 48, 3)]

@@ -6,9 +6,9 @@ import tensorflow_datasets as tfds
 import tfds_builders as toys
 
 import jaxdata as jd
-from jaxdata._sources.formats import images
 from jaxdata._sources.tfds import locate
 from jaxdata._threads import machine, progress
+from jaxdata.io._decoder import Decoder
 
 FORMATS = ["tfrecord", "array_record", "parquet"]
 
@@ -33,8 +33,8 @@ def stored_order(toy_dirs):
 @pytest.fixture
 def decoded(monkeypatch):
     """Gains an item for each image that is decoded."""
-    seen, decode = [], images.decode_alike
-    monkeypatch.setattr(images, "decode_alike", lambda *a: (seen.extend(a[0]), decode(*a))[1])
+    seen, decode = [], Decoder.decode
+    monkeypatch.setattr(Decoder, "decode", lambda *a, **k: (seen.extend(a[1]), decode(*a, **k))[1])
     return seen
 
 

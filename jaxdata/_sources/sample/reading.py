@@ -11,9 +11,9 @@ from jaxdata._elements import columns
 from jaxdata._elements.columns import Columns
 from jaxdata._elements.trees import Spec, Tree
 from jaxdata._sources import splits
-from jaxdata._sources.formats import png
 from jaxdata._sources.sample import info
 from jaxdata._sources.splits import Part
+from jaxdata.io import _png
 from jaxdata.source import Source
 
 
@@ -31,7 +31,7 @@ class Sample:
             image = _join([arrays[f"{s}_image"][start:stop] for s, start, stop in parts], np.uint8)
             label = _join([arrays[f"{s}_label"][start:stop] for s, start, stop in parts], np.int64)
         if not decode:
-            image = columns.objects([png.encode(row) for row in image])
+            image = columns.objects([_png.encode(row) for row in image])
         return _Arrays(name, (image, label) if supervised else {"image": image, "label": label})
 
     def info(self) -> info.SampleInfo:

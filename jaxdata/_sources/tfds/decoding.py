@@ -7,10 +7,11 @@ import zlib
 import jax
 import numpy as np
 
+from jaxdata._adapters.images import decode_column
 from jaxdata._elements.columns import Column, Ragged, objects, stack_rows
-from jaxdata._sources.formats import images
 from jaxdata._sources.formats.example import Examples, Values
 from jaxdata._sources.tfds.features import Leaf, Shape
+from jaxdata.io._decoder import Decoder
 
 
 def decode(leaf: Leaf, examples: Examples) -> Column:
@@ -113,16 +114,15 @@ def _encoded(leaf: Leaf, examples: Examples) -> np.ndarray | list[np.ndarray]:
 
 
 def _images(leaf: Leaf, files: list[bytes]) -> np.ndarray | list[np.ndarray]:
-    height, width, channels = leaf.shape
+    height, width, _ = leaf.shape
     if leaf.dtype == np.float32:  # Its four bytes are stored as the channels of an RGBA pixel.
         packed = dataclasses.replace(leaf, shape=(height, width, 4), dtype=np.dtype(np.uint8))
         found = _images(packed, files)
         if isinstance(found, np.ndarray):
             return found.view(np.float32)
         return [image.view(np.float32) for image in found]
-    if height and width and channels:
-        return images.decode_alike(files, (height, width, channels), leaf.dtype)
-    return [images.decode(data, channels, leaf.dtype) for data in files]
+    found = decode_column(Decoder.as_stored(leaf.shape, leaf.dtype), files)
+    return list(found.rows) if isinstance(found, Ragged) else found
 
 
 def _tensors(leaf: Leaf, strings: list[bytes], examples: Examples) -> list[np.ndarray]:

@@ -12,10 +12,10 @@ from jaxdata._elements import columns
 from jaxdata._elements.columns import Columns
 from jaxdata._elements.trees import Tree
 from jaxdata._sources import splits
-from jaxdata._sources.formats import png
 from jaxdata._sources.splits import Part
 from jaxdata._sources.tfds import catalogue, features, fields
 from jaxdata._sources.tfds.features import Leaf
+from jaxdata.io import _png
 from jaxdata.source import Source
 
 
@@ -119,7 +119,7 @@ class _Examples(Source):
         if leaf.encoding == "image" and not self._decode:
             # tfds stores the four bytes of a float as the channels of a pixel.
             stored = values.view(np.uint8) if leaf.dtype == np.float32 else values
-            return np.array(png.encode(stored), object)
+            return np.array(_png.encode(stored), object)
         return values
 
 

@@ -12,10 +12,10 @@ import numpy as np
 from jaxdata._elements import columns
 from jaxdata._elements.columns import Columns
 from jaxdata._elements.trees import Tree
-from jaxdata._sources.formats import png
 from jaxdata._sources.splits import Part
 from jaxdata._sources.tfds import borrow, catalogue, features, fields
 from jaxdata._sources.tfds.features import Leaf
+from jaxdata.io import _png
 from jaxdata.source import Source
 
 _MOCKING = "tensorflow_datasets.testing.mocking"
@@ -85,7 +85,7 @@ class _Examples(Source):
             images = value.reshape(-1, *value.shape[-3:])
             # tfds stores the four bytes of a float as the channels of a pixel.
             images = images.view(np.uint8) if leaf.dtype == np.float32 else images
-            return columns.objects(list(map(png.encode, images))).reshape(value.shape[:-3])
+            return columns.objects(list(map(_png.encode, images))).reshape(value.shape[:-3])
         if leaf.dtype.hasobject:
             texts = [text.encode() if isinstance(text, str) else text for text in value.flat]
             return columns.objects(texts).reshape(value.shape)

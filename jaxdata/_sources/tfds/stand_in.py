@@ -12,8 +12,10 @@ import numpy as np
 from PIL import Image
 from tensorflow_datasets.proto import tf_example_pb2, tf_feature_pb2
 
-from jaxdata._sources.formats import images, png, tfrecord
+from jaxdata._sources.formats import tfrecord
 from jaxdata._sources.tfds import gfile
+from jaxdata.io import _png
+from jaxdata.io._decoder import Decoder
 
 
 class _Namespace:
@@ -54,11 +56,12 @@ class _File(bytes):
 
 
 def _decode_image(contents: Any, channels: int | None = None, dtype: Any = np.uint8) -> _Pixels:
-    return images.decode(_as_bytes(contents), channels or None, _as_dtype(dtype)).view(_Pixels)
+    decoder = Decoder.as_stored((None, None, channels or None), _as_dtype(dtype))
+    return decoder.one(_as_bytes(contents)).view(_Pixels)
 
 
 def _encode_png(image: Any) -> _File:
-    return _File(png.encode(np.asarray(image)))
+    return _File(_png.encode(np.asarray(image)))
 
 
 def _encode_jpeg(image: Any, format: str = "", quality: int = 95) -> _File:

@@ -254,7 +254,7 @@ def _checked(class_names: Any) -> list[str]:
 
 
 def _warn(message: str) -> None:
-    """Points at the first caller outside this folder, however deep the walk is."""
+    """Points at the first caller outside this package, however deep the walk is."""
     frame, level = sys._getframe(), 1
     while frame.f_back and frame.f_globals.get("__package__") == __package__:
         frame, level = frame.f_back, level + 1

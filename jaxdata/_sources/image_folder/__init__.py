@@ -1,1 +1,0 @@
-"""Folders of images, one for each class."""
