@@ -3,7 +3,6 @@
 import contextlib
 import pathlib
 import threading
-import zlib
 from collections.abc import Iterable
 from typing import Any
 
@@ -11,8 +10,9 @@ import jax
 import numpy as np
 import psutil
 
-from jaxdata._cache import inputs, making
-from jaxdata._cache.folder import Folder, Mapped
+from jaxdata._adapters.base import BuiltinSource
+from jaxdata._cache import building, inputs
+from jaxdata._cache.folder import SavedCache
 from jaxdata._device import resident
 from jaxdata._elements import columns
 from jaxdata._elements.columns import Columns
@@ -24,7 +24,7 @@ from jaxdata._verbs.stages import Stage
 from jaxdata.source import Source
 
 
-class Cached(Source):
+class Cached(BuiltinSource):
     def __init__(self, origin: Stage, path: pathlib.Path | None, version: Any) -> None:
         self.name = "cache()" if path is None else f"cache({str(path)!r})"
         self._origin, self._path, self._version = origin, path, version
@@ -74,21 +74,20 @@ class Cached(Source):
                 if cache._built is None:
                     cache._built = cache._on_disk() if self._path else cache._in_memory()
                     cache._watch = inputs.Watch()
-        inputs.adopt(cache._inputs, lambda: making.known_files(self._origin))
+        inputs.adopt(cache._inputs, lambda: building.known_files(self._origin))
         return cache._built
 
     def watched(self) -> contextlib.AbstractContextManager[None]:
-        return inputs.watching(self._watch)
+        return self._watch.active()
 
     def _on_disk(self) -> Source:
         assert self._path is not None
         above = (getattr(step, "source", None) for step in self._origin.lineage())
         unseen = [c._origin for c in above if isinstance(c, Cached) and c._current()._was_unwatched]
-        root = str(self._path)
-        recipe = making.Recipe(self._origin, self.name, self._version, root, self._watch, unseen)
-        mapped = Folder(self._path, _kind(self._origin), recipe).open_or_build()
-        self._inputs = mapped.inputs
-        return mapped
+        builder = building.Builder(self._origin, self._path, self._version, self._watch, unseen)
+        saved = builder.open_or_build()
+        self._inputs = saved.inputs
+        return saved
 
     def frozen_seeds(self) -> list[str]:
         """The drawn seeds in a folder, which are those of the run that happened to build it."""
@@ -96,15 +95,15 @@ class Cached(Source):
         if not (self._path and any(s.randomness and not s.randomness.given for s in steps)):
             return []
         built = self.build()
-        assert isinstance(built, Mapped)
+        assert isinstance(built, SavedCache)
         return built.manifest.get("first", {}).get("seeds", [])
 
     def _in_memory(self) -> Source:
         self._was_unwatched = not inputs.is_hooked
-        blocks = making.blocks(self._origin, self.name)
+        blocks = building.blocks(self._origin, self.name)
         with self.watched(), contextlib.closing(blocks):
             whole = self._gathered(blocks)
-        self._inputs = self._watch.inputs(making.known_files(self._origin), "")
+        self._inputs = self._watch.inputs(building.known_files(self._origin), "")
         return whole
 
     def _gathered(self, blocks: Iterable[Columns]) -> Source:
@@ -135,6 +134,10 @@ class Cached(Source):
     def instant(self) -> bool:  # type: ignore[override]
         return self.build().instant
 
+    @property
+    def can_be_held(self) -> bool:  # type: ignore[override]
+        return self.nbytes() is not None
+
     def __len__(self) -> int:
         length = self._origin.length
         return len(self.build()) if length is None else length
@@ -164,20 +167,6 @@ class Cached(Source):
 
 def _seeds(randoms: Iterable[stages.Randomness]) -> list[int]:
     return [random.seed for random in randoms]
-
-
-def _kind(stage: Stage) -> list[str]:
-    """What tells two recipes under one path apart. A change in anything else replaces a cache."""
-    kind = []
-    for step in stage.lineage():
-        if isinstance(step, stages.Read):
-            length = f" of {step.length}" if isinstance(step.source, Arrays) else ""
-            kind.append("cache" if step.origin else step.source.name + length)
-        elif isinstance(step, stages.Select):
-            kind.append(f"select({zlib.crc32(step.indices.astype('<i8').tobytes())})")
-        elif isinstance(step, stages.Slice | streams.Generate):
-            kind.append(step.describe())
-    return kind
 
 
 def _is_dense(rows: Columns) -> bool:

@@ -16,7 +16,7 @@ BLOCK_BYTES = 1 << 16
 _SUM = np.dtype("<u4")
 
 
-class Damaged(OSError):
+class ChecksumError(OSError):
     """A block fails its checksum. As an error of the disk, `ignore_errors` passes it on."""
 
 
@@ -24,7 +24,15 @@ def _sums_of(path: pathlib.Path) -> pathlib.Path:
     return path.with_name(f"{path.name}.sums")
 
 
-class Writer:
+def save(path: pathlib.Path, data: bytes) -> None:
+    """Writes a small file, through to the disk."""
+    with path.open("wb") as file:
+        file.write(data)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+class SummingFile:
     def __init__(self, path: pathlib.Path) -> None:
         self._path, self._file = path, path.open("wb")
         self._sums: list[int] = []
@@ -41,18 +49,17 @@ class Writer:
 
     def finish(self) -> int:
         """Flushes to the disk, and returns the size."""
-        with self._file, _sums_of(self._path).open("wb") as sums:
-            sums.write(np.array(self._sums, _SUM).tobytes())
-            for file in (self._file, sums):
-                file.flush()
-                os.fsync(file.fileno())
+        with self._file:
+            self._file.flush()
+            os.fsync(self._file.fileno())
+        save(_sums_of(self._path), np.array(self._sums, _SUM).tobytes())
         return self._size
 
     def close(self) -> None:
         self._file.raw.close()  # After an error, nothing is flushed.
 
 
-class Reader:
+class CheckedFile:
     """A memory map. Raises OSError or ValueError if a file is missing or has the wrong size."""
 
     def __init__(
@@ -78,7 +85,7 @@ class Reader:
             data = self.bytes[block * BLOCK_BYTES : (block + 1) * BLOCK_BYTES]
             if google_crc32c.value(data) != self._sums[block]:
                 self._on_damage()
-                raise Damaged(
+                raise ChecksumError(
                     errno.EIO,
                     f"The cache {self._path.parent} is damaged: block {block} of "
                     f"{self._path.name} fails its checksum. The next run builds it again, if it "

@@ -4,11 +4,9 @@ import copyreg
 import dis
 import functools
 import hashlib
-import importlib.util
 import logging
 import mmap
 import os
-import pathlib
 import re
 import types
 from collections.abc import Iterable, Iterator, Mapping
@@ -17,6 +15,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxdata._cache import packages
 from jaxdata._elements import trees
 from jaxdata._elements.columns import Ragged
 from jaxdata._storage.files import stamp
@@ -28,27 +27,30 @@ _MOST_DEPTH = 40
 _MOST_NAMED_KEYS = 64
 _HASHED_AT_ONCE = 1 << 24
 _RANDOM_UUID = re.compile(r"[0-9a-f]{12}4[0-9a-f]{3}[89ab][0-9a-f]{15}")
-_NOT_SEARCHED = {"", "__main__", "jaxdata"}
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, range, type(...))
 
 
 class Digests:
-    def __init__(self, version: int = 2) -> None:
-        """`version` is that of the cache that they are compared with."""
-        self._version = version
+    """`parts` has a digest for each name, such as `step 2, decode.size`."""
+
+    def __init__(self) -> None:
         self.parts: dict[str, str] = {}
         self.tallies: dict[str, int] = {}
         """Named integers and lengths of lists, in which a function may count its calls."""
+        self.plain: set[str] = set()
+        """The names of numbers, text, arrays and bytecode, whose digests no release changes."""
         self.roots: set[int] = set()
         """The ids of functions whose code counts even if it is in an installed library."""
         self._open: list[int] = []
         self._digests: dict[int, tuple[Any, str]] = {}
-        self._files = functools.cache(_files)
+        self._files = functools.cache(packages.file_digests)
 
     def name(self, name: str, value: Any, depth: int = 0) -> None:
         """Records `value`, and what it holds under longer names while they stay few."""
         if type(value) is int or type(value) is list:
             self.tallies[name] = len(value) if isinstance(value, list) else value
+        if type(value) in (*_PLAIN, np.ndarray, types.CodeType):
+            self.plain.add(name)
         own, members = self._split(value) if id(value) not in self._open else (b"again", [])
         if (
             depth >= _NAMED_DEPTH
@@ -94,7 +96,8 @@ class Digests:
         if isinstance(value, set | frozenset):
             return b"set", sorted(map(self.digest, value))
         if type(value).__module__.startswith("absl.flags"):
-            return b"flags", [_flags(value)]
+            is_all = hasattr(type(value), "flag_values_dict")
+            return b"flags", [value.flag_values_dict() if is_all else getattr(value, "value", None)]
         if isinstance(value, Mapping) and value is not os.environ:
             if all(type(key) is str for key in value):
                 return b"dict", dict(value)
@@ -108,10 +111,12 @@ class Digests:
         if isinstance(value, types.FunctionType):
             return self._function(value)
         if isinstance(value, type):
-            return _class(value)
-        if isinstance(value, types.ModuleType | logging.Logger) or value is os.environ:
-            return getattr(value, "__name__", "").encode(), self._source_files(value)
-        if self._version > 1 and hasattr(type(value), "named_lists"):
+            return self._class(value)
+        if isinstance(value, types.ModuleType):
+            return value.__name__.encode(), self._files(value.__name__) or []
+        if isinstance(value, logging.Logger) or value is os.environ:
+            return b"", []
+        if hasattr(type(value), "named_lists"):
             # A pattern of the package `regex` pickles its sets in another order in each process.
             return b"regex", [value.pattern, value.flags, value.named_lists]
         return _object(value)
@@ -124,41 +129,36 @@ class Digests:
             name = re.split(r"\W", fn.__qualname__)[0]
             return name.encode(), [] if captured.is_named(fn) else [*closure.values()]
         attributes = {k: v for k, v in vars(fn).items() if k == "__wrapped__" or k[:1] != "_"}
-        if not captured.is_users(fn) and id(fn) not in self.roots:
-            made = "<locals>" in fn.__code__.co_qualname
-            return fn.__qualname__.encode(), [[*closure.values()], attributes] * made
         members = {"defaults": (fn.__defaults__, fn.__kwdefaults__), **closure}
         members |= {"code": fn.__code__, "attributes": attributes}
-        if captured.is_users(fn):
-            members |= dict(_globals(fn.__globals__, _names(fn.__code__)))
-            members["imports"] = self._imported_files(fn)
-        return b"function", members
+        if packages.is_users(fn):
+            names = _names(fn.__code__)
+            members |= dict(_globals(closure, [*closure, *names]))
+            members |= dict(_globals(fn.__globals__, names))
+            members["imports"] = [self._imported(fn, name) for name in _imports(fn.__code__)]
+            return b"function", members
+        files = self._files(packages.module_of(fn)) or []
+        if id(fn) in self.roots:
+            return b"function", members | ({"its package": files} if files else {})
+        made = "<locals>" in fn.__code__.co_qualname
+        return fn.__qualname__.encode(), [*files, *[[*closure.values()], attributes] * made]
 
-    def _imported_files(self, fn: Any) -> list[Any]:
-        """The sources of the user's modules that a function imports when it runs."""
-        names = {name.partition(".")[0] for name in _imports(fn.__code__)}
-        names |= {(fn.__module__ or "").partition(".")[0]} if "" in names else set()
-        specs = filter(None, map(importlib.util.find_spec, sorted(names - _NOT_SEARCHED)))
-        return [self._files(spec.origin, *spec.submodule_search_locations or ()) for spec in specs]
+    def _imported(self, fn: Any, name: str) -> list[str] | None:
+        """The files of a package that a function imports. A name that is none is relative."""
+        found = self._files(name.partition(".")[0]) if name else None
+        return self._files(packages.module_of(fn).partition(".")[0]) if found is None else found
 
-    def _source_files(self, module: Any) -> list[Any]:
-        if not (isinstance(module, types.ModuleType) and captured.is_users(module)):
-            return []
-        return self._files(vars(module).get("__file__"), *vars(module).get("__path__") or ())
-
-
-def _flags(value: Any) -> Any:
-    if hasattr(type(value), "flag_values_dict"):
-        return value.flag_values_dict()
-    return getattr(value, "value", None)
-
-
-def _files(file: str | None, *folders: str) -> list[bytes]:
-    roots = [folder for folder in folders if not captured.is_installed(folder)]
-    found = sorted(path for root in roots for path in pathlib.Path(root).rglob("*.py"))
-    if file and os.path.isfile(file) and not (found or captured.is_installed(file)):
-        found = [pathlib.Path(file)]
-    return [path.read_bytes() for path in found]
+    def _class(self, cls: type) -> Split:
+        name = cls.__qualname__.encode()
+        if not packages.is_users(cls):
+            files = self._files(packages.module_of(cls))
+            return name, {"its package": files} if files else {}
+        members = {}
+        for key, member in vars(cls).items():
+            member = getattr(member, "__func__", None) or getattr(member, "fget", member)
+            if callable(member) or not key.startswith(("__", "_abc_")):
+                members[key] = member
+        return name, {**members, "bases": cls.__bases__}
 
 
 def _imports(code: types.CodeType) -> Iterator[str]:
@@ -183,21 +183,9 @@ def _globals(scope: dict[str, Any], names: list[str], depth: int = 0) -> Iterato
         # transformers, for one, draws an id for its session when it is imported.
         is_drawn = isinstance(value, str) and _RANDOM_UUID.fullmatch(value.replace("-", ""))
         yield name, None if is_drawn and scope.keys() & {"uuid", "uuid4"} else value
-        if isinstance(value, types.ModuleType) and depth < 3 and captured.is_users(value):
+        if isinstance(value, types.ModuleType) and depth < 3 and packages.is_users(value):
             for inner, member in _globals(vars(value), names, depth + 1):
                 yield f"{name}.{inner}", member
-
-
-def _class(cls: type) -> tuple[bytes, dict[str, Any]]:
-    name = cls.__qualname__.encode()
-    if not captured.is_users(cls):
-        return name, {}
-    members = {}
-    for key, member in vars(cls).items():
-        member = getattr(member, "__func__", None) or getattr(member, "fget", member)
-        if callable(member) or not key.startswith(("__", "_abc_")):
-            members[key] = member
-    return name, {**members, "bases": cls.__bases__}
 
 
 def _object(value: Any) -> Split:
@@ -205,7 +193,7 @@ def _object(value: Any) -> Split:
     name = name.encode() if isinstance(name, str) else b""
     if type(value).__name__ == "FlaxId":  # It counts the modules that were made before.
         return name, []
-    if callable(value) and not captured.is_users(type(value)) and hasattr(value, "__wrapped__"):
+    if callable(value) and not packages.is_users(type(value)) and hasattr(value, "__wrapped__"):
         return name, {"wrapped": value.__wrapped__}
     try:
         reduce = copyreg.dispatch_table.get(type(value))

@@ -24,10 +24,10 @@ _DTYPES = {"text": np.dtype(object), "whole": columns.WHOLE}
 _WIDENED_AT_ONCE = 1 << 20
 
 
-class Writer:
+class FieldWriter:
     def __init__(self, stem: pathlib.Path, name: str) -> None:
         self._stem, self._name = stem, name
-        self._files: dict[str, checksums.Writer] = {}
+        self._files: dict[str, checksums.SummingFile] = {}
         self._dtype: Any = None
         self._shape: Any = None
         self._is_whole = False
@@ -35,7 +35,7 @@ class Writer:
 
     def _write(self, suffix: str, data: np.ndarray) -> None:
         if suffix not in self._files:
-            self._files[suffix] = checksums.Writer(self._stem.with_suffix(suffix))
+            self._files[suffix] = checksums.SummingFile(self._stem.with_suffix(suffix))
         flat = np.ascontiguousarray(data, data.dtype.newbyteorder("<")).reshape(-1)
         self._files[suffix].write(flat.view(np.uint8))
 
@@ -121,7 +121,7 @@ def _decode(data: bytes) -> str | bytes | None:
     return data[1:] if data[:1] == b"b" else None
 
 
-class Reader:
+class FieldReader:
     """Raises OSError or ValueError if a file is missing or has the wrong size."""
 
     def __init__(
@@ -129,7 +129,7 @@ class Reader:
         stem: pathlib.Path,
         entry: dict[str, Any],
         length: int,
-        open_: Callable[[pathlib.Path, int], checksums.Reader],
+        open_: Callable[[pathlib.Path, int], checksums.CheckedFile],
     ) -> None:
         self._text, self._length = entry["dtype"] == "text", length
         dtype = _DTYPES[entry["dtype"]] if entry["dtype"] in _DTYPES else jnp.dtype(entry["dtype"])
@@ -140,7 +140,7 @@ class Reader:
         }
         self._values = self._rows(".values", np.uint8 if self._text else dtype)
         self._ragged = None in self.spec.shape
-        self._dense: _Rows | None = None
+        self._dense: _CheckedArray | None = None
         if self._text:
             self._ends = self._rows(".ends", _INDEX)
         if self._ragged:
@@ -149,9 +149,9 @@ class Reader:
         elif not self._text:
             self._dense = self._rows(".values", dtype, length, *entry["shape"])
 
-    def _rows(self, suffix: str, dtype: Any, *shape: int) -> "_Rows":
+    def _rows(self, suffix: str, dtype: Any, *shape: int) -> "_CheckedArray":
         file = self._files[suffix]
-        return _Rows(file, file.bytes.view(dtype).reshape(shape or -1))
+        return _CheckedArray(file, file.bytes.view(dtype).reshape(shape or -1))
 
     def read(self, indices: np.ndarray) -> Column:
         if self._dense is not None:
@@ -189,10 +189,10 @@ class Reader:
         return Sequences(values, bounds // math.prod(inner) if inner else bounds)
 
 
-class _Rows:
+class _CheckedArray:
     """An array in a file, which gives out only what it has verified."""
 
-    def __init__(self, file: checksums.Reader, array: np.ndarray) -> None:
+    def __init__(self, file: checksums.CheckedFile, array: np.ndarray) -> None:
         self._file, self._array = file, array
         self._row_bytes = array.itemsize * math.prod(array.shape[1:])
 

@@ -4,6 +4,9 @@ Its parts have names such as `step 2, decode.size`, so that a stale cache can sa
 Saved caches hold fingerprints, so a change here makes users build theirs again.
 """
 
+import collections
+import os
+import re
 from collections.abc import MutableMapping
 from typing import Any
 
@@ -11,6 +14,7 @@ import numpy as np
 
 from jaxdata._cache.digests import Digests
 from jaxdata._elements import narrowing
+from jaxdata._memory.arrays import Arrays
 from jaxdata._verbs import order, remote, stages, streams
 from jaxdata._verbs.function import Function
 from jaxdata._verbs.stages import Stage
@@ -20,14 +24,12 @@ _OPTIONS = {"name", "start", "lengths", "value", "padding", "to_boundary"}
 _EXCUSED: dict[tuple[str, str | None], set[str | None]] = {}
 
 
-def of(stage: Stage, sources: MutableMapping[Any, str] | None = None, version: int = 2) -> Digests:
+def of(stage: Stage, sources: MutableMapping[Any, str] | None = None) -> Digests:
     """`sources` keeps the digests of sources, for a caller that accepts their not being fresh."""
-    found, sources = Digests(version), {} if sources is None else sources
+    found, sources = Digests(), {} if sources is None else sources
     seeds = [random.seed if random.given else None for random in order.randomness(stage)]
     found.name("the order", (order.signature(stage, with_count=True), seeds))
-    steps = [s for s in stage.lineage() if not isinstance(s, stages.Prefetch | remote.Remote)]
-    for number, step in enumerate(steps):
-        name = f"step {number + 1}"
+    for name, step in _steps(stage):
         if isinstance(step, stages.Read) and step.origin is None:
             if step.source not in sources:
                 sources[step.source] = found.digest(_records(step))
@@ -47,6 +49,11 @@ def of(stage: Stage, sources: MutableMapping[Any, str] | None = None, version: i
     if any(isinstance(step, stages.Map) and not step.host for step in stage.lineage()):
         found.name("JAX's 64-bit mode", narrowing.x64())
     return found
+
+
+def _steps(stage: Stage) -> list[tuple[str, Stage]]:
+    steps = [s for s in stage.lineage() if not isinstance(s, stages.Prefetch | remote.Remote)]
+    return [(f"step {number}", step) for number, step in enumerate(steps, 1)]
 
 
 def _options(options: dict[str, Any]) -> dict[str, Any]:
@@ -85,6 +92,40 @@ def changed(recorded: dict[str, Any], now: Digests) -> list[str]:
         if _past(name, now).isdisjoint((before.get(name), after.get(name, before.get(name))))
         and name not in recorded["counters"]
     ]
+
+
+def changed_in_version_1(
+    recorded: dict[str, Any], now: Digests, stage: Stage, built_at: float
+) -> list[str]:
+    """It digested objects and readers in another way, and may have numbered the steps otherwise.
+
+    So only the order and plain values are compared, and files that are older than it are as
+    they were.
+    """
+    known = collections.defaultdict(set)
+    for name, digest in [*recorded["before"].items(), *recorded["after"].items()]:
+        known[_unnumbered(name)].add(digest)
+    for name in recorded["counters"]:
+        known.pop(_unnumbered(name), None)
+    compared = {"the order", *now.plain}
+    for name, step in _steps(stage):
+        source = getattr(step, "source", None) or getattr(step, "stream", None)
+        files = () if isinstance(source, Arrays) else getattr(source, "files", tuple)()
+        if not (len(files) and all(_is_older(file, built_at) for file in files)):
+            compared.add(f"{name}, the source")
+    return [
+        name
+        for name, digest in now.parts.items()
+        if name in compared and digest not in known.get(_unnumbered(name), {digest})
+    ]
+
+
+def _unnumbered(name: str) -> str:
+    return re.sub(r"^step \d+", "", name)
+
+
+def _is_older(file: str, time: float) -> bool:
+    return os.path.exists(file) and os.stat(file).st_ctime <= time
 
 
 def excuse(before: Digests, after: Digests) -> None:

@@ -21,9 +21,9 @@ from typing import Any, NamedTuple
 import jax
 
 import jaxdata
+from jaxdata._cache import packages
 from jaxdata._storage import paths
 from jaxdata._threads.settings import Settings
-from jaxdata._verbs import captured
 
 Stamp = str | None
 """A file's size and time of change. None if there is no such file."""
@@ -35,12 +35,11 @@ _SLOW_STAMP_SECONDS = 1e-4
 _STAMPING_THREADS = 32
 _CREATING = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_APPEND
 _PATH_LIKE = re.compile(r"[^\n\0]{1,1024}\.\w{1,8}")
+_CACHE_NAME = re.compile(r"cache-[0-9a-f]{12}\b")
 # What libraries read to learn about the machine, or to log in, says nothing of the elements.
 _SYSTEM = ("/proc/", "/sys/", "/etc/", "/var/run/", "/run/secrets/")
 _LOGINS = (".aws", ".azure", ".config", ".netrc", ".ssh")
-
 _EVENTS = {"open", "sqlite3.connect", "os.listdir", "os.scandir", "os.rename"}
-_CACHE_NAME = re.compile(r"cache-[0-9a-f]{12}\b")
 
 _OPEN: "dict[object, tuple[Watch, set[threading.Thread]]]" = {}
 """The builds in progress, each with the threads that are older than it."""
@@ -49,7 +48,7 @@ is_hooked = False
 
 
 class Inputs(NamedTuple):
-    """What a build read. A manifest's `inputs.json` holds these fields."""
+    """What a build read. A cache's `inputs.json` holds these fields."""
 
     files: dict[str, Stamp]
     contents: dict[str, str]
@@ -63,18 +62,21 @@ class Inputs(NamedTuple):
         """The first that is no longer as it was. `cache` is left out of listings."""
         for name, (path, digest) in self.modules.items():
             found = filter(os.path.isfile, (os.path.join(root, name) for root in sys.path))
-            if _content(next(found, path)) != digest:
+            if packages.content(next(found, path)) != digest:
                 return name
         for name, (suffixes, digest) in self.folders.items():
-            if _listed(name, _names(name), suffixes, cache) != digest:
+            if _listing_digest(name, _names(name), suffixes, cache) != digest:
                 return name
         for (name, was), now in zip(self.files.items(), _stamps(self.files), strict=True):
-            if now != was and (name not in self.contents or self.contents[name] != _content(name)):
+            content = self.contents.get(name)
+            if now != was and not (content and content == packages.content(name)):
                 return name
         return None
 
 
 class Watch:
+    """What one build has read so far."""
+
     def __init__(self) -> None:
         self._files: dict[str, Stamp] = {}
         self._modules: set[str] = set()
@@ -82,9 +84,24 @@ class Watch:
         self._written: set[str] = set()
         self._adopted: dict[int, Inputs] = {}
 
-    def opened(self, name: str, flags: int = os.O_RDONLY, caller: str = "") -> None:
-        if flags & _CREATING:
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        key = object()
+        _OPEN[key] = self, set(threading.enumerate())
+        try:
+            with _working_for([self]):
+                yield
+        finally:
+            del _OPEN[key]
+
+    def note(self, name: str, event: str = "open", flags: int = 0, caller: str = "") -> None:
+        """`caller` is the module that raised the event."""
+        if event == "os.rename" or flags & _CREATING:
             self._written.add(os.path.abspath(name))
+        elif event in ("os.listdir", "os.scandir"):
+            if not (caller.startswith("importlib") or name in self._folders):
+                with unwatched():
+                    self._folders[name] = _names(name)
         elif caller.startswith("importlib._"):
             with contextlib.suppress(ValueError):
                 name = importlib.util.source_from_cache(name)
@@ -92,74 +109,47 @@ class Watch:
         elif caller != "tokenize" and name not in self._files:  # That is for a traceback.
             self._files[name] = _stamp(name)
 
-    def listed(self, name: str, caller: str) -> None:
-        if not (caller.startswith("importlib") or name in self._folders):
-            with unwatched():
-                self._folders[name] = _names(name)
-
-    def adopt(self, inputs: Inputs) -> bool:
-        """Whether they were new to it."""
-        is_new = id(inputs) not in self._adopted
-        self._adopted[id(inputs)] = inputs
-        return is_new
-
     def inputs(self, known: Container[str], cache: str) -> Inputs:
         """Without the files that are `known` to the fingerprint, and what the build made itself."""
-        found = Inputs({}, {}, {}, {})
+        found, counts = Inputs({}, {}, {}, {}), _can_be_input()
         for other in tuple(self._adopted.values()):
             for own, more in zip(found, other, strict=True):
                 own.update(more)  # type: ignore[attr-defined]
-        counts = _counts()
         read = {
             name: stamp
             for name, stamp in tuple(self._files.items())
             if counts(whole := os.path.abspath(name)) and whole not in self._written
         }
-        unknown = [name for name in read if name not in known]
-        room = _HASHED_BYTES
+        unknown, room = [name for name in read if name not in known], _HASHED_BYTES
         for name, now in zip(unknown, _stamps(unknown), strict=True):
             if now is None and read[name] is not None:  # A temporary file of another program.
                 continue
             found.files[name] = read[name]
             size = int(now.partition(" ")[0]) if now and now == read[name] else room
             if size < room and len(found.contents) < _HASHED_FILES:
-                found.contents[name], room = _content(name), room - size
+                found.contents[name], room = packages.content(name), room - size
         for name in filter(counts, filter(os.path.isfile, tuple(self._modules))):
-            roots = [os.path.join(os.path.abspath(root), "") for root in sys.path]
-            below = min((name.removeprefix(root) for root in roots), key=len)
-            found.modules[below] = name, _content(name)
-        folders = [name for name in tuple(self._folders) if counts(os.path.abspath(name) + os.sep)]
-        suffixes = _suffixes_by_folder(read if folders else ())
-        for name in folders:
-            if self._folders[name] and not os.path.isdir(name):  # It was a temporary one.
-                continue
-            wanted = sorted(suffixes.get(os.path.abspath(name), ()))
-            found.folders[name] = wanted, _listed(name, self._folders[name], wanted, cache)
+            found.modules[packages.import_name(name)] = name, packages.content(name)
+        suffixes = _suffixes_by_folder(read if self._folders else ())
+        for name, listed in tuple(self._folders.items()):
+            is_temporary = listed and not os.path.isdir(name)
+            if counts(os.path.abspath(name) + os.sep) and not is_temporary:
+                wanted = sorted(suffixes.get(os.path.abspath(name), ()))
+                found.folders[name] = wanted, _listing_digest(name, listed, wanted, cache)
         return found
 
 
-@contextlib.contextmanager
-def watching(watch: Watch) -> Iterator[None]:
-    key = object()
-    _OPEN[key] = watch, set(threading.enumerate())
-    try:
-        with _working_for((watch,)):
-            yield
-    finally:
-        del _OPEN[key]
-
-
 def unwatched() -> contextlib.AbstractContextManager[None]:
-    return _working_for(())
+    return _working_for([])
 
 
-class PoolSettings(Settings):
-    """Also makes a pool's threads work for the build of the thread that made it."""
+class WatchedSettings(Settings):
+    """Also makes a pool's threads work for the builds of the thread that made it."""
 
-    watches: tuple[Watch, ...]
+    watches: list[Watch]
 
     @classmethod
-    def current(cls) -> "PoolSettings":
+    def current(cls) -> "WatchedSettings":
         settings = cls(*Settings.current())
         settings.watches = _watches()
         return settings
@@ -171,7 +161,7 @@ class PoolSettings(Settings):
 
 
 @contextlib.contextmanager
-def _working_for(watches: tuple[Watch, ...]) -> Iterator[None]:
+def _working_for(watches: list[Watch]) -> Iterator[None]:
     before, _LOCAL.watches = getattr(_LOCAL, "watches", None), watches
     try:
         yield
@@ -179,24 +169,22 @@ def _working_for(watches: tuple[Watch, ...]) -> Iterator[None]:
         _LOCAL.watches = before
 
 
-def _watches() -> tuple[Watch, ...]:
+def _watches() -> list[Watch]:
     """A thread of unknown origin may work for any build that is older than it."""
     if not _OPEN:
-        return ()
+        return []
     own, thread = getattr(_LOCAL, "watches", None), threading.current_thread()
-    return tuple(
-        watch
-        for watch, older in _OPEN.copy().values()
-        if (thread not in older if own is None else watch in own)
-    )
+    builds = _OPEN.copy().values()
+    return [w for w, older in builds if (thread not in older if own is None else w in own)]
 
 
 def adopt(inputs: Inputs, known: Callable[[], Iterable[str]]) -> None:
     """A cache that is built from another depends on all that the other has read."""
     for watch in _watches():
-        if watch.adopt(inputs):
+        if id(inputs) not in watch._adopted:
+            watch._adopted[id(inputs)] = inputs
             for name in known():
-                watch.opened(name)
+                watch.note(name)
 
 
 def note_paths(element: Any) -> None:
@@ -204,7 +192,7 @@ def note_paths(element: Any) -> None:
     for leaf in jax.tree.leaves(element):
         if isinstance(leaf, str) and _PATH_LIKE.fullmatch(leaf) and os.path.isfile(leaf):
             for watch in _watches():
-                watch.opened(leaf)
+                watch.note(leaf)
 
 
 def install_hook() -> None:
@@ -217,38 +205,25 @@ def install_hook() -> None:
 
 def _hook(event: str, arguments: tuple[Any, ...]) -> None:
     if _OPEN and event in _EVENTS:
-        caller = sys._getframe().f_back
-        _note(event, arguments, caller.f_globals.get("__name__", "") if caller else "")
+        subject, frame = arguments[event == "os.rename"], sys._getframe().f_back
+        caller = frame.f_globals.get("__name__", "") if frame else ""
+        flags = arguments[2] if event == "open" else 0
+        if isinstance(subject, str | bytes | os.PathLike | None):
+            for watch in _watches():
+                watch.note(os.fsdecode(subject or os.curdir), event, flags, caller)
 
 
-def _note(event: str, arguments: tuple[Any, ...], caller: str) -> None:
-    subject = arguments[event == "os.rename"]
-    if not isinstance(subject, str | bytes | os.PathLike | None):
-        return
-    name = os.fsdecode(subject or os.curdir)
-    for watch in _watches():
-        if event == "os.rename":
-            watch.opened(name, os.O_CREAT)
-        elif event in ("os.listdir", "os.scandir"):
-            watch.listed(name, caller)
-        else:
-            watch.opened(name, arguments[2] if event == "open" else os.O_RDONLY, caller)
-
-
-def _counts() -> Callable[[str], bool]:
-    """Makes a test of whether an absolute path can be an input."""
+def _can_be_input() -> Callable[[str], bool]:
+    """Makes a test of an absolute path."""
     own = [os.path.dirname(jaxdata.__file__), jax.config.values["jax_compilation_cache_dir"]]
     folders = (os.path.join(os.path.abspath(folder), "") for folder in own if folder)
-    logins = (os.path.expanduser(f"~/{name}") for name in _LOGINS)
-    ignored = (*_SYSTEM, *logins, *folders)
+    ignored = (*_SYSTEM, *(os.path.expanduser(f"~/{name}") for name in _LOGINS), *folders)
 
     def counts(name: str) -> bool:
         folder = os.path.dirname(name)
-        return not (
-            name.startswith(ignored)
-            or folder.endswith("__pycache__")
-            or captured.is_installed(name if name.endswith(".py") else folder + os.sep)
-        )
+        if name.startswith(ignored) or folder.endswith("__pycache__"):
+            return False
+        return packages.is_users_file(name if name.endswith(".py") else folder + os.sep)
 
     return counts
 
@@ -272,14 +247,6 @@ def _stamps(names: Iterable[str]) -> Iterator[Stamp]:
     with concurrent.futures.ThreadPoolExecutor(_STAMPING_THREADS) as pool:
         for stamps in pool.map(lambda chunk: list(map(_stamp, chunk)), chunks):
             yield from stamps
-
-
-def _content(name: str) -> str:
-    try:
-        with open(name, "rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()[:24]
-    except OSError:
-        return "unreadable"
 
 
 def _names(folder: str) -> list[str]:
@@ -307,13 +274,9 @@ def _suffixes_by_folder(files: Iterable[str]) -> dict[str, set[str]]:
     return suffixes
 
 
-def _listed(folder: str, names: Iterable[str], suffixes: list[str], cache: str) -> str:
+def _listing_digest(folder: str, names: Iterable[str], suffixes: list[str], cache: str) -> str:
     """Entries of other kinds than those that were read, such as logs, may come and go."""
     ours = cache and os.path.relpath(cache, folder).partition(os.sep)[0]
-    kept = (
-        name
-        for name in names
-        if not (name == ours or paths.is_litter(name) or _CACHE_NAME.match(name))
-    )
-    wanted = sorted(n for n in kept if not suffixes or _suffix(n) in suffixes)
+    others = (n for n in names if not (n == ours or paths.is_litter(n) or _CACHE_NAME.match(n)))
+    wanted = sorted(name for name in others if not suffixes or _suffix(name) in suffixes)
     return hashlib.sha256(ascii(wanted).encode()).hexdigest()[:24]

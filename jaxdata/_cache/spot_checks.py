@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxdata._cache.inputs import PoolSettings
+from jaxdata._cache.inputs import WatchedSettings
 from jaxdata._elements import columns
 from jaxdata._elements.columns import Columns
 from jaxdata._elements.trees import field_names
@@ -68,7 +68,7 @@ def plan(origin: Stage, cache: Source, count: int, took: float) -> dict[str, Any
     # Some generators can be read only once, and then fail or block. And after a large shuffle
     # buffer, each start would be like a build.
     with (
-        contextlib.closing(Pool(1, PoolSettings.current())) as pool,
+        contextlib.closing(Pool(1, WatchedSettings.current())) as pool,
         contextlib.suppress(Exception),
     ):
         again = pool.submit(0, lambda: _first(origin, count), foreign=True)
@@ -81,7 +81,7 @@ def difference(origin: Stage, cache: Source, planned: dict[str, Any] | None) -> 
     """What the recipe now makes otherwise. A cache of version 1 has no plan."""
     if planned:
         origin = _seeded(origin, planned)
-    elif order.randomness(origin):  # The seeds that it was built with may not be known.
+    elif not all(each.given for each in order.randomness(origin)):  # Its seeds are not known.
         return None
     count = planned["count"] if planned else min(len(cache), Head.of(origin).most)
     stored = cache.read(np.arange(min(count, len(cache))))
@@ -114,7 +114,7 @@ def _seeded(origin: Stage, planned: dict[str, Any]) -> Stage:
 def _first(origin: Stage, count: int) -> Columns:
     head = Head(count)
     with running.context(
-        PoolSettings.current(), one_by_one=lambda: head() or head.count == count
+        WatchedSettings.current(), one_by_one=lambda: head() or head.count == count
     ) as context:
         parts, total = [], 0
         for block in context.blocks(_here(origin, uncached=True), None):
@@ -186,10 +186,11 @@ class LeftOut:
 
 def success(origin: Stage, manifest: dict[str, Any]) -> str | None:
     """Tries what was left out, in random order, so that each gets its turn if time is short."""
+    if not (left_out := manifest.get("left_out")):
+        return None
     origin = _here(_seeded(origin, manifest["first"]), uncached=False)
-    left_out, took = manifest["left_out"], manifest["seconds"]
-    deadline = time.monotonic() + max(_LEAST_RETRY_SECONDS, _SHARE_OF_BUILD * took)
-    with running.context(PoolSettings.current(), one_by_one=lambda: True) as context:
+    deadline = time.monotonic() + max(_LEAST_RETRY_SECONDS, _SHARE_OF_BUILD * manifest["seconds"])
+    with running.context(WatchedSettings.current(), one_by_one=lambda: True) as context:
         finder = places.Finder(context, origin, _is_counted)
         for address in random.Random().sample(left_out, len(left_out)):
             with contextlib.suppress(Exception):

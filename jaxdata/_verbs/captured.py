@@ -7,12 +7,8 @@ those of Python, JAX and NumPy are left as they are.
 
 import dis
 import functools
-import os
-import pathlib
 import random
-import site
 import sys
-import sysconfig
 import types
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -176,40 +172,3 @@ def _off_mesh(value: Any) -> Any:
     except (TypeError, ValueError, RecursionError):  # A dict whose keys do not sort, or a cycle.
         return value
     return jax.tree.map(moved, value) if placed else value
-
-
-def is_users(thing: Any) -> bool:
-    """Whether a function, class or module is the user's own, and not an installed library's."""
-    is_module = isinstance(thing, types.ModuleType)
-    name = (thing.__name__ if is_module else getattr(thing, "__module__", None)) or ""
-    if name.partition(".")[0] == "jaxdata":
-        return False
-    if isinstance(thing, types.FunctionType):
-        return not is_installed(thing.__code__.co_filename)
-    scope = vars(thing) if is_module else getattr(sys.modules.get(name), "__dict__", {})
-    if isinstance(file := scope.get("__file__"), str):
-        return not is_installed(file)
-    folders = list(scope.get("__path__", ()))
-    built_in = name.partition(".")[0] in sys.stdlib_module_names or scope.get("__spec__")
-    return not all(map(is_installed, folders)) if folders else not built_in
-
-
-@functools.cache
-def is_installed(file: str) -> bool:
-    folders = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
-    if file.startswith(("<frozen", *(os.path.join(folder, "") for folder in folders))):
-        return True
-    # A package may also have been installed into a folder on PYTHONPATH.
-    roots = (os.path.join(os.path.abspath(root), "") for root in sys.path)
-    return any(
-        file.removeprefix(root).partition(os.sep)[0] in _installed_in(root)
-        for root in roots
-        if file.startswith(root)
-    )
-
-
-@functools.cache
-def _installed_in(folder: str) -> set[str]:
-    """The top-level names of the files that installers have recorded there."""
-    records = (path.read_text("utf-8") for path in pathlib.Path(folder).glob("*.dist-info/RECORD"))
-    return {line.split(",")[0].split("/")[0] for text in records for line in text.splitlines()}

@@ -14,9 +14,9 @@ from typing import Any
 
 import numpy as np
 
-from jaxdata._cache import digests, fingerprint
+from jaxdata._cache import digests, fingerprint, packages
 from jaxdata._threads.settings import Settings
-from jaxdata._verbs import captured, order, stages, survey
+from jaxdata._verbs import order, stages, survey
 from jaxdata._verbs.stages import Stage
 from jaxdata._workers import worker
 from jaxdata.source import Source
@@ -88,7 +88,8 @@ def _dump(value: Any, file: Any) -> None:
             for name, module in tuple(sys.modules.items())
             if name == getattr(module, "__name__", None) not in already
             and str(vars(module).get("__file__")).endswith(".py")
-            and captured.is_users(module)
+            and name.partition(".")[0] != "jaxdata"
+            and not packages.is_installed(vars(module)["__file__"])
         ]
         for module in own:
             cloudpickle.register_pickle_by_value(module)

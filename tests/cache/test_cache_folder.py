@@ -74,7 +74,7 @@ def test_a_flipped_bit_in_any_file_is_never_served(tmp_path, caplog):
         copy = shutil.copytree(SAMPLE, tmp_path / str(number))
         flip(copy / name, (copy / name).stat().st_size - 2)
         caplog.clear()
-        with contextlib.suppress(checksums.Damaged):
+        with contextlib.suppress(checksums.ChecksumError):
             assert contents(sample_recipe(copy)) == EXPECTED
         assert contents(sample_recipe(copy)) == EXPECTED
         assert "damaged" in caplog.text
@@ -84,12 +84,12 @@ def test_a_flipped_bit_in_any_file_is_never_served(tmp_path, caplog):
 def test_a_read_fails_exactly_if_it_touches_a_damaged_block(seed, tmp_path):
     rng, block = np.random.default_rng(seed), checksums.BLOCK_BYTES
     data = rng.integers(0, 256, rng.integers(4 * block, 6 * block), np.uint8)
-    writer = checksums.Writer(tmp_path / "file")
+    writer = checksums.SummingFile(tmp_path / "file")
     for piece in np.split(data, np.sort(rng.integers(0, len(data), 9))):
         writer.write(piece)
     size, at = writer.finish(), int(rng.integers(len(data)))
     flip(tmp_path / "file", at)
-    reader, outcomes = checksums.Reader(tmp_path / "file", size, True, lambda: None), set()
+    reader, outcomes = checksums.CheckedFile(tmp_path / "file", size, True, lambda: None), set()
     for _ in range(100):
         starts = rng.integers(0, size, 2)
         sizes = np.minimum(rng.integers(1, 2 * block, 2), size - starts)

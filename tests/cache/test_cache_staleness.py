@@ -16,7 +16,9 @@ import subprocess
 import sys
 import tempfile
 import threading
+import time
 import warnings
+import zlib
 
 import numpy as np
 import pyarrow as pa
@@ -354,21 +356,51 @@ def test_a_setting_is_noticed_in_any_recipe(make, monkeypatch):
     assert served(make()) == [np.asarray(x).tolist() for x in jd.as_numpy(make())]
 
 
-def test_a_cache_of_version_1_is_checked_by_its_first_elements(monkeypatch):
-    from jaxdata._cache import folder
-
-    def make():
-        return D.range(20).map(lambda x: (x + setting(), np.random.random()), host=True)
-
-    served(make())
+def as_version_1(**digests):
     (path,) = pathlib.Path("cache").glob("*/manifest.json")
     kept = ["build", "length", "structure", "fields", "fingerprint"]
     old = {"version": 1} | {name: json.loads(path.read_text())[name] for name in kept}
-    path.write_text(json.dumps(old | {"check": folder._checksum(old)}))
-    assert served(make())[0][0] == 1
-    assert builds() == [old["build"]]
-    monkeypatch.setenv("SETTING", "2")
-    assert served(make())[0][0] == 2
+    old["fingerprint"]["before"] |= digests
+    check = zlib.crc32(json.dumps(old, sort_keys=True).encode())
+    path.write_text(json.dumps(old | {"check": check}))
+    return [old["build"]]
+
+
+@pytest.mark.parametrize("change", ["setting", "array", "value", "code", "order", "version"])
+def test_a_cache_of_version_1_is_served_until_something_changes(change, monkeypatch):
+    def build(change=None):
+        array, last = np.arange(40), 2 if change == "value" else 1
+        array[20] += change == "array"
+        ds = D.from_tensor_slices(array)
+        functions = [
+            lambda x: (x + setting() + last * (x == 30), np.random.random()),
+            lambda x: (x + setting() + last * (x == 31), np.random.random()),
+        ]
+        ds = ds.repeat(2 if change == "order" else 1).map(functions[change == "code"], host=True)
+        ds.cache("cache", version=int(change == "version"))[0]
+
+    build()
+    old = as_version_1()
+    build()
+    assert builds() == old
+    monkeypatch.setenv("SETTING", "2" if change == "setting" else "1")
+    build(change)
+    assert len(builds()) == 1
+    assert builds() != old
+
+
+def test_files_that_are_older_than_a_cache_of_version_1_are_as_they_were():
+    def make():
+        return jd.read_text_lines("lines.txt").map(int, host=True)
+
+    write("lines.txt", "1\n" * 30)
+    served(make())
+    old = as_version_1(**{"step 1, the source": "as another release digested it"})
+    assert served(make())[-1] == 1
+    assert builds() == old
+    write("lines.txt", "1\n" * 29 + "2\n")
+    os.utime(next(pathlib.Path("cache").glob("*/manifest.json")), (time.time() - 1,) * 2)
+    assert served(make())[-1] == 2
 
 
 def numbering():
@@ -499,6 +531,45 @@ def test_a_library_on_pythonpath_with_a_session_needs_no_build(installed, monkey
     monkeypatch.syspath_prepend(pathlib.Path("libs").absolute())
     assert is_reused(lambda: D.range(20).map(load(), host=True))
     del sys.modules["on_the_path"]
+
+
+@pytest.mark.parametrize("home", ["a checkout", "installed from a checkout", "from an index"])
+@pytest.mark.parametrize("route", ["itself", "function", "module", "object", "import"])
+def test_an_edited_helper_is_noticed_wherever_its_package_lives(home, route, monkeypatch):
+    def late(i):
+        from their_package.steps import step
+
+        return step(i)
+
+    def make():
+        for name in [name for name in sys.modules if name.startswith("their_package")]:
+            del sys.modules[name]
+        steps = importlib.import_module("their_package.steps")
+        step, scaler = steps.step, steps.Scaler()
+        routes = {"itself": step, "object": scaler, "import": late}
+        routes |= {"function": lambda i: step(i), "module": lambda i: steps.step(i)}
+        return D.range(30).map(routes[route], host=True)
+
+    steps = """if True:
+        from their_package.helpers import last
+        def step(i):
+            return last() if i == 29 else 0
+        class Scaler:
+            def __call__(self, i):
+                return step(i)"""
+    write("libs/their_package/__init__.py", "")
+    write("libs/their_package/steps.py", steps)
+    write("libs/their_package/helpers.py", "def last(): return 1")
+    write("libs/unrelated.py", "")
+    if home != "a checkout":
+        write("libs/theirs-1.dist-info/RECORD", "their_package/__init__.py,,\nunrelated.py,,\n")
+        write("libs/theirs-1.dist-info/INSTALLER", "pip")
+    if home == "installed from a checkout":
+        write("libs/theirs-1.dist-info/direct_url.json", json.dumps({"url": "file:///theirs"}))
+    monkeypatch.syspath_prepend(pathlib.Path("libs").absolute())
+    assert is_reused(make, lambda: write("libs/unrelated.py", "# upgraded"))
+    write("libs/their_package/helpers.py", "def last(): return 22")
+    assert served(make())[-1] == 22
 
 
 @pytest.mark.parametrize("listed", [True, False])
