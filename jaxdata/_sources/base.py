@@ -58,6 +58,15 @@ class FileSource(BuiltinSource):
         self.skipped += (bad,)
 
 
+def check_split(split: str) -> str:
+    if split not in ("train", "test"):
+        raise ValueError(
+            f"split must be 'train' or 'test'. Got {split!r}. For a part of one, use "
+            "ds.split(0.8, 0.2) or ds.take(n)."
+        )
+    return split
+
+
 def dataset(source: BuiltinSource) -> Dataset:
     """Called by a public reader, whose caller the warning about skipped records points to."""
     if source.skipped:

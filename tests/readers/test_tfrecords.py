@@ -11,7 +11,7 @@ import reader_files as files
 from reader_files import example, flip, lists, save, source, tfrecords, whole
 
 import jaxdata as jd
-from jaxdata._sources.records import framed
+from jaxdata._sources import record_files
 from jaxdata._storage import limits
 
 TEN = tfrecords(example(n=n) for n in range(10))
@@ -60,7 +60,7 @@ def test_shapes_come_from_all_records(tmp_path):
 
 @pytest.mark.parametrize("odd", [{"n": [1, 2]}, {"n": 1, "more": 2}, {"m": 1}])
 def test_what_a_sample_missed_is_an_error_whose_fix_works(tmp_path, monkeypatch, odd):
-    monkeypatch.setattr(framed, "SURVEY_BYTES", 1)
+    monkeypatch.setattr(record_files, "SURVEY_BYTES", 1)
     path = save(tmp_path / "a", TEN + tfrecords([example(**odd)]) + TEN)
     with pytest.raises(ValueError, match=f"record 10 of .*offset {len(TEN)}.*skip_bad=True"):
         whole(jd.read_tfrecords(path))

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import errno
+import functools
 import os
 import pathlib
 import re
@@ -10,12 +11,12 @@ import shutil
 import tempfile
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from jaxdata._sources.formats import riegeli
+from jaxdata._adapters.damage import find_bad
 from jaxdata._storage import paths
 from jaxdata._storage.files import open_stream, pin
 
@@ -34,49 +35,55 @@ class ArrayRecordFile:
         weakref.finalize(self, _idle.pop, id(self), None)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.path,)
+        return ArrayRecordFile, (self.path,)
 
     def __len__(self) -> int:
         if self._length is None:
-            with self._reader() as reader:
-                length = reader.num_records()
-            self._length = length  # Only now is it known to be of the right version.
+            self._length = self._call(lambda reader: reader.num_records())
         return self._length
 
     def read(self, indices: np.ndarray) -> list[bytes]:
-        """The records at `indices`."""
-        try:
-            with self._reader(f" at record {indices[0]}" if len(indices) == 1 else "") as reader:
-                return reader.read(indices.tolist())
-        except ValueError:
-            if len(indices) > 1:  # The library does not say where.
-                for half in np.array_split(indices, 2):
-                    self.read(half)
-            raise
+        def read(some: list[int]) -> list[bytes]:
+            # The library does not say which record is damaged.
+            place = f" at record {some[0]}" if len(some) == 1 else ""
+            return self._call(lambda reader: reader.read(some), place)
 
-    def check_sizes(self) -> None:
-        riegeli.check_sizes(self.path, self._local_path())
+        records = []
+        for _, outcome in find_bad(read, indices.tolist()):
+            if isinstance(outcome, Exception):
+                raise outcome
+            records += outcome
+        return records
 
-    @contextlib.contextmanager
-    def _reader(self, place: str = "") -> Iterator[Any]:
-        # A reader closes when its last reference goes. One that failed is never put back.
-        with self._lock, self._checked():
+    @functools.cached_property
+    def local_path(self) -> str:
+        """The package opens only local paths, so a URL's is that of a temporary copy."""
+        if not paths.is_url(self.path):
+            return self.path
+        descriptor, copy = tempfile.mkstemp(prefix="jaxdata-")
+        weakref.finalize(self, pathlib.Path(copy).unlink, missing_ok=True)
+        with open(descriptor, "wb") as target, open_stream(self.path) as file:
+            shutil.copyfileobj(file, target)
+        return copy
+
+    def _call(self, fn: Callable[[Any], Any], place: str = "") -> Any:
+        # A copy was checked as it was made.
+        checked = contextlib.nullcontext() if paths.is_url(self.path) else self.path.checked()
+        with self._lock, checked:
             try:
                 reader = _idle.pop(id(self), None) or self._open()
-                yield reader
+                result = fn(reader)
             except RuntimeError as error:
                 cause = str(error).rstrip(".")
                 if re.search(r"\b(p?read|open|fstat|lseek)\(\) failed", cause):
                     raise OSError(errno.EIO, f"Cannot read {self.path}: {cause}.") from None
                 raise ValueError(f"{self.path} is damaged{place}: {cause}.") from None
+            # A reader closes when its last reference goes. One that failed is never put back.
             _idle[id(self)] = reader
         while len(_idle) > _MOST_IDLE:
             with contextlib.suppress(KeyError):  # Other threads took them meanwhile.
                 _idle.popitem(last=False)
-
-    def _checked(self) -> contextlib.AbstractContextManager[None]:
-        # A copy was checked as it was made.
-        return contextlib.nullcontext() if paths.is_url(self.path) else self.path.checked()
+        return result
 
     def _open(self) -> Any:
         try:
@@ -86,10 +93,9 @@ class ArrayRecordFile:
                 f"Reading {self.path} needs the array_record package: pip install array-record."
             ) from error
         # The package reports a missing or forbidden file as it does a damaged one.
-        local = self._local_path()
-        open(local, "rb").close()
+        open(self.local_path, "rb").close()
         reader = array_record_module.ArrayRecordReader(
-            local,
+            self.local_path,
             options="readahead_buffer_size:0,max_parallelism:0",
             file_reader_buffer_size=32768,
         )
@@ -97,21 +103,3 @@ class ArrayRecordFile:
             reader.close()  # Raises with the cause.
             raise RuntimeError("its index cannot be read")
         return reader
-
-    def _local_path(self) -> str:
-        return self.path
-
-
-class RemoteArrayRecordFile(ArrayRecordFile):
-    """The package opens only local paths, so this reads a temporary copy."""
-
-    _copy: str | None = None
-
-    def _local_path(self) -> str:
-        if self._copy is None:
-            descriptor, copy = tempfile.mkstemp(prefix="jaxdata-")
-            weakref.finalize(self, pathlib.Path(copy).unlink, missing_ok=True)
-            with open(descriptor, "wb") as target, open_stream(self.path) as file:
-                shutil.copyfileobj(file, target)
-            self._copy = copy
-        return self._copy

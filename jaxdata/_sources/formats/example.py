@@ -84,6 +84,11 @@ class Examples:
         except UnicodeDecodeError:
             raise ValueError("it is not a tf.Example") from None
 
+    def empty_rows(self) -> list[int]:
+        """The records that have no feature at all."""
+        ends = np.flatnonzero(self._keys == self._codes[_END_KEY])
+        return np.flatnonzero(np.diff(ends, prepend=-1) == 1).tolist()
+
     def values(self, key: str) -> Values:
         found = np.flatnonzero(self._keys == self._codes.get(key.encode(), -1))
         aligned = np.empty(self._length, object)

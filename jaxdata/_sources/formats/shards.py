@@ -1,7 +1,7 @@
 """Runs of records in many files, read as one sequence."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 
@@ -16,7 +16,7 @@ class RecordFile(Protocol):
 
     def __len__(self) -> int: ...
 
-    def read(self, indices: np.ndarray) -> list[bytes]: ...
+    def read(self, indices: np.ndarray) -> Any: ...
 
 
 class Run(NamedTuple):
@@ -32,31 +32,42 @@ class Shards:
     """Runs of records, end to end. A file is first touched when one of its records is read."""
 
     def __init__(self, runs: Sequence[Run]) -> None:
-        self._runs = runs
+        self.runs = runs
         self._starts = np.cumsum([0, *(run.stop - run.start for run in runs)])
+
+    @classmethod
+    def of(cls, files: Iterable[RecordFile]) -> Self:
+        """All the records of each file."""
+        return cls([Run(file, 0, len(file), len(file)) for file in files])
 
     def __len__(self) -> int:
         return int(self._starts[-1])
 
-    def read(self, indices: np.ndarray) -> list[bytes]:
-        """The records at `indices`, in that order, with one visit to each run."""
+    def visits(self, indices: np.ndarray) -> Iterator[tuple[Any, np.ndarray, np.ndarray]]:
+        """Each file once, with its records' rising indices in it, and their places in `indices`."""
         order = np.argsort(indices, kind="stable")
         rising = indices[order]
         owners = np.searchsorted(self._starts, rising, side="right") - 1
         cuts = (np.flatnonzero(np.diff(owners)) + 1).tolist()
-        found = []
         for first, last in zip([0, *cuts], [*cuts, len(rising)], strict=True):
             owner = owners[first]
-            file, start, _, total = self._runs[owner]
+            file, start, _, total = self.runs[owner]
             if len(file) != total:
                 raise ValueError(f"{file.path} holds {len(file)} records, but should hold {total}.")
-            found += file.read(rising[first:last] - self._starts[owner] + start)
-        return [found[position] for position in np.argsort(order).tolist()]
+            yield file, rising[first:last] - self._starts[owner] + start, order[first:last]
 
-    def find(self, index: int) -> tuple[RecordFile, int]:
+    def read(self, indices: np.ndarray) -> list[Any]:
+        """The records at `indices`, in that order."""
+        found, places = [], []
+        for file, inner, own in self.visits(indices):
+            found += file.read(inner)
+            places.append(own)
+        return [found[at] for at in np.argsort(np.concatenate(places)).tolist()]
+
+    def find(self, index: int) -> tuple[Any, int]:
         """The file of a record, and its index there."""
         owner = int(np.searchsorted(self._starts, index, side="right")) - 1
-        run = self._runs[owner]
+        run = self.runs[owner]
         return run.file, int(index - self._starts[owner] + run.start)
 
     def describe(self, index: int) -> str:
@@ -65,4 +76,4 @@ class Shards:
         return f"record {inner} of {file.path}"
 
     def fingerprint(self) -> list[Any]:
-        return [(stamp(run.file.path), int(run.start), int(run.stop)) for run in self._runs]
+        return [(stamp(run.file.path), int(run.start), int(run.stop)) for run in self.runs]

@@ -12,7 +12,7 @@ from typing import Any
 import google_crc32c
 import numpy as np
 
-from jaxdata._storage import limits
+from jaxdata._storage import faults, limits
 from jaxdata._storage.content import Content, Reader
 from jaxdata._storage.files import pin
 
@@ -70,18 +70,15 @@ class TFRecordFile:
     def __len__(self) -> int:
         return len(self._index()) - 1
 
-    def where(self, index: int) -> str:
-        return self._content.where(int(self._index()[index]))
-
-    def is_stretch(self, index: int) -> bool:
-        return int(self._index()[index]) in self._broken
+    def locate(self, index: int) -> str:
+        return f"record {index} of {self.path}, at {self._content.where(int(self._index()[index]))}"
 
     def read(self, indices: np.ndarray) -> list[bytes]:
         """The payloads at `indices`, checked against their checksums. Fastest in rising order."""
         offsets = self._index()
         if self._broken:
             for offset in self._broken.keys() & offsets[indices].tolist():
-                raise self._damaged(offset, self._broken[offset])
+                raise faults.losing_rest(self._damaged(offset, self._broken[offset]))
         starts, stops = offsets[indices] + _HEADER, offsets[indices + 1]
         gaps = starts[1:] - stops[:-1]
         cuts = (np.flatnonzero((gaps < 0) | (gaps > _SKIPPABLE)) + 1).tolist()

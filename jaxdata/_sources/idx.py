@@ -1,4 +1,4 @@
-"""The source of `read_idx`.
+"""`read_idx`.
 
 A file is two zero bytes, a code for the dtype, the rank, each size in four bytes, and then the
 values. All is big-endian.
@@ -10,13 +10,16 @@ import re
 
 import numpy as np
 
+from jaxdata._adapters.damage import SkippedPart
+from jaxdata._dataset import Dataset
 from jaxdata._elements.trees import Spec
 from jaxdata._sources import wording
-from jaxdata._sources.file_source import FileSource, Stretch
-from jaxdata._sources.formats.fixed import FixedFile, Table
-from jaxdata._storage import compression, limits, paths
+from jaxdata._sources.base import FileSource, check_split, dataset
+from jaxdata._sources.formats.fixed import FixedFile
+from jaxdata._storage import compression, files, limits, paths
 from jaxdata._storage.content import Content, Spool
-from jaxdata._storage.files import size_of
+from jaxdata._storage.paths import Paths
+from jaxdata._verbs import checks
 
 _DTYPES = {8: ">u1", 9: ">i1", 11: ">i2", 12: ">i4", 13: ">f4", 14: ">f8"}
 _NAME = re.compile(rf"(.*?)[-_.]?(images|labels)[-_.]idx\d?([-_.]\w+?)?{compression.SUFFIX}")
@@ -24,9 +27,76 @@ _SPLITS = {"train": r"train", "test": r"t10k|test"}
 _MOST_CLASSES = 100_000
 
 
-class _Array:
+def read_idx(path: Paths, split: str = "train", *, skip_bad: bool = False) -> Dataset:
+    """MNIST and its relatives, as `{"image": (H, W, 1) in the file's dtype, "label": int64}`.
+
+    Args:
+        path: A folder of IDX files, gzipped or not; a file of images; or a list of two files.
+        split: `"train"` or `"test"`. It chooses among the files of a folder or glob.
+        skip_bad: Leaves out the records that a cut file lacks.
+    """
+    return dataset(Idx(_find(path, check_split(split)), checks.flag(skip_bad, "skip_bad")))
+
+
+class Idx(FileSource):
+    def __init__(self, names: list[str], skip_bad: bool) -> None:
+        super().__init__("read_idx", names, skip_bad, skip_bad)
+        spool = Spool()
+        both = [_IdxFile(name, spool) for name in self.files()]
+        self._images, self._labels = images, labels = sorted(both, key=lambda a: -len(a.shape))
+        # QMNIST has a row of numbers for each image, of which the first is the class.
+        if not images.shape or len(labels.shape) > 1 or labels.dtype.kind == "f":
+            raise ValueError(
+                f"Expected a file of images and one of integer labels. {images.path} has records "
+                f"of shape {images.shape}, and {labels.path} of shape {labels.shape} and dtype "
+                f"{labels.dtype.name}."
+            )
+        if images.count != labels.count:
+            raise ValueError(
+                f"{images.path} has {images.count} images, but {labels.path} has {labels.count} "
+                "labels. Pass files of the same split."
+            )
+        if lacking := images.count - len(self):
+            reason = f"the file ends there, and lacks {lacking} of its records"
+            self.report(SkippedPart(min(images, labels, key=len).locate(len(self)), reason))
+        shape = (*images.shape, 1) if len(images.shape) == 2 else images.shape
+        self._spec = {
+            "image": Spec(shape, np.dtype(images.dtype.name)),
+            "label": Spec((), np.dtype(np.int64)),
+        }
+        classes = int(self._column("label", np.arange(len(self))).max(initial=-1)) + 1
+        if len(self) and classes <= _MOST_CLASSES:
+            self.class_names = tuple(map(str, range(classes)))
+
+    def __len__(self) -> int:
+        return min(len(self._images), len(self._labels))
+
+    def read(self, indices: np.ndarray) -> dict[str, np.ndarray]:
+        return {field: self._column(field, indices) for field in self._spec}
+
+    def spec(self) -> dict[str, Spec]:
+        return self._spec
+
+    def locate(self, index: int) -> str:
+        return self._images.locate(index)
+
+    def only(self, field: str) -> "Idx":
+        return self.narrowed(_spec={field: self._spec[field]}) if field in self._spec else self
+
+    def nbytes(self) -> int | None:
+        return self.fixed_bytes()
+
+    def _column(self, field: str, indices: np.ndarray) -> np.ndarray:
+        file, spec = self._images if field == "image" else self._labels, self._spec[field]
+        values = file.read(indices).view(file.dtype)
+        values = values.reshape(len(indices), *spec.shape) if spec.shape else values[:, 0]
+        return values.astype(spec.dtype, order="C", copy=False)
+
+
+class _IdxFile(FixedFile):
+    """`count` is the number of records that the header promises."""
+
     def __init__(self, name: str, spool: Spool) -> None:
-        self.name = name
         codec = compression.codec_of(compression.head(name, 16))
         head = compression.head(name, 20, codec)
         if len(head) < 8 or head[:2] != b"\0\0" or head[2] not in _DTYPES or not 0 < head[3] < 5:
@@ -44,71 +114,17 @@ class _Array:
         limits.check_record(name, width)
         expected = start + self.count * width
         if codec:
-            limits.check_expansion(name, size_of(name), expected)
+            limits.check_expansion(name, files.size_of(name), expected)
         content = Content(name, codec, spool)
         if content.size() > expected:
             raise ValueError(
                 f"{name} should end at {content.where(expected)}, after its {self.count} records "
                 f"of shape {self.shape}, but has {content.size():,} bytes."
             )
-        self.table = Table([FixedFile(content, width, start)], width)
-
-    def read(self, indices: np.ndarray) -> np.ndarray:
-        values = self.table.read(indices).view(self.dtype).reshape(len(indices), *self.shape)
-        return values.astype(self.dtype.newbyteorder("="), copy=False)
+        super().__init__(content, width, start)
 
 
-class Idx(FileSource):
-    def __init__(self, path: paths.Paths, split: str, skip_bad: bool) -> None:
-        names = _find(path, split)
-        super().__init__("read_idx", names, skip_bad)
-        spool = Spool()
-        images, labels = sorted(
-            (_Array(name, spool) for name in self._files), key=lambda a: -len(a.shape)
-        )
-        # QMNIST has a row of numbers for each image, of which the first is the class.
-        if not images.shape or len(labels.shape) > 1 or labels.dtype.kind == "f":
-            raise ValueError(
-                f"Expected a file of images and one of integer labels. {images.name} has records "
-                f"of shape {images.shape}, and {labels.name} of shape {labels.shape} and dtype "
-                f"{labels.dtype.name}."
-            )
-        if images.count != labels.count:
-            raise ValueError(
-                f"{images.name} has {images.count} images, but {labels.name} has {labels.count} "
-                "labels. Pass files of the same split."
-            )
-        short = min(images, labels, key=lambda array: len(array.table))
-        self.stored = len(short.table)
-        if self.stored < short.count:
-            reason = f"the file ends there, and lacks {short.count - self.stored} of its records"
-            self.report(Stretch(short.table.locate(self.stored), reason), skip_bad)
-        self._images, self._labels = images, labels
-        self._shape = (*images.shape, 1) if len(images.shape) == 2 else images.shape
-        if self.stored:
-            classes = int(self._read_labels(np.arange(self.stored)).max()) + 1
-            if classes <= _MOST_CLASSES:
-                self.class_names = tuple(map(str, range(classes)))
-
-    def spec(self) -> dict[str, Spec]:
-        image = Spec(self._shape, np.dtype(self._images.dtype.name))
-        return {"image": image, "label": Spec((), np.dtype(np.int64))}
-
-    def nbytes(self) -> int:
-        return self.fixed_bytes()
-
-    def locate_stored(self, index: int) -> str:
-        return self._images.table.locate(index)
-
-    def read_stored(self, indices: np.ndarray) -> dict[str, np.ndarray]:
-        image = self._images.read(indices).reshape(len(indices), *self._shape)
-        return {"image": image, "label": self._read_labels(indices)}
-
-    def _read_labels(self, indices: np.ndarray) -> np.ndarray:
-        return self._labels.read(indices).reshape(len(indices), -1)[:, 0].astype(np.int64)
-
-
-def _find(path: paths.Paths, split: str) -> list[str]:
+def _find(path: Paths, split: str) -> list[str]:
     """A file of images and a file of labels."""
     typed, matches = paths.items(path), paths.expand(path)
     if not any(map(paths.is_folder, matches)):

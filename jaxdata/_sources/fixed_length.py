@@ -1,0 +1,59 @@
+"""`read_fixed_length_records`."""
+
+import re
+
+import numpy as np
+
+from jaxdata._dataset import Dataset
+from jaxdata._elements.trees import Spec
+from jaxdata._sources.base import FileSource, dataset
+from jaxdata._sources.formats.fixed import FixedFile, read_rows
+from jaxdata._sources.formats.shards import Shards
+from jaxdata._storage import compression, file_sets, limits, paths
+from jaxdata._storage.content import Content, Spool
+from jaxdata._storage.paths import Paths
+from jaxdata._verbs import checks
+
+
+def read_fixed_length_records(
+    pattern: Paths, record_bytes: int, *, skip_bad: bool = False
+) -> Dataset:
+    """One uint8 row of shape (record_bytes,) for each record. Files named `.gz` are decompressed.
+
+    A file that ends inside a record is an error. `skip_bad` leaves that record out instead.
+    """
+    width = checks.integer(record_bytes, "record_bytes", 1)
+    limits.check_record("record_bytes says that the file", width)
+    return dataset(FixedLength(pattern, width, checks.flag(skip_bad, "skip_bad")))
+
+
+class FixedLength(FileSource):
+    def __init__(self, pattern: Paths, width: int, skip_bad: bool) -> None:
+        names = file_sets.find(pattern, "")
+        super().__init__("read_fixed_length_records", names, (width, skip_bad), skip_bad)
+        spool, files = Spool(), []
+        for name in names:
+            # The records have no checksums, so no part of a damaged stream can be trusted.
+            with self.opening(name):
+                files.append(FixedFile(Content(name, _codec(name), spool), width))
+        for rest in filter(None, map(FixedFile.remainder, files)):
+            self.report(rest, "Check record_bytes. ")
+        self._shards, self._width = Shards.of(files), width
+
+    def __len__(self) -> int:
+        return len(self._shards)
+
+    def read(self, indices: np.ndarray) -> np.ndarray:
+        return read_rows(self._shards, indices)
+
+    def spec(self) -> Spec:
+        return Spec((self._width,), np.dtype(np.uint8))
+
+    def locate(self, index: int) -> str:
+        return FixedFile.locate(*self._shards.find(index))
+
+
+def _codec(name: str) -> str | None:
+    """A record may begin with any bytes, so the name must agree with the content."""
+    suffix = re.search(compression.SUFFIX + "$", paths.base(name), re.I)
+    return compression.codec_of(compression.head(name, 16)) if suffix and suffix[0] else None

@@ -1,1 +1,0 @@
-"""Binary records: TFRecord, ArrayRecord, fixed length, CIFAR and IDX."""
