@@ -12,7 +12,7 @@ if _typing.TYPE_CHECKING:
     from jaxdata import augment as augment
     from jaxdata import io as io
     from jaxdata import testing as testing
-    from jaxdata._config.resolved import from_config as from_config
+    from jaxdata._config.build import from_config as from_config
     from jaxdata._dataset import AUTOTUNE as AUTOTUNE
     from jaxdata._dataset import INFINITE_CARDINALITY as INFINITE_CARDINALITY
     from jaxdata._dataset import UNKNOWN_CARDINALITY as UNKNOWN_CARDINALITY

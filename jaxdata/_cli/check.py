@@ -15,11 +15,11 @@ def command(target: opening.Target, as_json: bool) -> None:
 
     It exits with 1 if there is one that the config does not skip by itself.
     """
-    from jaxdata._config.building import Builder
+    from jaxdata._config.build import Builder
     from jaxdata._config.nodes import ConfigError
     from jaxdata._inspect.damage import Problem, Scan
 
-    document, scan = target.open().document, Scan()
+    document, scan = target.open().config, Scan()
     strict = Builder(document, sharded=False)
     lenient = Builder(document, sharded=False, skip_bad=True)
     warnings.filterwarnings("ignore", "(?s).* as damaged|ignore_errors left out")

@@ -50,7 +50,7 @@ def _datasets(target: opening.Target, data_dir: str | None) -> dict[str, "Datase
     if data_dir:
         raise click.UsageError("--data-dir is for a tfds name. For a config: '*.load.data_dir=...'")
     builder = target.open()
-    datasets = {name: builder.dataset(name) for name in target.names(builder.document.names)}
+    datasets = {name: builder.dataset(name) for name in target.names(builder.config.names)}
     for ds in datasets.values():
         builder.check_shapes(ds)
     return datasets

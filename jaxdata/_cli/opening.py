@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import click
 
 if TYPE_CHECKING:
-    from jaxdata._config.building import Builder
+    from jaxdata._config.build import Builder
     from jaxdata._dataset import Dataset
 
 QUICKSTART = pathlib.Path(__file__).with_name("quickstart.yaml")
@@ -29,23 +29,23 @@ class Target(NamedTuple):
         return name is None or name.lower().endswith(_SUFFIXES) or os.path.isfile(name)
 
     def open(self, *, sharded: bool = True) -> "Builder":
-        from jaxdata._config import building, document
+        from jaxdata._config import build, compose
 
-        read = document.read(self.config or QUICKSTART, self.overrides)
-        return building.Builder(read, sharded=sharded)
+        read = compose.Config(self.config or QUICKSTART, self.overrides)
+        return build.Builder(read, sharded=sharded)
 
     def names(self, known: list[str]) -> list[str]:
         """The dataset that was asked for, or all."""
-        from jaxdata._config import nodes
+        from jaxdata._sources import wording
 
         if self.dataset is not None and self.dataset not in known:
-            raise click.UsageError(nodes.unknown("dataset", self.dataset, "The config", known))
+            raise click.UsageError(wording.unknown("dataset", self.dataset, "The config", known))
         return known if self.dataset is None else [self.dataset]
 
     def one(self, *, sharded: bool = True) -> tuple["Builder", str, "Dataset"]:
         """The dataset that was asked for, or `train`, or the first."""
         builder = self.open(sharded=sharded)
-        names = self.names(builder.document.names)
+        names = self.names(builder.config.names)
         name = "train" if "train" in names else names[0]
         builder.check_shapes(builder.dataset(name))
         return builder, name, builder.dataset(name)

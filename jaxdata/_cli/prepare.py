@@ -19,7 +19,7 @@ def command(target: opening.Target, as_json: bool) -> None:
     from jaxdata._verbs import survey
 
     builder, facts, lines = target.open(sharded=False), {}, []
-    for name in target.names(builder.document.names):
+    for name in target.names(builder.config.names):
         start, stage = time.perf_counter(), builder.dataset(name)._stage
         caches = []
         pending = survey.sources(stage)

@@ -36,13 +36,12 @@ def command(
 
     With no limit given, it stops after one epoch or 10 seconds.
     """
-    from jaxdata._config import resolved
     from jaxdata._inspect import running
     from jaxdata._threads.stats import Stats
 
     builder, name, ds = target.one()
     if save_config:
-        resolved.save(builder, save_config)
+        builder.save(save_config)
     if not (steps or seconds or (epochs and not ds._stage.endless)):
         epochs, seconds = 1, DEFAULT_SECONDS
     with contextlib.closing(running.Loop(ds, Stats(), epochs)) as loop:

@@ -2,9 +2,8 @@
 
 import inspect
 
-from jaxdata._config import api, checking, layers
-from jaxdata._config.api import Argument, Entry, Kind, Role
-from jaxdata._config.hints import Schema
+from jaxdata._config import checks, compose, signatures
+from jaxdata._config.signatures import Argument, Callee, Kind, Role, Schema
 
 _IMPORT_PATH = "[.:]"
 _STRING = {"type": "string"}
@@ -29,7 +28,7 @@ def schema() -> Schema:
         "additionalProperties": False,
         "properties": {
             "$schema": _STRING,
-            "version": {"enum": [1, layers.VERSION], "description": "Absent, it is the latest."},
+            "version": {"enum": [1, compose.VERSION], "description": "Absent, it is the latest."},
             "extends": _any(_STRING, _list(_STRING)),
             "vars": {"type": "object", "description": "Values to use as ${vars.name}."},
             "mesh": _mapping(_any({"type": "integer", "minimum": -1}, _ref("variable"))),
@@ -40,22 +39,22 @@ def schema() -> Schema:
 
 
 def _step(role: Role) -> Schema:
-    entries = dict(sorted(api.entries(role).items()))
-    bare = [name for name, entry in entries.items() if not _required(entry)]
+    callees = dict(sorted(signatures.public(role).items()))
+    bare = [name for name, callee in callees.items() if not callee.required]
     with_arguments = {
         "type": "object",
         "minProperties": 1,
         "maxProperties": 1,
-        "properties": {name: _body(entry) for name, entry in entries.items()},
+        "properties": {name: _body(callee) for name, callee in callees.items()},
         "patternProperties": {_IMPORT_PATH: {}},
         "additionalProperties": False,
     }
     return _any({"enum": bare}, {"type": "string", "pattern": _IMPORT_PATH}, with_arguments)
 
 
-def _body(entry: Entry) -> Schema:
-    values = {name: _value(argument) for name, argument in entry.arguments.items()}
-    required = _required(entry)
+def _body(callee: Callee) -> Schema:
+    values = {name: _value(argument) for name, argument in callee.arguments.items()}
+    required = callee.required
     forms = [
         {"type": "object", "properties": values, "additionalProperties": False}
         | ({"required": required} if required else {})
@@ -64,13 +63,13 @@ def _body(entry: Entry) -> Schema:
         forms.append({"type": "null"})
     if values and required in ([], list(values)[:1]):
         forms.append({"not": {"type": "object"}, "allOf": list(values.values())[:1]})
-    summary = (inspect.getdoc(entry.fn) or "").partition("\n\n")[0]
+    summary = (inspect.getdoc(callee.fn) or "").partition("\n\n")[0]
     return {"description": " ".join(summary.split()), "anyOf": forms}
 
 
 def _value(argument: Argument) -> Schema:
     if argument.kind is Kind.SHARDING:
-        return _any(checking.SPEC, {"type": "object"})
+        return _any(checks.SHARDING, {"type": "object"})
     if argument.kind is Kind.FUNCTION:
         return _ref("function") if argument.required else _any(_ref("function"), {"type": "null"})
     if argument.kind is Kind.DATASET:
@@ -88,10 +87,6 @@ def _or_variable(schema: Schema) -> Schema:
         for option in schema.get("anyOf", [schema])
     ]
     return _any(*options, _ref("variable"))
-
-
-def _required(entry: Entry) -> list[str]:
-    return [name for name, argument in entry.arguments.items() if argument.required]
 
 
 def _any(*options: Schema) -> Schema:

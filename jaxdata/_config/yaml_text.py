@@ -50,14 +50,13 @@ def read(path: pathlib.Path) -> Node:
 
 def parse(text: str, place_of: Callable[[int], Place]) -> Node:
     try:
-        root = _Reader(yaml.parse(text, yaml.SafeLoader), place_of).document()
+        root = _EventParser(yaml.parse(text, yaml.SafeLoader), place_of).document()
     except yaml.MarkedYAMLError as error:
         raise _syntax_error(error, text, place_of) from None
     except yaml.reader.ReaderError as error:
         label = place_of(text.count("\n", 0, error.position) + 1).label
         raise ConfigError(f"{label}: YAML allows no character {error.character:#x}.") from None
-    nodes.check_size(root)
-    return root
+    return nodes.check_size(root)
 
 
 def _syntax_error(error: Any, text: str, place_of: Callable[[int], Place]) -> ConfigError:
@@ -73,7 +72,7 @@ def _syntax_error(error: Any, text: str, place_of: Callable[[int], Place]) -> Co
     return ConfigError(f"{place_of(line + 1).label}: {message}.")
 
 
-class _Reader:
+class _EventParser:
     def __init__(self, events: Iterator[Any], place_of: Callable[[int], Place]) -> None:
         self._events, self._place_of = events, place_of
         self._anchors: dict[str, Node] = {}
@@ -104,7 +103,7 @@ class _Reader:
                 "Name a function by its import path, as in my_module:my_function."
             )
         if depth > nodes.MOST_DEPTH:
-            raise nodes.too_deep(node)
+            raise node.error(nodes.TOO_DEEP)
         if isinstance(event, yaml.SequenceStartEvent):
             node = node.holding([self._node(item, depth + 1) for item in self._until_end()])
         elif isinstance(event, yaml.MappingStartEvent):
@@ -141,17 +140,17 @@ class _Reader:
 
     def _inherited(self, merge: Node) -> dict[str, Node]:
         inherited: dict[str, Node] = {}
-        for part in reversed(merge.value) if isinstance(merge.value, list) else [merge]:
+        for part in reversed(merge.listed):
             if not isinstance(part.value, dict):
                 raise merge.error("<< takes a mapping, or a list of them.")
             self._merged += len(part.value)
             if self._merged > nodes.MOST_VALUES:
-                raise merge.error(f"This expands to over {nodes.MOST_VALUES:,} values.")
+                raise merge.error(nodes.TOO_MANY)
             inherited |= part.value
         return inherited
 
 
-class _Writer(yaml.SafeDumper):
+class _Dumper(yaml.SafeDumper):
     def represent_str(self, data: str) -> yaml.ScalarNode:
         # PyYAML would leave `1e-3` unquoted, which is text by its rules and a number by ours.
         style = None if isinstance(scalar(data), str) else "'"
@@ -160,10 +159,10 @@ class _Writer(yaml.SafeDumper):
         return self.represent_scalar("tag:yaml.org,2002:str", data, style)
 
 
-_Writer.add_representer(str, _Writer.represent_str)
+_Dumper.add_representer(str, _Dumper.represent_str)
 
 
 def write(value: Any) -> str:
     return yaml.dump(
-        value, Dumper=_Writer, sort_keys=False, default_flow_style=None, allow_unicode=True
+        value, Dumper=_Dumper, sort_keys=False, default_flow_style=None, allow_unicode=True
     )

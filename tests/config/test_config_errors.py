@@ -6,7 +6,7 @@ import hypothesis.strategies as st
 import pytest
 
 import jaxdata as jd
-from jaxdata._config import document
+from jaxdata._config import compose
 from jaxdata._config.nodes import ConfigError
 
 # Its file does not exist, so an error about anything else came before any read.
@@ -159,4 +159,4 @@ PIECES = st.sampled_from(
 @hypothesis.given(st.integers(0, len(SHIPPED)), st.integers(0, 30), st.lists(PIECES, max_size=3))
 def test_a_slip_of_the_hand_raises_nothing_else(write, start, cut, pieces):
     with contextlib.suppress(ConfigError):
-        document.read(write(SHIPPED[:start] + "".join(pieces) + SHIPPED[start + cut :]))
+        compose.Config(write(SHIPPED[:start] + "".join(pieces) + SHIPPED[start + cut :]))

@@ -278,4 +278,4 @@ TREES = st.recursive(SCALARS, lambda x: st.lists(x) | st.dictionaries(st.text() 
 @hypothesis.given(TREES)
 def test_what_is_written_is_read_back(tree):
     read = yaml_text.parse(yaml_text.write([tree]), lambda _: nodes.Place("", pathlib.Path()))
-    assert nodes.plain(read) == [tree]
+    assert read.plain() == [tree]
