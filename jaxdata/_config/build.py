@@ -295,12 +295,16 @@ class Datasets(dict[str, Dataset]):
         self._builder.save(path)
 
 
+def _flatten(datasets: Any) -> tuple[Any, Any]:
+    return datasets.values(), tuple(datasets)
+
+
+def _unflatten(names: Any, items: Any) -> Any:
+    return dict(zip(names, items, strict=True))
+
+
 # So that `as_numpy` and `jax.tree.map` treat it as the dict that it is.
-jax.tree_util.register_pytree_node(
-    Datasets,
-    lambda datasets: (list(datasets.values()), tuple(datasets)),
-    lambda names, items: dict(zip(names, items, strict=True)),  # type: ignore[arg-type, return-value]
-)
+jax.tree_util.register_pytree_node(Datasets, _flatten, _unflatten)
 
 
 def from_config(

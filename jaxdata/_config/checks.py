@@ -56,7 +56,8 @@ def datasets(chains: dict[str, Node], axes: Collection[str]) -> None:
 
 def _check_step(step: Node, callee: Callee, axes: Collection[str]) -> list[Node]:
     """Gives the names of the datasets that it uses."""
-    given, used = step.value, []
+    given = step.value
+    used: list[Node] = []
     for key, node in given.items():
         if key == "seed" and node.typed == "":
             raise node.error("seed has no value. Give a number, or null to have one drawn.")

@@ -71,7 +71,7 @@ class StepParser:
         return signatures.describe(name, found if callable(found) else lambda: found, role)
 
     def _import(self, name: str, node: Node) -> tuple[str, Any]:
-        """`name` as `module:function` or `/file.py:function`, and what it names. Its module runs."""
+        """Runs its module. Gives `name` in a form that means the same anywhere, and its value."""
         where, _, attribute = name.rpartition(":" if ":" in name else ".")
         if not (where and attribute) or name.endswith(".py"):
             raise node.error(

@@ -190,6 +190,7 @@ PLANTED = """
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("source", "host", "device", "bottleneck"),
     [
@@ -211,6 +212,7 @@ def test_profile_counts_compiles(cli, config):
     assert "2 compiles" in cli("profile", name, "--seconds", 0.1)
 
 
+@pytest.mark.slow
 def test_a_closed_pipe_ends_quietly():
     reader, writer = os.pipe()
     os.close(reader)
@@ -219,6 +221,7 @@ def test_a_closed_pipe_ends_quietly():
     assert (result.returncode, result.stderr) == (141, b"")
 
 
+@pytest.mark.slow
 def test_ctrl_c_ends_quietly(config):
     own = "import time\ndef f(x):\n    if x == 1: print(flush=True); time.sleep(600)\n    return x"
     name = config("range: 5", "map: {fn: own.f, host: true}", own=own)

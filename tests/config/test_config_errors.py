@@ -1,4 +1,3 @@
-import contextlib
 import pathlib
 
 import hypothesis
@@ -6,8 +5,6 @@ import hypothesis.strategies as st
 import pytest
 
 import jaxdata as jd
-from jaxdata._config import compose
-from jaxdata._config.nodes import ConfigError
 
 # Its file does not exist, so an error about anything else came before any read.
 HEAD = "datasets:\n  train:\n    - read_csv: absent.csv\n"
@@ -149,6 +146,7 @@ PIECES = st.sampled_from(
 )
 
 
+@pytest.mark.slow
 @hypothesis.settings(
     derandomize=True,
     deadline=None,
@@ -157,6 +155,19 @@ PIECES = st.sampled_from(
     suppress_health_check=[hypothesis.HealthCheck.function_scoped_fixture],
 )
 @hypothesis.given(st.integers(0, len(SHIPPED)), st.integers(0, 30), st.lists(PIECES, max_size=3))
-def test_a_slip_of_the_hand_raises_nothing_else(write, start, cut, pieces):
-    with contextlib.suppress(ConfigError):
-        compose.Config(write(SHIPPED[:start] + "".join(pieces) + SHIPPED[start + cut :]))
+@hypothesis.example(0, 0, [])
+def test_a_slip_of_the_hand_is_told_with_its_place(write, start, cut, pieces):
+    text = SHIPPED[:start] + "".join(pieces) + SHIPPED[start + cut :]
+    # A sound config gets as far as its folder of images, which is absent.
+    with pytest.raises(ValueError, match=r"^c\.yaml:\d+: ") as raised:
+        jd.from_config(write(text))
+    assert text != SHIPPED or isinstance(raised.value.__cause__, FileNotFoundError)
+
+
+def test_the_number_of_files_has_a_limit(write):
+    write("datasets: {a: [range: 3]}", "1.yaml")
+    for number in range(2, 34):
+        write(f"extends: {number - 1}.yaml", f"{number}.yaml")
+    assert len(jd.from_config("32.yaml")["a"]) == 3
+    with pytest.raises(ValueError, match="at most 32 files"):
+        jd.from_config("33.yaml")

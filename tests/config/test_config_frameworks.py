@@ -1,11 +1,12 @@
-"""With the real Hydra, ml_collections and Keras, where they are installed."""
+"""With the real Hydra, ml_collections and Keras."""
 
-import importlib.util
 import os
 import subprocess
 import sys
 
+import ml_collections
 import numpy as np
+import omegaconf
 import pytest
 
 import jaxdata as jd
@@ -15,23 +16,21 @@ CONFIG = {"datasets": {"a": [{"range": 6}, {"batch": {"batch_size": 4}}]}}
 
 
 def test_a_config_dict():
-    config = pytest.importorskip("ml_collections").ConfigDict(CONFIG)
+    config = ml_collections.ConfigDict(CONFIG)
     assert len(jd.from_config(config, ["a.batch=2"])["a"]) == 3
-    frozen = pytest.importorskip("ml_collections").FrozenConfigDict({"vars": {"n": 1}})
+    frozen = ml_collections.FrozenConfigDict({"vars": {"n": 1}})
     with pytest.raises(ValueError, match="has no dataset"):
         jd.from_config(frozen)
 
 
 def test_an_omegaconf_node_with_its_own_interpolation():
-    omega = pytest.importorskip("omegaconf").OmegaConf
-    config = omega.create({"size": 3, "data": CONFIG})
+    config = omegaconf.OmegaConf.create({"size": 3, "data": CONFIG})
     config.data.datasets.a[1].batch.batch_size = "${size}"
     assert jd.from_config(config.data)["a"][1].tolist() == [3, 4, 5]
 
 
+@pytest.mark.slow
 def test_a_hydra_app_sweeps_a_strength(write):
-    if not importlib.util.find_spec("hydra"):
-        pytest.skip("needs hydra-core")
     config = """
         strength: 0.1
         data:
@@ -64,11 +63,13 @@ def test_a_hydra_app_sweeps_a_strength(write):
 
 @pytest.fixture
 def keras():
-    keras = pytest.importorskip("keras")
+    import keras
+
     keras.utils.set_random_seed(0)
     return keras
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_keras_fits_and_counts_each_example_once(keras):
     train, test = jd.load("fashion_mnist_sample", ["train", "test"])
@@ -84,6 +85,7 @@ def test_keras_fits_and_counts_each_example_once(keras):
     assert history["val_acc"][-1] > 0.7
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 @pytest.mark.parametrize(("endless", "steps"), [(False, None), (False, 2), (True, 3)])
 def test_keras_gets_the_recipes_order(keras, endless, steps):
@@ -99,7 +101,7 @@ def test_keras_gets_the_recipes_order(keras, endless, steps):
     assert [float(y.mean()) for _, y in ds.take(6)] != passes[0]
 
 
-def test_what_keras_could_not_take_is_refused_with_or_without_it():
+def test_what_keras_could_not_take_is_refused():
     ds = jd.Dataset.from_tensor_slices({"a": [1, 2], "label": [0, 1]})
     with pytest.raises(ValueError, match="a stream has none"):
         jd.as_keras(ds.filter(lambda row: row["a"] > 0).batch(1))

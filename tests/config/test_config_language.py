@@ -200,6 +200,12 @@ def test_ops_made_of_ops():
     assert values(ds) == [[[[235], [245]]]]
 
 
+@pytest.mark.parametrize("padding", [[1, 2], [[0, 2], [3, 1]]])
+def test_an_argument_takes_each_kind_of_list_that_its_annotation_has(padding):
+    image = {"from_tensors": {"tree": np.zeros((1, 1, 1), np.uint8)}}
+    assert chain(image, {"map": [{"pad": {"padding": padding}}]})[0].shape == (3, 5, 1)
+
+
 def test_the_mesh_and_shardings():
     tree = {"x": np.zeros((16, 4)), "y": np.zeros(16)}
     steps = [{"from_tensor_slices": {"tree": tree}}, {"batch": 8}]
@@ -274,6 +280,7 @@ SCALARS = (
 TREES = st.recursive(SCALARS, lambda x: st.lists(x) | st.dictionaries(st.text() | TRICKY, x))
 
 
+@pytest.mark.slow
 @hypothesis.settings(derandomize=True, deadline=None, database=None, max_examples=150)
 @hypothesis.given(TREES)
 def test_what_is_written_is_read_back(tree):
