@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 
 import jaxdata as jd
-from jaxdata._sources.corpora.json_lines import JsonLines
+from jaxdata._sources.json_lines import JsonLines
 
 
 @pytest.fixture
 def read(tmp_path, monkeypatch):
     """Puts one row where the sample does not look."""
-    monkeypatch.setattr(JsonLines, "surveyed", 2)
+    monkeypatch.setattr(JsonLines, "sample_size", 2)
 
     def read(usual, rare, pack=bytes, **options):
         lines = [r if isinstance(r, str) else json.dumps(r) for r in [usual, usual, rare, usual]]

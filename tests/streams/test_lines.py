@@ -13,7 +13,7 @@ import pytest
 from hypothesis import strategies as st
 
 import jaxdata as jd
-from jaxdata._sources.corpora.json_lines import JsonLines
+from jaxdata._sources.json_lines import JsonLines
 from jaxdata._storage import compression, content, limits
 
 PACKERS = {
@@ -189,7 +189,7 @@ def test_json_lines_may_be_bare_and_fields_may_be_chosen(save):
     ids=range(11),
 )
 def test_a_bad_json_line_names_its_place(save, line, message, monkeypatch):
-    monkeypatch.setattr(JsonLines, "surveyed", 1)
+    monkeypatch.setattr(JsonLines, "sample_size", 1)
     path = save(f'{{"a": 1}}\n\n{line}\n{{"a": 2}}')
     with pytest.raises(ValueError, match=f"line 3 of {path}: .*{message}"):
         list(jd.read_json_lines(path))

@@ -6,7 +6,7 @@ from itertools import compress
 
 import numpy as np
 
-from jaxdata._sources.formats import decoding
+from jaxdata._sources.formats import encodings
 from jaxdata._storage import compression, limits
 from jaxdata._storage.compression import Blocks
 from jaxdata._storage.content import Content, Spool
@@ -14,13 +14,13 @@ from jaxdata._storage.content import Content, Spool
 _HEAD_BYTES = 1 << 16
 
 
-class Text:
+class TextFile:
     """A file as UTF-8 in which a line feed ends each line, whatever it is stored as."""
 
     def __init__(self, path: str, codec: str | None, encoding: str | None) -> None:
         self.path, self._codec = path, codec
         head = _head(path, codec)
-        self._encoding = decoding.of_lines(path, head, encoding)
+        self._encoding = encodings.of_lines(path, head, encoding)
         start = head.decode(self._encoding, "ignore")
         self._returns_only = "\r" in start[:-1] and "\n" not in start
         self.is_stored_as_is = self._encoding == "utf-8" and not self._returns_only
@@ -29,7 +29,7 @@ class Text:
         blocks = compression.blocks(self.path, self._codec)
         if self.is_stored_as_is:
             return blocks
-        return decoding.recoded(self.path, blocks, self._encoding, self._returns_only)
+        return encodings.recoded(self.path, blocks, self._encoding, self._returns_only)
 
 
 def _head(path: str, codec: str | None) -> bytes:
@@ -49,9 +49,9 @@ def _bare(line: bytes) -> bytes:
     return line.rstrip(b"\r\n").removeprefix(codecs.BOM_UTF8)
 
 
-def stream(text: Text, keep_blank: bool) -> Iterator[tuple[Sequence[int], list[bytes]]]:
+def stream(text: TextFile, keep_blank: bool) -> Iterator[tuple[Sequence[int], list[bytes]]]:
     """Some lines at a time, after their numbers, which count from 0."""
-    for span, piece in decoding.whole_lines(text.path, text.blocks(), limits.LINE_BYTES):
+    for span, piece in encodings.whole_lines(text.path, text.blocks(), limits.LINE_BYTES):
         if keep_blank:
             yield span, _split(piece)
         elif not piece.isspace():
@@ -59,28 +59,28 @@ def stream(text: Text, keep_blank: bool) -> Iterator[tuple[Sequence[int], list[b
             yield list(compress(span, filled)), list(compress(lines, filled))
 
 
-class _Recoded(Content):
-    def __init__(self, text: Text, spool: Spool) -> None:
+class _RecodedContent(Content):
+    def __init__(self, text: TextFile, spool: Spool) -> None:
         super().__init__(text.path, "text", spool)
         self._text = text
 
-    def __reduce__(self) -> tuple[type, tuple[Text, Spool | None]]:
-        return _Recoded, (self._text, self._spool)
+    def __reduce__(self) -> tuple[type, tuple[TextFile, Spool | None]]:
+        return _RecodedContent, (self._text, self._spool)
 
     def _blocks(self) -> Blocks:
         return self._text.blocks()
 
 
-class LineFile:
+class LineIndex:
     """Any line of a file, from an index of 8 bytes for each."""
 
     damage = None
 
-    def __init__(self, text: Text, keep_blank: bool, spool: Spool) -> None:
+    def __init__(self, text: TextFile, keep_blank: bool, spool: Spool) -> None:
         self.path, as_is = text.path, text.is_stored_as_is
-        self._content = Content(text.path, None, spool) if as_is else _Recoded(text, spool)
+        self._content = Content(text.path, None, spool) if as_is else _RecodedContent(text, spool)
         bounds, blank, size = [np.zeros(1, np.int64)], list[int](), 0
-        for span, piece in decoding.whole_lines(
+        for span, piece in encodings.whole_lines(
             self.path, self._content.blocks(), limits.LINE_BYTES
         ):
             feeds = np.flatnonzero(np.frombuffer(piece, np.uint8) == ord("\n"))
@@ -89,16 +89,16 @@ class LineFile:
             if not keep_blank:
                 blank += compress(span, (not line.strip() for line in _split(piece)))
         self._bounds = np.concatenate(bounds)
-        self._kept = np.delete(np.arange(len(self._bounds) - 1), blank) if blank else None
+        self._filled = np.delete(np.arange(len(self._bounds) - 1), blank) if blank else None
 
     def __len__(self) -> int:
-        return len(self._bounds) - 1 if self._kept is None else len(self._kept)
+        return len(self._bounds) - 1 if self._filled is None else len(self._filled)
 
     def where(self, index: int) -> str:
-        return where(self.path, index if self._kept is None else self._kept[index])
+        return where(self.path, index if self._filled is None else self._filled[index])
 
     def read(self, indices: np.ndarray) -> list[bytes]:
-        numbers = indices if self._kept is None else self._kept[indices]
+        numbers = indices if self._filled is None else self._filled[indices]
         starts, ends = self._bounds[numbers].tolist(), self._bounds[numbers + 1].tolist()
         with self._content.open() as read:
             if starts[1:] == ends[:-1]:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from jaxdata._sources.formats.decoding import line_ends
+from jaxdata._sources.formats.encodings import line_ends
 from jaxdata._sources.tables.csv_store import in_threads
 from jaxdata._storage import limits
 

@@ -6,7 +6,7 @@ import re
 import statistics
 from collections.abc import Sequence
 
-from jaxdata._sources.tables import names
+from jaxdata._sources import column_names
 from jaxdata._sources.tables.csv_dialect import Dialect, Row
 from jaxdata._sources.tables.csv_options import Options
 from jaxdata._sources.tables.csv_values import is_value, is_word
@@ -73,7 +73,9 @@ class Header:
         top, given = rows[at], options.columns or ()
         self.names, self.lines = top.cells, top.lines
         is_data = self._is_data(top) and not _is_numbered(top, rows[at + 1 :])
-        renamed = len(given) == len(top.cells) and not any(names.find(n, top.cells) for n in given)
+        renamed = len(given) == len(top.cells) and not any(
+            column_names.find(n, top.cells) for n in given
+        )
         if renamed and (is_data or (told and not self._is_names(top))):
             self.names, self.lines = list(given), range(top.lines.start, top.lines.start)
         if not told:

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxdata._elements import trees
-from jaxdata._sources.formats import decoding
-from jaxdata._sources.tables import names
+from jaxdata._sources import column_names
+from jaxdata._sources.formats import encodings
 from jaxdata._verbs import checks
 
 AS_WRITTEN = "text"
@@ -41,7 +41,7 @@ def check(
         delimiter = {r"\s+": " ", r"\t": "\t"}.get(delimiter, delimiter.strip(" ") or " ")
     if decimal not in (None, ".", ","):
         raise ValueError(f"decimal must be '.' or ','. Got {decimal!r}.")
-    encoding = decoding.check(encoding)
+    encoding = encodings.check(encoding)
     if isinstance(skip_rows, Iterable) and not isinstance(skip_rows, str):
         skip_rows = tuple(checks.integer(line, "A line in skip_rows") for line in skip_rows)
     elif skip_rows is not None:
@@ -51,7 +51,7 @@ def check(
         each = {str(name): _dtype(value) for name, value in dtypes.items()}
     elif dtypes is not None:
         default = _dtype(dtypes)
-    columns = names.check(columns)
+    columns = column_names.check(columns)
     return Options(columns, each, default, delimiter, decimal, encoding, skip_rows, bool(keep_all))
 
 

@@ -10,8 +10,9 @@ from jaxdata._elements import columns
 from jaxdata._elements.arrow import arrow_columns
 from jaxdata._elements.columns import Columns
 from jaxdata._elements.trees import Spec
+from jaxdata._sources import column_names
 from jaxdata._sources.file_source import FileSource
-from jaxdata._sources.tables import csv_store, names
+from jaxdata._sources.tables import csv_store
 from jaxdata._sources.tables.csv_options import AS_WRITTEN, Options
 from jaxdata._sources.tables.csv_table import Table
 from jaxdata._sources.tables.csv_types import Converter
@@ -139,9 +140,9 @@ def _join(
     for table, file in zip(tables, files, strict=True):
         if asked:
             advice = _NO_HEADER if len(asked) == len(file) else ""
-            own = [names.require(field, list(file), table.path, advice) for field in fields]
+            own = [column_names.require(field, list(file), table.path, advice) for field in fields]
         else:
-            own = names.match_all(fields, list(file), table.path, tables[0].path)
+            own = column_names.match_all(fields, list(file), table.path, tables[0].path)
         chunks.append([file[name].chunks for name in own])
     return {
         field: pa.chunked_array(itertools.chain(*parts), TEXT)
@@ -154,6 +155,7 @@ def _by_field(
 ) -> dict[str, Any]:
     """A name may also be that of a column which is not read."""
     return {
-        names.find(name, fields) or names.require(name, known, path, f" Check {argument}."): value
+        column_names.find(name, fields)
+        or column_names.require(name, known, path, f" Check {argument}."): value
         for name, value in given.items()
     }

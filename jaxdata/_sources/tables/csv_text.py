@@ -4,8 +4,8 @@ import codecs
 import contextlib
 from collections.abc import Iterator
 
-from jaxdata._sources.formats import decoding, signatures
-from jaxdata._sources.formats.decoding import line_ends
+from jaxdata._sources.formats import encodings, signatures
+from jaxdata._sources.formats.encodings import line_ends
 from jaxdata._sources.tables.csv_options import Options
 from jaxdata._storage import compression, limits
 from jaxdata._storage.compression import Blocks
@@ -56,10 +56,10 @@ class Lines:
 
     def _decoded(self) -> Iterator[tuple[range, bytes]]:
         blocks, encoding = self._content.blocks(), self._encoding
-        return self._cut(decoding.recoded(self._path, blocks, encoding) if encoding else blocks)
+        return self._cut(encodings.recoded(self._path, blocks, encoding) if encoding else blocks)
 
     def _cut(self, blocks: Blocks) -> Iterator[tuple[range, bytes]]:
-        return decoding.whole_lines(self._path, blocks, limits.CSV_ROW_BYTES, returns=True)
+        return encodings.whole_lines(self._path, blocks, limits.CSV_ROW_BYTES, returns=True)
 
     def _telling(self) -> Iterator[tuple[int, bytes]]:
         with contextlib.closing(self._content.blocks()) as blocks:
@@ -75,7 +75,7 @@ class Lines:
             if len(sample) > _SAMPLE_BYTES:
                 break
         sample += bytes(-len(sample) % 4 if b"\0" in sample else 0)  # Completes a wide line feed.
-        if (found := decoding.detect(sample)).startswith("utf"):
+        if (found := encodings.detect(sample)).startswith("utf"):
             return found
         for first, block in self._telling():
             if _readings(block, found) or not block.decode(errors="ignore").isascii():

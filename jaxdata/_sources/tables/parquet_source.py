@@ -17,8 +17,9 @@ import pyarrow as pa
 from jaxdata._elements.arrow import arrow_columns, arrow_types
 from jaxdata._elements.columns import Columns
 from jaxdata._elements.trees import Tree
+from jaxdata._sources import column_names
 from jaxdata._sources.file_source import FileSource
-from jaxdata._sources.tables import names, parquet_folders, parquet_schema
+from jaxdata._sources.tables import parquet_folders, parquet_schema
 from jaxdata._sources.tables.parquet_file import ParquetFile
 from jaxdata._storage import paths
 from jaxdata._storage.content import Spool
@@ -32,7 +33,7 @@ class Parquet(FileSource):
     max_readers = 1  # Reads that come in order decode each group once.
 
     def __init__(self, path: paths.Paths, asked: Any, dtypes: Any, fill: Any) -> None:
-        asked, dtypes = names.check(asked), arrow_columns.dtypes_of(dtypes)
+        asked, dtypes = column_names.check(asked), arrow_columns.dtypes_of(dtypes)
         fill = arrow_columns.by_column(fill, "fill")
         found, keys, evolves = parquet_folders.find(path)
         options = (asked, repr(dtypes), repr(fill)) if dtypes or fill else asked
@@ -45,7 +46,7 @@ class Parquet(FileSource):
             )
         )
         known = list(dict.fromkeys([*self._tables[0].schema.names, *stored, *keys]))
-        chosen = {f: names.require(f, known, found[0]) for f in asked or [*stored, *keys]}
+        chosen = {f: column_names.require(f, known, found[0]) for f in asked or [*stored, *keys]}
         if not chosen:
             raise ValueError(f"{found[0]} has no columns.")
         dtypes, fill = (_by_field(given, list(chosen)) for given in (dtypes, fill))
@@ -93,11 +94,11 @@ class Parquet(FileSource):
     ) -> dict[str, str]:
         """What one file calls each field."""
         if evolves:
-            fields = [field for field in fields if names.find(field, table.schema.names)]
+            fields = [field for field in fields if column_names.find(field, table.schema.names)]
         if asked or evolves:
-            own = [names.require(field, table.schema.names, table.path) for field in fields]
+            own = [column_names.require(field, table.schema.names, table.path) for field in fields]
         else:
-            own = names.match_all(fields, _stored_names(table), table.path, self._files[0])
+            own = column_names.match_all(fields, _stored_names(table), table.path, self._files[0])
         for name in own:
             if table.schema.names.count(name) > 1 or own.count(name) > 1:
                 raise ValueError(f"{table.path}: column {name!r} is there, or asked for, twice.")
@@ -213,7 +214,7 @@ def _stream(table: pa.Table) -> pa.Buffer:
 
 
 def _by_field(given: dict[str, Any], fields: list[str]) -> dict[str, Any]:
-    return {names.find(name, fields) or name: value for name, value in given.items()}
+    return {column_names.find(name, fields) or name: value for name, value in given.items()}
 
 
 def _stored_names(table: ParquetFile) -> list[str]:

@@ -1,28 +1,66 @@
-"""The layout of `read_json_lines`."""
+"""`read_json_lines`."""
 
 import contextlib
+import copy
 import json
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.json
 
+from jaxdata._dataset import Dataset
 from jaxdata._elements.arrow import arrow_columns, arrow_types, json_fields
 from jaxdata._elements.columns import Columns
-from jaxdata._elements.trees import Tree
-from jaxdata._sources import wording
-from jaxdata._sources.corpora import text
+from jaxdata._sources import column_names, text_lines, wording
+from jaxdata._sources.base import dataset
+from jaxdata._sources.record_format import open_files
+from jaxdata._storage import compression
+from jaxdata._storage.paths import Paths
 
 _SEEN_AT_ONCE = 256
 _PLAIN, _AS_WRITTEN = json.JSONDecoder(), json.JSONDecoder(parse_float=json_fields.Written)
 
 
-class JsonLines(text.TextLines):
+def read_json_lines(
+    pattern: Paths,
+    *,
+    columns: Sequence[str] | None = None,
+    dtypes: Mapping[str, Any] | None = None,
+    fill: Mapping[str, Any] | None = None,
+    encoding: str | None = None,
+    skip_bad: bool = False,
+) -> Dataset:
+    """One element for each line of JSON. Objects become dicts, and lists become arrays.
+
+    Fields are int64, float64, bool or text, in the form that `read_parquet` gives. What is null or
+    absent is NaN, `""` or an empty array. A list of objects is a dict of arrays of one length, and
+    what fits no array there, such as the tool calls of a chat's messages, is JSON text.
+
+    The fields are learned at the start from all lines, or past 100,000 lines or 64 MiB from a
+    sample; in plain files, any that it leaves open are then looked for in the other lines. A
+    stream's sample is its first 100,000 lines or 16 MiB, and a field that is always null there is
+    text. A line that contradicts the sample is an error that names the argument to pass.
+
+    Args:
+        pattern: As in `read_text_lines`, like `encoding`.
+        columns: The keys to keep, where `"a/b"` names a nested one. None keeps all.
+        dtypes: A NumPy dtype or `str` for some fields. For objects and lists of lists, `str`
+            gives JSON text.
+        fill: A value for the missing cells of some fields. Integers then stay integers.
+        skip_bad: Learns the fields from every line, and leaves out the lines that are damaged.
+    """
+    form = JsonLines(column_names.check(columns), dtypes, fill, encoding, skip_bad)
+    found = open_files(form, pattern, skip_bad)
+    return found if isinstance(found, Dataset) else dataset(found)
+
+
+class JsonLines(text_lines.TextLines):
     reader = "read_json_lines"
+    usual = rf"\.(jsonl|ndjson|jsonlines){compression.SUFFIX}$"
     keep_blank = False
-    surveyed = 100_000
+    sample_size = 100_000
     columnar = True
 
     def __init__(
@@ -42,6 +80,7 @@ class JsonLines(text.TextLines):
         self._thorough = thorough
         self._pending: list[Any] = []
         self._first_keys: list[str] = []
+        self._only: str | None = None
 
     def learn(self, record: bytes) -> None:
         value = _parsed(record)
@@ -76,8 +115,9 @@ class JsonLines(text.TextLines):
         self._kind = root.settle(root.seen, rest is None)
         # Arrow can pass over the keys that were not chosen only if it may do so at every depth.
         self._skips = rules.chosen and not any(f.keys for f in root.walk() if f is not root)
-        self._records = arrow_columns.Records(self._kind, rules.survey, rules.dtypes, rules.fill)
-        if not self._records.cells:
+        self._converter = arrow_columns.Records(self._kind, rules.survey, rules.dtypes, rules.fill)
+        self.spec = self._converter.spec
+        if not self._converter.cells:
             raise ValueError(f"The lines of {name} hold no fields.")
 
     def _search(self, rest: Iterable[list[bytes]], sought: set[str]) -> None:
@@ -92,16 +132,21 @@ class JsonLines(text.TextLines):
                     self.learn(record)
         self._see_pending()
 
-    def spec(self) -> Tree:
-        return self._records.spec
+    def only(self, field: str, indexes: list[Any]) -> tuple["JsonLines", list[Any]]:
+        narrow = copy.copy(self)
+        if pa.types.is_struct(self._kind):
+            narrow._only, narrow.spec = field, {field: self.spec[field]}
+        return narrow, indexes
 
-    def columns(self, records: list[bytes]) -> Columns:
+    def parse(self, records: list[bytes]) -> Columns:
         try:
             array = self._quickly(records)
         except (ValueError, OverflowError, pa.ArrowException):
             values = [_parsed(record, _AS_WRITTEN) for record in records]
             array = json_fields.array(self._root, self._kind, values)
-        return self._records(array)
+        if self._only is not None:  # Whole lines are parsed, but making objects costs more.
+            array = pa.StructArray.from_arrays([array.field(self._only)], [self._only])
+        return self._converter(array)
 
     def _quickly(self, records: list[bytes]) -> pa.Array:
         """Arrow's parser is strict, so whatever it takes has the types that were learned."""
@@ -126,7 +171,7 @@ class JsonLines(text.TextLines):
 
 def _parsed(record: bytes, decoder: json.JSONDecoder = _PLAIN) -> Any:
     try:
-        return decoder.decode(text.decoded(record))
+        return decoder.decode(text_lines.decoded(record))
     except json.JSONDecodeError as error:
         raise ValueError(
             f"it is not JSON: {error.msg.removesuffix(' at')} at column {error.colno}. "

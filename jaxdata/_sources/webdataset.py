@@ -1,6 +1,7 @@
-"""The layout of `read_webdataset`."""
+"""`read_webdataset`."""
 
 import collections
+import copy
 import io
 import math
 from collections.abc import Iterator, Sequence
@@ -8,14 +9,19 @@ from typing import Any
 
 import numpy as np
 
+from jaxdata._dataset import Dataset
 from jaxdata._elements import columns
 from jaxdata._elements.columns import Columns
-from jaxdata._elements.trees import Spec, Tree
-from jaxdata._sources import wording
-from jaxdata._sources.corpora.sources import Layout
+from jaxdata._elements.trees import Spec
+from jaxdata._sources import column_names, wording
+from jaxdata._sources.base import dataset
 from jaxdata._sources.formats import tar
+from jaxdata._sources.record_format import RecordFormat, open_files
+from jaxdata._storage import compression
 from jaxdata._storage.content import Spool
-from jaxdata._storage.limits import Refused
+from jaxdata._storage.faults import Refused
+from jaxdata._storage.paths import Paths
+from jaxdata._verbs import checks
 
 KEY = "__key__"
 _TEXT = Spec((), np.dtype(object))
@@ -23,45 +29,70 @@ _INTEGERS = ("cls", "cls2", "index", "inx", "id")
 _TEXTS = ("txt", "text", "transcript", "json")
 
 
-class WebDataset(Layout):
+_ADVICE = (
+    "Name the types that you want, as in columns=['jpg;png', 'cls']. If a sample's files lie "
+    "apart in a compressed tar, make it again with `tar --sort=name`."
+)
+
+
+def read_webdataset(
+    pattern: Paths,
+    *,
+    columns: Sequence[str] | None = None,
+    parse: bool = True,
+    skip_bad: bool = False,
+) -> Dataset:
+    """The samples of tar shards: `a.jpg` and `a.cls` give `{"__key__": "a", "jpg", "cls"}`.
+
+    Plain tars are indexed. If any is compressed, the Dataset is a stream.
+
+    Args:
+        pattern: As in `read_text_lines`, or with braces, as in `"train-{000..127}.tar"`.
+        columns: The file types to keep. `"jpg;png"` takes either, as the field `jpg`.
+        parse: Makes `cls` an int64, `txt` and `json` text, and `npy` an array. All else is bytes.
+        skip_bad: Checks every sample now, and leaves out the damaged ones and cut tails.
+    """
+    form = WebDataset(column_names.check(columns), checks.flag(parse, "parse"))
+    found = open_files(form, pattern, skip_bad)
+    return found if isinstance(found, Dataset) else dataset(found)
+
+
+class WebDataset(RecordFormat):
     reader = "read_webdataset"
-    surveyed = 64
+    usual = rf"\.(tar{compression.SUFFIX}|tgz)$"
+    sample_size = 64
 
     def __init__(self, chosen: Sequence[str] | None, parse: bool) -> None:
-        self.options, self._parse, self._all = (chosen, parse), parse, chosen is None
+        self.options, self._parse = (chosen, parse), parse
         choices = [name.lower().split(";") for name in chosen or () if name != KEY]
         self._fields = {names[0]: names for names in choices}
-        self._named = {name for names in choices for name in names}
+        self._wanted = {name for names in choices for name in names} if chosen else None
         self._seen: collections.Counter[str] = collections.Counter()
         self._specs: dict[str, Spec] = {}
         self._count = 0
 
-    def _wants(self, suffix: str) -> bool:
-        return self._all or suffix in self._named
-
-    def index(self, name: str, spool: Spool) -> tar.TarFile:
-        return tar.TarFile(name, self._wants, spool)
+    def index(self, name: str, spool: Spool) -> tar.TarIndex:
+        return tar.TarIndex(name, self._wanted, spool)
 
     def stream(self, name: str, codec: str | None) -> Iterator[tuple[Sequence[int], list[Any]]]:
-        return (((n,), [sample]) for n, sample in enumerate(tar.stream(name, codec, self._wants)))
+        return (((n,), [sample]) for n, sample in enumerate(tar.stream(name, codec, self._wanted)))
 
-    def where(self, name: str, number: int, record: tar.Sample) -> str:
+    def where(self, name: str, number: int, record: tar.TarSample) -> str:
         return tar.where(name, record.key)
 
-    def nbytes(self, records: list[tar.Sample]) -> int:
+    def nbytes(self, records: list[tar.TarSample]) -> int:
         return sum(len(data) for sample in records for data in sample.files.values())
 
-    def learn(self, record: tar.Sample) -> None:
+    def learn(self, record: tar.TarSample) -> None:
         self._count += 1
         self._seen.update(record.files.keys())
         for suffix, data in record.files.items():
-            if self._wants(suffix) and suffix not in self._specs:
+            if (self._wanted is None or suffix in self._wanted) and suffix not in self._specs:
                 array = self._value(suffix, data)
                 self._specs[suffix] = Spec((None,) * array.ndim, array.dtype)
 
-    def survey(self, records: Any, name: str) -> None:
-        super().survey(records, name)
-        if self._all:
+    def settle(self, name: str, rest: Any) -> None:
+        if self._wanted is None:
             # One odd sample must not decide the fields, or it would be the only good one.
             usual = [suffix for suffix, count in self._seen.items() if 2 * count > self._count]
             if not usual:
@@ -70,36 +101,41 @@ class WebDataset(Layout):
                     f"{wording.listing(self._seen)}. {_ADVICE}"
                 )
             self._fields = {suffix: [suffix] for suffix in usual}
+        self.spec = {KEY: _TEXT}
         for field, names in self._fields.items():
             if not any(suffix in self._seen for suffix in names):
                 raise ValueError(
                     f"columns: {wording.unknown('file type', field, name, self._seen)}"
                 )
+            self.spec[field] = next((self._specs[n] for n in names if n in self._specs), _TEXT)
 
-    def spec(self) -> Tree:
-        return {KEY: _TEXT} | {
-            field: next((self._specs[suffix] for suffix in names if suffix in self._specs), _TEXT)
-            for field, names in self._fields.items()
-        }
+    def only(self, field: str, indexes: list[Any]) -> tuple["WebDataset", list[Any]]:
+        narrow, indexes = copy.copy(self), [copy.copy(index) for index in indexes]
+        narrow.spec = {field: self.spec[field]}
+        narrow._fields = {name: own for name, own in self._fields.items() if name == field}
+        narrow._wanted = set(self._fields.get(field, ()))
+        for index in indexes:
+            index.wanted = narrow._wanted
+        return narrow, indexes
 
-    def columns(self, records: list[tar.Sample]) -> Columns:
-        specs, found = self.spec(), collections.defaultdict(list)
+    def parse(self, records: list[tar.TarSample]) -> Columns:
+        found = collections.defaultdict(list)
         for sample in records:
-            if self._all and (extra := sample.files.keys() - self._fields.keys()):
+            if self._wanted is None and (extra := sample.files.keys() - self._fields.keys()):
                 raise ValueError(f"it has a .{min(extra)} file, which most samples lack. {_ADVICE}")
             for field, names in self._fields.items():
                 suffix = next((name for name in names if name in sample.files), None)
                 if suffix is None:
                     raise ValueError(f"it has no .{field} file. {_ADVICE}")
-                array, spec = self._value(suffix, sample.files[suffix]), specs[field]
+                array, spec = self._value(suffix, sample.files[suffix]), self.spec[field]
                 if (array.dtype, array.ndim) != (spec.dtype, len(spec.shape)):
                     raise Refused(
                         f"its .{suffix} is {columns.spec_of(array)}, and earlier ones {spec}. "
                         "For the bytes, pass parse=False."
                     )
                 found[field].append(array)
-        keys = columns.objects([sample.key for sample in records])
-        return {KEY: keys} | {field: columns.stack_rows(rows) for field, rows in found.items()}
+        keys = {KEY: columns.objects([s.key for s in records])} if KEY in self.spec else {}
+        return keys | {field: columns.stack_rows(rows) for field, rows in found.items()}
 
     def _value(self, suffix: str, data: bytes) -> np.ndarray:
         kind = suffix.rpartition(".")[2] if self._parse else None
@@ -113,12 +149,6 @@ class WebDataset(Layout):
             raise ValueError(
                 f"its .{suffix} cannot be parsed: {error}. For the bytes, pass parse=False."
             ) from None
-
-
-_ADVICE = (
-    "Name the types that you want, as in columns=['jpg;png', 'cls']. If a sample's files lie "
-    "apart in a compressed tar, make it again with `tar --sort=name`."
-)
 
 
 def _npy(data: bytes) -> np.ndarray:
