@@ -28,8 +28,8 @@ if _typing.TYPE_CHECKING:
     from jaxdata._sources.idx import read_idx as read_idx
     from jaxdata._sources.image_folder import read_image_folder as read_image_folder
     from jaxdata._sources.json_lines import read_json_lines as read_json_lines
-    from jaxdata._sources.loading import load as load
-    from jaxdata._sources.loading import load_arrays as load_arrays
+    from jaxdata._sources.load import load as load
+    from jaxdata._sources.load import load_arrays as load_arrays
     from jaxdata._sources.tables.reading import read_csv as read_csv
     from jaxdata._sources.tables.reading import read_parquet as read_parquet
     from jaxdata._sources.text_lines import read_text_lines as read_text_lines

@@ -31,16 +31,16 @@ def mock_data(num_examples: int | Mapping[str, int] = 512, *, seed: int = 0) -> 
         num_examples: The size of any split that is asked for; or the splits, with a size for each.
         seed: The examples depend on this, their split and their index.
     """
-    from jaxdata._sources.tfds import made_up  # It imports protobuf.
+    from jaxdata._sources.tfds import mock  # It imports protobuf.
 
     sizes: int | dict[str, int]
     if isinstance(num_examples, Mapping):
         sizes = {name: checks.integer(n, "A split's size", 1) for name, n in num_examples.items()}
     else:
         sizes = checks.integer(num_examples, "num_examples", 1)
-    mock = made_up.Mock(sizes, checks.integer(seed, "seed", 0))
-    made_up.IN_FORCE.append(mock)
+    options = mock.MockOptions(sizes, checks.integer(seed, "seed", 0))
+    mock.ACTIVE.append(options)
     try:
         yield
     finally:
-        made_up.IN_FORCE.remove(mock)
+        mock.ACTIVE.remove(options)

@@ -40,7 +40,7 @@ def command(
 
 
 def _datasets(target: opening.Target, data_dir: str | None) -> dict[str, "Dataset"]:
-    from jaxdata._sources.loading import load
+    from jaxdata._sources.load import load
 
     if not target.is_file:
         if target.overrides:

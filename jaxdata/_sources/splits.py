@@ -21,6 +21,10 @@ class Part(NamedTuple):
     start: int
     stop: int
 
+    @property
+    def size(self) -> int:
+        return self.stop - self.start
+
 
 def resolve(spec: Any, splits: ShardLengths, dataset: str) -> list[Part]:
     """The examples that a string, or one of tfds' split objects, selects. None is empty."""
@@ -40,12 +44,12 @@ def resolve(spec: Any, splits: ShardLengths, dataset: str) -> list[Part]:
                 f"The split {spec!r} of {dataset} is reversed: it runs from example {start} of "
                 f"{split!r} back to {stop}. Put the smaller bound first."
             )
-    if all(start == stop for _, start, stop in parts):
+    if not any(part.size for part in parts):
         sizes = ", ".join(f"{part.split!r} has {sum(splits[part.split])}" for part in parts)
         raise ValueError(
             f"The split {spec!r} of {dataset} selects no examples ({sizes}). Widen the slice."
         )
-    return [part for part in parts if part.start < part.stop]
+    return [part for part in parts if part.size]
 
 
 def _ask(spec: Any, splits: ShardLengths, dataset: str) -> list[Part]:

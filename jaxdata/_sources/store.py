@@ -1,23 +1,32 @@
 """What `load` needs from a named dataset."""
 
+import abc
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any
 
+from jaxdata._adapters.base import BuiltinSource
+from jaxdata._sources import splits
 from jaxdata._sources.splits import Part, ShardLengths
-from jaxdata.source import Source
 
 
-class Store(Protocol):
-    """A dataset that is ready to read: the embedded sample, a prepared folder, or tfds' mock."""
+class Store(abc.ABC):
+    """A dataset that is ready to read: the sample, a prepared folder, or a mock."""
 
-    @property
-    def splits(self) -> ShardLengths: ...
+    name: str
+    splits: ShardLengths
 
     def select(self, spec: Any) -> list[Part]:
-        """The examples of a split as the user wrote it. Raises if one of their files is missing."""
+        """The examples of a split, as the user wrote it."""
+        return splits.resolve(spec, self.splits, self.name)
 
-    def source(self, name: str, parts: Sequence[Part], *, supervised: bool, decode: bool) -> Source:
-        """The examples of `parts`, end to end. Its `columns()` works whatever their shapes."""
+    @abc.abstractmethod
+    def records(self, parts: Sequence[Part], supervised: bool, decode: bool) -> BuiltinSource:
+        """The examples of `parts`, end to end. The caller names the source."""
 
+    def wrap(self, records: Any, decode: bool) -> BuiltinSource:
+        """What `load` reads: the named result of `records`, with what must follow it."""
+        return records
+
+    @abc.abstractmethod
     def info(self) -> Any:
         """What `with_info=True` returns."""

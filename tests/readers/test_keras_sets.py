@@ -10,7 +10,7 @@ import pytest
 from reader_files import flip, save
 
 import jaxdata as jd
-from jaxdata._sources.keras_sets import files
+from jaxdata._sources import download, keras_sets
 
 SAMPLES = pathlib.Path(__file__).parent / "samples"
 KERAS = json.loads((SAMPLES / "keras_results.json").read_text())
@@ -18,7 +18,7 @@ KERAS = json.loads((SAMPLES / "keras_results.json").read_text())
 
 @pytest.fixture(autouse=True)
 def origin(server, monkeypatch):
-    monkeypatch.setattr(files, "ORIGIN", server.url)
+    monkeypatch.setattr(keras_sets, "ORIGIN", server.url)
 
 
 @pytest.fixture
@@ -48,7 +48,7 @@ def test_a_file_of_ones_own_is_never_replaced_by_a_download(server, monkeypatch,
 
 def _offer(server, monkeypatch, data=None):
     real = (SAMPLES / "imdb.npz").read_bytes()
-    monkeypatch.setitem(files.SHA256, "imdb", hashlib.sha256(real).hexdigest())
+    monkeypatch.setitem(keras_sets.SHA256, "imdb", hashlib.sha256(real).hexdigest())
     save(server.folder / "imdb.npz", real if data is None else data(real))
 
 
@@ -68,16 +68,16 @@ def test_a_bad_download_is_not_kept(server, monkeypatch, home, damage):
     _offer(server, monkeypatch, damage)
     with pytest.raises(ValueError, match="fails its checksum"):
         jd.load_arrays("imdb")
-    assert not home.exists()
+    assert not os.listdir(home)
 
 
 def test_a_failed_download_says_where_to_put_the_file(home, monkeypatch):
     with pytest.raises(ConnectionError, match=f"404.*{home / 'reuters.npz'}"):
         jd.load_arrays("reuters")
     with socket.create_server(("127.0.0.1", 0)) as silent:
-        monkeypatch.setattr(files, "ORIGIN", f"http://127.0.0.1:{silent.getsockname()[1]}/")
-        monkeypatch.setattr(files, "STALL_SECONDS", 0.05)
-        with pytest.raises(ConnectionError, match="timed out"):
+        monkeypatch.setattr(keras_sets, "ORIGIN", f"http://127.0.0.1:{silent.getsockname()[1]}/")
+        monkeypatch.setattr(download, "ANSWER_SECONDS", 0.05)
+        with pytest.raises(ConnectionError, match="no answer"):
             jd.load_arrays("reuters")
 
 

@@ -92,6 +92,7 @@ def test_bad_arguments(call, error, message):
         call()
 
 
+@pytest.mark.slow
 def test_it_needs_neither_tfds_nor_a_network(data_dir):
     code = f"""
         import socket, sys

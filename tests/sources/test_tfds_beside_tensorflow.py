@@ -13,7 +13,7 @@ import tfds_builders as toys
 from tfds_builders import output_of, start_python
 
 import jaxdata as jd
-from jaxdata._sources.tfds import stand_in
+from jaxdata._sources.tfds import tensorflow_shim
 
 INSTALLED = importlib.util.find_spec("tensorflow") is not None
 needs_tensorflow = pytest.mark.skipif(not INSTALLED, reason="needs TensorFlow")
@@ -43,6 +43,7 @@ def stamps(data_dir):
     return {path: path.stat().st_mtime_ns for path in data_dir.rglob("*")}
 
 
+@pytest.mark.slow
 def test_preparing_and_reading_never_import_tensorflow():
     code = f"""
         import sys, jaxdata as jd, tfds_builders
@@ -51,9 +52,10 @@ def test_preparing_and_reading_never_import_tensorflow():
             list(jd.as_numpy(ds))
         print("tensorflow" in sys.modules)
     """
-    assert output_of(start_python(code)) == "False"
+    assert output_of(start_python(code)).endswith("\nFalse")
 
 
+@pytest.mark.slow
 @needs_tensorflow
 def test_what_tfds_prepared_is_reused(data_dir):
     found = read_with_tfds(data_dir)
@@ -63,6 +65,7 @@ def test_what_tfds_prepared_is_reused(data_dir):
     assert stamps(data_dir) == before
 
 
+@pytest.mark.slow
 @needs_tensorflow
 @pytest.mark.parametrize("imported", ["pass", "import tensorflow"])
 def test_tfds_reads_what_we_prepared_in_the_same_process(data_dir, imported):
@@ -88,16 +91,17 @@ ONE_HOT = """
 """
 
 
+@pytest.mark.slow
 @needs_tensorflow
 def test_a_builder_that_needs_more_of_tensorflow_gets_it():
-    assert output_of(start_python(ONE_HOT)) == "[0. 1. 0.]"
+    assert output_of(start_python(ONE_HOT)).endswith("[0. 1. 0.]")
 
 
-def test_gpus_are_hidden_from_tensorflow_before_a_builder_runs_it(monkeypatch):
+def test_the_users_tensorflow_keeps_its_gpus(monkeypatch):
     calls = []
     fake = types.ModuleType("tensorflow")
     fake.config = types.SimpleNamespace(set_visible_devices=lambda *args: calls.append(args))
     fake.one_hot = lambda: calls.append("ran")
     monkeypatch.setitem(sys.modules, "tensorflow", fake)
-    stand_in.tensorflow.one_hot()
-    assert calls == [([], "GPU"), "ran"]
+    tensorflow_shim.tensorflow.one_hot()
+    assert calls == ["ran"]

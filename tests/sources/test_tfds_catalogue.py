@@ -48,6 +48,7 @@ def download_gives(monkeypatch):
     return replace
 
 
+@pytest.mark.slow
 def test_fashion_mnist_prepares_from_its_raw_files(shared):
     raw = shared / "fashion_mnist"
     train, test = jd.load_arrays("fashion_mnist", manual_dir=raw)

@@ -120,7 +120,7 @@ def test_missing_metadata_is_not_prepared_over(copy_toy):
 def test_features_that_do_not_describe_the_records(copy_toy):
     file = copy_toy() / "features.json"
     file.write_text(file.read_text().replace('"6"', '"7"'))
-    with pytest.raises(ValueError, match=r"shape \(6, 5, 3\), not the declared \(7, 5, 3\)"):
+    with pytest.raises(ValueError, match=r"\(6, 5\), not the declared \(7, 5\)"):
         read()
     assert len(read(decode=False)["image"]) == 103
 

@@ -109,6 +109,16 @@ def test_float_images_nested_sequences_and_absent_values(load):
         assert example["maybe"] == (index if index % 2 else np.iinfo(np.int32).min)
 
 
+def test_sequences_of_images_and_of_packed_tensors(load):
+    examples = by_index(load("toy_albums"))
+    assert examples[0]["clip"].shape == (0, 2, 2, 3)
+    for index, example in enumerate(examples):
+        wrote = toys.ToyAlbums.example(None, index)
+        example["shelf"] = [list(clip) for clip in example["shelf"]]
+        for name in ("clip", "album", "shelf", "waves"):
+            jax.tree.map(assert_same, list(example[name]), wrote[name])
+
+
 def test_the_old_form_of_features_json(copy_toy):
     def node(name, **content):
         return {"type": f"tensorflow_datasets.core.features.{name}", "content": content}

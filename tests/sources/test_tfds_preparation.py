@@ -4,6 +4,8 @@ import hashlib
 import http.server
 import logging
 import os
+import pickle
+import random
 import signal
 import socket
 import tarfile
@@ -15,7 +17,7 @@ import tfds_builders as toys
 from tfds_builders import output_of, start_python, wait_until
 
 import jaxdata as jd
-from jaxdata._sources.tfds import downloads
+from jaxdata._sources import download
 
 LOAD_GATED = """
     import jaxdata as jd, tfds_builders
@@ -53,6 +55,11 @@ def server(archive, monkeypatch):
         def log_request(self, *args):
             requests.append(self.path)
 
+        def end_headers(self):
+            if self.path.startswith("/by-number"):
+                self.send_header("Content-Disposition", 'attachment; filename="../toy.tar.gz"')
+            super().end_headers()
+
     handler = functools.partial(Handler, directory=archive.parent)
     with http.server.HTTPServer(("127.0.0.1", 0), handler) as httpd:
         monkeypatch.setenv("TOY_URL", f"http://127.0.0.1:{httpd.server_port}/toy.tar.gz")
@@ -85,6 +92,55 @@ def test_a_download_is_prepared_once_as_tfrecord(server, data_dir):
     assert not litter(data_dir)
 
 
+@pytest.mark.usefixtures("server")
+def test_more_archives_than_tfds_has_threads(monkeypatch):
+    monkeypatch.setattr("multiprocessing.cpu_count", lambda: 1)
+    url = os.environ["TOY_URL"]
+    monkeypatch.setenv("TOY_URL", " ".join(f"{url}?copy={n}" for n in range(20)))
+    assert indices("toy_download") == [3, 5, 8]
+
+
+@pytest.mark.usefixtures("server")
+def test_an_archive_that_only_its_server_names(archive, monkeypatch):
+    archive.rename(archive.with_name("by-number"))
+    monkeypatch.setenv("TOY_URL", os.environ["TOY_URL"].replace("toy.tar.gz", "by-number"))
+    assert indices("toy_download") == [3, 5, 8]
+
+
+def test_an_address_that_is_not_http(archive, monkeypatch):
+    monkeypatch.setenv("TOY_URL", archive.as_uri())
+    assert indices("toy_download") == [3, 5, 8]
+
+
+@pytest.mark.usefixtures("server")
+def test_a_page_that_asks_for_a_click(archive, tmp_path):
+    page = os.environ["TOY_URL"].replace("toy.tar.gz", "page")
+    archive.with_name("page").write_text(os.environ["TOY_URL"])
+    file, sha256 = download.download(page, tmp_path, confirm=str.strip)
+    assert (file.name, sha256) == (archive.name, hashlib.sha256(archive.read_bytes()).hexdigest())
+
+
+def test_finished_downloads_outlast_a_failed_one(server, archive, monkeypatch):
+    url = os.environ["TOY_URL"]
+    monkeypatch.setattr(toys.ToyDownload, "MAX_SIMULTANEOUS_DOWNLOADS", 1)
+    monkeypatch.setenv("TOY_URL", f"{url} {url}.2.tgz {url}.3.tgz")
+    with pytest.raises(ConnectionError, match=r"404.*\n  toy.tar.gz.2.tgz .*\n  toy.tar.gz.3.tgz "):
+        jd.load("toy_download")
+    for number in (2, 3):
+        archive.with_name(f"{archive.name}.{number}.tgz").hardlink_to(archive)
+    assert indices("toy_download") == [3, 5, 8]
+    assert server.count("/toy.tar.gz") == 1
+
+
+def test_a_builder_can_send_its_download_manager_to_beam(monkeypatch):
+    def generators(self, dl_manager):
+        folder = pickle.loads(pickle.dumps(dl_manager)).download_dir
+        return {"train": self._generate_examples([len(folder.name)])}
+
+    monkeypatch.setattr(toys.Toy, "_split_generators", generators)
+    assert indices("toy") == [len("downloads")]
+
+
 @pytest.mark.usefixtures("dead_port")
 def test_no_network_names_manual_dir_and_that_advice_works(archive, data_dir):
     with pytest.raises(ConnectionError, match=r"(?s)refused.* manual_dir.* toy\.tar\.gz  from"):
@@ -94,8 +150,8 @@ def test_no_network_names_manual_dir_and_that_advice_works(archive, data_dir):
 
 
 def test_a_silent_server_is_given_up_on(dead_port, monkeypatch):
-    assert downloads.ANSWER_SECONDS <= 10
-    monkeypatch.setattr(downloads, "ANSWER_SECONDS", 0.3)
+    assert download.ANSWER_SECONDS <= 10
+    monkeypatch.setattr(download, "ANSWER_SECONDS", 0.3)
     dead_port.listen()
     with pytest.raises(ConnectionError, match=r"no answer in 0\.3 seconds.* manual_dir"):
         jd.load("toy_download")
@@ -119,12 +175,13 @@ def test_a_download_that_breaks_off(dead_port, data_dir):
     assert not litter(data_dir)
 
 
+@pytest.mark.slow
 def test_ctrl_c_does_not_wait_for_a_stalled_download(dead_port, data_dir):
     code = """
         import signal, jaxdata as jd, tfds_builders
-        from jaxdata._sources.tfds import downloads
+        from jaxdata._sources import download
         signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
-        downloads._STALL_SECONDS = None
+        download._STALL_SECONDS = None
         try:
             jd.load("toy_download")
         except KeyboardInterrupt:
@@ -132,9 +189,9 @@ def test_ctrl_c_does_not_wait_for_a_stalled_download(dead_port, data_dir):
     """
     dead_port.listen()
     with start_python(code) as process, start_answer(dead_port):
-        wait_until(lambda: any(data_dir.glob("downloads/toy_download/*.tmp*/*")))
+        wait_until(lambda: any(data_dir.glob("downloads/jaxdata*/*/toy.tar.gz")))
         process.send_signal(signal.SIGINT)
-        assert output_of(process) == "stopped"
+        assert output_of(process).endswith("stopped")
     assert not litter(data_dir)
 
 
@@ -155,7 +212,7 @@ def test_a_raw_file_with_the_wrong_checksum(archive, manual, monkeypatch):
     monkeypatch.setattr(toys.ToyDownload, "url_infos", {url: listed})
     options = {"manual_dir": archive.parent} if manual else {}
     archive.write_bytes(whole + b"\0")
-    with pytest.raises(ValueError, match=r"toy\.tar\.gz .* its checksum differs"):
+    with pytest.raises(ValueError, match=r"toy\.tar\.gz, has wrong checksum.* manual_dir"):
         jd.load("toy_download", **options)
     archive.write_bytes(whole)
     assert indices("toy_download", **options) == [3, 5, 8]
@@ -191,6 +248,7 @@ def test_a_builder_that_stops_leaves_nothing_behind(error, data_dir, monkeypatch
     assert indices("toy") == EVERY_INDEX
 
 
+@pytest.mark.slow
 def test_a_killed_preparation_is_never_served_and_starts_again(gate, data_dir):
     with start_python(LOAD_GATED) as process:
         try:
@@ -205,6 +263,7 @@ def test_a_killed_preparation_is_never_served_and_starts_again(gate, data_dir):
     assert not litter(data_dir)
 
 
+@pytest.mark.slow
 def test_processes_and_threads_prepare_once_between_them(gate, monkeypatch):
     waiting = threading.Event()
     monkeypatch.setattr("jaxdata._threads.progress.Bar.update", lambda *_: waiting.set())
@@ -215,18 +274,20 @@ def test_processes_and_threads_prepare_once_between_them(gate, monkeypatch):
             assert waiting.wait(60)
         finally:
             (gate / "go").touch()
-        assert output_of(first) == str(EVERY_INDEX)
+        assert output_of(first).endswith(str(EVERY_INDEX))
         assert [other.result() for other in others] == [EVERY_INDEX] * 2
     assert len(list(gate.glob("arrived.*"))) == 1
 
 
 @pytest.mark.usefixtures("server")
-def test_preparing_leaves_tfds_and_logging_as_they_were(monkeypatch):
+def test_preparing_leaves_tfds_logging_and_random_as_they_were(monkeypatch):
     lazy_tf = tfds.core.utils.lazy_imports_utils.tensorflow
-    owners = [lazy_tf, tfds.core.DatasetInfo, tfds.download.DownloadManager, downloads.downloader]
+    owners = [lazy_tf, tfds.core.DatasetInfo, tfds.core.utils.file_utils]
     before = [dict(vars(owner)) for owner in owners]
     monkeypatch.setattr(logging.root, "handlers", [])
+    state = random.getstate()
     jd.load("toy_download")
+    assert random.getstate() == state  # Else a seeded program differs on its first run.
     assert [dict(vars(owner)) for owner in owners] == before
     assert not logging.root.handlers  # Else a later logging.basicConfig does nothing.
 

@@ -6,7 +6,6 @@ import tensorflow_datasets as tfds
 import tfds_builders as toys
 
 import jaxdata as jd
-from jaxdata._sources.tfds import locate
 from jaxdata._threads import machine, progress
 from jaxdata.io._decoder import Decoder
 
@@ -81,20 +80,26 @@ def test_writing_to_a_batch_leaves_the_next_epoch_alone(toy_dirs):
 
 @pytest.mark.parametrize("file_format", FORMATS)
 def test_a_source_can_be_sent_to_another_process(toy_dirs, stored_order, file_format):
-    store = locate.find_or_prepare("toy", toy_dirs[file_format], False, None)
-    source = store.source("toy", store.select("train"), supervised=False, decode=True)
-    source.columns()
-    sent = pickle.dumps(source)
-    assert len(sent) < source.nbytes() / 2
-    assert pickle.loads(sent).columns()["index"].tolist() == stored_order
+    ds = jd.load("toy", "train", data_dir=toy_dirs[file_format])
+    assert indices(ds) == stored_order
+    sent = pickle.dumps(ds)
+    assert len(sent) < 103 * 6 * 5 * 3  # What it has decoded stays behind.
+    assert indices(pickle.loads(sent)) == stored_order
 
 
-def test_only_long_work_shows_a_bar(data_dir, capsys, monkeypatch):
-    jd.load("toy", "train", batch_size=-1)
+def test_one_field_is_read_without_decoding_any_image(toy_dirs, stored_order, decoded):
+    ds = jd.load("toy", "train", data_dir=toy_dirs["tfrecord"])
+    assert sorted(ds.vocabulary("label")) == [0, 1, 2]
+    assert not decoded
+    assert indices(ds) == stored_order
+    assert len(decoded) == 103
+
+
+def test_only_long_reading_shows_a_bar(toy_dirs, capsys, monkeypatch):
+    jd.load("toy", "train", batch_size=-1, data_dir=toy_dirs["tfrecord"])
     assert capsys.readouterr() == ("", "")
     monkeypatch.setattr(progress, "_QUIET_SECONDS", 0)
-    jd.load("toy", "train", batch_size=-1, data_dir=data_dir / "fresh")
+    jd.load("toy", "train", batch_size=-1, data_dir=toy_dirs["tfrecord"])
     out, err = capsys.readouterr()
     assert not out
-    assert "Generating train examples" in err
-    assert "Decoding load('toy', 'train')" in err
+    assert "load('toy', 'train')" in err

@@ -59,6 +59,7 @@ TERMS = st.just("all") | st.builds("{}{}".format, st.sampled_from(["train", "tes
 SUMS = st.builds(str.join, st.sampled_from(["+", " + "]), st.lists(TERMS, min_size=1, max_size=3))
 
 
+@pytest.mark.slow
 @settings(max_examples=300, deadline=None, derandomize=True, database=None)
 @given(SUMS)
 def test_a_string_selects_what_tfds_selects(indices, reference, split):

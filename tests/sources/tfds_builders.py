@@ -13,7 +13,7 @@ import numpy as np
 import tensorflow_datasets as tfds
 from PIL import Image
 
-from jaxdata._sources.tfds import borrow
+from jaxdata._sources.tfds import tfds_import
 
 F = tfds.features
 SHAPES = ["circle", "square", "triangle"]
@@ -144,12 +144,39 @@ class ToyOddities(Toy):
         }
 
 
+class ToyAlbums(Toy):
+    """Sequences of images, of every kind."""
+
+    SPLITS: ClassVar = {"train": range(4)}
+    KEYS = None
+
+    def features(self):
+        return {
+            "index": np.int64,
+            "clip": F.Sequence(F.Image(shape=(2, 2, 3))),
+            "album": F.Sequence(F.Image()),
+            "shelf": F.Sequence(F.Sequence(F.Image(shape=(2, 2, 3)))),
+            "waves": F.Sequence(F.Tensor(shape=(None,), dtype=np.int16, encoding="zlib")),
+        }
+
+    def example(self, index):
+        clip = [pixels(i, (2, 2, 3)) for i in range(index)]
+        return {
+            "index": index,
+            "clip": clip,
+            "album": [pixels(i, (1 + i, 2, 3)) for i in range(index)],
+            "shelf": [clip[: i + 1] for i in range(index)],
+            "waves": [pixels(i, (1 + i,), np.int16) for i in range(index)],
+        }
+
+
 class ToyDownload(Toy):
-    """Has an example for each file in the archive at `$TOY_URL`, which holds its index."""
+    """Has an example for each file in the archives at `$TOY_URL`, which holds its index."""
 
     def _split_generators(self, dl_manager):
-        folder = dl_manager.download_and_extract(os.environ["TOY_URL"])
-        return {"train": self._generate_examples(int(f.read_text()) for f in folder.iterdir())}
+        folders = dl_manager.download_and_extract(os.environ["TOY_URL"].split())
+        files = [file for folder in folders for file in folder.iterdir()]
+        return {"train": self._generate_examples({int(file.read_text()) for file in files})}
 
 
 class ToyManual(Toy):
@@ -180,7 +207,7 @@ def wait_until(condition):
 
 def write(cls, data_dir, file_format="tfrecord", shards=1, **choices):
     """Has tfds write a dataset in a layout that `load` would not choose. Returns its folder."""
-    with borrow.tfds(cls.name):
+    with tfds_import.patched(cls.name):
         builder = cls(data_dir=data_dir, file_format=file_format, **choices)
         config = tfds.download.DownloadConfig(num_shards=shards, try_download_gcs=False)
         builder.download_and_prepare(download_config=config)

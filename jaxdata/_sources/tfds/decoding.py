@@ -1,41 +1,123 @@
-"""Turns the lists of a batch of `tf.Example`s into the column of one field."""
+"""From a batch of `tf.Example`s to columns, and then from images' bytes to their pixels."""
 
-import dataclasses
+import contextlib
 import math
 import zlib
+from collections.abc import Collection, Iterator
+from typing import Any
 
 import jax
 import numpy as np
 
 from jaxdata._adapters.images import decode_column
-from jaxdata._elements.columns import Column, Ragged, objects, stack_rows
+from jaxdata._adapters.transformed import Transform
+from jaxdata._elements.columns import Column, Columns, Ragged, objects, rows_of, stack_rows
+from jaxdata._elements.trees import Tree
 from jaxdata._sources.formats.example import Examples, Values
+from jaxdata._sources.tfds import features
 from jaxdata._sources.tfds.features import Leaf, Shape
 from jaxdata.io._decoder import Decoder
 
 
-def decode(leaf: Leaf, examples: Examples) -> Column:
-    """The column of `leaf`. Values that do not fit its description raise ValueError."""
+def parse(leaves: Tree, records: list[bytes]) -> Columns:
+    """The column of each leaf, with images as bytes. What does not fit raises ValueError."""
+    examples = Examples(records)
+
+    def column(leaf: Leaf) -> Column:
+        with _in_field(leaf):
+            return _column(leaf.undecoded(), examples)
+
+    return jax.tree.map(column, leaves)
+
+
+class DecodeImageFeatures(Transform):
+    """Decodes the images among the columns that `parse` gave for `leaves`."""
+
+    advice = "decode=False gives the image's bytes."
+
+    def __init__(self, leaves: Tree) -> None:
+        self._leaves = leaves
+
+    def __call__(self, rows: Columns) -> Columns:
+        def decode(leaf: Leaf, column: Column) -> Column:
+            with _in_field(leaf):
+                return _decode(leaf, column) if leaf.encoding == "image" else column
+
+        return jax.tree.map(decode, self._among(rows), rows)
+
+    def spec(self, element: Tree) -> Tree:
+        return jax.tree.map(Leaf.spec, self._among(element))
+
+    def inputs(self, field: str) -> Collection[str]:
+        leaves = jax.tree.leaves(features.only(self._leaves, field) or self._leaves)
+        return [field] if any(leaf.encoding == "image" for leaf in leaves) else []
+
+    def fingerprint(self) -> Any:
+        return repr(self.spec(self._leaves))
+
+    def _among(self, tree: Tree) -> Tree:
+        """The leaves of the fields that `only` has left in `tree`."""
+        return {key: self._leaves[key] for key in tree} if isinstance(tree, dict) else self._leaves
+
+
+@contextlib.contextmanager
+def _in_field(leaf: Leaf) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"in field {leaf.key!r}, {error}") from None
+
+
+def _decode(leaf: Leaf, column: Column) -> Column:
+    if not leaf.lengths:
+        return _pixels(leaf, column)
+    if None not in leaf.lengths + leaf.shape:
+        return _decode_sequence(leaf, column, 0)
+    return _stacked([_decode_sequence(leaf, row, leaf.ragged_axes) for row in rows_of(column)])
+
+
+def _decode_sequence(leaf: Leaf, files: Any, ragged_axes: int) -> np.ndarray:
+    """An array of files as an array of images, or an object array of those whose shapes differ."""
+    if ragged_axes:
+        return objects([_decode_sequence(leaf, inner, ragged_axes - 1) for inner in files])
+    if not files.size:
+        return np.zeros([*files.shape, *(size or 0 for size in leaf.shape)], leaf.dtype)
+    images = _pixels(leaf, files.ravel())
+    if isinstance(images, Ragged):
+        return images.rows.reshape(files.shape)
+    return images.reshape(files.shape + images.shape[1:])
+
+
+def _pixels(leaf: Leaf, files: Any) -> Column:
+    if leaf.dtype != np.float32:
+        return decode_column(Decoder.as_stored(leaf.shape, leaf.dtype), files.tolist())
+    # The four bytes of a float are stored as the channels of an RGBA pixel.
+    packed = decode_column(Decoder.as_stored((*leaf.shape[:2], 4)), files.tolist())
+    return stack_rows([image.view(np.float32) for image in rows_of(packed)])
+
+
+def _stacked(rows: list[np.ndarray]) -> Column:
+    """Rows that are ragged within are object arrays, and cannot be stacked with the others."""
+    return Ragged(objects(rows)) if len({row.dtype for row in rows}) > 1 else stack_rows(rows)
+
+
+def _column(leaf: Leaf, examples: Examples) -> Column:
+    key = f"{leaf.key}/value" if _has_stored_shape(leaf) else leaf.key
     if leaf.encoding == "none":
-        rows = _plain(leaf, _stored(leaf, examples, leaf.key, leaf.dtype))
+        rows = _plain(leaf, _stored(leaf, examples, key, leaf.dtype))
     else:
-        rows = _encoded(leaf, examples)
+        rows = _encoded(leaf, _stored(leaf, examples, key, np.dtype(object)), examples)
     if len(leaf.lengths) > 1:
-        key = f"{leaf.key}/value" if _has_stored_shape(leaf) else leaf.key
         levels = [
             _split(examples.values(f"{key}/ragged_row_lengths_{level}"))
             for level in range(len(leaf.lengths) - 1)
         ]
         rows = [_nest(leaf, items, sizes) for items, *sizes in zip(rows, *levels, strict=True)]
-    if isinstance(rows, np.ndarray):
-        return rows
-    if len({row.dtype for row in rows}) > 1:
-        return Ragged(objects(rows))
-    return stack_rows(rows)
+    return rows if isinstance(rows, np.ndarray) else _stacked(rows)
 
 
 def _has_stored_shape(leaf: Leaf) -> bool:
-    return leaf.encoding in ("bytes", "zlib") and leaf.shape.count(None) > 1
+    return leaf.encoding != "none" and leaf.shape.count(None) > 1
 
 
 def _stored(leaf: Leaf, examples: Examples, key: str, dtype: np.dtype) -> Values:
@@ -88,63 +170,32 @@ def _absent(leaf: Leaf, shape: Shape) -> np.ndarray:
     return filled
 
 
-def _encoded(leaf: Leaf, examples: Examples) -> np.ndarray | list[np.ndarray]:
-    """Fields in which each item is one string."""
-    key = f"{leaf.key}/value" if _has_stored_shape(leaf) else leaf.key
-    strings, counts = _stored(leaf, examples, key, np.dtype(object))
-    outer = _outer_shape(leaf)
-    expected = outer[0] if outer else 1
-    if expected is not None:
-        wrong = counts[(counts != expected) & ~(leaf.optional & (counts == 0))]
-        if wrong.size:
-            raise ValueError(f"it holds {wrong[0]} values, not {expected}")
-    if leaf.encoding == "image":
-        items = _images(leaf, strings.tolist())
-    else:
-        items = _tensors(leaf, strings.tolist(), examples)
-    if not outer and len(items) == len(counts):
-        return items
-    rows = []
-    for stop, count in zip(np.cumsum(counts).tolist(), counts.tolist(), strict=True):
-        if count:
-            rows.append(_sequence(items[stop - count : stop]) if outer else items[stop - 1])
-        else:
-            rows.append(_absent(leaf, outer + leaf.shape))
-    return rows
-
-
-def _images(leaf: Leaf, files: list[bytes]) -> np.ndarray | list[np.ndarray]:
-    height, width, _ = leaf.shape
-    if leaf.dtype == np.float32:  # Its four bytes are stored as the channels of an RGBA pixel.
-        packed = dataclasses.replace(leaf, shape=(height, width, 4), dtype=np.dtype(np.uint8))
-        found = _images(packed, files)
-        if isinstance(found, np.ndarray):
-            return found.view(np.float32)
-        return [image.view(np.float32) for image in found]
-    found = decode_column(Decoder.as_stored(leaf.shape, leaf.dtype), files)
-    return list(found.rows) if isinstance(found, Ragged) else found
-
-
-def _tensors(leaf: Leaf, strings: list[bytes], examples: Examples) -> list[np.ndarray]:
+def _encoded(leaf: Leaf, values: Values, examples: Examples) -> list[np.ndarray]:
+    """Tensors of which each is stored as one string."""
+    strings = values.flat.tolist()
     shapes = [leaf.shape] * len(strings)
     if _has_stored_shape(leaf):
         sizes = _stored(leaf, examples, f"{leaf.key}/shape", np.dtype(np.int64)).flat
         shapes = list(map(tuple, sizes.reshape(len(strings), len(leaf.shape)).tolist()))
     try:
-        raw = list(map(zlib.decompress, strings)) if leaf.encoding == "zlib" else strings
+        raw = map(zlib.decompress, strings) if leaf.encoding == "zlib" else strings
+        flat = [np.frombuffer(data, leaf.dtype).copy() for data in raw]
     except zlib.error as error:
         raise ValueError(f"it cannot be decompressed ({error})") from None
-    return [
-        _reshape(np.frombuffer(data, leaf.dtype).copy(), shape)
-        for data, shape in zip(raw, shapes, strict=True)
-    ]
+    outer = _outer_shape(leaf)
+    expected = outer[0] if outer else 1
 
+    def row(items: np.ndarray) -> np.ndarray:
+        if not len(items) and (leaf.optional or not expected):
+            return _absent(leaf, outer + leaf.shape)
+        if expected not in (None, len(items)):
+            raise ValueError(f"it holds {len(items)} values, not {expected}")
+        if not outer:
+            return items[0]
+        return np.stack(list(items)) if len({item.shape for item in items}) == 1 else items
 
-def _sequence(items: np.ndarray | list[np.ndarray]) -> np.ndarray:
-    """One array of the items, or an object array of them where their shapes differ."""
-    if isinstance(items, np.ndarray):
-        return items
-    return np.stack(items) if len({item.shape for item in items}) == 1 else objects(items)
+    tensors = objects(list(map(_reshape, flat, shapes)))
+    return list(map(row, _split(Values(tensors, values.counts))))
 
 
 def _nest(leaf: Leaf, items: np.ndarray, levels: list[np.ndarray]) -> np.ndarray:

@@ -2,11 +2,15 @@
 
 import dataclasses
 import json
+from collections.abc import Callable
 from typing import Any
 
+import jax
 import numpy as np
 
+from jaxdata._adapters.base import top_field
 from jaxdata._elements.trees import Spec, Tree
+from jaxdata._sources import wording
 
 Shape = tuple[int | None, ...]
 _TEXT = np.dtype(object)
@@ -71,6 +75,44 @@ class Leaf:
         if self.encoding != "image":
             return self
         return dataclasses.replace(self, shape=(), dtype=_TEXT, encoding="none")
+
+
+def supervised(dataset: str, leaves: Tree, keys: Tree | None) -> Tree:
+    """The leaves that `as_supervised` delivers, in the structure of the dataset's `keys`."""
+    known = leaves if isinstance(leaves, dict) else {}
+    if keys is None or not set(jax.tree.leaves(keys)) <= set(known):
+        raise ValueError(
+            f"{dataset} declares no (input, label) pair among its fields "
+            f"{wording.listing(map(repr, known))}. Call load without as_supervised, and pick "
+            "them with .map(lambda example: (example[...], example[...]))."
+        )
+    return jax.tree.map(known.__getitem__, keys)
+
+
+def only(leaves: Tree, field: str) -> dict[str, Tree]:
+    """The top-level field that is or contains `field`. It is empty if there is none."""
+    top = top_field(field, leaves) if isinstance(leaves, dict) else None
+    return {} if top is None else {top: leaves[top]}
+
+
+def class_names(
+    leaves: Tree, supervised_keys: Tree | None, names_of: Callable[[Leaf], tuple[str, ...] | None]
+) -> tuple[str, ...] | None:
+    """Those of the supervised target, else of the outermost `label`, else of the only label."""
+    labels = [leaf for leaf in jax.tree.leaves(leaves) if leaf.num_classes]
+    targets = jax.tree.leaves(supervised_keys[1:2] if supervised_keys else ())
+    named = [leaf for leaf in labels if leaf.path[-1:] == ("label",)]
+    for found in (
+        [leaf for leaf in labels if leaf.path and leaf.path[0] in targets],
+        [leaf for leaf in named if len(leaf.path) == 1],
+        named,
+        labels,
+    ):
+        if len(found) == 1:
+            names, count = names_of(found[0]), found[0].num_classes
+            # As in tfds, classes whose names are not known go by their numbers.
+            return names if names and len(names) == count else tuple(map(str, range(count)))
+    return None
 
 
 class UnknownFeatureError(ValueError):

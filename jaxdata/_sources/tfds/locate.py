@@ -5,12 +5,11 @@ import pathlib
 import re
 from typing import Any
 
-from jaxdata._sources import wording
-from jaxdata._sources.sample import info as sample_info
+from jaxdata._sources import sample, wording
 from jaxdata._sources.store import Store
-from jaxdata._sources.tfds import catalogue, made_up, metadata, mocked, names
+from jaxdata._sources.tfds import catalogue, metadata, mock, names
 from jaxdata._sources.tfds.names import Name
-from jaxdata._sources.tfds.prepared import Prepared
+from jaxdata._sources.tfds.prepared import PreparedStore
 
 Folder = str | os.PathLike[str] | None
 
@@ -19,69 +18,69 @@ def find_or_prepare(text: str, data_dir: Folder, download: bool, manual_dir: Fol
     name = names.parse(text)
     root = _local(data_dir or os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets")
     manual = _local(manual_dir) if manual_dir else None
-    if made_up.IN_FORCE:
-        return made_up.MadeUp(text, _mocked_builder(name, root), made_up.IN_FORCE[-1])
-    if mocked.in_force():
-        return mocked.Mocked(text, _mocked_builder(name, root))
+    if mock.is_active():
+        return mock.MockStore(text, _builder(catalogue.builder_class(name.dataset), name, root))
     _refuse_own_folder(root, name.dataset)
-    if name.version and "*" not in name.version and not name.arguments:
-        # Nothing is left for tfds to decide, and importing it takes a second.
-        folder = root / name.dataset / (name.config or "") / name.version
-        if (folder / metadata.FEATURES_FILE).exists():
-            return Prepared(text, folder)
+    folder = root / name.dataset / (name.config or "") / (name.version or "*")
+    if not name.arguments and (folder / metadata.FEATURES_FILE).exists():
+        return PreparedStore(text, folder)  # Nothing is left to decide, and tfds is slow to import.
     try:
-        found = _consult_catalogue(name, root)
+        cls = catalogue.builder_class(name.dataset)
+        if found := _settled_by_files(cls, name, root):
+            return PreparedStore(text, found)
+        builder = _builder(cls, name, root)
     except ImportError:
         # Prepared data describes itself, so it can be read where its builder cannot even load.
-        found = _newest(name, root / name.dataset / (_config(name, None, root) or ""))
-        if found is None:
-            raise
-    if isinstance(found, pathlib.Path):
-        return Prepared(text, found)
-    return Prepared(text, _build(found, name, root, download, manual), found.info)
+        if found := _settled_by_files(None, name, root):
+            return PreparedStore(text, found)
+        raise
+    folder = root / builder.info.full_name
+    if download and not (folder / metadata.INFO_FILE).exists():
+        from jaxdata._sources.tfds import prepare  # Reading needs none of its imports.
+
+        prepare.prepare(builder, name, root, manual)
+    if not any(folder.glob("*")):
+        stored = _versions(folder.parent)
+        others = f" Prepared there: {wording.listing(stored)}." if stored else ""
+        raise FileNotFoundError(
+            f"{builder.info.full_name} is not prepared in {root}, and download=False.{others} "
+            "Pass download=True, or the data_dir that holds it."
+        )
+    return PreparedStore(text, folder, builder.info)
 
 
-def _consult_catalogue(name: Name, root: pathlib.Path) -> Any:
-    """A prepared folder where the files settle the question; else a draft of the builder."""
-    cls = catalogue.builder_class(name.dataset)
-    config = _config(name, cls, root)
-    parent = root / name.dataset / (config or "")
-    folder = _newest(name, parent)
-    if cls is None or (config is not None and config not in catalogue.configs(cls)):
-        if folder is None:
-            raise _not_found(name, config, cls, root)
-        return folder
-    if name.version and folder and (folder / metadata.FEATURES_FILE).exists():
-        return folder
-    return catalogue.draft(cls, name, config, _versions(parent))
+def _settled_by_files(cls: Any, name: Name, root: pathlib.Path) -> pathlib.Path | None:
+    """The newest prepared folder that fits, unless it is for the builder `cls` to choose."""
+    name = _with_config(cls, name, root)
+    parent = root / name.dataset / (name.config or "")
+    fitting = [parent / version for version in _versions(parent) if name.allows(version)]
+    if not fitting:
+        return None
+    asked_for = name.version and (fitting[-1] / metadata.FEATURES_FILE).exists()
+    return fitting[-1] if asked_for or not _builds(cls, name) else None
 
 
-def _build(
-    draft: Any, name: Name, root: pathlib.Path, download: bool, manual: pathlib.Path | None
-) -> pathlib.Path:
-    """The builder's folder, prepared now if need be."""
-    folder = root / draft.info.full_name
-    if not (folder / metadata.INFO_FILE).exists():
-        if not download and not (folder.is_dir() and any(folder.iterdir())):
-            stored = _versions(folder.parent)
-            others = f" Prepared there: {wording.listing(stored)}." if stored else ""
-            raise FileNotFoundError(
-                f"{draft.info.full_name} is not prepared in {root}, and download=False.{others} "
-                "Pass download=True, or the data_dir that holds it."
-            )
-        if download:
-            # Imported here since reading needs none of it.
-            from jaxdata._sources.tfds import prepare
-
-            prepare.prepare(draft, name, root, manual)
-    return folder
+def _builder(cls: Any, name: Name, root: pathlib.Path) -> Any:
+    name = _with_config(cls, name, root)
+    if not _builds(cls, name):
+        raise _not_found(cls, name, root)
+    return catalogue.find_builder(cls, name, _versions(root / name.dataset / (name.config or "")))
 
 
-def _mocked_builder(name: Name, root: pathlib.Path) -> Any:
-    cls = catalogue.builder_class(name.dataset)
-    if cls is None or (name.config and name.config not in catalogue.configs(cls)):
-        raise _not_found(name, name.config, cls, root)
-    return catalogue.draft(cls, name, _config(name, cls, root), [])
+def _builds(cls: Any, name: Name) -> bool:
+    return cls is not None and name.config in (None, *catalogue.configs(cls))
+
+
+def _with_config(cls: Any, name: Name, root: pathlib.Path) -> Name:
+    """Fills in the default config: the builder's, or else the one that the files point to."""
+    if name.config:
+        return name
+    if cls is not None:
+        return name._replace(config=next(iter(catalogue.configs(cls)), None))
+    folder = root / name.dataset
+    stored = _stored_configs(folder)
+    only = stored[0] if len(stored) == 1 and not _versions(folder) else None
+    return name._replace(config=metadata.read_default_config(folder) or only)
 
 
 def _local(path: str | os.PathLike[str]) -> pathlib.Path:
@@ -95,9 +94,7 @@ def _local(path: str | os.PathLike[str]) -> pathlib.Path:
 
 def _refuse_own_folder(root: pathlib.Path, dataset: str) -> None:
     """Else the dataset would be downloaded again, into its own folder."""
-    if (root / dataset).is_dir():
-        return
-    if (
+    if not (root / dataset).is_dir() and (
         (root / metadata.INFO_FILE).exists()
         or (dataset in (root.name, root.parent.name) and _versions(root))
         or (dataset == root.name and _stored_configs(root))
@@ -108,58 +105,40 @@ def _refuse_own_folder(root: pathlib.Path, dataset: str) -> None:
         )
 
 
-def _subfolders(folder: pathlib.Path) -> list[str]:
-    return sorted(child.name for child in folder.glob("*") if child.is_dir())
-
-
 def _versions(folder: pathlib.Path) -> list[str]:
     """The versions that are prepared in `folder`, oldest first."""
-    found = [name for name in _subfolders(folder) if re.fullmatch(r"\d+\.\d+\.\d+", name)]
-    found = [name for name in found if (folder / name / metadata.INFO_FILE).exists()]
+    found = [file.parent.name for file in folder.glob(f"*/{metadata.INFO_FILE}")]
+    found = [name for name in found if re.fullmatch(r"\d+\.\d+\.\d+", name)]
     return sorted(found, key=lambda version: [int(number) for number in version.split(".")])
 
 
-def _newest(name: Name, parent: pathlib.Path) -> pathlib.Path | None:
-    matching = [version for version in _versions(parent) if names.matches(version, name.version)]
-    return parent / matching[-1] if matching else None
-
-
 def _stored_configs(folder: pathlib.Path) -> list[str]:
-    return [name for name in _subfolders(folder) if _versions(folder / name)]
+    return sorted(child.name for child in folder.glob("*/") if _versions(child))
 
 
-def _config(name: Name, cls: Any, root: pathlib.Path) -> str | None:
-    if name.config:
-        return name.config
-    if cls is not None:
-        return catalogue.default_config(cls)
-    folder = root / name.dataset
-    stored = _stored_configs(folder)
-    only = stored[0] if len(stored) == 1 and not _versions(folder) else None
-    return metadata.read_default_config(folder) or only
-
-
-def _not_found(name: Name, config: str | None, cls: Any, root: pathlib.Path) -> ValueError:
-    folder = root / name.dataset
+def _not_found(cls: Any, name: Name, root: pathlib.Path) -> ValueError:
+    dataset, config, version, _ = name
+    folder = root / dataset
     versions, configs = _versions(folder / (config or "")), _stored_configs(folder)
-    if versions and name.version:
-        return ValueError(wording.unknown("version", name.version, name.dataset, versions))
+    if versions and version:
+        return ValueError(wording.unknown("version", version, dataset, versions))
     if config and (cls is not None or configs or _versions(folder)):
-        known = dict.fromkeys(configs + (catalogue.configs(cls) if cls else []))
-        return ValueError(wording.unknown("config", config, name.dataset, known))
+        known = dict.fromkeys(configs + catalogue.configs(cls))
+        return ValueError(wording.unknown("config", config, dataset, known))
     if configs:
         return ValueError(
-            f"{name.dataset} has the configs {wording.listing(configs)}, and no default. "
-            f"Name one, as in '{name.dataset}/{configs[0]}'."
+            f"{dataset} has the configs {wording.listing(configs)}, and no default. "
+            f"Name one, as in '{dataset}/{configs[0]}'."
         )
-    if name.dataset == sample_info.NAME:
-        return ValueError(f"{name.dataset} has no configs and one version. Pass its plain name.")
-    datasets = {sample_info.NAME, *_subfolders(root), *catalogue.dataset_names()} - {name.dataset}
-    hint = wording.nearest(name.dataset, sorted(datasets))
-    family = sorted(known for known in datasets if known.startswith(name.dataset))
+    if dataset == sample.NAME:
+        return ValueError(f"{dataset} has no configs and one version. Pass its plain name.")
+    stored = [child.name for child in root.glob("*/")]
+    datasets = sorted({sample.NAME, *stored, *catalogue.dataset_names()} - {dataset})
+    hint = wording.nearest(dataset, datasets)
+    family = [other for other in datasets if other.startswith(dataset)]
     if len(family) > 1:
         hint += f" Names that begin so: {wording.listing(family)}."
     return ValueError(
-        f"There is no dataset {name.dataset!r} in tfds' catalogue or in {root}.{hint} "
+        f"There is no dataset {dataset!r} in tfds' catalogue or in {root}.{hint} "
         "A builder of your own must be imported first."
     )

@@ -16,7 +16,7 @@ _TEMPLATE = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"
 
 
 @dataclasses.dataclass(frozen=True)
-class Split:
+class SplitFiles:
     lengths: tuple[int, ...]
     """The number of examples in each file."""
 
@@ -25,9 +25,9 @@ class Split:
 
 
 @dataclasses.dataclass(frozen=True)
-class Info:
+class FolderInfo:
     file_format: str
-    splits: dict[str, Split]
+    splits: dict[str, SplitFiles]
     supervised_keys: Tree | None
     """Tuples and dicts of the names of features."""
 
@@ -57,7 +57,7 @@ def _read_json(path: pathlib.Path) -> dict[str, Any]:
     return content
 
 
-def read_info(folder: pathlib.Path) -> Info:
+def read_info(folder: pathlib.Path) -> FolderInfo:
     path = folder / INFO_FILE
     with _reading(path):
         content = _read_json(path)
@@ -69,10 +69,10 @@ def read_info(folder: pathlib.Path) -> Info:
         if not any(split.lengths for split in splits.values()):
             raise ValueError("it lists no shards")
         keys = content.get("supervisedKeys")
-        return Info(file_format, splits, _supervised_keys(keys) if keys else None)
+        return FolderInfo(file_format, splits, _supervised_keys(keys) if keys else None)
 
 
-def _split(entry: dict[str, Any], dataset: str, file_format: str) -> Split:
+def _split(entry: dict[str, Any], dataset: str, file_format: str) -> SplitFiles:
     listed = entry.get("shardLengths", [])
     if not isinstance(listed, list) or not all(str(length).isdigit() for length in listed):
         raise ValueError(f"the shardLengths of {entry['name']!r} are not a list of counts")
@@ -90,7 +90,7 @@ def _split(entry: dict[str, Any], dataset: str, file_format: str) -> Split:
         )
         for number in numbers
     )
-    return Split(tuple(map(int, listed)), files, int(entry.get("numBytes", 0)))
+    return SplitFiles(tuple(map(int, listed)), files, int(entry.get("numBytes", 0)))
 
 
 def _supervised_keys(nest: dict[str, Any]) -> Tree:

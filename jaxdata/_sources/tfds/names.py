@@ -1,5 +1,6 @@
 """The syntax of a dataset's name: `dataset[/config][:version][/key=value,...]`."""
 
+import fnmatch
 import re
 from typing import NamedTuple
 
@@ -17,6 +18,10 @@ class Name(NamedTuple):
     version: str | None
     arguments: str | None
     """For the builder's constructor, unparsed."""
+
+    def allows(self, version: str) -> bool:
+        """Whether a version fits this name's, which may be None or a pattern such as `3.*.*`."""
+        return fnmatch.fnmatchcase(version, self.version or "*")
 
 
 def parse(text: str) -> Name:
@@ -45,9 +50,3 @@ def _snake_case(name: str) -> str:
     if name.isupper():  # Its rule would turn CIFAR10 into cifa_r10.
         return name.lower()
     return re.sub(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z0-9])", "_", name).lower()
-
-
-def matches(version: str, pattern: str | None) -> bool:
-    """Whether a version fits a pattern such as `3.*.*`. Every version fits None."""
-    wanted = (pattern or "*.*.*").split(".")
-    return all(want in ("*", have) for want, have in zip(wanted, version.split("."), strict=True))

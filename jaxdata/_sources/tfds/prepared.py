@@ -1,6 +1,5 @@
 """A folder that tfds prepared, as sources."""
 
-import contextlib
 import dataclasses
 import errno
 import functools
@@ -10,21 +9,24 @@ from typing import Any, NoReturn
 
 import jax
 import numpy as np
+from google.protobuf import json_format
 
+from jaxdata._adapters.base import BuiltinSource
+from jaxdata._adapters.damage import parse_or_locate
+from jaxdata._adapters.in_memory import InMemory
+from jaxdata._adapters.transformed import Transformed
 from jaxdata._elements.columns import Columns
 from jaxdata._elements.trees import Tree
-from jaxdata._sources import splits, wording
-from jaxdata._sources.decode_once import DecodeOnce
+from jaxdata._sources import wording
 from jaxdata._sources.formats.array_record import ArrayRecordFile
-from jaxdata._sources.formats.example import Examples
 from jaxdata._sources.formats.parquet import ParquetRecordFile
 from jaxdata._sources.formats.shards import RecordFile, Run, Shards
 from jaxdata._sources.formats.tfrecord import TFRecordFile
 from jaxdata._sources.splits import Part
-from jaxdata._sources.tfds import catalogue, decoding, features, fields, metadata
+from jaxdata._sources.store import Store
+from jaxdata._sources.tfds import catalogue, decoding, features, metadata, tfds_import
 from jaxdata._sources.tfds.features import Leaf
 from jaxdata._storage import faults
-from jaxdata.source import Source
 
 _CONTAINERS: dict[str, Callable[[pathlib.Path], RecordFile]] = {
     "tfrecord": TFRecordFile,
@@ -33,15 +35,15 @@ _CONTAINERS: dict[str, Callable[[pathlib.Path], RecordFile]] = {
 }
 
 
-class Prepared:
-    """The `Store` of one version of a dataset.
+class PreparedStore(Store):
+    """One version of a dataset.
 
     `declared` is the `DatasetInfo` of its builder's code, where that is known. It stands in for
     the files that old releases of tfds did not write.
     """
 
     def __init__(self, name: str, folder: pathlib.Path, declared: Any = None) -> None:
-        self._name, self._folder, self._declared = name, folder, declared
+        self.name, self._folder, self._declared = name, folder, declared
         self._info = metadata.read_info(folder)
         self.splits = {name: split.lengths for name, split in self._info.splits.items()}
         if self._info.file_format not in _CONTAINERS:
@@ -49,71 +51,82 @@ class Prepared:
                 f"{folder} holds {self._info.file_format!r} files, and jaxdata reads only "
                 f"{wording.listing(_CONTAINERS)}. Pass another data_dir to prepare it again."
             )
-        # Sources of one store share each file's index.
-        self._file = functools.cache(_CONTAINERS[self._info.file_format])
+        self._open = functools.cache(_CONTAINERS[self._info.file_format])  # Splits share indexes.
         if declared is None or (folder / metadata.FEATURES_FILE).exists():
             self._leaves = metadata.read_features(folder)
         else:
-            self._leaves = features.parse(catalogue.describe_features(declared))
+            self._leaves = catalogue.declared_features(declared)
 
     def select(self, spec: Any) -> list[Part]:
-        parts = splits.resolve(spec, self.splits, self._name)
-        paths = dict.fromkeys(path for part in parts for path, *_ in self._spans(part))
-        missing = [path for path in paths if not path.is_file()]
-        if missing:
-            more = f", as are {len(missing) - 1} more shards" if len(missing) > 1 else ""
-            raise FileNotFoundError(
-                f"The shard {missing[0]} is missing{more}. {metadata.remedy(self._folder)}"
-            )
+        parts = super().select(spec)
+        for path, *_ in self._runs(parts):
+            if not path.is_file():
+                raise _missing(path, self._folder)
         return parts
 
-    def source(self, name: str, parts: Sequence[Part], *, supervised: bool, decode: bool) -> Source:
+    def records(self, parts: Sequence[Part], supervised: bool, decode: bool) -> BuiltinSource:
         keys = self._info.supervised_keys
-        leaves = fields.choose(self._name, self._leaves, keys, supervised=supervised, decode=decode)
-        spans = [span for part in parts for span in self._spans(part)]
-        shards = Shards([Run(self._open(path), *rest) for path, *rest in spans])
-        source = _Records(shards, leaves, sum(map(self._stored_bytes, parts)), self._folder)
-        source.name, source.class_names = name, self._class_names
-        return source
+        leaves = features.supervised(self.name, self._leaves, keys) if supervised else self._leaves
+        runs = [
+            Run(self._open(path) if path.is_file() else _MissingShard(str(path)), *rest)
+            for path, *rest in self._runs(parts)
+        ]
+        stored_bytes = sum(map(self._stored_bytes, parts))
+        records = _PreparedRecords(Shards(runs), leaves, stored_bytes, self._folder)
+        records.class_names = features.class_names(self._leaves, keys, self._names)
+        return records
+
+    def wrap(self, records: "_PreparedRecords", decode: bool) -> BuiltinSource:
+        leaves = jax.tree.leaves(records.leaves)
+        source: BuiltinSource = records
+        if decode and any(leaf.encoding == "image" for leaf in leaves):
+            source = _Decoded(records, decoding.DecodeImageFeatures(records.leaves))
+        nested = any(leaf.ragged_axes or (leaf.lengths and None in leaf.shape) for leaf in leaves)
+        return InMemory(source, records.stored_bytes, nested)
 
     def info(self) -> Any:
-        return catalogue.read_info(self._folder, self._declared)
+        with tfds_import.patched(self.name) as tfds:
+            try:
+                if self._declared is None:
+                    return tfds.builder_from_directory(self._folder).info
+                self._declared.read_from_directory(self._folder)
+            except (ValueError, AssertionError, json_format.ParseError) as error:
+                raise ValueError(
+                    f"with_info=True has tfds read the metadata in {self._folder}, and it cannot: "
+                    f"{error} {metadata.remedy(self._folder)}"
+                ) from error
+            self._declared.update_data_dir(str(self._folder))
+            return self._declared
 
-    def _open(self, path: pathlib.Path) -> RecordFile:
-        try:
-            return self._file(path)
-        except FileNotFoundError:  # Loading every split spares those that are whole.
-            return _Missing(str(path))
+    def _names(self, label: Leaf) -> tuple[str, ...] | None:
+        saved = metadata.read_class_names(self._folder, label)
+        return saved or catalogue.declared_names(self._declared, label)
 
-    def _spans(self, part: Part) -> Iterator[tuple[pathlib.Path, int, int, int]]:
-        split, first = self._info.splits[part.split], 0
-        for file, length in zip(split.files, split.lengths, strict=True):
-            start, stop = max(part.start - first, 0), min(part.stop - first, length)
-            if start < stop:
-                yield self._folder / file, start, stop, length
-            first += length
+    def _runs(self, parts: Sequence[Part]) -> Iterator[tuple[pathlib.Path, int, int, int]]:
+        """Each file that the parts reach, with their start and stop in it, and its length."""
+        for part in parts:
+            split, first = self._info.splits[part.split], 0
+            for file, length in zip(split.files, split.lengths, strict=True):
+                start, stop = max(part.start - first, 0), min(part.stop - first, length)
+                if start < stop:
+                    yield self._folder / file, start, stop, length
+                first += length
 
     def _stored_bytes(self, part: Part) -> int:
         split = self._info.splits[part.split]
-        size = split.num_bytes
-        if not size:
-            with contextlib.suppress(OSError):  # A read reports it, in context.
-                size = sum((self._folder / file).stat().st_size for file in split.files)
-        return size * (part.stop - part.start) // sum(split.lengths)
+        files = (self._folder / file for file in split.files)
+        size = split.num_bytes or sum(file.stat().st_size for file in files if file.is_file())
+        return size * part.size // sum(split.lengths)
 
-    @functools.cached_property
-    def _class_names(self) -> tuple[str, ...] | None:
-        leaf = fields.main_label(self._leaves, self._info.supervised_keys)
-        if leaf is None:
-            return None
-        names = metadata.read_class_names(self._folder, leaf)
-        if names is None and self._declared is not None:
-            names = catalogue.declared_names(self._declared, leaf)
-        return fields.class_names(leaf, names)
+
+def _missing(shard: Any, folder: pathlib.Path) -> FileNotFoundError:
+    return FileNotFoundError(f"The shard {shard} is missing. {metadata.remedy(folder)}")
 
 
 @dataclasses.dataclass
-class _Missing:
+class _MissingShard:
+    """It fails only when it is read, so that loading every split spares those that are whole."""
+
     path: str
 
     def __len__(self) -> NoReturn:
@@ -123,55 +136,43 @@ class _Missing:
         self.__len__()
 
 
-class _Records(DecodeOnce):
-    def __init__(self, shards: Shards, leaves: Tree, stored: int, folder: pathlib.Path) -> None:
-        nested = any(
-            leaf.ragged_axes or (leaf.lengths and None in leaf.shape)
-            for leaf in jax.tree.leaves(leaves)
-        )
-        super().__init__(len(shards), jax.tree.map(Leaf.spec, leaves), stored, nested=nested)
-        self._shards, self._leaves, self._folder = shards, leaves, folder
+class _PreparedRecords(BuiltinSource):
+    """The fields `leaves` of each record, with images as bytes."""
+
+    def __init__(self, shards: Shards, leaves: Tree, stored_bytes: int, folder: pathlib.Path):
+        self._shards, self._folder = shards, folder
+        self.leaves, self.stored_bytes = leaves, stored_bytes
+
+    def __len__(self) -> int:
+        return len(self._shards)
+
+    def spec(self) -> Tree:
+        return jax.tree.map(lambda leaf: leaf.undecoded().spec(), self.leaves)
 
     def locate(self, index: int) -> str:
         return self._shards.describe(index)
 
     def fingerprint(self) -> Any:
-        # The spec tells `decode` and `as_supervised` apart.
         return self._shards.fingerprint(), repr(self.spec())
 
-    def decode(self, indices: np.ndarray) -> Columns:
+    def only(self, field: str) -> BuiltinSource:
+        leaves = features.only(self.leaves, field)
+        return self.narrowed(leaves=leaves) if leaves else self
+
+    def read(self, indices: np.ndarray) -> Columns:
         try:
             records = self._shards.read(indices)
         except FileNotFoundError as error:
-            raise FileNotFoundError(
-                f"The shard {error.filename} is missing. {metadata.remedy(self._folder)}"
-            ) from None
+            raise _missing(error.filename, self._folder) from None
         except faults.Changed:
             raise
         except ValueError as error:
             raise ValueError(f"{error} {metadata.remedy(self._folder)}") from None
-        try:
-            return self._parse(records)
-        except ValueError:
-            self._blame(indices, records)
-            raise
+        parse = functools.partial(decoding.parse, self.leaves)
+        return parse_or_locate(parse, records, lambda row: self.locate(int(indices[row])))
 
-    def _parse(self, records: list[bytes]) -> Columns:
-        examples = Examples(records)
 
-        def column(leaf: Leaf) -> Any:
-            try:
-                return decoding.decode(leaf, examples)
-            except ValueError as error:
-                hint = ". decode=False gives the image's bytes" if leaf.encoding == "image" else ""
-                raise ValueError(f"in field {leaf.key!r}, {error}{hint}") from None
-
-        return jax.tree.map(column, self._leaves)
-
-    def _blame(self, indices: np.ndarray, records: list[bytes]) -> None:
-        """Finds the record that spoiled a batch, and raises an error that says where it lies."""
-        for index, record in zip(indices.tolist(), records, strict=True):
-            try:
-                self._parse([record])
-            except ValueError as error:
-                raise ValueError(f"Cannot read {self._shards.describe(index)}: {error}.") from None
+class _Decoded(Transformed):
+    def sample(self, indices: np.ndarray) -> Columns:
+        """Pixels, since two machines that prepare one dataset may compress them differently."""
+        return self.read(indices)

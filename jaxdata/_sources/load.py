@@ -7,15 +7,13 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxdata._adapters.base import BuiltinSource, Span
 from jaxdata._dataset import Dataset
 from jaxdata._elements.columns import Column, Ragged
-from jaxdata._sources import wording
-from jaxdata._sources.sample import info as sample_info
-from jaxdata._sources.sample.reading import Sample
+from jaxdata._sources import sample, wording
 from jaxdata._sources.splits import Part
 from jaxdata._sources.store import Store
 from jaxdata._verbs.stages import Read
-from jaxdata.source import Source, Span
 
 Folder = str | os.PathLike[str] | None
 _KERAS_SETS = ("boston_housing", "imdb", "reuters")
@@ -58,11 +56,9 @@ def load(
     def one(spec: Any) -> Any:
         # With no split named, one that lacks a file must not keep the user from the others.
         parts = [Part(spec, 0, sum(store.splits[spec]))] if split is None else store.select(spec)
-        label = _label(name, spec, parts)
-        source = store.source(label, parts, supervised=as_supervised, decode=decode)
+        source = _source(store, spec, parts, as_supervised, decode, data_dir)
         if batch_size == -1:
             return jax.tree.map(_padded, source.columns())
-        source.spans = tuple(Span((name, str(data_dir), p.split), p.start, p.stop) for p in parts)
         dataset = Dataset(Read(source))
         return dataset if batch_size is None else dataset.batch(batch_size)
 
@@ -97,10 +93,10 @@ def load_arrays(
     give its results: a sequence of words is a list.
     """
     if name in _KERAS_SETS:
-        from jaxdata._sources.keras_sets import arrays  # Keeps urllib out of `import jaxdata`.
+        from jaxdata._sources import keras_sets  # Keeps requests out of `import jaxdata`.
 
         given = keras_arguments if split is None else {"split": split}
-        return arrays.load(name, given, data_dir, download, manual_dir)
+        return keras_sets.load(name, given, data_dir, download, manual_dir)
     if keras_arguments:
         raise TypeError(
             f"load_arrays({name!r}) takes no argument {next(iter(keras_arguments))!r}. Keras' "
@@ -108,7 +104,7 @@ def load_arrays(
         )
     store = _open(name, data_dir, download, manual_dir)
     if split is None:
-        split = ("train", "test" if _is_labelled(store, name, "test") else "validation")
+        split = ("train", "test" if _has_labelled_test(store) else "validation")
         if not set(split) <= set(store.splits):
             first = next(iter(store.splits))
             raise ValueError(
@@ -121,37 +117,40 @@ def load_arrays(
             f"load_arrays takes a pair of splits, such as ('train', 'test'). Got {split!r}. "
             "For one split, use load(name, split, batch_size=-1, as_supervised=True)."
         )
-    selected = [(spec, store.select(spec)) for spec in split]
-    return tuple(
-        _like_keras(store.source(_label(name, spec, parts), parts, supervised=True, decode=True))
-        for spec, parts in selected
-    )
+    sources = [_source(store, spec, store.select(spec), True, True) for spec in split]
+    return tuple(map(_like_keras, sources))
 
 
-def _is_labelled(store: Store, name: str, split: str) -> bool:
+def _has_labelled_test(store: Store) -> bool:
     """A benchmark may keep the labels of its test split secret, and tfds then stores -1."""
-    if not sum(store.splits.get(split, ())):
+    if not sum(store.splits.get("test", ())):
         return False
-    source = store.source(name, store.select(split), supervised=True, decode=False)
-    sample = np.linspace(0, len(source) - 1, 16).astype(np.int64)
-    labels = jax.tree.leaves(source.read(sample)[1:2]) if source.class_names else []
-    return not labels or not all(np.array_equal(x, np.full(len(sample), -1)) for x in labels)
+    source = _source(store, "test", store.select("test"), True, False)
+    some = np.linspace(0, len(source) - 1, 16).astype(np.int64)
+    labels = jax.tree.leaves(source.read(some)[1:2]) if source.class_names else []
+    return not labels or not all(np.array_equal(x, np.full(len(some), -1)) for x in labels)
 
 
 def _open(name: str, data_dir: Folder, download: bool, manual_dir: Folder) -> Store:
     if not isinstance(name, str):
         raise TypeError(f"A dataset's name is a string, such as 'mnist'. Got {name!r}.")
-    if name in (sample_info.NAME, f"{sample_info.NAME}:{sample_info.VERSION}"):
-        return Sample()
+    if name in (sample.NAME, f"{sample.NAME}:{sample.VERSION}"):
+        return sample.SampleStore(name)
     # Imported here to keep Pillow and protobuf out of `import jaxdata`.
     from jaxdata._sources.tfds import locate
 
     return locate.find_or_prepare(name, data_dir, download, manual_dir)
 
 
-def _label(name: str, spec: Any, parts: list[Part]) -> str:
+def _source(
+    store: Store, spec: Any, parts: list[Part], supervised: bool, decode: bool, key: Folder = None
+) -> BuiltinSource:
+    """`key` tells apart the datasets of one name in different data directories."""
+    records = store.records(parts, supervised, decode)
     ranges = "+".join(f"{split}[{start}:{stop}]" for split, start, stop in parts)
-    return f"load({name!r}, {str(spec) if isinstance(spec, str) else ranges!r})"
+    records.name = f"load({store.name!r}, {str(spec) if isinstance(spec, str) else ranges!r})"
+    records.spans = tuple(Span((store.name, str(key), p.split), p.start, p.stop) for p in parts)
+    return store.wrap(records, decode)
 
 
 def _check_batch_size(size: Any) -> None:
@@ -189,7 +188,7 @@ def _padded(column: Column) -> np.ndarray:
     return padded
 
 
-def _like_keras(source: Source) -> Any:
+def _like_keras(source: BuiltinSource) -> Any:
     def convert(spec: Any, column: Column) -> np.ndarray:
         # Grey images and labels lose their last axis of one.
         squeeze = len(spec.shape) in (1, 3) and spec.shape[-1] == 1

@@ -1,6 +1,5 @@
 """The little of TensorFlow that tfds and most of its builders use: files, dtypes, image codecs."""
 
-import contextlib
 import importlib
 import importlib.util
 import io
@@ -28,21 +27,9 @@ class _Namespace:
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
-        return _from_tensorflow(self._prefix + name)
-
-
-def _from_tensorflow(path: str) -> Any:
-    ours = sys.modules.get("tensorflow") is None
-    if ours and importlib.util.find_spec("tensorflow") is None:
-        raise ModuleNotFoundError(f"it uses tf.{path}", name="tensorflow")
-    real = importlib.import_module("tensorflow")
-    value = operator.attrgetter(path)(real)
-    # Once the user has imported TensorFlow, tfds makes `isinstance` checks against its classes.
-    # Those run nothing, so they are no reason to take the user's GPUs away.
-    if ours or not isinstance(value, type):
-        with contextlib.suppress(RuntimeError):  # It has started already.
-            real.config.set_visible_devices([], "GPU")
-    return value
+        if "tensorflow" not in sys.modules and importlib.util.find_spec("tensorflow") is None:
+            raise ModuleNotFoundError(f"it uses tf.{self._prefix}{name}", name="tensorflow")
+        return operator.attrgetter(self._prefix + name)(importlib.import_module("tensorflow"))
 
 
 class _Pixels(np.ndarray):
@@ -50,7 +37,7 @@ class _Pixels(np.ndarray):
         return np.asarray(self)
 
 
-class _File(bytes):
+class _ImageFile(bytes):
     def numpy(self) -> bytes:
         return bytes(self)
 
@@ -60,17 +47,17 @@ def _decode_image(contents: Any, channels: int | None = None, dtype: Any = np.ui
     return decoder.one(_as_bytes(contents)).view(_Pixels)
 
 
-def _encode_png(image: Any) -> _File:
-    return _File(_png.encode(np.asarray(image)))
+def _encode_png(image: Any) -> _ImageFile:
+    return _ImageFile(_png.encode(np.asarray(image)))
 
 
-def _encode_jpeg(image: Any, format: str = "", quality: int = 95) -> _File:
+def _encode_jpeg(image: Any, format: str = "", quality: int = 95) -> _ImageFile:
     pixels = np.asarray(image)
     picture = Image.fromarray(pixels[..., 0] if pixels.shape[-1] == 1 else pixels)
     mode = {"rgb": "RGB", "grayscale": "L"}.get(format, picture.mode)
     buffer = io.BytesIO()
     picture.convert(mode).save(buffer, "JPEG", quality=quality)
-    return _File(buffer.getvalue())
+    return _ImageFile(buffer.getvalue())
 
 
 class _TFRecordWriter(gfile.GFile):
