@@ -13,12 +13,11 @@ if _typing.TYPE_CHECKING:
     from jaxdata import io as io
     from jaxdata import testing as testing
     from jaxdata._config.build import from_config as from_config
-    from jaxdata._dataset import AUTOTUNE as AUTOTUNE
+    from jaxdata._consuming import as_numpy as as_numpy
+    from jaxdata._consuming import scan as scan
     from jaxdata._dataset import INFINITE_CARDINALITY as INFINITE_CARDINALITY
     from jaxdata._dataset import UNKNOWN_CARDINALITY as UNKNOWN_CARDINALITY
     from jaxdata._dataset import Dataset as Dataset
-    from jaxdata._dataset import as_numpy as as_numpy
-    from jaxdata._dataset import scan as scan
     from jaxdata._inspect.keras_input import as_keras as as_keras
     from jaxdata._inspect.pictures import show_examples as show_examples
     from jaxdata._iterator.iterator import Iterator as Iterator
@@ -35,6 +34,7 @@ if _typing.TYPE_CHECKING:
     from jaxdata._sources.text_lines import read_text_lines as read_text_lines
     from jaxdata._sources.tfrecords import read_tfrecords as read_tfrecords
     from jaxdata._sources.webdataset import read_webdataset as read_webdataset
+    from jaxdata._verbs.checks import AUTOTUNE as AUTOTUNE
 else:
     _MODULES = {
         alias.name: statement.module

@@ -1,7 +1,6 @@
 """What a recipe needs from the data at its root."""
 
 import abc
-import dataclasses
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -24,15 +23,6 @@ class Span(NamedTuple):
     of: Hashable
     start: int
     stop: int
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Sequences:
-    """One field of all records, joined on its first axis. Record i is `bounds[i]:bounds[i + 1]`."""
-
-    values: Any
-    """An array, or what gives one for an array of indices."""
-    bounds: np.ndarray
 
 
 class Source(abc.ABC):

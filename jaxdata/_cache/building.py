@@ -26,13 +26,18 @@ from jaxdata._cache.digests import Digests
 from jaxdata._cache.folder import Manifest, SavedCache, StaleError
 from jaxdata._elements.columns import Columns
 from jaxdata._elements.trees import Tree, TreeDef
-from jaxdata._iterator import specs
-from jaxdata._iterator.streaming import running
+from jaxdata._iterator import specs, streams
 from jaxdata._memory.arrays import Arrays
 from jaxdata._threads import progress
-from jaxdata._verbs import remote, stages, streams, survey
+from jaxdata._verbs import recipes
 from jaxdata._verbs.function import Function
-from jaxdata._verbs.stages import Stage
+from jaxdata._verbs.generate import Generate
+from jaxdata._verbs.interleave import Interleave
+from jaxdata._verbs.map import Map
+from jaxdata._verbs.read import Read
+from jaxdata._verbs.select import Select
+from jaxdata._verbs.slice import Slice
+from jaxdata._verbs.stage import Stage
 from jaxdata.source import Source
 
 _LOG = logging.getLogger("jaxdata")
@@ -46,7 +51,7 @@ def blocks(
 ) -> Generator[Columns, None, None]:
     bar, count = progress.Bar(total=origin.length, desc=f"Building {name}", unit=" elements"), 0
     settings = inputs.WatchedSettings.current()
-    with bar, running.context(settings, one_by_one=head or bool, on_left_out=left_out) as context:
+    with bar, streams.context(settings, one_by_one=head or bool, on_left_out=left_out) as context:
         for block in context.blocks(origin, None):
             if head:
                 head.saw(block)
@@ -61,7 +66,7 @@ def blocks(
 
 def known_files(origin: Stage) -> set[str]:
     """Those that the fingerprint looks at, so that nothing else has to."""
-    return {name for source in survey.sources(origin, cached=True) for name in source.files()}
+    return {name for source in recipes.sources(origin, cached=True) for name in source.files()}
 
 
 class Builder:
@@ -83,7 +88,7 @@ class Builder:
         self._sources: dict[Source, str] = {}
         self._digests = self._fingerprint()
         # An earlier trace may hold other values than the fingerprint has just seen.
-        self._fresh = survey.rebuilt(origin, _untraced)
+        self._fresh = recipes.rebuilt(origin, _untraced)
         self._refused: dict[str, str] = {}
 
     def _fingerprint(self) -> Digests:
@@ -167,8 +172,8 @@ class Builder:
 
     def _write(self, path: pathlib.Path) -> Manifest:
         origin, name, start = self._fresh, f"cache({self._root!r})", time.monotonic()
-        if not remote.remotes(origin):
-            origin = survey.rebuilt(origin, _noting)
+        if not recipes.remotes(origin):
+            origin = recipes.rebuilt(origin, _noting)
         for step in origin.lineage():
             inputs.note_paths(_mentioned(step))
         head, left_out = spot_checks.Head.of(origin), spot_checks.LeftOut(origin)
@@ -198,25 +203,25 @@ def _folder_name(stage: Stage) -> str:
     """From what tells two recipes under one path apart. Any other change replaces a cache."""
     kind = []
     for step in stage.lineage():
-        if isinstance(step, stages.Read):
+        if isinstance(step, Read):
             length = f" of {step.length}" if isinstance(step.source, Arrays) else ""
             kind.append("cache" if step.origin else step.source.name + length)
-        elif isinstance(step, stages.Select):
+        elif isinstance(step, Select):
             kind.append(f"select({zlib.crc32(step.indices.astype('<i8').tobytes())})")
-        elif isinstance(step, stages.Slice | streams.Generate):
+        elif isinstance(step, Slice | Generate):
             kind.append(step.describe())
     return f"cache-{hashlib.sha256(json.dumps(kind).encode()).hexdigest()[:12]}"
 
 
 def _untraced(stage: Stage) -> dict[str, Any]:
-    return {"function": stage.function.untraced()} if isinstance(stage, stages.Map) else {}
+    return {"function": stage.function.untraced()} if isinstance(stage, Map) else {}
 
 
 def _mentioned(step: Stage) -> list[Any]:
     """The text and paths that a step's own function holds. Those in a config may be outputs."""
     values: list[Any] = []
     fn: Any = getattr(getattr(step, "function", None), "fn", None)
-    if isinstance(step, streams.Generate) and step.stream.identity() is None:
+    if isinstance(step, Generate) and step.stream.identity() is None:
         generator = step.stream.fingerprint()
         fn, values = generator["generator"], [*generator["args"]]
     if isinstance(fn, functools.partial):
@@ -241,6 +246,6 @@ class _Noting(Function):
 
 
 def _noting(stage: Stage) -> dict[str, Any]:
-    if isinstance(stage, streams.Interleave) or (isinstance(stage, stages.Map) and stage.host):
+    if isinstance(stage, Interleave) or (isinstance(stage, Map) and stage.on_host):
         return {"function": _Noting(stage.function)}
     return {}

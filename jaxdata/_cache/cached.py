@@ -19,8 +19,9 @@ from jaxdata._elements.columns import Columns
 from jaxdata._elements.trees import Tree
 from jaxdata._memory.arrays import Arrays
 from jaxdata._threads import user_lock
-from jaxdata._verbs import order, stages, streams, survey
-from jaxdata._verbs.stages import Stage
+from jaxdata._verbs import recipes
+from jaxdata._verbs.interleave import Interleave
+from jaxdata._verbs.stage import Randomness, Stage
 from jaxdata.source import Source
 
 
@@ -28,8 +29,8 @@ class Cached(BuiltinSource):
     def __init__(self, origin: Stage, path: pathlib.Path | None, version: Any) -> None:
         self.name = "cache()" if path is None else f"cache({str(path)!r})"
         self._origin, self._path, self._version = origin, path, version
-        self.class_names = survey.class_names(origin)
-        self.skipped = tuple(survey.skipped(origin))
+        self.class_names = recipes.class_names(origin)
+        self.skipped = tuple(recipes.skipped(origin))
         self._lock = threading.Lock()
         self._built: Source | None = None
         self._inputs = inputs.Inputs({}, {}, {}, {})
@@ -37,7 +38,7 @@ class Cached(BuiltinSource):
         self._was_unwatched = False
         if path:
             inputs.install_hook()
-        self._randoms = order.randomness(origin)
+        self._randoms = recipes.randomness(origin)
         # A restore can change drawn seeds, so such a recipe is built from a copy that keeps them.
         self._is_pinned = all(random.given for random in self._randoms)
         self._copy: Cached | None = None
@@ -50,7 +51,7 @@ class Cached(BuiltinSource):
         return Cached(origin, self._path, self._version)
 
     def reseeded(self, origin: Stage) -> "Cached":
-        seeds = _seeds(order.randomness(origin))
+        seeds = _seeds(recipes.randomness(origin))
         with self._lock:
             if self._is_pinned and seeds == _seeds(self._randoms):
                 return self
@@ -65,7 +66,7 @@ class Cached(BuiltinSource):
             return self
         if (copy := self._copy) is not None and _seeds(copy._randoms) == _seeds(self._randoms):
             return copy
-        return self.reseeded(survey.pinned(self._origin))
+        return self.reseeded(recipes.pinned(self._origin))
 
     def build(self) -> Source:
         cache = self._current()
@@ -91,7 +92,7 @@ class Cached(BuiltinSource):
 
     def frozen_seeds(self) -> list[str]:
         """The drawn seeds in a folder, which are those of the run that happened to build it."""
-        steps = (s for s in self._origin.lineage() if not isinstance(s, streams.Interleave))
+        steps = (s for s in self._origin.lineage() if not isinstance(s, Interleave))
         if not (self._path and any(s.randomness and not s.randomness.given for s in steps)):
             return []
         built = self.build()
@@ -165,7 +166,7 @@ class Cached(BuiltinSource):
         return self.build().columns()
 
 
-def _seeds(randoms: Iterable[stages.Randomness]) -> list[int]:
+def _seeds(randoms: Iterable[Randomness]) -> list[int]:
     return [random.seed for random in randoms]
 
 

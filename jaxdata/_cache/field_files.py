@@ -16,8 +16,8 @@ import numpy as np
 from jaxdata._cache import checksums
 from jaxdata._elements import columns, trees
 from jaxdata._elements.columns import Column, Ragged
+from jaxdata._elements.sequences import Sequences
 from jaxdata._elements.trees import Spec
-from jaxdata.source import Sequences
 
 _INDEX = np.dtype("<i8")
 _DTYPES = {"text": np.dtype(object), "whole": columns.WHOLE}

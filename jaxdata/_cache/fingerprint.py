@@ -15,44 +15,51 @@ import numpy as np
 from jaxdata._cache.digests import Digests
 from jaxdata._elements import narrowing
 from jaxdata._memory.arrays import Arrays
-from jaxdata._verbs import order, remote, stages, streams
+from jaxdata._verbs import recipes
+from jaxdata._verbs.enumerate import Enumerate
 from jaxdata._verbs.function import Function
-from jaxdata._verbs.stages import Stage
+from jaxdata._verbs.generate import Generate
+from jaxdata._verbs.map import Map
+from jaxdata._verbs.on_workers import OnWorkers
+from jaxdata._verbs.prefetch import Prefetch
+from jaxdata._verbs.read import Read
+from jaxdata._verbs.stage import Stage
+from jaxdata._verbs.zip import Zip
 
 # The fields of stages that change elements, and not their order.
-_OPTIONS = {"name", "start", "lengths", "value", "padding", "to_boundary"}
+_OPTIONS = {"name", "start", "lengths", "value", "padding", "to_boundary", "encoder"}
 _EXCUSED: dict[tuple[str, str | None], set[str | None]] = {}
 
 
 def of(stage: Stage, sources: MutableMapping[Any, str] | None = None) -> Digests:
     """`sources` keeps the digests of sources, for a caller that accepts their not being fresh."""
     found, sources = Digests(), {} if sources is None else sources
-    seeds = [random.seed if random.given else None for random in order.randomness(stage)]
-    found.name("the order", (order.signature(stage, with_count=True), seeds))
+    seeds = [random.seed if random.given else None for random in recipes.randomness(stage)]
+    found.name("the order", (recipes.signature(stage), seeds))
     for name, step in _steps(stage):
-        if isinstance(step, stages.Read) and step.origin is None:
+        if isinstance(step, Read) and step.origin is None:
             if step.source not in sources:
                 sources[step.source] = found.digest(_records(step))
             found.parts[f"{name}, the source"] = sources[step.source]
-        elif isinstance(step, stages.Read):
+        elif isinstance(step, Read):
             found.name(f"{name}, the version", step.source.fingerprint())
-        elif isinstance(step, streams.Generate):
+        elif isinstance(step, Generate):
             found.name(f"{name}, the source", step.stream.fingerprint())
         elif isinstance(function := getattr(step, "function", None), Function):
             found.roots.add(id(function.fn))
             found.name(f"{name}, the function", (step.on_host, function.beside))
             found.name(f"{name}, {getattr(function.fn, '__name__', 'its function')}", function.fn)
-        elif isinstance(step, stages.Zip):
+        elif isinstance(step, Zip):
             found.name(f"{name}, the fields", step.treedef.unflatten([0] * len(step.parts)))
         elif options := {k: v for k, v in vars(step).items() if k in _OPTIONS}:
-            found.name(name, (_options(options), isinstance(step, stages.Enumerate)))
-    if any(isinstance(step, stages.Map) and not step.host for step in stage.lineage()):
+            found.name(name, (_options(options), isinstance(step, Enumerate)))
+    if any(isinstance(step, Map) and not step.on_host for step in stage.lineage()):
         found.name("JAX's 64-bit mode", narrowing.x64())
     return found
 
 
 def _steps(stage: Stage) -> list[tuple[str, Stage]]:
-    steps = [s for s in stage.lineage() if not isinstance(s, stages.Prefetch | remote.Remote)]
+    steps = [s for s in stage.lineage() if not isinstance(s, Prefetch | OnWorkers)]
     return [(f"step {number}", step) for number, step in enumerate(steps, 1)]
 
 
@@ -61,7 +68,7 @@ def _options(options: dict[str, Any]) -> dict[str, Any]:
     return options | {"padding": padding and (padding.shapes, padding.values)}
 
 
-def _records(read: stages.Read) -> Any:
+def _records(read: Read) -> Any:
     fingerprint, length = read.source.fingerprint(), len(read.source)
     if fingerprint is None and length:
         return read.source.read(np.array([0, length - 1]))

@@ -13,12 +13,15 @@ from jaxdata._cache.inputs import WatchedSettings
 from jaxdata._elements import columns
 from jaxdata._elements.columns import Columns
 from jaxdata._elements.trees import field_names
-from jaxdata._iterator.streaming import places, running
-from jaxdata._iterator.streaming.blocks import Block, Place
+from jaxdata._iterator import addresses, streams
 from jaxdata._storage import faults
 from jaxdata._threads.pool import Pool
-from jaxdata._verbs import order, remote, stages, survey
-from jaxdata._verbs.stages import Stage
+from jaxdata._verbs import recipes
+from jaxdata._verbs.blocks import Block, Place
+from jaxdata._verbs.on_workers import OnWorkers
+from jaxdata._verbs.prefetch import Prefetch
+from jaxdata._verbs.read import Read
+from jaxdata._verbs.stage import Stage
 from jaxdata.source import Source
 
 _ELEMENTS = 8
@@ -44,7 +47,7 @@ class Head:
 
     @staticmethod
     def of(origin: Stage) -> "Head":
-        examples = math.prod(batch.size for batch in survey.batches(origin))
+        examples = math.prod(batch.batch_size or 1 for batch in recipes.batches(origin))
         return Head(min(max(_EXAMPLES // examples, 1), _ELEMENTS))
 
     def __call__(self) -> bool:
@@ -63,7 +66,7 @@ class Head:
 
 def plan(origin: Stage, cache: Source, count: int, took: float) -> dict[str, Any]:
     """Right after a build: which fields of its first `count` elements come out the same again."""
-    seeds = [str(each.seed) for each in order.randomness(origin)]
+    seeds = [str(each.seed) for each in recipes.randomness(origin)]
     stored, fields = cache.read(np.arange(min(count, len(cache)))), []
     # Some generators can be read only once, and then fail or block. And after a large shuffle
     # buffer, each start would be like a build.
@@ -71,7 +74,7 @@ def plan(origin: Stage, cache: Source, count: int, took: float) -> dict[str, Any
         contextlib.closing(Pool(1, WatchedSettings.current())) as pool,
         contextlib.suppress(Exception),
     ):
-        again = pool.submit(0, lambda: _first(origin, count), foreign=True)
+        again = pool.submit(0, lambda: _first(origin, count), may_block=True)
         made = again.result(max(_LONGEST_SECONDS, _SHARE_OF_BUILD * took))
         fields = sorted(_equal_fields(stored, made))
     return {"count": count, "fields": fields, "seeds": seeds}
@@ -81,7 +84,7 @@ def difference(origin: Stage, cache: Source, planned: dict[str, Any] | None) -> 
     """What the recipe now makes otherwise. A cache of version 1 has no plan."""
     if planned:
         origin = _seeded(origin, planned)
-    elif not all(each.given for each in order.randomness(origin)):  # Its seeds are not known.
+    elif not all(each.given for each in recipes.randomness(origin)):  # Its seeds are not known.
         return None
     count = planned["count"] if planned else min(len(cache), Head.of(origin).most)
     stored = cache.read(np.arange(min(count, len(cache))))
@@ -107,13 +110,13 @@ def difference(origin: Stage, cache: Source, planned: dict[str, Any] | None) -> 
 
 
 def _seeded(origin: Stage, planned: dict[str, Any]) -> Stage:
-    seeds = dict(zip(order.randomness(origin), map(int, planned["seeds"]), strict=True))
-    return survey.reseeded(origin, seeds.__getitem__)
+    seeds = dict(zip(recipes.randomness(origin), map(int, planned["seeds"]), strict=True))
+    return recipes.reseeded(origin, seeds.__getitem__)
 
 
 def _first(origin: Stage, count: int) -> Columns:
     head = Head(count)
-    with running.context(
+    with streams.context(
         WatchedSettings.current(), one_by_one=lambda: head() or head.count == count
     ) as context:
         parts, total = [], 0
@@ -127,12 +130,12 @@ def _first(origin: Stage, count: int) -> Columns:
 
 def _here(stage: Stage, uncached: bool) -> Stage:
     """The recipe without what is slow to start: workers, and perhaps caches further up."""
-    if isinstance(stage, remote.Remote):
+    if isinstance(stage, OnWorkers):
         return _here(stage.parent, uncached)
-    above = stage.origin if uncached and isinstance(stage, stages.Read) else None
-    if above and not (above.is_stream or above.rounds or order.randomness(above)):
+    above = stage.origin if uncached and isinstance(stage, Read) else None
+    if above and not (above.is_stream or above.rounds or recipes.randomness(above)):
         return _here(above, uncached)
-    return survey.with_parents(stage, tuple(_here(parent, uncached) for parent in stage.parents))
+    return stage.with_parents(tuple(_here(parent, uncached) for parent in stage.parents))
 
 
 def _equal_fields(stored: Columns, made: Columns) -> set[str]:
@@ -167,7 +170,7 @@ def _is_close(stored: np.ndarray, made: np.ndarray) -> bool:
 
 def _is_counted(stage: Stage) -> bool:
     """The fingerprint leaves these out, so a later run may have more or fewer."""
-    return not isinstance(stage, stages.Prefetch | remote.Remote)
+    return not isinstance(stage, Prefetch | OnWorkers)
 
 
 class LeftOut:
@@ -178,7 +181,7 @@ class LeftOut:
         self._addresses: list[Any] = []
 
     def __call__(self, place: Place) -> None:
-        self._addresses.append(places.address(place, self._origin, _is_counted))
+        self._addresses.append(addresses.address(place, self._origin, _is_counted))
 
     def kept(self) -> list[Any]:
         return self._addresses[:: max(math.ceil(len(self._addresses) / _MOST_LEFT_OUT), 1)]
@@ -190,8 +193,8 @@ def success(origin: Stage, manifest: dict[str, Any]) -> str | None:
         return None
     origin = _here(_seeded(origin, manifest["first"]), uncached=False)
     deadline = time.monotonic() + max(_LEAST_RETRY_SECONDS, _SHARE_OF_BUILD * manifest["seconds"])
-    with running.context(WatchedSettings.current(), one_by_one=lambda: True) as context:
-        finder = places.Finder(context, origin, _is_counted)
+    with streams.context(WatchedSettings.current(), one_by_one=lambda: True) as context:
+        finder = addresses.Finder(context, origin, _is_counted)
         for address in random.Random().sample(left_out, len(left_out)):
             with contextlib.suppress(Exception):
                 if finder.succeeds(address):

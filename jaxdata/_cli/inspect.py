@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from jaxdata._cli import opening, output
+from jaxdata._verbs import recipes
 
 if TYPE_CHECKING:
     from jaxdata._dataset import Dataset
@@ -58,7 +59,6 @@ def _datasets(target: opening.Target, data_dir: str | None) -> dict[str, "Datase
 
 def _facts(ds: "Dataset", explains: bool) -> dict[str, Any]:
     from jaxdata._inspect import running
-    from jaxdata._verbs import survey
 
     stage = ds._stage
     return {
@@ -66,7 +66,7 @@ def _facts(ds: "Dataset", explains: bool) -> dict[str, Any]:
         "endless": stage.endless,
         "fields": running.describe(ds._spec()),
         "sources": [
-            {"name": s.name, "records": len(s)} for s in survey.sources(stage, cached=True)
+            {"name": s.name, "records": len(s)} for s in recipes.sources(stage, cached=True)
         ],
         "class_names": ds.class_names,
         "skipped": len(ds.skipped),

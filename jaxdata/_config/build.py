@@ -23,8 +23,10 @@ from jaxdata._dataset import Dataset
 from jaxdata._inspect import coordinates
 from jaxdata._iterator import specs
 from jaxdata._sources import wording
-from jaxdata._verbs import checks, stages
-from jaxdata._verbs.stages import Randomness, Stage
+from jaxdata._verbs import checks
+from jaxdata._verbs.map import Map
+from jaxdata._verbs.read import Read
+from jaxdata._verbs.stage import Randomness, Stage
 
 _DIVIDING = ("select", "shard", "skip", "split")
 
@@ -68,7 +70,7 @@ class Builder:
     def check_shapes(self, dataset: Dataset) -> None:
         """Finds the step at fault if a device map refuses its input. It runs host maps."""
         for stage in dataset._stage.lineage():
-            if isinstance(stage, stages.Map) and not stage.host and stage.length != 0:
+            if isinstance(stage, Map) and not stage.on_host and stage.length != 0:
                 specs.of(stage.parent, False)
                 with errors_at(self._steps[stage]):
                     specs.of(stage, False)
@@ -119,7 +121,7 @@ class Builder:
                 self.drawn.setdefault(stage.randomness, node)
             if stage not in self._steps:
                 self._steps[stage] = node
-                if isinstance(stage, stages.Map) and _is_traceable(stage):
+                if isinstance(stage, Map) and _is_traceable(stage):
                     with errors_at(node):
                         specs.of(stage, False)
         return result
@@ -255,9 +257,9 @@ def _as_version_1(node: Node, divide: Callable[..., Any]) -> Any:
 def _is_traceable(stage: Stage) -> bool:
     """Whether the shapes follow from the sources' own, with nothing read and no host map run."""
     for step in stage.walk():
-        if step.is_stream or (isinstance(step, stages.Map) and step.host):
+        if step.is_stream or (isinstance(step, Map) and step.on_host):
             return False
-        if isinstance(step, stages.Read):
+        if isinstance(step, Read):
             spec = None if step.origin else step.source.spec()
             if spec is None or any(None in leaf.shape for leaf in jax.tree.leaves(spec)):
                 return False

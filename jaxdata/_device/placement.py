@@ -13,8 +13,9 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec, Sharding
 
 from jaxdata._elements import trees
 from jaxdata._elements.trees import Spec, Tree, TreeDef
-from jaxdata._verbs import route, stages
-from jaxdata._verbs.stages import Stage
+from jaxdata._verbs import route
+from jaxdata._verbs.prefetch import PrefetchToDevice
+from jaxdata._verbs.stage import Stage
 
 
 @dataclasses.dataclass(frozen=True)
@@ -109,8 +110,8 @@ def default_device() -> Any:
     return chosen
 
 
-def places(stage: Stage) -> list[stages.Place]:
-    return [s for s in stage.lineage() if isinstance(s, stages.Place)]
+def places(stage: Stage) -> list[PrefetchToDevice]:
+    return [s for s in stage.lineage() if isinstance(s, PrefetchToDevice)]
 
 
 def forced_residency(stage: Stage) -> bool | None:
@@ -154,21 +155,7 @@ def normalize(wanted: Any) -> Tree:
 
 
 def _wanted(stage: Stage) -> Tree:
-    if isinstance(stage, stages.Place):
-        return stage.sharding
-    if isinstance(stage, stages.Read) and stage.origin is not None:
-        return _wanted(stage.origin)
-    above = [_wanted(parent) for parent in stage.parents]
-    given = [wanted for wanted in above if wanted is not None]
-    if not given:
-        return None
-    if isinstance(stage, stages.Zip):
-        return stage.treedef.unflatten(above)
-    if isinstance(stage, stages.Enumerate):
-        return (None, given[0])
-    if isinstance(stage, stages.Field) and isinstance(given[0], dict):
-        return given[0].get(stage.name)
-    return given[0]
+    return stage.placement([_wanted(above) for above in stage.made_from])
 
 
 def _match(wanted: Tree, element: Tree, name: str) -> list[Sharding | None]:

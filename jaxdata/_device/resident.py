@@ -18,8 +18,8 @@ from jaxdata._elements import columns, narrowing, trees
 from jaxdata._elements.columns import Column, Columns, LazyGather
 from jaxdata._threads import budget, machine
 from jaxdata._threads.memo import Memo
-from jaxdata._verbs import survey
-from jaxdata._verbs.stages import Stage
+from jaxdata._verbs import recipes
+from jaxdata._verbs.stage import Stage
 from jaxdata.source import Source
 
 # A pass that reads less of a source than this does not repay loading all of it.
@@ -157,7 +157,7 @@ def hold(verdicts: dict[Source, Verdict]) -> dict[Source, Held]:
 def is_all(stage: Stage, held: Mapping[Source, Held]) -> bool:
     """Whether every element is gathered on the devices, with no work on the host."""
     return not any(step.on_host and step.parents for step in stage.walk()) and all(
-        s in held and held[s].dense and any(held[s].tables) for s in survey.sources(stage)
+        s in held and held[s].dense and any(held[s].tables) for s in recipes.sources(stage)
     )
 
 
@@ -178,9 +178,9 @@ def decide(
     stage: Stage, forced: bool | None, devices: Callable[[], list[Any]] | None
 ) -> dict[Source, Verdict]:
     """Where each source is kept. `devices` is None if no compiled program will run."""
-    direct = survey.direct_sources(stage)
+    direct = recipes.direct_sources(stage)
     verdicts = {}
-    for source, records in survey.demand(stage).items():
+    for source, records in recipes.demand(stage).items():
         if source in direct:
             verdicts[source] = _decide(source, records, forced, devices)
         else:

@@ -164,6 +164,13 @@ def row(columns: Columns, index: Any) -> Tree:
     return jax.tree.map(lambda column: column[index], columns)
 
 
+def elements(rows: Columns) -> list[Tree]:
+    """Each row as an element. They are copies, so that one keeps no others alive."""
+    leaves, treedef = jax.tree.flatten(rows)
+    each = ([row.copy() for row in rows_of(leaf)] for leaf in leaves)
+    return [treedef.unflatten(row) for row in zip(*each, strict=True)]
+
+
 def part(columns: Columns, start: int, stop: int) -> Columns:
     """Some neighbouring rows, as views."""
     return jax.tree.map(
@@ -296,6 +303,18 @@ def by_field(parts: Sequence[Tree], origin: str) -> tuple[TreeDef, list[tuple[st
             )
     fields = zip(trees.field_names(treedef), *(leaves for leaves, _ in flat), strict=True)
     return treedef, [(f"{name} of {origin}", values) for name, *values in fields]
+
+
+def common_spec(specs: list[Tree], origin: str) -> Tree:
+    """The spec that fits the elements of all `specs`."""
+    treedef, fields = by_field(specs, origin)
+    return treedef.unflatten(
+        trees.Spec(
+            trees.common_shape(spec.shape for spec in each),
+            common_dtype({spec.dtype for spec in each}, name),
+        )
+        for name, each in fields
+    )
 
 
 def _unify(rows: list[np.ndarray], name: str) -> list[np.ndarray]:

@@ -11,19 +11,31 @@ import numpy as np
 
 from jaxdata._dataset import Dataset
 from jaxdata._inspect import coordinates
-from jaxdata._iterator import fetch
-from jaxdata._iterator.streaming import running
+from jaxdata._iterator import fetch, streams
 from jaxdata._storage import faults
 from jaxdata._threads import machine, progress
 from jaxdata._threads.stats import Stats
-from jaxdata._verbs import stages, streams, survey
+from jaxdata._verbs import checks, recipes
+from jaxdata._verbs.enumerate import Enumerate
+from jaxdata._verbs.field import Field
+from jaxdata._verbs.ignore_errors import IgnoreErrors
+from jaxdata._verbs.interleave import Interleave
+from jaxdata._verbs.map import Map
 from jaxdata._verbs.pad_to import PadTo
-from jaxdata._verbs.stages import Rows, Stage
+from jaxdata._verbs.prefetch import Prefetch
+from jaxdata._verbs.read import Read
+from jaxdata._verbs.repeat import Repeat
+from jaxdata._verbs.route import Rows
+from jaxdata._verbs.sample import Sample
+from jaxdata._verbs.select import Select
+from jaxdata._verbs.shuffle import Shuffle
+from jaxdata._verbs.slice import Slice
+from jaxdata._verbs.stage import Stage
 
 _CHUNK = 128
 _CHUNKS_AHEAD = 64
-_PER_EXAMPLE = stages.Map | stages.Field | stages.Enumerate | PadTo
-_ORDER = stages.Shuffle | stages.Repeat | stages.Slice | stages.Select | stages.Sample
+_PER_EXAMPLE = Map | Field | Enumerate | PadTo
+_ORDER = Shuffle | Repeat | Slice | Select | Sample
 
 
 class Problem(NamedTuple):
@@ -49,24 +61,26 @@ class Scan:
         covered = {step.function for root, steps in lines for step in _maps(_usable(steps))}
         clean = True
         for root, steps in lines:
-            forgiven = any(isinstance(step, streams.IgnoreErrors) for step in steps)
+            forgiven = any(isinstance(step, IgnoreErrors) for step in steps)
             for problem in self._source(root, _usable(steps)):
                 self.add(problem._replace(skipped=forgiven))
                 clean &= forgiven
         # The rest of the recipe is tried on one batch, or on all if it has host work of its own.
-        more = any(s.host and s.function not in covered for s in _maps(list(ds._stage.lineage())))
-        more |= any(isinstance(step, streams.Interleave) for step in ds._stage.lineage())
+        more = any(
+            s.on_host and s.function not in covered for s in _maps(list(ds._stage.lineage()))
+        )
+        more |= any(isinstance(step, Interleave) for step in ds._stage.lineage())
         if clean:
             try:
                 with ds.iterator() as batches:
                     next(batches, None)
-                for step in survey.maps(ds._stage, host=False):
+                for step in recipes.maps(ds._stage, host=False):
                     coordinates.check(step)
             except Exception as error:
                 if not more:
                     self.add(Problem(name, reason(error)))
-            once = survey.rebuilt(ds._stage, _once)
-            whole = once if not once.endless else stages.Slice(once, "take", stop=1)
+            once = recipes.rebuilt(ds._stage, _once)
+            whole = once if not once.endless else Slice(once, "take", stop=1)
             records = self.records
             for problem in self._stream(name, whole) if more else ():
                 self.add(problem)
@@ -80,14 +94,14 @@ class Scan:
         stage = root
         for step in steps:
             stage = dataclasses.replace(step, parent=stage)  # type: ignore[call-arg]
-        if not isinstance(root, stages.Read):
+        if not isinstance(root, Read):
             yield from self._stream(root.describe(), stage)
             return
         source = root.source
 
         def failures(indices: np.ndarray) -> list[Problem]:
             try:
-                fetch.inline().columns(stage, Rows.at(indices), 0).result()
+                fetch.Fetcher.inline().submit(stage, Rows.at(indices), 0).result()
             except Exception as error:
                 if not faults.is_damage(error):
                     raise
@@ -97,7 +111,7 @@ class Scan:
             return []
 
         limits = [source.max_readers, *(step.threads for step in _maps(steps)), machine.cores()]
-        limits = [limit for limit in limits if limit != stages.AUTOTUNE]
+        limits = [limit for limit in limits if limit != checks.AUTOTUNE]
         pool = concurrent.futures.ThreadPoolExecutor(min(filter(None, limits)))
         bar = progress.Bar(total=len(source), desc="Checking", unit=" records", disable=None)
         try:
@@ -115,7 +129,7 @@ class Scan:
     def _stream(self, name: str, stage: Stage) -> Iterator[Problem]:
         """A stream has no indices, so its errors must say where they are."""
         errors: list[Exception] = []
-        context = dataclasses.replace(running.start(0, Stats()), report=errors.append)
+        context = dataclasses.replace(streams.start(0, Stats()), report=errors.append)
         bar = progress.Bar(desc="Checking", unit=" records", disable=None)
         try:
             with contextlib.closing(context.pool), bar:
@@ -133,7 +147,7 @@ class Scan:
 
 
 def _once(stage: Stage) -> dict[str, Any]:
-    return {"count": 1} if isinstance(stage, stages.Repeat) and stage.count != 0 else {}
+    return {"count": 1} if isinstance(stage, Repeat) and stage.count != 0 else {}
 
 
 def reason(error: BaseException) -> str:
@@ -143,7 +157,7 @@ def reason(error: BaseException) -> str:
 
 def _lines(stage: Stage, below: tuple[Stage, ...]) -> Iterator[tuple[Stage, tuple[Stage, ...]]]:
     """Each source, with the stages that follow it. A cache stands for what it was made from."""
-    if isinstance(stage, stages.Read) and stage.origin:
+    if isinstance(stage, Read) and stage.origin:
         yield from _lines(stage.origin, below)
     elif not stage.parents:
         yield stage, below
@@ -155,7 +169,7 @@ def _usable(steps: tuple[Stage, ...]) -> list[Stage]:
     """The work on single examples, up to the last that the host does, and with no reordering."""
     kept: list[Stage] = []
     for step in steps:
-        if not isinstance(step, _PER_EXAMPLE | _ORDER | stages.Prefetch):
+        if not isinstance(step, _PER_EXAMPLE | _ORDER | Prefetch):
             break
         kept += [step] * isinstance(step, _PER_EXAMPLE)
     while kept and not kept[-1].on_host:
@@ -163,5 +177,5 @@ def _usable(steps: tuple[Stage, ...]) -> list[Stage]:
     return kept
 
 
-def _maps(steps: list[Stage]) -> list[stages.Map]:
-    return [step for step in steps if isinstance(step, stages.Map)]
+def _maps(steps: list[Stage]) -> list[Map]:
+    return [step for step in steps if isinstance(step, Map)]

@@ -10,7 +10,7 @@ import numpy as np
 from jaxdata._dataset import Dataset
 from jaxdata._elements import trees
 from jaxdata._elements.trees import Tree
-from jaxdata._verbs import route, stages, survey
+from jaxdata._verbs import recipes, route
 
 Fields = str | Sequence[str] | None
 # Before it starts, Keras takes a batch to build the model, and on an accelerator one more.
@@ -44,7 +44,7 @@ def as_keras(ds: Dataset, x: Fields = None, y: Fields = None) -> Any:
 class _Feeder:
     def __init__(self, ds: Dataset, x: Fields, y: Fields) -> None:
         self.ds, self._x, self._y = ds, x, y
-        self._padded = stages.is_padded(ds._stage)
+        self._padded = ds._stage.is_padded
         self._pass: Any = None
         self._epoch: int | None = None
         self._served = 0
@@ -61,7 +61,7 @@ class _Feeder:
         if self._served == self.ds._stage.length:
             self.restart()
         if self._epoch is None:
-            self._epoch = survey.next_epoch(self.ds._stage)
+            self._epoch = recipes.next_epoch(self.ds._stage)
         if self._pass is None:
             self._pass = self.ds.iterator(self._epoch)
         self._served += 1

@@ -13,7 +13,7 @@ from jaxdata._elements import trees
 from jaxdata._elements.columns import objects
 from jaxdata._elements.trees import Tree
 from jaxdata._inspect import coordinates, fields, provenance, twins
-from jaxdata._verbs import checks, stages, survey
+from jaxdata._verbs import checks, recipes
 
 if TYPE_CHECKING:
     from PIL import Image
@@ -70,7 +70,7 @@ def examples(
             f"There is no step {step}: an epoch has {stage.length}, counted from 0. "
             "For a later epoch, give its number, and the step within it."
         )
-    for each in survey.maps(stage, host=False):
+    for each in recipes.maps(stage, host=False):
         coordinates.check(each)
     names, shown = ds.class_names, []
     rows = list(itertools.islice(_rows(ds, epoch, step, one_batch), count))
@@ -86,7 +86,7 @@ def examples(
         earlier = (fields.scenes(form, names) for form in provenance.earlier_forms(visits))
         before = next((scenes[0] for scenes in earlier if scenes), replayed.get((position, place)))
         padding = provenance.is_padding(visits)
-        if stage.is_stream and stages.is_padded(stage):
+        if stage.is_stream and stage.is_padded:
             padding = fields.valid_rows(example) == np.False_
         shown.append(Shown(position, provenance.record(visits), padding, before, after))
     if not shown:
@@ -150,4 +150,4 @@ def draw(shown: list[Shown], title: str, columns: int) -> "Image.Image":
 
 def is_repeatable(ds: Dataset) -> bool:
     """Whether another process would see these batches too."""
-    return survey.pinned(ds._stage) is ds._stage
+    return recipes.pinned(ds._stage) is ds._stage

@@ -17,11 +17,15 @@ import jax
 from jaxdata._dataset import Dataset
 from jaxdata._device import placement
 from jaxdata._inspect.running import Loop, Tally
-from jaxdata._iterator import feed
+from jaxdata._iterator import prefetch
 from jaxdata._threads import concurrency, machine
 from jaxdata._threads.stats import Stats
-from jaxdata._verbs import remote, stages, streams, survey
-from jaxdata._verbs.stages import Stage
+from jaxdata._verbs import recipes
+from jaxdata._verbs.batch import Batch
+from jaxdata._verbs.bucket import Buckets
+from jaxdata._verbs.generate import Generate
+from jaxdata._verbs.read import Read
+from jaxdata._verbs.stage import Stage
 
 T = TypeVar("T")
 STAGES = ("read", "host_map", "transfer", "device", "compile")
@@ -102,13 +106,13 @@ def profile(ds: Dataset, seconds: float) -> dict[str, Any]:
     shares = {name: min(busy / timed.seconds, 1) for name, (busy, _) in spent.items()}
     busiest = [name for name in STAGES if shares[name] >= max(_TIE * max(shares.values()), _IDLE)]
     widths = {
-        "read": map(concurrency.of_source, survey.sources(ds._stage)),
-        "host_map": map(concurrency.of_map, survey.maps(ds._stage, host=True)),
+        "read": [step.width for step in ds._stage.walk() if isinstance(step, Read)],
+        "host_map": [step.width for step in recipes.maps(ds._stage, host=True) if step.width],
     }
     lanes = {name: concurrency.widest(each) for name, each in widths.items()}
     width = {name: lanes.get(name, machine.cores()) for name in STAGES}
     slowest = max(busiest, key=lambda name: spent[name][1] / width[name], default="overhead")
-    if slowest == "overhead" and remote.remotes(ds._stage):
+    if slowest == "overhead" and recipes.remotes(ds._stage):
         slowest = "workers"  # Their time is spent in other processes.
     return {
         "examples_per_second": free.rate(),
@@ -143,20 +147,20 @@ class _TimedStream:
 
 def _with_timed_streams(stage: Stage, timeline: Timeline) -> Stage:
     def changes(step: Stage) -> dict[str, Any]:
-        if not isinstance(step, streams.Generate):
+        if not isinstance(step, Generate):
             return {}
         return {"stream": _TimedStream(step.stream, timeline)}
 
-    return survey.rebuilt(stage, changes)
+    return recipes.rebuilt(stage, changes)
 
 
 def _advice(slowest: str, stage: Stage) -> Iterator[str]:
     target = placement.Target.of(stage, numpy=False)
     on_cpu = target.device().platform == "cpu"
-    host_maps = survey.maps(stage, host=True)
+    host_maps = recipes.maps(stage, host=True)
     if slowest == "read":
         yield "Put `cache: FOLDER` after the source, so that later epochs read a local file."
-        if any(source.max_readers == 1 for source in survey.sources(stage)):
+        if any(source.max_readers == 1 for source in recipes.sources(stage)):
             yield (
                 "One thread reads at a time. If the source is your own and is thread-safe, "
                 "raise num_parallel_calls in from_source."
@@ -180,10 +184,10 @@ def _advice(slowest: str, stage: Stage) -> Iterator[str]:
             )
     elif slowest == "transfer":
         yield "Send uint8, and make floats in a map on the device. Drop unused fields first."
-        if not all(verdict.resident for verdict in feed.verdicts(stage, target).values()):
+        if not all(verdict.resident for verdict in prefetch.verdicts(stage, target).values()):
             yield "If the data fits on the device, give prefetch_to_device `resident: true`."
     elif slowest == "device":
-        names = ", ".join(step.function.name for step in survey.maps(stage, host=False))
+        names = ", ".join(step.function.name for step in recipes.maps(stage, host=False))
         yield f"The device program runs: {names or 'only the gather'}."
         if names:
             yield "Crop or shrink before costly ops, and `cache` after maps that are not random."
@@ -195,5 +199,5 @@ def _advice(slowest: str, stage: Stage) -> Iterator[str]:
         yield "Shapes keep changing, and each compiles. Fix them with pad_to, pack or a resize."
     else:
         yield "No stage is busy: the time goes into handing batches over."
-        batched = any(isinstance(s, stages.Batch | streams.Buckets) for s in stage.lineage())
+        batched = any(isinstance(s, Batch | Buckets) for s in stage.lineage())
         yield "Use larger batches, or jd.scan." if batched else "Add a batch step."

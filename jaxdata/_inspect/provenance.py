@@ -8,8 +8,16 @@ import numpy as np
 from jaxdata._elements import columns
 from jaxdata._elements.trees import Tree
 from jaxdata._iterator import fetch
-from jaxdata._verbs import packing, stages, streams
-from jaxdata._verbs.stages import Rows, Stage
+from jaxdata._verbs.batch import Batch
+from jaxdata._verbs.bucket import Buckets
+from jaxdata._verbs.concatenate import Union
+from jaxdata._verbs.map import Map
+from jaxdata._verbs.pack import Pack
+from jaxdata._verbs.read import Read
+from jaxdata._verbs.route import Rows
+from jaxdata._verbs.stage import Stage, Unary
+from jaxdata._verbs.unbatch import Unbatch
+from jaxdata._verbs.zip import Zip
 from jaxdata.source import Source
 
 
@@ -26,11 +34,11 @@ class Visit(NamedTuple):
 
 def batch_axes(stage: Stage) -> int:
     """How many leading axes the recipe's own batching gives each field."""
-    if isinstance(stage, stages.Read) and stage.origin:
+    if isinstance(stage, Read) and stage.origin:
         return batch_axes(stage.origin)
     above = batch_axes(stage.parents[0]) if stage.parents else 0
-    adds = isinstance(stage, stages.Batch | streams.Buckets)
-    return max(above + adds - isinstance(stage, streams.Unbatch), 0)
+    adds = isinstance(stage, Batch | Buckets)
+    return max(above + adds - isinstance(stage, Unbatch), 0)
 
 
 def trail(stage: Stage, epoch: int, step: int, place: tuple[int, ...]) -> list[Visit]:
@@ -41,16 +49,16 @@ def trail(stage: Stage, epoch: int, step: int, place: tuple[int, ...]) -> list[V
     visits, row, place_left = [], Rows.at(np.array([step]), epoch), list(place)
     while not stage.is_stream:
         visits.append(Visit(stage, row))
-        if isinstance(stage, stages.Read) and stage.origin and not stage.origin.is_stream:
+        if isinstance(stage, Read) and stage.origin and not stage.origin.is_stream:
             stage, row = stage.origin, Rows.at(row.positions)
-        elif isinstance(stage, stages.Batch):
+        elif isinstance(stage, Batch):
             row = stage.locate(row).pick((slice(None), place_left.pop(0)))
             stage = stage.parent
-        elif isinstance(stage, stages.Union):
+        elif isinstance(stage, Union):
             stage, _, row = next(stage.divide(row))
-        elif isinstance(stage, stages.Zip):
+        elif isinstance(stage, Zip):
             stage = stage.parts[0]
-        elif isinstance(stage, stages.Unary) and not isinstance(stage, packing.Pack):
+        elif isinstance(stage, Unary) and not isinstance(stage, Pack):
             row, stage = stage.locate(row), stage.parent
         else:
             break
@@ -58,7 +66,7 @@ def trail(stage: Stage, epoch: int, step: int, place: tuple[int, ...]) -> list[V
 
 
 def record(visits: list[Visit]) -> Record | None:
-    if visits and isinstance(visits[-1].stage, stages.Read):
+    if visits and isinstance(visits[-1].stage, Read):
         return Record(visits[-1].stage.source, int(visits[-1].row.positions[0]))
     return None
 
@@ -76,16 +84,14 @@ def earlier_forms(visits: list[Visit]) -> Iterator[Tree]:
             break
         plain.append(visit)
     hosted = next((i for i, visit in enumerate(plain) if _is_map(visit, host=False)), len(plain))
-    if not plain or not any(
-        isinstance(v.stage, stages.Map) for v in visits[: len(visits) - hosted]
-    ):
+    if not plain or not any(isinstance(v.stage, Map) for v in visits[: len(visits) - hosted]):
         return
     for stage, row in [plain[hosted - 1], *filter(_is_map, plain[hosted:])]:
-        yield columns.row(fetch.inline().columns(stage, row, 0).result(), 0)
+        yield columns.row(fetch.Fetcher.inline().submit(stage, row, 0).result(), 0)
 
 
 def _is_map(visit: Visit, *, host: bool | None = None, random: bool = False) -> bool:
     stage = visit.stage
-    if not isinstance(stage, stages.Map):
+    if not isinstance(stage, Map):
         return False
-    return host in (None, stage.host) and (stage.random is not None or not random)
+    return host in (None, stage.on_host) and (stage.random is not None or not random)

@@ -15,7 +15,6 @@ from jaxdata._elements.trees import Tree
 from jaxdata._inspect import fields, provenance
 from jaxdata._threads import progress
 from jaxdata._threads.stats import Stats
-from jaxdata._verbs import stages
 
 
 @dataclasses.dataclass
@@ -35,7 +34,7 @@ class Loop:
     def __init__(self, ds: Dataset, stats: Stats, epochs: int | None = None) -> None:
         self._batches = _batches(ds, stats, epochs)
         self._axes = provenance.batch_axes(ds._stage)
-        self._padded = stages.is_padded(ds._stage)
+        self._padded = ds._stage.is_padded
         start = time.perf_counter()
         self.first = next(self._batches, None)
         if self.first is None:

@@ -10,13 +10,22 @@ import numpy as np
 from jaxdata._dataset import Dataset
 from jaxdata._elements import columns, trees
 from jaxdata._inspect import fields
-from jaxdata._iterator.streaming import running
+from jaxdata._iterator import streams
 from jaxdata._threads import progress
-from jaxdata._verbs import stages, streams
-from jaxdata._verbs.stages import Stage
+from jaxdata._verbs.batch import Batch
+from jaxdata._verbs.bucket import Buckets
+from jaxdata._verbs.concatenate import Concatenate, Union
+from jaxdata._verbs.map import Map
+from jaxdata._verbs.read import Read
+from jaxdata._verbs.repeat import Repeat
+from jaxdata._verbs.sample import Sample
+from jaxdata._verbs.select import Select
+from jaxdata._verbs.shuffle import Shuffle
+from jaxdata._verbs.slice import Slice
+from jaxdata._verbs.stage import Stage, Unary
 
 _MOST_CHANNELS = 16
-_PREPARING = stages.Map | stages.Batch | stages.Repeat | stages.Sample | streams.Buckets
+_PREPARING = Map | Batch | Repeat | Sample | Buckets
 
 
 class Moments:
@@ -47,9 +56,9 @@ class Moments:
 
 def stored(stage: Stage) -> Stage:
     """The examples as they are stored: the recipe up to its first map, repeat or batch."""
-    if isinstance(stage, stages.Read) and stage.origin:
+    if isinstance(stage, Read) and stage.origin:
         return stored(stage.origin)
-    if isinstance(stage, stages.Unary):
+    if isinstance(stage, Unary):
         above = stored(stage.parent)
         changes = isinstance(stage, _PREPARING) or (stage.on_host and not stage.is_stream)
         if above is not stage.parent and _chooses(stage) and above.length == stage.parent.length:
@@ -58,13 +67,13 @@ def stored(stage: Stage) -> Stage:
     parts = tuple(map(stored, stage.parents))
     if parts == stage.parents:
         return stage
-    return stages.Concatenate(parts) if isinstance(stage, stages.Union) else parts[0]
+    return Concatenate(parts) if isinstance(stage, Union) else parts[0]
 
 
-def _chooses(stage: stages.Unary) -> bool:
+def _chooses(stage: Unary) -> bool:
     """Whether it picks among single examples, each in the place that it has in the source."""
-    regrouped = any(isinstance(s, stages.Batch | stages.Repeat) for s in stage.lineage())
-    picks = isinstance(stage, stages.Shuffle | stages.Slice | stages.Select)
+    regrouped = any(isinstance(s, Batch | Repeat) for s in stage.lineage())
+    picks = isinstance(stage, Shuffle | Slice | Select)
     return picks and not (regrouped or stage.is_stream)
 
 
@@ -77,7 +86,7 @@ def statistics(ds: Dataset, limit: int | None = None) -> dict[str, Any]:
     moments: dict[str, Moments] = {}
     scales, examples, names = {}, 0, ds.class_names
     bar = progress.Bar(total=data._stage.length, unit=" examples", disable=None)
-    with bar, running.blocks(data._stage) as blocks:
+    with bar, streams.blocks(data._stage) as blocks:
         for block in blocks:
             leaves = fields.named(block.columns)
             label = fields.label_name(block.columns) or "objects/label"

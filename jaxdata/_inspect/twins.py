@@ -10,13 +10,22 @@ from typing import Any
 
 from jaxdata._elements.trees import Tree
 from jaxdata._inspect import provenance
-from jaxdata._verbs import remote, stages, streams
+from jaxdata._verbs.batch import Batch
+from jaxdata._verbs.enumerate import Enumerate
+from jaxdata._verbs.field import Field
 from jaxdata._verbs.function import Function
+from jaxdata._verbs.host_map import HostMap
+from jaxdata._verbs.map import Map
+from jaxdata._verbs.on_workers import OnWorkers
 from jaxdata._verbs.pad_to import PadTo
-from jaxdata._verbs.stages import Stage, Unary
+from jaxdata._verbs.prefetch import Prefetch
+from jaxdata._verbs.repeat import Repeat
+from jaxdata._verbs.shuffle import BufferedShuffle
+from jaxdata._verbs.slice import Slice
+from jaxdata._verbs.stage import Stage, Unary
 
-_KEEPS_PLACES = stages.Map | stages.Field | stages.Enumerate | PadTo | remote.Remote
-_IGNORES_VALUES = stages.Slice | stages.Repeat | streams.Buffer | stages.Batch
+_KEEPS_PLACES = Map | Field | Enumerate | PadTo | OnWorkers
+_IGNORES_VALUES = Slice | Repeat | BufferedShuffle | Batch
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -30,18 +39,18 @@ def twins(stage: Stage) -> Iterator[Stage]:
     There is none where a later step, such as a filter, looks at the augmented values.
     """
     below: list[Unary] = []
-    while isinstance(stage, _KEEPS_PLACES | _IGNORES_VALUES | stages.Prefetch):
+    while isinstance(stage, _KEEPS_PLACES | _IGNORES_VALUES | Prefetch):
         below.insert(0, stage)
         stage = stage.parent
-    if any(isinstance(s, stages.Map) and s.random for s in stage.lineage()):
+    if any(isinstance(s, Map) and s.random for s in stage.lineage()):
         return
     for i, step in enumerate(below):
         if provenance.batch_axes(step.parent):
             return
-        if isinstance(step, stages.Batch):
-            if any(isinstance(later, stages.Map) for later in below[i:]):
+        if isinstance(step, Batch):
+            if any(isinstance(later, Map) for later in below[i:]):
                 yield _twin(step.parent, below[i:])
-        elif isinstance(step, stages.Map) and (step.random or not step.host):
+        elif isinstance(step, Map) and (step.random or not step.on_host):
             yield _twin(step.parent, below[i:])
             if step.random:
                 return
@@ -53,10 +62,10 @@ def opened(row: Tree) -> Tree:
 
 
 def _twin(above: Stage, below: list[Unary]) -> Stage:
-    stage: Stage = stages.Map(above, Function(_sealed), host=True)
+    stage: Stage = HostMap(above, Function(_sealed))
     for step in below:
-        if isinstance(step, stages.Batch):
-            stage = stages.Batch(stage, step.size, step.drop, step.pad)
+        if isinstance(step, Batch):
+            stage = Batch(stage, step.size, step.drop, step.pad)
         elif isinstance(step, _IGNORES_VALUES):
             stage = dataclasses.replace(step, parent=stage)
     return stage

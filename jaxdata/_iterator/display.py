@@ -7,8 +7,8 @@ import jax
 
 from jaxdata._elements import trees
 from jaxdata._elements.trees import Tree
-from jaxdata._verbs import survey
-from jaxdata._verbs.stages import Stage
+from jaxdata._verbs import recipes
+from jaxdata._verbs.stage import Stage
 
 _MOST_NAMES = 20
 
@@ -22,7 +22,7 @@ def as_html(stage: Stage, size: str, element: Tree) -> str:
     specs, treedef = jax.tree.flatten(element)
     names = [name.removeprefix("field ") for name in trees.field_names(treedef)]
     rows: list[Sequence[str]] = [(n, repr(spec)) for n, spec in zip(names, specs, strict=True)]
-    if classes := survey.class_names(stage):
+    if classes := recipes.class_names(stage):
         more = ", ..." * (len(classes) > _MOST_NAMES)
         rows.append((f"{len(classes):,} classes", ", ".join(classes[:_MOST_NAMES]) + more))
     rows.append(("recipe", " \N{RIGHTWARDS ARROW} ".join(s.describe() for s in stage.walk())))

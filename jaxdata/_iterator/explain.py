@@ -1,7 +1,5 @@
 """Says in words what runs where, and why."""
 
-import contextlib
-
 import jax
 import numpy as np
 from jax.sharding import NamedSharding
@@ -9,14 +7,14 @@ from jax.sharding import NamedSharding
 from jaxdata._device import assemble, resident
 from jaxdata._device.placement import Target
 from jaxdata._elements import trees
-from jaxdata._iterator import feed, fetch, pacing, specs
-from jaxdata._iterator.streaming import running, segments
-from jaxdata._threads import concurrency
-from jaxdata._threads.pool import Pool
-from jaxdata._threads.settings import Settings
+from jaxdata._iterator import pacing, prefetch, specs, streams
+from jaxdata._iterator.fetch import Fetcher
 from jaxdata._threads.stats import Stats
-from jaxdata._verbs import remote, route, stages, streams, survey
-from jaxdata._verbs.stages import Rows, Stage
+from jaxdata._verbs import recipes
+from jaxdata._verbs.map import DeviceMap
+from jaxdata._verbs.read import Read
+from jaxdata._verbs.route import Route, Rows, functions
+from jaxdata._verbs.stage import Join, Stage
 from jaxdata.source import Source
 
 
@@ -29,9 +27,9 @@ class Text(str):
 
 def explain(stage: Stage) -> Text:
     target = Target.of(stage, numpy=False)
-    verdicts = feed.verdicts(stage, target)
+    verdicts = prefetch.verdicts(stage, target)
     rows = _rows(stage, verdicts, 0, False)
-    if remote.remotes(stage):
+    if recipes.remotes(stage):
         rows = [(name, _beside_workers(role, stage)) for name, role in rows]
     width = max(len(name) for name, _ in rows)
     lines = [f"{name:{width}}  {role}" for name, role in rows]
@@ -41,27 +39,26 @@ def explain(stage: Stage) -> Text:
     pace = pacing.choose(stage, target, held)
     element = specs.element(stage)
     count = "endless" if stage.endless else "a stream" if stage.is_stream else f"{stage.length:,}"
+    replays = [f"{step.describe()} {step.replay()}" for step in stage.walk() if step.replay()]
     lines += [
         "",
         f"Elements: {count}, of {element}",
         f"Program: {_program(stage, target, held, pace)}",
         f"Delivery: to {_destination(target)}, {pace.chunk} at a time, "
         f"at most {pace.chunk * (pace.depth + 1)} ahead",
-        f"Resume: {'; '.join(_replays(stage)) or 'in constant time'}",
+        f"Resume: {'; '.join(replays) or 'in constant time'}",
     ]
     leaves, treedef = jax.tree.flatten(element)
     for spec, name in zip(leaves, trees.field_names(treedef), strict=True):
         if not trees.is_numeric(spec.dtype):
             where = "iterator.host_fields" if target.arrays_only else "the element"
             lines.append(f"Host only: {name} is not numeric, and comes in {where}")
-        elif None in spec.shape[bool(survey.batches(stage)) :] and not _is_bucketed(stage):
+        elif None in spec.shape[bool(recipes.batches(stage)) :] and not _is_bucketed(stage):
             lines.append(
                 f"Warning: the shape of {name} keeps changing, and a jitted step compiles for each "
                 "one. Fix it with pad_to, padded_shapes, pack or pad_to_bucket_boundary=True."
             )
-    may_be_short = any(
-        b.is_stream and not (b.drop or b.pad or b.endless) for b in survey.batches(stage)
-    )
+    may_be_short = any(specs.may_be_short(b) and not b.endless for b in recipes.batches(stage))
     if len(specs.variants(stage)) > 1 or may_be_short:
         lines.append(
             f"Note: the last batch {'may be' if may_be_short else 'is'} short, so a jitted step "
@@ -71,34 +68,26 @@ def explain(stage: Stage) -> Text:
 
 
 def _is_bucketed(stage: Stage) -> bool:
-    return any(isinstance(s, streams.Buckets) and s.to_boundary for s in stage.walk())
-
-
-def _replays(stage: Stage) -> list[str]:
-    """What a restore has to read again."""
-    found = []
-    for step in stage.walk():
-        if isinstance(step, streams.Generate) and step.stream.replay:
-            found.append(f"{step.describe()} replays {step.stream.replay}")
-        elif isinstance(step, streams.Buffer | streams.Buckets):
-            found.append(f"{step.describe()} replays from the oldest element that it held")
-        elif isinstance(step, streams.Interleave):
-            found.append(f"{step.describe()} opens its inner datasets again")
-    return found
+    return any(getattr(step, "to_boundary", False) for step in stage.walk())
 
 
 def _rows(
     stage: Stage, verdicts: dict[Source, resident.Verdict], indent: int, returns: bool
 ) -> list[tuple[str, str]]:
     """A name and a role for each stage. `returns` says that host work follows."""
-    on_host = stage.on_host or (stage.is_stream and not streams.in_segment(stage))
-    inner = indent + 2 * isinstance(stage, stages.Join)
-    above = [row for p in stage.parents for row in _rows(p, verdicts, inner, returns or on_host)]
-    if isinstance(stage, remote.Remote):
-        return [(name, _on_workers(role)) for name, role in above]
-    if isinstance(stage, streams.Filter):
-        return above  # Its predicate is the stage above.
-    return [*above, (" " * indent + stage.describe(), _role(stage, verdicts, returns))]
+    returning = returns or stage.on_host or (stage.is_stream and not stage.in_order)
+    inner = indent + 2 * isinstance(stage, Join)
+    above = [row for parent in stage.parents for row in _rows(parent, verdicts, inner, returning)]
+    if stage.remote_requests is not None:
+        above = [(name, _on_workers(role)) for name, role in above]
+    role = stage.role()
+    if isinstance(stage, Read):
+        role = f"{len(stage.source):,} records, {verdicts[stage.source].reason}"
+    elif isinstance(stage, DeviceMap) and stage.function.beside:
+        role = "on the device, and its answers choose the rows"
+    elif isinstance(stage, DeviceMap) and returns:
+        role = "on the device, then copied back for the host work below (slow)"
+    return [*above, (" " * indent + stage.describe(), role)] if role else above
 
 
 def _on_workers(role: str) -> str:
@@ -112,56 +101,27 @@ def _beside_workers(role: str, stage: Stage) -> str:
     return f"{role}; {why}"
 
 
-def _role(stage: Stage, verdicts: dict[Source, resident.Verdict], returns: bool) -> str:
-    match stage:
-        case stages.Read():
-            return f"{len(stage.source):,} records, {verdicts[stage.source].reason}"
-        case stages.Map(host=True):
-            most = concurrency.of_map(stage).most
-            if stage.threads is None:
-                return f"on the host, one call at a time, but on up to {most} threads within jd.io"
-            return f"on {'' if stage.threads > 0 else 'up to '}{most} host threads, in order"
-        case stages.Map() if returns:
-            return "on the device, then copied back for the host work below (slow)"
-        case stages.Map():
-            return "on the device, in the program"
-        case stages.Union():
-            return "the parts above are joined on the host"
-        case streams.Generate() | streams.Sequential():
-            return "a stream: on the host, in order"
-        case _ if stage.on_host:
-            return "on the host, a batch at a time"
-        case stages.Prefetch():
-            return "sets the delivery"
-        case stages.Zip() | stages.Field() | stages.Enumerate():
-            return "changes the structure, and moves no data"
-    return "chooses indices, and moves no data"
-
-
 def _program(
     stage: Stage, target: Target, held: dict[Source, resident.Held], pace: pacing.Pace
 ) -> str:
     """Compiles for the first chunk, as iteration would."""
+    across_hosts = None if stage.is_stream else target.across_hosts
     if stage.is_stream:
-        context = running.start(0, Stats())
-        with contextlib.closing(context.pool):
-            job = next(segments.pulled_jobs(context, stage, None, lambda: 1), None)
+        with streams.context(held=held) as context:
+            job = next(streams.pulled_jobs(context, stage, None, lambda: 1), None)
         if job is None:
             return "none, as the stream is empty"
         stage = job.stage
-    found = route.route(stage, Rows.at(np.zeros(1, np.int64)))
+    found = Route.to(stage, Rows.at(np.zeros(1, np.int64)))
     found = found.pick(np.zeros(1 if found.short else pace.chunk, np.int64))
-    stats = Stats()
-    fetcher = fetch.Fetcher(Pool(0, Settings.current()), stats, held)
-    leaves, treedef = jax.tree.flatten(
-        tuple(f.result() for f in fetcher.inputs(found, 0, target.across_hosts))
-    )
-    assembly = assemble.find(found.expr, leaves, treedef, target, stats)
+    inputs = Fetcher.inline(held).inputs(found, 0, across_hosts)
+    leaves, treedef = jax.tree.flatten(tuple(future.result() for future in inputs))
+    assembly = assemble.find(found.expr, leaves, treedef, target, Stats())
     if assembly is None:
         return "rows differ in shape, so maps run one row at a time and compile for each (slow)"
     if assembly.program is None:
         return "none; arrays are sent as they are"
-    names = [function.name for function in route.functions(found.expr)]
+    names = [function.name for function in functions(found.expr)]
     steps = ["gather"] * assembly.program.gathers + names
     return f"{' + '.join(steps)}; {assembly.program.form}"
 

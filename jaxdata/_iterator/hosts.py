@@ -17,8 +17,8 @@ from jaxdata._device import placement
 from jaxdata._device.placement import Target
 from jaxdata._elements import trees
 from jaxdata._iterator import record_digests, state
-from jaxdata._verbs import order, survey
-from jaxdata._verbs.stages import Stage
+from jaxdata._verbs import recipes
+from jaxdata._verbs.stage import Stage
 
 _MESSAGE_BYTES = 4096
 _ONE_RECIPE = (
@@ -79,19 +79,19 @@ class Hosts:
 
     def agree_on_recipe(self, stage: Stage, target: Target) -> None:
         """Takes absent seeds from the first process, and compares recipes."""
-        random = order.randomness(stage)
+        random = recipes.randomness(stage)
         # Seeds come first, since the length of a cache can depend on them.
         own = [[*map(str, random)], [each.seed for each in random]]
         words, seeds = zip(*self.exchange("iter()", own), strict=True)
         self._compare(words, _ONE_RECIPE)
         for each, seed in zip(random, seeds[0], strict=True):
             each.seed = seed
-        lines = [*order.signature(stage, with_count=True), *map(_layout, target.shardings)]
+        lines = [*recipes.signature(stage), *map(_layout, target.shardings)]
         self._compare(self.exchange("iter()", lines), _ONE_RECIPE)
 
     def agree_on_start(self, stage: Stage, progress: state.Progress) -> None:
-        seeds = [f"seed={random.seed}" for random in order.randomness(stage)]
-        sources = survey.sources(stage)
+        seeds = [f"seed={random.seed}" for random in recipes.randomness(stage)]
+        sources = recipes.sources(stage)
         # These tell apart data of one length, as when each process was given its own part.
         digests = record_digests.of_repeatable(stage)
         own = [

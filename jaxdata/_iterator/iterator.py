@@ -1,4 +1,4 @@
-"""The iterator: it owns the position, and through its feed the threads and transfers."""
+"""The iterator: it owns the position, and through its prefetcher the threads and transfers."""
 
 import concurrent.futures
 import dataclasses
@@ -10,16 +10,19 @@ from typing import Any, Self
 
 import jax
 
-from jaxdata._device import placement, resident
+from jaxdata._device import assemble, placement, resident
 from jaxdata._device.placement import Target
 from jaxdata._elements.trees import Tree
 from jaxdata._iterator import checkpoints, hosts, scan, scan_pieces, specs, state, steady_dtypes
-from jaxdata._iterator.feed import Feed, Run
-from jaxdata._iterator.streaming.feed import StreamFeed
+from jaxdata._iterator.fetch import Fetcher
+from jaxdata._iterator.prefetch import Prefetcher, Run
 from jaxdata._threads import pool, user_lock
+from jaxdata._threads.settings import Settings
 from jaxdata._threads.stats import Stats
-from jaxdata._verbs import order, survey
-from jaxdata._verbs.stages import Stage
+from jaxdata._verbs import checks, recipes
+from jaxdata._verbs.route import Route, Rows
+from jaxdata._verbs.slice import Slice
+from jaxdata._verbs.stage import Stage
 
 
 class Iterator(checkpoints.Checkpointable):
@@ -38,11 +41,11 @@ class Iterator(checkpoints.Checkpointable):
         if peers:
             peers.agree_on_recipe(stage, target)
         self._recipe = stage
-        self._run = Run(survey.pinned(stage), target, Stats(), peers, state.Progress(epoch, start))
+        self._run = Run(recipes.pinned(stage), target, Stats(), peers, state.Progress(epoch, start))
         varies = steady_dtypes.may_vary(stage)
         self._dtypes = steady_dtypes.SteadyDtypes(stage, numpy) if varies else None
         self._delivered = 0
-        self._feed: Feed | StreamFeed | None = None
+        self._prefetcher: Prefetcher | None = None
         self._closed = self._ended = False
         self._turn = threading.RLock()
         _check_shardings(self._run)
@@ -51,19 +54,19 @@ class Iterator(checkpoints.Checkpointable):
         return self
 
     def __next__(self) -> Any:
-        feed = self._feed
-        if (feed is None or not feed.ready) and user_lock.is_held():
+        prefetcher = self._prefetcher
+        if (prefetcher is None or not prefetcher.ready) and user_lock.is_held():
             # One thread keeps a map's calls in order, so each gets the element that is its own.
             with user_lock.released(widen=False):
                 return next(self)
         with self._turn:
-            feed, progress = self._feed, self._run.progress
-            if feed is None or not feed.ready:
-                feed = self._refill()
-            element = feed.ready[0][0]
+            prefetcher, progress = self._prefetcher, self._run.progress
+            if prefetcher is None or not prefetcher.ready:
+                prefetcher = self._refill()
+            element = prefetcher.ready[0][0]
             if self._dtypes:
                 element = self._dtypes.conform(element)
-            _, self.host_fields = feed.ready.popleft()
+            _, self.host_fields = prefetcher.ready.popleft()
             progress.position += 1
             self._delivered += 1
             if progress.position == self._run.stage.length:
@@ -72,18 +75,20 @@ class Iterator(checkpoints.Checkpointable):
 
     next = __next__
 
-    def _refill(self, one_by_one: bool = False) -> Feed | StreamFeed:
+    def _refill(self, one_by_one: bool = False) -> Prefetcher:
         run = self._run
         if self._closed:
             raise _closed_error()
         if self._ended or run.progress.position == run.stage.length:
             raise StopIteration
-        feed = None
+        prefetcher = None
         try:
-            feed = self._feed or run.stats.timed("wait_seconds", self._start, one_by_one)
+            prefetcher = self._prefetcher or run.stats.timed(
+                "wait_seconds", self._start, one_by_one
+            )
             if self._closed:
                 raise _closed_error()
-            feed.refill()
+            prefetcher.refill()
         except BaseException as error:
             self._stop()
             if self._closed and isinstance(error, concurrent.futures.CancelledError):
@@ -92,28 +97,28 @@ class Iterator(checkpoints.Checkpointable):
                 raise
             if isinstance(error, resident.DidNotFit) and not run.forced:
                 warnings.warn(error.give_up(), stacklevel=3)
-            elif feed is not None and feed.chunked:
+            elif prefetcher is not None and prefetcher.chunked:
                 one_by_one = True  # The elements before the bad one are still due.
             else:
                 raise
         else:
-            if feed.ready:
-                return feed
+            if prefetcher.ready:
+                return prefetcher
             self._ended = True
             self._stop()
         return self._refill(one_by_one)
 
-    def _start(self, one_by_one: bool) -> Feed | StreamFeed:
-        feed = (StreamFeed if self._run.stage.is_stream else Feed)(self._run, one_by_one)
-        self._finalizer = weakref.finalize(self, feed.pool.close)
-        self._feed = feed
-        return feed
+    def _start(self, one_by_one: bool) -> Prefetcher:
+        prefetcher = Prefetcher(self._run, one_by_one)
+        self._finalizer = weakref.finalize(self, prefetcher.pool.close)
+        self._prefetcher = prefetcher
+        return prefetcher
 
     def _stop(self) -> None:
-        feed, self._feed = self._feed, None
-        if feed is not None:
+        prefetcher, self._prefetcher = self._prefetcher, None
+        if prefetcher is not None:
             self._finalizer.detach()
-            feed.pool.close()
+            prefetcher.pool.close()
 
     def get_state(self) -> dict[str, Any]:
         """A small JSON-able dict that counts what was delivered. It is the same on every host."""
@@ -132,9 +137,9 @@ class Iterator(checkpoints.Checkpointable):
                 raise _closed_error()
             progress, seeds = state.decode(self._recipe, saved, allow_changed)
             self._stop()
-            for random, seed in zip(order.randomness(self._recipe), seeds, strict=True):
+            for random, seed in zip(recipes.randomness(self._recipe), seeds, strict=True):
                 random.seed, random.next_epoch = seed, progress.epoch + 1
-            self._run = self._run._replace(stage=survey.pinned(self._recipe), progress=progress)
+            self._run = self._run._replace(stage=recipes.pinned(self._recipe), progress=progress)
             self._ended, self.host_fields = False, {}
             if self._run.hosts:
                 self._run.hosts.resident = None
@@ -175,11 +180,11 @@ class Iterator(checkpoints.Checkpointable):
     def close(self) -> None:
         """Stops the threads and frees what was prefetched. Dropping the iterator does the same."""
         self._closed = True
-        feed = self._feed
+        prefetcher = self._prefetcher
         self._stop()
-        if feed is not None:
+        if prefetcher is not None:
             with user_lock.released(widen=False):  # The threads may be waiting for it.
-                pool.shut_down([feed.pool])
+                pool.shut_down([prefetcher.pool])
 
     def __enter__(self) -> Self:
         return self
@@ -194,10 +199,32 @@ class Iterator(checkpoints.Checkpointable):
         `device_` and `compile_seconds` are summed over threads. `queued` elements are being made
         ahead, and `ready` of them are done.
         """
-        feed = self._feed
-        queued, ready = feed.depths() if feed else (0, 0)
+        prefetcher = self._prefetcher
+        queued, ready = prefetcher.depths() if prefetcher else (0, 0)
         counts = {"delivered": self._delivered, "queued": queued, "ready": ready}
         return counts | self._run.stats.totals()
+
+
+def element_at(stage: Stage, position: int) -> Any:
+    """One element of epoch 0, made on the caller's thread if the data is indexed."""
+    positions = checks.indices([position], stage.length)
+    target = Target.of(stage, numpy=False)
+    if target.across_hosts:  # One process may ask alone, so no program may span them.
+        local = recipes.rebuilt(
+            stage, lambda s: {"sharding": None} if hasattr(s, "sharding") else {}
+        )
+        return hosts.spread(element_at(local, position), target)
+    if stage.is_stream:
+        with Iterator(Slice(stage, "take", position, position + 1), 0, 0, numpy=False) as iterator:
+            for element in iterator:
+                return element
+        raise IndexError(f"The stream ends before element {position}.")
+    route = Route.to(stage, Rows.at(positions))
+    # The caller may be tracing, as when it makes a model's shapes from the first element.
+    with Settings.current().applied(), jax.core.eval_context(), user_lock.released():
+        inputs = [future.result() for future in Fetcher.inline().inputs(route, 0)]
+        chunk = assemble.to_chunk(route.expr, 1, target, Stats(), *inputs)
+        return (chunk.run() if isinstance(chunk, assemble.Launch) else chunk)[0][0]
 
 
 def _closed_error() -> ValueError:
@@ -209,7 +236,9 @@ def _check_shardings(run: Run) -> None:
     stage, target = run.stage, run.target
     named = [each for each in target.shardings if isinstance(each, jax.sharding.NamedSharding)]
     counts = {placement.ways(sharding, part) for sharding in named for part in sharding.spec}
-    sizes = {size for batch in survey.batches(stage) for size in (batch.size, batch.short)}
+    sizes = {
+        size for batch in recipes.batches(stage) for size in (batch.batch_size or 0, batch.short)
+    }
     # Finding shapes may run host maps, so it is left out where arithmetic shows that all is well.
     if stage.length != 0 and any(size % count for size in sizes for count in counts):
         for element in specs.variants(stage, run.progress.epoch, run.progress.position):

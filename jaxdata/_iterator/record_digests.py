@@ -21,8 +21,10 @@ from jaxdata._elements.columns import Column, Columns
 from jaxdata._storage import paths
 from jaxdata._storage.files import size_of
 from jaxdata._threads import user_lock
-from jaxdata._verbs import hashing, stages, streams
-from jaxdata._verbs.stages import Stage
+from jaxdata._verbs import hashing
+from jaxdata._verbs.generate import Generate
+from jaxdata._verbs.read import Read
+from jaxdata._verbs.stage import Stage
 from jaxdata.source import Source, Stream
 
 Digests = dict[str, str]
@@ -49,9 +51,9 @@ def of(stage: Stage, count: int) -> list[Digests]:
     found: list[Digests] = []
     with user_lock.released():
         for step in stage.lineage():
-            if isinstance(step, streams.Generate):
+            if isinstance(step, Generate):
                 found.append(_of_stream(step.stream, count))
-            elif not isinstance(step, stages.Read):
+            elif not isinstance(step, Read):
                 continue
             elif not isinstance(step.source, Cached):
                 found.append(_of_source(step.source, count))
@@ -64,9 +66,9 @@ def of_repeatable(stage: Stage) -> list[tuple[str, Digests]]:
     """By the name of each source or cache. There are none for a source that could draw."""
     found = []
     for step in stage.walk():
-        if isinstance(step, streams.Generate):
+        if isinstance(step, Generate):
             found.append((step.describe(), _of_stream(step.stream, RECORDS)))
-        elif isinstance(step, stages.Read):
+        elif isinstance(step, Read):
             known = _is_repeatable(step.source)
             found.append((step.describe(), _of_source(step.source, RECORDS) if known else {}))
     return found

@@ -16,9 +16,9 @@ from jaxdata._device import kernel, notices, placement
 from jaxdata._device.assemble import Assembly
 from jaxdata._elements import trees
 from jaxdata._elements.trees import Tree
-from jaxdata._iterator import feed, specs
+from jaxdata._iterator import prefetch, specs
 from jaxdata._iterator.scan_pieces import Piece
-from jaxdata._verbs import function, survey
+from jaxdata._verbs import function, recipes
 
 Step = Callable[[Any, Any], tuple[Any, Any]]
 _PIECES_IN_FLIGHT = 4
@@ -67,7 +67,9 @@ def _compiled(step: Step, assembly: Assembly | None, treedef: Any, shardings: An
     return jax.jit(functools.partial(_looped, step, assembly), **options)
 
 
-def run_pieces(step: Step, carry: Any, pieces: Iterable[Piece], run: feed.Run) -> tuple[Any, Any]:
+def run_pieces(
+    step: Step, carry: Any, pieces: Iterable[Piece], run: prefetch.Run
+) -> tuple[Any, Any]:
     step = _hashable(step)
     carry = jax.tree.map(functools.partial(_placed, run.target), carry)
     outputs: list[Any] = []
@@ -184,7 +186,7 @@ def _abstract(element: Tree) -> Tree:
     return jax.tree.map(lambda s: jax.ShapeDtypeStruct(s.shape, canonical(s.dtype)), arrays)
 
 
-def check(step: Step, carry: Any, run: feed.Run) -> None:
+def check(step: Step, carry: Any, run: prefetch.Run) -> None:
     """Refuses before the first step what would fail after the last."""
     stage, progress = run.stage, run.progress
     staged = jax.device_put(np.zeros((), np.int32))
@@ -192,7 +194,7 @@ def check(step: Step, carry: Any, run: feed.Run) -> None:
         raise TypeError("scan reads data, so call it outside jit, grad and vmap.")
     if stage.endless:
         raise ValueError("scan needs a dataset that ends. Use take(steps), or repeat(n).")
-    if not any(batch.short for batch in survey.batches(stage)):
+    if not any(batch.short for batch in recipes.batches(stage)):
         return
     variants = specs.variants(stage, progress.epoch, progress.position)
     if len(variants) < 2 or any(None in spec.shape for spec in jax.tree.leaves(variants)):
@@ -211,7 +213,7 @@ def check(step: Step, carry: Any, run: feed.Run) -> None:
         raise _uneven_error(*shapes)
 
 
-def _nothing(step: Step, carry: Any, run: feed.Run) -> Any:
+def _nothing(step: Step, carry: Any, run: prefetch.Run) -> Any:
     _, output = jax.eval_shape(step, carry, _abstract(specs.of(run.stage, False)))
     return jax.tree.map(lambda leaf: jnp.asarray(np.empty((0, *leaf.shape), leaf.dtype)), output)
 

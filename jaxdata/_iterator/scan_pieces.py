@@ -10,10 +10,11 @@ from jaxdata._device import assemble, kernel, resident
 from jaxdata._device.assemble import Assembly
 from jaxdata._elements import trees
 from jaxdata._elements.trees import Tree
-from jaxdata._iterator import feed, fetch, pacing
+from jaxdata._iterator import fetch, pacing, prefetch
 from jaxdata._threads.pool import Pool
 from jaxdata._threads.settings import Settings
-from jaxdata._verbs import route, survey
+from jaxdata._verbs import recipes
+from jaxdata._verbs.route import Route
 
 # One loop covers this many records' indices and keys, of resident data.
 _ROWS_AT_ONCE = 1 << 22
@@ -43,10 +44,10 @@ class Piece(NamedTuple):
             yield self._replace(xs=row, size=1)
 
 
-def fused(run: feed.Run) -> Iterator[Piece] | None:
+def fused(run: prefetch.Run) -> Iterator[Piece] | None:
     """The rest of a pass as loops that make their own batches, if no read can block."""
     stage, target = run.stage, run.target
-    if stage.is_stream or survey.maps(stage, host=True):
+    if stage.is_stream or recipes.maps(stage, host=True):
         return None
     if len({frozenset(s.device_set) for s in target.shardings if s is not None}) > 1:
         return None
@@ -60,7 +61,7 @@ def fused(run: feed.Run) -> Iterator[Piece] | None:
         return None
     fetcher = fetch.Fetcher(Pool(0, Settings.current()), run.stats, held)
 
-    def find(found: route.Route) -> tuple[Any, list[Any]]:
+    def find(found: Route) -> tuple[Any, list[Any]]:
         with jax.set_mesh(None):  # As on the threads of iteration, whose tables these are too.
             leaves, treedef = jax.tree.flatten(tuple(f.result() for f in fetcher.inputs(found, 0)))
             return assemble.find(found.expr, leaves, treedef, target, None), leaves
@@ -74,9 +75,9 @@ def fused(run: feed.Run) -> Iterator[Piece] | None:
     epoch, position = run.progress.epoch, run.progress.position
     if position == stage.length:
         return None
-    if not _suits_a_loop(find(next(feed.routes(stage, epoch, position, 1, 1, 1))[1])[0]):
+    if not _suits_a_loop(find(next(prefetch.routes(stage, epoch, position, 1, 1, 1))[1])[0]):
         return None
-    routes = feed.routes(stage, epoch, position, 1, most, most)
+    routes = prefetch.routes(stage, epoch, position, 1, most, most)
     pieces = (piece(*find(found)) for _, found in routes)
     # The first puts the tables on the device, so data that does not fit is noticed before a step.
     return itertools.chain([next(pieces)], pieces)

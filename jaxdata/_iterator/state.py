@@ -9,12 +9,13 @@ import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from jaxdata._iterator import record_digests
-from jaxdata._iterator.streaming import places, running
-from jaxdata._iterator.streaming.blocks import Inner
+from jaxdata._iterator import addresses, record_digests, streams
 from jaxdata._storage import faults
-from jaxdata._verbs import order, streams, survey
-from jaxdata._verbs.stages import Stage
+from jaxdata._verbs import recipes
+from jaxdata._verbs.blocks import Inner
+from jaxdata._verbs.interleave import Interleave
+from jaxdata._verbs.repeat import ends_within, outermost
+from jaxdata._verbs.stage import Stage
 
 VERSION = 2
 _FIELDS = {"version", "epoch", "position", "recipe", "seeds", "repeats", "cut", "stream", "check"}
@@ -45,10 +46,10 @@ class Progress:
 
 
 def encode(stage: Stage, progress: Progress) -> dict[str, Any]:
-    repeat = order.outermost_repeat(stage)
+    repeat = outermost(stage)
     cut = progress.cut
     if progress.position and not stage.is_stream:
-        cut = order.is_cut(stage, progress.position - 1)
+        cut = ends_within(stage, progress.position - 1)
     if progress.records is None:
         progress.records = record_digests.of(stage, record_digests.RECORDS)
     where = json.dumps(progress.where(), default=lambda inner: _of_inner(inner, stage))
@@ -56,9 +57,9 @@ def encode(stage: Stage, progress: Progress) -> dict[str, Any]:
         "version": VERSION,
         "epoch": progress.epoch,
         "position": progress.position,
-        "recipe": order.signature(stage, with_count=False),
+        "recipe": recipes.signature(stage, outermost(stage)),
         # As text, since many readers of JSON round integers of 64 bits.
-        "seeds": [str(random.seed) for random in order.randomness(stage)],
+        "seeds": [str(random.seed) for random in recipes.randomness(stage)],
         "repeats": repeat and repeat.count,
         "cut": cut,
         "stream": json.loads(where),
@@ -70,7 +71,7 @@ def encode(stage: Stage, progress: Progress) -> dict[str, Any]:
 def _of_inner(inner: Inner, recipe: Stage) -> dict[str, Any]:
     if inner not in _DIGESTS:
         _DIGESTS[inner] = {
-            "at": places.address(inner.origin, recipe, _is_interleave),
+            "at": addresses.address(inner.origin, recipe, _is_interleave),
             "recipe": _order_of(inner.recipe),
             "records": record_digests.of(inner.recipe, record_digests.INNER_RECORDS),
         }
@@ -78,12 +79,12 @@ def _of_inner(inner: Inner, recipe: Stage) -> dict[str, Any]:
 
 
 def _is_interleave(stage: Stage) -> bool:
-    return isinstance(stage, streams.Interleave)
+    return isinstance(stage, Interleave)
 
 
 def _order_of(stage: Stage) -> str:
-    seeds = [int(random.seed) for random in order.randomness(stage)]
-    return record_digests.checksum([order.signature(stage, with_count=True), seeds])
+    seeds = [int(random.seed) for random in recipes.randomness(stage)]
+    return record_digests.checksum([recipes.signature(stage), seeds])
 
 
 def _checksum(state: Mapping[str, Any]) -> str:
@@ -97,12 +98,12 @@ def decode(stage: Stage, state: Any, allow_changed: bool) -> tuple[Progress, lis
     """The progress and the seeds in a state, if it fits the recipe. It changes nothing."""
     state = _verified(state)
     seeds, recipe = [int(seed) for seed in state["seeds"]], stage
-    if len(seeds) == len(order.randomness(recipe)):  # Lengths can depend on the seeds.
-        saved_seeds = dict(zip(order.randomness(recipe), seeds, strict=True))
-        stage = survey.reseeded(recipe, saved_seeds.__getitem__)
-    _check_lines(state["recipe"], order.signature(stage, with_count=False), allow_changed)
+    if len(seeds) == len(recipes.randomness(recipe)):  # Lengths can depend on the seeds.
+        saved_seeds = dict(zip(recipes.randomness(recipe), seeds, strict=True))
+        stage = recipes.reseeded(recipe, saved_seeds.__getitem__)
+    _check_lines(state["recipe"], recipes.signature(stage, outermost(stage)), allow_changed)
     taken: dict[Any, int] = {}
-    for random, seed in zip(order.randomness(recipe), seeds, strict=True):
+    for random, seed in zip(recipes.randomness(recipe), seeds, strict=True):
         if taken.setdefault(random, seed) != seed and not random.given:
             raise ValueError(
                 "The state is from another recipe: it has two seeds where this Dataset uses one "
@@ -113,7 +114,7 @@ def decode(stage: Stage, state: Any, allow_changed: bool) -> tuple[Progress, lis
                 f"The state has seed={seed} where this Dataset has seed={random.seed}. "
                 "Use the same seed, or leave it out to take the state's."
             )
-    repeat = order.outermost_repeat(stage)
+    repeat = outermost(stage)
     if repeat and state["cut"] and repeat.count != state["repeats"]:
         raise ValueError(
             f"The state was saved after the short or padded last batch of "
@@ -125,7 +126,7 @@ def decode(stage: Stage, state: Any, allow_changed: bool) -> tuple[Progress, lis
             f"The state is at position {state['position']}, but this Dataset has only "
             f"{stage.length} elements. Repeat it at least {state['repeats'] or 'as many'} times."
         )
-    where = places.bare(state["stream"]) if allow_changed else state["stream"]
+    where = addresses.bare(state["stream"]) if allow_changed else state["stream"]
     progress = Progress(state["epoch"], state["position"], where, state["cut"])
     if state["version"] > 1 and not allow_changed:
         progress.unchecked = _check_data(stage, state)
@@ -148,8 +149,8 @@ def _check_data(stage: Stage, state: dict[str, Any]) -> list[dict[str, Any]]:
     if change := record_digests.difference(state["records"], record_digests.RECORDS, lambda: stage):
         raise _changed_error(change)
     unchecked = []
-    with running.context() as context:
-        finder = places.Finder(context, stage, _is_interleave)
+    with streams.context() as context:
+        finder = addresses.Finder(context, stage, _is_interleave)
         for saved in _inners(state["stream"]):
             if finder.runs_generator(saved["at"]):
                 unchecked.append(saved)
@@ -162,12 +163,12 @@ def _check_data(stage: Stage, state: dict[str, Any]) -> list[dict[str, Any]]:
 def check_replayed(
     stage: Stage, unchecked: list[dict[str, Any]], inner: Inner, make: Callable[[], Stage]
 ) -> None:
-    at = _ordinals(places.address(inner.origin, stage, _is_interleave))
+    at = _ordinals(addresses.address(inner.origin, stage, _is_interleave))
     if saved := next((each for each in unchecked if _ordinals(each["at"]) == at), None):
         _check_inner(saved, inner.recipe, make)
 
 
-def _ordinals(address: places.Address) -> list[Any]:
+def _ordinals(address: addresses.Address) -> list[Any]:
     """An element's mark depends on where its block began, and its ordinal does not."""
     return [(number, epoch, ordinal) for number, epoch, (_, ordinal) in address]
 

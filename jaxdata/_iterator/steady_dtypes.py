@@ -11,17 +11,14 @@ import numpy as np
 from jaxdata._elements import columns, narrowing, trees
 from jaxdata._elements.trees import Tree
 from jaxdata._iterator import specs
-from jaxdata._verbs import stages, streams, survey
-from jaxdata._verbs.stages import Stage
+from jaxdata._verbs.stage import Stage
 
 _TEXT = np.dtype(object)
 _PYTHON_NUMBERS = {np.dtype(np.int32), np.dtype(np.float32)}
 
 
 def may_vary(stage: Stage) -> bool:
-    joins = any(isinstance(step, stages.Union | streams.Interleave) for step in stage.walk())
-    unstated = (source.spec() is None for source in survey.sources(stage))
-    return joins or bool(survey.maps(stage, host=True)) or any(unstated)
+    return any(step.mixes_dtypes for step in stage.walk())
 
 
 class SteadyDtypes:
@@ -47,7 +44,7 @@ class SteadyDtypes:
 
     def _declared(self, first: list[Any]) -> list[Any]:
         """The parts of a join may differ, and then the first need not have the widest dtype."""
-        joined = any(isinstance(step, stages.Union) for step in self._stage.walk())
+        joined = any(step.on_host and len(step.parents) > 1 for step in self._stage.walk())
         known = jax.tree.leaves(specs.declared(self._stage)) if joined else []
         numeric = (spec.dtype for spec in known if trees.is_numeric(spec.dtype))
         wanted = numeric if self._numpy else map(narrowing.device_dtype, numeric)

@@ -8,12 +8,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxdata._elements import columns
+from jaxdata._elements import columns, sequences
 from jaxdata._elements.columns import Columns, Ragged
 from jaxdata._elements.trees import Tree
 from jaxdata._storage.mapped import MappedFiles
 from jaxdata._threads.memo import Memo
-from jaxdata._verbs import packing
 from jaxdata.source import Source
 
 
@@ -52,7 +51,7 @@ class Arrays(Source):
 
     @functools.cached_property
     def _sequences(self) -> Tree:
-        return jax.tree.map(packing.join, self._columns)
+        return jax.tree.map(sequences.join, self._columns)
 
     @property
     def can_be_held(self) -> bool:

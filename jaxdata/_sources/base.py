@@ -10,7 +10,7 @@ from jaxdata._adapters.damage import SKIP_HINT, SkippedPart
 from jaxdata._dataset import Dataset
 from jaxdata._storage import faults
 from jaxdata._storage.files import pin, stamp
-from jaxdata._verbs.stages import Read
+from jaxdata._verbs.read import Read
 
 
 class FileSource(BuiltinSource):

@@ -19,7 +19,7 @@ from jaxdata._sources.decode_once import empty_column
 from jaxdata._storage import limits
 from jaxdata._storage.files import pin, stamp
 from jaxdata._threads import progress
-from jaxdata._verbs.stages import Read
+from jaxdata._verbs.read import Read
 from jaxdata.source import Skipped, Source
 
 SKIP_HINT = "To leave out what is damaged, pass skip_bad=True."

@@ -13,7 +13,7 @@ from jaxdata._elements.columns import Column, Ragged
 from jaxdata._sources import sample, wording
 from jaxdata._sources.splits import Part
 from jaxdata._sources.store import Store
-from jaxdata._verbs.stages import Read
+from jaxdata._verbs.read import Read
 
 Folder = str | os.PathLike[str] | None
 _KERAS_SETS = ("boston_housing", "imdb", "reuters")

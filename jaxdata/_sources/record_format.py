@@ -24,7 +24,8 @@ from jaxdata._storage import compression, faults, file_sets, paths
 from jaxdata._storage.content import Spool
 from jaxdata._storage.files import size_of, stamp
 from jaxdata._threads import progress
-from jaxdata._verbs import checks, streams
+from jaxdata._verbs import checks
+from jaxdata._verbs.generate import Generate
 from jaxdata.source import Piece, Stream
 
 _SAMPLE_BYTES = 1 << 26
@@ -96,7 +97,7 @@ def open_files(form: RecordFormat, pattern: paths.Paths, skip_bad: bool) -> Buil
             "Compressed files are read as a stream, which cannot be checked beforehand. "
             "In place of skip_bad=True, add ignore_errors()."
         )
-    return Dataset(streams.Generate(StreamedFiles(form, names, codecs)))
+    return Dataset(Generate(StreamedFiles(form, names, codecs)))
 
 
 def _expand_braces(pattern: str) -> Iterator[str]:

@@ -1,15 +1,12 @@
-"""How many threads work on one source or host map at once. It never changes an element."""
+"""How many threads work on one source or host map, and how far ahead. It changes no element."""
 
 import math
 import time
 import weakref
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 from jaxdata._threads import machine
-from jaxdata._verbs import stages, survey
-from jaxdata._verbs.stages import Stage
-from jaxdata.source import Source
 
 # A record that takes less than this gains nothing from threads, which would only pass the GIL on.
 _SECONDS_PER_THREAD = 50e-6
@@ -24,6 +21,9 @@ _WAITING_SHARE = 1 / 3
 # Shares of all cores. Below the first, threads beyond the cores come; above the second, they go.
 _IDLE_LOAD, _FULL_LOAD = 0.4, 0.75
 _DECAY = 0.9
+_MOST_BYTES_AHEAD = 1 << 29
+# That is for up to this many cores. A larger host needs more in flight, and has the memory.
+_CORES_PER_BUDGET = 32
 _WIDTHS: "weakref.WeakKeyDictionary[Any, Width]" = weakref.WeakKeyDictionary()
 
 
@@ -119,22 +119,7 @@ class Width:
         self._grain = max(int(1 / share), 1)
 
 
-def of_source(source: Source) -> Width:
-    width = _kept(source, source.max_readers or 1, source.max_readers or most_threads())
-    if (source.instant or source.columnar) and width.seconds is None:
-        width.seconds = 0.0  # Until it proves to be on slow storage.
-    return width
-
-
-def of_map(stage: stages.Map) -> Width:
-    if stage.threads is None:
-        return _kept(stage.function, 1, most_threads(), overlaps=False)
-    if stage.threads == stages.AUTOTUNE:
-        return _kept(stage.function, machine.cores() + 1, most_threads())
-    return _kept(stage.function, stage.threads, stage.threads)
-
-
-def _kept(owner: Any, least: int, most: int, overlaps: bool = True) -> Width:
+def width_of(owner: Any, least: int, most: int, overlaps: bool = True) -> Width:
     """What one pass has learnt serves the next."""
     width = _WIDTHS.get(owner)
     if width is None or (width.least, width.most) != (least, most):
@@ -151,6 +136,7 @@ def requests(widths: Iterable[Width], records: int) -> int:
     return max((width.requests(records) for width in widths), default=1) + 1
 
 
-def of_recipe(stage: Stage, held: Collection[Source] = ()) -> list[Width]:
-    sources = [s for s in survey.sources(stage) if s not in held]
-    return [*map(of_source, sources), *map(of_map, survey.maps(stage, host=True))]
+def within_bytes(depth: int, nbytes: int) -> int:
+    """`depth`, or less if so many chunks of `nbytes` are too large."""
+    budget = _MOST_BYTES_AHEAD * math.ceil(machine.cores() / _CORES_PER_BUDGET)
+    return min(depth, max(budget // max(nbytes, 1), 2))

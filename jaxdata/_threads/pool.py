@@ -66,7 +66,7 @@ class _Task:
     fn: Callable[..., Any]
     needs: Sequence[Future]
     after: Sequence[Future]
-    foreign: bool
+    may_block: bool
     future: Future
 
 
@@ -84,7 +84,7 @@ class Pool:
         self._wake = threading.Condition(self._lock)
         self._threads: list[threading.Thread] = []
         self._idle = 0
-        self._in_foreign_code: set[threading.Thread] = set()
+        self._may_block: set[threading.Thread] = set()
         self._unfinished: set[Future] = set()
         self._spawned: set[threading.Thread] = set()
         _POOLS.add(self)
@@ -95,24 +95,31 @@ class Pool:
         fn: Callable[..., Any],
         needs: Sequence[Future] = (),
         *,
-        lanes: Limiter | None = None,
-        foreign: bool = False,
+        limiter: Limiter | None = None,
+        until: Future | None = None,
+        may_block: bool = False,
     ) -> Future:
         """Calls `fn` with the results of `needs`, or passes on the first of their errors.
 
-        `foreign` marks users' code and I/O, which may never return.
+        The task takes a place of `limiter` until it is done, or else `until` is. `may_block` marks
+        users' code and I/O, which may never return.
         """
+        future = self.future()
+        after = [limiter.enter(until or future)] if limiter else ()
+        self._advance(_Task(priority, fn, needs, after, may_block, future))
+        return future
+
+    def future(self) -> Future:
+        """One that `close` cancels."""
         future: Future = Future()
         self._unfinished.add(future)
         future.add_done_callback(self._unfinished.discard)
         if self.closed:
             future.cancel()
-        after = [lanes.enter(future)] if lanes else ()
-        self._advance(_Task(priority, fn, needs, after, foreign, future))
         return future
 
     def spawn(self, fn: Callable[[], None]) -> None:
-        """Runs foreign code on a thread of its own, which may wait for tasks."""
+        """Runs code that may block on a thread of its own, which may wait for tasks."""
 
         def work() -> None:
             try:
@@ -153,10 +160,10 @@ class Pool:
         thread = threading.current_thread()
         with self._settings.applied():
             while task := self._next_task():
-                if task.foreign:
-                    self._in_foreign_code.add(thread)
+                if task.may_block:
+                    self._may_block.add(thread)
                 _run(task)
-                self._in_foreign_code.discard(thread)
+                self._may_block.discard(thread)
                 del task  # An idle thread must not hold on to a batch.
 
     def _next_task(self) -> _Task | None:
@@ -179,13 +186,13 @@ class Pool:
             self._wake.notify_all()
 
     def join(self, deadline: float) -> None:
-        """Waits for the threads, but for those in foreign code only until the deadline.
+        """Waits for the threads, but for those that may block only until the deadline.
 
         A thread that returns from XLA while Python shuts down aborts the process.
         """
         for thread in (*self._threads, *self._spawned):
             while thread.is_alive() and thread is not threading.current_thread():
-                if thread in self._in_foreign_code | self._spawned and time.monotonic() > deadline:
+                if thread in self._may_block | self._spawned and time.monotonic() > deadline:
                     break
                 thread.join(0.02)
 

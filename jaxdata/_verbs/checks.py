@@ -8,10 +8,10 @@ import jax
 import numpy as np
 
 from jaxdata._elements import libraries, trees
-from jaxdata._verbs import hashing, stages
-from jaxdata._verbs.stages import Randomness, Stage
+from jaxdata._verbs import hashing
+from jaxdata._verbs.stage import Randomness, Stage
 
-AUTOTUNE = stages.AUTOTUNE
+AUTOTUNE = -1
 # Positions are int64, with room for the arithmetic of `batch` and `shard`.
 MOST_ELEMENTS = 2**62
 _MOST_THREADS = 1024

@@ -4,6 +4,7 @@ Users' runs depend on every bit here, and tests/test_promises.py pins them. Only
 arithmetic is used, so no NumPy or JAX release can change a result.
 """
 
+import hashlib
 import math
 
 import numpy as np
@@ -89,3 +90,12 @@ def _feistel(values: np.ndarray, length: int, keys: np.ndarray) -> np.ndarray:
         left, right = right, np.minimum(step, step - height)
         height, width = width, height
     return left * width + right
+
+
+def repetition_epochs(epochs: np.ndarray, repetitions: np.ndarray) -> np.ndarray:
+    return fold(REPEAT, collapse(epochs), collapse(repetitions))
+
+
+def digest(array: np.ndarray) -> str:
+    """What stands for an array in a saved state."""
+    return hashlib.sha256(array.tobytes()).hexdigest()[:12]

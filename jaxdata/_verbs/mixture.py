@@ -1,21 +1,37 @@
-"""A mixture of datasets, in which any position can be found without going through the others.
+"""`sample_from_datasets`. Any position of indexed parts is found without going through the others.
 
 Each run of 1,024 positions holds every part in proportion to its weight, in a random order.
 """
 
 import bisect
 import dataclasses
+import functools
+import warnings
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
 from fractions import Fraction
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxdata._threads.memo import cached_property
-from jaxdata._verbs import hashing, stages
-from jaxdata._verbs.stages import Randomness, Rounds, Rows
+from jaxdata._verbs import checks, hashing
+from jaxdata._verbs.blocks import BLOCK_ROWS, Block, Context, Mark, Marks, weave
+from jaxdata._verbs.concatenate import Union
+from jaxdata._verbs.executor import Request
+from jaxdata._verbs.route import Rows
+from jaxdata._verbs.stage import Randomness, Rounds, Stage
 
 _RUN = 1024
 _SHUFFLED_TOGETHER = 1 << 20
+
+
+def mix(parts: Sequence[Stage], weights: Any, seed: Any, stops: bool) -> Stage:
+    if not parts:
+        raise ValueError("sample_from_datasets needs at least one Dataset.")
+    scaled = checks.weights([1] * len(parts) if weights is None else weights, len(parts), "dataset")
+    shares = tuple(float(f"{weight:.12g}") for weight in scaled / scaled.sum())
+    return Mixture(tuple(parts), shares, checks.randomness(seed), stops)
 
 
 class Phase(NamedTuple):
@@ -37,11 +53,17 @@ class Phase(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Mixture(stages.Union):
+class Mixture(Union):
     weights: tuple[float, ...]
     random: Randomness
     stops: bool
     """Whether it ends as soon as one part does."""
+
+    def describe(self) -> str:
+        return f"sample_from_datasets(weights={list(self.weights)}, {self.random})"
+
+    def signature(self) -> str:
+        return f"sample_from_datasets({list(self.weights)}, stops={self.stops})"
 
     @cached_property
     def phases(self) -> list[Phase]:
@@ -66,13 +88,13 @@ class Mixture(stages.Union):
             phases.append(phase._replace(length=length))
             start, used = start + length, tuple(phase.counts(length))
 
-    def _length(self) -> int | None:
+    def count_elements(self) -> int | None:
         if not self.phases:
             return 0
         last = self.phases[-1]
         return None if last.length is None else last.start + last.length
 
-    def _endless_stream(self) -> bool:
+    def never_ends(self) -> bool:
         drawn = [part.endless for part, w in zip(self.parts, self.weights, strict=True) if w]
         return all(drawn) if self.stops else any(drawn)
 
@@ -102,17 +124,52 @@ class Mixture(stages.Union):
             owners[same], positions[same] = drawn[within[same]], own[within[same]]
         return owners, positions
 
-    def spent(self, position: int) -> list[int]:
-        """The parts that have run out before `position`."""
+    def fetch(self, request: Request) -> Future:
+        position = int(request.rows.positions.max())
         now = next(phase for phase in reversed(self.phases) if phase.start <= position)
-        return [i for i, weight in enumerate(self.weights) if weight and not now.weights[i]]
+        for part, weight in enumerate(self.weights):
+            if weight and not now.weights[part]:
+                request.threads.once((self, part), functools.partial(_warn_of_end, part))
+        return super().fetch(request)
 
-    def describe(self) -> str:
-        return f"sample_from_datasets(weights={list(self.weights)}, {self.random})"
+    def blocks(self, context: Context, mark: Mark) -> Iterator[Block]:
+        """Draws each element's part on its own. A part that has run out has the place False."""
+        step, places = mark or (0, [None] * len(self.parts))
+        readers = {
+            number: context.reader(self.parts[number], place)
+            for number, place in enumerate(places)
+            if place is not False and self.weights[number]
+        }
+
+        def marks(first: int, woven: Marks, row: int) -> Mark:
+            found = woven(row)
+            return first + row, tuple(found.get(number, False) for number in range(len(self.parts)))
+
+        spent: list[int] = []
+        while readers:
+            steps = np.arange(step, step + BLOCK_ROWS)
+            draws = hashing.fractions(hashing.MIX, self.random.seed, context.epoch, steps)
+            shares = np.cumsum([self.weights[number] for number in readers])
+            owners = np.array(list(readers))[
+                np.searchsorted(shares[:-1], draws * shares[-1], "right")
+            ]
+            if readers[number := int(owners[0])].wait():
+                while spent:
+                    _warn_of_end(spent.pop())
+                block = weave(readers, owners, self.describe())
+                yield block._replace(marks=functools.partial(marks, step, block.marks))
+                step += block.size
+            elif self.stops:
+                return
+            else:
+                del readers[number]
+                spent.append(number)
+                step += 1
 
 
-def ran_out(part: int) -> str:
-    return (
+def _warn_of_end(part: int) -> None:
+    warnings.warn(
         f"Dataset {part} of sample_from_datasets has run out, so the rest is drawn from the others "
-        "and no longer follows the weights. Repeat each part, or pass stop_on_empty_dataset=True."
+        "and no longer follows the weights. Repeat each part, or pass stop_on_empty_dataset=True.",
+        stacklevel=1,
     )

@@ -3,25 +3,26 @@
 import dataclasses
 import re
 from collections.abc import Callable, Mapping
+from concurrent.futures import Future
 from typing import Any
 
 import jax
 import numpy as np
 
 from jaxdata import _image_fields
-from jaxdata._elements import columns
+from jaxdata._elements import columns, padding
 from jaxdata._elements.columns import Column, Columns
 from jaxdata._elements.trees import Spec, Tree
 from jaxdata._image_fields import Kind
-from jaxdata._verbs import stages
-from jaxdata._verbs.padding import filled, informed
+from jaxdata._verbs.executor import Request
+from jaxdata._verbs.stage import HostWork, Specs, Unary
 
 # What lists the objects, in an element that has their boxes, keypoints or masks.
 _PER_OBJECT = re.compile(r"(.*_)?(labels|class(es|_ids)?|categor(y|ies|y_ids?)|areas?|is_?crowd)")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class PadTo(stages.Unary):
+class PadTo(HostWork, Unary):
     """`lengths` maps a path of keys to a length. The empty path is the whole element."""
 
     lengths: Mapping[tuple[Any, ...], int]
@@ -29,11 +30,28 @@ class PadTo(stages.Unary):
     element: Callable[[], Tree]
     cut: bool = False
 
-    on_host = True
+    in_order = True
 
-    def finish(self, rows: Columns, _: int) -> Columns:
+    def describe(self) -> str:
+        shown = {"/".join(map(str, path)): length for path, length in self.lengths.items()}
+        return f"pad_to({shown.get('', shown)})"
+
+    def signature(self) -> None:
+        return None
+
+    def count_elements(self) -> int | None:
+        return self.parent.length
+
+    def spec(self, specs: Specs) -> Tree:
+        return self._padded(specs.of(self.parent))
+
+    def fetch(self, request: Request) -> Future:
+        above = request.ask(self.parent, request.rows)
+        return request.finish(request.timed("host_map_seconds", self._padded), [above])
+
+    def _padded(self, rows: Columns) -> Columns:
         """Takes columns, or one element's specs."""
-        rows = informed(rows, self.element)
+        rows = padding.informed(rows, self.element)
         self._check_losses(rows)
         for path, length in self.lengths.items():
             rows = self._pad(rows, path, length, ())
@@ -105,15 +123,11 @@ class PadTo(stages.Unary):
             raise ValueError(
                 f"pad_to pads the first axis of {name}, but its others differ too: {sorted(inner)}."
             )
-        out = filled((len(rows), length, *inner.pop()), known, self.value, name)
+        out = padding.filled((len(rows), length, *inner.pop()), known, self.value, name)
         for target, row in zip(out, rows, strict=True):
             if len(row):
                 target[: len(row)] = row[:length]
         return out, np.arange(length) < np.array([len(row) for row in rows])[:, None]
-
-    def describe(self) -> str:
-        shown = {"/".join(map(str, path)): length for path, length in self.lengths.items()}
-        return f"pad_to({shown.get('', shown)})"
 
 
 def _kind(path: tuple[Any, ...], leaf: Column | Spec, has_image: bool) -> Kind | None:

@@ -11,11 +11,37 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxdata._elements.trees import Tree, TreeDef
-from jaxdata._verbs import hashing, stages
 from jaxdata._verbs.function import Function
-from jaxdata._verbs.stages import Rows, Stage
 
 VALID = "valid"
+
+
+class Rows(NamedTuple):
+    """A request for elements. The three arrays have one shape, with an axis for each `batch`."""
+
+    positions: np.ndarray
+    epochs: np.ndarray
+    """uint64. The epoch belongs to the row, since a batch can straddle a repeat."""
+    live: np.ndarray
+    """False where the row only pads a batch."""
+
+    @classmethod
+    def at(cls, positions: np.ndarray, epoch: int = 0) -> "Rows":
+        shape = positions.shape
+        return cls(positions, np.full(shape, epoch, np.uint64), np.ones(shape, bool))
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.positions.shape
+
+    def moved(self, positions: np.ndarray) -> "Rows":
+        return Rows(positions, self.epochs, self.live)
+
+    def pick(self, index: Any) -> "Rows":
+        return Rows(*(array[index] for array in self))
+
+    def flat(self) -> "Rows":
+        return Rows(*(array.ravel() for array in self))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,9 +87,9 @@ Expr = Input | Apply | Group | Pick | Nest
 
 
 class Fetch(NamedTuple):
-    """Rows that the host must produce: of a host stage, or of batches of two sizes."""
+    """Rows that a stage makes on the host."""
 
-    stage: Stage
+    stage: Any
     rows: Rows
 
 
@@ -77,6 +103,17 @@ class Route:
     short: bool
     """Whether the first element has a short batch."""
 
+    @classmethod
+    def to(cls, stage: Any, rows: Rows) -> "Route":
+        """The route to the elements of `stage` at `rows`, which have one axis."""
+        route = cls(Input(0), [], len(rows.positions), False)
+        route.expr = stage.route(rows, route)
+        return route
+
+    def feed(self, value: Fetch | np.ndarray) -> Input:
+        self.inputs.append(value)
+        return Input(len(self.inputs) - 1)
+
     def pick(self, index: Any) -> "Route":
         """The route of some of the elements."""
         inputs = [
@@ -84,49 +121,6 @@ class Route:
             for x in self.inputs
         ]
         return Route(self.expr, inputs, self.even, self.short)
-
-
-def route(stage: Stage, rows: Rows) -> Route:
-    """The route to `rows`, which have one axis."""
-    found = Route(Input(0), [], len(rows.positions), False)
-    found.expr = _descend(stage, rows, found)
-    return found
-
-
-def _descend(stage: Stage, rows: Rows, found: Route) -> Expr:
-    def feed(value: Fetch | np.ndarray) -> Input:
-        found.inputs.append(value)
-        return Input(len(found.inputs) - 1)
-
-    depth = len(rows.shape)
-    if isinstance(stage, stages.Zip):
-        return Nest(tuple(_descend(part, rows, found) for part in stage.parts), stage.treedef)
-    if stage.on_host:
-        return feed(Fetch(stage, rows))
-    assert isinstance(stage, stages.Unary)
-    if isinstance(stage, stages.Batch) and stage.short:
-        short = stage.is_short(rows).reshape(len(rows.positions), -1)
-        found.short |= bool(short[0].any())
-        unlike = np.flatnonzero((short != short[0]).any(axis=1))
-        found.even = int(min([found.even, *unlike[:1]]))
-        if short.any() and not short.all():
-            return feed(Fetch(stage, rows))
-
-    above = stage.locate(rows)
-    child = _descend(stage.parent, above, found)
-    match stage:
-        case stages.Map():
-            key = feed(hashing.key_data(stage.key_bits(rows))) if stage.random else None
-            return Apply(child, stage.function, key, depth, stage.follows_padding)
-        case stages.Batch(pad=True):
-            return Group(child, depth, feed(above.live), stages.is_padded(stage.parent))
-        case stages.Batch():
-            return Group(child, depth, None, False)
-        case stages.Field():
-            return Pick(child, stage.name)
-        case stages.Enumerate():
-            return Nest((feed(rows.positions + stage.start), child), None)
-    return child
 
 
 def evaluate(

@@ -10,18 +10,19 @@ import time
 import uuid
 import warnings
 from collections.abc import Callable
-from concurrent.futures import CancelledError
-from typing import Any
+from concurrent.futures import CancelledError, Future
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from jaxdata._elements import columns
 from jaxdata._elements.columns import Column, Columns
+from jaxdata._threads.pool import Limiter
 from jaxdata._threads.stats import Stats
-from jaxdata._verbs import remote
-from jaxdata._verbs.remote import Remote
-from jaxdata._verbs.stages import Rows, Stage
+from jaxdata._verbs.executor import Executor, Threads
+from jaxdata._verbs.route import Rows
+from jaxdata._verbs.stage import Stage
 from jaxdata._workers import connection, coordinator, packaging, worker
 
 MOST_IN_FLIGHT = 2048
@@ -31,27 +32,39 @@ _COORDINATOR_TRIES = 6
 _PROCESS = uuid.uuid4().hex
 
 
-def in_flight(stage: Stage) -> int:
-    """How many requests keep a recipe's workers busy. It follows the cluster as nodes join."""
-    joined = connection.current()
-    cpus = int(joined.cpus) if joined else 0
-    wanted = [step.workers or cpus for step in remote.remotes(stage)]
-    return min(2 * max(wanted, default=0), MOST_IN_FLIGHT)
+class Cluster(NamedTuple):
+    address: str | None
+    workers: int | None
+
+    def connect(self, stage: Stage, threads: Threads) -> Executor:
+        return Client(stage, self, threads)
+
+    def requests(self) -> int:
+        """It follows the cluster as nodes join."""
+        joined = connection.current()
+        return min(2 * (self.workers or (int(joined.cpus) if joined else 0)), MOST_IN_FLIGHT)
 
 
-class Client:
+class Client(Executor):
     """One pass's use of one remote stage. It is made on one thread, and used from many."""
 
-    def __init__(self, stage: Remote) -> None:
-        connection.prepare(stage.address)
-        self._stage = stage
-        self._payload = packaging.payload(stage.parent)
-        self._recipe = packaging.name(stage.parent)
-        self._connection = connection.connect(stage.address)
+    def __init__(self, stage: Stage, cluster: Cluster, threads: Threads) -> None:
+        connection.prepare(cluster.address)
+        self._stage, self._cluster = stage, cluster
+        self._pool, self._stats = threads.pool, threads.stats
+        self._limiter = Limiter(lambda: cluster.workers or MOST_IN_FLIGHT)
+        self._payload = packaging.payload(stage)
+        self._recipe = packaging.name(stage)
+        self._connection = connection.connect(cluster.address)
         program = os.path.basename(sys.argv[0]) or "python"
         name = f"{program} (process {os.getpid()} on {socket.gethostname()})"
         self._job = (f"{_PROCESS} {self._recipe}", name, self._recipe)
         self._lock = threading.Lock()
+
+    def submit(self, stage: Stage, rows: Rows, priority: int) -> Future:
+        pool = self._pool
+        ask = functools.partial(self.fetch, rows, self._stats, lambda: pool.closed)
+        return pool.submit(priority, ask, limiter=self._limiter, may_block=True)
 
     def fetch(self, rows: Rows, stats: Stats, abandoned: Callable[[], bool]) -> Columns:
         """The elements at `rows`, which have one axis."""
@@ -76,7 +89,7 @@ class Client:
         if isinstance(failure, failures.WorkerCrashedError | failures.OutOfMemoryError):
             raise RuntimeError(
                 f"{coordinator.RETRIES + 1} workers in a row died on {_span(rows)} of "
-                f"{self._stage.parent.describe()}. One of those elements may crash the function, "
+                f"{self._stage.describe()}. One of those elements may crash the function, "
                 "or take all the memory."
             )
         raise RuntimeError(
@@ -87,7 +100,7 @@ class Client:
     def _fetch(
         self, actor: Any, key: str, rows: Rows, stats: Stats, get: Callable[[Any], Any]
     ) -> Columns:
-        request = (self._job, key, rows, self._stage.workers)
+        request = (self._job, key, rows, self._cluster.workers)
         while (answer := get(actor.request.remote(*request))) is None:
             with self._lock:  # The other threads then find it registered.
                 if answer := get(actor.request.remote(*request)):

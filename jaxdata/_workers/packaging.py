@@ -16,8 +16,10 @@ import numpy as np
 
 from jaxdata._cache import digests, fingerprint, packages
 from jaxdata._threads.settings import Settings
-from jaxdata._verbs import order, stages, survey
-from jaxdata._verbs.stages import Stage
+from jaxdata._verbs import recipes
+from jaxdata._verbs.prefetch import PrefetchToDevice
+from jaxdata._verbs.read import Read
+from jaxdata._verbs.stage import Stage
 from jaxdata._workers import worker
 from jaxdata.source import Source
 
@@ -28,13 +30,13 @@ _HELD: "weakref.WeakKeyDictionary[Source, bytes]" = weakref.WeakKeyDictionary()
 
 def name(stage: Stage) -> str:
     """Digests of sources can take long to make, so each is kept until its source is changed."""
-    for source in survey.sources(stage, cached=True):
+    for source in recipes.sources(stage, cached=True):
         held = hashlib.sha256()
         _dump(source, types.SimpleNamespace(write=held.update))
         if _HELD.get(source) != held.digest():
             _DIGESTS.pop(source, None)
             _HELD[source] = held.digest()
-    seeds = [random.seed for random in order.randomness(stage)]
+    seeds = [random.seed for random in recipes.randomness(stage)]
     folder = os.getcwd() if any(map(_may_open_relative_paths, stage.lineage())) else None
     facts = [fingerprint.of(stage, _DIGESTS).parts, seeds, Settings.current().arithmetic, folder]
     return worker.digest(json.dumps(facts, sort_keys=True).encode())
@@ -42,14 +44,14 @@ def name(stage: Stage) -> str:
 
 def _may_open_relative_paths(stage: Stage) -> bool:
     """Our readers make their paths absolute. What a function opens cannot be known."""
-    if isinstance(stage, stages.Read):
+    if isinstance(stage, Read):
         return not (stage.origin or type(stage.source).__module__.startswith("jaxdata._sources."))
     return stage.is_stream or hasattr(stage, "function")
 
 
 def payload(stage: Stage) -> bytes:
-    unplaced = survey.rebuilt(
-        stage, lambda s: {"sharding": None} if type(s) is stages.Place else {}
+    unplaced = recipes.rebuilt(
+        stage, lambda s: {"sharding": None} if type(s) is PrefetchToDevice else {}
     )
     file = io.BytesIO()
     try:

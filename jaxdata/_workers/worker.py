@@ -16,13 +16,15 @@ import numpy as np
 
 from jaxdata._elements import columns
 from jaxdata._elements.columns import Columns
+from jaxdata._iterator.fetch import Fetcher
 from jaxdata._storage import faults
 from jaxdata._threads import machine
 from jaxdata._threads.pool import Pool
 from jaxdata._threads.settings import Settings
 from jaxdata._threads.stats import Stats
-from jaxdata._verbs import survey
-from jaxdata._verbs.stages import Rows, Stage
+from jaxdata._verbs import recipes
+from jaxdata._verbs.route import Rows
+from jaxdata._verbs.stage import Stage
 from jaxdata._workers import nodes
 
 _KEPT_RECIPES = 8
@@ -52,14 +54,12 @@ def digest(*pieces: bytes) -> str:
 
 def run(key: str, payload: np.ndarray, rows: Rows) -> tuple[Columns, Report]:
     """An error comes back as a value, so that Ray neither retries nor logs it."""
-    from jaxdata._iterator.fetch import Fetcher  # It imports this package.
-
     stats, start = Stats(), time.perf_counter()
     try:
         recipe, pool = _opened(key, payload)
         os.chdir(recipe.folder if os.path.isdir(recipe.folder) else "/")
         with recipe.settings.applied():
-            made = Fetcher(pool, stats, {}).columns(recipe.stage, rows, 0).result()
+            made = Fetcher(pool, stats, {}).submit(recipe.stage, rows, 0).result()
     except Exception as error:
         return None, Report(0, {}, _portable(error))
     seconds = {name: stats.totals()[name] for name in ("read_seconds", "host_map_seconds")}
@@ -80,7 +80,7 @@ def _opened(key: str, payload: np.ndarray) -> tuple[Recipe, Pool]:
         except (ImportError, AttributeError) as error:
             error.add_note("Workers need the packages that the recipe uses, in the same versions.")
             raise
-        asked = sum(max(step.threads or 0, 0) for step in survey.maps(recipe.stage, host=True))
+        asked = sum(max(step.threads or 0, 0) for step in recipes.maps(recipe.stage, host=True))
         _RECIPES[key] = recipe, Pool(_THREADS + asked, recipe.settings)
         if len(_RECIPES) > _KEPT_RECIPES:
             _RECIPES.popitem(last=False)[1][1].close()

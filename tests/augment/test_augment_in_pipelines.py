@@ -8,7 +8,7 @@ from jax.experimental import checkify
 import jaxdata as jd
 from jaxdata import Dataset, augment
 from jaxdata._device import assemble
-from jaxdata._iterator import feed, scan_pieces
+from jaxdata._iterator import prefetch, scan_pieces
 
 
 def test_a_shift_of_half_a_pixel_keeps_every_column_of_a_mask():
@@ -67,7 +67,7 @@ def test_a_chunk_that_is_launched_early_is_not_waited_for_until_its_turn():
         events.append("dispatched")
         return lambda: events.append("checked")
 
-    early = feed._launch_early(assemble.Launch(dispatch, "")).result()
+    early = prefetch.dispatch_early(assemble.Launch(dispatch, "")).result()
     assert events == ["dispatched"]
     early.run()
     assert events == ["dispatched", "checked"]

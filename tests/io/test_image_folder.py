@@ -12,7 +12,7 @@ from image_files import encode, scene
 from PIL import Image
 
 import jaxdata as jd
-from jaxdata._verbs import survey
+from jaxdata._verbs import recipes
 
 JPEG = encode(scene(noise=20), "JPEG")
 
@@ -31,7 +31,7 @@ def contents(ds):
 
 
 def source_of(ds):
-    return next(iter(survey.sources(ds._stage)))
+    return next(iter(recipes.sources(ds._stage)))
 
 
 def test_litter_is_ignored_and_any_case_is_read(tmp_path):

@@ -1,0 +1,742 @@
+"""The Dataset. Each verb checks its arguments, and adds a stage to the recipe."""
+
+import builtins
+import functools
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Self, TypeVar
+
+import jax
+import numpy as np
+
+from jaxdata._cache.verb import cache
+from jaxdata._device import placement
+from jaxdata._device.placement import Target
+from jaxdata._elements import libraries, trees
+from jaxdata._elements.padding import Known, Padding
+from jaxdata._elements.trees import Spec, Tree
+from jaxdata._iterator import display, explain, specs, streams
+from jaxdata._iterator.iterator import Iterator, element_at
+from jaxdata._leaks import dividing, upstream
+from jaxdata._memory import foreign, generators, memory
+from jaxdata._storage import paths
+from jaxdata._storage.file_sets import matching
+from jaxdata._threads import concurrency
+from jaxdata._verbs import checks, recipes
+from jaxdata._verbs.batch import Batch, PaddedBatch
+from jaxdata._verbs.bucket import Buckets
+from jaxdata._verbs.concatenate import concatenate
+from jaxdata._verbs.encode import encode, vocabulary
+from jaxdata._verbs.enumerate import Enumerate
+from jaxdata._verbs.field import Field
+from jaxdata._verbs.filter import Filter
+from jaxdata._verbs.function import Function
+from jaxdata._verbs.generate import Generate
+from jaxdata._verbs.host_map import HostMap
+from jaxdata._verbs.ignore_errors import IgnoreErrors
+from jaxdata._verbs.interleave import Interleave
+from jaxdata._verbs.map import DeviceMap, batching
+from jaxdata._verbs.mixture import mix
+from jaxdata._verbs.pack import pack
+from jaxdata._verbs.pad_to import PadTo
+from jaxdata._verbs.prefetch import DEFAULT_SIZE, Prefetch, PrefetchToDevice
+from jaxdata._verbs.read import Read
+from jaxdata._verbs.repeat import repeat
+from jaxdata._verbs.sample import sample
+from jaxdata._verbs.shuffle import shuffle
+from jaxdata._verbs.slice import Slice
+from jaxdata._verbs.stage import Randomness, Stage
+from jaxdata._verbs.unbatch import Unbatch
+from jaxdata._verbs.zip import Zip
+from jaxdata._workers.verb import on_workers
+from jaxdata.source import Skipped
+
+T = TypeVar("T")
+INFINITE_CARDINALITY = -1
+UNKNOWN_CARDINALITY = -2
+# tf.data uses the number of cores, which would make the order depend on the machine.
+_DEFAULT_CYCLE = 16
+_LONGEST_CYCLE = 4096
+_LONGEST_ROW = 1 << 28
+
+
+class Dataset:
+    """A recipe for elements. Every verb returns a new Dataset, and leaves this one alone.
+
+    An element is a pytree: dicts, tuples and namedtuples are structure, and a list is data.
+
+    >>> ds = Dataset.range(10).map(lambda x: x * x).batch(4)
+    >>> [batch.tolist() for batch in ds]
+    [[0, 1, 4, 9], [16, 25, 36, 49], [64, 81]]
+    """
+
+    def __init__(self, stage: Stage) -> None:
+        if not isinstance(stage, Stage):
+            raise TypeError(
+                "A Dataset comes from a source, such as jd.load(name) or "
+                "jd.Dataset.from_tensor_slices(arrays)."
+            )
+        self._stage = stage
+
+    # Sources.
+
+    @staticmethod
+    def from_tensor_slices(tree: Tree) -> "Dataset":
+        """One element for each row of the arrays or lists in `tree`.
+
+        The data is copied, so later changes to it do not show. A memmap, or an array of over a
+        tenth of RAM, is read in place instead.
+
+        >>> Dataset.from_tensor_slices({"x": [[1.0, 2.0], [3.0, 4.0]], "name": ["a", "b"]})
+        <Dataset: 2 elements of {'name': text[], 'x': float32[2]}>
+        """
+        return Dataset(Read(memory.slices(tree)))
+
+    @staticmethod
+    def from_tensors(tree: Tree) -> "Dataset":
+        """A Dataset whose one element is a copy of `tree`."""
+        return Dataset(Read(memory.single(tree)))
+
+    @staticmethod
+    def range(*bounds: int, output_type: Any = np.int64) -> "Dataset":
+        """The numbers of Python's `range(*bounds)`. They are never stored."""
+        numbers = builtins.range(*(checks.integer(n, "A bound of range") for n in bounds))
+        dtype = np.dtype(output_type)
+        if dtype.kind not in "iuf":
+            raise TypeError(f"output_type must be an integer or float dtype. Got {dtype}.")
+        return Dataset(Read(memory.Range(numbers, dtype)))
+
+    @staticmethod
+    def from_source(
+        source: Any,
+        *,
+        num_parallel_calls: int | None = 1,
+        dtypes: Mapping[str, Any] | None = None,
+        fill: Mapping[str, Any] | None = None,
+    ) -> "Dataset":
+        """The items of anything with `__len__` and `__getitem__`, or `__getitems__` for batches.
+
+        One thread reads at a time. If the object is thread-safe, raise `num_parallel_calls`.
+        A pandas Series is read by position, and a DataFrame gives a dict for each row.
+
+        A Hugging Face dataset with no format or transform gives its records as `read_parquet`
+        does, and takes its `dtypes` and `fill`. Its images and sound are decoded as usual.
+        """
+        if isinstance(source, Dataset):
+            return source
+        if libraries.is_instance(source, "pandas", "DataFrame"):  # Its items are its columns.
+            return Dataset.from_tensor_slices(dict(source))
+        readers = checks.threads(num_parallel_calls) or checks.AUTOTUNE
+        readers = concurrency.most_threads() if readers == checks.AUTOTUNE else readers
+        table = getattr(sys.modules.get("datasets"), "Dataset", None)
+        if type(source) is table and source.format["type"] is None:
+            from jaxdata._memory.hugging_face import HuggingFace
+
+            return Dataset(Read(HuggingFace(source, readers, dtypes, fill)))
+        if dtypes or fill:
+            raise TypeError("dtypes and fill are for a Hugging Face dataset that has no format.")
+        return Dataset(Read(foreign.Foreign(source, readers)))
+
+    @staticmethod
+    def list_files(
+        file_pattern: paths.Paths, shuffle: bool | None = None, seed: Any = None
+    ) -> "Dataset":
+        """The names that match a glob, a URL or a list of them, as text. They are listed once.
+
+        As in tf.data, they are shuffled in each epoch. With `shuffle=False` a glob's are sorted.
+        """
+        source = memory.slices(matching(file_pattern))
+        source.name = "list_files"
+        listed = Dataset(Read(source))
+        wanted = shuffle is None or checks.flag(shuffle, "shuffle")
+        return listed.shuffle(seed=seed) if wanted else listed
+
+    @staticmethod
+    def zip(*datasets: Any) -> "Dataset":
+        """Joins Datasets side by side, to the length of the shortest.
+
+        Takes them as arguments, or as one tuple or dict, whose structure the elements get.
+        """
+        tree = datasets[0] if len(datasets) == 1 else datasets
+        parts, treedef = jax.tree.flatten(tuple(tree) if isinstance(tree, list) else tree)
+        if not parts:
+            raise ValueError("zip needs at least one Dataset.")
+        return Dataset(Zip(tuple(Dataset._stage_of(part, "zip") for part in parts), treedef))
+
+    @staticmethod
+    def from_windows(array: Tree, size: int, stride: int = 1) -> "Dataset":
+        """Windows of `size` rows, one every `stride`, over an array or a tree of them.
+
+        Arrays and memmaps are not copied, so leave them unchanged. Only whole windows are given.
+
+        >>> [window.tolist() for window in Dataset.from_windows(np.arange(6), 3, 2)]
+        [[0, 1, 2], [2, 3, 4]]
+        """
+        size, stride = checks.integer(size, "size", 1), checks.integer(stride, "stride", 1)
+        return Dataset(Read(memory.windows(array, size, stride)))
+
+    @staticmethod
+    def from_generator(
+        generator: Callable[..., Iterable[Any]],
+        *,
+        args: Sequence[Any] = (),
+        output_signature: Tree = None,
+    ) -> "Dataset":
+        """A stream of what `generator(*args)` yields. It is called afresh for each pass.
+
+        The first element sets the structure, dtypes and ranks; sizes may vary. `output_signature`
+        is an element with `.shape` and `.dtype` in place of each array, and fixes those too.
+        """
+        stream = generators.Generator(generator, tuple(args), output_signature)
+        return Dataset(Generate(stream))
+
+    @staticmethod
+    def sample_from_datasets(
+        datasets: Sequence["Dataset"],
+        weights: Any = None,
+        seed: Any = None,
+        stop_on_empty_dataset: bool = False,
+    ) -> "Dataset":
+        """Mixes Datasets at random, in proportion to `weights`. Each keeps its own order.
+
+        When one runs out, the mixture warns and goes on with the others, or with
+        `stop_on_empty_dataset` ends. If all the parts are indexed, so is the mixture.
+        """
+        if not isinstance(datasets, list | tuple):
+            raise TypeError(f"Pass a list of Datasets. Got {type(datasets).__name__}.")
+        parts = [Dataset._stage_of(part, "sample_from_datasets") for part in datasets]
+        stops = checks.flag(stop_on_empty_dataset, "stop_on_empty_dataset")
+        return Dataset(specs.checked(mix(parts, weights, seed, stops)))
+
+    # Verbs that keep indexed data indexed.
+
+    def map(
+        self,
+        fn: Callable[..., Any],
+        num_parallel_calls: int | None = None,
+        deterministic: bool | None = None,
+        *,
+        host: bool = False,
+    ) -> Self:
+        """Applies `fn` to each element. A tuple is spread over its arguments.
+
+        `fn` is traced by JAX when it is first needed, and runs on the device in one program with
+        its neighbours. With `host=True` it may be any Python: it gets NumPy values. The order
+        is kept, whatever `deterministic` allows.
+
+        By default no two host functions run at once, except within `jaxdata.io`'s decoders, which
+        use every core. `num_parallel_calls=1` is a plain loop. A higher number or `AUTOTUNE` runs
+        `fn` on that many threads with no lock, so it must be thread-safe.
+        """
+        return self._map("map", fn, host, None, num_parallel_calls)
+
+    def random_map(
+        self,
+        fn: Callable[..., Any],
+        *,
+        seed: Any = None,
+        host: bool = False,
+        num_parallel_calls: int | None = None,
+    ) -> Self:
+        """Like `map`, but calls `fn(key, element)` with a new key for each element and epoch.
+
+        With `host=True`, `key` is a `numpy.random.Generator`.
+        """
+        return self._map("random_map", fn, host, checks.randomness(seed), num_parallel_calls)
+
+    def shuffle(
+        self,
+        buffer_size: int | None = None,
+        seed: Any = None,
+        reshuffle_each_iteration: bool | None = True,
+    ) -> Self:
+        """Permutes the elements, anew in each epoch.
+
+        Indexed data is permuted whole, whatever `buffer_size` is; after `repeat`, each repetition
+        on its own. A stream goes through a buffer of `buffer_size` elements.
+        """
+        size = checks.count(buffer_size, "buffer_size")
+        again = reshuffle_each_iteration is None or checks.flag(
+            reshuffle_each_iteration, "reshuffle_each_iteration"
+        )
+        return self._with(shuffle(self._stage, size, seed, again))
+
+    def batch(
+        self,
+        batch_size: int,
+        drop_remainder: bool = False,
+        num_parallel_calls: int | None = None,
+        deterministic: bool | None = None,
+        *,
+        pad_remainder: bool = False,
+    ) -> Self:
+        """Stacks `batch_size` elements on a new first axis. The size counts all devices.
+
+        The last batch may be short. `drop_remainder` leaves it out. `pad_remainder` fills it with
+        copies of a real row, and adds to every batch a bool `valid` that is False for the copies:
+        as a dict's key, or else as a tuple's last item.
+
+        >>> import jaxdata as jd
+        >>> x, valid = jd.Dataset.range(3).batch(4, pad_remainder=True)[0]
+        >>> x.tolist(), valid.tolist()
+        ([0, 1, 2, 2], [True, True, True, False])
+        """
+        size = checks.integer(batch_size, "batch_size", 1)
+        drop = checks.flag(drop_remainder, "drop_remainder")
+        pad = checks.flag(pad_remainder, "pad_remainder")
+        checks.threads(num_parallel_calls)
+        if drop and pad:
+            raise ValueError("Pass drop_remainder=True or pad_remainder=True, not both.")
+        return self._with(Batch(self._stage, size, drop, pad))
+
+    def repeat(self, count: int | None = None) -> Self:
+        """Goes through the elements `count` times, or endlessly. Each time draws afresh."""
+        return self._with(repeat(self._stage, checks.count(count, "count")))
+
+    def take(self, count: int) -> Self:
+        """The first `count` elements, or all with -1."""
+        stop = checks.count(checks.integer(count, "count"), "count")
+        return self._with(Slice(self._stage, "take", stop=stop))
+
+    def skip(self, count: int, *, allow_overlap: bool = False) -> Self:
+        """All but the first `count` elements, which are not read. -1 skips all.
+
+        It is refused where `shard` is, except after `repeat`, where it resumes a run.
+        """
+        start = checks.count(checks.integer(count, "count"), "count")
+        allow = checks.flag(allow_overlap, "allow_overlap")
+        return self._with(dividing.skip(self._stage, start, allow))
+
+    def shard(self, num_shards: int, index: int, *, allow_overlap: bool = False) -> Self:
+        """Every `num_shards`-th element, from `index` on.
+
+        After an order that changes with the epoch or has no seed, shards would overlap. That is
+        an error, unless `allow_overlap` is set. So shard first, and then shuffle.
+        """
+        shards = checks.integer(num_shards, "num_shards", 1)
+        index = checks.integer(index, "index", 0)
+        allow = checks.flag(allow_overlap, "allow_overlap")
+        return self._with(dividing.shard(self._stage, shards, index, allow))
+
+    def split(
+        self, *fractions: float, seed: Any = None, allow_overlap: bool = False
+    ) -> tuple[Self, ...]:
+        """Parts that never overlap or change members: contiguous, or random with a seed.
+
+        It is an error if they could, as after a shuffle with no seed, `repeat` or oversampling.
+        Windows that overlap are split in order, and a part leaves out those that reach into the
+        part before. `allow_overlap=True` checks nothing, and leaves nothing out.
+
+        >>> import jaxdata as jd
+        >>> [len(part) for part in jd.Dataset.range(10).split(0.8, 0.2, seed=0)]
+        [8, 2]
+        """
+        allow = checks.flag(allow_overlap, "allow_overlap")
+        return tuple(map(self._with, dividing.split(self._stage, fractions, seed, allow)))
+
+    def select(self, indices: Any, *, allow_overlap: bool = False) -> Self:
+        """The elements at `indices`, in that order, or those where a bool mask is True.
+
+        It is refused where `shard` is.
+        """
+        allow = checks.flag(allow_overlap, "allow_overlap")
+        return self._with(dividing.select(checks.indexed(self._stage, "select"), indices, allow))
+
+    def sample(self, weights: Any, *, seed: Any = None) -> Self:
+        """Draws `len(self)` elements with replacement, each with a chance that follows its weight.
+
+        To balance classes, give each example `1 / np.bincount(labels)[labels]`.
+        """
+        return self._with(sample(self._stage, weights, seed))
+
+    def concatenate(self, dataset: "Dataset") -> Self:
+        """These elements, then those of `dataset`, which have the same fields and dtypes."""
+        return self._with(
+            specs.checked(concatenate(self._stage, self._stage_of(dataset, "concatenate")))
+        )
+
+    def enumerate(self, start: int = 0) -> Self:
+        """Pairs of a running number and the element."""
+        return self._with(Enumerate(self._stage, checks.integer(start, "start")))
+
+    def apply(self, fn: Callable[[Self], T]) -> T:
+        """`fn(self)`, so that a function of a Dataset can stand in a chain."""
+        return checks.function(fn, "apply")(self)
+
+    def cache(self, path: Any = None, *, version: Any = None) -> Self:
+        """Runs what is above once, when it is first needed, and keeps the elements, indexed.
+
+        Args:
+            path: A local folder to keep them in, for later runs too. None keeps them in memory.
+            version: A number or text. Changes in code and local files are noticed. Change this
+                for what is not, such as the later rows of a remote database.
+        """
+        return self._with(cache(self._stage, path, version))
+
+    def on_workers(self, address: str | None = None, *, workers: int | None = None) -> Self:
+        """Runs the reads and host maps above on a Ray cluster. The batches stay the same.
+
+        Device maps still run on this process's devices. It needs the extra `ray`.
+
+        Args:
+            address: `host:port`, as `jaxdata serve` prints it, or that of any Ray cluster's head.
+                None uses the Ray that the program has joined, or starts a private one here.
+            workers: The most that work for this iterator at once. None is one for each core.
+        """
+        return self._with(on_workers(self._stage, address, workers))
+
+    def prefetch(self, buffer_size: int | None = checks.AUTOTUNE) -> Self:
+        """Keeps at least `buffer_size` delivered elements ready. Iteration always prefetches."""
+        return self._with(Prefetch(self._stage, _ahead(buffer_size, "buffer_size")))
+
+    def prefetch_to_device(
+        self, sharding: Any = None, size: int = 2, *, resident: bool | None = None
+    ) -> Self:
+        """Delivers arrays only, on the given devices, at least `size` elements ahead.
+
+        Text is left out, and is in the iterator's `host_fields`.
+
+        Args:
+            sharding: A Device, a Sharding, a Mesh of one axis, or a dict or tuple of those with
+                one for each field. Scalars are replicated. None is the default device.
+            size: How many elements to keep ready.
+            resident: Whether the source is kept on the devices. None keeps it there if, with the
+                other resident sources, it takes at most a tenth of a device's memory.
+        """
+        resident = None if resident is None else checks.flag(resident, "resident")
+        wanted = placement.normalize(sharding)
+        return self._with(PrefetchToDevice(self._stage, _ahead(size, "size"), wanted, resident))
+
+    def vocabulary(self, field: str, *, max_size: int | None = None) -> list[Any]:
+        """The distinct values of a field, sorted, for `encode`. It reads the field once.
+
+        Missing values, which are empty text, NaN and NaT, are left out. Dates are given as text.
+
+        Args:
+            field: Its name. `"a/b"` is a nested one, and `"0/b"` one in a tuple's first item.
+            max_size: Keeps only so many of the most frequent.
+        """
+        most = None if max_size is None else checks.integer(max_size, "max_size", 1)
+        return vocabulary(self._stage, field, most, streams.blocks)
+
+    def encode(self, fields: Mapping[str, Sequence[Any] | int]) -> Self:
+        """Replaces categories with int32 ids, by a vocabulary or a count of hash buckets.
+
+        With `n` words or buckets, ids run from 0 to `n - 1`, and what is unknown or missing is
+        `n`. So an embedding needs `n + 1` rows. Numbers count as their text: 7, 7.0 and "7" are
+        one category. A bucket is the 8-byte BLAKE2b digest of the UTF-8, little-endian, modulo
+        `n`, on every machine. It is fastest before any map, where a table can stay on the device.
+
+        >>> import jaxdata as jd
+        >>> ds = jd.Dataset.from_tensor_slices({"city": ["Oslo", "Lima", "", "Rome"]})
+        >>> cities = ds.take(3).vocabulary("city")
+        >>> cities, ds.encode({"city": cities}).batch(4)[0]["city"].tolist()
+        (['Lima', 'Oslo'], [1, 0, 2, 2])
+        """
+        return self._with(encode(self._stage, fields))
+
+    # Verbs for sequences of unequal length.
+
+    def pad_to(
+        self, lengths: Mapping[str, int] | int, *, value: Any = 0, cut: bool = False
+    ) -> Self:
+        """Pads or cuts fields along their first axis, and adds a bool `<field>_valid` for each.
+
+        `"objects/bbox"` names a nested field. A dict's name covers all its fields, and tfds'
+        `objects` gets `objects["bbox_valid"]`. For bare arrays pass one length, and get pairs.
+        More boxes, keypoints or masks than fit are an error, unless `cut` is True.
+
+        >>> import jaxdata as jd
+        >>> ds = jd.Dataset.from_tensor_slices({"ids": [[7], [1, 2, 3]]}).pad_to({"ids": 2})
+        >>> [(e["ids"].tolist(), e["ids_valid"].tolist()) for e in ds]
+        [([7, 0], [True, False]), ([1, 2], [True, True])]
+        """
+        if not isinstance(lengths, Mapping):
+            paths: dict[tuple[str, ...], int] = {(): _length(lengths)}
+        elif lengths and all(isinstance(name, str) for name in lengths):
+            paths = {tuple(name.split("/")): _length(n) for name, n in lengths.items()}
+        else:
+            raise TypeError(f"pad_to takes a length for each field's name. Got {lengths!r}.")
+        stage = PadTo(
+            self._stage,
+            paths,
+            value,
+            functools.partial(specs.likely, self._stage),
+            checks.flag(cut, "cut"),
+        )
+        return self._with(specs.checked(stage))
+
+    def padded_batch(
+        self,
+        batch_size: int,
+        padded_shapes: Any = None,
+        padding_values: Any = None,
+        drop_remainder: bool = False,
+    ) -> Self:
+        """Like `batch`, but pads each axis to the longest in the batch, or to `padded_shapes`.
+
+        `padded_shapes` and `padding_values` are one for all fields, or shaped like an element.
+        A shape is a list with a size or None for each axis. A longer row is an error.
+        """
+        size = checks.integer(batch_size, "batch_size", 1)
+        drop = checks.flag(drop_remainder, "drop_remainder")
+        how = Padding(padded_shapes, padding_values)
+        return self._with(
+            PaddedBatch(
+                self._stage, size, drop, False, how, functools.partial(specs.likely, self._stage)
+            )
+        )
+
+    def bucket_by_sequence_length(
+        self,
+        element_length_func: Callable[..., Any],
+        bucket_boundaries: Sequence[int],
+        bucket_batch_sizes: Sequence[int],
+        padded_shapes: Any = None,
+        padding_values: Any = None,
+        pad_to_bucket_boundary: bool = False,
+        no_padding: bool = False,
+        drop_remainder: bool = False,
+    ) -> Self:
+        """A stream of padded batches, each of elements of like length.
+
+        Bucket `i` takes the lengths from boundary `i - 1` up to, but not including, boundary `i`.
+        `element_length_func` is Python, and gets NumPy. With `pad_to_bucket_boundary`, a bucket
+        pads to its boundary less one, so that a jitted step compiles once for each bucket. Fields
+        of one size keep it.
+        """
+        boundaries = tuple(checks.integer(n, "A boundary", 1) for n in bucket_boundaries)
+        sizes = tuple(checks.integer(n, "A batch size", 1) for n in bucket_batch_sizes)
+        how = Padding(padded_shapes, padding_values)
+        stage = Buckets(
+            self._asked("length", element_length_func, True),
+            boundaries,
+            sizes,
+            None if checks.flag(no_padding, "no_padding") else how,
+            checks.flag(pad_to_bucket_boundary, "pad_to_bucket_boundary"),
+            checks.flag(drop_remainder, "drop_remainder"),
+            functools.partial(specs.likely, self._stage),
+            functools.partial(_known, self._stage),
+        )
+        return self._with(stage)
+
+    def pack(self, length: int) -> Self:
+        """Joins token sequences end to end, and cuts them into rows of `length`. None is lost.
+
+        Elements are sequences, which become the field `tokens`, or dicts of sequences of one
+        length. Each row gains `segment_ids`, which count its pieces from 1, and `positions`,
+        which count from 0 in each piece. The last row is padded with zeros in every field.
+
+        The result is indexed if the sequences are stored, as by `cache`, with only `shuffle`,
+        `repeat` and fixed subsets between. Otherwise it is a stream.
+
+        >>> import jaxdata as jd
+        >>> first, last = jd.Dataset.from_tensor_slices([[1, 2], [3, 4, 5]]).pack(3)
+        >>> first["tokens"].tolist(), first["segment_ids"].tolist(), last["segment_ids"].tolist()
+        ([1, 2, 3], [1, 1, 2], [1, 1, 0])
+        """
+        size = _length(length)
+        return self._with(pack(self._stage, size))
+
+    # Verbs that make a stream.
+
+    def filter(self, fn: Callable[..., Any], *, host: bool = False) -> Self:
+        """Keeps the elements for which `fn` gives True. `fn` is run as `map` would run it."""
+        return self._with(Filter(self._asked("filter", fn, host), stops=False))
+
+    def take_while(self, fn: Callable[..., Any], *, host: bool = False) -> Self:
+        """Ends before the first element for which `fn` gives False."""
+        return self._with(Filter(self._asked("take_while", fn, host), stops=True))
+
+    def ignore_errors(self) -> Self:
+        """Leaves out the elements for which a read or a map above raises.
+
+        It warns, and counts them in the iterator's `stats()["ignored_errors"]`. Call it before
+        `batch`, or a bad example takes its batch with it.
+        """
+        return self._with(IgnoreErrors(self._stage))
+
+    def unbatch(self) -> Self:
+        """Splits each element along its first axis."""
+        return self._with(Unbatch(self._stage))
+
+    def flat_map(self, fn: Callable[..., Any]) -> Self:
+        """Joins the Datasets that `fn` makes of the elements. `fn` is Python, and gets NumPy."""
+        return self._nested("flat_map", fn, 1, None)
+
+    def interleave(
+        self,
+        fn: Callable[..., Any],
+        cycle_length: int | None = None,
+        block_length: int | None = None,
+        num_parallel_calls: int | None = None,
+        deterministic: bool | None = None,
+    ) -> Self:
+        """Like `flat_map`, but takes `block_length` elements in turn from `cycle_length` Datasets.
+
+        By default that is 1 from each of 16. All the open ones are read ahead.
+        """
+        checks.threads(num_parallel_calls)
+        cycle = checks.count(cycle_length, "cycle_length")
+        if cycle is not None and not 1 <= cycle <= _LONGEST_CYCLE:
+            raise ValueError(f"cycle_length must be from 1 to {_LONGEST_CYCLE}. Got {cycle}.")
+        block = 1 if block_length is None else checks.integer(block_length, "block_length", 1)
+        return self._nested("interleave", fn, cycle or _DEFAULT_CYCLE, block)
+
+    def _nested(self, verb: str, fn: Any, cycle: int, block: int | None) -> Self:
+        function = Function(checks.function(fn, verb))
+        recipe_of = functools.partial(_returned, function.name)
+        if upstream.is_generated(self._stage):
+            recipe_of = functools.partial(upstream.noted, function, recipe_of)
+        random = checks.randomness(None)
+        return self._with(Interleave(self._stage, function, recipe_of, cycle, block, random))
+
+    # Running it, and looking at it.
+
+    def __iter__(self) -> Iterator:
+        """Starts the next epoch. Leaves are `jax.Array`s, and NumPy object arrays for text."""
+        return Iterator(self._stage, recipes.next_epoch(self._stage), 0, numpy=False)
+
+    def as_numpy_iterator(self) -> Iterator:
+        """Starts the next epoch, in NumPy."""
+        return Iterator(self._stage, recipes.next_epoch(self._stage), 0, numpy=True)
+
+    def iterator(self, epoch: int = 0, start: int = 0) -> Iterator:
+        """Gives epoch `epoch` from element `start` on, and leaves the epoch counter alone."""
+        epoch, start = checks.integer(epoch, "epoch", 0), checks.integer(start, "start", 0)
+        length = self._stage.length
+        if length is not None and start > length:
+            raise ValueError(f"start is {start}, but an epoch has only {length} elements.")
+        return Iterator(self._stage, epoch, start, numpy=False)
+
+    def __getitem__(self, key: int | str) -> Any:
+        """`ds[k]` is element `k` of epoch 0, and `ds["image"]` is the Dataset of one field."""
+        if isinstance(key, slice):
+            raise TypeError("A Dataset takes no slice. Use take, skip, select or split.")
+        if not isinstance(key, str):
+            return element_at(self._stage, checks.integer(key, "An index"))
+        return self._with(specs.checked(Field(self._stage.only(key), key)))
+
+    def __len__(self) -> int:
+        if self._stage.endless:
+            raise TypeError("This dataset never ends, so it has no len(). See cardinality().")
+        if self._stage.length is None:
+            raise TypeError("A stream has no len(), since it is not known. cache() gives it one.")
+        return self._stage.length
+
+    def __bool__(self) -> bool:
+        return True
+
+    def cardinality(self) -> int:
+        """The number of elements, `INFINITE_CARDINALITY` or `UNKNOWN_CARDINALITY`."""
+        if self._stage.length is None:
+            return INFINITE_CARDINALITY if self._stage.endless else UNKNOWN_CARDINALITY
+        return self._stage.length
+
+    @property
+    def element_spec(self) -> Tree:
+        """An element with `.shape` and `.dtype` in place of each array. None is a size that varies.
+
+        Host maps are run on the first and the last element to find theirs.
+        """
+
+        def public(spec: Spec) -> Any:
+            fixed = trees.is_numeric(spec.dtype) and None not in spec.shape
+            return jax.ShapeDtypeStruct(spec.shape, spec.dtype) if fixed else spec
+
+        return jax.tree.map(public, self._spec())
+
+    def _spec(self) -> Tree:
+        element = specs.element(self._stage)
+        if Target.of(self._stage, numpy=True).arrays_only:
+            return trees.prune(element, lambda spec: trees.is_numeric(spec.dtype))
+        return element
+
+    @property
+    def class_names(self) -> list[str] | None:
+        """The name of each label, where the sources have them and agree."""
+        names = recipes.class_names(self._stage)
+        return None if names is None else list(names)
+
+    @property
+    def skipped(self) -> list[Skipped]:
+        """What `skip_bad=True` left out, each with `.where` and `.reason`."""
+        return recipes.skipped(self._stage)
+
+    def explain(self) -> str:
+        """Says what runs where, and why. It reads and compiles as the first `next()` would."""
+        return explain.explain(self._stage)
+
+    def __repr__(self) -> str:
+        size = "endless" if self._stage.is_stream and self._stage.endless else "a stream"
+        try:
+            if not self._stage.is_stream:
+                length = self._stage.length
+                size = "endless" if length is None else f"{length:,} element{'s' * (length != 1)}"
+            return f"<Dataset: {size} of {self._spec()}>"
+        except Exception as error:
+            return f"<Dataset: {size}, whose element_spec raises {type(error).__name__}>"
+
+    def _repr_html_(self) -> str | None:
+        """A table for notebooks. With None they show `repr`, which names the error."""
+        size, _, fields = repr(self).removeprefix("<Dataset: ").partition(" of ")
+        return display.as_html(self._stage, size, self._spec()) if fields else None
+
+    def __array__(self, *_: Any, **__: Any) -> np.ndarray:
+        # NumPy would otherwise fetch the elements one by one, even endlessly.
+        raise TypeError(
+            "A Dataset is not an array. For all of it at once, use "
+            "next(ds.batch(len(ds)).as_numpy_iterator())."
+        )
+
+    def _with(self, stage: Stage) -> Self:
+        return type(self)(stage)
+
+    def _map(self, verb: str, fn: Any, host: Any, random: Randomness | None, threads: Any) -> Self:
+        host, threads = checks.flag(host, "host"), checks.threads(threads)
+        function = Function(checks.function(fn, verb), traced=not host)
+        function.batching = batching(self._stage)
+        if host:
+            return self._with(HostMap(self._stage, function, random, threads))
+        return self._with(DeviceMap(self._stage, function, random))
+
+    def _asked(self, verb: str, fn: Any, host: Any) -> Stage:
+        """Pairs of each element and what `fn` says of it."""
+        function = Function(checks.function(fn, verb), verb, traced=not checks.flag(host, "host"))
+        return (HostMap if host else DeviceMap)(self._stage, function)
+
+    @staticmethod
+    def _stage_of(dataset: Any, verb: str) -> Stage:
+        if not isinstance(dataset, Dataset):
+            raise TypeError(
+                f"{verb} takes Datasets. Got {type(dataset).__name__}. "
+                "Make one with Dataset.from_tensor_slices."
+            )
+        return dataset._stage
+
+
+def _ahead(size: Any, name: str) -> int:
+    number = checks.count(size, name)
+    return DEFAULT_SIZE if number is None else number
+
+
+def _known(stage: Stage) -> Known:
+    if (declared := specs.declared(stage)) is not None:
+        return Known(declared, certain=True)
+    return Known(None if upstream.is_generated(stage) else specs.sampled(stage))
+
+
+def _length(value: Any) -> int:
+    length = checks.integer(value, "A length", 1)
+    if length > _LONGEST_ROW:
+        raise ValueError(f"A length must be at most 2**28. Got {length}.")
+    return length
+
+
+def _returned(name: str, result: Any) -> Stage:
+    if not isinstance(result, Dataset):
+        raise TypeError(
+            f"{name} must return a Dataset, such as Dataset.from_tensor_slices(items). "
+            f"Got {type(result).__name__}."
+        )
+    return result._stage

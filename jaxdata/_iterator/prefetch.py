@@ -1,0 +1,273 @@
+"""The one prefetcher: a run through a recipe from some place on, with chunks being made ahead.
+
+Indexed data and streams differ only in how the next `Work` is found.
+"""
+
+import collections
+import dataclasses
+import functools
+import warnings
+from collections.abc import Iterator, Mapping
+from concurrent.futures import Future
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxdata._device import assemble, placement, resident
+from jaxdata._device.assemble import Item, Launch
+from jaxdata._device.placement import Target
+from jaxdata._device.resident import Held
+from jaxdata._iterator import pacing, state, streams
+from jaxdata._iterator.fetch import Fetcher
+from jaxdata._iterator.hosts import Hosts
+from jaxdata._iterator.state import Progress
+from jaxdata._threads import concurrency, machine
+from jaxdata._threads.pool import Limiter, Pool
+from jaxdata._threads.read_ahead import ReadAhead
+from jaxdata._threads.settings import Settings
+from jaxdata._threads.stats import Stats
+from jaxdata._verbs.blocks import Marks
+from jaxdata._verbs.route import Route, Rows
+from jaxdata._verbs.stage import Stage
+from jaxdata.source import Source
+
+# Routing costs little more for this many rows than for one.
+_ROUTED_ROWS = 1 << 14
+
+
+class Run(NamedTuple):
+    """What an iterator hands to each of its prefetchers."""
+
+    stage: Stage
+    target: Target
+    stats: Stats
+    hosts: Hosts | None
+    progress: Progress
+
+    @property
+    def forced(self) -> bool | None:
+        return placement.forced_residency(self.stage)
+
+    def hold(self) -> dict[Source, resident.Held]:
+        """Loads the sources that are kept whole, once any other hosts have agreed."""
+        machine.reuse_freed_memory()
+        # After a failed read this process starts again alone, so it must exchange nothing.
+        if self.hosts and self.hosts.resident is None:
+            self.hosts.agree_on_start(self.stage, self.progress)
+        decided = verdicts(self.stage, self.target)
+        for source, verdict in decided.items():
+            if self.forced and not (verdict.resident or self.target.numpy):
+                message = (
+                    f"resident=True has no effect on {source.name}, which is {verdict.reason}."
+                )
+                warnings.warn(message, stacklevel=6)
+        if self.hosts:
+            decided = self._agreed(decided)
+        return self.stats.timed("read_seconds", resident.hold, decided)
+
+    def _agreed(self, decided: dict[Source, resident.Verdict]) -> dict[Source, resident.Verdict]:
+        """Machines differ in memory, but must run one program. Data is resident on all or none."""
+        assert self.hosts is not None
+        assert self.target.across_hosts is not None
+        if self.hosts.resident is None:
+            everywhere = placement.replicated(self.target.across_hosts.mesh)
+            own = [
+                verdict.resident and resident.upload(source, everywhere, bool(self.forced))
+                for source, verdict in decided.items()
+            ]
+            answers = self.hosts.exchange("loading the data", own)
+            self.hosts.resident = [*map(all, zip(*answers, strict=True))]
+        agreed = zip(decided, self.hosts.resident, strict=True)
+        return {source: resident.Verdict(yes, yes, "") for source, yes in agreed}
+
+
+def verdicts(stage: Stage, target: Target) -> dict[Source, resident.Verdict]:
+    compiles = not target.numpy or stage.compiles
+    forced = placement.forced_residency(stage)
+    return resident.decide(stage, forced, functools.partial(_devices, target) if compiles else None)
+
+
+def _devices(target: Target) -> list[Any]:
+    used = {device for s in filter(None, target.shardings) for device in s.addressable_devices}
+    return list(used or [target.device()])
+
+
+class Work(NamedTuple):
+    """Some neighbouring elements, which one call of the program makes."""
+
+    position: int
+    size: int
+    route: Route
+    place: Marks | None = None
+    """From a position to where its stream stood, if it has one."""
+    cut: bool = False
+    """Whether the stream ended within it."""
+
+
+class _Started(NamedTuple):
+    size: int
+    place: Marks | None
+    cut: bool
+    chunk: Future
+    taken: Future
+    """Once the consumer has the chunk, there is room on the devices for another."""
+
+
+class Prefetcher:
+    """It may be left in any state by an exception, and is then thrown away.
+
+    Attributes:
+        chunked: Whether the last elements that it waited for were made together.
+    """
+
+    def __init__(self, run: Run, one_by_one: bool) -> None:
+        self._run, self.chunked = run, False
+        self.ready: collections.deque[Item] = collections.deque()
+        held = run.hold()
+        self._pace = pace = pacing.choose(run.stage, run.target, held, one_by_one)
+        threads = streams.MOST_THREADS if run.stage.is_stream else pace.threads
+        self.pool = Pool(threads, Settings.current())
+        self._fetcher = Fetcher(self.pool, run.stats, held)
+        self._sizing = streams.Sizing(
+            self._fetcher, growth=32 if run.target.numpy and not one_by_one else 1
+        )
+        if run.stage.is_stream:
+            work = _stream_work(run, self.pool, held, pace.chunk, self._sizing)
+        else:
+            work = indexed_work(run, pace.chunk, pace.rows, pace.device_depth)
+        self._on_devices = Limiter(lambda: pace.device_depth)
+        started = _started(work, run, self._fetcher, self._on_devices)
+        self._ahead = ReadAhead(
+            self.pool, started, pace.device_depth, may_block=run.stage.is_stream
+        )
+        self._dispatched: Future | None = None
+        self._steady = False  # Full chunks of held data are all alike, so one is measured.
+
+    def depths(self) -> tuple[int, int]:
+        """How many elements are being made ahead, and how many of those are done."""
+        ahead = self._ahead.items()
+        made = sum(each.size for each in ahead if _succeeded(each.chunk))
+        return len(self.ready) + sum(each.size for each in ahead), len(self.ready) + made
+
+    def refill(self) -> None:
+        """Waits until `ready` has an element, unless a stream has ended."""
+        run, self.chunked = self._run, False
+        started, chunk = run.stats.timed("wait_seconds", self._next)
+        if started is None:
+            return
+        if isinstance(chunk, Launch):
+            if run.hosts and chunk.local_rows:
+                run.hosts.agree_on_rows(chunk.local_rows)
+            chunk = chunk.run()
+        self.ready.extend(chunk)
+        if started.place:
+            run.progress.place, run.progress.cut = started.place, started.cut
+        if not self._steady:
+            self._measure()
+        started.taken.set_result(None)
+        self._ahead.fill()
+        # Dispatch returns at once, so the devices can make the next chunk while this one is used.
+        # Across hosts, the order of programs must not depend on what happens to be done.
+        following = None if run.hosts else self._ahead.peek()
+        if (
+            following
+            and _succeeded(following.chunk)
+            and isinstance(following.chunk.result(), Launch)
+        ):
+            self._dispatched = dispatch_early(following.chunk.result())
+
+    def _next(self) -> tuple[_Started | None, Any]:
+        for started in self._ahead.get():
+            self.chunked = started.size > 1
+            future, self._dispatched = self._dispatched or started.chunk, None
+            return started, future.result()
+        return None, None
+
+    def _measure(self) -> None:
+        """What the host holds can be far larger than what a device map makes of it, or smaller."""
+        pace, count = self._pace, len(self.ready)
+        delivered = pacing.local_bytes(self.ready[0]) * count
+        self._sizing.saw(count, delivered)
+        self._ahead.room = depth = concurrency.within_bytes(pace.depth, self._fetcher.request_bytes)
+        pace.device_depth = concurrency.within_bytes(depth, delivered)
+        self._steady = count == pace.chunk > 1 and not pace.widths
+
+
+def _started(
+    work: Iterator[Work], run: Run, fetcher: Fetcher, on_devices: Limiter
+) -> Iterator[_Started]:
+    # Every host has all the rows of a stream.
+    across_hosts = None if run.stage.is_stream else run.target.across_hosts
+    for position, size, route, place, cut in work:
+        inputs = fetcher.inputs(route, position, across_hosts)
+        make = functools.partial(assemble.to_chunk, route.expr, size, run.target, run.stats)
+        taken = fetcher.pool.future()
+        chunk = fetcher.pool.submit(position, make, inputs, limiter=on_devices, until=taken)
+        yield _Started(size, place, cut, chunk, taken)
+
+
+def _succeeded(future: Future) -> bool:
+    return future.done() and not future.cancelled() and future.exception() is None
+
+
+def dispatch_early(launch: Launch) -> Future:
+    """Keeps the result or the error for its turn."""
+    future: Future = Future()
+    try:
+        future.set_result(launch.dispatched())
+    except Exception as error:
+        future.set_exception(error)
+    return future
+
+
+def indexed_work(run: Run, chunk: int, rows: int, first: int) -> Iterator[Work]:
+    """Chunks of `chunk` elements, each of `rows` records. At first, `first` are routed at once."""
+    most = max(_ROUTED_ROWS // (rows * chunk), 1)
+    for position, route in routes(
+        run.stage, run.progress.epoch, run.progress.position, chunk, first, most
+    ):
+        size = 1 if route.short else chunk
+        for start in range(0, route.even, size):
+            # The last chunk repeats its last element, so that it needs no program of its own.
+            filled = np.minimum(np.arange(start, start + size), route.even - 1)
+            yield Work(position + start, min(size, route.even - start), route.pick(filled))
+
+
+def routes(
+    stage: Stage, epoch: int, position: int, unit: int, first: int, most: int
+) -> Iterator[tuple[int, Route]]:
+    """The position and route of each run of like elements. Runs grow from `first` to `most`
+    units, and end early only where batches change size."""
+    units = min(first, most)
+    while stage.length is None or position < stage.length:
+        stop = position + units * unit
+        stop = stop if stage.length is None else min(stop, stage.length)
+        route = Route.to(stage, Rows.at(np.arange(position, stop), epoch))
+        if route.even < stop - position:
+            route = Route.to(stage, Rows.at(np.arange(position, position + route.even), epoch))
+        yield position, route
+        position += route.even
+        units = min(max(-(-2 * route.even // unit), units // 2), most) if first < most else most
+
+
+def _stream_work(
+    run: Run, pool: Pool, held: Mapping[Source, Held], chunk: int, sizing: streams.Sizing
+) -> Iterator[Work]:
+    """It never waits for more rows than one element needs."""
+    progress = run.progress
+    context = streams.start(progress.epoch, run.stats, pool=pool, held=held)
+    if progress.unchecked:
+        check = functools.partial(state.check_replayed, run.stage, progress.unchecked)
+        context = dataclasses.replace(context, on_inner=check)
+    mark, fixed = (progress.position, progress.where()), chunk > 1 and not run.target.numpy
+
+    def work(job: streams.Job) -> Work:
+        route = Route.to(job.stage, job.rows(progress.epoch, chunk if fixed else 1))
+        return Work(
+            job.start, job.size, route.pick([0]) if route.short else route, job.place, job.cut
+        )
+
+    jobs = streams.pulled_jobs(
+        context, run.stage, mark, (lambda: chunk) if fixed else sizing, fixed
+    )
+    return (work(job) for job in jobs)

@@ -1,0 +1,1 @@
+"""Refuses recipes whose parts or shards could share an example."""

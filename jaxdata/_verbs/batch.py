@@ -1,0 +1,156 @@
+"""`batch` and `padded_batch`. A batch adds an axis to the rows that are fetched."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from concurrent.futures import Future
+
+import jax
+import numpy as np
+
+from jaxdata._elements import columns, padding
+from jaxdata._elements.columns import Columns
+from jaxdata._elements.padding import Padding
+from jaxdata._elements.trees import Spec, Tree
+from jaxdata._verbs.executor import Request
+from jaxdata._verbs.route import VALID, Expr, Fetch, Group, Route, Rows, with_valid
+from jaxdata._verbs.stage import HostWork, Rounds, Specs, Stage, Unary
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Batch(Unary):
+    size: int
+    drop: bool
+    pad: bool
+
+    in_order = regroups = True
+    axes = 1
+
+    def describe(self) -> str:
+        option = ", drop_remainder=True" * self.drop + ", pad_remainder=True" * self.pad
+        return f"batch({self.size}{option})"
+
+    def signature(self) -> str:
+        return f"batch({self.size}, drop_remainder={self.drop}, pad_remainder={self.pad})"
+
+    def count_elements(self) -> int | None:
+        available = self.parent.length
+        if available is None:
+            return None
+        return available // self.size if self.drop else -(-available // self.size)
+
+    @property
+    def rounds(self) -> Rounds | None:
+        inner = self.parent.rounds
+        return inner and inner._replace(step=inner.step * self.size)
+
+    def spec(self, specs: Specs) -> Tree:
+        size = self._size_in(specs)
+        batch = jax.tree.map(
+            lambda spec: Spec((size, *spec.shape), spec.dtype), specs.of(self.parent)
+        )
+        if not self.pad:
+            return batch
+        return with_valid(batch, Spec((size,), np.dtype(bool)), self.parent.is_padded)
+
+    def _size_in(self, specs: Specs) -> int | None:
+        if self.is_stream:
+            return self.size if self.drop or self.pad or self.parent.endless else None
+        return self.short if self.short and (specs.short or self.length == 1) else self.size
+
+    def locate(self, rows: Rows) -> Rows:
+        """Adds an axis. Unless every batch asked for is the short one, short ones are padded."""
+        size = self.short if self.short and self._is_short(rows).all() else self.size
+        positions = rows.positions[..., None] * self.size + np.arange(size)
+        epochs = np.broadcast_to(rows.epochs[..., None], positions.shape)
+        live = np.broadcast_to(rows.live[..., None], positions.shape)
+        available = self.parent.length
+        if available is None:
+            return Rows(positions, epochs, live)
+        return Rows(np.minimum(positions, available - 1), epochs, live & (positions < available))
+
+    def span(self, first: int, last: int) -> tuple[int, int]:
+        stop, available = (last + 1) * self.size, self.parent.length
+        return first * self.size, (stop if available is None else min(stop, available)) - 1
+
+    def route(self, rows: Rows, route: Route) -> Expr:
+        if self.short:
+            short = self._is_short(rows).reshape(len(rows.positions), -1)
+            route.short |= bool(short[0].any())
+            unlike = np.flatnonzero((short != short[0]).any(axis=1))
+            route.even = int(min([route.even, *unlike[:1]]))
+            if short.any() and not short.all():
+                return route.feed(Fetch(self, rows))
+        above = self.locate(rows)
+        child = self.parent.route(above, route)
+        valid = route.feed(above.live) if self.pad else None
+        return Group(child, len(rows.shape), valid, self.pad and self.parent.is_padded)
+
+    def fetch(self, request: Request) -> Future:
+        """Batches of two sizes are made apart."""
+        short = self._is_short(request.rows)
+        parts = [(self, mask, request.rows.pick(mask)) for mask in (short, ~short)]
+        return request.merge(parts, self.describe())
+
+    def only(self, field: str) -> Stage:
+        return self if field == VALID else self.with_parents((self.parent.only(field),))
+
+    @property
+    def batch_size(self) -> int:
+        return self.size
+
+    @property
+    def batch_sizes(self) -> range:
+        # The last batch's size is not asked for, since that may mean counting the elements.
+        return range(self.size if self.drop or self.pad else 1, self.size + 1)
+
+    @property
+    def pads(self) -> bool:
+        return self.pad
+
+    @property
+    def short(self) -> int:
+        return 0 if self.drop or self.pad else (self.parent.length or 0) % self.size
+
+    def _is_short(self, rows: Rows) -> np.ndarray:
+        return rows.positions == (self.length - 1 if self.length and self.short else -1)
+
+    def is_cut(self, rows: Rows) -> bool:
+        uneven = not self.drop and (self.parent.length or 0) % self.size
+        return bool(uneven and (rows.positions + 1 == self.length).any())
+
+    def reach(self, above: float) -> float:
+        return -(-above // self.size)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class PaddedBatch(HostWork, Batch):
+    padding: Padding
+    element: Callable[[], Tree]
+    """Gives the specs of the parent's elements."""
+
+    def describe(self) -> str:
+        return f"padded_{super().describe()}"
+
+    def spec(self, specs: Specs) -> Tree:
+        return self.padding.spec(specs.of(self.parent), self._size_in(specs))
+
+    def fetch(self, request: Request) -> Future:
+        rows, short = request.rows, self._is_short(request.rows)
+        if short.any() != short.all():
+            return Batch.fetch(self, request)
+        above = request.ask(self.parent, self.locate(rows).flat())
+        pad = functools.partial(self._padded, len(rows.positions))
+        return request.finish(request.timed("host_map_seconds", pad), [above])
+
+    def _padded(self, count: int, rows: Columns) -> Columns:
+        """`count` batches, from all their rows."""
+        size = len(jax.tree.leaves(rows)[0]) // count
+        parts = (columns.part(rows, i * size, (i + 1) * size) for i in range(count))
+        made = [self.padding.batch(padding.informed(part, self.element)) for part in parts]
+        if count == 1:
+            return jax.tree.map(lambda array: array[None], made[0])
+        return columns.stack(made, "padded_batch")
+
+    def only(self, field: str) -> Stage:
+        return self  # The padding may name the other fields.

@@ -1,0 +1,38 @@
+"""`enumerate`."""
+
+import dataclasses
+
+import numpy as np
+
+from jaxdata._elements.trees import Spec, Tree
+from jaxdata._verbs.route import Expr, Nest, Route, Rows
+from jaxdata._verbs.stage import Specs, Unary
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Enumerate(Unary):
+    start: int
+
+    in_order = True
+
+    def describe(self) -> str:
+        return f"enumerate({self.start})"
+
+    def signature(self) -> None:
+        return None
+
+    def count_elements(self) -> int | None:
+        return self.parent.length
+
+    def spec(self, specs: Specs) -> Tree:
+        return Spec((), np.dtype(np.int64)), specs.of(self.parent)
+
+    def route(self, rows: Rows, route: Route) -> Expr:
+        child = self.parent.route(rows, route)
+        return Nest((route.feed(rows.positions + self.start), child), None)
+
+    def placement(self, above: list[Tree]) -> Tree:
+        return None if above[0] is None else (None, above[0])
+
+    def role(self) -> str:
+        return "changes the structure, and moves no data"

@@ -1,0 +1,35 @@
+"""`ds["name"]`: one field of each element."""
+
+import dataclasses
+
+from jaxdata._elements.trees import Tree
+from jaxdata._verbs.route import Expr, Pick, Route, Rows, pick_field
+from jaxdata._verbs.stage import Specs, Unary
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Field(Unary):
+    name: str
+
+    in_order = keeps_all = True
+
+    def describe(self) -> str:
+        return f"[{self.name!r}]"
+
+    def signature(self) -> None:
+        return None
+
+    def count_elements(self) -> int | None:
+        return self.parent.length
+
+    def spec(self, specs: Specs) -> Tree:
+        return pick_field(specs.of(self.parent), self.name)
+
+    def route(self, rows: Rows, route: Route) -> Expr:
+        return Pick(self.parent.route(rows, route), self.name)
+
+    def placement(self, above: list[Tree]) -> Tree:
+        return above[0].get(self.name) if isinstance(above[0], dict) else above[0]
+
+    def role(self) -> str:
+        return "changes the structure, and moves no data"

@@ -1,0 +1,50 @@
+"""The root of a stream: the records of a `Stream`."""
+
+import dataclasses
+import json
+from collections.abc import Iterator
+
+import jax
+
+from jaxdata._elements import columns
+from jaxdata._elements.trees import Spec, Tree
+from jaxdata._threads.read_ahead import ReadAhead
+from jaxdata._verbs.blocks import BLOCK_BYTES, BLOCK_ROWS, Block, Context, Mark
+from jaxdata._verbs.stage import Sequential, Specs
+from jaxdata.source import Piece, Stream
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Generate(Sequential):
+    stream: Stream
+
+    def describe(self) -> str:
+        return self.stream.name
+
+    def signature(self) -> str:
+        return f"a stream of {json.dumps(self.stream.identity())}"
+
+    def spec(self, specs: Specs) -> Tree:
+        if (spec := self.stream.spec()) is not None:
+            return spec
+        first = specs.probe(self, least=True)
+        return jax.tree.map(lambda spec: Spec((None,) * len(spec.shape), spec.dtype), first)
+
+    def blocks(self, context: Context, mark: Mark) -> Iterator[Block]:
+        def weigh(piece: Piece) -> float:
+            return max(piece.nbytes / BLOCK_BYTES, len(piece.marks) / BLOCK_ROWS)
+
+        pieces = self.stream.pieces(mark, context.report)
+        ahead = ReadAhead(context.pool, pieces, 1, weigh=weigh, paused=context.one_by_one)
+        for ready in ahead.drain(BLOCK_ROWS):
+            rows = ready[0].rows
+            if len(ready) > 1:
+                rows = columns.merge([piece.rows for piece in ready], None, self.describe())
+            marks = [mark for piece in ready for mark in piece.marks]
+            yield Block(rows, len(marks), marks.__getitem__)
+
+    def guesses(self, specs: Specs) -> bool:
+        return self.stream.spec() is None
+
+    def replay(self) -> str | None:
+        return self.stream.replay and f"replays {self.stream.replay}"

@@ -1,0 +1,54 @@
+"""`prefetch` and `prefetch_to_device`, which say how elements are delivered and change none."""
+
+import dataclasses
+from typing import Any
+
+from jaxdata._elements.trees import Tree
+from jaxdata._verbs.route import Rows
+from jaxdata._verbs.stage import Reorder, Stage
+
+DEFAULT_SIZE = 2
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Prefetch(Reorder):
+    size: int
+
+    in_order = keeps_all = True
+
+    def describe(self) -> str:
+        return f"prefetch({self.size})"
+
+    def signature(self) -> None:
+        return None
+
+    def count_elements(self) -> int | None:
+        return self.parent.length
+
+    def locate(self, rows: Rows) -> Rows:
+        return rows
+
+    @property
+    def ahead(self) -> int:
+        return self.size
+
+    def role(self) -> str:
+        return "sets the delivery"
+
+    def copies(self) -> None:
+        return None
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class PrefetchToDevice(Prefetch):
+    sharding: Any
+    resident: bool | None
+
+    def describe(self) -> str:
+        return f"prefetch_to_device(size={self.size})"
+
+    def placement(self, above: list[Tree]) -> Tree:
+        return self.sharding
+
+    def only(self, field: str) -> Stage:
+        return self  # The shardings may name the other fields.

@@ -1,0 +1,137 @@
+"""`repeat`. Each repetition has an epoch of its own, and so its own order and keys."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from jaxdata._verbs import checks, hashing
+from jaxdata._verbs.blocks import Block, Context, Mark
+from jaxdata._verbs.route import Rows
+from jaxdata._verbs.slice import Slice
+from jaxdata._verbs.stage import Reorder, Rounds, Stage, Unary
+
+_HOPELESS_DRAWS = 64
+
+
+def repeat(stage: Stage, count: int | None) -> Stage:
+    if stage.endless:
+        return Slice(stage, "take", stop=0) if count == 0 else stage
+    if stage.length == 0 and count is None:
+        empty = next(step for step in stage.walk() if step.length == 0)
+        why = f"The dataset is empty from {empty.describe()} on."
+        if empty.batch_size:
+            why = _too_few(empty.batch_size, empty.parents[0].length)
+        raise ValueError(f"repeat() would never give an element. {why}")
+    if count and count * (stage.length or 0) > checks.MOST_ELEMENTS:
+        raise ValueError(f"repeat({count}) makes over 2**62 elements. Use repeat() for no end.")
+    return Repeat(stage, count)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Repeat(Reorder):
+    """Its parent has an end."""
+
+    count: int | None
+
+    keeps_all = True
+    needs_values = False
+
+    def describe(self) -> str:
+        return f"repeat({'' if self.count is None else self.count})"
+
+    def signature(self) -> str:
+        return f"repeat({self.count})"
+
+    @property
+    def _period(self) -> int:
+        assert self.parent.length is not None
+        return self.parent.length
+
+    def count_elements(self) -> int | None:
+        return None if self.count is None else self.count * self._period
+
+    def never_ends(self) -> bool:
+        return self.count is None
+
+    @property
+    def rounds(self) -> Rounds:
+        inner = self.parent.rounds
+        if inner and inner == Rounds(inner.period) and self._period % inner.period == 0:
+            return inner
+        return Rounds(max(self._period, 1))
+
+    def locate(self, rows: Rows) -> Rows:
+        repetitions = rows.positions // self._period
+        epochs = np.broadcast_to(hashing.repetition_epochs(rows.epochs, repetitions), rows.shape)
+        return Rows(rows.positions - repetitions * self._period, epochs, rows.live)
+
+    def blocks(self, context: Context, mark: Mark) -> Iterator[Block]:
+        first, inner = mark or (0, None)
+        # Random draws may leave one repetition empty and not the next.
+        random = any(step.redraws and not step.keeps_all for step in self.walk())
+        empties = 0
+        for number in itertools.count(first) if self.count is None else range(first, self.count):
+            epoch = hashing.repetition_epochs(
+                np.array([context.epoch], np.uint64), np.array([number])
+            )
+            empties += 1
+            for block in context.at(epoch[0]).blocks(self.parent, inner, lazy=True):
+                empties = 0
+                yield block.within(number)
+            if self.count is None and empties >= (_HOPELESS_DRAWS if random else 1):
+                raise ValueError(
+                    f"repeat() would never give an element, since {self.parent.describe()} gave "
+                    f"none in repetition {number}.{_why_empty(context.at(epoch[0]), self.parent)}"
+                )
+            inner = None
+
+    def copies(self) -> str | None:
+        return None if self.count in (0, 1) else "repeat"
+
+    def reach(self, above: float) -> float:
+        return above if self.count == 1 else math.inf
+
+
+def _why_empty(context: Context, stage: Stage) -> str:
+    while isinstance(stage, Unary):
+        if stage.batch_size and getattr(stage, "drop", False):
+            reader = context.reader(stage.parent)
+            reader.skip_to(stage.batch_size)
+            if 0 < reader.ordinal < stage.batch_size:
+                return f" {_too_few(stage.batch_size, reader.ordinal)}"
+        stage = stage.parent
+    return ""
+
+
+def _too_few(size: int, elements: int | None) -> str:
+    return (
+        f"Batches of {size} with drop_remainder=True leave nothing of {elements} elements. "
+        "Use a smaller batch, or repeat before batch."
+    )
+
+
+def outermost(stage: Stage) -> Repeat | None:
+    """The last `repeat`, if a different count leaves the elements before the end as they are."""
+    # Whether a later stage would hide or move a last batch that the count cuts short.
+    hidden = False
+    while isinstance(stage, Unary) and not isinstance(stage, Repeat):
+        if stage.looks_ahead or (hidden and stage.regroups):
+            return None
+        hidden |= not stage.in_order
+        stage = stage.parent
+    return stage if isinstance(stage, Repeat) else None
+
+
+def ends_within(stage: Stage, position: int) -> bool:
+    """Whether this indexed element is short or padded because the outermost repeat ends in it."""
+    last, rows = outermost(stage), Rows.at(np.array([position]))
+    while last is not None and isinstance(stage, Unary) and stage is not last:
+        if stage.is_cut(rows):
+            return True
+        if not stage.fetched_from:
+            break
+        rows, stage = stage.locate(rows), stage.parent
+    return False

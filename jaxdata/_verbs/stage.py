@@ -1,0 +1,399 @@
+"""A recipe is a tree of stages, and each verb adds one. This is all that the engine knows of them.
+
+A verb subclasses one kind: `Reorder`, `HostWork`, `Sequential`, or for what becomes part of the
+compiled program, `Unary`. The abstract methods have no safe default, so a verb that lacks one does
+not load. Everything else has a default that is safe, though it may be slow or refuse too much.
+"""
+
+import abc
+import dataclasses
+import math
+from collections.abc import Iterator
+from concurrent.futures import Future
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from jaxdata._elements.trees import Tree
+from jaxdata._threads.concurrency import Width
+from jaxdata._threads.memo import cached_property
+from jaxdata._verbs.blocks import Block, Context, Mark
+from jaxdata._verbs.executor import Request
+from jaxdata._verbs.route import Expr, Fetch, Route, Rows
+
+
+class Rounds(NamedTuple):
+    """Where repetitions fall: position p lies in repetition `(offset + p * step) // period`."""
+
+    period: int
+    offset: int = 0
+    step: int = 1
+
+    def start(self, number: np.ndarray) -> np.ndarray:
+        return np.maximum(-((self.offset - number * self.period) // self.step), 0)
+
+
+@dataclasses.dataclass(eq=False)
+class Randomness:
+    """The only part of a recipe that changes. Datasets derived from a stage share it."""
+
+    seed: int
+    given: bool
+    next_epoch: int = 0
+
+    def __str__(self) -> str:
+        return f"seed={self.seed}" if self.given else "no seed"
+
+
+class Specs(Protocol):
+    """What a stage's `spec` may ask. Each answer is one element, as a tree of `Spec`."""
+
+    short: bool
+    """Whether each `batch` stands for its short last batch."""
+
+    def of(self, stage: "Stage") -> Tree: ...
+
+    def of_any(self, stage: "Stage") -> Tree:
+        """With None for each size in which a short batch differs."""
+
+    def declared(self, stage: "Stage") -> Tree | None:
+        """None if a shape has to be guessed from a few elements."""
+
+    def probe(self, stage: "Stage", least: bool = False) -> Tree:
+        """Makes a few elements, or with `least` as few as will do."""
+
+    def trace(self, stage: "Stage", element: Tree) -> Tree:
+        """What a device map makes of `element`."""
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Stage(abc.ABC):
+    """One step of a recipe. It is plain data, and never changes."""
+
+    on_host = False
+    """The host makes its elements, so that no program reaches above it."""
+    in_order = False
+    """It takes its parent's rows in order, so over a stream it works as over indexed data."""
+    selects = False
+    """It only chooses and reorders elements."""
+    keeps_all = False
+    """In every repetition it gives the same elements: one for each of its parent's."""
+    transforms = False
+    """It runs a function on its elements' values."""
+    looks_ahead = False
+    """Its early elements can depend on where its parent ends."""
+    regroups = False
+    """It cuts its parent's rows into new elements, of which the last may be short or padded."""
+    axes = 0
+    """How many axes of batches it adds."""
+
+    def __init_subclass__(cls, kind: bool = False) -> None:
+        members = ((name, getattr(cls, name, None)) for name in dir(cls))
+        missing = [name for name, each in members if getattr(each, "__isabstractmethod__", False)]
+        if missing and not kind:
+            raise TypeError(f"The verb {cls.__name__} does not define {', '.join(missing)}.")
+
+    # What every verb must say.
+
+    @abc.abstractmethod
+    def describe(self) -> str:
+        """The call, for `explain` and for errors."""
+
+    @abc.abstractmethod
+    def signature(self) -> str | None:
+        """Its line in a saved state, with all that decides the order apart from its seed.
+
+        None if it decides nothing. A line that was released must never change.
+        """
+
+    @abc.abstractmethod
+    def count_elements(self) -> int | None:
+        """The length of indexed data, or None if it never ends."""
+
+    @abc.abstractmethod
+    def spec(self, specs: Specs) -> Tree:
+        """One element, in its host dtypes."""
+
+    @abc.abstractmethod
+    def route(self, rows: Rows, route: Route) -> Expr:
+        """How indexed elements are made. What the host must supply is fed to `route`."""
+
+    def fetch(self, request: Request) -> Future:
+        """The columns of a `Fetch` that it fed to a route."""
+        raise NotImplementedError
+
+    def blocks(self, context: Context, mark: Mark) -> Iterator[Block]:
+        """The elements of a stream from a mark on, unless it is `in_order`."""
+        raise ValueError(f"{self.describe()} needs indexed data. Call it after cache().")
+
+    # The shape of the recipe.
+
+    @property
+    def parents(self) -> tuple["Stage", ...]:
+        return ()
+
+    @property
+    def made_from(self) -> tuple["Stage", ...]:
+        """Its parents, or the recipe that made its records."""
+        return self.parents
+
+    def with_parents(self, parents: tuple["Stage", ...], /, **fields: Any) -> "Stage":
+        """A copy with these parents and fields, or the stage itself if nothing differs."""
+        return dataclasses.replace(self, **fields) if fields else self
+
+    def walk(self) -> Iterator["Stage"]:
+        """Every stage of the recipe, sources first."""
+        for parent in self.parents:
+            yield from parent.walk()
+        yield self
+
+    def lineage(self) -> Iterator["Stage"]:
+        """Like `walk`, but also through what has been cached or already pulled from a stream."""
+        for above in self.made_from:
+            yield from above.lineage()
+        yield self
+
+    def above(self, rows: Rows) -> Iterator[tuple["Stage", Rows]]:
+        """Each parent that these rows are made from, with its own rows."""
+        return ((parent, rows) for parent in self.parents)
+
+    def only(self, field: str) -> "Stage":
+        """The same elements, of which no other field than this has to be made."""
+        return self
+
+    # Length and order.
+
+    @cached_property
+    def length(self) -> int | None:
+        """The number of elements, or None if they never end or come from a stream."""
+        return None if self.is_stream else self.count_elements()
+
+    @cached_property
+    def is_stream(self) -> bool:
+        """Whether elements can only be made in order."""
+        return any(parent.is_stream for parent in self.parents)
+
+    @property
+    def endless(self) -> bool:
+        return self.never_ends() if self.is_stream else self.length is None
+
+    def never_ends(self) -> bool:
+        """Whether a stream is known to have no end."""
+        return any(parent.endless for parent in self.parents)
+
+    @property
+    def rounds(self) -> Rounds | None:
+        """Set downstream of a `repeat`, and always where the elements never end."""
+        return None
+
+    @property
+    def randomness(self) -> Randomness | None:
+        return getattr(self, "random", None)
+
+    @property
+    def redraws(self) -> bool:
+        """Whether it draws anew in each epoch."""
+        return self.randomness is not None and getattr(self, "reshuffle", True)
+
+    # Batches.
+
+    @property
+    def batch_sizes(self) -> range | None:
+        """The sizes that its batches may have, if it makes any."""
+        return None
+
+    @property
+    def batch_size(self) -> int | None:
+        """Set if it makes batches of one size, apart from the last."""
+        return None
+
+    @property
+    def short(self) -> int:
+        """The size of the last batch if it is delivered short, else 0."""
+        return 0
+
+    @property
+    def pads(self) -> bool:
+        """Whether it adds the field `valid` of `pad_remainder`."""
+        return False
+
+    @cached_property
+    def is_padded(self) -> bool:
+        """Whether its elements carry such a `valid`."""
+        return any(step.pads for step in self.lineage())
+
+    def is_cut(self, rows: Rows) -> bool:
+        """Whether one of these elements is short or padded, as its parent ended within it."""
+        return False
+
+    # What the engine plans by. None of it changes an element.
+
+    @cached_property
+    def compiles(self) -> bool:
+        """Whether its recipe has a device map."""
+        return any(parent.compiles for parent in self.parents)
+
+    @property
+    def width(self) -> Width | None:
+        """How many threads work on it, if that work may take long."""
+        return None
+
+    @property
+    def instant(self) -> bool:
+        """Whether its own work cannot block, so that many elements may be made together."""
+        return self.width is None and (self.in_order or not (self.is_stream and self.needs_values))
+
+    @property
+    def needs_values(self) -> bool:
+        """Whether the host looks at its parents' values. If not, they may stay on the device."""
+        return self.on_host or (self.is_stream and not self.in_order)
+
+    @property
+    def fetched_from(self) -> tuple["Stage", ...]:
+        """The parents whose elements are made for it."""
+        return self.parents
+
+    @property
+    def ahead(self) -> int | None:
+        """How many elements it asks to have ready."""
+        return None
+
+    @property
+    def remote_requests(self) -> int | None:
+        """How many requests keep its workers busy, if it has any."""
+        return None
+
+    def placement(self, above: list[Tree]) -> Tree:
+        """The shardings that its fields are to get, given those of what it is made from."""
+        return next((each for each in above if each is not None), None)
+
+    def guesses(self, specs: Specs) -> bool:
+        """Whether its `spec` is learnt from a few elements."""
+        return False
+
+    @property
+    def mixes_dtypes(self) -> bool:
+        """Whether a field's dtype could differ between its elements."""
+        return False
+
+    # For `explain`, and for the checks against leaks.
+
+    def role(self) -> str | None:
+        """Where it runs. None leaves it out of `explain`."""
+        return (
+            "on the host, a batch at a time"
+            if self.on_host
+            else "chooses indices, and moves no data"
+        )
+
+    def replay(self) -> str | None:
+        """What a restore has to read again."""
+        return None
+
+    def copies(self) -> str | None:
+        """What to call it, if it can put one example into several elements."""
+        return None
+
+    def reach(self, above: float) -> float:
+        """With how many of its next elements a window may share rows, given its parents' number."""
+        return above if self.in_order else math.inf
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Unary(Stage, kind=True):
+    """A stage with one parent."""
+
+    parent: Stage
+
+    @property
+    def parents(self) -> tuple[Stage, ...]:
+        return (self.parent,)
+
+    def with_parents(self, parents: tuple[Stage, ...], /, **fields: Any) -> Stage:
+        changed = {} if parents == self.parents else {"parent": parents[0]}
+        return super().with_parents(parents, **fields, **changed)
+
+    @property
+    def rounds(self) -> Rounds | None:
+        return self.parent.rounds
+
+    def locate(self, rows: Rows) -> Rows:
+        """The rows of the parent that these rows are made from."""
+        return rows
+
+    def above(self, rows: Rows) -> Iterator[tuple[Stage, Rows]]:
+        yield self.parent, self.locate(rows)
+
+    def span(self, first: int, last: int) -> tuple[int, int]:
+        """If it is `in_order`: the first and last of the parent's rows for these elements."""
+        return first, last
+
+    def only(self, field: str) -> Stage:
+        return self.with_parents((self.parent.only(field),)) if self.selects else self
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Join(Stage, kind=True):
+    """A stage with several parents."""
+
+    parts: tuple[Stage, ...]
+
+    @property
+    def parents(self) -> tuple[Stage, ...]:
+        return self.parts
+
+    def with_parents(self, parents: tuple[Stage, ...], /, **fields: Any) -> Stage:
+        changed = {} if parents == self.parents else {"parts": parents}
+        return super().with_parents(parents, **fields, **changed)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Reorder(Unary, kind=True):
+    """Chooses and reorders indexed elements. It only changes which rows are fetched."""
+
+    selects = True
+
+    @abc.abstractmethod
+    def locate(self, rows: Rows) -> Rows: ...
+
+    def spec(self, specs: Specs) -> Tree:
+        return specs.of(self.parent)
+
+    def route(self, rows: Rows, route: Route) -> Expr:
+        return self.parent.route(self.locate(rows), route)
+
+    def copies(self) -> str | None:
+        return self.describe().partition("(")[0]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class HostWork(Stage, kind=True):
+    """Makes indexed elements on the host, many at a time."""
+
+    on_host = True
+
+    @abc.abstractmethod
+    def fetch(self, request: Request) -> Future: ...
+
+    def route(self, rows: Rows, route: Route) -> Expr:
+        return route.feed(Fetch(self, rows))
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Sequential(Stage, kind=True):
+    """Makes a stream: elements that can only be made in order."""
+
+    is_stream = True
+    looks_ahead = True
+
+    @abc.abstractmethod
+    def blocks(self, context: Context, mark: Mark) -> Iterator[Block]: ...
+
+    def count_elements(self) -> None:
+        return None
+
+    def route(self, rows: Rows, route: Route) -> Expr:
+        raise NotImplementedError
+
+    def role(self) -> str | None:
+        return "a stream: on the host, in order"
