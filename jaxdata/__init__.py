@@ -19,7 +19,7 @@ if _typing.TYPE_CHECKING:
     from jaxdata._dataset import UNKNOWN_CARDINALITY as UNKNOWN_CARDINALITY
     from jaxdata._dataset import Dataset as Dataset
     from jaxdata._inspect.keras_input import as_keras as as_keras
-    from jaxdata._inspect.pictures import show_examples as show_examples
+    from jaxdata._inspect.preview import show_examples as show_examples
     from jaxdata._iterator.iterator import Iterator as Iterator
     from jaxdata._sources.array_records import read_array_records as read_array_records
     from jaxdata._sources.cifar import read_cifar as read_cifar

@@ -1,4 +1,4 @@
-"""The `jaxdata` command, with one module for each of its commands.
+"""The `jaxdata` command.
 
 These modules import JAX only inside their functions, so that `--help` is quick.
 """

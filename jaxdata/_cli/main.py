@@ -1,5 +1,6 @@
 """The group of commands, and how any of them ends."""
 
+import json
 import os
 import pathlib
 import sys
@@ -10,18 +11,7 @@ from typing import Any
 import click
 
 import jaxdata
-from jaxdata._cli import (
-    check,
-    inspect,
-    output,
-    prepare,
-    preview,
-    profile,
-    run,
-    schema,
-    serve,
-    status,
-)
+from jaxdata._cli import data_commands, output, service_commands, speed_commands
 
 FAILED, BAD_INPUT, INTERRUPTED, PIPE_CLOSED = 1, 2, 130, 141
 
@@ -80,5 +70,15 @@ def main(debug: bool) -> None:
     """
 
 
-for _module in (run, inspect, preview, prepare, check, profile, schema, serve, status):
-    main.add_command(_module.command)
+@main.command
+def schema() -> None:
+    """Print the JSON Schema of a config, for an editor."""
+    from jaxdata._config import schema
+
+    output.say(json.dumps(schema.schema()))
+
+
+for _module in (data_commands, service_commands, speed_commands):
+    for _value in vars(_module).values():
+        if isinstance(_value, click.Command):
+            main.add_command(_value)

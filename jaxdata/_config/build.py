@@ -24,8 +24,7 @@ from jaxdata._inspect import coordinates
 from jaxdata._iterator import specs
 from jaxdata._sources import wording
 from jaxdata._verbs import checks
-from jaxdata._verbs.map import Map
-from jaxdata._verbs.read import Read
+from jaxdata._verbs.map import DeviceMap
 from jaxdata._verbs.stage import Randomness, Stage
 
 _DIVIDING = ("select", "shard", "skip", "split")
@@ -70,10 +69,10 @@ class Builder:
     def check_shapes(self, dataset: Dataset) -> None:
         """Finds the step at fault if a device map refuses its input. It runs host maps."""
         for stage in dataset._stage.lineage():
-            if isinstance(stage, Map) and not stage.on_host and stage.length != 0:
-                specs.of(stage.parent, False)
+            if isinstance(stage, DeviceMap) and stage.length != 0:
+                specs.of(stage.parent)
                 with errors_at(self._steps[stage]):
-                    specs.of(stage, False)
+                    specs.of(stage)
                     coordinates.check(stage)
 
     def _datasets(self, node: Node) -> Any:
@@ -121,9 +120,9 @@ class Builder:
                 self.drawn.setdefault(stage.randomness, node)
             if stage not in self._steps:
                 self._steps[stage] = node
-                if isinstance(stage, Map) and _is_traceable(stage):
+                if stage.transforms and not (stage.is_stream or coordinates.has_cache(stage)):
                     with errors_at(node):
-                        specs.of(stage, False)
+                        specs.declared(stage)  # It traces a map, if that needs no read.
         return result
 
     def _arguments(
@@ -252,18 +251,6 @@ def _as_version_1(node: Node, divide: Callable[..., Any]) -> Any:
     )
     node.value["allow_overlap"] = Node(True, node.place)  # For `resolved()` to write.
     return unchecked
-
-
-def _is_traceable(stage: Stage) -> bool:
-    """Whether the shapes follow from the sources' own, with nothing read and no host map run."""
-    for step in stage.walk():
-        if step.is_stream or (isinstance(step, Map) and step.on_host):
-            return False
-        if isinstance(step, Read):
-            spec = None if step.origin else step.source.spec()
-            if spec is None or any(None in leaf.shape for leaf in jax.tree.leaves(spec)):
-                return False
-    return True
 
 
 class Datasets(dict[str, Dataset]):

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from jaxdata._config import checks, nodes, steps, yaml_text
-from jaxdata._config.nodes import ConfigError, Node, Place
+from jaxdata._config.nodes import ConfigError, Location, Node
 from jaxdata._sources import wording
 
 VERSION = 2
@@ -25,7 +25,7 @@ class Config:
         self.vars: dict[str, Node] = {}
         self.mesh: dict[str, Node] = {}
         self.datasets: dict[str, Node] = {}
-        self.of_version_1: set[Place] = set()
+        self.of_version_1: set[Location] = set()
         self._parser = steps.StepParser()
         self._files: set[str] = set()
         self._values: dict[str, Node] = {}
@@ -200,7 +200,7 @@ def _parse_overrides(given: Any) -> Iterator[tuple[str, Node]]:
 
 
 def _parse_override(text: Any) -> tuple[str, Node]:
-    place = Place(f"override {text}", pathlib.Path.cwd())
+    place = Location(f"override {text}", pathlib.Path.cwd())
     path, equals, value = map(str.strip, text.partition("=") if isinstance(text, str) else [""] * 3)
     if path.startswith("~") and not equals:
         return path[1:], Node(_REMOVE, place, text)

@@ -20,7 +20,7 @@ class ConfigError(ValueError):
     """A mistake in a config. The message begins with its place."""
 
 
-class Place(NamedTuple):
+class Location(NamedTuple):
     label: str
     """Such as `train.yaml:12`."""
     folder: pathlib.Path
@@ -31,7 +31,7 @@ class Place(NamedTuple):
 class Node:
     value: Any
     """A list of nodes, a dict of nodes, or anything else as a single value."""
-    place: Place
+    place: Location
     typed: str | None = None
     """The characters of an unquoted value, for where `no` or `2024` is meant as text."""
     callee: Callee | None = None
@@ -76,7 +76,7 @@ class Node:
 
 def from_python(value: Any, label: str, depth: int = 1) -> Node:
     """Nodes of a mapping, an OmegaConf node or a ConfigDict. A key's path stands for its line."""
-    place = Place(label, pathlib.Path.cwd())
+    place = Location(label, pathlib.Path.cwd())
     if depth > MOST_DEPTH:
         raise Node(value, place).error(TOO_DEEP)
     if any(cls.__module__.startswith("ml_collections.") for cls in type(value).__mro__):

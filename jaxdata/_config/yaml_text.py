@@ -9,7 +9,7 @@ from typing import Any
 import yaml
 
 from jaxdata._config import nodes
-from jaxdata._config.nodes import ConfigError, Node, Place
+from jaxdata._config.nodes import ConfigError, Location, Node
 
 # YAML 1.2's numbers, in which 1e-3 is one and 010 is ten, with the booleans that people type.
 _SCALARS: list[tuple[str, Callable[[str], Any]]] = [
@@ -45,10 +45,10 @@ def read(path: pathlib.Path) -> Node:
     if path.suffix.lower() == ".json":
         text = text.replace("\t", " ")  # JSON may be indented with tabs, and YAML may not.
     folder = path.absolute().parent
-    return parse(text, lambda line: Place(f"{path}:{line}", folder))
+    return parse(text, lambda line: Location(f"{path}:{line}", folder))
 
 
-def parse(text: str, place_of: Callable[[int], Place]) -> Node:
+def parse(text: str, place_of: Callable[[int], Location]) -> Node:
     try:
         root = _EventParser(yaml.parse(text, yaml.SafeLoader), place_of).document()
     except yaml.MarkedYAMLError as error:
@@ -59,7 +59,7 @@ def parse(text: str, place_of: Callable[[int], Place]) -> Node:
     return nodes.check_size(root)
 
 
-def _syntax_error(error: Any, text: str, place_of: Callable[[int], Place]) -> ConfigError:
+def _syntax_error(error: Any, text: str, place_of: Callable[[int], Location]) -> ConfigError:
     line = error.problem_mark.line
     message = f"This is not valid YAML: {error.problem}"
     if error.context and error.context_mark:
@@ -73,7 +73,7 @@ def _syntax_error(error: Any, text: str, place_of: Callable[[int], Place]) -> Co
 
 
 class _EventParser:
-    def __init__(self, events: Iterator[Any], place_of: Callable[[int], Place]) -> None:
+    def __init__(self, events: Iterator[Any], place_of: Callable[[int], Location]) -> None:
         self._events, self._place_of = events, place_of
         self._anchors: dict[str, Node] = {}
         self._merged = 0

@@ -17,14 +17,14 @@ _PAPER, _INK, _FAINT = "#ffffff", "#1a1a1a", "#6b6b6b"
 _NOT_FINITE = (255, 0, 255)
 
 
-class Column(NamedTuple):
+class Cell(NamedTuple):
     """One example: a scene for each row of the grid, and a note above them."""
 
     note: str
     scenes: list[Scene | None]
 
 
-def sheet(title: str, row_names: list[str], cells: list[Column], columns: int) -> Image.Image:
+def sheet(title: str, row_names: list[str], cells: list[Cell], columns: int) -> Image.Image:
     rows = [[cell.scenes[i] for cell in cells] for i in range(len(row_names))]
     scenes = [scene for row in rows for scene in row if scene]
     side = min(max(max(s.image.shape[:2]) for s in scenes), _LARGEST_TILE)

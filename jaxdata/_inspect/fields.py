@@ -1,4 +1,4 @@
-"""Finds the images, the label and the annotations among an example's fields."""
+"""Describes an example's fields, and finds the images, label and annotations among them."""
 
 import contextlib
 import dataclasses
@@ -36,9 +36,23 @@ def named(tree: Tree) -> dict[str, Any]:
     }
 
 
-def label_name(example: Tree) -> str | None:
-    """The field `label`, or the second item of a tuple."""
-    return next((name for name in ("label", "1") if name in named(example)), None)
+def describe(tree: Tree) -> dict[str, dict[str, Any]]:
+    """The shape and dtype of each field of a batch or a spec, and a batch's devices."""
+    described = {}
+    for name, leaf in named(tree).items():
+        dtype = str(getattr(leaf, "dtype", "object"))
+        described[name] = {
+            "shape": list(getattr(leaf, "shape", ())),
+            "dtype": "text" if dtype == "object" else dtype,
+        }
+        if isinstance(leaf, jax.Array):
+            devices: list[Any] = list(leaf.sharding.device_set)
+            devices.sort(key=lambda device: device.id)
+            described[name] |= {
+                "devices": [f"{device.platform}:{device.id}" for device in devices],
+                "shard_shape": list(leaf.sharding.shard_shape(leaf.shape)),
+            }
+    return described
 
 
 def valid_rows(batch: Tree) -> Any:

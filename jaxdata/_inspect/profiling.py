@@ -1,4 +1,4 @@
-"""Finds the stage that holds a pipeline back.
+"""Pulls batches as a training loop would, and finds the stage that holds them back.
 
 Stages overlap, on different numbers of threads, so their summed times cannot be compared. But
 the slowest always has work waiting and is never idle, while the others wait for it. So what is
@@ -7,22 +7,25 @@ measured is the share of the time in which each stage had at least one thread at
 
 import collections
 import contextlib
+import dataclasses
+import itertools
+import math
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from typing import Any, TypeVar
 
 import jax
+import numpy as np
 
 from jaxdata._dataset import Dataset
 from jaxdata._device import placement
-from jaxdata._inspect.running import Loop, Tally
+from jaxdata._elements.trees import Tree
+from jaxdata._inspect import fields, provenance
 from jaxdata._iterator import prefetch
-from jaxdata._threads import concurrency, machine
+from jaxdata._threads import concurrency, machine, progress
 from jaxdata._threads.stats import Stats
 from jaxdata._verbs import recipes
-from jaxdata._verbs.batch import Batch
-from jaxdata._verbs.bucket import Buckets
 from jaxdata._verbs.generate import Generate
 from jaxdata._verbs.read import Read
 from jaxdata._verbs.stage import Stage
@@ -37,6 +40,65 @@ _TIE = 0.9
 _IDLE = 0.3
 # Epochs need one program for full batches and one for a short one.
 _USUAL_COMPILES = 2
+
+
+@dataclasses.dataclass
+class Tally:
+    batches: int = 0
+    examples: int = 0
+    seconds: float = 0.0
+
+    def rate(self) -> float | None:
+        """Examples a second."""
+        return self.examples / self.seconds if self.batches and self.seconds else None
+
+
+class Loop:
+    """One epoch after another, counted into `stats`."""
+
+    def __init__(self, ds: Dataset, stats: Stats, epochs: int | None = None) -> None:
+        self._batches = _batches(ds, stats, epochs)
+        self._axes = provenance.batch_axes(ds._stage)
+        self._padded = ds._stage.is_padded
+        start = time.perf_counter()
+        self.first = next(self._batches, None)
+        if self.first is None:
+            raise ValueError(
+                "The dataset has no elements. If batch has drop_remainder, use a smaller batch."
+            )
+        self.first_seconds = time.perf_counter() - start
+
+    def examples_in(self, batch: Tree) -> int:
+        """Its rows, less any that pad it."""
+        if self._padded and (valid := fields.valid_rows(batch)) is not None:
+            return int(np.count_nonzero(np.asarray(valid)))
+        shapes = (getattr(leaf, "shape", ())[: self._axes] for leaf in jax.tree.leaves(batch))
+        return math.prod(max(shapes, key=len))
+
+    def pull(self, steps: int | None, done: Callable[[Tally], bool]) -> Tally:
+        tally, start = Tally(), time.perf_counter()
+        with progress.Bar(total=steps, unit=" batches", disable=None) as bar:
+            for batch in itertools.islice(self._batches, steps):
+                tally.batches += 1
+                tally.examples += self.examples_in(batch)
+                tally.seconds = time.perf_counter() - start
+                bar.update()
+                if done(tally):
+                    break
+        return tally
+
+    def close(self) -> None:
+        self._batches.close()
+
+
+def _batches(ds: Dataset, stats: Stats, epochs: int | None) -> Generator[Tree, None, None]:
+    for epoch in itertools.count() if epochs is None else range(epochs):
+        with ds.iterator(epoch) as iterator:
+            iterator._run = iterator._run._replace(stats=stats)
+            for batch in iterator:
+                yield jax.block_until_ready(batch)
+            if not iterator.stats()["delivered"]:
+                return
 
 
 class Timeline(Stats):
@@ -109,8 +171,8 @@ def profile(ds: Dataset, seconds: float) -> dict[str, Any]:
         "read": [step.width for step in ds._stage.walk() if isinstance(step, Read)],
         "host_map": [step.width for step in recipes.maps(ds._stage, host=True) if step.width],
     }
-    lanes = {name: concurrency.widest(each) for name, each in widths.items()}
-    width = {name: lanes.get(name, machine.cores()) for name in STAGES}
+    threads = {name: concurrency.widest(each) for name, each in widths.items()}
+    width = {name: threads.get(name, machine.cores()) for name in STAGES}
     slowest = max(busiest, key=lambda name: spent[name][1] / width[name], default="overhead")
     if slowest == "overhead" and recipes.remotes(ds._stage):
         slowest = "workers"  # Their time is spent in other processes.
@@ -199,5 +261,5 @@ def _advice(slowest: str, stage: Stage) -> Iterator[str]:
         yield "Shapes keep changing, and each compiles. Fix them with pad_to, pack or a resize."
     else:
         yield "No stage is busy: the time goes into handing batches over."
-        batched = any(isinstance(s, Batch | Buckets) for s in stage.lineage())
+        batched = provenance.batch_axes(stage)
         yield "Use larger batches, or jd.scan." if batched else "Add a batch step."

@@ -1,97 +1,99 @@
-"""Which records a batch holds, and what they were before augmentation."""
+"""Where a delivered example came from: its record, and its form before augmentation."""
 
+import dataclasses
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
-from jaxdata._elements import columns
 from jaxdata._elements.trees import Tree
-from jaxdata._iterator import fetch
 from jaxdata._verbs.batch import Batch
-from jaxdata._verbs.bucket import Buckets
-from jaxdata._verbs.concatenate import Union
-from jaxdata._verbs.map import Map
-from jaxdata._verbs.pack import Pack
+from jaxdata._verbs.function import Function
+from jaxdata._verbs.host_map import HostMap
 from jaxdata._verbs.read import Read
 from jaxdata._verbs.route import Rows
-from jaxdata._verbs.stage import Stage, Unary
-from jaxdata._verbs.unbatch import Unbatch
-from jaxdata._verbs.zip import Zip
+from jaxdata._verbs.shuffle import BufferedShuffle
+from jaxdata._verbs.stage import Join, Reorder, Stage
 from jaxdata.source import Source
 
 
-class Record(NamedTuple):
-    source: Source
-    number: int
+class Provenance(NamedTuple):
+    source: Source | None
+    """None where examples cannot be told apart, as in a stream."""
+    record: int | None
+    is_padding: bool
 
 
-class Visit(NamedTuple):
-    stage: Stage
-    row: Rows
-    """One row, with one axis."""
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Box:
+    example: Tree
 
 
 def batch_axes(stage: Stage) -> int:
     """How many leading axes the recipe's own batching gives each field."""
-    if isinstance(stage, Read) and stage.origin:
-        return batch_axes(stage.origin)
-    above = batch_axes(stage.parents[0]) if stage.parents else 0
-    adds = isinstance(stage, Batch | Buckets)
-    return max(above + adds - isinstance(stage, Unbatch), 0)
+    return max(sum(map(batch_axes, stage.made_from[:1])) + stage.axes, 0)
 
 
-def trail(stage: Stage, epoch: int, step: int, place: tuple[int, ...]) -> list[Visit]:
-    """The stages that the example at `place` in a batch came through, from the last.
+def is_one_to_one(stage: Stage) -> bool:
+    """Whether it makes each element from its parent's in the same place."""
+    return stage.in_order and not (stage.selects or stage.axes)
 
-    Of a `zip` it follows the first part. It ends where examples cannot be told apart.
-    """
-    visits, row, place_left = [], Rows.at(np.array([step]), epoch), list(place)
+
+def trace(stage: Stage, epoch: int, step: int, place: tuple[int, ...]) -> Provenance:
+    """Of the example at `place` in a batch. Of a `zip` it follows the first part."""
+    row, indices = Rows.at(np.array([step]), epoch), list(place)
     while not stage.is_stream:
-        visits.append(Visit(stage, row))
-        if isinstance(stage, Read) and stage.origin and not stage.origin.is_stream:
-            stage, row = stage.origin, Rows.at(row.positions)
-        elif isinstance(stage, Batch):
-            row = stage.locate(row).pick((slice(None), place_left.pop(0)))
-            stage = stage.parent
-        elif isinstance(stage, Union):
-            stage, _, row = next(stage.divide(row))
-        elif isinstance(stage, Zip):
-            stage = stage.parts[0]
-        elif isinstance(stage, Unary) and not isinstance(stage, Pack):
-            row, stage = stage.locate(row), stage.parent
+        if isinstance(stage, Read):
+            if not stage.origin or stage.origin.is_stream:
+                return Provenance(stage.source, int(row.positions[0]), not row.live[0])
+            stage, row = stage.origin, Rows.at(row.positions)._replace(live=row.live)
+        elif above := next(stage.above(row), None):
+            stage, row = above
+            row = row.pick((slice(None), indices.pop(0))) if len(row.shape) > 1 else row
         else:
             break
-    return visits
+    return Provenance(None, None, not row.live[0])
 
 
-def record(visits: list[Visit]) -> Record | None:
-    if visits and isinstance(visits[-1].stage, Read):
-        return Record(visits[-1].stage.source, int(visits[-1].row.positions[0]))
-    return None
+def replays(stage: Stage) -> Iterator[Stage]:
+    """Recipes that have, at each step and place, the same example with nothing random done to it.
+
+    The first has it as the host made it, and each next one after another device map. `unboxed`
+    gives the example. There is none where a later step, such as a filter, looks at the augmented
+    values, or where it would be the example as it is delivered.
+    """
+    work = {step for step in stage.walk() if step.transforms}
+    for device_maps in range(len(work)):
+        replay = _replay(stage, device_maps)
+        if replay and not work.issubset(replay.walk()):
+            yield replay
 
 
-def is_padding(visits: list[Visit]) -> bool:
-    return any(not visit.row.live[0] for visit in visits)
+def unboxed(row: Tree) -> Tree:
+    """The example in one row of a replay's batch."""
+    leaves = (np.asarray(leaf).item() for leaf in jax.tree.leaves(row))
+    return next(leaf.example for leaf in leaves if isinstance(leaf, _Box))
 
 
-def earlier_forms(visits: list[Visit]) -> Iterator[Tree]:
-    """The example with nothing random done to it: first as the host made it, then after each
-    device map. There is none if it is delivered as the host made it."""
-    plain: list[Visit] = []
-    for visit in reversed(visits):
-        if _is_map(visit, random=True) or batch_axes(visit.stage):
-            break
-        plain.append(visit)
-    hosted = next((i for i, visit in enumerate(plain) if _is_map(visit, host=False)), len(plain))
-    if not plain or not any(isinstance(v.stage, Map) for v in visits[: len(visits) - hosted]):
-        return
-    for stage, row in [plain[hosted - 1], *filter(_is_map, plain[hosted:])]:
-        yield columns.row(fetch.Fetcher.inline().submit(stage, row, 0).result(), 0)
+def _replay(stage: Stage, device_maps: int) -> Stage | None:
+    """Each example is put in a box, and only what orders and batches the boxes follows."""
+    passes = is_one_to_one(stage) or stage.ahead is not None
+    ignores_values = isinstance(stage, Reorder | BufferedShuffle | Join | Batch)
+    work = [step for step in stage.walk() if step.transforms and step.in_order]
+    if not (batch_axes(stage) or any(step.randomness for step in work)):
+        early = sum(not step.on_host for step in work) <= device_maps
+        if early or not (passes or ignores_values):
+            return HostMap(stage, Function(_boxed))
+    if not (passes or ignores_values):
+        return None
+    parents = [replay for parent in stage.parents if (replay := _replay(parent, device_maps))]
+    if len(parents) < len(stage.parents):
+        return None
+    if isinstance(stage, Batch):  # Boxes take no padding of their shapes.
+        return Batch(parents[0], stage.size, stage.drop, stage.pad)
+    return parents[0] if passes else stage.with_parents(tuple(parents))
 
 
-def _is_map(visit: Visit, *, host: bool | None = None, random: bool = False) -> bool:
-    stage = visit.stage
-    if not isinstance(stage, Map):
-        return False
-    return host in (None, stage.on_host) and (stage.random is not None or not random)
+def _boxed(*parts: Any) -> dict[str, _Box]:
+    return {"box": _Box(parts[0] if len(parts) == 1 else parts)}

@@ -7,7 +7,7 @@ from PIL import Image
 
 import jaxdata as jd
 from jaxdata import augment
-from jaxdata._inspect import drawing, fields, pictures
+from jaxdata._inspect import drawing, fields, preview
 
 
 def colours(picture):
@@ -43,6 +43,10 @@ def test_preview_refuses_what_it_cannot_draw_or_write(cli, config):
     assert "folder that exists" in cli("preview", name, "--out", "absent/grid.png", code=2)
 
 
+def inverted(key, x):
+    return augment.invert(x)
+
+
 def numbered(start=0):
     images = np.arange(start, start + 12, dtype=np.uint8)[:, None, None] * np.ones((6, 6), np.uint8)
     return jd.Dataset.from_tensor_slices({"image": images})
@@ -57,20 +61,35 @@ def numbered(start=0):
             numbered().shuffle(seed=0, reshuffle_each_iteration=False).cache().map(augment.invert)
         ),
         lambda: numbered().sample(range(12), seed=0).batch(5).map(jax.vmap(augment.invert)),
+        lambda: (
+            jd.Dataset.sample_from_datasets(
+                [numbered(start).shuffle(seed=0).random_map(inverted).repeat() for start in (0, 12)]
+            )
+            .batch(4)
+            .prefetch_to_device()
+        ),
+        lambda: jd.Dataset.zip(numbered().random_map(inverted), numbered(12)).shuffle().batch(4),
+        lambda: numbered().random_map(inverted).shuffle().padded_batch(4),
+        # The host's form is no image, so the first one on the device is shown.
+        lambda: (
+            jd.Dataset.range(12)
+            .map(lambda x: {"image": np.ones((6, 6), "u1") * x.astype("u1")})
+            .random_map(inverted)
+        ),
     ],
 )
 def test_before_and_after_are_one_record(recipe):
-    shown = pictures.examples(recipe(), 7, epoch=1, step=1)
+    shown = preview.examples(recipe(), 7, epoch=1, step=1)
     assert len(shown) == 7
     for each in shown:
         before = each.before.image[0, 0, 0]
-        assert (before % 12, 255 - before) == (each.record.number, each.after[0].image[0, 0, 0])
+        assert (before % 12, 255 - before) == (each.origin.record, each.after[0].image[0, 0, 0])
 
 
 def test_streams_tuples_and_views_are_drawn_and_no_epoch_is_spent():
     ds = jd.load("fashion_mnist_sample", "test", as_supervised=True).shuffle(seed=0)
-    stream = pictures.examples(ds.filter(lambda _, y: y == 1).batch(2), 3, 0, 0)
-    assert [(each.after[0].label, each.record) for each in stream] == [("Trouser", None)] * 3
+    stream = preview.examples(ds.filter(lambda _, y: y == 1).batch(2), 3, 0, 0)
+    assert [(each.after[0].label, each.origin.record) for each in stream] == [("Trouser", None)] * 3
     views = numbered().random_map(augment.views(augment.invert, augment.transpose), seed=0)
     assert jd.show_examples(views, 2).height > jd.show_examples(numbered(), 2).height + 180
     jd.show_examples(ds, 2, out="a.png")
@@ -135,10 +154,6 @@ def streamed():
     )
 
 
-def inverted(key, x):
-    return augment.invert(x)
-
-
 @pytest.mark.parametrize(
     "recipe",
     [
@@ -148,11 +163,11 @@ def inverted(key, x):
     ],
 )
 def test_a_stream_shows_each_example_before_augmentation(recipe):
-    shown = [each for each in pictures.examples(recipe(), 10, 1, 1) if not each.padding]
+    shown = [each for each in preview.examples(recipe(), 10, 1, 1) if not each.origin.is_padding]
     assert len({each.before.image.max() for each in shown}) >= 7
     assert all((each.before.image == 255 - each.after[0].image).all() for each in shown)
 
 
 def test_a_stream_shows_no_before_where_it_could_be_of_another_example():
     ds = streamed().random_map(inverted).filter(lambda x: x["image"].max() % 2 == 0)
-    assert [each.before for each in pictures.examples(ds, 3, 0, 0)] == [None] * 3
+    assert [each.before for each in preview.examples(ds, 3, 0, 0)] == [None] * 3

@@ -8,7 +8,6 @@ from click.testing import CliRunner
 
 import jaxdata as jd
 from jaxdata._cli.main import main
-from jaxdata._inspect import damage, summary
 
 QUICKSTART = pathlib.Path(__file__).parents[2] / "configs" / "quickstart.yaml"
 
@@ -31,17 +30,21 @@ def test_they_are_refused_with_their_place(tmp_path, text, message):
     assert message in result.output
 
 
-def test_check_lists_every_failure_after_a_filter_and_before_a_repeat():
-    ds = jd.Dataset.range(500).filter(lambda x: x > 0, host=True)
-    ds = ds.map(lambda x: 1 // int(x not in (300, 400)), host=True).batch(8).repeat()
-    scan = damage.Scan()
-    scan.dataset("train", ds)
-    assert len(scan.problems) == 2
+def test_check_lists_every_failure_after_a_filter_and_before_a_repeat(cli, config):
+    own = "def keep(x): return x > 0\ndef f(x): return 1 // int(x not in (30, 40))"
+    steps = "filter: {fn: own.keep, host: true}", "map: {fn: own.f, host: true}"
+    name = config("range: 50", *steps, "batch: 8", "repeat", own=own)
+    assert cli("check", name, "--json", code=1)["bad"] == 2
+    assert cli("check", name, "train.range=30", "--json")["bad"] == 0
 
 
-def test_statistics_follow_a_split_below_a_map():
-    parts = jd.Dataset.range(50).map(lambda x: x + 1).split(0.8, 0.2, seed=0)
-    assert [summary.stored(part.batch(5)._stage).length for part in parts] == [40, 10]
+@pytest.mark.parametrize(("part", "examples"), [(0, 40), (1, 10)])
+def test_statistics_follow_a_split_below_a_map(cli, config, part, examples):
+    split = f"split: {{fractions: [0.8, 0.2], seed: 0, part: {part}}}"
+    name = config("range: 50", "map: jax.numpy:negative", split, "batch: 5")
+    stats = cli("inspect", name, "--stats", "--json")["datasets"]["train"]["stats"]
+    assert stats["examples"] == examples
+    assert stats["fields"]["element"]["mean"][0] > 0
 
 
 @pytest.mark.parametrize(

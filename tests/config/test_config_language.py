@@ -284,5 +284,5 @@ TREES = st.recursive(SCALARS, lambda x: st.lists(x) | st.dictionaries(st.text() 
 @hypothesis.settings(derandomize=True, deadline=None, database=None, max_examples=150)
 @hypothesis.given(TREES)
 def test_what_is_written_is_read_back(tree):
-    read = yaml_text.parse(yaml_text.write([tree]), lambda _: nodes.Place("", pathlib.Path()))
+    read = yaml_text.parse(yaml_text.write([tree]), lambda _: nodes.Location("", pathlib.Path()))
     assert read.plain() == [tree]

@@ -15,7 +15,7 @@ from PIL import Image
 
 import jaxdata as jd
 from jaxdata import augment
-from jaxdata._cli.opening import QUICKSTART
+from jaxdata._cli.options import QUICKSTART
 from jaxdata._config.schema import schema
 
 CONFIGS = pathlib.Path(__file__).parents[2] / "configs"

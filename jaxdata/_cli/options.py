@@ -1,4 +1,4 @@
-"""The arguments that name a config, and opening it."""
+"""The arguments that every command on a config takes."""
 
 import functools
 import os
@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import click
 
+from jaxdata._cli import output
+
 if TYPE_CHECKING:
     from jaxdata._config.build import Builder
     from jaxdata._dataset import Dataset
@@ -17,7 +19,7 @@ QUICKSTART = pathlib.Path(__file__).with_name("quickstart.yaml")
 _SUFFIXES = (".yaml", ".yml", ".json")
 
 
-class Target(NamedTuple):
+class Selection(NamedTuple):
     config: str | None
     overrides: tuple[str, ...]
     dataset: str | None
@@ -31,8 +33,8 @@ class Target(NamedTuple):
     def open(self, *, sharded: bool = True) -> "Builder":
         from jaxdata._config import build, compose
 
-        read = compose.Config(self.config or QUICKSTART, self.overrides)
-        return build.Builder(read, sharded=sharded)
+        config = compose.Config(self.config or QUICKSTART, self.overrides)
+        return build.Builder(config, sharded=sharded)
 
     def names(self, known: list[str]) -> list[str]:
         """The dataset that was asked for, or all."""
@@ -52,23 +54,22 @@ class Target(NamedTuple):
 
 
 def takes_config(command: Callable[..., None]) -> Callable[..., None]:
-    """Gives a command a `Target` as its first argument."""
+    """Gives a command a `Selection` as its first argument, and `as_json`."""
 
     @click.argument("words", nargs=-1, metavar="[CONFIG] [PATH=VALUE]...")
     @click.option("--dataset", "-d", metavar="NAME", help="Which of the config's datasets.")
     @click.option("--mock", is_flag=True, help="Have load make up examples, with no download.")
+    @output.json_option
     @functools.wraps(command)
     def wrapper(words: tuple[str, ...], dataset: str | None, mock: bool, **options: Any) -> None:
         if mock:
             from jaxdata import testing
 
             click.get_current_context().with_resource(testing.mock_data())
-        if words and (
-            os.path.isfile(words[0]) or not re.match(r"[\w.*-]+=|~[\w*]+(\.|$)", words[0])
-        ):
-            command(Target(words[0], words[1:], dataset), **options)
-        else:
-            command(Target(None, words, dataset), **options)
+        first = words[0] if words else ""
+        is_override = re.match(r"[\w.*-]+=|~[\w*]+(\.|$)", first) and not os.path.isfile(first)
+        config, overrides = (None, words) if is_override or not words else (first, words[1:])
+        command(Selection(config, overrides, dataset), **options)
 
     return wrapper
 

@@ -1,7 +1,6 @@
 """Class counts, and each channel's mean and deviation."""
 
 import collections
-import dataclasses
 import math
 from typing import Any
 
@@ -12,20 +11,13 @@ from jaxdata._elements import columns, trees
 from jaxdata._inspect import fields
 from jaxdata._iterator import streams
 from jaxdata._threads import progress
-from jaxdata._verbs.batch import Batch
-from jaxdata._verbs.bucket import Buckets
 from jaxdata._verbs.concatenate import Concatenate, Union
 from jaxdata._verbs.map import Map
-from jaxdata._verbs.read import Read
 from jaxdata._verbs.repeat import Repeat
 from jaxdata._verbs.sample import Sample
-from jaxdata._verbs.select import Select
-from jaxdata._verbs.shuffle import Shuffle
-from jaxdata._verbs.slice import Slice
-from jaxdata._verbs.stage import Stage, Unary
+from jaxdata._verbs.stage import Join, Stage
 
 _MOST_CHANNELS = 16
-_PREPARING = Map | Batch | Repeat | Sample | Buckets
 
 
 class Moments:
@@ -56,25 +48,19 @@ class Moments:
 
 def stored(stage: Stage) -> Stage:
     """The examples as they are stored: the recipe up to its first map, repeat or batch."""
-    if isinstance(stage, Read) and stage.origin:
-        return stored(stage.origin)
-    if isinstance(stage, Unary):
-        above = stored(stage.parent)
-        changes = isinstance(stage, _PREPARING) or (stage.on_host and not stage.is_stream)
-        if above is not stage.parent and _chooses(stage) and above.length == stage.parent.length:
-            return dataclasses.replace(stage, parent=above)  # A split below a map still counts.
-        return above if changes or above is not stage.parent else stage
-    parts = tuple(map(stored, stage.parents))
-    if parts == stage.parents:
-        return stage
-    return Concatenate(parts) if isinstance(stage, Union) else parts[0]
-
-
-def _chooses(stage: Unary) -> bool:
-    """Whether it picks among single examples, each in the place that it has in the source."""
-    regrouped = any(isinstance(s, Batch | Repeat) for s in stage.lineage())
-    picks = isinstance(stage, Shuffle | Slice | Select)
-    return picks and not (regrouped or stage.is_stream)
+    parts = tuple(map(stored, stage.made_from))
+    if len(parts) != 1 or isinstance(stage, Join):
+        if parts == stage.parents:
+            return stage
+        return Concatenate(parts) if isinstance(stage, Union) else parts[0]
+    prepares = isinstance(stage, Map | Repeat | Sample) or stage.axes > 0
+    if prepares or (stage.on_host and not stage.is_stream):
+        return parts[0]
+    # A split below a map still counts, if each example has the place that it has in the source.
+    regrouped = any(step.axes or isinstance(step, Repeat) for step in stage.lineage())
+    picks = stage.selects and not (stage.is_stream or regrouped)
+    in_place = picks and parts[0].length == stage.parents[0].length
+    return stage.with_parents(parts) if in_place or parts == stage.parents else parts[0]
 
 
 def statistics(ds: Dataset, limit: int | None = None) -> dict[str, Any]:
@@ -89,7 +75,7 @@ def statistics(ds: Dataset, limit: int | None = None) -> dict[str, Any]:
     with bar, streams.blocks(data._stage) as blocks:
         for block in blocks:
             leaves = fields.named(block.columns)
-            label = fields.label_name(block.columns) or "objects/label"
+            label = next((name for name in ("label", "1") if name in leaves), "objects/label")
             for name, column in leaves.items():
                 for values in _pieces(name, column):
                     if name == label and values.dtype.kind in "iubO":

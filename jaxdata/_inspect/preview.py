@@ -1,4 +1,4 @@
-"""`show_examples`."""
+"""`show_examples`, and what `jaxdata preview` draws."""
 
 import itertools
 import os
@@ -12,7 +12,7 @@ from jaxdata._dataset import Dataset
 from jaxdata._elements import trees
 from jaxdata._elements.columns import objects
 from jaxdata._elements.trees import Tree
-from jaxdata._inspect import coordinates, fields, provenance, twins
+from jaxdata._inspect import coordinates, fields, provenance
 from jaxdata._verbs import checks, recipes
 
 if TYPE_CHECKING:
@@ -23,8 +23,7 @@ MOST_EXAMPLES = 1024
 
 class Shown(NamedTuple):
     step: int
-    record: provenance.Record | None
-    padding: bool
+    origin: provenance.Provenance
     before: fields.Scene | None
     after: list[fields.Scene]
 
@@ -74,34 +73,28 @@ def examples(
         coordinates.check(each)
     names, shown = ds.class_names, []
     rows = list(itertools.islice(_rows(ds, epoch, step, one_batch), count))
-    replayed = _replayed(ds, epoch, step, len(rows)) if stage.is_stream else {}
+    if not rows:
+        raise ValueError(f"The stream ends before step {step}.")
+    before = _before(ds, epoch, step, len(rows))
     for position, place, example in rows:
-        after = fields.scenes(example, names)
-        if not after:
+        if not (after := fields.scenes(example, names)):
             raise ValueError(
                 f"There is no image to draw in {ds._spec()}. An image has the shape (H, W) or "
                 "(H, W, C) in each example."
             )
-        visits = provenance.trail(stage, epoch, position, place)
-        earlier = (fields.scenes(form, names) for form in provenance.earlier_forms(visits))
-        before = next((scenes[0] for scenes in earlier if scenes), replayed.get((position, place)))
-        padding = provenance.is_padding(visits)
+        origin = provenance.trace(stage, epoch, position, place)
         if stage.is_stream and stage.is_padded:
-            padding = fields.valid_rows(example) == np.False_
-        shown.append(Shown(position, provenance.record(visits), padding, before, after))
-    if not shown:
-        raise ValueError(f"The stream ends before step {step}.")
+            origin = origin._replace(is_padding=bool(fields.valid_rows(example) == np.False_))
+        shown.append(Shown(position, origin, before.get((position, place)), after))
     return shown
 
 
-def _replayed(
-    ds: Dataset, epoch: int, step: int, count: int
-) -> dict[tuple[int, tuple[int, ...]], fields.Scene]:
-    """A stream's examples before augmentation, by step and place. It is read again for them."""
-    for twin in twins.twins(ds._stage):
+def _before(ds: Dataset, epoch: int, step: int, count: int) -> dict[Any, fields.Scene]:
+    """The examples before augmentation, by step and place: their first form with an image."""
+    for replay in provenance.replays(ds._stage):
         found = {}
-        for position, place, row in itertools.islice(_rows(Dataset(twin), epoch, step), count):
-            if scenes := fields.scenes(twins.opened(row), ds.class_names):
+        for position, place, row in itertools.islice(_rows(Dataset(replay), epoch, step), count):
+            if scenes := fields.scenes(provenance.unboxed(row), ds.class_names):
                 found[position, place] = scenes[0]
         if found:
             return found
@@ -142,12 +135,8 @@ def draw(shown: list[Shown], title: str, columns: int) -> "Image.Image":
     names += [f"view {i + 1}" for i in range(views)] if views > 1 else ["after" * compares]
     cells = []
     for each in shown:
-        note = "padding" if each.padding else f"#{each.record.number}" if each.record else ""
+        _, record, is_padding = each.origin
+        note = "padding" if is_padding else "" if record is None else f"#{record}"
         scenes = [*[each.before] * compares, *each.after, *[None] * (views - len(each.after))]
-        cells.append(drawing.Column(note, scenes))
+        cells.append(drawing.Cell(note, scenes))
     return drawing.sheet(title, names, cells, checks.integer(columns, "columns", 1))
-
-
-def is_repeatable(ds: Dataset) -> bool:
-    """Whether another process would see these batches too."""
-    return recipes.pinned(ds._stage) is ds._stage
