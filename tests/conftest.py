@@ -5,6 +5,7 @@ import pathlib
 import signal
 import socket
 
+import hypothesis
 import jax
 import pytest
 
@@ -34,21 +35,33 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(config, items):
-    """Leaves out slow tests, unless `--slow`, `-m` or the name of their file asks for them."""
+    """Makes the run a quick one, unless `--slow`, `-m` or the name of a file asks for all."""
     if config.getoption("slow") or config.option.markexpr:
         return
     named = {(config.invocation_params.dir / arg.split("::")[0]).resolve() for arg in config.args}
-    cases = collections.defaultdict(list)
+    tests = collections.defaultdict(list)
     for item in items:
-        if (mark := item.get_closest_marker("slow")) and item.path.resolve() not in named:
-            cases[item.nodeid.split("[")[0], mark.kwargs.get("keep", 0)].append(item)
+        if isinstance(item, pytest.DoctestItem):  # Most of them compile an op.
+            item.add_marker(pytest.mark.slow(keep=20))
+        if item.path.resolve() not in named:
+            tests[getattr(item, "function", None)].append(item)
     left_out = set()
-    for (_, keep), of_one_test in cases.items():
+    for function, cases in tests.items():
+        _try_fewer_examples(function)
+        slow = [case for case in cases if case.get_closest_marker("slow")]
         # A hash of the name gives each test a sample of its own, and the same one in every run.
-        of_one_test.sort(key=lambda item: hashlib.sha256(item.nodeid.encode()).digest())
-        left_out.update(of_one_test[keep:])
+        slow.sort(key=lambda case: hashlib.sha256(case.nodeid.encode()).digest())
+        if slow:
+            left_out.update(slow[slow[0].get_closest_marker("slow").kwargs.get("keep", 0) :])
     config.hook.pytest_deselected(items=list(left_out))
     items[:] = [item for item in items if item not in left_out]
+
+
+def _try_fewer_examples(function):
+    # A profile would not do: it yields to the `max_examples` that a test sets for itself.
+    if own := getattr(function, "_hypothesis_internal_use_settings", None):
+        fewer = hypothesis.settings(own, max_examples=max(own.max_examples // 10, 5))
+        function._hypothesis_internal_use_settings = fewer
 
 
 @pytest.fixture(autouse=True)

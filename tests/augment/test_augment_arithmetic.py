@@ -19,6 +19,7 @@ from jaxdata import augment
 INTEGERS = [np.uint8, np.int8, np.uint16, np.int16, np.uint32, np.int32]
 
 
+@pytest.mark.slow(keep=2)
 @pytest.mark.parametrize("dtype", INTEGERS)
 def test_integers_saturate_at_both_ends(dtype):
     low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
@@ -31,6 +32,7 @@ def test_integers_saturate_at_both_ends(dtype):
     assert augment.to_float(np.array([0, high], dtype)).tolist() == [0, 1]
 
 
+@pytest.mark.slow(keep=1)
 @pytest.mark.parametrize(("levels", "expected"), [(0.4, 100), (0.6, 101), (-0.4, 100), (-0.6, 99)])
 def test_integers_round_to_nearest(levels, expected):
     assert augment.adjust_brightness(np.uint8([[100]]), levels / 255).item() == expected
@@ -54,6 +56,7 @@ def test_sums_of_16_bit_floats_neither_overflow_nor_drift(dtype):
     np.testing.assert_allclose(result, standardize(values), atol=1e-5)
 
 
+@pytest.mark.slow(keep=1)
 @pytest.mark.parametrize(("dtype", "side"), [(np.uint8, 3000), (np.uint16, 300), (np.int16, 300)])
 def test_integer_means_survive_sums_past_int32(dtype, side):
     high = np.iinfo(dtype).max
@@ -70,6 +73,7 @@ def test_a_flat_image_standardizes_to_zero_and_a_faint_one_is_not_magnified():
     np.testing.assert_allclose(result, standardize(np.float64(image)), atol=1e-4)
 
 
+@pytest.mark.slow
 def test_integer_results_do_not_depend_on_the_program():
     # 16-bit levels are fine enough to show a difference in the last bit of a float32.
     images = np.random.default_rng(0).integers(0, 2**16, (64, 33, 35, 3), np.uint16)
@@ -107,6 +111,7 @@ def test_64_bit_mode_keeps_each_dtype():
         assert augment.adjust_brightness(np.ones((1, 1)), 1e-12).item() == 1 + 1e-12
 
 
+@pytest.mark.slow
 def test_every_op_keeps_its_dtype_in_64_bit_mode():
     with jax.enable_x64():
         for case, dtype in itertools.product(CASES, (np.uint8, np.float64)):
@@ -127,6 +132,7 @@ def test_gradients_reach_the_amounts():
     assert float(sum(slopes)) == pytest.approx(1)
 
 
+@pytest.mark.slow(keep=1)
 @pytest.mark.parametrize("scale", [1e15, 1e19, 1e30, 3e38])
 def test_huge_floats_standardize_like_any_others(scale):
     image = make_images((6, 7, 3), np.float32) * 2 - 1
@@ -140,6 +146,7 @@ def test_huge_floats_standardize_like_any_others(scale):
     )
 
 
+@pytest.mark.slow
 def test_a_batch_of_large_images_standardizes_without_drift():
     batch = make_images((2, 600, 700, 3), np.uint8)
     result = jax.vmap(augment.per_image_standardization)(batch)
@@ -160,6 +167,7 @@ def test_bicubic_overshoot_saturates_in_integers_alone():
     assert augment.resize(np.float32(edge), (1, 24), "bicubic").max() > 260
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["BILINEAR", "BICUBIC"])
 def test_shrinking_a_hundredfold_agrees_with_pillow(method):
     image = make_images((3, 400), np.float32)
@@ -167,6 +175,7 @@ def test_shrinking_a_hundredfold_agrees_with_pillow(method):
     np.testing.assert_allclose(augment.resize(image, (2, 4), method.lower()), expected, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_wide_blur_agrees_with_scipy():
     image = make_images((6, 7), np.float32)
     np.testing.assert_allclose(
@@ -174,6 +183,7 @@ def test_a_wide_blur_agrees_with_scipy():
     )
 
 
+@pytest.mark.slow(keep=1)
 @pytest.mark.parametrize("dtype", [np.float32, np.float16, jnp.bfloat16])
 def test_greys_pass_through_hue_and_saturation(dtype):
     greys = np.repeat([[[0], [0.5], [1]]], 3, axis=2).astype(dtype)
@@ -182,6 +192,7 @@ def test_greys_pass_through_hue_and_saturation(dtype):
     np.testing.assert_array_equal(augment.color_jitter(greys, saturation=5, hue=0.3), greys)
 
 
+@pytest.mark.slow(keep=1)
 @pytest.mark.parametrize(
     "fn",
     [
@@ -231,6 +242,7 @@ def test_hue_turns_back_and_hsv_converts_back(seed, delta):
     np.testing.assert_allclose(augment.hsv_to_rgb(augment.rgb_to_hsv(image)), image, atol=1e-5)
 
 
+@pytest.mark.slow(keep=3)
 @pytest.mark.parametrize("height", [7, 8, 9, 31, 63, 64, 77])
 @pytest.mark.parametrize("dtype", [np.uint8, np.uint16, np.float32])
 def test_means_count_every_row_at_any_height(height, dtype):

@@ -23,6 +23,7 @@ def plus(n):
     return lambda x: x + n
 
 
+@pytest.mark.slow(keep=1)
 @pytest.mark.parametrize("p", [0, 0.3, 1])
 def test_with_probability_applies_that_often(p):
     share = results(augment.with_probability(plus(1), p), PIXEL).mean()
@@ -161,6 +162,7 @@ AMOUNTS = {
 }
 
 
+@pytest.mark.slow(keep=2)
 @pytest.mark.parametrize("name", AMOUNTS)
 def test_amounts_are_drawn_evenly(name):
     step, image, read, (lower, upper) = AMOUNTS[name]
@@ -168,6 +170,7 @@ def test_amounts_are_drawn_evenly(name):
     assert stats.kstest(amounts, stats.uniform(lower, upper - lower).cdf).pvalue > UNLIKELY
 
 
+@pytest.mark.slow(keep=1)
 @pytest.mark.parametrize("name", ["grayscale", "invert", "autocontrast", "equalize", "erasing"])
 def test_ops_with_a_probability_apply_that_often(name):
     image = np.random.default_rng(0).integers(9, 99, (20, 27, 3), np.uint8)
@@ -175,6 +178,7 @@ def test_ops_with_a_probability_apply_that_often(name):
     assert changed.any((1, 2, 3)).mean() == pytest.approx(0.3, abs=0.035)
 
 
+@pytest.mark.slow(keep=2)
 @pytest.mark.parametrize(
     ("step", "image", "outcomes"),
     [
@@ -216,6 +220,7 @@ def test_erasing_may_fill_with_noise(dtype, mean, deviation):
     assert (noise.mean(), noise.std()) == pytest.approx((mean, deviation), abs=deviation / 15)
 
 
+@pytest.mark.slow(keep=1)
 @pytest.mark.parametrize("p", [0.0, 1.0])
 @pytest.mark.parametrize("traced", [False, True])
 def test_a_choice_takes_lists_wherever_its_steps_do(p, traced):
@@ -242,6 +247,7 @@ def zoom(size, scale=(0.3, 1.0)):
     return partial(augment.random_resized_crop, size=size, scale=scale)
 
 
+@pytest.mark.slow(keep=1)
 @pytest.mark.parametrize(
     "written", [lambda *args: zoom(*args), lambda *args: lambda key, x: zoom(*args)(key, x)]
 )

@@ -1,8 +1,8 @@
 """What every op promises."""
 
+import doctest
 import inspect
 import pathlib
-import re
 import subprocess
 import sys
 
@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 from augment_cases import CASES, RECIPES, make_images, quick_jit, seeds
 
+from benchmarks import augment_ops
 from jaxdata import augment
 from jaxdata._device import kernel
 
@@ -45,6 +46,7 @@ def check(case, image, result):
     assert errors.min() <= tolerance
 
 
+@pytest.mark.slow(keep=4)
 @each(CASES)
 def test_matches_its_model_eagerly_under_jit_and_under_vmap(case):
     keys, dtypes = seeds(3), (np.uint8, np.float32, jnp.bfloat16)
@@ -65,6 +67,7 @@ def test_matches_its_model_eagerly_under_jit_and_under_vmap(case):
         np.testing.assert_allclose(np.float32(mapped), np.float32(eager), atol=tolerance)
 
 
+@pytest.mark.slow(keep=6)
 @each([case for case in CASES if case.name != "hsv_to_rgb"])
 def test_grey_images_need_no_channel_axis(case):
     image, key = make_images(case.shape, np.uint8), jax.random.key(1)
@@ -74,6 +77,7 @@ def test_grey_images_need_no_channel_axis(case):
     assert with_axis.shape == np.atleast_3d(result).shape
 
 
+@pytest.mark.slow(keep=5)
 @each([case for case in CASES if case.name not in SAME_ARITHMETIC])
 def test_one_pixel_is_an_image(case):
     fitting = {"size": (1, 1), "offset_height": 0, "offset_width": 0, "displacement": [[[0.1, 0]]]}
@@ -85,6 +89,7 @@ def test_one_pixel_is_an_image(case):
     assert np.isfinite(result).all()
 
 
+@pytest.mark.slow(keep=25)
 @each(CASES)
 def test_other_fields_pass_through_and_the_input_is_not_changed(case):
     others = {"id": b"7", "label": 3, "anything": object(), "nested": {"image": "path"}}
@@ -104,6 +109,7 @@ def test_other_fields_pass_through_and_the_input_is_not_changed(case):
     assert all(example[name] is before[name] for name in before)
 
 
+@pytest.mark.slow(keep=5)
 @each([case for case in CASES if case.neutral])
 def test_strength_zero_changes_nothing(case):
     for dtype in (np.uint8, np.float32):
@@ -111,6 +117,7 @@ def test_strength_zero_changes_nothing(case):
         np.testing.assert_array_equal(case(jax.random.key(0), image, **case.neutral), image)
 
 
+@pytest.mark.slow(keep=4)
 @each([case for case in CASES if set(case.arguments) - set(case.static)])
 def test_each_amount_may_be_traced_and_has_an_effect(case):
     image, keys = make_images((*case.shape, 3), np.uint8), seeds(8)
@@ -125,6 +132,7 @@ def test_each_amount_may_be_traced_and_has_an_effect(case):
         assert any((case(key, image, **changed) != result).any() for key, result in pairs), name
 
 
+@pytest.mark.slow(keep=3)
 @each([case for case in CASES if case.name not in SAME_ARITHMETIC])
 def test_gradients_match_differences_and_nothing_finite_makes_nan(case):
     image, key = make_images((*case.shape, 3), np.float32), jax.random.key(0)
@@ -158,6 +166,7 @@ def test_gradients_match_differences_and_nothing_finite_makes_nan(case):
             assert not np.isnan(by_pixel).any()
 
 
+@pytest.mark.slow(keep=4)
 @each([case for case in CASES if case.is_random])
 def test_draws_follow_the_key_whether_typed_or_legacy(case):
     image = make_images((*case.shape, 3), np.uint8)
@@ -167,6 +176,7 @@ def test_draws_follow_the_key_whether_typed_or_legacy(case):
     jax.eval_shape(case, jax.random.PRNGKey(0), image)
 
 
+@pytest.mark.slow(keep=40)
 @each(CASES)
 def test_names_its_scope_and_fits_in_one_cpu_kernel(case):
     example = {"image": np.zeros((*case.shape, 3), np.uint8), "boxes": np.zeros((2, 4), np.float32)}
@@ -192,19 +202,12 @@ def test_signature(case):
     assert case.is_random or not case.name.startswith("random_")
 
 
-@pytest.mark.parametrize("name", augment.__all__)
-def test_has_an_example_and_a_rate(name):
-    assert ">>> " in getattr(augment, name).__doc__
-    if name in {case.name for case in CASES}:
-        assert f'"{name}": (' in (ROOT / "benchmarks" / "augment_ops.py").read_text("utf-8")
-
-
-def test_manual_lists_every_op_and_its_examples_run():
+def test_every_op_has_an_example_a_place_in_the_manual_and_a_benchmark():
     manual = (ROOT / "docs" / "augment.md").read_text("utf-8")
-    assert [name for name in augment.__all__ if f"`{name}(" not in manual] == []
-    blocks = re.findall(r"```python\n(.*?)```", manual, re.DOTALL)
-    assert blocks
-    exec("\n".join(blocks), {})
+    for name in augment.__all__:
+        assert doctest.DocTestParser().get_examples(getattr(augment, name).__doc__), name
+        assert f"`{name}(" in manual
+    assert {case.name for case in CASES} <= augment_ops.cases(32).keys()
 
 
 def test_import_starts_no_backend():

@@ -46,6 +46,7 @@ def doubts(jaxpr, given=(), found=None):
     return found, [not isinstance(atom, Literal) and atom in products for atom in jaxpr.outvars]
 
 
+@pytest.mark.slow(keep=20)
 @pytest.mark.parametrize(
     "case", [case for case in CASES if not case.makes_float], ids=lambda case: case.name
 )

@@ -47,6 +47,7 @@ def assert_even(draws, bins):
     assert stats.chisquare(counts).pvalue > UNLIKELY
 
 
+@pytest.mark.slow(keep=1)
 @pytest.mark.parametrize("kind", KEYS)
 def test_draws_are_even_and_independent_across_ops_and_across_keys(kind):
     draws = jax.device_get(jax.jit(jax.vmap(binned_draws))(KEYS[kind]()))

@@ -35,6 +35,7 @@ def png(pixels, **options):
     return file.getvalue()
 
 
+@pytest.mark.slow(keep=2)
 @each_geometry
 def test_usual_and_declared_fields_move_with_the_image(move):
     example = {
@@ -64,12 +65,14 @@ def test_usual_and_declared_fields_move_with_the_image(move):
     np.testing.assert_array_equal(result["original"], IMAGE)
 
 
+@pytest.mark.slow(keep=2)
 @each_geometry
 def test_an_example_may_have_no_masks(move):
     result = move({"image": IMAGE, "masks": np.zeros((0, 6, 8), bool)})
     assert result["masks"].shape == (0, *result["image"].shape[:2])
 
 
+@pytest.mark.slow
 def test_a_declared_image_is_blended_and_follows_the_geometry_of_a_policy_alone():
     example = {"image": IMAGE, "target": IMAGE, "mask": IDS}
     resized = with_fields(augment.resize, images=["target"])(example, (5, 5))
@@ -178,6 +181,7 @@ def test_declared_boxes_in_pixels_are_refused_in_a_pipeline():
         ds.map(with_fields(augment.flip_up_down, boxes=["rects"]))[0]
 
 
+@pytest.mark.slow(keep=2)
 @pytest.mark.parametrize(
     "step",
     [

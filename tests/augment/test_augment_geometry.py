@@ -53,6 +53,7 @@ def check_alignment(example):
             np.testing.assert_allclose(example["keypoints"][i], (spot[0] + 0.5) / frame, atol=1e-6)
 
 
+@pytest.mark.slow(keep=5)
 @pytest.mark.parametrize("case", GRID, ids=lambda case: case.name)
 def test_annotations_fit_the_pixels(case):
     keys, example = seeds(40), augment.resize_with_crop_or_pad(drawn_example(), *case.shape)
@@ -115,6 +116,7 @@ def test_a_flip_may_be_mapped_over_either_argument_and_twice(axes):
     np.testing.assert_array_equal(twice, [expected, -expected])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
 def test_geometry_runs_on_a_mesh(kind):
     mesh = jax.make_mesh((jax.device_count(),), ("data",), (kind,))
@@ -134,6 +136,7 @@ def test_geometry_runs_on_a_mesh(kind):
         check_alignment(jax.tree.map(lambda rows, i=i: rows[i], result))
 
 
+@pytest.mark.slow(keep=8)
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 def test_every_op_keeps_a_batch_split_over_explicit_axes_and_under_shard_map(case):
     mesh = jax.make_mesh((8,), ("data",), (jax.sharding.AxisType.Explicit,))
@@ -145,6 +148,7 @@ def test_every_op_keeps_a_batch_split_over_explicit_axes_and_under_shard_map(cas
         assert jax.eval_shape(mapped, *batch)["image"].sharding.spec[0] == "data"
 
 
+@pytest.mark.slow(keep=1)
 @pytest.mark.parametrize("mode", ["reflect", "edge"])
 @pytest.mark.parametrize("shape", [(1, 1), (2, 3)])
 def test_borders_may_be_wider_than_the_image(mode, shape):
@@ -154,6 +158,7 @@ def test_borders_may_be_wider_than_the_image(mode, shape):
     np.testing.assert_array_equal(result["mask"], result["image"])
 
 
+@pytest.mark.slow(keep=1)
 @pytest.mark.parametrize(("mode", "in_scipy"), [("reflect", "mirror"), ("edge", "nearest")])
 def test_warps_take_the_same_borders(mode, in_scipy):
     image = make_images((6, 7, 3), np.float32)
@@ -178,6 +183,7 @@ def test_traced_offsets_are_moved_until_they_fit_and_take_their_boxes_along():
     check_alignment(crop(9, -3))
 
 
+@pytest.mark.slow(keep=2)
 @pytest.mark.parametrize("k", range(-1, 5))
 def test_quarter_turns_may_be_traced(k):
     image = np.arange(9).reshape(3, 3)

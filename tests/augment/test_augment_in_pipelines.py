@@ -30,6 +30,7 @@ ROUTES = {
 }
 
 
+@pytest.mark.slow(keep=2)
 @pytest.mark.parametrize("route", ROUTES.values(), ids=list(ROUTES))
 def test_a_label_outside_the_classes_is_an_error_by_every_route(route):
     assert len(route(labelled([0, 9] * 6).batch(4).random_map(MIXUP, seed=0))) == 3
@@ -84,6 +85,7 @@ def test_a_map_may_check_values_of_its_own():
         ds[1]
 
 
+@pytest.mark.slow
 def test_a_mesh_does_not_gather_the_batch_for_a_policy():
     ds = labelled([0] * 8).random_map(functools.partial(augment.random_color_jitter, hue=0.1))
     ds = ds.batch(8)
@@ -118,6 +120,7 @@ def test_flags_for_each_joint_survive_padding_and_cropping(batch_size):
     assert flags.tolist() == [[kept, none], [none, none], [kept, kept]]
 
 
+@pytest.mark.slow(keep=1)
 @pytest.mark.parametrize(
     "choice",
     [
@@ -145,6 +148,7 @@ def test_converters_refuse_a_size_with_its_channels_first():
         augment.boxes_from_coco([[10, 20, 30, 40]], (3, 480, 640))
 
 
+@pytest.mark.slow(keep=2)
 @pytest.mark.parametrize(
     "before",
     [

@@ -25,6 +25,7 @@ def make_batch(dtype=np.float32):
     }
 
 
+@pytest.mark.slow(keep=2)
 @both
 @pytest.mark.parametrize(
     ("dtype", "tolerance"), [(np.uint8, 0.002), (np.float32, 1e-6), (jnp.bfloat16, 0.004)]
@@ -42,6 +43,7 @@ def test_labels_match_the_pixels_eagerly_under_jit_and_under_vmap(mix, dtype, to
         assert len(np.unique(result["label"].diagonal())) > COUNT / 2
 
 
+@pytest.mark.slow(keep=2)
 @both
 @pytest.mark.parametrize("flags", ["11111000", "10000000", "01101001", "00000000", "11111111"])
 def test_rows_that_are_not_valid_never_leak(mix, flags):
@@ -68,6 +70,7 @@ def test_alpha_may_be_traced_and_zero_mixes_nothing(mix):
     assert (traced(1.0)["label"] != np.eye(COUNT)).any()
 
 
+@pytest.mark.slow(keep=1)
 @both
 def test_gradients_are_finite(mix):
     def loss(image, alpha):
@@ -102,6 +105,7 @@ def test_cutmix_pastes_the_mask_too():
     np.testing.assert_array_equal(result["mask"], result["image"].argmax(-1))
 
 
+@pytest.mark.slow(keep=3)
 @both
 @pytest.mark.parametrize(("count", "copies"), [(8, 2), (60, 3), (64, 16), (256, 8)])
 @pytest.mark.parametrize("arrange", [np.repeat, np.tile])
@@ -132,6 +136,7 @@ def test_the_two_compose_and_keep_containers_and_other_fields():
     assert type(augment.mixup(key, Pair(batch["image"], batch["label"][:, None]), COUNT)) is Pair
 
 
+@pytest.mark.slow
 @both
 def test_a_mesh_gives_the_same_and_does_not_gather_the_batch(mix):
     batch, key = make_batch() | {"valid": np.arange(COUNT) < 6}, jax.random.key(0)

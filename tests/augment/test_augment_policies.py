@@ -45,6 +45,7 @@ IN_PILLOW = {
 }
 
 
+@pytest.mark.slow(keep=3)
 @pytest.mark.parametrize("op", Op, ids=lambda op: op.name)
 @pytest.mark.parametrize("shape", [(*FRAME, 3), FRAME], ids=["RGB", "grey"])
 def test_each_step_is_pillows(op, shape):
@@ -96,6 +97,7 @@ def test_auto_augment_applies_each_step_with_its_own_probability():
     np.testing.assert_allclose(np.abs(sizes[0][sharpened]), 0.7, rtol=1e-5)
 
 
+@pytest.mark.slow(keep=1)
 @pytest.mark.parametrize("alpha", [0.2, 1.0, 8.0])
 def test_shares_follow_a_dirichlet_distribution(alpha):
     shares = np.asarray(_random.dirichlet(jax.random.key(0), "", jnp.float32(alpha), (50_000, 3)))
@@ -106,6 +108,7 @@ def test_shares_follow_a_dirichlet_distribution(alpha):
         assert stats.chisquare(np.bincount(np.searchsorted(edges, column))).pvalue > UNLIKELY
 
 
+@pytest.mark.slow
 def test_aug_mix_blends_warps_unless_there_are_annotations():
     grey = np.full((6, 7), 0.25, np.float32)
     mix = quick_jit(partial(augment.aug_mix, severity=10, width=1, depth=1))
@@ -120,6 +123,7 @@ def test_aug_mix_blends_warps_unless_there_are_annotations():
     assert np.ptp(boxed) > 0.05
 
 
+@pytest.mark.slow
 def test_a_loader_gives_the_same_pixels_on_one_device_and_on_a_mesh():
     """One device loops over the examples with real branches; a mesh computes all of them."""
     distort = augment.chain(
@@ -136,6 +140,7 @@ def test_a_loader_gives_the_same_pixels_on_one_device_and_on_a_mesh():
     np.testing.assert_array_equal(looped, split)
 
 
+@pytest.mark.slow
 def test_a_policy_on_a_mesh_needs_no_collective():
     mesh = jax.make_mesh((8,), ("data",), (jax.sharding.AxisType.Auto,))
     batch = seeds(16), make_images((16, *FRAME), np.uint8)
@@ -144,6 +149,7 @@ def test_a_policy_on_a_mesh_needs_no_collective():
     assert not [word for word in ("all-gather", "all-reduce") if word in program.as_text()]
 
 
+@pytest.mark.slow
 def test_simclr_gives_two_different_views_of_the_same_example():
     example = {"image": make_images((6, 7, 3), np.uint8), "label": 3}
     first, second = augment.simclr_views(jax.random.key(0), example, (5, 4))
@@ -152,6 +158,7 @@ def test_simclr_gives_two_different_views_of_the_same_example():
     assert 0 <= first["image"].min() <= first["image"].max() <= 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "recipe", [augment.cifar_train, partial(augment.imagenet_train, size=(5, 4))]
 )

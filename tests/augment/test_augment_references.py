@@ -125,6 +125,7 @@ SAME_IN_TF = [
 ]
 
 
+@pytest.mark.slow(keep=12)
 @pytest.mark.parametrize(("name", "args"), SAME_IN_TF, ids=str)
 def test_same_call_in_tf_image(image, agrees, name, args):
     agrees(getattr(augment, name)(image, *args), lambda: getattr(tf.image, name)(image, *args))
@@ -138,6 +139,7 @@ def test_colour_spaces_in_tf_image(image, agrees):
     agrees(augment.hsv_to_rgb(floats), lambda: tf.image.hsv_to_rgb(floats))
 
 
+@pytest.mark.slow(keep=3)
 @pytest.mark.parametrize("method", METHODS)
 @pytest.mark.parametrize("antialias", [True, False])
 @pytest.mark.parametrize("size", [(16, 20), (74, 31), (90, 131), (1, 2)])
@@ -146,6 +148,7 @@ def test_resize_in_tf_image(image, agrees, method, antialias, size):
     agrees(ours, lambda: tf.image.resize(image, size, method, antialias=antialias))
 
 
+@pytest.mark.slow(keep=1)
 @pytest.mark.parametrize("size", [(16, 16), (20, 99), (64, 48), (33, 47), (224, 224)])
 def test_resizing_without_distortion_in_tf_image(image, agrees, size):
     ours = augment.resize_with_pad(image, *size)
@@ -224,12 +227,14 @@ IN_TORCHVISION = {
 }
 
 
+@pytest.mark.slow(keep=5)
 @pytest.mark.parametrize("name", IN_TORCHVISION)
 def test_in_torchvision(image, agrees, name):
     ours, theirs = IN_TORCHVISION[name]
     agrees(clipped(ours(image)), lambda: clipped(in_torch(theirs, image)))
 
 
+@pytest.mark.slow(keep=2)
 @pytest.mark.parametrize("bits", range(9))
 def test_posterize_in_torchvision(image, agrees, bits):
     levels = np.uint8(np.round(augment.to_float(image) * 255))
@@ -238,6 +243,7 @@ def test_posterize_in_torchvision(image, agrees, bits):
     agrees(ours, lambda: in_torch(F.posterize, levels, bits) / scale, levels=0)
 
 
+@pytest.mark.slow
 def test_imagenet_eval_in_torchvision(image, agrees):
     def theirs():
         normalize = v2.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
@@ -252,6 +258,7 @@ def torch_name(op):
     return "AutoContrast" if op.name == "AUTOCONTRAST" else op.name.title().replace("_", "")
 
 
+@pytest.mark.slow(keep=1)
 @pytest.mark.parametrize("method", ["nearest", "bilinear"])
 @pytest.mark.parametrize("op", steps.Op, ids=lambda op: op.name)
 def test_each_step_of_a_policy_in_torchvision(image, agrees, op, method):
@@ -306,6 +313,7 @@ POLICIES = {
 }
 
 
+@pytest.mark.slow(keep=1)
 @pytest.mark.parametrize("name", POLICIES)
 def test_policies_draw_what_torchvision_draws(recorded, name):
     def tally(drawn):
@@ -341,6 +349,7 @@ def same_distribution(recorded):
     return check
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("frame", [(37, 52), (9, 200)])
 def test_windows_are_drawn_as_in_torchvision(same_distribution, frame):
     def their_crops():
@@ -364,6 +373,7 @@ def test_windows_are_drawn_as_in_torchvision(same_distribution, frame):
     same_distribution(measures(ours), their_erasures)
 
 
+@pytest.mark.slow(keep=1)
 @pytest.mark.parametrize(
     ("ours", "theirs"),
     [

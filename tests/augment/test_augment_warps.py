@@ -53,6 +53,7 @@ def hull(covered):
     return np.concatenate([places.min(0), places.max(0) + 1])
 
 
+@pytest.mark.slow(keep=1)
 @pytest.mark.parametrize("name", GEOMETRY)
 def test_boxes_and_keypoints_fit_drawn_rectangles(name):
     gaps = []
@@ -76,6 +77,7 @@ def test_boxes_and_keypoints_fit_drawn_rectangles(name):
     assert abs(np.mean(gaps)) < 0.3
 
 
+@pytest.mark.slow
 def test_policies_move_the_mask_as_they_move_the_image():
     example = drawn_example() | {
         "image": np.full(FRAME, 100, np.uint8),
@@ -112,6 +114,7 @@ def test_a_box_is_the_hull_of_its_points_that_stay_in_the_frame(seed, degrees, s
         assert (result["boxes"][0, 2:] - result["boxes"][0, :2]).min() < 0.02
 
 
+@pytest.mark.slow(keep=1)
 @pytest.mark.parametrize("name", ["affine", "perspective", "elastic"])
 def test_gradients_of_boxes_are_finite_even_for_padding(name):
     def total(boxes):
@@ -124,6 +127,7 @@ def test_gradients_of_boxes_are_finite_even_for_padding(name):
     assert slopes[3].any()
 
 
+@pytest.mark.slow
 def test_boxes_fit_the_masks_of_coco(shared):
     """Each class's pixels that begin inside its boxes stay inside them."""
     distort = quick_jit(
@@ -187,6 +191,7 @@ def test_affine_draws_are_even_and_independent():
     assert np.abs(np.corrcoef([draw[0] for draw in draws]) - np.eye(5)).max() < 0.07
 
 
+@pytest.mark.slow
 def test_each_simple_warp_draws_its_own_amount_alone():
     points = [[0.5, 1]]
     y, x = moved_points(partial(augment.random_rotate, max_degrees=70), points)[:, 0].T - 0.5

@@ -2,9 +2,12 @@ import pathlib
 import runpy
 
 import numpy as np
+import pytest
 from PIL import Image
 
 import jaxdata as jd
+
+pytestmark = pytest.mark.slow
 
 EXAMPLE = runpy.run_path(str(pathlib.Path(__file__).parents[2] / "examples" / "detection.py"))
 

@@ -37,6 +37,7 @@ def run(out, *arguments, hidden=()):
     return done, json.loads((out / "results.json").read_text())
 
 
+@pytest.mark.slow
 def test_quick_runs_every_part_without_tfds_or_peers(tmp_path):
     hidden = ("tensorflow_datasets", "flax", "tensorflow", "torchvision", "grain", "nvidia")
     done, results = run(tmp_path, hidden=hidden)
@@ -71,12 +72,14 @@ def test_quick_runs_every_part_without_tfds_or_peers(tmp_path):
     assert "H100" not in text
 
 
+@pytest.mark.slow
 def test_a_folder_with_no_photographs_is_named(tmp_path):
     done, results = run(tmp_path, "--photos", tmp_path)
     assert done.returncode == 1
     assert f"{tmp_path} has no .jpg or .jpeg file" in results["steps"][0]["error"]
 
 
+@pytest.mark.slow
 def test_a_run_that_is_stopped_keeps_its_results_and_leaves_no_process(tmp_path):
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     with subprocess.Popen([*COMMAND, "--out", tmp_path], cwd=ROOT, **pipes) as command:
@@ -89,6 +92,7 @@ def test_a_run_that_is_stopped_keeps_its_results_and_leaves_no_process(tmp_path)
     assert not child.is_running()
 
 
+@pytest.mark.slow
 def test_a_step_that_hangs_or_fails_costs_only_its_process(tmp_path):
     os.mkfifo(tmp_path / "cifar.npz")  # Opening it never returns.
     runner = schedule.Runner(True, {"folder": str(tmp_path), "scale": "quick", "gpu": False})
@@ -155,6 +159,7 @@ def test_the_exit_status_is_about_jaxdata_alone(step, sound):
     assert report.is_sound(results) == sound
 
 
+@pytest.mark.slow
 def test_the_network_has_the_size_of_resnet_50():
     weights, _ = resnet.initial_state()
     assert sum(leaf.size for leaf in jax.tree.leaves(weights)) == 25_557_032

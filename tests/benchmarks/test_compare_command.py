@@ -25,6 +25,7 @@ def compare(*arguments):
     assert done.returncode == 0, done.stderr
 
 
+@pytest.mark.slow
 def test_with_no_data_it_runs_mnist_and_says_what_the_rest_need(tmp_path, monkeypatch):
     broken = tmp_path / "python"
     broken.write_text("#!/bin/sh\necho 'ImportError: no such peer' >&2\nexit 1\n")
@@ -57,6 +58,7 @@ def test_with_no_data_it_runs_mnist_and_says_what_the_rest_need(tmp_path, monkey
         assert (tmp_path / "second" / name).read_bytes() == (tmp_path / "first" / name).read_bytes()
 
 
+@pytest.mark.slow
 def test_a_baseline_runs_the_jaxdata_that_is_installed_and_not_the_checkout(tmp_path):
     (tmp_path / "jaxdata").mkdir()
     (tmp_path / "jaxdata/__init__.py").write_text("")
@@ -68,6 +70,7 @@ def test_a_baseline_runs_the_jaxdata_that_is_installed_and_not_the_checkout(tmp_
             process.ask("load", **load)
 
 
+@pytest.mark.slow
 def test_a_loader_is_stopped_between_questions():
     before = set(psutil.Process().children())
     process = Process(sys.executable)

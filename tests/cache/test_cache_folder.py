@@ -202,6 +202,7 @@ def start(program, *arguments, **options):
     return subprocess.Popen(command, stdout=subprocess.PIPE, text=True, **options)
 
 
+@pytest.mark.slow
 def test_after_a_kill_two_processes_build_one_cache_once(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setenv("DIE", "1")
@@ -213,6 +214,7 @@ def test_after_a_kill_two_processes_build_one_cache_once(tmp_path, monkeypatch):
     assert len((tmp_path / "cache.calls").read_text()) == 200 + 2 * 8
 
 
+@pytest.mark.slow
 def test_a_pattern_of_the_regex_package_is_the_same_in_every_process(tmp_path):
     pytest.importorskip("regex")
     program = """
@@ -230,6 +232,7 @@ def test_a_pattern_of_the_regex_package_is_the_same_in_every_process(tmp_path):
     assert manifests[0] == manifests[1] != manifests[2]
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="RLIMIT_DATA covers all memory on Linux only")
 def test_a_cache_larger_than_the_process_may_be_is_built_and_read(tmp_path):
     program = """

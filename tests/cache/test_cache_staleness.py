@@ -253,6 +253,7 @@ def test_scratch_files_and_what_other_threads_read_need_no_build():
     )
 
 
+@pytest.mark.slow
 def test_a_temporary_folder_that_another_program_fills_needs_no_build():
     def frames(_):
         with tempfile.TemporaryDirectory() as folder:
@@ -263,6 +264,7 @@ def test_a_temporary_folder_that_another_program_fills_needs_no_build():
     assert is_reused(lambda: last_by(frames))
 
 
+@pytest.mark.slow
 def test_a_cache_in_memory_sets_no_hook_yet_a_later_one_on_disk_knows_its_files():
     program = """if True:
         import pathlib, sys, jaxdata as jd

@@ -198,6 +198,7 @@ def test_shapes_that_keep_changing_are_pointed_out_once(caplog):
     assert "compiled sum for 8 shapes" in line
 
 
+@pytest.mark.slow
 def test_a_second_start_with_the_persistent_cache_compiles_nothing(tmp_path):
     program = f"""
 import jax, jaxdata as jd

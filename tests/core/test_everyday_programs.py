@@ -56,6 +56,7 @@ def test_slices():
     assert list(ds) == [{"a": 1, "b": "x"}, {"a": 2, "b": "y"}]
 
 
+@pytest.mark.slow
 def test_the_training_example_learns_and_counts_each_test_example_once(tmp_path):
     script = pathlib.Path(__file__).parents[2] / "examples" / "train_cnn.py"
     command = [sys.executable, script, "--epochs", "2"]

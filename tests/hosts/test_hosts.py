@@ -14,6 +14,8 @@ import orbax.checkpoint.experimental.v1 as ocp
 import pytest
 from host_recipes import everywhere, pieces
 
+pytestmark = pytest.mark.slow
+
 LAYOUTS = [
     "data_first",
     "model_first",

@@ -58,6 +58,7 @@ def test_the_eight_orientations_come_out_upright(shared):
         assert difference(decode_image(path, (60, 90), upright=False), first).mean() > 30
 
 
+@pytest.mark.slow
 def test_all_photographs_match_pillow(shared):
     files = sorted((shared / "photos").glob("*.JPEG"))
     assert len(files) == 250
@@ -76,6 +77,7 @@ def test_coco_masks_keep_their_classes(shared):
         assert set(np.unique(x["mask"])) <= set(np.unique(decode_image(mask, mask=True)))
 
 
+@pytest.mark.slow
 def test_cifar_in_class_folders(shared, tmp_path):
     with tarfile.open(shared / "cifar10" / "jpeg_folders.tar.gz") as archive:
         archive.extractall(tmp_path, filter="data")

@@ -30,6 +30,7 @@ def test_real_cifar(shared):
     assert (len(hundred), hundred.class_names[1]) == (2, "aquarium_fish")
 
 
+@pytest.mark.slow
 def test_real_mnist(shared):
     images = whole(jd.read_idx(shared / "mnist"))["image"]
     assert (images.shape, images.mean()) == ((60000, 28, 28, 1), 33.318421449829934)

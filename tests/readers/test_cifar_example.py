@@ -21,6 +21,7 @@ def records(tmp_path):
     return str(files.save(tmp_path / "data_batch_1.bin", rows.tobytes())), labels
 
 
+@pytest.mark.slow
 def test_both_ways_give_the_same_distorted_batches(records):
     make = runpy.run_path(str(SCRIPT))["make_dataset"]
     batch, by_hand = (next(iter(make([records[0]], way))) for way in (False, True))
@@ -35,6 +36,7 @@ def test_both_ways_give_the_same_distorted_batches(records):
     assert len(np.unique(images.reshape(128, -1), axis=0)) == 128
 
 
+@pytest.mark.slow
 def test_the_script_plots_and_leaves_its_endless_loop(records, tmp_path):
     command = [sys.executable, SCRIPT, records[0], "--plot", tmp_path / "out.png"]
     done = subprocess.run(command, capture_output=True, text=True, check=True)

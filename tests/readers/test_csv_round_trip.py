@@ -49,6 +49,7 @@ _FILL = {
 _FILL |= {"day": np.datetime64(0, "D"), "time": np.datetime64(0, "ns")}
 
 
+@pytest.mark.slow(keep=15)
 @pytest.mark.parametrize("seed", range(60))
 def test_a_table_comes_back(tmp_path, monkeypatch, seed):
     rng = np.random.default_rng(seed)

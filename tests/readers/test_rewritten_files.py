@@ -62,6 +62,7 @@ def test_a_rewrite_at_the_same_size_before_reading(tmp_path, name, rewrite):
     assert samples.letters(samples.reader(name)(path)) == "b" * 16
 
 
+@pytest.mark.slow(keep=4)
 @pytest.mark.parametrize("name", samples.FORMATS)
 def test_a_rewrite_within_an_epoch(tmp_path, name):
     count = 1000 if "tar" in name else 6000

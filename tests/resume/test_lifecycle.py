@@ -115,6 +115,7 @@ def test_a_ready_batch_does_not_wait_and_close_frees_a_blocked_consumer(streamed
         source.released.set()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ending", ["error", "interrupt"])
 def test_a_program_exits_with_one_traceback_while_a_source_blocks(ending):
     program = f"""

@@ -62,6 +62,7 @@ def test_a_checkpoint_that_does_not_fit_is_refused(tmp_path):
     assert len(rest(other)) == 11
 
 
+@pytest.mark.slow
 def test_the_example_survives_being_killed():
     script = pathlib.Path(__file__).parents[2] / "benchmarks" / "kill_and_resume.py"
     command = [sys.executable, script, "--kills=1", "--epochs=5"]

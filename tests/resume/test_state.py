@@ -32,6 +32,7 @@ def after(ds, count):
     return it.get_state()
 
 
+@pytest.mark.slow
 def test_every_position_restores_in_a_new_process():
     saved, expected = [], []
     for name, recipe in RECIPES.items():

@@ -23,7 +23,10 @@ from service_scenarios import served, write_pictures
 import jaxdata as jd
 from jaxdata._cli.main import main
 
-pytestmark = pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="needs the extra ray")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="needs the extra ray"),
+]
 SCENARIOS = pathlib.Path(__file__).with_name("service_scenarios.py")
 TOKEN = "a-token-for-this-test-alone"
 NUMBERS = itertools.count()

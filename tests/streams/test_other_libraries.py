@@ -81,6 +81,7 @@ def test_hugging_face(form, tmp_path):
     ]
 
 
+@pytest.mark.slow
 def test_a_tokenizer_through_a_cache(tmp_path):
     tokenizers = library("tokenizers")
     lines = ["the cat sat", "", "the dog sat down"]

@@ -6,6 +6,8 @@ import sys
 import numpy as np
 import pytest
 
+pytestmark = pytest.mark.slow
+
 nnx = pytest.importorskip("flax.nnx")
 EXAMPLES = pathlib.Path(__file__).parents[2] / "examples"
 

@@ -213,6 +213,7 @@ def test_dropped_iterators_leave_no_thread_and_no_open_generator():
     eventually(lambda: not opened and set(threading.enumerate()) <= before)
 
 
+@pytest.mark.slow
 def test_an_error_in_the_loop_ends_the_process_while_a_generator_blocks():
     program = """
 import threading, jaxdata as jd

@@ -8,6 +8,7 @@ from stream_chains import Chain, plain
 pytestmark = pytest.mark.filterwarnings("ignore:ignore_errors left out", "ignore:.* has run out")
 
 
+@pytest.mark.slow(keep=10)
 @pytest.mark.parametrize("seed", range(60))
 def test_a_chain_gives_what_the_model_does(seed):
     chain = Chain(seed)
@@ -25,6 +26,7 @@ def run(iterator):
     return elements, states
 
 
+@pytest.mark.slow(keep=6)
 @pytest.mark.parametrize("seed", range(48))
 def test_a_chain_resumes_at_every_position(seed):
     chain = Chain(seed, draws=True)
