@@ -163,7 +163,7 @@ def _match(wanted: Tree, element: Tree, name: str) -> list[Sharding | None]:
     if wanted is None or isinstance(wanted, Sharding):
         return [wanted] * len(specs)
     given, fields = _children(wanted), _children(element)
-    if isinstance(wanted, dict) and hasattr(element, "_image_fields"):
+    if isinstance(wanted, dict) and hasattr(element, "_fields"):
         fields = element._asdict()
     if not fields or not set(given) <= set(fields):
         raise ValueError(

@@ -100,7 +100,7 @@ def _apply(
             batch, {"image": rows.image, "label": rows.label, **rows.others}
         )
     items = rows.image, rows.label, *batch[2:]
-    return type(batch)(*items) if hasattr(batch, "_image_fields") else items
+    return type(batch)(*items) if hasattr(batch, "_fields") else items
 
 
 def _as_fields(batch: Batch) -> Mapping[str, Any]:
