@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from jaxdata._adapters.damage import parse_or_locate
 from jaxdata._elements.arrow import arrow_columns, arrow_types, json_fields
 from jaxdata._elements.columns import Columns
 from jaxdata._elements.trees import Tree
@@ -28,20 +29,22 @@ class HuggingFace(Foreign):
         plain = [name for name in shown if name not in media + loose]
         self._media = Foreign(items.select_columns(media), readers) if media else None
         self._table = items.with_format("arrow", columns=plain + loose)
-        rules, self._kinds, self._json = json_fields.Rules(None, *self._options), {}, {}
+        rules, self._kinds, self._json = json_fields.JsonRules(None, *self._options), {}, {}
         for name in plain:
             column = items.data.column(name)
             self._kinds[name] = kind = arrow_types.plain(column.type)
-            rules.survey.shapes |= arrow_types.tensors(column.type, name)
+            rules.stats.shapes |= arrow_types.tensors(column.type, name)
             for chunk in column.chunks:
-                rules.survey.see(chunk.cast(kind) if kind.num_fields else chunk, name)
+                rules.stats.see(chunk.cast(kind) if kind.num_fields else chunk, name)
         for name in loose:  # The library keeps irregular objects as JSON, which states no types.
-            self._json[name] = field = json_fields.Field(rules, name)
+            self._json[name] = field = json_fields.JsonField(rules, name)
             for chunk in items.data.column(name).chunks:
                 for start in range(0, len(chunk), _SEEN_AT_ONCE):
                     field.see(_loaded(chunk[start : start + _SEEN_AT_ONCE]))
             self._kinds[name] = field.settle(field.seen, more=False)
-        self._form = arrow_columns.Records(pa.struct(self._kinds), rules.survey, *self._options)
+        self._form = arrow_columns.RecordConverter(
+            pa.struct(self._kinds), rules.stats, *self._options
+        )
 
     def __reduce__(self) -> Any:
         return HuggingFace, (self._items, self.max_readers, *self._options)
@@ -59,7 +62,9 @@ class HuggingFace(Foreign):
             for name, kind in self._kinds.items()
         ]
         records = pa.StructArray.from_arrays(arrays, list(self._kinds))
-        return made | self._form.located(records, lambda row: self.locate(int(indices[row])))
+        return made | parse_or_locate(
+            self._form, records, lambda row: self.locate(int(indices[row]))
+        )
 
     def spec(self) -> Tree | None:
         return super().spec() if self._media else self._form.spec

@@ -20,7 +20,7 @@ from jaxdata._storage import compression
 from jaxdata._storage.paths import Paths
 
 _SEEN_AT_ONCE = 256
-_PLAIN, _AS_WRITTEN = json.JSONDecoder(), json.JSONDecoder(parse_float=json_fields.Written)
+_PLAIN, _AS_WRITTEN = json.JSONDecoder(), json.JSONDecoder(parse_float=json_fields.WrittenFloat)
 
 
 def read_json_lines(
@@ -75,8 +75,8 @@ class JsonLines(text_lines.TextLines):
         dtypes, fill = arrow_columns.dtypes_of(dtypes), arrow_columns.by_column(fill, "fill")
         self.options = (encoding, chosen, {name: dtype.str for name, dtype in dtypes.items()})
         self.options += (repr(fill),) if fill else ()
-        self._rules = json_fields.Rules(chosen, dtypes, fill)
-        self._root = json_fields.Field(self._rules)
+        self._rules = json_fields.JsonRules(chosen, dtypes, fill)
+        self._root = json_fields.JsonField(self._rules)
         self._thorough = thorough
         self._pending: list[Any] = []
         self._first_keys: list[str] = []
@@ -115,7 +115,9 @@ class JsonLines(text_lines.TextLines):
         self._kind = root.settle(root.seen, rest is None)
         # Arrow can pass over the keys that were not chosen only if it may do so at every depth.
         self._skips = rules.chosen and not any(f.keys for f in root.walk() if f is not root)
-        self._converter = arrow_columns.Records(self._kind, rules.survey, rules.dtypes, rules.fill)
+        self._converter = arrow_columns.RecordConverter(
+            self._kind, rules.stats, rules.dtypes, rules.fill
+        )
         self.spec = self._converter.spec
         if not self._converter.cells:
             raise ValueError(f"The lines of {name} hold no fields.")

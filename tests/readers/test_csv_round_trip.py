@@ -10,7 +10,7 @@ import pytest
 from reader_files import save, source
 
 import jaxdata as jd
-from jaxdata._sources.tables import csv_table
+from jaxdata._sources.csv import file
 from jaxdata._storage import compression
 
 _PIECES = [*'ab é東,;|\t"\n#-1', "\r\n", "Total", "NA"]
@@ -72,7 +72,7 @@ def test_a_table_comes_back(tmp_path, monkeypatch, seed):
         writer.writerows([table, *zip(*table.values(), strict=True)])
         data = out.getvalue().encode(rng.choice(["utf-8", "utf-8-sig", "utf-16"]))
     monkeypatch.setattr(compression.blocks, "__defaults__", (int(rng.choice([61, 1 << 20])),))
-    monkeypatch.setattr(csv_table, "_HEAD_BYTES", 2000)
+    monkeypatch.setattr(file, "_HEAD_BYTES", 2000)
     fill = {kind: _FILL[kind] for kind in kinds}
     found = source(jd.read_csv(save(tmp_path / "t.csv", data), fill=fill)).read(np.arange(count))
     assert list(found) == list(table)

@@ -8,7 +8,7 @@ import pytest
 from reader_files import flip, lists, save, source, whole
 
 import jaxdata as jd
-from jaxdata._sources.tables.parquet_file import ParquetFile
+from jaxdata._sources.parquet.file import ParquetFile
 from jaxdata._storage import limits
 
 NAN = float("nan")

@@ -3,7 +3,7 @@
 import base64
 import itertools
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from jaxdata._elements import columns
 from jaxdata._elements.arrow import arrow_types
-from jaxdata._elements.arrow.arrow_types import Survey, below
+from jaxdata._elements.arrow.arrow_types import FieldStats, below
 from jaxdata._elements.columns import Column, Columns, Ragged
 from jaxdata._elements.trees import Spec, Tree
 from jaxdata._storage.faults import Refused
@@ -34,7 +34,7 @@ def dtypes_of(given: Any) -> dict[str, np.dtype]:
     return {name: TEXT if dtype.kind in "UT" else dtype for name, dtype in found.items()}
 
 
-class Cells:
+class ColumnConverter:
     """Converts one field of single values. Its `dtype` is the same for any of its rows.
 
     A missing cell is `fill`, or else NaN, NaT or empty text. `holes` says that there are some.
@@ -154,18 +154,18 @@ def _texts(array: Any) -> np.ndarray:
 def column(array: Any, name: str, dtype: np.dtype | None = None, fill: Any = None) -> np.ndarray:
     """A whole column of single values."""
     array = array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array
-    return Cells(name, array.type, bool(array.null_count), dtype, fill)(array)
+    return ColumnConverter(name, array.type, bool(array.null_count), dtype, fill)(array)
 
 
-class Records:
+class RecordConverter:
     """Converts values of a plain type. A struct is a dict, and a list of them a dict of arrays."""
 
     def __init__(
-        self, kind: Any, survey: Survey, dtypes: Mapping[str, np.dtype], fill: Mapping[str, Any]
+        self, kind: Any, stats: FieldStats, dtypes: Mapping[str, np.dtype], fill: Mapping[str, Any]
     ) -> None:
-        self._survey, self._dtypes, self._fill = survey, dtypes, fill
+        self._stats, self._dtypes, self._fill = stats, dtypes, fill
         self._as_json: set[str] = set()
-        self.cells: dict[str, Cells] = {}
+        self.cells: dict[str, ColumnConverter] = {}
         self.spec = self._spec(kind, "", ())
         for name in sorted({*dtypes, *fill} - set(self.cells))[:1]:
             raise ValueError(
@@ -175,7 +175,7 @@ class Records:
 
     def _spec(self, kind: Any, path: str, shape: tuple[int | None, ...]) -> Tree:
         dtype = self._dtypes.get(path)
-        if self._survey.is_text(kind, path, len(shape), dtype is TEXT):
+        if self._stats.is_text(kind, path, len(shape), dtype is TEXT):
             self._as_json.add(path)
             kind, dtype = pa.large_string(), None
         while arrow_types.is_list(kind):
@@ -183,26 +183,14 @@ class Records:
         if _is.is_struct(kind):
             specs = {f.name: self._spec(f.type, below(path, f.name), shape) for f in kind}
             return {name: spec for name, spec in specs.items() if spec != {}}
-        if path in self._survey.shapes and path not in self._as_json:
-            shape = shape[:-1] + self._survey.shapes[path]
+        if path in self._stats.shapes and path not in self._as_json:
+            shape = shape[:-1] + self._stats.shapes[path]
         if path in self.cells:
             raise ValueError(f"Two fields have the path {path!r}. Rename the one with a slash.")
-        self.cells[path] = Cells(
-            path, kind, path in self._survey.holes, dtype, self._fill.get(path)
+        self.cells[path] = ColumnConverter(
+            path, kind, path in self._stats.holes, dtype, self._fill.get(path)
         )
         return Spec(shape, self.cells[path].dtype)
-
-    def located(self, array: Any, where: Callable[[int], str]) -> Columns:
-        """Converts, and says of an error which row it is in."""
-        try:
-            return self(array)
-        except Refused:
-            for row in range(len(array)):
-                try:
-                    self(array[row : row + 1])
-                except Refused as error:
-                    raise Refused(f"Cannot read {where(row)}: {error}") from None
-            raise
 
     def __call__(self, array: Any, path: str = "", rank: int = 0) -> Columns:
         if path in self._as_json:
@@ -215,10 +203,10 @@ class Records:
             return self.cells[path](array)
         items, counts = arrow_types.items(array)
         flat = self(items, path, rank + 1)
-        if path in self._survey.shapes and not arrow_types.is_list(items.type):
-            return flat.reshape(len(counts), *self._survey.shapes[path])
+        if path in self._stats.shapes and not arrow_types.is_list(items.type):
+            return flat.reshape(len(counts), *self._stats.shapes[path])
         # An empty list of boxes has the shape (0, 4), whichever rows are read with it.
-        usual = getattr(array.type, "list_size", self._survey.sizes.get((path, rank), 0))
+        usual = getattr(array.type, "list_size", self._stats.sizes.get((path, rank), 0))
         none = self(items[:0], path, rank + 1) if len(items) and not counts.all() else flat
 
         def rows(keys: Any, column: Column, empty: Any) -> Column:

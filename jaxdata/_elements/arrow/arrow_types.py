@@ -85,7 +85,7 @@ def leaves(data: Any) -> Iterator[pa.Array]:
 
 
 @dataclasses.dataclass
-class Survey:
+class FieldStats:
     """Facts about fields, each named by a path such as `"objects/label"`."""
 
     holes: set[str] = dataclasses.field(default_factory=set)

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from jaxdata._elements.arrow import arrow_columns
-from jaxdata._elements.arrow.arrow_types import Survey, below, replaced
+from jaxdata._elements.arrow.arrow_types import FieldStats, below, replaced
 from jaxdata._storage.faults import Refused
 
 _WORDS = {
@@ -34,20 +34,20 @@ _MOST_DEPTH = 30
 EXACT_IN_FLOAT = 2**53
 
 
-class Written(float):
+class WrittenFloat(float):
     """A number that remembers its digits, since as text 1.10 is not 1.1."""
 
     def __init__(self, text: str) -> None:
         self.text = text
 
 
-class Rules:
+class JsonRules:
     """What the user asked for, and what has been seen."""
 
     def __init__(
         self, chosen: Sequence[str] | None, dtypes: Mapping[str, np.dtype], fill: Mapping[str, Any]
     ) -> None:
-        self.chosen, self.dtypes, self.fill, self.survey = chosen, dtypes, fill, Survey()
+        self.chosen, self.dtypes, self.fill, self.stats = chosen, dtypes, fill, FieldStats()
 
     def keeps(self, path: str) -> bool:
         return self.chosen is None or any(
@@ -55,21 +55,23 @@ class Rules:
         )
 
 
-class Field:
+class JsonField:
     """One place in the records. The usual kind of value there wins over stray ones."""
 
-    def __init__(self, rules: Rules, path: str = "", depth: int = 0, rank: int = 0) -> None:
+    def __init__(self, rules: JsonRules, path: str = "", depth: int = 0, rank: int = 0) -> None:
         self._rules, self.path, self._depth, self._rank = rules, path, depth, rank
         self.votes: collections.Counter[type] = collections.Counter()
-        self.keys: dict[str, Field] = {}
-        self.item: Field | None = None
+        self.keys: dict[str, JsonField] = {}
+        self.item: JsonField | None = None
         self.seen = self._nans = 0
         self.kind: type | None = None
         self._as_json = False
 
-    def child(self, key: str) -> "Field":
+    def child(self, key: str) -> "JsonField":
         if key not in self.keys:
-            self.keys[key] = Field(self._rules, below(self.path, key), self._depth + 1, self._rank)
+            self.keys[key] = JsonField(
+                self._rules, below(self.path, key), self._depth + 1, self._rank
+            )
         return self.keys[key]
 
     def see(self, values: list[Any], siblings: int = 0) -> None:
@@ -98,12 +100,12 @@ class Field:
                 self.child(key).see(values, siblings)
 
     def _see_lists(self, lists: list[list[Any]], siblings: int) -> None:
-        self.item = self.item or Field(self._rules, self.path, self._depth + 1, self._rank + 1)
+        self.item = self.item or JsonField(self._rules, self.path, self._depth + 1, self._rank + 1)
         if not lists:
             return
-        self._rules.survey.sizes.setdefault((self.path, self._rank), len(lists[0]))
+        self._rules.stats.sizes.setdefault((self.path, self._rank), len(lists[0]))
         if siblings and (len(lists) < siblings or len(set(map(len, lists))) > 1):
-            self._rules.survey.uneven.add(self.path)
+            self._rules.stats.uneven.add(self.path)
         items = list(itertools.chain.from_iterable(lists))
         if siblings or {dict, list}.isdisjoint(map(type, items)):
             self.item.see(items, len(items))
@@ -111,7 +113,7 @@ class Field:
             for each in lists:
                 self.item.see(each, len(each))
 
-    def walk(self) -> Iterator["Field"]:
+    def walk(self) -> Iterator["JsonField"]:
         yield self
         for inner in filter(None, [*self.keys.values(), self.item]):
             yield from inner.walk()
@@ -155,13 +157,13 @@ class Field:
             elif self.kind is None and more:
                 self.kind = str if isinstance(fill, str | None) else float
             if slots > votes.total():
-                rules.survey.holes.add(self.path)
+                rules.stats.holes.add(self.path)
             unsigned = dtype == np.uint64
             kind = pa.uint64() if unsigned else _TYPES.get(self.kind, pa.large_string())
         self._as_json = (
             (asked and (self.kind is not list or len(+votes) > 1))
             or (named and bool(rank) and mixed)
-            or (named and rules.survey.is_text(kind, self.path, rank, asked))
+            or (named and rules.stats.is_text(kind, self.path, rank, asked))
             or self._depth >= _MOST_DEPTH
         )
         return pa.large_string() if self._as_json else kind
@@ -169,7 +171,7 @@ class Field:
     def conformed(self, value: Any) -> Any:
         """A value that Arrow takes as this field's type with no change, or an error that says why
         there is none. Text is UTF-8, which may hold half of a surrogate pair."""
-        kind, own = float if type(value) is Written else type(value), self.kind
+        kind, own = float if type(value) is WrittenFloat else type(value), self.kind
         if self._as_json and value is not None:
             value, kind, own = (
                 getattr(value, "text", None) or arrow_columns.as_json(value),
@@ -217,6 +219,6 @@ def _is_blank(value: Any) -> bool:
     return all(map(_is_blank, inner)) if isinstance(value, dict | list) else value is None
 
 
-def array(root: Field, kind: pa.DataType, values: list[Any]) -> pa.Array:
+def array(root: JsonField, kind: pa.DataType, values: list[Any]) -> pa.Array:
     raw = replaced(kind, pa.types.is_large_string, pa.large_binary())
     return pa.array(map(root.conformed, values), raw).cast(kind, safe=False)

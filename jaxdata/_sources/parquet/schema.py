@@ -7,8 +7,8 @@ import pyarrow as pa
 
 from jaxdata._elements import columns
 from jaxdata._elements.arrow import arrow_columns, arrow_types
-from jaxdata._elements.arrow.arrow_types import Survey
-from jaxdata._sources.tables.parquet_file import ParquetFile
+from jaxdata._elements.arrow.arrow_types import FieldStats
+from jaxdata._sources.parquet.file import ParquetFile
 
 _SAMPLED_BYTES = 1 << 26
 _WHOLE = ("BOOLEAN", "INT32", "INT64")
@@ -17,10 +17,10 @@ _WHOLE = ("BOOLEAN", "INT32", "INT64")
 def join(
     field: str,
     files: list[tuple[ParquetFile, str | None]],
-    survey: Survey,
+    stats: FieldStats,
     dtypes: dict[str, np.dtype],
 ) -> pa.DataType:
-    """`files` has each file's name for the field, if it has one. Adds to `survey` and `dtypes`."""
+    """`files` has each file's name for the field, if it has one. Adds to `stats` and `dtypes`."""
     having = [(file, name) for file, name in files if name is not None]
     # A writer that saw no value in a column has made its type up.
     telling = [(f, name) for f, name in having if _has_values(f, name)]
@@ -28,7 +28,7 @@ def join(
     timed = any(map(pa.types.is_timestamp, kinds))
     joined: Any = pa.null()
     for kind, file in reversed(kinds.items()):
-        survey.shapes |= arrow_types.tensors(kind, field)
+        stats.shapes |= arrow_types.tensors(kind, field)
         plain = pa.timestamp("ms") if timed and pa.types.is_date(kind) else arrow_types.plain(kind)
         try:
             schemas = [pa.schema({field: each}) for each in (joined, plain)]
@@ -47,12 +47,14 @@ def join(
         elif joined == pa.float64() and any(map(pa.types.is_integer, kinds)):
             dtypes[field] = columns.WHOLE  # pandas makes floats of integers with a missing one.
     if len(having) < len(files):
-        survey.see(pa.nulls(1, joined), field)
-    _survey(field, having, joined, survey)
+        stats.see(pa.nulls(1, joined), field)
+    _gather_stats(field, having, joined, stats)
     return joined
 
 
-def _survey(field: str, files: list[tuple[ParquetFile, str]], kind: Any, survey: Survey) -> None:
+def _gather_stats(
+    field: str, files: list[tuple[ParquetFile, str]], kind: Any, stats: FieldStats
+) -> None:
     """Reads only what the statistics leave open."""
     # The lengths of lists within lists are in no footer.
     budget = _SAMPLED_BYTES if _rank(kind) > 1 else 0
@@ -62,12 +64,12 @@ def _survey(field: str, files: list[tuple[ParquetFile, str]], kind: Any, survey:
             chunks = file.chunks([name], group).values()
             nulls = {_nulls(c) for c in chunks if c.physical_type in _WHOLE or _is_void(c)} - {0}
             if nulls and None not in nulls and not kind.num_fields:
-                survey.holes.add(field)
+                stats.holes.add(field)
                 return
             if nulls or budget > 0 or len(chunks) < leaves:
                 budget -= file.nbytes(group, [name])
                 for array in file.read(group, [name])[0].chunks:
-                    survey.see(arrow_columns.cast(array, kind), field)
+                    stats.see(arrow_columns.cast(array, kind), field)
 
 
 def _has_values(file: ParquetFile, name: str) -> bool:

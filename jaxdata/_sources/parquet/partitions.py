@@ -42,7 +42,7 @@ def find(path: paths.Paths) -> tuple[list[str], dict[str, list[str | None]], boo
     return files, {key: [each[key] for each in pairs] for key in shared}, all(delta)
 
 
-def typed(values: list[str | None], as_text: bool) -> pa.Array:
+def key_column(values: list[str | None], as_text: bool) -> pa.Array:
     """A key's values. `month=01` is a number, and `zip=02134` is text."""
     whole = all(v is None or re.fullmatch(r"\d\d?|-?[1-9]\d{0,17}", v) for v in values)
     array = pa.array(values, pa.large_string())
@@ -59,8 +59,7 @@ def _split(name: str) -> tuple[str, str, str]:
     """A name's folder with links followed, its last part, and the archive that it is in."""
     if not paths.is_url(name):
         return os.path.realpath(os.path.dirname(name)), os.path.basename(name), ""
-    end = name.find("::", name.index("://"))
-    inner, archive = (name, "") if end < 0 else (name[:end], name[end:])
+    inner, archive = paths.split_archive(name)
     folder, _, base = inner.rpartition("/")
     return folder, base, archive
 

@@ -2,18 +2,22 @@
 
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from jaxdata._sources.tables import csv_dates
-from jaxdata._sources.tables.csv_values import (
+from jaxdata._elements import trees
+from jaxdata._elements.arrow import arrow_columns
+from jaxdata._sources.csv import dates
+from jaxdata._sources.csv.cells import (
     ANY_NUMBER,
     AS_TEXT,
     NUMBER,
+    TEXT,
     UNIT,
-    Text,
+    Cells,
     all_match,
     cast,
     first_cast,
@@ -24,6 +28,7 @@ from jaxdata._sources.tables.csv_values import (
     without_unit,
 )
 
+AS_WRITTEN = "text"
 _BOOL, _TRUE = "(?i)^(true|false)$", r"(?i)^(true|t|yes|y|1|1\.0)$"
 # No list of ids, such as 3,10, has a sign, a padded item, an exponent or grouped thousands.
 _FRACTION = r"^[-+(].*,|,0\d|,.*[eE]|\d\D\d{3},"
@@ -31,14 +36,36 @@ _SAMPLE = 10_000
 _STRAYS = 0.02  # Up to this share of other cells, a column of numbers is dirty. Beyond, it is text.
 
 
-class Converter:
+class ColumnParser:
     """Converts the columns of one table. They are evidence of one another's decimal mark."""
 
-    def __init__(self, columns: Sequence[Text], decimal: str | None, semicolons: bool) -> None:
+    def __init__(self, columns: Sequence[Cells], decimal: str | None, semicolons: bool) -> None:
         self._columns, self._decimal, self._semicolons = columns, decimal, semicolons
 
-    def detect(self, text: Text) -> Text:
-        """Gives `text` itself if it is text. Raises `Doubt` for a cell that is in the way."""
+    def parse(self, name: str, text: Cells, wanted: str | None, fill: Any) -> Any:
+        """NumPy's array of values, or pyarrow's of text. Raises `CellError`."""
+        if wanted is None:
+            cells = self._detect(text)
+        else:
+            cells = text if wanted == AS_WRITTEN else self._convert(text, wanted)
+        if cells is text or (cells.type == pa.null() and isinstance(fill, str)):
+            blank = arrow_columns.column(pa.nulls(1, TEXT), name, None, fill)[0]
+            return text.fill_null(blank) if blank else text
+        dtype = np.dtype(wanted) if wanted and "%" not in wanted else None
+        if dtype is not None and dtype.kind == "M":
+            return arrow_columns.column(cells, name, None, fill).astype(dtype)
+        if cells.null_count and fill is None and dtype is not None and dtype.kind in "biu":
+            advice = "Pass fill={COLUMN: 0}, or a float in dtypes."
+            refuse(cells.is_null().to_numpy(), f"is missing, and {dtype} has no NaN. {advice}")
+        if cells.null_count and fill is None and pa.types.is_integer(cells.type):
+            cause = (
+                "would lose digits as a float, which missing cells make it. Pass fill={COLUMN: 0}."
+            )
+            refuse(np.abs(cells.to_numpy()) >= 2**53, f"{cause} {AS_TEXT}")
+        return arrow_columns.column(cells, name, dtype, fill)
+
+    def _detect(self, text: Cells) -> Cells:
+        """Gives `text` itself if it is text."""
         if (made := self._ordinary(text)) is not None:
             return made
         head = with_nulls(text[:100]).drop_null()
@@ -46,7 +73,7 @@ class Converter:
         if not len(head):  # "None" and "-" alone may be categories.
             wordy = matches(text, r"(?i)^(none|[-?.\x{2013}\x{2014}]+| +)$").any()
             return text if wordy else pa.chunked_array([pa.nulls(len(text))])
-        kinds = {"bools": _BOOL, "dates": csv_dates.PATTERN, "numbers": ANY_NUMBER}
+        kinds = {"bools": _BOOL, "dates": dates.DATE, "numbers": ANY_NUMBER}
         kind = max(kinds, key=lambda kind: matches(head, kinds[kind]).sum())
         if matches(head, kinds[kind]).mean() < 0.5:
             if len(head) > 1 and without_unit(head) and without_unit(cells := with_nulls(text)):
@@ -64,7 +91,7 @@ class Converter:
                 )
             return text
         if kind != "numbers":
-            return csv_dates.convert(cells)
+            return dates.parse_dates(cells)
         # Zeros in front make an id, as a country code does. Without fractions, "101 202" is a list.
         listed = matches(cells, " ").any() and all_match(cells, "^[^.,]*$")
         if listed or matches(cells, r"^0\d|^\+\d{8,}$").any():
@@ -80,13 +107,13 @@ class Converter:
         refuse(lost, f"would lose digits among floats. Pass dtypes={{COLUMN: float}}. {AS_TEXT}")
         return floats
 
-    def _ordinary(self, cells: Text) -> Text | None:
+    def _ordinary(self, cells: Cells) -> Cells | None:
         """A column that pyarrow reads rightly as it is, which is most of the speed."""
         if cells.null_count == len(cells):
             return None
-        made = first_cast(cells, pa.int64(), pa.float64(), pa.bool_(), *csv_dates.ISO)
+        made = first_cast(cells, pa.int64(), pa.float64(), pa.bool_(), *dates.ISO_TYPES)
         if made is None or pa.types.is_temporal(made.type):
-            return made if made and all_match(cells[:100], csv_dates.PATTERN) else None
+            return made if made and all_match(cells[:100], dates.DATE) else None
         if made.type == pa.bool_():
             return made if pc.min(pc.binary_length(cells)).as_py() > 1 else None
         # In the order of text, padded and hexadecimal numbers lie between these.
@@ -99,11 +126,11 @@ class Converter:
         grouped = self._decimal == "," or all_match(cells, NUMBER[","])
         return made if exact and fractional and not grouped else None
 
-    def convert(self, text: Text, wanted: str) -> Text:
+    def _convert(self, text: Cells, wanted: str) -> Cells:
         """To a date format or the name of a dtype. Floats and times are narrowed later."""
         cells = with_nulls(text)
         if "%" in wanted or (dtype := np.dtype(wanted)).kind == "M":
-            made = csv_dates.convert(cells, wanted if "%" in wanted else None)
+            made = dates.parse_dates(cells, wanted if "%" in wanted else None)
             if wanted == "datetime64[ns]":  # NumPy would wrap around.
                 return cast(made, pa.timestamp("ns"), f"does not fit in {wanted}. Widen dtypes.")
             return made
@@ -123,7 +150,7 @@ class Converter:
             refuse(inexact, "is not a whole number. Make it a float in dtypes.")
         return cast(cells, pa.from_numpy_dtype(dtype), f"does not fit in {dtype}. Widen dtypes.")
 
-    def _mark(self, cells: Text, told: bool) -> str | None:
+    def _mark(self, cells: Cells, told: bool) -> str | None:
         """The decimal mark of a column of numbers. None for the likes of 192.168.100.200."""
         marks = "".join(mark for mark in ".," if all_match(cells, NUMBER[mark]))
         if self._decimal or not marks:
@@ -171,12 +198,12 @@ class Converter:
         return "".join(sorted(shown))
 
 
-def _lost_its_type(cells: Text) -> bool:
+def _lost_its_type(cells: Cells) -> bool:
     """Where cells are missing, pandas writes the integer 7 as 7.0."""
     return bool(cells.null_count) and all_match(cells, r"^-?\d+(\.0)?$")
 
 
-def _floats(cells: Text, dtype: np.dtype | type = np.float64) -> Text:
+def _floats(cells: Cells, dtype: np.dtype | type = np.float64) -> Cells:
     floats = cells.cast(pa.float64())
     with np.errstate(over="ignore"):
         infinite = np.isinf(floats.to_numpy().astype(dtype))
@@ -186,3 +213,21 @@ def _floats(cells: Text, dtype: np.dtype | type = np.float64) -> Text:
             f"is too large: it does not fit in {np.dtype(dtype)}. Change dtypes.",
         )
     return floats
+
+
+def dtype_name(value: Any) -> str:
+    """A value of `dtypes` as `AS_WRITTEN`, a date format, or the name of a NumPy dtype."""
+    if isinstance(value, str) and ("%" in value or value in (AS_WRITTEN, "string")):
+        return value if "%" in value else AS_WRITTEN
+    try:
+        dtype = None if value is None or isinstance(value, list | tuple) else np.dtype(value)
+    except (TypeError, ValueError):
+        dtype = None
+    if dtype is not None and dtype.kind in "OUT":
+        return AS_WRITTEN
+    if dtype is None or dtype.kind == "c" or not (trees.is_numeric(dtype) or dtype.kind == "M"):
+        raise TypeError(
+            "dtypes takes a dict from a column to a dtype of numbers, bools or dates, to str, or "
+            f"to a date format, as in {{'age': 'float32', 'day': '%d/%m/%Y'}}. Got {value!r}."
+        )
+    return dtype.name

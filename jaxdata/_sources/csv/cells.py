@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-Text: TypeAlias = pa.ChunkedArray
+Cells: TypeAlias = pa.ChunkedArray
 TEXT = pa.string()
 AS_TEXT = "To keep the column as text, pass dtypes={COLUMN: str}."
 
@@ -34,7 +34,7 @@ ANY_NUMBER = "|".join(NUMBER.values())
 UNIT = r"^(-?)[$€£¥₹] ?|[ \xa0]?([$€£¥₹%]|°[CF]?|[kmc]?[gm])$|[ \xa0][\pL/²³]{1,7}$"
 
 
-class Doubt(Exception):
+class CellError(Exception):
     """A cell that cannot be read, or can in two ways. The text has COLUMN for its column's name."""
 
     def __init__(self, row: int, cause: str) -> None:
@@ -44,7 +44,7 @@ class Doubt(Exception):
 
 def refuse(bad: Any, cause: str) -> None:
     if np.any(bad):
-        raise Doubt(int(np.argmax(bad)), cause)
+        raise CellError(int(np.argmax(bad)), cause)
 
 
 def is_value(cell: str) -> bool:
@@ -56,16 +56,16 @@ def is_word(cell: str) -> bool:
     return bool(cell.strip("-=")) and cell.lower() not in _MISSING and not is_value(cell)
 
 
-def matches(cells: Text, pattern: str, missing: bool = False) -> np.ndarray:
+def matches(cells: Cells, pattern: str, missing: bool = False) -> np.ndarray:
     return pc.match_substring_regex(cells, pattern).fill_null(missing).to_numpy()
 
 
-def all_match(cells: Text, pattern: str) -> bool:
+def all_match(cells: Cells, pattern: str) -> bool:
     """But for missing cells. Most columns that fail do so at once."""
     return all(matches(part, pattern, True).all() for part in (cells[:100], cells[100:]))
 
 
-def with_nulls(text: Text) -> Text:
+def with_nulls(text: Cells) -> Cells:
     """Trimmed, with ASCII's signs and digits, and null for all that stands for a missing value."""
     cells = pc.utf8_trim_whitespace(text)
     missing = pc.is_in(pc.ascii_lower(cells), pa.array(["", *_MISSING], TEXT))
@@ -75,7 +75,7 @@ def with_nulls(text: Text) -> Text:
     return pc.if_else(missing, pa.scalar(None, TEXT), cells)
 
 
-def plain(cells: Text, mark: str) -> Text:
+def plain(cells: Cells, mark: str) -> Cells:
     """Cells that all match `NUMBER[mark]`, rewritten as programs write numbers."""
     for old, new in {".": {",": ""}, ",": {".": "", ",": "."}}[mark].items():
         cells = pc.replace_substring(cells, old, new)
@@ -85,7 +85,7 @@ def plain(cells: Text, mark: str) -> Text:
     return cells
 
 
-def without_unit(cells: Text) -> Text | None:
+def without_unit(cells: Cells) -> Cells | None:
     """The numbers of a column in which they all have the same unit, or none."""
     if not matches(cells[:100], UNIT).any():
         return None
@@ -94,7 +94,7 @@ def without_unit(cells: Text) -> Text | None:
     return bare if len(set(units.to_pylist()) - {""}) == 1 and all_match(bare, ANY_NUMBER) else None
 
 
-def first_cast(cells: Text, *kinds: pa.DataType) -> Text | None:
+def first_cast(cells: Cells, *kinds: pa.DataType) -> Cells | None:
     """The cells as the first of the types that pyarrow can read them all as."""
     for kind in kinds:
         try:
@@ -105,11 +105,11 @@ def first_cast(cells: Text, *kinds: pa.DataType) -> Text | None:
     return None
 
 
-def cast(cells: Text, kind: pa.DataType, cause: str) -> Text:
-    """Raises `Doubt` for the first cell that is in the way."""
+def cast(cells: Cells, kind: pa.DataType, cause: str) -> Cells:
+    """Raises `CellError` for the first cell that is in the way."""
     if (made := first_cast(cells, kind)) is not None:
         return made
     low, high = 0, len(cells)
     while (middle := (low + high) // 2) > low:
         low, high = (low, middle) if first_cast(cells[low:middle], kind) is None else (middle, high)
-    raise Doubt(low, cause)
+    raise CellError(low, cause)

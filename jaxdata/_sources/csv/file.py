@@ -4,34 +4,43 @@ import contextlib
 import itertools
 import re
 import unicodedata
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import csv
 
-from jaxdata._sources.tables import csv_footer, csv_layout, csv_store
-from jaxdata._sources.tables.csv_dialect import Dialect, OpenQuote, Row, check_row
-from jaxdata._sources.tables.csv_options import Options
-from jaxdata._sources.tables.csv_text import Lines
-from jaxdata._sources.tables.csv_values import TEXT
+from jaxdata._sources.csv import layout
+from jaxdata._sources.csv.cells import TEXT
+from jaxdata._sources.csv.dialect import CsvRow, CsvText, Dialect, OpenQuoteError, check_row
+from jaxdata._sources.csv.store import BufferStore, in_threads
 from jaxdata._storage import limits
 
 _HEAD_BYTES = 1 << 19
 _MOST_ADVISED = 50
 
 
-class Table:
+class CsvOptions(NamedTuple):
+    """The arguments of `read_csv` that decide a file's rows and cells."""
+
+    columns: tuple[str, ...] | None
+    delimiter: str | None
+    encoding: str | None
+    skip_rows: int | tuple[int, ...] | None
+    keep_all: bool
+
+
+class CsvFile:
     """`columns` has the cells under each name, with null for an empty one.
 
     Empty rows, comments and repeated headers are left out. No other row is, unless the user says.
     """
 
-    def __init__(self, path: str, options: Options, shelf: csv_store.Shelf) -> None:
+    def __init__(self, path: str, options: CsvOptions, store: BufferStore) -> None:
         self.path, self._options = path, options
-        self._lines = Lines(path, options, shelf.spool)
+        self._lines = CsvText(path, options.encoding, options.skip_rows, store.spool)
         self._underlined = False
         first, head = 0, b""
         for line, block in self._lines:
@@ -41,30 +50,26 @@ class Table:
         if hint := re.match(rb'(?i)"?sep=([ -~\t])"?[,; ]*(?=[\r\n])', head):  # Excel's.
             head = head[hint.end() :]
         gap = (options.delimiter or "").encode() or (
-            hint[1] if hint else csv_layout.delimiter(head)
+            hint[1] if hint else layout.find_delimiter(head)
         )
         for quoted in (True, False):
             self.dialect = Dialect(gap, quoted)
-            self._header = csv_layout.Header(
-                path, csv_layout.sample(head, self.dialect, first), options
-            )
+            rows = layout.first_rows(head, self.dialect, first)
+            self._header = layout.CsvHeader(path, rows, options.columns or (), options.skip_rows)
             self._lines.above = self._header.lines.stop
             self._schema = pa.schema((str(at), TEXT) for at in range(len(self._header.names)))
             try:
-                self._pieces = [shelf.put([data], data.size) for data in self._batches()]
+                self._pieces = [store.put([data], data.size) for data in self._batches()]
                 return
-            except OpenQuote:
+            except OpenQuoteError:
                 # Many files of tabs give quotes no meaning. One that quotes all must close them.
                 if gap != b"\t" or head.lstrip().startswith(b'"'):
                     raise
 
-    def columns(self, get: Callable[[Any], Any]) -> dict[str, pa.ChunkedArray]:
+    def columns(self) -> dict[str, pa.ChunkedArray]:
         """Names blank and repeated columns as pandas does. One with no name and no cell goes."""
-        batches = (
-            pa.ipc.read_record_batch(pa.py_buffer(get(piece)), self._schema)
-            for piece in self._pieces
-        )
-        cells = self._settled(pa.Table.from_batches(batches, self._schema).columns)
+        batches = (pa.ipc.read_record_batch(piece(), self._schema) for piece in self._pieces)
+        cells = self._checked(pa.Table.from_batches(batches, self._schema).columns)
         self.length = len(cells[0])
         header = [unicodedata.normalize("NFC", name) for name in self._header.names]
         named: dict[str, pa.ChunkedArray] = {}
@@ -76,7 +81,7 @@ class Table:
                 named[name or f"Unnamed: {at}"] = column
         return named
 
-    def rows(self, start: int = 0) -> Iterator[Row]:
+    def rows(self, start: int = 0) -> Iterator[CsvRow]:
         """The table's rows from that one on, to tell their lines."""
         start += self._underlined
         for line, data in self.dialect.tidy(self.path, self._lines):
@@ -90,7 +95,7 @@ class Table:
                 yield from itertools.islice(itertools.compress(rows, kept), start, None)
             start = max(start - int(kept.sum()), 0)
 
-    def advice(self, rows: list[Row]) -> str:
+    def advice(self, rows: list[CsvRow]) -> str:
         """The `skip_rows` that omits these too. A footer's lines count from the end."""
         given, lines = self._options.skip_rows, [line for row in rows for line in row.lines]
         end = self._lines.count()
@@ -99,12 +104,12 @@ class Table:
         above = given if isinstance(given, tuple) else range(self._header.lines.start)
         return f"skip_rows={[*above, *lines]}"
 
-    def _tokens(self, line: int, data: bytes) -> Iterator[Row]:
+    def _tokens(self, line: int, data: bytes) -> Iterator[CsvRow]:
         return Dialect(self.dialect.delimiter, self.dialect.quoted).rows(data, line)
 
     def _batches(self) -> Iterator[pa.Buffer]:
         with contextlib.closing(self.dialect.tidy(self.path, self._lines)) as blocks:
-            for table, kept in csv_store.in_threads(self._parse, blocks):
+            for table, kept in in_threads(self._parse, blocks):
                 batches = (table if kept.all() else table.filter(kept)).to_batches()
                 yield from (batch.serialize() for batch in batches)
 
@@ -144,7 +149,7 @@ class Table:
         gaps = len(header.names) - 1
         tabbed = gap == "\t" and b'"' in data and data.count(b"\t") > gaps * len(table)
         if tabbed and self.dialect.quoted and _tabs(data) == {gaps}:
-            raise OpenQuote(f"{self.path}: a quote seems to span whole rows. Close it.")
+            raise OpenQuoteError(f"{self.path}: a quote seems to span whole rows. Close it.")
         if any(ragged):
             rows = (row for row in self._tokens(line, data) if len(row.cells) != gaps + 1)
             bad = list(itertools.compress(rows, ragged))
@@ -160,7 +165,7 @@ class Table:
             dropped |= _equal(table.columns, header.names)
         return table, ~dropped
 
-    def _settled(self, cells: list[pa.ChunkedArray]) -> list[pa.ChunkedArray]:
+    def _checked(self, cells: list[pa.ChunkedArray]) -> list[pa.ChunkedArray]:
         """Refuses rows that may or may not be data, unless the user has said that they are."""
         header, doubts = self._header, []
         top = [column[0].as_py() or "" for column in cells] if len(cells[0]) else []
@@ -177,7 +182,7 @@ class Table:
             return cells
         if header.lines and len(cells) == 2 and (again := _equal(cells, header.names)).any():
             doubts += itertools.compress(self.rows(), again)
-        if doubts := doubts + csv_footer.rows(cells, self.rows):
+        if doubts := doubts + layout.find_footer(cells, self.rows):
             shown = ", ".join(filter(None, doubts[0].cells))[:60]
             raise ValueError(
                 f"{self.path}, line {doubts[0].lines[0] + 1}: this row ({shown}) may be a second "

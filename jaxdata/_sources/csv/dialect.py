@@ -1,0 +1,224 @@
+"""From a CSV file's bytes to blocks of whole rows in UTF-8, in the form that pyarrow parses."""
+
+import codecs
+import contextlib
+import itertools
+import re
+from collections.abc import Generator, Iterable, Iterator
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from jaxdata._sources.csv.store import in_threads
+from jaxdata._sources.formats import encodings, signatures
+from jaxdata._sources.formats.encodings import line_ends
+from jaxdata._storage import compression, limits
+from jaxdata._storage.compression import Blocks
+from jaxdata._storage.content import Content, Spool
+
+_SAMPLE_BYTES = 200_000  # As much as chardet looks at.
+_HIDDEN = b"\xff"  # No UTF-8 has this byte, so it can stand for a quoted cell.
+
+
+class CsvText:
+    """Each iteration reads the file anew, and gives blocks after the number of lines before them.
+
+    The first `above` lines and the `listed` ones are emptied, so that none is renumbered.
+    """
+
+    def __init__(self, path: str, encoding: str | None, skip: Any, spool: Spool) -> None:
+        self._path = path
+        self._content = Content(path, compression.codec_of(compression.head(path, 16)), spool)
+        with self._content.open() as read:
+            signatures.refuse_others(path, read(0, signatures.HEAD), "csv")
+        with contextlib.closing(self._content.blocks()) as blocks:
+            self._encoding = encoding or (any(map(_is_telling, blocks)) and self._detected())
+        self.above, listed = (0, skip) if isinstance(skip, tuple) else (skip or 0, ())
+        count = self.count() if min(listed, default=0) < 0 else 0
+        self.listed = {line + count if line < 0 else line for line in listed}
+
+    def __iter__(self) -> Iterator[tuple[int, bytes]]:
+        for span, block in self._decoded():
+            if not block.endswith((b"\n", b"\r")):  # DOS ended its files with this character.
+                block = block.removesuffix(b"\x1a") + b"\n"
+            if not block.isascii():  # Byte order marks also stand where files were joined.
+                block = block.removeprefix(codecs.BOM_UTF8).replace(b"\n" + codecs.BOM_UTF8, b"\n")
+            if (first := span.start) < self.above or any(line in span for line in self.listed):
+                block = b"".join(
+                    b"\r\n" if at < self.above or at in self.listed else line
+                    for at, line in enumerate(block.splitlines(keepends=True), first)
+                )
+            if b"\0" in block and (at := block.find(bytes(4))) >= 0:
+                raise ValueError(
+                    f"{self._path}, line {first + line_ends(block[:at]) + 1}: the text has a run "
+                    "of zero bytes, as a crash or a broken download leaves. Replace the file."
+                )
+            yield first, block
+
+    def count(self) -> int:
+        """The number of lines, without the empty ones at the end."""
+        texts = ((span.start, block.rstrip(b"\r\n\x1a")) for span, block in self._decoded())
+        return max((first + line_ends(text) + 1 for first, text in texts if text), default=0)
+
+    def _decoded(self) -> Iterator[tuple[range, bytes]]:
+        blocks, encoding = self._content.blocks(), self._encoding
+        return self._cut(encodings.recoded(self._path, blocks, encoding) if encoding else blocks)
+
+    def _cut(self, blocks: Blocks) -> Iterator[tuple[range, bytes]]:
+        return encodings.whole_lines(self._path, blocks, limits.CSV_ROW_BYTES, returns=True)
+
+    def _telling(self) -> Iterator[tuple[int, bytes]]:
+        with contextlib.closing(self._content.blocks()) as blocks:
+            yield from ((span.start, b) for span, b in self._cut(blocks) if _is_telling(b))
+
+    def _detected(self) -> str:
+        """Unicode, or Western Windows text where the library's reading agrees."""
+        sample = b""
+        for _, block in self._telling():
+            # In UTF-16, a line end's byte can be half of a letter, so no byte may go.
+            lines = [block] if b"\0" in block else block.splitlines(keepends=True)
+            sample += b"".join(line for line in lines if _is_telling(line))
+            if len(sample) > _SAMPLE_BYTES:
+                break
+        sample += bytes(-len(sample) % 4 if b"\0" in sample else 0)  # Completes a wide line feed.
+        if (found := encodings.detect(sample)).startswith("utf"):
+            return found
+        for first, block in self._telling():
+            if _readings(block, found) or not block.decode(errors="ignore").isascii():
+                for number, line in enumerate(block.splitlines(), first + 1):
+                    # A line of UTF-8 shows that files were joined.
+                    own = "utf-8" if line.decode(errors="ignore").encode() == line else found
+                    if both := _readings(line, own):
+                        raise ValueError(
+                            f"{self._path}, line {number}: the file is not all UTF-8, and its "
+                            f"encoding is in doubt. With encoding='cp1252' this line reads "
+                            f"{both[0][:100]!r}, and with encoding={own!r} it reads "
+                            f"{both[1][:100]!r}. Pass the file's encoding, or save it in one."
+                        )
+        return "cp1252"
+
+
+def _readings(data: bytes, encoding: str) -> tuple[str, str] | None:
+    """As Western Windows text and in the encoding, if those differ."""
+    western, other = (data.decode(name, "replace") for name in ("cp1252", encoding))
+    return None if western == other else (western, other)
+
+
+def _is_telling(data: bytes) -> bool:
+    """Plain ASCII reads the same in all the encodings that have no zero bytes."""
+    return not data.isascii() or b"\0" in data
+
+
+class OpenQuoteError(ValueError):
+    """A quote begins a cell, and none ends it."""
+
+
+class CsvRow(NamedTuple):
+    lines: range
+    """Counted from 0."""
+
+    cells: list[str]
+
+    @property
+    def filled(self) -> int:
+        return len(self.cells) - self.cells.count("")
+
+
+class Dialect:
+    """`gap` separates the file's cells, and the one byte `delimiter` those of tidy blocks."""
+
+    def __init__(self, gap: bytes, quoted: bool = True) -> None:
+        self.gap, self.quoted = gap, quoted
+        self.delimiter = gap if len(gap) == 1 and gap != b" " else b"\x1f"
+        self._parts = {
+            b"GAP": rb"[ \t]++" if gap == b" " else re.escape(gap),
+            b"HEAD": rb" \t" if gap == b" " else re.escape(gap[:1]),
+            b"TAIL": rb" \t" if gap == b" " else re.escape(gap[-1:]),
+            b"PAD": b"[ ]" if b"\t" in gap else rb"[ \t]",
+            b"OPEN": b'"' if quoted else b"(?!)",
+            b"INSIDE": rb'[^"]*+(?:""[^"]*+)*+',
+            b"SEP": rb"\x%02x" % self.delimiter[0],
+        }
+        self._parts[b"BARE"] = self._pattern(rb"(?:[^HEAD\r\n]++|(?!GAP)[^\r\n])*+")
+
+    def _pattern(self, template: bytes) -> bytes:
+        return re.sub(b"|".join(self._parts), lambda name: self._parts[name[0]], template)
+
+    def rows(self, data: bytes, line: int = 0) -> Iterator[CsvRow]:
+        """Every row of whole lines, with trimmed cells. Slow: it serves the header, and errors."""
+        cell = self._pattern(
+            rb'PAD*+(?:OPEN(INSIDE)(?:"|\Z)|(BARE))(?:PAD*+([\r\n]++|\Z)|PAD*?GAP)'
+        )
+        cells, start = [], len(data) - len(data.lstrip(b"\r\n"))
+        line += line_ends(data[:start])
+        for match in re.compile(cell).finditer(data, start):
+            cells.append((match[1] or b"").replace(b'""', b'"') or match[2] or b"")
+            if match[3] is not None and start < len(data):
+                last = line + line_ends(data[start : match.start(3)])
+                yield CsvRow(range(line, last + 1), [text.decode().strip() for text in cells])
+                cells, start, line = [], match.end(), last + line_ends(match[3])
+
+    def tidy(self, path: str, blocks: Iterable[tuple[int, bytes]]) -> Generator[tuple[int, bytes]]:
+        """Blocks of whole rows, with no spaces around cells and no quote that is left open.
+
+        pyarrow would take such spaces for text, and let such a quote swallow the rows below it.
+        """
+        cell = rb'PAD*+(?:OPEN(?:INSIDE)"|(?!OPEN)BARE)'
+        cells = rb"(?:%bPAD*?GAP)*+" % cell
+        whole = re.compile(self._pattern(rb"(?:%b%bPAD*+[\r\n]++)*+" % (cells, cell)))
+        unfinished = re.compile(self._pattern(cells + rb"PAD*+OPEN(?:INSIDE)\Z"))
+        rest, line, tried = b"", 0, 0
+        judged = in_threads(lambda b: (*b, self._is_tidy(b[1])), filter(lambda b: b[1], blocks))
+        for first, block, is_tidy in itertools.chain(judged, [(0, b"", False)]):
+            line, data, rest = line if rest else first, rest + block, b""
+            if block and len(data) < min(2 * tried, limits.CSV_ROW_BYTES):  # Or it is quadratic.
+                rest = data
+                continue
+            if tried or not is_tidy:
+                cut = whole.match(data).end() if b'"' in data else len(data)  # type: ignore[union-attr]
+                data, rest = self._trimmed(data[:cut]), data[cut:]
+            yield line, data
+            if tried := len(rest):
+                line += line_ends(data)
+                if tried > limits.CSV_ROW_BYTES or not unfinished.match(rest):
+                    break
+        judged.close()
+        check_row(path, len(rest))
+        if rest:
+            raise OpenQuoteError(
+                f'{path}, line {line + 1}: a cell begins with " but does not end with one. Close '
+                'it, and write each quote inside it as "". If the line is a title, pass skip_rows.'
+            )
+
+    def _is_tidy(self, data: bytes) -> bool:
+        """One pass of RE2, which is many times as quick as Python's `re`."""
+        if self.gap != self.delimiter:
+            return False
+        if not any(odd in data for odd in b'" \t' if odd != self.gap[0]):
+            return True
+        cell = rb'"(?:[^"]|"")*"|[^" \tSEP\r\n]' if self.quoted else rb"[^ \tSEP\r\n]"
+        cell += rb"(?:[^SEP\r\n]*[^ \tSEP\r\n])?"
+        pattern = self._pattern(rb"\A(?:(?:%b)?[SEP\r\n])*\z" % cell).decode()
+        return pc.match_substring_regex(pa.scalar(data, pa.large_binary()), pattern).as_py()
+
+    def _trimmed(self, data: bytes) -> bytes:
+        quoted = self._pattern(rb'(?<![^TAIL\r\n])PAD*+(OPEN(?:INSIDE)")')
+        parts = re.split(quoted, data) if b'"' in data else [data]
+        bare = _HIDDEN.join(parts[::2])
+        if len(self.gap) > 1:
+            bare = bare.replace(self.gap, self.delimiter)
+        after, before = rb"(?<![^SEP\r\n]PAD)PAD*+", rb"(?<!PAD{2})PAD*+(?=[SEP\r\n])"
+        bare = re.sub(self._pattern(rb"PAD(?:%b|%b)" % (after, before)), b"", bare)
+        if self.gap == b" ":
+            bare = re.sub(rb"[ \t]+", self.delimiter, bare)
+        parts[::2] = bare.split(_HIDDEN)
+        return b"".join(parts)
+
+
+def check_row(path: str, size: int) -> None:
+    if size > limits.CSV_ROW_BYTES:
+        raise limits.Refused(
+            f"{path} has a row of over {limits.CSV_ROW_BYTES:,} bytes, which is the limit. Is a "
+            "quote that begins a cell never closed?"
+        )
