@@ -181,9 +181,9 @@ def _glob(name: str) -> list[str]:
     while folders and (not _WILDCARD.search(folders[0]) or os.path.isdir(root + folders[0])):
         root += folders.pop(0)
     parts = [part for part in (*(folder[:-1] for folder in folders), last) if part]
-    found = dict(_descend(root + archive, parts))
+    found = dict(_descend(root + archive, parts)) if parts else {}
     # `**` can match both a folder and what is in it, which a reader would then read twice.
-    kept = {name for name, inner in found.items() if inner or last}
+    kept = {name for name, inner in found.items() if name and (inner or last)}
     for folder in sorted(found) if "**" in parts and len(kept) > 1 else ():
         if found[folder] and folder in kept:
             below = dict(_tree(folder))

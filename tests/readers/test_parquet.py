@@ -115,7 +115,7 @@ def test_a_row_group_is_not_decoded_for_each_row(tmp_path, monkeypatch, shuffle)
     for indices in np.split(order, 1000):
         assert table.read(indices)["x"].tolist() == indices.tolist()
     assert len(decoded) <= (30 if shuffle else 20)
-    assert bool(table._spooled) == shuffle
+    assert bool(table._cache._spooled) == shuffle
 
 
 def test_errors(tmp_path, monkeypatch):

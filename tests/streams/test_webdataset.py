@@ -137,3 +137,24 @@ def test_a_damaged_header_gives_the_right_data_or_an_error(
     except ValueError as error:
         found = str(error)
     assert found == [0, 1, 2] or str(path) in found
+
+
+def test_no_cut_before_the_end_marker_passes(tmp_path):
+    data = archive({"long/" * 30 + "a.cls": b"1", "b.cls": b"2", "c.txt": None})
+    end = len(data.rstrip(b"\0")) // 512 * 512 + 1024  # Past the first block of zeros.
+    for size in range(0, len(data), 128):
+        (tmp_path / "a.tar").write_bytes(data[:size])
+        if size >= end:
+            assert labels(jd.read_webdataset(tmp_path / "a.tar")) == [1, 2]
+            continue
+        with pytest.raises(ValueError, match="is cut short"):
+            jd.read_webdataset(tmp_path / "a.tar")
+
+
+def test_a_huge_range_in_braces_stops_at_the_first_absent_shard(save, tmp_path):
+    save(archive(samples(0)), "s-0.tar")
+    assert labels(jd.read_webdataset(f"{tmp_path}/s-{{0..0}}.tar")) == [0]
+    with pytest.raises(FileNotFoundError, match=r"s-1\.tar"):
+        jd.read_webdataset(f"{tmp_path}/s-{{0..{10**12}}}.tar")
+    with pytest.raises(ValueError, match="must rise"):
+        jd.read_webdataset(f"{tmp_path}/s-{{1..0}}.tar")
