@@ -13,8 +13,9 @@ from jaxdata.io._decoder import DecodeError, Decoder
 
 def decode_column(decoder: Decoder, files: Sequence[bytes]) -> Column:
     """The images of some files. The error for a bad one leaves it to the caller to say where."""
+    (images,) = batch = decoder.allocate(len(files), columns.aligned_empty)
     try:
-        images, _ = decoder.decode(files, empty=columns.aligned_empty)
+        decoder.decode(files, batch)
     except DecodeError as error:
         raise ValueError(f"the image cannot be decoded, as {error.reason}") from None
     if isinstance(images, list):
@@ -34,7 +35,7 @@ class DecodeImages(Transform):
         return rows | {"image": decode_column(self.decoder, rows["image"])}
 
     def spec(self, element: Tree) -> Tree:
-        return element | {"image": Spec(self.decoder.shape, self.decoder.dtype)}
+        return element | {"image": Spec(self.decoder.shapes[0], self.decoder.dtype)}
 
     def inputs(self, field: str) -> Collection[str]:
         return ["image"] if field == "image" else []

@@ -55,8 +55,7 @@ def read_image_folder(
         skip_bad: Decode everything once now, and leave out what is damaged. A warning gives the
             count, and `ds.skipped` the files.
     """
-    channels = _arguments.channels(channels)
-    decoder = Decoder(_arguments.fit(size, channels, fit, crop_fraction), channels)
+    decoder = _arguments.fitting(size, channels=channels, fit=fit, crop_fraction=crop_fraction)
     decode, skip_bad = _arguments.flag(decode, "decode"), _arguments.flag(skip_bad, "skip_bad")
     if not decode and decoder != Decoder():
         raise ValueError(

@@ -1,5 +1,6 @@
 """Moves masks, boxes, keypoints and further images with their image, by the rules of `augment`."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -12,11 +13,31 @@ from jaxdata.io._decoder import Decoder, Placement, failure
 from jaxdata.io._layout import Layout
 from jaxdata.io._picture import AS_STORED, Orientation, Size, Unreadable
 
+_SCALARS = (str, bytes, int, float)
+
+
+def may_move(example: Mapping[str, Any]) -> bool:
+    """A quick test, which is False for an image with labels. It takes values or their specs."""
+    for name, value in example.items():
+        shape = () if isinstance(value, _SCALARS) else getattr(value, "shape", None)
+        if name != "image" and not (shape is not None and len(shape) < 2 and _is_plain_name(name)):
+            return True
+    return bool(_image_fields.DECLARED.get().kinds)
+
+
+@functools.lru_cache(maxsize=256)
+def _is_plain_name(name: Any) -> bool:
+    return not (
+        _image_fields.usual_kind(name) or _image_fields.coordinates_by_name(str(name), (4,))
+    )
+
 
 def moved(example: Mapping[str, Any], placed: Placement, decoder: Decoder) -> dict[str, Any]:
     """The new values of the fields that describe `example["image"]`, by their names."""
     frame, orientation, layout = placed
     changes: dict[str, Any] = {}
+    if not may_move(example):
+        return changes
     moves = layout.moves(frame)
     # `_SameLayout` judges sizes, since a mask may be a file or describe the stored pixels.
     for field in _image_fields.find(example, frame, strict=moves, sized=False):
@@ -25,7 +46,10 @@ def moved(example: Mapping[str, Any], placed: Placement, decoder: Decoder) -> di
             changes |= _coordinates(field, frame, own or AS_STORED, layout)
         elif moves or own not in (None, AS_STORED) or field.name == "mask" or is_file(field.value):
             view: Any = _SameLayout(layout.size, field.name, placed, example["image"])
-            changes[field.name] = _pixels(field, decoder._replace(view=view), own)
+            fill = decoder.mask_fill if field.holds_labels else 0
+            changes[field.name] = _pixels(
+                field, decoder._replace(views=(view,), mask_fill=fill), own
+            )
     return changes
 
 
@@ -39,8 +63,15 @@ def decode_mask(
     except Unreadable as error:
         raise failure(value, error) from None
     orientation = orientation or (picture.orientation if decoder.upright else AS_STORED)
-    layout = decoder.view.layout(orientation.size(picture.frame), None)
-    values = _resize.nearest(orientation.apply(picture.pixels()), layout)
+    layout = decoder.views[0].layout(orientation.size(picture.frame), None)
+    values, fill = orientation.apply(picture.pixels()), decoder.mask_fill
+    with np.errstate(invalid="ignore"):
+        if fill and values.dtype.kind != "f" and np.array(fill).astype(values.dtype) != fill:
+            raise ValueError(
+                f"mask_fill is {fill}, which a mask of dtype {values.dtype} cannot hold. Choose "
+                "another value, or widen the mask."
+            )
+    values = _resize.nearest(values, layout, fill)
     return values if isinstance(value, np.ndarray) and value.ndim == 3 else values[..., 0]
 
 
@@ -86,7 +117,7 @@ def _pixels(field: Field, decoder: Decoder, orientation: Orientation | None) -> 
     if not field.stacked and array.dtype.kind not in "OSUT":
         return one(array)
     rows = [one(row) for row in (field.value if isinstance(field.value, list) else array)]
-    size: Any = decoder.view.size
+    size: Any = decoder.views[0].size
     return np.stack(rows) if rows else np.zeros((0, *size, *array.shape[3:]), array.dtype)
 
 

@@ -9,7 +9,7 @@ from jaxdata.io import _open, _png, _resize
 from jaxdata.io._layout import Fit, KnownSize, Layout, Random, View, Window
 from jaxdata.io._picture import AS_STORED, Orientation, Picture, Size, Unreadable, to_depth
 
-Images = np.ndarray | list[np.ndarray]
+Images = np.ndarray | list[Any]
 """One (N, H, W, C) array if the shape is known beforehand, or else an array for each image."""
 
 # Python runs several times faster while a decode has not emptied the processor's caches. So this
@@ -44,22 +44,30 @@ class Placement(NamedTuple):
 
 
 class _Resampling(NamedTuple):
-    """The factor to decode at, and the size, the rows needed and the window at that scale."""
+    """The factor to decode at; and at that scale the size, the rows needed and each window."""
 
     shrink: int
     frame: Size
     rows: int
-    window: Window
-    rgbx: np.ndarray | None
+    windows: list[Window]
+    largest: int
+    """The pixels in the largest result."""
 
 
 class Decoder(NamedTuple):
     """What to make of each image. `_arguments` makes one from what a user passes."""
 
-    view: View = Fit()
+    views: tuple[View, ...] = (Fit(),)
+    """Each gives a result of its own, and one decode serves them all."""
     channels: int | None = 3
     upright: bool = True
     dtype: np.dtype = np.dtype(np.uint8)
+    method: str = "bilinear"
+    fill: tuple[float, ...] = (0.0,)
+    """The padding's colour in fractions of full scale: one number, or one for each channel."""
+    mask_fill: float = 0
+    may_shrink: bool = True
+    """Whether a JPEG may be decoded at a smaller scale, which is no exact resize."""
     strict: bool = True
     """Whether a JPEG is refused if libjpeg would paint over a part of it."""
 
@@ -71,37 +79,45 @@ class Decoder(NamedTuple):
         """
         height, width, channels = shape
         view = KnownSize((height, width)) if height and width else Fit()
-        return cls(view, channels, upright=False, dtype=np.dtype(dtype), strict=False)
+        return cls((view,), channels, upright=False, dtype=np.dtype(dtype), strict=False)
 
     @property
-    def shape(self) -> tuple[int | None, ...]:
-        """Of each result, with None where that depends on the file."""
-        return (*(self.view.size or (None, None)), self.channels)
+    def shapes(self) -> list[tuple[Any, ...]]:
+        """Of each view's results, with None where that depends on the file."""
+        return [(*(view.size or (None, None)), self.channels) for view in self.views]
 
     def settings(self) -> dict[str, Any]:
         """All that decides the result, as plain values."""
-        return self._asdict() | {"view": self.view._asdict(), "dtype": self.dtype.name}
+        views = [view._asdict() for view in self.views]
+        return self._asdict() | {"views": views, "dtype": self.dtype.name}
+
+    def allocate(self, count: int, empty: Callable[..., np.ndarray] = np.empty) -> list[Images]:
+        """Room for a batch in each view."""
+        return [
+            [None] * count if None in shape else empty((count, *shape), self.dtype)
+            for shape in self.shapes
+        ]
 
     def one(self, value: Any) -> np.ndarray:
-        return self.decode([value])[0][0]
+        self.decode([value], batch := self.allocate(1))
+        return batch[0][0]
 
     def decode(
         self,
         values: Sequence[Any],
-        randoms: Sequence[Random] | None = None,
-        empty: Callable[..., np.ndarray] = np.empty,
-    ) -> tuple[Images, list[Placement]]:
-        """The images of some paths, files' bytes or arrays, which the caller may write to.
+        batch: list[Images],
+        randoms: Sequence[Sequence[Random]] | None = None,
+        start: int = 0,
+    ) -> list[list[Placement]]:
+        """Writes the images of some paths, files' bytes or arrays into `batch`, from row `start`.
 
-        A random view draws from the image's own of `randoms`. `empty` allocates the batch.
+        `randoms`, which random views need, and the result have an item for each view of each image.
         """
         value: _open.Input = b""
-        count, shape = len(values), self.shape
-        images: Any = [None] * count if None in shape else empty((count, *shape), self.dtype)
-        if isinstance(self.view, KnownSize) and self.channels and _png.decode_small(values, images):
-            size = self.view.size
-            return images, [Placement(size, AS_STORED, self.view.layout(size))] * count
-        placements: list[Placement] = []
+        count, view = len(values), self.views[0]
+        if isinstance(view, KnownSize) and _png.decode_small(values, batch[0][start:][:count]):
+            return [[Placement(view.size, AS_STORED, view.layout(view.size))]] * count
+        placements: list[list[Placement]] = []
         try:
             while len(placements) < count:
                 group, nbytes = [], 0
@@ -109,62 +125,83 @@ class Decoder(NamedTuple):
                     value = _open.normalize(values[row], "The image")
                     picture = _open.open_image(value, self.channels, self.strict)
                     placements.append(placed := self._place(picture, randoms and randoms[row]))
-                    group.append((row, value, picture, placed, self._plan(picture, placed)))
+                    group.append((start + row, value, picture, placed, self._plan(picture, placed)))
                     nbytes += picture.nbytes
                 for row, value, picture, placed, plan in group:
-                    if None not in shape:
-                        self._draw(picture, placed, plan, images[row])
-                    else:
-                        images[row] = self._draw_new(picture, placed, plan, value)
+                    self._draw(picture, placed, plan, batch, row, isinstance(value, np.ndarray))
         except Unreadable as error:
             raise failure(value, error) from None
-        return images, placements
+        return placements
 
-    def _place(self, picture: Picture, random: Any) -> Placement:
+    def _place(self, picture: Picture, randoms: Any) -> list[Placement]:
         orientation = picture.orientation if self.upright else AS_STORED
         frame = orientation.size(picture.frame)
-        return Placement(frame, orientation, self.view.layout(frame, random))
+        return [
+            Placement(frame, orientation, view.layout(frame, randoms and randoms[number]))
+            for number, view in enumerate(self.views)
+        ]
 
-    def _plan(self, picture: Picture, placed: Placement) -> _Resampling | None:
+    def _plan(self, picture: Picture, placed: list[Placement]) -> _Resampling | None:
         """How to decode as little as will do. None if the pixels are wanted as they are."""
-        frame, orientation, layout = placed
-        if layout.inner == frame == layout.window[2:]:
+        frame, orientation, layout = placed[0]
+        if len(placed) == 1 and layout.inner == frame == layout.window[2:]:
             return None
-        (rows, columns), size = picture.frame, orientation.size(layout.inner)
-        top, left, height, width = layout.stored_window(orientation, picture.frame)
-        most = min(height / size[0], width / size[1]) / picture.coarseness
+        rows, columns = picture.frame
         # On a tiny image several factors give one size, and the decoder would pick its own.
-        most = min(most, rows / 8, columns / 8)
+        most, wanted = min(rows, columns) / 8 if self.may_shrink else 1, []
+        for _, _, layout in placed:
+            window, size = layout.stored(orientation, picture.frame)
+            most = min(most, min(window[2] / size[0], window[3] / size[1]) / picture.coarseness)
+            wanted.append((window, size))
         for shrink in picture.shrinks:
             if shrink <= most:
                 break
+        resizer, windows, needed, largest = _resize.resizer(self.method), [], 0, 0
+        for (top, left, height, width), size in wanted:
+            windows.append(window := (top / shrink, left / shrink, height / shrink, width / shrink))
+            needed = max(needed, resizer.rows(window, size))
+            largest = max(largest, size[0] * size[1])
         shrunk = -(-rows // shrink), -(-columns // shrink)
-        window = top / shrink, left / shrink, height / shrink, width / shrink
-        resizer = _resize.resizer()
-        rgbx = resizer.buffer(shrunk, size)
-        return _Resampling(shrink, shrunk, resizer.rows(window, size), window, rgbx)
+        return _Resampling(shrink, shrunk, needed, windows, largest)
 
     def _draw(
-        self, picture: Picture, placed: Placement, plan: _Resampling | None, out: np.ndarray
+        self,
+        picture: Picture,
+        placed: list[Placement],
+        plan: _Resampling | None,
+        batch: list[Images],
+        row: int,
+        is_callers: bool,
     ) -> None:
-        _, orientation, layout = placed
-        if layout.inner != layout.size:
-            out[...] = 0
-            out = layout.inside(out)
-        if orientation is not AS_STORED:  # Turning the result is cheaper than turning the source.
-            out = orientation.inverse().apply(out)
-        if plan is None:
-            out[...] = to_depth(picture.pixels(), self.dtype)
+        if plan:
+            resizer = _resize.resizer(self.method)
+            in_place = picture.takes_rgbx and self.dtype.itemsize == 1
+            rgbx = resizer.buffer(plan.frame, plan.largest) if in_place else None
+            pixels = to_depth(picture.pixels(plan.shrink, plan.rows, rgbx), self.dtype)
         else:
-            pixels = to_depth(picture.pixels(plan.shrink, plan.rows, plan.rgbx), self.dtype)
-            _resize.resizer().resize(pixels, plan.frame, plan.window, out)
+            pixels = to_depth(picture.pixels(), self.dtype)
+        for number, (_, orientation, layout) in enumerate(placed):
+            images, pads = batch[number], layout.inner != layout.size
+            if isinstance(images, list):
+                if not (plan or pads or is_callers) and orientation is AS_STORED:
+                    images[row] = np.ascontiguousarray(pixels)
+                    return
+                images[row] = np.empty((*layout.size, picture.channels), self.dtype)
+            out = self._padded(images[row], layout) if pads else images[row]
+            if orientation is not AS_STORED:  # Turning the result is the cheaper way.
+                out = orientation.inverse().apply(out)
+            if plan:
+                resizer.resize(pixels, plan.frame, plan.windows[number], out)
+            else:
+                out[...] = pixels
 
-    def _draw_new(
-        self, picture: Picture, placed: Placement, plan: _Resampling | None, value: _open.Input
-    ) -> np.ndarray:
-        frame, orientation, layout = placed
-        if orientation is AS_STORED and not (layout.moves(frame) or isinstance(value, np.ndarray)):
-            return np.ascontiguousarray(to_depth(picture.pixels(), self.dtype))
-        out = np.empty((*layout.size, picture.channels), self.dtype)
-        self._draw(picture, placed, plan, out)
-        return out
+    def _padded(self, out: np.ndarray, layout: Layout) -> np.ndarray:
+        """Fills `out`, and gives the part of it that the image is to cover."""
+        if len(self.fill) not in (1, out.shape[2]):
+            raise ValueError(
+                f"fill must be one number, or one for each of an image's {out.shape[2]} channels. "
+                f"Got {self.fill}."
+            )
+        out[0] = np.rint(np.multiply(self.fill, np.iinfo(out.dtype).max))
+        out[1:] = out[0]
+        return layout.inside(out)

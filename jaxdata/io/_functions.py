@@ -12,6 +12,8 @@ from jaxdata.io import _annotations, _arguments
 from jaxdata.io._decoder import Decoder
 from jaxdata.io._layout import Random
 
+Method = Literal["bilinear", "bicubic", "lanczos"]
+
 
 def decode_image(
     path_or_bytes: Any,
@@ -20,24 +22,35 @@ def decode_image(
     channels: int | None = 3,
     fit: Literal["stretch", "crop", "pad"] = "stretch",
     crop_fraction: float = 1.0,
+    short_side: int | None = None,
+    method: Method = "bilinear",
+    fill: float | Sequence[float] = 0,
+    mask_fill: float = 0,
+    dtype: Any = "uint8",
     upright: bool = True,
     mask: bool = False,
 ) -> Any:
-    """Reads an image as a uint8 (H, W, C) array, resized if `size` is given.
+    """Reads an image as an (H, W, C) array, resized if `size` or `short_side` is given.
 
-    Resizing is bilinear and antialiased. A JPEG is decoded at the smallest of 1/8, 1/4, 1/2 and
-    full size that is not below what the result needs. A damaged file raises ValueError.
+    Resizing is antialiased. For a bilinear one, a JPEG is decoded at the smallest of 1/8, 1/4, 1/2
+    and full size that is not below what the result needs. A damaged file raises ValueError.
 
     Args:
-        path_or_bytes: A path, an fsspec URL, a file's bytes, or a decoded uint8 image. Or a dict
+        path_or_bytes: A path, an fsspec URL, a file's bytes, or a decoded image. Or a dict
             with one under "image": its masks (files or arrays), boxes and keypoints move with the
             image as in `jaxdata.augment`, and a new dict is returned.
         size: The result's (height, width). None keeps the file's.
         channels: 1 grey, 2 grey and alpha, 3 RGB, 4 RGBA, or None for the file's own.
         fit: "stretch" changes the aspect ratio. "crop" keeps it and cuts off the sides that
-            overhang; "pad" keeps it and centres the image on zeros.
-        crop_fraction: With `fit="crop"`, the share of each side of that crop to keep. ImageNet's
-            resize to 256 and central crop of 224 is `crop_fraction=224 / 256`.
+            overhang; "pad" keeps it and centres the image on `fill`.
+        crop_fraction: With `fit="crop"`, the share of each side of that crop to keep.
+        short_side: Resize the shorter side to this, and keep the aspect ratio. With `size` and
+            `fit="crop"`, then cut out the centre, as torchvision's Resize and CenterCrop do.
+        method: The filter, as in Pillow. Masks always take the nearest pixel.
+        fill: With `fit="pad"`, the colour of the padding in fractions of full scale: one number,
+            or one for each channel.
+        mask_fill: With `fit="pad"`, the padding of a mask of labels.
+        dtype: uint8, or uint16 to keep all bits of a 16-bit file. White is the largest value.
         upright: Whether to turn the image as its EXIF orientation says.
         mask: Read the stored numbers, such as a palette's indices, as (H, W) in the file's dtype,
             and resize by the nearest pixel.
@@ -49,15 +62,29 @@ def decode_image(
     (8, 8, 3)
     """
     mask = _arguments.flag(mask, "mask")
-    channels = _arguments.channels(channels)
-    view = _arguments.fit(size, 1 if mask else channels, fit, crop_fraction)
-    decoder = Decoder(view, channels, _arguments.flag(upright, "upright"))
+    decoder = _arguments.fitting(
+        size,
+        channels=1 if mask else channels,
+        fit=fit,
+        crop_fraction=crop_fraction,
+        short_side=short_side,
+        method=method,
+        fill=fill,
+        mask_fill=mask_fill,
+        dtype=dtype,
+        upright=upright,
+    )
     if not mask:
         return _decode(path_or_bytes, decoder)
     if isinstance(path_or_bytes, Mapping):
         raise ValueError(
             "mask=True is for a single file. In a dict, put the mask under 'mask' and leave "
             "mask=True out."
+        )
+    if method != "bilinear" or any(decoder.fill) or decoder.dtype != np.uint8:
+        raise ValueError(
+            "method, fill and dtype have no effect with mask=True. A mask keeps its numbers, and "
+            "is padded with mask_fill."
         )
     with user_lock.released():
         return _annotations.decode_mask(path_or_bytes, decoder)
@@ -71,17 +98,19 @@ def decode_random_resized_crop(
     ratio: Sequence[float] = (3 / 4, 4 / 3),
     *,
     channels: int | None = 3,
+    method: Method = "bilinear",
+    dtype: Any = "uint8",
     upright: bool = True,
 ) -> Any:
-    """A random window of an image, resized to `size`, as a uint8 (H, W, C) array.
+    """A random window of an image, resized to `size`, as an (H, W, C) array.
 
     The window is drawn as by torchvision's RandomResizedCrop. A JPEG is decoded at the smallest
     scale that the window allows and, once the file is known to be sound, no further down.
 
     Args:
         rng: What `random_map(fn, host=True)` passes to `fn`.
-        path_or_bytes, channels, upright: As in `decode_image`. Boxes are clipped, and what lies
-            outside the window is cleared in "boxes_valid", "keypoints_valid" or "bbox_valid".
+        path_or_bytes, channels, method, dtype, upright: As in `decode_image`. Boxes are clipped,
+            and what lies outside is cleared in "boxes_valid", "keypoints_valid" or "bbox_valid".
         size: The result's (height, width).
         scale: The range of the window's share of the area, drawn evenly.
         ratio: The range of its width over its height, drawn evenly in the logarithm.
@@ -95,13 +124,13 @@ def decode_random_resized_crop(
             f"The first argument must be a numpy.random.Generator. Got {type(rng).__name__}. Write "
             "ds.random_map(lambda rng, x: decode_random_resized_crop(rng, x, size), host=True)."
         )
-    channels = _arguments.channels(channels)
-    view = _arguments.random_crop(size, channels, scale, ratio)
-    decoder = Decoder(view, channels, _arguments.flag(upright, "upright"))
-    return _decode(path_or_bytes, decoder, [rng.random])
+    decoder = _arguments.cropping(
+        [size], scale, ratio, channels=channels, method=method, dtype=dtype, upright=upright
+    )
+    return _decode(path_or_bytes, decoder, [[rng.random]])
 
 
-def _decode(x: Any, decoder: Decoder, randoms: list[Random] | None = None) -> Any:
+def _decode(x: Any, decoder: Decoder, randoms: list[list[Random]] | None = None) -> Any:
     is_example = isinstance(x, (dict, Mapping))
     if is_example and "image" not in x:
         raise ValueError(
@@ -112,9 +141,8 @@ def _decode(x: Any, decoder: Decoder, randoms: list[Random] | None = None) -> An
     if isinstance(value, np.ndarray) and value.ndim in (2, 3) and is_batch(value.shape):
         raise ValueError(f"The image, of shape {value.shape}, is a batch. Decode before batch().")
     with user_lock.released():
-        images, (placed,) = decoder.decode([value], randoms)
+        ((placed,),) = decoder.decode([value], batch := decoder.allocate(1), randoms)
         if not is_example:
-            return images[0]
-        return _image_fields.replaced(
-            x, {"image": images[0]} | _annotations.moved(x, placed, decoder)
-        )
+            return batch[0][0]
+        changes = {"image": batch[0][0]} | _annotations.moved(x, placed, decoder)
+        return _image_fields.replaced(x, changes)

@@ -55,6 +55,7 @@ class Jpeg(Picture):
             raise Unreadable(f"it is a JPEG of {bits} bits, and only 8 are supported")
         self.frame = height, width
         self.channels = channels or (1 if self._components == 1 else 3)
+        self.takes_rgbx = self.channels == 3 and self._components != 4
         self._height_at, self._sequential = start + 1, marker in _SEQUENTIAL
         # libjpeg keeps the detail of 4:2:0's colour as it shrinks, but not that of 4:2:2's.
         if sampling >> 4 != sampling & 15 and self.channels > 2:
@@ -63,9 +64,8 @@ class Jpeg(Picture):
             self.shrinks = (1,)
 
     def pixels(self, shrink: int = 1, rows: int | None = None, rgbx: Any = None) -> np.ndarray:
-        if self.channels == 3:
-            return self._down_to(shrink, rows, None if self._components == 4 else rgbx)
-        return _picture.to_channels(self._down_to(shrink, rows, None), self.channels)
+        pixels = self._down_to(shrink, rows, rgbx)
+        return pixels if self.channels == 3 else _picture.to_channels(pixels, self.channels)
 
     def _down_to(self, shrink: int, rows: int | None, rgbx: Any) -> np.ndarray:
         data, height, slot = self._data, self.frame[0], None

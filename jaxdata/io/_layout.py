@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from jaxdata.io._picture import Orientation, Size, Unreadable
+from jaxdata.io._picture import Orientation, Size, Unreadable, check_frame
 
 Window = tuple[float, float, float, float]
 """Top, left, height and width."""
@@ -16,6 +16,8 @@ Random = Callable[[], float]
 """Gives the next of some numbers that lie evenly from 0 to 1."""
 
 _TRIES = 10
+MOST_DRAWS = 2 + 2 * _TRIES
+"""How many random numbers a layout may take."""
 
 
 class Layout(NamedTuple):
@@ -38,14 +40,14 @@ class Layout(NamedTuple):
     def moves(self, frame: Size) -> bool:
         return self.size != frame or self.window != (0, 0, *frame)
 
-    def stored_window(self, orientation: Orientation, frame: Size) -> Window:
-        """The window among the stored pixels, which are `frame` in size."""
+    def stored(self, orientation: Orientation, frame: Size) -> tuple[Window, Size]:
+        """`window` and `inner` as the pixels are stored, in an image of size `frame`."""
         top, left, height, width = self.window
         if orientation.swap:
             top, left, height, width = left, top, width, height
         top = frame[0] - top - height if orientation.flip_y else top
         left = frame[1] - left - width if orientation.flip_x else left
-        return max(top, 0), max(left, 0), height, width
+        return (max(top, 0), max(left, 0), height, width), orientation.size(self.inner)
 
 
 class Fit(NamedTuple):
@@ -54,8 +56,11 @@ class Fit(NamedTuple):
     size: Size | None = None
     fit: str = "stretch"
     crop_fraction: float = 1.0
+    short_side: int | None = None
 
     def layout(self, frame: Size, random: Random | None = None) -> Layout:
+        if self.short_side:
+            return self._by_short_side(frame, self.short_side)
         size = self.size or frame
         if self.fit == "stretch":
             return Layout((0, 0, *frame), size, size)
@@ -70,6 +75,17 @@ class Fit(NamedTuple):
         if step == 1:  # Half a pixel would blur an image that needs no resizing.
             top, left = math.floor(top), math.floor(left)
         return Layout((top, left, height, width), size, size, crops=True)
+
+    def _by_short_side(self, frame: Size, side: int) -> Layout:
+        """torchvision's Resize and then its CenterCrop, with their ways of rounding."""
+        rows, columns = scaled = side * frame[0] // min(frame), side * frame[1] // min(frame)
+        if self.size is None:
+            check_frame(rows, columns)
+            return Layout((0, 0, *frame), scaled, scaled)
+        (height, width), down, across = self.size, frame[0] / rows, frame[1] / columns
+        top, left = round((rows - height) / 2), round((columns - width) / 2)
+        window = top * down, left * across, height * down, width * across
+        return Layout(window, self.size, self.size, crops=True)
 
 
 class RandomCrop(NamedTuple):

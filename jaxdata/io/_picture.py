@@ -83,6 +83,8 @@ class Picture:
     coarseness = 1
     """How many pixels share a colour when it has been shrunk so."""
 
+    takes_rgbx = False
+
     def __init__(self, pixels: np.ndarray, orientation: Orientation = AS_STORED) -> None:
         self._pixels, self.orientation = pixels, orientation
         self.frame: Size = pixels.shape[0], pixels.shape[1]
@@ -92,8 +94,8 @@ class Picture:
     def pixels(self, shrink: int = 1, rows: int | None = None, rgbx: Any = None) -> np.ndarray:
         """The (H, W, C) image as stored, with each side divided by `shrink` and rounded up.
 
-        With `rows`, the result may end anywhere after that many of its own. `rgbx` is a buffer
-        into which RGB may be decoded, with a fourth byte to each pixel that means nothing.
+        With `rows`, the result may end anywhere after that many of its own. If it `takes_rgbx`, it
+        may decode into that buffer, with a fourth byte to each pixel that means nothing.
         """
         return self._pixels
 

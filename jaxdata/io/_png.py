@@ -63,13 +63,13 @@ def check_chunks(data: bytes) -> None:
         start = stop + 4
 
 
-def decode_small(files: Sequence[bytes], out: np.ndarray) -> bool:
+def decode_small(files: Sequence[bytes], out: np.ndarray | list[None]) -> bool:
     """Fills the (N, H, W, C) `out` if all files are small, plain PNGs of that very shape.
 
     Opening a small PNG costs Pillow several times as much as decoding it, so many are given to it
     as one tall image.
     """
-    if out.dtype != np.uint8 or not 0 < out[:1].size <= _SMALL:
+    if isinstance(out, list) or out.dtype != np.uint8 or not 0 < out[:1].size <= _SMALL:
         return False
     step = _STRIP_SAMPLES // out[0].size
     starts = range(0, len(files), step)

@@ -9,9 +9,11 @@ import numpy as np
 from jaxdata.io._layout import Layout, Window
 from jaxdata.io._picture import Size
 
+# Each filter's name in the library, and how many pixels it reaches. They are Pillow's filters.
+METHODS = {"bilinear": ("bilinear", 1), "bicubic": ("catmull_rom", 2), "lanczos": ("lanczos3", 3)}
 # The resizer reads a Pillow image through its C structure, so a new version may crash it.
 _TESTED_PILLOWS = ("11.", "12.", "13.")
-_BUFFER_PIXELS = 1_000_000
+_MOST_BUFFER_PIXELS = 1 << 21
 _MOST_WRAPPERS = 512
 
 
@@ -23,27 +25,34 @@ class Resizer:
     Its Python wrappers cost a twentieth of a decode, and are left out.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, method: str) -> None:
         import cykooz_resizer as library
         from PIL import Image
 
         self._library, self._pillow = library, Image
         self._engine = library.rust_lib.RustResizer()
-        algorithm = library.ResizeAlg.convolution(library.FilterType.bilinear)
+        name, self._radius = METHODS[method]
+        algorithm = library.ResizeAlg.convolution(library.FilterType[name])
         self._options = library.ResizeOptions(algorithm).rust_options
         self._without_alpha = self._options.set_use_alpha(False)
-        self._source, self._target = np.empty((2, _BUFFER_PIXELS), np.uint32)
+        self._source, self._target = np.empty(0, np.uint32), np.empty(0, np.uint32)
         self._wrappers: dict[tuple[bool, Size], Any] = {}
         self._in_place = Image.__version__.startswith(_TESTED_PILLOWS) and _packs_in_order()
 
-    def buffer(self, frame: Size, size: Size) -> np.ndarray | None:
-        """Room for an RGBX image of size `frame`, if that can be resized to `size` in place."""
-        fits = frame[0] * frame[1] <= _BUFFER_PIXELS >= size[0] * size[1]
-        return self._source.view(np.uint8) if fits and self._in_place else None
+    def buffer(self, frame: Size, result_pixels: int) -> np.ndarray | None:
+        """Room for an RGBX image of size `frame`, unless it or its largest result is too large."""
+        pixels = frame[0] * frame[1]
+        if pixels > len(self._source) or result_pixels > len(self._target):
+            if not self._in_place or max(pixels, result_pixels) > _MOST_BUFFER_PIXELS:
+                return None
+            self._wrappers.clear()
+            self._source = np.empty(max(pixels, len(self._source)), np.uint32)
+            self._target = np.empty(max(result_pixels, len(self._target)), np.uint32)
+        return self._source.view(np.uint8)
 
     def rows(self, window: Window, size: Size) -> int:
         """How many rows of the image are needed."""
-        return _reach(window[0], window[2], size[0])[1]
+        return self._reach(window[0], window[2], size[0])[1]
 
     def resize(self, pixels: np.ndarray, frame: Size, window: Window, out: np.ndarray) -> None:
         """Fills `out` from an (H, W, C) image of size `frame`, which may lack its last rows.
@@ -72,11 +81,12 @@ class Resizer:
 
     def _resize_copy(self, pixels: np.ndarray, window: Window, out: np.ndarray) -> None:
         (top, left, height, width), channels = window, out.shape[2]
-        rows, columns = _reach(top, height, out.shape[0]), _reach(left, width, out.shape[1])
+        rows = self._reach(top, height, out.shape[0])
+        columns = self._reach(left, width, out.shape[1])
         pixels = pixels[slice(*rows), slice(*columns)]
         box = _box((top - rows[0], left - columns[0], height, width), pixels.shape)
         image = self._library.rust_lib.Image
-        kind = self._library.PixelType[f"U8x{channels}".removesuffix("x1")].value
+        kind = self._library.PixelType[f"U{8 * out.itemsize}x{channels}".removesuffix("x1")].value
         # A memoryview copies a window by rows, and does not hand the GIL over as NumPy would.
         data = pixels.reshape(len(pixels), -1).data.tobytes()
         source = image(pixels.shape[1], pixels.shape[0], kind, data)
@@ -84,18 +94,22 @@ class Resizer:
         self._engine.resize(source, target, self._options.set_crop_box(*box))
         out.data.cast("B")[:] = target.buffer()
 
+    def _reach(self, start: float, extent: float, count: int) -> tuple[int, int]:
+        """The pixels along one axis that the filter touches."""
+        margin = max(extent / count, 1) * (self._radius - 0.5) + 1
+        return max(math.floor(start - margin), 0), math.ceil(start + extent + margin)
+
 
 _threads = threading.local()
 
 
-def resizer() -> Resizer:
+def resizer(method: str) -> Resizer:
     """This thread's."""
-    if not hasattr(_threads, "resizer"):
-        _threads.resizer = Resizer()
-    return _threads.resizer
+    own = vars(_threads)
+    return own.get(method) or own.setdefault(method, Resizer(method))
 
 
-def nearest(values: np.ndarray, layout: Layout) -> np.ndarray:
+def nearest(values: np.ndarray, layout: Layout, fill: float) -> np.ndarray:
     """An upright (H, W, C) mask, laid out with each pixel taken from under its centre."""
     rows, columns = (
         np.minimum(start + (np.arange(count) + 0.5) * extent / count, side - 1).astype(np.intp)
@@ -103,15 +117,9 @@ def nearest(values: np.ndarray, layout: Layout) -> np.ndarray:
             layout.window[:2], layout.window[2:], layout.inner, values.shape, strict=False
         )
     )
-    result = np.zeros((*layout.size, values.shape[2]), values.dtype)
+    result = np.full((*layout.size, values.shape[2]), fill, values.dtype)
     layout.inside(result)[...] = values[rows][:, columns]
     return result
-
-
-def _reach(start: float, extent: float, count: int) -> tuple[int, int]:
-    """The pixels along one axis that the filter touches."""
-    margin = max(extent / count, 1) / 2 + 1
-    return max(math.floor(start - margin), 0), math.ceil(start + extent + margin)
 
 
 def _box(window: Window, frame: tuple[int, ...]) -> Window:

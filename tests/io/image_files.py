@@ -44,6 +44,14 @@ def resized(pixels, size, box=None):
     return np.array(Image.fromarray(pixels).resize(size[::-1], Image.Resampling.BILINEAR, box))
 
 
+def by_torchvision(pixels, side, size, method="bilinear"):
+    """Its Resize(side) and CenterCrop(size) of a Pillow image."""
+    rows, columns = (int(side * n / min(pixels.shape[:2])) for n in pixels.shape[:2])
+    image = Image.fromarray(pixels).resize((columns, rows), Image.Resampling[method.upper()])
+    top, left = round((rows - size[0]) / 2), round((columns - size[1]) / 2)
+    return np.array(image)[top : top + size[0], left : left + size[1]]
+
+
 def difference(a, b):
     assert np.shape(a) == np.shape(b)
     return np.abs(np.asarray(a, int) - b)

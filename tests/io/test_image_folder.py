@@ -240,6 +240,15 @@ def test_skipping_is_opt_in_counted_and_repeatable(tmp_path):
         assert source_of(ds).locate(1) == str(tmp_path / "b/9.png")
 
 
+def test_labels_are_read_without_the_images(tmp_path):
+    ds = jd.read_image_folder(make(tmp_path, "a/0.png", "b/1.png"), size=(2, 2))
+    (tmp_path / "b/1.png").unlink()
+    assert [int(label) for label in ds["label"]] == [0, 1]
+    assert ds["image"][0].shape == (2, 2, 3)
+    with pytest.raises(FileNotFoundError, match=r"1\.png"):
+        ds["image"][1]
+
+
 def test_skipping_everything_is_an_error(tmp_path):
     (make(tmp_path, "a/0.png") / "a/0.png").write_bytes(b"")
     with pytest.raises(ValueError, match="Nothing in"):
@@ -282,7 +291,7 @@ def test_only_the_index_is_held(tmp_path):
             tracemalloc.stop()
 
     held(10)
-    assert held(2000) - held(200) < 1800 * 200  # An image takes 3,072.
+    assert held(2000) - held(200) < 1800 * 700  # An image takes 3,072, and its file 1,500.
 
 
 def test_splitting_classes_in_order_is_refused(tmp_path):

@@ -3,10 +3,11 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from image_files import by_pillow, difference, encode, resized, scene
+from image_files import by_pillow, by_torchvision, difference, encode, raw_png, resized, scene
+from PIL import Image
 
 import jaxdata as jd
-from jaxdata.io import _jpeg, decode_image, decode_random_resized_crop
+from jaxdata.io import _jpeg, _resize, decode_image, decode_random_resized_crop
 
 SIDES = st.integers(1, 70)
 SEEDED = settings(derandomize=True, deadline=None, database=None, max_examples=150)
@@ -84,6 +85,73 @@ def test_padding_is_centred_and_black():
     assert difference(image[4:28], resized(scene(), (24, 32))).max() <= 1
     assert not image[:4].any()
     assert not image[28:].any()
+
+
+@pytest.mark.parametrize("method", ["bilinear", "bicubic", "lanczos"])
+@pytest.mark.parametrize("frame", [(375, 500), (301, 77), (40, 43), (20, 30)])
+def test_torchvisions_evaluation_crop(method, frame):
+    file = encode(scene(*frame, noise=30), "JPEG", quality=95)
+    expected = by_torchvision(by_pillow(file), 40, (35, 32), method)
+    for x in (file, by_pillow(file)):
+        image = decode_image(x, (35, 32), fit="crop", short_side=40, method=method)
+        assert difference(image, expected).mean() < 0.5
+
+
+@pytest.mark.parametrize("method", ["bicubic", "lanczos"])
+def test_a_filter_reads_all_the_pixels_that_it_reaches(method):
+    file = encode(scene(400, 300, noise=30), "JPEG")
+    example = {"image": file, "keypoints": np.array([[0.0, 0], [1, 1]])}
+    for seed in range(10):
+        x = crop(seed, example, (20, 24), method=method)
+        extent = (400, 300) / np.diff(x["keypoints"], axis=0)[0]
+        top, left = corner = (-x["keypoints"][0] * extent).round()
+        box = left, top, *(corner + extent.round())[::-1]
+        filter_ = Image.Resampling[method.upper()]
+        expected = Image.fromarray(by_pillow(file)).resize((24, 20), filter_, box)
+        assert difference(x["image"], expected).max() <= 2
+        np.testing.assert_array_equal(
+            crop(seed, by_pillow(file), (20, 24), method=method), x["image"]
+        )
+
+
+def test_short_side_keeps_the_aspect_ratio():
+    x = decode_image(marked(), short_side=50)
+    assert (x["image"].shape, x["mask"].shape) == ((50, 66, 3), (50, 66))
+    np.testing.assert_array_equal(x["boxes"], marked()["boxes"])
+    assert decode_image(encode(scene(), "JPEG", 6), short_side=96).shape == (128, 96, 3)
+
+
+def test_fills_are_those_of_augment():
+    x = {"image": scene(20, 40), "mask": np.ones((20, 40), np.uint8)}
+    x |= {"depth": np.ones((20, 40), np.float32), "masks": np.ones((2, 20, 40), bool)}
+    fills = {"fill": (1, 114 / 255, 0.5), "mask_fill": 255}
+    padded = decode_image(x, (40, 40), fit="pad", **fills)
+    for name, expected in jd.augment.resize_with_crop_or_pad(x, 40, 40, **fills).items():
+        np.testing.assert_array_equal(padded[name], expected, name)
+    assert padded["image"][0, 0].tolist() == [255, 114, 128]
+    alone = decode_image(encode(x["mask"]), (40, 40), fit="pad", mask=True, mask_fill=255)
+    np.testing.assert_array_equal(alone, padded["mask"])
+
+
+@pytest.mark.parametrize("channels", [1, 3])
+def test_sixteen_bits_can_stay(channels):
+    values = (1000 + 3 * np.arange(64)).astype(np.uint16).repeat(channels).reshape(1, 64, -1)
+    file = raw_png(values.repeat(4, axis=0), greyscale=channels == 1, bitdepth=16)
+    options = {"channels": channels, "dtype": "uint16"}
+    np.testing.assert_array_equal(decode_image(file, **options)[:1], values, strict=True)
+    halved = decode_image(file, (4, 32), fit="pad", fill=1, **options)
+    assert difference(halved[1, 1:-1], values[0, 2:-2:2] + 1.5).max() <= 1
+    assert (halved[0] == 65535).all()
+    white = encode(np.full((40, 40, 3), 255, np.uint8), "JPEG")
+    assert (crop(0, white, (4, 4), **options) == 65535).all()
+
+
+def test_resizing_in_place_changes_no_pixel(monkeypatch):
+    files = [encode(scene(90 + n, 131, noise=30), "JPEG", n) for n in range(1, 9)]
+    assert _resize.resizer("bilinear").buffer((8, 8), 1) is not None, "Test this Pillow with it."
+    in_place = [crop(seed, file, (31, 47)) for seed, file in enumerate(files)]
+    monkeypatch.setattr(_resize.Resizer, "buffer", lambda *_: None)
+    np.testing.assert_array_equal([crop(s, f, (31, 47)) for s, f in enumerate(files)], in_place)
 
 
 def test_hidden_colours_do_not_bleed():
@@ -229,6 +297,19 @@ FILE = encode(scene())
         (lambda: decode_image(FILE, fit="crop"), "needs a size"),
         (lambda: decode_image(FILE, (8, 8), crop_fraction=0.5), "fit='crop'"),
         (lambda: decode_image(FILE, (8, 8), fit="crop", crop_fraction=256), "224 / 256"),
+        (lambda: decode_image(FILE, (8, 8), short_side=9), "fit='crop'"),
+        (lambda: decode_image(FILE, (8, 8), fit="crop", short_side=7), "from 8 to"),
+        (lambda: decode_image(FILE, short_side=2.5), "an integer"),
+        (lambda: decode_image(FILE, short_side=16_000), "above the limit"),
+        (lambda: decode_image(FILE, (8, 8), method="nearest"), "'lanczos'"),
+        (lambda: decode_image(FILE, method="bicubic"), "no effect"),
+        (lambda: decode_image(FILE, (8, 8), fill=0.5), "fit='pad'"),
+        (lambda: decode_image(FILE, (8, 8), fit="pad", fill=114), "114 / 255"),
+        (lambda: decode_image(FILE, (8, 8), fit="pad", fill=(0, 1)), "each of the channels"),
+        (lambda: decode_image(marked(), (8, 8), fit="pad", mask_fill=-1), "uint8 cannot hold"),
+        (lambda: decode_image(FILE, (8, 8), fit="pad", mask=True, fill=1), "mask_fill"),
+        (lambda: decode_image(FILE, dtype="float32"), "to_float"),
+        (lambda: decode_image(FILE, dtype="bytes8"), "uint8 or uint16"),
         (lambda: decode_image(FILE, upright="no"), "True or False"),
         (lambda: decode_image(b"photos/a.jpg"), "os.fsdecode"),
         (lambda: decode_image(np.array(["a.jpg", "b.jpg"])), "before batch"),

@@ -9,7 +9,7 @@ import tarfile
 import numpy as np
 import png
 import pytest
-from image_files import by_pillow, difference, encode, resized
+from image_files import by_pillow, by_torchvision, difference, encode, resized
 
 import jaxdata as jd
 from jaxdata.io import decode_image
@@ -67,6 +67,15 @@ def test_all_photographs_match_pillow(shared):
         assert difference(decode_image(path, upright=False), expected).max() <= 1
         small = decode_image(path, (224, 224), upright=False)
         assert difference(small, resized(expected, (224, 224))).mean() < 4
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["bilinear", "bicubic"])
+def test_evaluation_crops_are_within_half_a_level_of_pillows(shared, method):
+    for path in sorted((shared / "photos").glob("*.JPEG")):
+        options = {"fit": "crop", "short_side": 256, "method": method, "upright": False}
+        expected = by_torchvision(by_pillow(path.read_bytes()), 256, (224, 224), method)
+        assert difference(decode_image(path, (224, 224), **options), expected).mean() < 0.5
 
 
 def test_coco_masks_keep_their_classes(shared):
