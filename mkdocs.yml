@@ -27,6 +27,7 @@ nav:
       - jaxdata: reference/jaxdata.md
       - Dataset: reference/dataset.md
       - Iterator: reference/iterator.md
+      - Source: reference/source.md
       - augment: reference/augment.md
       - io: reference/io.md
       - testing: reference/testing.md

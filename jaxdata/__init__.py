@@ -35,6 +35,7 @@ if _typing.TYPE_CHECKING:
     from jaxdata._sources.tfrecords import read_tfrecords as read_tfrecords
     from jaxdata._sources.webdataset import read_webdataset as read_webdataset
     from jaxdata._verbs.checks import AUTOTUNE as AUTOTUNE
+    from jaxdata.source import Source as Source
 else:
     _MODULES = {
         alias.name: statement.module

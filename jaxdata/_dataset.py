@@ -2,13 +2,17 @@
 
 import builtins
 import functools
-import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Self, TypeVar
 
 import jax
 import numpy as np
 
+from jaxdata._adapters import conversion
+from jaxdata._adapters.adapt import adapt
+from jaxdata._adapters.arrays import Arrays, Range, Windows
+from jaxdata._adapters.base import Skipped
+from jaxdata._adapters.generator import Generator
 from jaxdata._cache.verb import cache
 from jaxdata._device import placement
 from jaxdata._device.placement import Target
@@ -18,7 +22,6 @@ from jaxdata._elements.trees import Spec, Tree
 from jaxdata._iterator import display, explain, specs, streams
 from jaxdata._iterator.iterator import Iterator, element_at
 from jaxdata._leaks import dividing, upstream
-from jaxdata._memory import foreign, generators, memory
 from jaxdata._storage import paths
 from jaxdata._storage.file_sets import matching
 from jaxdata._threads import concurrency
@@ -49,7 +52,6 @@ from jaxdata._verbs.stage import Randomness, Stage
 from jaxdata._verbs.unbatch import Unbatch
 from jaxdata._verbs.zip import Zip
 from jaxdata._workers.verb import on_workers
-from jaxdata.source import Skipped
 
 T = TypeVar("T")
 INFINITE_CARDINALITY = -1
@@ -90,12 +92,12 @@ class Dataset:
         >>> Dataset.from_tensor_slices({"x": [[1.0, 2.0], [3.0, 4.0]], "name": ["a", "b"]})
         <Dataset: 2 elements of {'name': text[], 'x': float32[2]}>
         """
-        return Dataset(Read(memory.slices(tree)))
+        return Dataset(Read(Arrays(conversion.slices(tree), "from_tensor_slices")))
 
     @staticmethod
     def from_tensors(tree: Tree) -> "Dataset":
         """A Dataset whose one element is a copy of `tree`."""
-        return Dataset(Read(memory.single(tree)))
+        return Dataset(Read(Arrays(conversion.single(tree), "from_tensors")))
 
     @staticmethod
     def range(*bounds: int, output_type: Any = np.int64) -> "Dataset":
@@ -104,7 +106,7 @@ class Dataset:
         dtype = np.dtype(output_type)
         if dtype.kind not in "iuf":
             raise TypeError(f"output_type must be an integer or float dtype. Got {dtype}.")
-        return Dataset(Read(memory.Range(numbers, dtype)))
+        return Dataset(Read(Range(numbers, dtype)))
 
     @staticmethod
     def from_source(
@@ -114,9 +116,10 @@ class Dataset:
         dtypes: Mapping[str, Any] | None = None,
         fill: Mapping[str, Any] | None = None,
     ) -> "Dataset":
-        """The items of anything with `__len__` and `__getitem__`, or `__getitems__` for batches.
+        """The records of a `jd.Source`, or the items of anything with `__len__` and `__getitem__`.
 
-        One thread reads at a time. If the object is thread-safe, raise `num_parallel_calls`.
+        `__getitems__`, if there is one, gives a batch of items. One thread reads at a time. If the
+        object is thread-safe, raise `num_parallel_calls`, or a Source's `max_readers`.
         A pandas Series is read by position, and a DataFrame gives a dict for each row.
 
         A Hugging Face dataset with no format or transform gives its records as `read_parquet`
@@ -128,14 +131,7 @@ class Dataset:
             return Dataset.from_tensor_slices(dict(source))
         readers = checks.threads(num_parallel_calls) or checks.AUTOTUNE
         readers = concurrency.most_threads() if readers == checks.AUTOTUNE else readers
-        table = getattr(sys.modules.get("datasets"), "Dataset", None)
-        if type(source) is table and source.format["type"] is None:
-            from jaxdata._memory.hugging_face import HuggingFace
-
-            return Dataset(Read(HuggingFace(source, readers, dtypes, fill)))
-        if dtypes or fill:
-            raise TypeError("dtypes and fill are for a Hugging Face dataset that has no format.")
-        return Dataset(Read(foreign.Foreign(source, readers)))
+        return Dataset(Read(adapt(source, readers, dtypes, fill)))
 
     @staticmethod
     def list_files(
@@ -145,9 +141,7 @@ class Dataset:
 
         As in tf.data, they are shuffled in each epoch. With `shuffle=False` a glob's are sorted.
         """
-        source = memory.slices(matching(file_pattern))
-        source.name = "list_files"
-        listed = Dataset(Read(source))
+        listed = Dataset(Read(Arrays(conversion.slices(matching(file_pattern)), "list_files")))
         wanted = shuffle is None or checks.flag(shuffle, "shuffle")
         return listed.shuffle(seed=seed) if wanted else listed
 
@@ -173,7 +167,7 @@ class Dataset:
         [[0, 1, 2], [2, 3, 4]]
         """
         size, stride = checks.integer(size, "size", 1), checks.integer(stride, "stride", 1)
-        return Dataset(Read(memory.windows(array, size, stride)))
+        return Dataset(Read(Windows(conversion.series(array, size), size, stride)))
 
     @staticmethod
     def from_generator(
@@ -187,7 +181,7 @@ class Dataset:
         The first element sets the structure, dtypes and ranks; sizes may vary. `output_signature`
         is an element with `.shape` and `.dtype` in place of each array, and fixes those too.
         """
-        stream = generators.Generator(generator, tuple(args), output_signature)
+        stream = Generator(generator, tuple(args), output_signature)
         return Dataset(Generate(stream))
 
     @staticmethod

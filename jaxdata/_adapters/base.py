@@ -1,7 +1,7 @@
 """What the engine asks of a source, beyond the public interface."""
 
-from collections.abc import Collection, Sequence
-from typing import Any, Self
+from collections.abc import Collection, Hashable, Sequence
+from typing import Any, NamedTuple, Self
 
 import jax
 import numpy as np
@@ -9,18 +9,89 @@ import numpy as np
 from jaxdata._adapters.memory import Memory
 from jaxdata._elements.columns import Columns
 from jaxdata._elements.trees import Tree
-from jaxdata.source import Skipped as Skipped
+from jaxdata._threads.memo import cached_property
 from jaxdata.source import Source
-from jaxdata.source import Span as Span
+
+
+class Skipped(NamedTuple):
+    """A file or record that `skip_bad=True` left out."""
+
+    where: str
+    reason: str
+
+
+class Span(NamedTuple):
+    """Records `start` up to `stop` of something stored."""
+
+    of: Hashable
+    start: int
+    stop: int
 
 
 class BuiltinSource(Source):
     """A source that the engine trusts: it is thread-safe, and its reads agree with its spec.
 
-    A read gives NumPy columns that the caller owns, and the spec is a tree of `Spec`.
+    A read takes indices in any order, and gives NumPy columns that the caller owns. The spec is a
+    tree of `Spec`. Everything here has a default that is safe.
     """
 
+    max_readers: int | None = None
+    class_names: tuple[str, ...] | None = None
+    skipped: tuple[Skipped, ...] = ()
+
+    # What a split must know.
+
+    in_class_order = False
+
+    overlap = 0
+    """With how many of the next records each one shares rows, as windows do."""
+
+    @cached_property
+    def spans(self) -> tuple[Span, ...]:
+        """What it joins end to end. By default its name says that, as a reader's does."""
+        return (Span((self.name, len(self)), 0, len(self)),)
+
+    # What a saved state and a cache know it by.
+
+    def files(self) -> Sequence[str]:
+        """The files whose sizes and times of change are in the fingerprint."""
+        return ()
+
+    def sample(self, indices: np.ndarray) -> Columns:
+        """What stands for a few records in a saved state: the same at any path, on any machine."""
+        return self.read(indices)
+
+    def ends(self) -> Columns:
+        """The first and last records, for a fingerprint that has nothing better."""
+        return self.read(np.array([0, len(self) - 1])) if len(self) else None
+
+    # How it is best read.
+
+    instant = False
+    """Reads never block or fail, so many batches may be read in one go."""
+
+    columnar = False
+    """A read of a few records costs nearly as much as one of many, so only a slow one is cut."""
+
+    def sequences(self) -> Tree | None:
+        """Each field as `Sequences`, if every record's length is known without reading it."""
+        return None
+
+    def only(self, field: str) -> "BuiltinSource":
+        """`field` may also be a path such as `"user/city"`. The result's spec fits its reads."""
+        return self
+
+    # How it is held.
+
     can_be_held = True
+    """Whether `resident=True` loads all of it."""
+
+    is_mapped = False
+    """It reads a user's memmap, so holding it takes a copy."""
+
+    def nbytes(self) -> int | None:
+        """The size of `columns()`, if it is worth holding unasked wherever it fits."""
+        return None
 
     def spec(self) -> Tree | None:
         return self.memory.spec
@@ -39,17 +110,18 @@ class BuiltinSource(Source):
     def narrowed(self, **attributes: Any) -> Self:
         """For `only`: a shallow copy with other attributes. The two hold each field once."""
         narrow = object.__new__(type(self))
-        vars(narrow).update(vars(self), **attributes, _memory=self.memory.sharing())
+        vars(narrow).update(vars(self), **attributes, memory=self.memory.sharing())
         return narrow
 
-    @property
+    @cached_property
     def memory(self) -> Memory:
-        # Made on demand, so that no subclass has to call `__init__`.
-        return vars(self).get("_memory") or vars(self).setdefault("_memory", Memory())
+        return Memory()
 
 
-def top_field(field: str, names: Collection[Any]) -> str | None:
-    """Which of `names` is `field`, or contains it if it is a path such as `"user/city"`."""
+def top_field(field: str, names: Any) -> str | None:
+    """Which of some names, or of a spec's keys, is `field`, or contains it if it is a path."""
+    if not isinstance(names, Collection):
+        return None
     if field in names:
         return field
     return next((name for name in names if field.startswith(f"{name}/")), None)
@@ -61,7 +133,7 @@ class Wrapper(BuiltinSource):
     def __init__(self, inner: BuiltinSource) -> None:
         self.inner, self.name = inner, inner.name
         self.class_names, self.in_class_order = inner.class_names, inner.in_class_order
-        self.spans, self.skipped = inner.spans, inner.skipped
+        self.spans, self.overlap, self.skipped = inner.spans, inner.overlap, inner.skipped
         self.max_readers, self.columnar = inner.max_readers, inner.columnar
         self.can_be_held, self.is_mapped = inner.can_be_held, inner.is_mapped
 
@@ -72,7 +144,8 @@ class Wrapper(BuiltinSource):
         return self.inner.read(indices)
 
     def spec(self) -> Tree | None:
-        return self.inner.spec() or super().spec()
+        spec = self.inner.spec()
+        return super().spec() if spec is None else spec
 
     def locate(self, index: int) -> str:
         return self.inner.locate(index)

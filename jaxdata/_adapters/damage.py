@@ -95,6 +95,8 @@ class SkipBad(Wrapper):
         found = map_chunks(bad_among, parts, len(inner), label, threads)
         bad = dict(pair for pairs in found for pair in pairs)
         self.skipped += tuple(bad.values())
+        if bad:  # Indices no longer mean the same records as they do in `inner`.
+            del self.spans
         # Sound record i is stored at i plus the count of these that are at most i.
         self._gaps = np.array(list(bad), np.int64) - np.arange(len(bad))
 

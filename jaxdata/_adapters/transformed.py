@@ -29,7 +29,7 @@ class Transform(abc.ABC):
 
     @abc.abstractmethod
     def __call__(self, rows: Columns) -> Columns:
-        """Leaves `rows` as they are. After `only`, they may lack the fields that are not needed."""
+        """Leaves `rows` as they are."""
 
     @abc.abstractmethod
     def spec(self, element: Tree) -> Tree: ...
@@ -41,6 +41,14 @@ class Transform(abc.ABC):
     @abc.abstractmethod
     def fingerprint(self) -> Any:
         """As for a source."""
+
+    def narrowed(self) -> "Transform":
+        """The one to use on records that have only the `inputs` of one field."""
+        return self
+
+    def for_loading(self) -> "Transform":
+        """The one to use on all records in turn. It may remember its results, to reuse them."""
+        return self
 
 
 def transformed(source: BuiltinSource, transform: Transform) -> BuiltinSource:
@@ -72,9 +80,7 @@ class Transformed(Wrapper):
 
     def fingerprint(self) -> Any:
         inner = self.inner.fingerprint()
-        if inner is None and len(self):
-            inner = self.inner.read(np.array([0, len(self) - 1]))
-        return inner, self.transform.fingerprint()
+        return self.inner.ends() if inner is None else inner, self.transform.fingerprint()
 
     def only(self, field: str) -> BuiltinSource:
         inputs = list(self.transform.inputs(field))
@@ -82,7 +88,8 @@ class Transformed(Wrapper):
             return self.inner.only(field)
         if len(inputs) > 1 or (narrow := self.inner.only(inputs[0])) is self.inner:
             return self
-        return self.narrowed(inner=narrow, _spec=self.transform.spec(narrow.spec()))
+        transform = self.transform.narrowed()
+        return self.narrowed(inner=narrow, transform=transform, _spec=transform.spec(narrow.spec()))
 
     def nbytes(self) -> int | None:
         numeric = all(trees.is_numeric(spec.dtype) for spec in jax.tree.leaves(self._spec))
@@ -92,6 +99,6 @@ class Transformed(Wrapper):
 
     def columns(self) -> Columns:
         if not self.instant:
-            return super().columns()
+            return self.memory.whole(self.narrowed(transform=self.transform.for_loading()))
         # The fields that pass through are not copied.
         return self.memory.once(lambda: self.transform(self.inner.columns()))

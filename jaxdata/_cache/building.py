@@ -21,13 +21,13 @@ from typing import Any
 import filelock
 import jax
 
+from jaxdata._adapters.arrays import Arrays
 from jaxdata._cache import checksums, fingerprint, folder, inputs, spot_checks
 from jaxdata._cache.digests import Digests
 from jaxdata._cache.folder import Manifest, SavedCache, StaleError
 from jaxdata._elements.columns import Columns
 from jaxdata._elements.trees import Tree, TreeDef
 from jaxdata._iterator import specs, streams
-from jaxdata._memory.arrays import Arrays
 from jaxdata._threads import progress
 from jaxdata._verbs import recipes
 from jaxdata._verbs.function import Function

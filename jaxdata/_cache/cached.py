@@ -10,6 +10,7 @@ import jax
 import numpy as np
 import psutil
 
+from jaxdata._adapters.arrays import Arrays
 from jaxdata._adapters.base import BuiltinSource
 from jaxdata._cache import building, inputs
 from jaxdata._cache.folder import SavedCache
@@ -17,7 +18,6 @@ from jaxdata._device import resident
 from jaxdata._elements import columns
 from jaxdata._elements.columns import Columns
 from jaxdata._elements.trees import Tree
-from jaxdata._memory.arrays import Arrays
 from jaxdata._threads import user_lock
 from jaxdata._verbs import recipes
 from jaxdata._verbs.interleave import Interleave

@@ -12,9 +12,9 @@ from typing import Any
 
 import numpy as np
 
+from jaxdata._adapters.arrays import Arrays
 from jaxdata._cache.digests import Digests
 from jaxdata._elements import narrowing
-from jaxdata._memory.arrays import Arrays
 from jaxdata._verbs import recipes
 from jaxdata._verbs.enumerate import Enumerate
 from jaxdata._verbs.function import Function

@@ -15,6 +15,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxdata._adapters.stream import Stream
 from jaxdata._cache.cached import Cached
 from jaxdata._elements import columns, trees
 from jaxdata._elements.columns import Column, Columns
@@ -25,7 +26,7 @@ from jaxdata._verbs import hashing
 from jaxdata._verbs.generate import Generate
 from jaxdata._verbs.read import Read
 from jaxdata._verbs.stage import Stage
-from jaxdata.source import Source, Stream
+from jaxdata.source import Source
 
 Digests = dict[str, str]
 """By the names of fields. Other names start with `#`."""

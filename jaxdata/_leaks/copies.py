@@ -11,18 +11,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxdata._adapters.base import BuiltinSource, Span
+from jaxdata._adapters.stream import Stream
 from jaxdata._leaks.upstream import inputs, upstream
-from jaxdata._memory import foreign, generators, memory
-from jaxdata._memory.arrays import Arrays
 from jaxdata._verbs import checks, recipes
-from jaxdata._verbs.categories import Encoded
 from jaxdata._verbs.interleave import Interleave
 from jaxdata._verbs.read import Read
 from jaxdata._verbs.route import Rows
 from jaxdata._verbs.slice import Slice
 from jaxdata._verbs.stage import Join, Stage
 from jaxdata._verbs.zip import Zip
-from jaxdata.source import Source, Span, Stream
 
 _MOST_COMPARED = 1 << 24
 
@@ -32,7 +30,7 @@ def cause(stage: Stage) -> str | None:
     for step in upstream(stage):
         if found := step.copies():
             return found
-        if isinstance(step, Read) and step.origin is None and _clash(_spans(step.source)):
+        if isinstance(step, Read) and step.origin is None and _clash(step.source.spans):
             return f"{step.describe()}, which names examples twice"
         if isinstance(step, Join) and _reads_twice(step):
             return f"a {step.describe().partition('(')[0]} that reads one source twice"
@@ -42,32 +40,12 @@ def cause(stage: Stage) -> str | None:
 def reach(stage: Stage) -> float:
     """With how many of the next elements a window may share rows. It is inf once they are mixed."""
     if isinstance(stage, Read) and stage.origin is None:
-        return _overlap(stage.source)
+        return stage.source.overlap
     above = max(map(reach, inputs(stage)), default=0)
     one_after_another = (
         isinstance(stage, Interleave) and stage.cycle == 1 and not reach(stage.parent)
     )
     return above if above in (0, math.inf) or one_after_another else stage.reach(above)
-
-
-def _plain(source: Source | Stream) -> Source | Stream:
-    return _plain(source.inner) if isinstance(source, Encoded) else source
-
-
-def _overlap(source: Source | Stream) -> int:
-    source = _plain(source)
-    return source.overlap if isinstance(source, memory.Windows) else 0
-
-
-def _spans(source: Source | Stream) -> tuple[Span, ...]:
-    """A reader's name says what it reads, so calling it twice makes no new examples."""
-    source = _plain(source)
-    if isinstance(source, Source) and source.spans:
-        return source.spans
-    name: Hashable = source
-    if not isinstance(source, Arrays | foreign.Foreign | generators.Generator | memory.Range):
-        name = source.name, isinstance(source, Source) and len(source)
-    return (Span(name, 0, checks.MOST_ELEMENTS),)
 
 
 def _clash(spans: Iterable[Span]) -> bool:
@@ -79,7 +57,7 @@ def _clash(spans: Iterable[Span]) -> bool:
     return False
 
 
-def _sources(stage: Stage) -> list[Source | Stream]:
+def _sources(stage: Stage) -> list[BuiltinSource | Stream]:
     roots: list[Any] = [step for step in upstream(stage) if not inputs(step)]
     return [root.source if isinstance(root, Read) else root.stream for root in roots]
 
@@ -91,7 +69,7 @@ def _reads_twice(join: Join) -> bool:
         parts = dict(zip(viewed, parts, strict=True)).values()
     elif _are_folds(viewed):
         return False
-    read = ({span for source in _sources(part) for span in _spans(source)} for part in parts)
+    read = ({span for source in _sources(part) for span in source.spans} for part in parts)
     return _clash(itertools.chain(*read))
 
 
@@ -107,7 +85,7 @@ def _viewed(stage: Any) -> Hashable:
     while stage.in_order and not (stage.batch_size or isinstance(stage, Slice)):
         stage = stage.parent
     plain = isinstance(stage, Read) and stage.origin is None
-    return _spans(stage.source) if plain else stage
+    return stage.source.spans if plain else stage
 
 
 class _Records(NamedTuple):
@@ -131,15 +109,15 @@ def _records(stage: Stage, rows: Rows) -> Iterator[_Records]:
     match stage:
         case Read(origin=None):
             left = np.sort(rows.positions)
-            for of, start, stop in _spans(stage.source):
+            for of, start, stop in stage.source.spans:
                 own = left < stop - start
-                yield _Records(of, None, left[own] + start, _overlap(stage.source))
+                yield _Records(of, None, left[own] + start, stage.source.overlap)
                 left = left[~own] - (stop - start)
         case Read(origin=Stage(is_stream=False) as origin):
             yield from _records(origin, Rows.at(rows.positions))
         case _ if not stage.fetched_from:
             through = object() if cause(stage) or reach(stage) else stage
-            names = {span.of for source in _sources(stage) for span in _spans(source)}
+            names = {span.of for source in _sources(stage) for span in source.spans}
             yield from (_Records(of, through, np.sort(rows.positions)) for of in names)
         case _:
             for parent, own_rows in stage.above(rows):

@@ -15,6 +15,7 @@ import numpy as np
 from jaxdata._adapters import damage
 from jaxdata._adapters.base import BuiltinSource, top_field
 from jaxdata._adapters.chunks import chunks
+from jaxdata._adapters.stream import Piece, Stream
 from jaxdata._dataset import Dataset
 from jaxdata._elements.columns import Columns
 from jaxdata._elements.trees import Tree
@@ -26,7 +27,6 @@ from jaxdata._storage.files import size_of, stamp
 from jaxdata._threads import progress
 from jaxdata._verbs import checks
 from jaxdata._verbs.generate import Generate
-from jaxdata.source import Piece, Stream
 
 _SAMPLE_BYTES = 1 << 26
 _SAMPLE_RECORDS = 4096

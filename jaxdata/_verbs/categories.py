@@ -1,17 +1,16 @@
 """Categories to integers, a column at a time."""
 
 import hashlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxdata._elements import columns, trees
+from jaxdata._adapters.transformed import Transform
+from jaxdata._elements import columns
 from jaxdata._elements.columns import Column, Columns, Ragged
 from jaxdata._elements.trees import Spec, Tree
-from jaxdata._threads.memo import Memo
-from jaxdata.source import Source
 
 ID = np.dtype(np.int32)
 ROWS_AT_ONCE = 8192
@@ -76,15 +75,23 @@ class _Ids(dict[Any, int]):
         return ids.reshape(column.shape)
 
 
-class Encoder:
-    """For each field, the id of each category's `key`, or a count of buckets."""
+class Encoder(Transform):
+    """`rules` has, for each field, the id of each category's `key`, or a count of buckets."""
 
-    def __init__(self, rules: dict[str, dict[str, int] | int]) -> None:
-        self.rules, self.__name__ = rules, ", ".join(rules)
+    instant = True
 
-    def __call__(self, rows: Columns, known: dict[str, _Ids] | None = None) -> Columns:
-        """`known` keeps the ids that were worked out, for a later call."""
-        ids = {} if known is None else known
+    def __init__(
+        self,
+        rules: dict[str, dict[str, int] | int],
+        needs_all: bool = True,
+        known: dict[str, _Ids] | None = None,
+    ) -> None:
+        self.rules, self._needs_all, self._known = rules, needs_all, known
+        self.__name__ = ", ".join(rules)
+        self.suffix = f".encode({self.__name__})"
+
+    def __call__(self, rows: Columns) -> Columns:
+        ids = {} if self._known is None else self._known
         for name, rule in self.rules.items():
             if name not in ids or len(ids[name]) > _MOST_KNOWN:
                 ids[name] = _Ids(rule)
@@ -93,66 +100,19 @@ class Encoder:
     def spec(self, element: Tree) -> Tree:
         return self._each(element, lambda _, spec: Spec(spec.shape, ID))
 
-    def _each(self, tree: Tree, change: Callable[[Any, Any], Any]) -> Tree:
-        fields = by_path(tree, self.rules).items()
-        leaves = [change(name, x) if name in self.rules else x for name, x in fields]
-        return jax.tree.structure(tree).unflatten(leaves)
-
-
-class Encoded(Source):
-    """A source with some fields encoded. Once they are numbers, it can be held and resident."""
-
-    def __init__(self, source: Source, encoder: Encoder) -> None:
-        self.inner, self._encoder, self._spec = source, encoder, encoder.spec(source.spec())
-        self.name = f"{source.name}.encode({encoder.__name__})"
-        self.class_names, self.in_class_order = source.class_names, source.in_class_order
-        self.skipped, self.max_readers = source.skipped, source.max_readers
-        self.instant, self.columnar, self._whole = source.instant, source.columnar, Memo()
-        self.is_mapped = source.is_mapped
-
-    def __len__(self) -> int:
-        return len(self.inner)
-
-    def read(self, indices: np.ndarray) -> Columns:
-        return self._encoder(self.inner.read(indices))
-
-    def spec(self) -> Tree:
-        return self._spec
-
-    def locate(self, index: int) -> str:
-        return self.inner.locate(index)
-
-    def files(self) -> Sequence[str]:
-        return self.inner.files()
-
-    def sample(self, indices: np.ndarray) -> Columns:
-        return self.inner.sample(indices)
+    def inputs(self, field: str) -> list[str]:
+        return [field] * any(f"{name}/".startswith(f"{field}/") for name in self.rules)
 
     def fingerprint(self) -> Any:
-        inner = self.inner.fingerprint()
-        if inner is None and len(self):
-            inner = self.inner.read(np.array([0, len(self) - 1]))
-        return inner, self._encoder.rules
+        return self.rules
 
-    @property
-    def can_be_held(self) -> bool:
-        return self.inner.can_be_held
+    def narrowed(self) -> "Encoder":
+        return Encoder(self.rules, needs_all=False)
 
-    def nbytes(self) -> int | None:
-        specs = jax.tree.leaves(self._spec)
-        if self.can_be_held and all(
-            trees.is_numeric(s.dtype) and None not in s.shape for s in specs
-        ):
-            return len(self) * sum(spec.nbytes for spec in specs)
-        return self.inner.nbytes()
+    def for_loading(self) -> "Encoder":
+        return Encoder(self.rules, self._needs_all, known={})
 
-    def columns(self) -> Columns:
-        def read_all() -> Columns:
-            if self.instant:
-                return self._encoder(self.inner.columns())
-            pieces = np.split(np.arange(len(self)), range(ROWS_AT_ONCE, len(self), ROWS_AT_ONCE))
-            known: dict[str, _Ids] = {}
-            parts = [self._encoder(self.inner.read(piece), known) for piece in pieces]
-            return columns.merge(parts, None, self.name)
-
-        return self._whole.get(None, read_all)
+    def _each(self, tree: Tree, change: Callable[[Any, Any], Any]) -> Tree:
+        fields = by_path(tree, self.rules if self._needs_all else ()).items()
+        leaves = [change(name, x) if name in self.rules else x for name, x in fields]
+        return jax.tree.structure(tree).unflatten(leaves)

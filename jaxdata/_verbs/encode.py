@@ -9,6 +9,7 @@ from typing import Any, cast
 
 import numpy as np
 
+from jaxdata._adapters.transformed import transformed
 from jaxdata._elements.columns import Columns
 from jaxdata._elements.trees import Tree
 from jaxdata._verbs import categories, recipes
@@ -57,7 +58,7 @@ def encode(stage: Stage, fields: Mapping[str, Sequence[Any] | int]) -> Stage:
     encoder = categories.Encoder({str(name): _rule(name, v) for name, v in fields.items()})
     if (read := _table_of(stage)) is None:
         return Encode(stage, encoder)
-    encoded = {"source": categories.Encoded(read.source, encoder)}
+    encoded = {"source": transformed(read.source, encoder)}
     return recipes.rebuilt(stage, lambda step: encoded if step is read else {})
 
 

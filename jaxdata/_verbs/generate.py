@@ -6,12 +6,12 @@ from collections.abc import Iterator
 
 import jax
 
+from jaxdata._adapters.stream import Piece, Stream
 from jaxdata._elements import columns
 from jaxdata._elements.trees import Spec, Tree
 from jaxdata._threads.read_ahead import ReadAhead
 from jaxdata._verbs.blocks import BLOCK_BYTES, BLOCK_ROWS, Block, Context, Mark
 from jaxdata._verbs.stage import Sequential, Specs
-from jaxdata.source import Piece, Stream
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -10,13 +10,14 @@ from typing import Any
 
 import numpy as np
 
+from jaxdata._adapters.base import Skipped
 from jaxdata._threads.concurrency import Width
 from jaxdata._verbs import hashing
 from jaxdata._verbs.map import Map
 from jaxdata._verbs.read import Read
 from jaxdata._verbs.route import Rows
 from jaxdata._verbs.stage import Randomness, Stage
-from jaxdata.source import Skipped, Source
+from jaxdata.source import Source
 
 _EPOCH_LOCK = threading.Lock()
 _SURVEYED_ELEMENTS = 1 << 16

@@ -3,8 +3,8 @@
 import warnings
 from typing import Any
 
+from jaxdata._adapters.arrays import Arrays
 from jaxdata._cache.cached import Cached
-from jaxdata._memory.arrays import Arrays
 from jaxdata._verbs import checks, recipes
 from jaxdata._verbs.on_workers import OnWorkers, spread
 from jaxdata._verbs.read import Read

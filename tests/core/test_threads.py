@@ -11,7 +11,7 @@ import pytest
 from recipes import values
 
 import jaxdata as jd
-from jaxdata._memory import arrays
+from jaxdata._adapters import arrays
 from jaxdata._threads import concurrency, machine, user_lock
 from jaxdata.io import _open
 

@@ -9,10 +9,12 @@ from typing import Any
 
 import numpy as np
 
+from jaxdata._adapters import conversion
+from jaxdata._adapters.base import Span
+from jaxdata._adapters.stream import Piece, Stream
 from jaxdata._elements import columns, trees
 from jaxdata._elements.trees import Spec, Tree
 from jaxdata._threads import user_lock
-from jaxdata.source import Piece, Stream
 
 
 class Generator(Stream):
@@ -26,9 +28,12 @@ class Generator(Stream):
             )
         self.name = f"from_generator({getattr(fn, '__name__', type(fn).__name__)})"
         self._fn, self._args = fn, args
-        self._signature = None if signature is None else _specs(signature)
+        self._signature = (
+            None if signature is None else conversion.specs(signature, "output_signature")
+        )
         self._last: Callable[[], Any] | None = None
         self._has_given = False
+        self.spans = (Span(object(), 0, sys.maxsize),)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_last": None}
@@ -121,12 +126,7 @@ class Generator(Stream):
                     specs[index] = spec = Spec((None,) * array.ndim, array.dtype)
                 inner[index] = array.shape[1:]
             cast = self._cast(array, leaf, spec.dtype)
-            sizes = zip(array.shape, spec.shape, strict=False)
-            if (
-                cast is None
-                or array.ndim != len(spec.shape)
-                or (self._signature is not None and any(m not in (n, None) for n, m in sizes))
-            ):
+            if cast is None or not conversion.has_shape(array.shape, spec):
                 raise ValueError(
                     f"At position {position} of {self.name}, {trees.field_names(treedef)[index]} "
                     f"is {Spec(array.shape, array.dtype)}, which does not fit {spec}. Yield one "
@@ -139,18 +139,13 @@ class Generator(Stream):
         """Python's numbers have no dtype of their own, and a signature asks for a cast."""
         if array.dtype == dtype or dtype is _NOT_YET:
             return array
-        loose = self._signature is not None or not hasattr(leaf, "dtype")
-        if not (loose and trees.is_numeric(array.dtype) and trees.is_numeric(dtype)):
-            return None
-        if self._signature is None and (array.dtype.kind, dtype.kind) not in _PYTHON_CASTS:
-            return None
-        if self._signature is None and (array.dtype.kind, dtype.kind) == ("i", "f"):
-            return columns.promote(array, dtype, self.name)
-        with np.errstate(all="ignore"):
-            cast = array.astype(dtype)
-        if dtype.kind in "biu":
-            return cast if (cast == array).all() else None
-        return cast if (np.isfinite(cast) == np.isfinite(array)).all() else None
+        if self._signature is None:
+            kinds = array.dtype.kind, dtype.kind
+            if hasattr(leaf, "dtype") or kinds not in _PYTHON_CASTS:
+                return None
+            if kinds == ("i", "f"):
+                return columns.promote(array, dtype, self.name)
+        return conversion.cast(array, dtype)
 
 
 # An empty list says nothing of its dtype.
@@ -166,18 +161,3 @@ def _inferred(element: Tree) -> tuple[list[Spec], Any]:
     arrays, treedef = trees.flatten(element)
     dtypes = [_NOT_YET if a.shape == (0,) and a.dtype == np.float64 else a.dtype for a in arrays]
     return [Spec((None,) * a.ndim, dtype) for a, dtype in zip(arrays, dtypes, strict=True)], treedef
-
-
-def _specs(signature: Tree) -> Tree:
-    leaves, treedef = trees.flatten(signature)
-    specs = []
-    for leaf, name in zip(leaves, trees.field_names(treedef), strict=True):
-        if not (hasattr(leaf, "shape") and hasattr(leaf, "dtype")):
-            raise TypeError(
-                f"output_signature needs a shape and a dtype for {name}, as in "
-                f"jax.ShapeDtypeStruct((None, 3), np.float32). Got {leaf!r}."
-            )
-        dtype = np.dtype(getattr(leaf.dtype, "as_numpy_dtype", leaf.dtype))
-        shape = tuple(None if size is None or size < 0 else int(size) for size in leaf.shape)
-        specs.append(Spec(shape, np.dtype(object) if dtype.kind in "SUT" else dtype))
-    return treedef.unflatten(specs)

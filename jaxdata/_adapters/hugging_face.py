@@ -7,16 +7,17 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from jaxdata._adapters.base import top_field
 from jaxdata._adapters.damage import parse_or_locate
+from jaxdata._adapters.items import Items
 from jaxdata._elements.arrow import arrow_columns, arrow_types, json_fields
 from jaxdata._elements.columns import Columns
 from jaxdata._elements.trees import Tree
-from jaxdata._memory.foreign import Foreign
 
 _SEEN_AT_ONCE = 1024
 
 
-class HuggingFace(Foreign):
+class HuggingFace(Items):
     """Reads from its Arrow table, but for the images and sound that the library decodes."""
 
     def __init__(self, items: Any, readers: int, dtypes: Any, fill: Any) -> None:
@@ -27,7 +28,8 @@ class HuggingFace(Foreign):
         media = [name for name in shown if _decoded(features[name]) - {"Json"}]
         loose = [name for name in shown if name not in media and _decoded(features[name])]
         plain = [name for name in shown if name not in media + loose]
-        self._media = Foreign(items.select_columns(media), readers) if media else None
+        self._media_names = media
+        self._media = Items(items.select_columns(media), readers) if media else None
         self._table = items.with_format("arrow", columns=plain + loose)
         rules, self._kinds, self._json = json_fields.JsonRules(None, *self._options), {}, {}
         for name in plain:
@@ -45,15 +47,19 @@ class HuggingFace(Foreign):
         self._form = arrow_columns.RecordConverter(
             pa.struct(self._kinds), rules.stats, *self._options
         )
+        self._spec = self._form.spec
+        self._narrowed_from: tuple[HuggingFace, str] | None = None
 
     def __reduce__(self) -> Any:
-        return HuggingFace, (self._items, self.max_readers, *self._options)
+        if self._narrowed_from:
+            return HuggingFace.only, self._narrowed_from
+        return HuggingFace, (self._given, self.max_readers, *self._options)
 
     def read(self, indices: np.ndarray) -> Columns:
         made = self._media.read(indices) if self._media else {}
         if not self._kinds:
             return made
-        with self._turns:
+        with self._turns.limit:
             table = self._table[indices.tolist()]
         arrays = [
             json_fields.array(self._json[name], kind, _loaded(table[name]))
@@ -67,9 +73,23 @@ class HuggingFace(Foreign):
         )
 
     def spec(self) -> Tree | None:
-        return super().spec() if self._media else self._form.spec
+        return super().spec() if self._media else self._spec
+
+    def only(self, field: str) -> "HuggingFace":
+        name = top_field(field, [*self._spec, *self._media_names])
+        if name is None or self._narrowed_from:
+            return self
+        narrow = self.narrowed(_narrowed_from=(self, field), _media=None, _kinds={})
+        if name in self._media_names:
+            narrow._media = Items(self._given.select_columns([name]), self.max_readers)
+        else:
+            narrow._kinds, narrow._spec = {name: self._kinds[name]}, {name: self._spec[name]}
+            narrow._table = self._given.with_format("arrow", columns=[name])
+        return narrow
 
     def fingerprint(self) -> Any:
+        if self._narrowed_from:
+            return self._narrowed_from[0].fingerprint()
         inner = super().fingerprint()
         return (inner, repr(self._options)) if any(self._options) else inner
 

@@ -1,0 +1,127 @@
+"""A user's `Source`, with everything that it gives checked and copied."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxdata._adapters import conversion
+from jaxdata._adapters.user_object import UserObject
+from jaxdata._elements import columns, libraries, trees
+from jaxdata._elements.columns import Column, Columns, Ragged
+from jaxdata._elements.trees import Spec, Tree
+from jaxdata.source import Source
+
+_COLUMNS = "Return columns, as in {'x': an array or a list with a row for each index}."
+
+
+class UserSource(UserObject):
+    def __init__(self, source: Source, readers: int) -> None:
+        """`readers` other than 1 takes the place of the source's own limit."""
+        name, most = source.name or f"from_source({type(source).__name__})", source.max_readers
+        if most is not None and (type(most) is not int or most < 1):
+            raise ValueError(f"max_readers of {name} must be 1 or more, or None. Got {most!r}.")
+        super().__init__(source, str(name), most if readers == 1 else readers)
+        if source.class_names is not None:
+            self.class_names = tuple(map(str, source.class_names))
+        self._whole_source, self._spec = source, self._spec_of(source)
+        self._structure: list[Any] = []
+
+    def read(self, indices: np.ndarray) -> Columns:
+        # Many stores can only be asked in rising order, or would answer in that order anyway.
+        wanted, order = np.unique(indices.astype(np.int64), return_inverse=True)
+        with self._turn():
+            try:
+                given = self._given.read(wanted.copy())
+            except Exception as error:
+                some = f"one of {len(wanted)} records from {wanted[0]} to {wanted[-1]}"
+                where = some if len(wanted) > 1 else f"record {wanted[0]}"
+                raise self._placed(error, where)  # noqa: B904
+            leaves, treedef = self._fields(given)
+            specs = trees.flatten(self._spec)[0] or [None] * len(leaves)
+            made = []
+            for leaf, name, spec in zip(leaves, trees.field_names(treedef), specs, strict=True):
+                rows = _column(leaf, f"{name} of {self.name}", len(wanted), spec)
+                made.append(columns.take(rows, order))
+        return treedef.unflatten(made)
+
+    def spec(self) -> Tree | None:
+        return super().spec() if self._spec is None else self._spec
+
+    def locate(self, index: int) -> str:
+        if type(self._given).locate is Source.locate:
+            return super().locate(index)
+        with self._turn():
+            return str(self._given.locate(index))
+
+    def fingerprint(self) -> Any:
+        with self._turn():
+            own = self._whole_source.fingerprint()
+        # The class is there for its code, which decides the records too.
+        return (self.ends(), self._whole_source) if own is None else (type(self._whole_source), own)
+
+    def only(self, field: str) -> "UserSource":
+        with self._turn():
+            narrow = self._given.only(field)
+            if narrow is self._given:
+                return self
+            if not isinstance(narrow, Source) or len(narrow) != len(self):
+                raise TypeError(
+                    f"only({field!r}) of {self.name} must return a jd.Source of {len(self)} "
+                    f"records, or self. Got {narrow!r}."
+                )
+            return self.narrowed(_given=narrow, _spec=self._spec_of(narrow), _structure=[])
+
+    def _spec_of(self, source: Source) -> Tree | None:
+        spec = source.spec()
+        return None if spec is None else conversion.specs(spec, f"The spec of {self.name}")
+
+    def _fields(self, given: Any) -> tuple[list[Any], Any]:
+        if libraries.is_instance(given, "pandas", "DataFrame"):
+            given = dict(given)
+        leaves, treedef = trees.flatten(given)
+        lists = (leaf for leaf in leaves if isinstance(leaf, list) and leaf)
+        if not leaves or any(isinstance(leaf[0], dict | tuple) for leaf in lists):
+            what = "a list of records" if leaves else repr(given)
+            raise ValueError(f"{self.name} read {what}. {_COLUMNS}")
+        if not self._structure:
+            self._structure.append(treedef if self._spec is None else trees.flatten(self._spec)[1])
+        if treedef != self._structure[0]:
+            before = "an earlier read gave" if self._spec is None else "its spec says"
+            raise ValueError(
+                f"{self.name} read the fields {trees.outline(treedef)}, but {before} "
+                f"{trees.outline(self._structure[0])}."
+            )
+        return leaves, treedef
+
+
+def _column(value: Any, name: str, count: int, spec: Spec | None) -> Column:
+    """It may still share memory with `value`."""
+    value = libraries.unmasked(value, name)
+    rows = value if conversion.is_numbers(value) else conversion.column(value, name, _COLUMNS)
+    if len(rows) != count:
+        raise ValueError(f"Got {len(rows)} rows in {name} for {count} indices. {_COLUMNS}")
+    if spec is None:
+        return rows
+    if not isinstance(rows, Ragged):
+        return _conformed(rows, value, name, spec)
+    pairs = zip(rows.rows, value, strict=True)
+    return columns.stack_rows([_conformed(r[None], [given], name, spec)[0] for r, given in pairs])
+
+
+def _conformed(rows: np.ndarray, given: Any, name: str, spec: Spec) -> np.ndarray:
+    """Python's numbers have no dtype of their own, and an empty list has no shape either."""
+    made: np.ndarray | None = rows
+    if isinstance(given, list) and not any(hasattr(x, "dtype") for x in jax.tree.leaves(given)):
+        if rows.shape[1:] == (0,) and spec.shape:
+            made = np.empty((len(rows), 0, *(size or 0 for size in spec.shape[1:])), spec.dtype)
+        elif rows.dtype.kind in "iu" and spec.dtype.kind == "f":
+            made = columns.promote(rows, spec.dtype, name)
+        else:
+            made = conversion.cast(rows, spec.dtype)
+    if made is None or made.dtype != spec.dtype or not conversion.has_shape(made.shape[1:], spec):
+        raise ValueError(
+            f"A row in {name} is {Spec(rows.shape[1:], rows.dtype)}, which does not fit its spec, "
+            f"{spec}. Correct read() or spec()."
+        )
+    return made

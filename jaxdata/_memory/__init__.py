@@ -1,1 +1,0 @@
-"""Sources for what is already in the process: arrays, other libraries' objects, generators."""
