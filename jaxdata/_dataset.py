@@ -14,8 +14,7 @@ from jaxdata._adapters.arrays import Arrays, Range, Windows
 from jaxdata._adapters.base import Skipped
 from jaxdata._adapters.generator import Generator
 from jaxdata._cache.verb import cache
-from jaxdata._device import placement
-from jaxdata._device.placement import Target
+from jaxdata._device.sharding import Target, normalize
 from jaxdata._elements import libraries, trees
 from jaxdata._elements.padding import Known, Padding
 from jaxdata._elements.trees import Spec, Tree
@@ -398,7 +397,7 @@ class Dataset:
                 other resident sources, it takes at most a tenth of a device's memory.
         """
         resident = None if resident is None else checks.flag(resident, "resident")
-        wanted = placement.normalize(sharding)
+        wanted = normalize(sharding)
         return self._with(PrefetchToDevice(self._stage, _ahead(size, "size"), wanted, resident))
 
     def vocabulary(self, field: str, *, max_size: int | None = None) -> list[Any]:

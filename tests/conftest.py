@@ -83,3 +83,35 @@ def shared():
     if not folder.is_dir():
         pytest.skip("needs the real datasets in ../shared/data")
     return folder
+
+
+@pytest.fixture
+def programs(monkeypatch):
+    """The HLO of each program that the loader compiles from now on, whatever came before."""
+    from jaxdata._device import compiling
+
+    texts, compile_ = [], jax.stages.Lowered.compile
+
+    def noted(*arguments):
+        compiled = compile_(*arguments)
+        texts.append(compiled.as_text())
+        return compiled
+
+    compiling.recent.cache_clear()
+    monkeypatch.setattr(jax.stages.Lowered, "compile", noted)
+    return texts
+
+
+@pytest.fixture
+def scanned_loops(monkeypatch):
+    """The carry that each compiled call of `scan` was given, and its number of steps."""
+    from jaxdata._device.loops import _Caller
+
+    calls, call = [], _Caller.__call__
+
+    def noted(self, carry, loop):
+        calls.append((carry, loop.size))
+        return call(self, carry, loop)
+
+    monkeypatch.setattr(_Caller, "__call__", noted)
+    return calls

@@ -14,11 +14,10 @@ from jaxdata._adapters.arrays import Arrays
 from jaxdata._adapters.base import BuiltinSource
 from jaxdata._cache import building, inputs
 from jaxdata._cache.folder import SavedCache
-from jaxdata._device import resident
 from jaxdata._elements import columns
 from jaxdata._elements.columns import Columns
 from jaxdata._elements.trees import Tree
-from jaxdata._threads import user_lock
+from jaxdata._threads import machine, user_lock
 from jaxdata._verbs import recipes
 from jaxdata._verbs.interleave import Interleave
 from jaxdata._verbs.stage import Randomness, Stage
@@ -192,7 +191,8 @@ def _fits(rows: Columns, whole: Columns) -> bool:
 
 def _check_room(nbytes: int, free: int) -> None:
     if nbytes > free:
+        needed, left = map(machine.readable_bytes, (nbytes, free))
         raise MemoryError(
-            f"cache() needs {resident.readable(nbytes)} or more, and {resident.readable(free)} of "
-            "memory is free. Keep it on disk with cache(path)."
+            f"cache() needs {needed} or more, and {left} of memory is free. "
+            "Keep it on disk with cache(path)."
         )

@@ -11,8 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxdata._device import resident
-from jaxdata._device.local_rows import Local
+from jaxdata._device.hosts import LocalRows
 from jaxdata._elements import columns, trees
 from jaxdata._elements.trees import Tree
 from jaxdata._image_fields import PLAINLY_PIXELS, InPixels, shape_of
@@ -95,4 +94,4 @@ def check_inputs(expr: route.Expr, inputs: Sequence[Tree], maps: Maps = (), dept
 
 
 def _own_rows(leaf: Any) -> Any:
-    return leaf.column if isinstance(leaf, Local) else resident.on_host(leaf)
+    return leaf.column if isinstance(leaf, LocalRows) else columns.gathered(leaf)

@@ -1,229 +1,454 @@
-"""One compiled program: the gather from resident data, then every device map."""
+"""Makes a chunk of elements from fetched inputs, with one compiled program.
+
+The route's expression is evaluated once on `Value`s, which stand for arrays. That shows what a
+device needs: a field that is dropped is never gathered, narrowed or sent, and one that only passes
+through can stay on the host with its 64 bits. The steps that are left run under `jit` and `vmap`.
+"""
 
 import functools
-import logging
-from collections.abc import Sequence
+import itertools
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax.sharding import NamedSharding, Sharding
 
-from jaxdata._device import forms, kernel, placement, recycling, resident
-from jaxdata._device.forms import Gather, Op
-from jaxdata._device.kernel import Arrays
-from jaxdata._device.site import Site
-from jaxdata._device.wiring import Step, Wiring
-from jaxdata._elements import narrowing, trees
-from jaxdata._elements.trees import Spec
+from jaxdata._device import compiling, coordinates, cpu, ragged, sharding, tracing
+from jaxdata._device.cpu import Arrays
+from jaxdata._device.hosts import LocalRows
+from jaxdata._device.sharding import Target
+from jaxdata._device.tracing import Graph, Operation, Value
+from jaxdata._elements import columns, narrowing, trees
+from jaxdata._elements.columns import Columns, LazyGather, Ragged
+from jaxdata._elements.trees import Spec, Tree, TreeDef
+from jaxdata._threads.settings import Settings
+from jaxdata._threads.stats import Stats
+from jaxdata._verbs import route
 from jaxdata.augment._backends import SHARDED
 
-_LOG = logging.getLogger("jaxdata")
-# Below this size, an element costs less to compute than a kernel of its own costs to call.
-_LEAST_KERNEL_BYTES = 1 << 14
-# Each element of a call is a copy of the code, so this bounds the time to compile.
-_UNROLLED_EQUATIONS = 256
-_MOST_UNROLLED = 8
 # Smaller arguments go in with the call, which saves a dispatch.
 _LEAST_SENT_BYTES = 1 << 16
 
-Call = tuple[list[jax.Array], list[Any]]
+Item = tuple[Tree, Tree]
+"""An element, and the text that was kept out of it."""
 
 
-class Inputs(NamedTuple):
-    """How some input slots arrive, other than as whole arrays."""
+class Launch(NamedTuple):
+    """A program for several devices, with its arguments sent. Only the consumer's thread may run
+    it, since collectives from two threads can pair up wrongly."""
 
-    gathers: dict[int, tuple[int, int]]
-    """For each resident slot: the first slot with the same indices, and their number of axes."""
-    local: dict[int, Sharding]
-    """The layout of each slot of which this process has only its share."""
+    dispatch: Callable[[], Callable[[], list[Item]]]
+    """Returns at once. What it gives waits for the devices only if a map checks values."""
+    local_rows: str
+    """The shapes of the rows that only this process has seen."""
+
+    def run(self) -> list[Item]:
+        return self.dispatch()()
+
+    def dispatched(self) -> "Launch":
+        collect = self.dispatch()
+        return Launch(lambda: collect, "")
+
+
+Chunk = list[Item] | Launch
+
+
+def to_chunk(expr: route.Expr, count: int, target: Target, stats: Stats, *inputs: Tree) -> Chunk:
+    """The first `count` elements, as they are delivered."""
+    leaves, treedef = jax.tree.flatten(inputs)
+    if program := find(expr, leaves, treedef, target, stats):
+        return program.elements(leaves, count, stats)
+    if any(isinstance(leaf, LocalRows) for leaf in leaves):
+        raise ValueError(
+            "Examples differ in shape, so no process can know the shape of the global batch. "
+            "Give them one shape on the host, with a resize or pad_to, or use padded_batch."
+        )
+    whole = to_columns(expr, count, stats, *inputs)
+    items: list[Item] = []
+    for index in range(count):
+        chunk = to_chunk(route.Input(0), 1, target, stats, ragged.one_row(whole, (index,)))
+        assert isinstance(chunk, list)
+        items += chunk
+    return items
+
+
+def to_columns(
+    expr: route.Expr, count: int, stats: Stats, *inputs: Tree, lazy: bool = False
+) -> Columns:
+    """The elements as host columns. The inputs have `count` elements.
+
+    With `lazy`, a `LazyGather` that only passes through comes out as it went in.
+    """
+    leaves, treedef = jax.tree.flatten(inputs)
+    if program := find(expr, leaves, treedef, sharding.HOST, stats):
+        made = program.columns(leaves, count, stats)
+        return program.treedef.unflatten(made if lazy else map(_on_host, made))
+    whole = columns.gathered(inputs)
+    return ragged.evaluate(expr, whole, lambda alone, *row: to_columns(alone, 1, stats, *row))
+
+
+def find(
+    expr: route.Expr, leaves: Sequence[Any], treedef: TreeDef, target: Target, stats: Stats | None
+) -> "Program | None":
+    """The program for inputs like these, or None if they must be taken row by row.
+
+    With no `stats` it is not compiled, and serves only as part of another program.
+    """
+    firsts: dict[int, int] = {}
+    kinds = tuple(_kind(leaf, number, firsts) for number, leaf in enumerate(leaves))
+    key = (expr, treedef, kinds, target, Settings.current(), stats is None)
+    functions = route.functions(expr)
+
+    def build() -> Program | None:
+        graph = _graph_if_dense(expr, treedef, leaves, target.numpy)
+        if graph is None:
+            return None
+        program = Program(graph, leaves, target, embedded=stats is None)
+        if stats and program.computes:
+            names = ", ".join(function.name for function in functions) or "the gather"
+            with compiling.notice(f"one program for {names}"):
+                stats.timed("compile_seconds", program.compile, leaves, stats)
+        return program
+
+    # A program lives as long as the Dataset whose map it runs.
+    program = (functions[-1].programs if functions else compiling.recent(key)).get(key, build)
+    if program and program.may_get_pixels:
+        program.may_get_pixels = coordinates.check_inputs(expr, treedef.unflatten(leaves))
+    return program
+
+
+def _kind(leaf: Any, number: int, firsts: dict[int, int]) -> Any:
+    """All that a program depends on in an input. `firsts` finds those that share their indices."""
+    if isinstance(leaf, Ragged):
+        return columns.spec_of(leaf)
+    if _is_resident(leaf):
+        first = firsts.setdefault(id(leaf.indices), number)
+        return leaf.indices.shape, leaf.column.shape, leaf.dtype, first
+    return leaf.shape, leaf.dtype, leaf.share.layout if isinstance(leaf, LocalRows) else None
+
+
+def _is_resident(leaf: Any) -> bool:
+    return isinstance(leaf, LazyGather) and leaf.table is not None
+
+
+def _on_host(leaf: Any) -> Any:
+    if isinstance(leaf, LocalRows):
+        return leaf.with_gaps()
+    return columns.take(leaf.column, leaf.indices) if isinstance(leaf, LazyGather) else leaf
+
+
+def _graph_if_dense(
+    expr: route.Expr, treedef: TreeDef, leaves: Sequence[Any], to_host: bool
+) -> Graph | None:
+    """None if a ragged field is computed with, batched or sent to a device."""
+    specs = [columns.spec_of(leaf) for leaf in leaves]
+    uneven = {number for number, spec in enumerate(specs) if None in spec.shape}
+    try:
+        graph = tracing.graph(expr, treedef, specs)
+    except Exception:
+        if uneven:
+            return None  # If the function is at fault, it fails again on a real row.
+        raise
+    passes = to_host and not route.has_batch(expr)
+    return graph if passes or uneven.isdisjoint(value.leaf for value in graph.outputs) else None
 
 
 class Program:
-    """Computes the slots `outputs` for a chunk of elements.
+    """What to do with inputs of one structure, shape and dtype: gather, map and deliver.
 
-    With `shardings`, the result is a list of elements; with None, whole columns.
+    Attributes:
+        computes: False if arrays only have to be sent, or stay where they are.
+        may_get_pixels: Whether inputs still have to be searched for coordinates in pixels.
     """
 
-    def __init__(
-        self,
-        wiring: Wiring,
-        inputs: Inputs,
-        outputs: list[int],
-        shardings: Sequence[Sharding | None] | None,
-        across_hosts: NamedSharding | None,
-    ) -> None:
-        self._wiring, self._outputs, self._split = wiring, outputs, shardings is not None
-        self.wanted = list(shardings or [None] * len(outputs))
-        specs, gathers, self._local = wiring.specs, inputs.gathers, inputs.local
-        written = [Spec(specs[slot].shape[1:], specs[slot].dtype) for slot in outputs]
-        self._across_hosts = across_hosts
-        self.site = Site(written, self.wanted, across_hosts)
-        needed = wiring.sources_of(outputs)
-        self._tables = [slot for slot in needed if slot in gathers]
-        self.gathers = bool(self._tables)
-        # The indices of resident slot `s` are the argument in slot `~s`.
-        indices = {~gathers[slot][0]: gathers[slot][1] for slot in self._tables}
-        self._arguments = {slot: specs[slot] for slot in needed if slot not in gathers}
-        for slot, axes in indices.items():
-            self._arguments[slot] = Spec(specs[~slot].shape[:axes], np.dtype(np.uint32))
-        self._layouts = [self._layout(slot, spec) for slot, spec in self._arguments.items()]
-        self._ops = self._order(gathers)
-        self._chunk: int = specs[0].shape[0] or 0
-        large = {index: spec for index, spec in enumerate(written) if recycling.pays(spec)}
-        self.form, self._unrolled, self._looped = self._choose(recycles=bool(large))
-        self._width = self._unrolled or self._chunk
+    def __init__(self, graph: Graph, leaves: Sequence[Any], target: Target, embedded: bool) -> None:
+        self.treedef, self._target, self.may_get_pixels = graph.treedef, target, True
+        self._chunk: int = leaves[0].shape[0]
+        self._maps = [step.traced for step in graph.maps if step.traced]
+        fields = dict(enumerate(graph.outputs))
+        numeric = [i for i, value in fields.items() if trees.is_numeric(value.spec.dtype)]
+        self._item = _item_maker(graph.treedef, numeric, target.arrays_only)
+        # The device makes the fields at these positions. The others are leaves of the inputs.
+        self._placed = [i for i in numeric if fields[i].leaf is None or not target.numpy]
+        self._passed: dict[int, Any] = {i: fields[i].leaf for i in fields if i not in self._placed}
+        outcomes = [value for step in graph.maps for value in _outcomes(step)]
+        self._outputs = [fields[i] for i in self._placed] + outcomes
+        wanted = target.resolve(graph.treedef.unflatten(map(_element_spec, graph.outputs)))
+        self._wanted = [wanted[i] for i in self._placed] + [None] * len(outcomes)
+
+        read = {*self._outputs, *(value for step in graph.maps for value in step.reads)}
+        inputs = {value.leaf: value for value in read if value.leaf is not None}
+        inputs = dict(sorted(inputs.items()))
+        self._tables = [leaf for leaf in inputs if _is_resident(leaves[leaf])]
+        self._local = {v: leaf for leaf, v in inputs.items() if isinstance(leaves[leaf], LocalRows)}
+        self.computes = bool(graph.maps or self._tables or self._local or embedded)
+        gathers = _gathers([inputs[leaf] for leaf in self._tables], leaves)
+        self._steps = _interleaved(gathers, graph.maps)
+        arguments = [value for leaf, value in inputs.items() if leaf not in self._tables]
+        arguments += [gather.reads[0] for gather in gathers]
+
+        written = [*map(_element_spec, self._outputs)]
+        self.layout = sharding.DeviceLayout(written, self._wanted, target.across_hosts)
+        self._arguments = {value: self._argument_layout(value, leaves) for value in arguments}
+        self.form = cpu.Form()
+        if self.computes and self.layout.is_one_cpu:
+            largest = max((value.spec.nbytes for value in read), default=0)
+            outputs, home = None if target.numpy else written, self.layout.everywhere
+            self.form = cpu.choose(self._steps, largest, self._chunk, outputs, home)
+        self._width = self.form.unrolled or self._chunk
         self._compiled: Any = None
-        spares = recycling.most_spares(large.values())
-        self._recyclers = {
-            index: recycling.Recycler(spec, self.site.everywhere, self.wanted[index], spares)
-            for index, spec in large.items()
-            if self._unrolled == 1
-        }
 
-    @property
-    def is_kernel(self) -> bool:
-        return self._looped
+    def _argument_layout(self, value: Value, leaves: Sequence[Any]) -> Any:
+        if value in self._local:
+            return leaves[self._local[value]].share.layout
+        own = self._wanted[self._outputs.index(value)] if value in self._outputs else None
+        shape = value.spec.shape[1:-1] if value.holds == "keys" else value.spec.shape[1:]
+        return self.layout.rows(shape, own)
 
-    def _layout(self, slot: int, spec: Spec) -> Sharding | None:
-        if slot in self._local:
-            return self._local[slot]
-        own = self.wanted[self._outputs.index(slot)] if slot in self._outputs else None
-        shape = spec.shape[1:-1] if slot in self._wiring.keys else spec.shape[1:]
-        return self.site.rows(shape, own)
+    def describe(self) -> str:
+        if not self.computes:
+            return "none; arrays are sent as they are"
+        names = ["gather"] * bool(self._tables) + [traced.name for traced in self._maps]
+        return f"{' + '.join(names)}; {self.form.description}"
 
-    def _order(self, gathers: dict[int, tuple[int, int]]) -> list[Op]:
-        """The steps, with each gather beside the steps of its lead so that they can fuse."""
-        pending = {}
-        for table, slot in enumerate(self._tables):
-            first, axes = gathers[slot]
-            shape: Any = self._wiring.specs[slot].shape
-            pending[slot] = Gather(table, shape[axes:], shape[:axes], (~first,), (slot,))
-        ops: list[Op] = []
-        for step in self._wiring.steps:
-            ops += [pending.pop(slot) for slot in step.reads if slot in pending]
-            ops.append(step)
-        return [*pending.values(), *ops]
+    def compile(self, leaves: Sequence[Any], stats: Stats) -> None:
+        try:
+            self._compiled = self._compile(leaves, stats)
+        except Exception as error:
+            if not self.form.loops:
+                raise
+            self.form = self.form.without_kernel(error)
+            self._compiled = self._compile(leaves, stats)
 
-    def _choose(self, recycles: bool) -> tuple[str, int, bool]:
-        """The form in words, how many elements a call unrolls (or 0), and whether it loops."""
-        if not self.site.is_one_cpu:
-            return "vmapped", 0, False
-        steps = [op for op in self._ops if isinstance(op, Step)]
-        touched = [*self._outputs, *(slot for step in steps for slot in step.reads)]
-        largest = max((self._wiring.specs[slot].nbytes for slot in touched), default=0)
-        if largest < _LEAST_KERNEL_BYTES * (self._chunk if self._split else 1):
-            return "vmapped", 0, False
-        jaxprs = [step.traced.jaxpr.jaxpr for step in steps]
-        unrolled = 0
-        if self._split:
-            equations = sum(1 for jaxpr in jaxprs for _ in kernel.equations(jaxpr))
-            most = min(max(_UNROLLED_EQUATIONS // max(equations, 1), 1), _MOST_UNROLLED)
-            unrolled = 1 if recycles else min(1 << most.bit_length() - 1, self._chunk)
-        if not any(forms.loops(step, self._ops, int(self._split)) for step in steps):
-            return "vmapped", unrolled, False
-        if obstacle := next(filter(None, map(kernel.obstacle, jaxprs)), None):
-            return f"vmapped, not one CPU kernel, because {obstacle}", unrolled, False
-        return "one CPU kernel that loops over the examples", unrolled, True
+    def _compile(self, leaves: Sequence[Any], stats: Stats) -> Any:
+        def jaxdata_batches(tables: Arrays, arrays: Arrays, blanks: dict[int, jax.Array]) -> Any:
+            if self.form.unrolled:
+                rows = ([array[i] for array in arrays] for i in range(self._width))
+                return [self._evaluate(tables, row, 1, self.form, blanks) for row in rows]
+            whole = self._evaluate(tables, arrays, 0, self.form, {})
+            if self._target.numpy:
+                return [jax.random.key_data(x) if trees.is_key(x.dtype) else x for x in whole]
+            return [[column[i] for column in whole] for i in range(self._width)]
 
-    def compile(self, leaves: Sequence[Any]) -> None:
-        tables = self._tables_of(leaves)
+        layout, tables = self.layout, self._tables_of(leaves)
         arguments = [
             jax.ShapeDtypeStruct(
-                (self._width, *spec.shape[1:]), narrowing.device_dtype(spec.dtype), sharding=layout
+                (self._width, *v.spec.shape[1:]), narrowing.device_dtype(v.spec.dtype), sharding=to
             )
-            for spec, layout in zip(self._arguments.values(), self._layouts, strict=True)
+            for v, to in self._arguments.items()
         ]
-        if self._looped:
-            try:
-                self._compiled = self._lower(tables, arguments).compile(kernel.COMPILER_OPTIONS)
-                return
-            except Exception as error:  # The kernel leans on XLA's internals, which may change.
-                _LOG.info("No CPU kernel, so falling back on vmap: %s", error)
-                self.form, self._looped = "vmapped, because the CPU kernel did not compile", False
-        self._compiled = self._lower(tables, arguments).compile()
-
-    def _lower(self, tables: Arrays, arguments: Sequence[Any]) -> Any:
-        def jaxdata_batches(tables: Arrays, arrays: Arrays, blanks: dict[int, jax.Array]) -> Any:
-            run = functools.partial(
-                forms.run, self._ops, tables, outputs=self._outputs, looped=self._looped
-            )
-            slots = dict(zip(self._arguments, arrays, strict=True))
-            if self._unrolled:
-                rows = ({s: array[i] for s, array in slots.items()} for i in range(self._width))
-                by_slot = {self._outputs[index]: blank for index, blank in blanks.items()}
-                return [run(row, skip=1, blanks=by_slot) for row in rows]
-            whole = run(slots, skip=0)
-            if self._split:
-                return [[column[i] for column in whole] for i in range(self._width)]
-            return [jax.random.key_data(x) if trees.is_key(x.dtype) else x for x in whole]
-
-        blanks = {index: recycler.spec for index, recycler in self._recyclers.items()}
-        options: dict[str, Any] = {"donate_argnums": 2, "keep_unused": True} if blanks else {}
-        if self.site.everywhere is not None:
-            written = [
-                wanted if self.site.reaches(wanted) and i not in blanks else self.site.everywhere
-                for i, wanted in enumerate(self.wanted)
-            ]
+        blanks = {index: recycler.spec for index, recycler in self.form.recyclers.items()}
+        written = [
+            wanted if layout.reaches(wanted) and index not in blanks else layout.everywhere
+            for index, wanted in enumerate(self._wanted)
+        ]
+        options: dict[str, Any] = {"donate_argnums": 2, "keep_unused": True}
+        if layout.everywhere is not None:
             options["out_shardings"] = [written] * self._width
-        alike = placement.alike_on_hosts(self._across_hosts)
-        with jax.set_mesh(None), jax.disable_jit(False), alike, self._sharded():
-            return jax.jit(jaxdata_batches, **options).lower(tables, arguments, blanks)
+        with jax.set_mesh(None), jax.disable_jit(False):
+            lowered = jax.jit(jaxdata_batches, **options).lower(tables, arguments, blanks)
+        if self._target.across_hosts:
+            lowered = compiling.without_call_stacks(lowered)
+        placement = (*layout.devices, layout.everywhere, *self._arguments.values(), *written)
+        return compiling.shared(lowered, placement, self.form.compiler_options, stats)
 
-    def element(self, tables: Arrays, row: Arrays) -> list[jax.Array]:
-        """One element, from one row of each argument. For use within another program."""
-        slots = dict(zip(self._arguments, row, strict=True))
-        with self._sharded():
-            return forms.run(self._ops, tables, slots, self._outputs, skip=1, looped=False)
+    def _evaluate(
+        self, tables: Arrays, arrays: Arrays, skip: int, form: cpu.Form, blanks: dict[int, Any]
+    ) -> list[jax.Array]:
+        """The outputs, from arguments that lack the first `skip` axes of a chunk.
 
-    def _sharded(self) -> Any:
-        return SHARDED(len(self.site.devices) > 1)
+        Neighbouring steps with one lead are mapped as one function. An output may overwrite the
+        array that `blanks` has at its index.
+        """
+        known = dict(zip(self._arguments, arrays, strict=True))
+        spare = {self._outputs[index]: blank for index, blank in blanks.items()}
+        groups = [[*group] for _, group in itertools.groupby(self._steps, lambda step: step.lead)]
+        for number, group in enumerate(groups):
+            later = {v for rest in groups[number + 1 :] for step in rest for v in step.reads}
+            reads = [v for v in known if any(v in step.reads for step in group)]
+            writes = [v for step in group for v in step.writes if v in later or v in self._outputs]
+            fn = functools.partial(_one_example, group, reads, writes)
+            lead, given = group[0].lead, [known[value] for value in reads]
+            with SHARDED(len(self.layout.devices) > 1):
+                if lead in form.loops:
+                    into = {i: spare[value] for i, value in enumerate(writes) if value in spare}
+                    results = cpu.loop(fn, lead[skip:], into, tables, given)
+                else:
+                    for size in reversed(lead[skip:]):
+                        fn = jax.vmap(fn, in_axes=(None, 0), axis_size=size)
+                    results = fn(tables, given)
+            known.update(zip(writes, results, strict=True))
+        return [known[value] for value in self._outputs]
+
+    def element(self, tables: Arrays, row: Arrays) -> tuple[Tree, list[jax.Array]]:
+        """Within another program: the arrays of one element, and the outcomes of the checks."""
+        with self.layout.tracing():
+            made = self._evaluate(tables, row, 1, cpu.Form(), {})
+        count = len(self._placed)
+        arrays = map(sharding.constrained, made[:count], self._wanted)
+        found = dict(zip(self._placed, arrays, strict=True))
+        positions = self.treedef.unflatten(range(self.treedef.num_leaves))
+        element = jax.tree.map(found.get, trees.prune(positions, found.__contains__))
+        return element, [sharding.constrained(x, self.layout.everywhere) for x in made[count:]]
+
+    def check(self, outcomes: Sequence[Any]) -> None:
+        """Waits for the outcomes of the maps' checks, and raises the first failure."""
+        rest = iter(outcomes)
+        for traced in self._maps:
+            if traced.checks:
+                traced.raise_failure([next(rest) for _ in range(traced.checks.num_leaves)])
+
+    def _checked(self, made: list[Any]) -> list[Any]:
+        count = len(self._placed)
+        if len(made) == count:
+            return made
+        self.check(made[count:])
+        return made[:count]
 
     def _tables_of(self, leaves: Sequence[Any]) -> list[jax.Array]:
-        return [leaves[slot].table.on(self.site.everywhere) for slot in self._tables]
+        return [leaves[leaf].table.on(self.layout.everywhere) for leaf in self._tables]
 
-    def send(self, leaves: Sequence[Any], count: int, width: int | None = None) -> list[Call]:
-        """The arguments of the calls that make the first `count` elements."""
+    def send(self, leaves: Sequence[Any], count: int, width: int = 0) -> list[tuple[Any, Any]]:
+        """The tables and the arguments of each call, of those that make `count` elements."""
         width, tables = width or self._width, self._tables_of(leaves)
-        arrays = [self._argument(leaves, slot) for slot in self._arguments]
+        arrays = [_argument(value, leaves) for value in self._arguments]
         calls = []
         for start in range(0, count, width):
             part = arrays if width == self._chunk else [x[start : start + width] for x in arrays]
-            if len(self.site.devices) > 1 or sum(x.nbytes for x in part) >= _LEAST_SENT_BYTES:
-                pairs = zip(part, self._layouts, strict=True)
-                part = [x if isinstance(x, jax.Array) else placement.put(x, to) for x, to in pairs]
+            if len(self.layout.devices) > 1 or sum(x.nbytes for x in part) >= _LEAST_SENT_BYTES:
+                pairs = zip(part, self._arguments.values(), strict=True)
+                part = [x if isinstance(x, jax.Array) else sharding.put(x, to) for x, to in pairs]
             calls.append((tables, part))
         return calls
 
-    def _argument(self, leaves: Sequence[Any], slot: int) -> Any:
-        if slot < 0:
-            return leaves[~slot].indices.astype(np.uint32)
-        leaf, name = leaves[slot], self._wiring.names[slot]
-        if slot in self._local:
-            return leaf.put(narrowing.narrow(leaf.column, name))
-        return narrowing.narrow(resident.on_host(leaf), name)
+    def _send_as_they_are(self, leaves: Sequence[Any], count: int) -> list[list[jax.Array]]:
+        whole = [_argument(value, leaves) for value in self._outputs]
+        rows = [[column[row, ...] for column in whole] for row in range(count)]
+        if self._target.across_hosts:
+            return [[*map(sharding.put, row, self._wanted)] for row in rows]
+        return jax.device_put(rows, [self._wanted] * count)
 
-    def launch(self, calls: Sequence[Call]) -> list[Any]:
-        made = []
+    def _launch(self, calls: Sequence[tuple[Any, Any]]) -> list[Any]:
+        """The outputs of each element, or for NumPy the whole columns."""
         with jax.disable_jit(False):
-            for call in calls:
-                blanks = {index: recycler.take() for index, recycler in self._recyclers.items()}
-                made.append(self._compiled(*call, blanks))
-        if self.site.devices[0].platform == "cpu":
-            # This bounds the work in flight, even if the consumer never waits for its steps. The
-            # last call is waited for first, so that this thread is seldom woken twice.
-            jax.block_until_ready([part[-1:] for part in reversed(made)])
+            made = [self._compiled(*call, self.form.blanks()) for call in calls]
+        if self.layout.devices[0].platform == "cpu":
+            cpu.wait(made)
         results = [result for part in made for result in part]
-        for index, recycler in self._recyclers.items():
-            lent = recycler.lend([element[index] for element in results])
-            for element, array in zip(results, lent, strict=True):
-                element[index] = array
-        for index, wanted in enumerate(self.wanted):
-            if wanted is not None and not self.site.reaches(wanted):
+        self.form.lend(results, self._wanted)
+        for index, wanted in enumerate(self._wanted):
+            if wanted is not None and not self.layout.reaches(wanted):
                 for element in results:
                     element[index] = jax.device_put(element[index], wanted)
         return results
 
-    def text(self) -> str:
-        """The compiled program, as HLO."""
-        return self._compiled.as_text()
+    def columns(self, leaves: Sequence[Any], count: int, stats: Stats) -> list[Any]:
+        """The column of each field, on the host. What passes through is not gathered."""
+        found = {position: leaves[leaf] for position, leaf in self._passed.items()}
+        if self.computes:
+            calls = stats.timed("transfer_seconds", self.send, leaves, count)
+            made = self._checked(stats.timed("device_seconds", self._launch, calls))
+            found.update(zip(self._placed, map(np.array, made), strict=True))
+        return [found[position] for position in range(len(found))]
+
+    def elements(self, leaves: Sequence[Any], count: int, stats: Stats) -> Chunk:
+        if self._target.numpy:
+            whole = [narrowing.unmarked(_on_host(c)) for c in self.columns(leaves, count, stats)]
+            return [self._item([column[row] for column in whole]) for row in range(count)]
+        text = {position: _on_host(leaves[leaf]) for position, leaf in self._passed.items()}
+
+        def items(rows: Sequence[list[Any]]) -> list[Item]:
+            rows = [*map(self._checked, rows[:count])]
+            for position, column in text.items():
+                for row, arrays in enumerate(rows):
+                    arrays.insert(position, column[row])
+            return [*map(self._item, rows)]
+
+        if not self.computes:
+            return items(stats.timed("transfer_seconds", self._send_as_they_are, leaves, count))
+        calls = stats.timed("transfer_seconds", self.send, leaves, count)
+
+        def dispatch() -> Callable[[], list[Item]]:
+            return functools.partial(items, stats.timed("device_seconds", self._launch, calls))
+
+        if len(self.layout.devices) == 1:
+            return dispatch()()
+        shapes = (f"{v.name} as {leaves[leaf].row_spec}" for v, leaf in self._local.items())
+        return Launch(dispatch, ", ".join(shapes))
+
+
+def _element_spec(value: Value) -> Spec:
+    return Spec(value.spec.shape[1:], value.spec.dtype)
+
+
+def _outcomes(step: Operation) -> list[Value]:
+    checks = step.traced and step.traced.checks
+    return step.writes[-checks.num_leaves :] if checks else []
+
+
+def _gathers(resident: Sequence[Any], leaves: Sequence[Any]) -> list[Operation]:
+    """For each resident value, the step that reads it from its table."""
+
+    def gather(table: int, shape: Any, tables: Arrays, index: jax.Array) -> list[jax.Array]:
+        return [jax.lax.dynamic_index_in_dim(tables[table], index, keepdims=False).reshape(shape)]
+
+    indices: dict[int, Value] = {}
+    steps = []
+    for table, value in enumerate(resident):
+        rows = leaves[value.leaf]
+        own = Value(Spec(rows.indices.shape, np.dtype(np.uint32)), value.leaf, "indices")
+        reads = [indices.setdefault(id(rows.indices), own)]
+        fn = functools.partial(gather, table, rows.column.shape[1:])
+        steps.append(Operation(fn, rows.indices.shape, reads, [value]))
+    return steps
+
+
+def _interleaved(gathers: Sequence[Operation], maps: Sequence[Operation]) -> list[Operation]:
+    """Each gather comes just before the first map that reads it, so that the two can fuse."""
+    pending = {gather.writes[0]: gather for gather in gathers}
+    steps: list[Operation] = []
+    for step in maps:
+        steps += [*(pending.pop(value) for value in step.reads if value in pending), step]
+    return [*pending.values(), *steps]
+
+
+def _one_example(
+    steps: Sequence[Operation], reads: list[Value], writes: list[Value], tables: Arrays, row: Arrays
+) -> list[jax.Array]:
+    known = dict(zip(reads, row, strict=True))
+    for step in steps:
+        results = step.fn(tables, *(known[value] for value in step.reads))
+        known.update(zip(step.writes, results, strict=True))
+    return [known[value] for value in writes]
+
+
+def _argument(value: Any, leaves: Sequence[Any]) -> Any:
+    leaf = leaves[value.leaf]
+    if value.holds == "indices":
+        return leaf.indices.astype(np.uint32)
+    if isinstance(leaf, LocalRows):
+        return leaf.put(narrowing.narrow(leaf.column, value.name))
+    return narrowing.narrow(_on_host(leaf), value.name)
+
+
+def _item_maker(
+    treedef: TreeDef, numeric: Sequence[int], arrays_only: bool
+) -> Callable[[list[Any]], Item]:
+    if not arrays_only or len(numeric) == treedef.num_leaves:
+        return lambda leaves: (treedef.unflatten(leaves), {})
+    if not numeric:
+        raise TypeError(
+            "prefetch_to_device delivers arrays only, and these elements hold nothing but text. "
+            "Turn it into numbers in map(..., host=True) first."
+        )
+    positions = treedef.unflatten(range(treedef.num_leaves))
+    parts = [
+        jax.tree.flatten(trees.prune(positions, numeric.__contains__)),
+        jax.tree.flatten(trees.prune(positions, lambda i: i not in numeric)),
+    ]
+
+    def item(leaves: list[Any]) -> Item:
+        arrays, text = (part.unflatten([leaves[i] for i in chosen]) for chosen, part in parts)
+        return arrays, text
+
+    return item

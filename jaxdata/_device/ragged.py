@@ -7,29 +7,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxdata._device import wiring
 from jaxdata._elements import columns, trees
 from jaxdata._elements.columns import Column, Columns, Ragged
-from jaxdata._elements.trees import Spec, TreeDef
 from jaxdata._verbs import route
 
 
-def wire(
-    expr: route.Expr, treedef: TreeDef, specs: Sequence[Spec], to_host: bool
-) -> wiring.Wiring | None:
-    """The wiring, or None if a ragged field is computed with, batched or sent to a device."""
-    uneven = {slot for slot, spec in enumerate(specs) if None in spec.shape}
-    try:
-        wired = wiring.wire(expr, treedef, specs)
-    except Exception:
-        if uneven:
-            return None  # If the function is at fault, it fails again on a real row.
-        raise
-    passes = to_host and not route.has_batch(expr)
-    return wired if passes or uneven.isdisjoint(wired.outputs) else None
-
-
-def single(whole: Columns, index: tuple[int, ...]) -> Columns:
+def one_row(whole: Columns, index: tuple[int, ...]) -> Columns:
     """One row, as dense columns of length one."""
     return jax.tree.map(
         lambda column: (column[index] if isinstance(column, Ragged) else column[*index, ...])[None],
@@ -44,7 +27,7 @@ def evaluate(expr: route.Expr, inputs: Sequence[Columns], dense: Callable[..., C
         lead = jax.tree.leaves(element)[0].shape[: node.depth]
         key = node.key and route.Input(1)
         alone = dataclasses.replace(node, child=route.Input(0), key=key, depth=1)
-        rows = [dense(alone, *single((element, keys), index)) for index in np.ndindex(lead)]
+        rows = [dense(alone, *one_row((element, keys), index)) for index in np.ndindex(lead)]
         merged = columns.merge(rows, None, node.function.name)
         return jax.tree.map(lambda column: columns.fold(column, lead), merged)
 

@@ -19,10 +19,9 @@ import jax
 import numpy as np
 
 from jaxdata._dataset import Dataset
-from jaxdata._device import placement
+from jaxdata._device import residency, sharding
 from jaxdata._elements.trees import Tree
 from jaxdata._inspect import fields, provenance
-from jaxdata._iterator import prefetch
 from jaxdata._threads import concurrency, machine, progress
 from jaxdata._threads.stats import Stats
 from jaxdata._verbs import recipes
@@ -217,8 +216,8 @@ def _with_timed_streams(stage: Stage, timeline: Timeline) -> Stage:
 
 
 def _advice(slowest: str, stage: Stage) -> Iterator[str]:
-    target = placement.Target.of(stage, numpy=False)
-    on_cpu = target.device().platform == "cpu"
+    target = sharding.Target.of(stage, numpy=False)
+    on_cpu = target.is_cpu
     host_maps = recipes.maps(stage, host=True)
     if slowest == "read":
         yield "Put `cache: FOLDER` after the source, so that later epochs read a local file."
@@ -246,7 +245,7 @@ def _advice(slowest: str, stage: Stage) -> Iterator[str]:
             )
     elif slowest == "transfer":
         yield "Send uint8, and make floats in a map on the device. Drop unused fields first."
-        if not all(verdict.resident for verdict in prefetch.verdicts(stage, target).values()):
+        if not all(verdict.resident for verdict in residency.decide(stage, target).values()):
             yield "If the data fits on the device, give prefetch_to_device `resident: true`."
     elif slowest == "device":
         names = ", ".join(step.function.name for step in recipes.maps(stage, host=False))

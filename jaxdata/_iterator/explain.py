@@ -4,16 +4,16 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding
 
-from jaxdata._device import assemble, resident
-from jaxdata._device.placement import Target
+from jaxdata._device import program, residency
+from jaxdata._device.sharding import Target
 from jaxdata._elements import trees
-from jaxdata._iterator import pacing, prefetch, specs, streams
+from jaxdata._iterator import pacing, specs, streams
 from jaxdata._iterator.fetch import Fetcher
 from jaxdata._threads.stats import Stats
 from jaxdata._verbs import recipes
 from jaxdata._verbs.map import DeviceMap
 from jaxdata._verbs.read import Read
-from jaxdata._verbs.route import Route, Rows, functions
+from jaxdata._verbs.route import Route, Rows
 from jaxdata._verbs.stage import Join, Stage
 from jaxdata.source import Source
 
@@ -27,15 +27,15 @@ class Text(str):
 
 def explain(stage: Stage) -> Text:
     target = Target.of(stage, numpy=False)
-    verdicts = prefetch.verdicts(stage, target)
-    rows = _rows(stage, verdicts, 0, False)
+    decided = residency.decide(stage, target)
+    rows = _rows(stage, decided, 0, False)
     if recipes.remotes(stage):
         rows = [(name, _beside_workers(role, stage)) for name, role in rows]
     width = max(len(name) for name, _ in rows)
     lines = [f"{name:{width}}  {role}" for name, role in rows]
     if stage.length == 0:
         return Text("\n".join([*lines, "", "There are no elements."]))
-    held = resident.hold(verdicts)
+    held = residency.hold(decided)
     pace = pacing.choose(stage, target, held)
     element = specs.element(stage)
     count = "endless" if stage.endless else "a stream" if stage.is_stream else f"{stage.length:,}"
@@ -72,17 +72,17 @@ def _is_bucketed(stage: Stage) -> bool:
 
 
 def _rows(
-    stage: Stage, verdicts: dict[Source, resident.Verdict], indent: int, returns: bool
+    stage: Stage, decided: dict[Source, residency.Residency], indent: int, returns: bool
 ) -> list[tuple[str, str]]:
     """A name and a role for each stage. `returns` says that host work follows."""
     returning = returns or stage.on_host or (stage.is_stream and not stage.in_order)
     inner = indent + 2 * isinstance(stage, Join)
-    above = [row for parent in stage.parents for row in _rows(parent, verdicts, inner, returning)]
+    above = [row for parent in stage.parents for row in _rows(parent, decided, inner, returning)]
     if stage.remote_requests is not None:
         above = [(name, _on_workers(role)) for name, role in above]
     role = stage.role()
     if isinstance(stage, Read):
-        role = f"{len(stage.source):,} records, {verdicts[stage.source].reason}"
+        role = f"{len(stage.source):,} records, {decided[stage.source].reason}"
     elif isinstance(stage, DeviceMap) and stage.function.beside:
         role = "on the device, and its answers choose the rows"
     elif isinstance(stage, DeviceMap) and returns:
@@ -102,7 +102,7 @@ def _beside_workers(role: str, stage: Stage) -> str:
 
 
 def _program(
-    stage: Stage, target: Target, held: dict[Source, resident.Held], pace: pacing.Pace
+    stage: Stage, target: Target, held: dict[Source, residency.HeldColumns], pace: pacing.Pace
 ) -> str:
     """Compiles for the first chunk, as iteration would."""
     across_hosts = None if stage.is_stream else target.across_hosts
@@ -116,14 +116,10 @@ def _program(
     found = found.pick(np.zeros(1 if found.short else pace.chunk, np.int64))
     inputs = Fetcher.inline(held).inputs(found, 0, across_hosts)
     leaves, treedef = jax.tree.flatten(tuple(future.result() for future in inputs))
-    assembly = assemble.find(found.expr, leaves, treedef, target, Stats())
-    if assembly is None:
+    compiled = program.find(found.expr, leaves, treedef, target, Stats())
+    if compiled is None:
         return "rows differ in shape, so maps run one row at a time and compile for each (slow)"
-    if assembly.program is None:
-        return "none; arrays are sent as they are"
-    names = [function.name for function in functions(found.expr)]
-    steps = ["gather"] * assembly.program.gathers + names
-    return f"{' + '.join(steps)}; {assembly.program.form}"
+    return compiled.describe()
 
 
 def _destination(target: Target) -> str:

@@ -8,8 +8,8 @@ from typing import Self
 import numpy as np
 from jax.sharding import NamedSharding
 
-from jaxdata._device import assemble, local_rows
-from jaxdata._device.resident import Held
+from jaxdata._device import hosts, program
+from jaxdata._device.residency import HeldColumns
 from jaxdata._threads.pool import Pool, done
 from jaxdata._threads.settings import Settings
 from jaxdata._threads.stats import Stats
@@ -21,19 +21,19 @@ from jaxdata.source import Source
 
 
 class Fetcher(Threads):
-    def __init__(self, pool: Pool, stats: Stats, held: Mapping[Source, Held]) -> None:
+    def __init__(self, pool: Pool, stats: Stats, held: Mapping[Source, HeldColumns]) -> None:
         super().__init__(pool, stats)
         self._held = held
 
     @classmethod
-    def inline(cls, held: Mapping[Source, Held] | None = None) -> Self:
+    def inline(cls, held: Mapping[Source, HeldColumns] | None = None) -> Self:
         """One that works on the caller's thread."""
         return cls(Pool(0, Settings.current()), Stats(), held or {})
 
     def submit(self, stage: Stage, rows: Rows, priority: int, lazy: bool = False) -> Future:
         """With `lazy`, the rows of a source in memory may come as a `LazyGather`."""
         route, count = Route.to(stage, rows), len(rows.positions)
-        make = functools.partial(assemble.to_columns, route.expr, count, self.stats, lazy=lazy)
+        make = functools.partial(program.to_columns, route.expr, count, self.stats, lazy=lazy)
         return self.pool.submit(priority, make, self.inputs(route, priority))
 
     def inputs(
@@ -50,7 +50,7 @@ class Fetcher(Threads):
         stage, rows = wanted
         if isinstance(stage, Read) and stage.source in self._held:
             return done(self._held[stage.source].rows(rows.positions))
-        share = local_rows.share(across_hosts, rows.shape) if across_hosts else None
+        share = hosts.share(across_hosts, rows.shape) if across_hosts else None
         own = rows if share is None else rows.pick(share.mask)
         made = stage.fetch(Request(self, own.flat(), own.shape, priority))
         return made if share is None else self.pool.submit(priority, share.wrap, [made])

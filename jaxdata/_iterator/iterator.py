@@ -10,10 +10,10 @@ from typing import Any, Self
 
 import jax
 
-from jaxdata._device import assemble, placement, resident
-from jaxdata._device.placement import Target
+from jaxdata._device import hosts, program, residency, sharding
+from jaxdata._device.sharding import Target
 from jaxdata._elements.trees import Tree
-from jaxdata._iterator import checkpoints, hosts, scan, scan_pieces, specs, state, steady_dtypes
+from jaxdata._iterator import agreement, checkpoints, scan, specs, state, steady_dtypes
 from jaxdata._iterator.fetch import Fetcher
 from jaxdata._iterator.prefetch import Prefetcher, Run
 from jaxdata._threads import pool, user_lock
@@ -37,7 +37,7 @@ class Iterator(checkpoints.Checkpointable):
     def __init__(self, stage: Stage, epoch: int, start: int, *, numpy: bool) -> None:
         self.host_fields: Tree = {}
         target = Target.of(stage, numpy)
-        peers = hosts.Hosts(target.across_hosts) if target.across_hosts else None
+        peers = agreement.Hosts(target.across_hosts) if target.across_hosts else None
         if peers:
             peers.agree_on_recipe(stage, target)
         self._recipe = stage
@@ -95,7 +95,7 @@ class Iterator(checkpoints.Checkpointable):
                 raise _closed_error() from None
             if run.hosts or self._closed or not isinstance(error, Exception):
                 raise
-            if isinstance(error, resident.DidNotFit) and not run.forced:
+            if isinstance(error, residency.DidNotFit) and not run.forced:
                 warnings.warn(error.give_up(), stacklevel=3)
             elif prefetcher is not None and prefetcher.chunked:
                 one_by_one = True  # The elements before the bad one are still due.
@@ -157,23 +157,14 @@ class Iterator(checkpoints.Checkpointable):
             scan.check(step, init, run)
             self._stop()
             try:
-                try:
-                    pieces = scan_pieces.fused(run)
-                except resident.DidNotFit as error:
-                    if run.forced:
-                        raise
-                    warnings.warn(error.give_up(), stacklevel=3)
-                    pieces = None
-                stacked = scan_pieces.stacked(self, run.target.device().platform == "cpu")
-                with placement.alike_on_hosts(run.hosts), jax.transfer_guard("allow"):
-                    result = scan.run_pieces(step, init, pieces or stacked, run)
+                result = scan.scan(step, init, run, self)
             except BaseException:
                 self._stop()
                 self._run, self._ended = run._replace(progress=before), False
                 self._delivered = delivered
                 raise
-            if pieces and run.stage.length is not None:
-                self._delivered += run.stage.length - before.position
+            if run.stage.length is not None and not run.stage.is_stream:
+                self._delivered = delivered + run.stage.length - before.position
                 run.progress.position = run.stage.length
             return result
 
@@ -223,8 +214,8 @@ def element_at(stage: Stage, position: int) -> Any:
     # The caller may be tracing, as when it makes a model's shapes from the first element.
     with Settings.current().applied(), jax.core.eval_context(), user_lock.released():
         inputs = [future.result() for future in Fetcher.inline().inputs(route, 0)]
-        chunk = assemble.to_chunk(route.expr, 1, target, Stats(), *inputs)
-        return (chunk.run() if isinstance(chunk, assemble.Launch) else chunk)[0][0]
+        chunk = program.to_chunk(route.expr, 1, target, Stats(), *inputs)
+        return (chunk.run() if isinstance(chunk, program.Launch) else chunk)[0][0]
 
 
 def _closed_error() -> ValueError:
@@ -235,7 +226,7 @@ def _check_shardings(run: Run) -> None:
     """Finds a batch that the devices cannot divide now, and not at the end of the epoch."""
     stage, target = run.stage, run.target
     named = [each for each in target.shardings if isinstance(each, jax.sharding.NamedSharding)]
-    counts = {placement.ways(sharding, part) for sharding in named for part in sharding.spec}
+    counts = {sharding.ways(each, part) for each in named for part in each.spec}
     sizes = {
         size for batch in recipes.batches(stage) for size in (batch.batch_size or 0, batch.short)
     }

@@ -6,9 +6,9 @@ from collections.abc import Mapping
 
 import jax
 
-from jaxdata._device import resident
-from jaxdata._device.placement import Target
-from jaxdata._device.resident import Held
+from jaxdata._device import cpu, residency
+from jaxdata._device.residency import HeldColumns
+from jaxdata._device.sharding import Target
 from jaxdata._elements.trees import Tree
 from jaxdata._iterator import specs, streams
 from jaxdata._threads import concurrency, machine
@@ -21,16 +21,8 @@ from jaxdata.source import Source
 
 # A dispatch costs about as much as a small batch does, so one makes several.
 _CHUNK_BYTES = 1 << 22
-# On one CPU device it also passes between three threads, each of which has to be woken. These are
-# for resident data alone: other data may arrive as views, each of which keeps its whole chunk.
-_ONE_CPU_CHUNK_BYTES = 1 << 24
-_MOST_PAIRED_BYTES = 1 << 25
-_LEAST_CALLED_BYTES = 1 << 16
-_FEWEST_CHUNKS = 12
 _LONGEST_DEVICE_CHUNK = 32
 _LONGEST_HOST_CHUNK = 1024
-# In JAX 0.10, several CPU devices deadlock once 32 programs with collectives are in flight.
-_LONGEST_CPU_MESH_CHUNK = 8
 # Chunks that are queued only to keep threads busy take at most this much.
 _SPARE_BYTES = 1 << 28
 _MOST_WORKERS = 8
@@ -57,7 +49,7 @@ class Pace:
 
 
 def choose(
-    stage: Stage, target: Target, held: Mapping[Source, Held], one_by_one: bool = False
+    stage: Stage, target: Target, held: Mapping[Source, HeldColumns], one_by_one: bool = False
 ) -> Pace:
     in_memory = {source for source, whole in held.items() if whole.dense}
     ahead = [DEFAULT_SIZE, *(step.ahead for step in stage.walk() if step.ahead is not None)][-1]
@@ -68,12 +60,8 @@ def choose(
     if recipes.is_instant(stage, in_memory) and not (stage.is_stream and target.across_hosts):
         last = streams.as_indexed(stage) if stage.is_stream else stage
         if nbytes := _element_bytes(last):
-            on_one_cpu = (
-                not (target.numpy or _is_several(target)) and target.device().platform == "cpu"
-            )
-            roomy = on_one_cpu and resident.is_all(stage, held)
-            chunk = 1 if one_by_one else _chunk(last, target, nbytes, roomy)
-            workers += on_one_cpu  # It fills in while another is being woken.
+            chunk = 1 if one_by_one else _chunk(last, target, nbytes, residency.is_all(stage, held))
+            workers += cpu.spare_threads(target)
             busy = min(workers, max(_SPARE_BYTES // (nbytes * chunk), 1))
     depth = max(math.ceil(ahead / chunk), busy) + 1
     first_depth = min(depth, busy + 1 if rows == 1 or chunk > 1 else DEFAULT_SIZE + 1)
@@ -96,10 +84,6 @@ def local_bytes(element: Tree) -> int:
     return total
 
 
-def _is_several(target: Target) -> bool:
-    return any(sharding and sharding.num_devices > 1 for sharding in target.shardings)
-
-
 def _made(stage: Stage) -> list[Stage]:
     return [*(step for parent in stage.fetched_from for step in _made(parent)), stage]
 
@@ -116,25 +100,17 @@ def _element_bytes(stage: Stage) -> int | None:
     return max(*sizes, 1)
 
 
-def _chunk(stage: Stage, target: Target, nbytes: int, roomy: bool) -> int:
+def _chunk(stage: Stage, target: Target, nbytes: int, resident: bool) -> int:
     # A chunk is filled up with repeats, which a `jax.debug.print` would show.
     traces = [t for s in recipes.maps(stage, host=False) for t in s.function.traces.values()]
     if any(traced.jaxpr.effects for traced in traces):
         return 1
-    fit, most = max(_CHUNK_BYTES // nbytes, 1), _LONGEST_DEVICE_CHUNK
+    fit, length = max(_CHUNK_BYTES // nbytes, 1), stage.length
     if target.numpy:
-        most = _LONGEST_HOST_CHUNK
-    elif roomy:
-        fit = max(_ONE_CPU_CHUNK_BYTES // nbytes, 2 if nbytes <= _MOST_PAIRED_BYTES else 1)
-    elif _is_several(target) and target.device().platform == "cpu":
-        most = _LONGEST_CPU_MESH_CHUNK
-    chunk = 1 << min(fit, most).bit_length() - 1
-    if stage.length is None:
-        return chunk
-    if target.numpy:
-        return min(chunk, 1 << max(stage.length - 1, 0).bit_length())
+        whole = _LONGEST_HOST_CHUNK if length is None else 1 << max(length - 1, 0).bit_length()
+        return 1 << min(fit, whole, _LONGEST_HOST_CHUNK).bit_length() - 1
     # Each element of a chunk adds to the time to compile, which a short pass would not win back.
-    longest = max(math.isqrt(stage.length) // 2, 1)
-    if roomy and nbytes >= _LEAST_CALLED_BYTES:  # A chunk of these is several calls of one program.
-        longest = max(longest, stage.length // _FEWEST_CHUNKS)
-    return min(chunk, 1 << longest.bit_length() - 1)
+    repaid = _LONGEST_DEVICE_CHUNK if length is None else max(math.isqrt(length) // 2, 1)
+    if target.is_cpu:
+        fit, repaid = cpu.chunk_limits(fit, repaid, target, nbytes, length, resident)
+    return 1 << min(fit, repaid, _LONGEST_DEVICE_CHUNK).bit_length() - 1

@@ -11,23 +11,24 @@ from collections.abc import Iterator, Mapping
 from concurrent.futures import Future
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
-from jaxdata._device import assemble, placement, resident
-from jaxdata._device.assemble import Item, Launch
-from jaxdata._device.placement import Target
-from jaxdata._device.resident import Held
+from jaxdata._device import program, residency
+from jaxdata._device.program import Item, Launch
+from jaxdata._device.residency import HeldColumns
+from jaxdata._device.sharding import Target
 from jaxdata._iterator import pacing, state, streams
+from jaxdata._iterator.agreement import Hosts
 from jaxdata._iterator.fetch import Fetcher
-from jaxdata._iterator.hosts import Hosts
 from jaxdata._iterator.state import Progress
-from jaxdata._threads import concurrency, machine
+from jaxdata._threads import concurrency
 from jaxdata._threads.pool import Limiter, Pool
 from jaxdata._threads.read_ahead import ReadAhead
 from jaxdata._threads.settings import Settings
 from jaxdata._threads.stats import Stats
 from jaxdata._verbs.blocks import Marks
-from jaxdata._verbs.route import Route, Rows
+from jaxdata._verbs.route import Expr, Route, Rows
 from jaxdata._verbs.stage import Stage
 from jaxdata.source import Source
 
@@ -46,50 +47,21 @@ class Run(NamedTuple):
 
     @property
     def forced(self) -> bool | None:
-        return placement.forced_residency(self.stage)
+        return residency.forced(self.stage)
 
-    def hold(self) -> dict[Source, resident.Held]:
+    def hold(self) -> dict[Source, residency.HeldColumns]:
         """Loads the sources that are kept whole, once any other hosts have agreed."""
-        machine.reuse_freed_memory()
         # After a failed read this process starts again alone, so it must exchange nothing.
         if self.hosts and self.hosts.resident is None:
             self.hosts.agree_on_start(self.stage, self.progress)
-        decided = verdicts(self.stage, self.target)
-        for source, verdict in decided.items():
-            if self.forced and not (verdict.resident or self.target.numpy):
-                message = (
-                    f"resident=True has no effect on {source.name}, which is {verdict.reason}."
-                )
+        decided = residency.decide(self.stage, self.target)
+        for source, where in decided.items():
+            if self.forced and not (where.resident or self.target.numpy):
+                message = f"resident=True has no effect on {source.name}, which is {where.reason}."
                 warnings.warn(message, stacklevel=6)
         if self.hosts:
-            decided = self._agreed(decided)
-        return self.stats.timed("read_seconds", resident.hold, decided)
-
-    def _agreed(self, decided: dict[Source, resident.Verdict]) -> dict[Source, resident.Verdict]:
-        """Machines differ in memory, but must run one program. Data is resident on all or none."""
-        assert self.hosts is not None
-        assert self.target.across_hosts is not None
-        if self.hosts.resident is None:
-            everywhere = placement.replicated(self.target.across_hosts.mesh)
-            own = [
-                verdict.resident and resident.upload(source, everywhere, bool(self.forced))
-                for source, verdict in decided.items()
-            ]
-            answers = self.hosts.exchange("loading the data", own)
-            self.hosts.resident = [*map(all, zip(*answers, strict=True))]
-        agreed = zip(decided, self.hosts.resident, strict=True)
-        return {source: resident.Verdict(yes, yes, "") for source, yes in agreed}
-
-
-def verdicts(stage: Stage, target: Target) -> dict[Source, resident.Verdict]:
-    compiles = not target.numpy or stage.compiles
-    forced = placement.forced_residency(stage)
-    return resident.decide(stage, forced, functools.partial(_devices, target) if compiles else None)
-
-
-def _devices(target: Target) -> list[Any]:
-    used = {device for s in filter(None, target.shardings) for device in s.addressable_devices}
-    return list(used or [target.device()])
+            decided = self.hosts.agree_on_residency(decided, bool(self.forced))
+        return self.stats.timed("read_seconds", residency.hold, decided)
 
 
 class Work(NamedTuple):
@@ -200,7 +172,7 @@ def _started(
     across_hosts = None if run.stage.is_stream else run.target.across_hosts
     for position, size, route, place, cut in work:
         inputs = fetcher.inputs(route, position, across_hosts)
-        make = functools.partial(assemble.to_chunk, route.expr, size, run.target, run.stats)
+        make = functools.partial(program.to_chunk, route.expr, size, run.target, run.stats)
         taken = fetcher.pool.future()
         chunk = fetcher.pool.submit(position, make, inputs, limiter=on_devices, until=taken)
         yield _Started(size, place, cut, chunk, taken)
@@ -223,7 +195,7 @@ def dispatch_early(launch: Launch) -> Future:
 def indexed_work(run: Run, chunk: int, rows: int, first: int) -> Iterator[Work]:
     """Chunks of `chunk` elements, each of `rows` records. At first, `first` are routed at once."""
     most = max(_ROUTED_ROWS // (rows * chunk), 1)
-    for position, route in routes(
+    for position, route in _routes(
         run.stage, run.progress.epoch, run.progress.position, chunk, first, most
     ):
         size = 1 if route.short else chunk
@@ -233,7 +205,18 @@ def indexed_work(run: Run, chunk: int, rows: int, first: int) -> Iterator[Work]:
             yield Work(position + start, min(size, route.even - start), route.pick(filled))
 
 
-def routes(
+def fetched_inline(
+    run: Run, held: Mapping[Source, HeldColumns], size: int
+) -> Iterator[tuple[Expr, tuple[Any, ...]]]:
+    """The expression and inputs of up to `size` like elements at a time, made on this thread."""
+    fetcher, progress = Fetcher(Pool(0, Settings.current()), run.stats, held), run.progress
+    for _, route in _routes(run.stage, progress.epoch, progress.position, 1, size, size):
+        with jax.set_mesh(None):  # As on the pool's threads, whose tables these are too.
+            inputs = tuple(future.result() for future in fetcher.inputs(route, 0))
+        yield route.expr, inputs
+
+
+def _routes(
     stage: Stage, epoch: int, position: int, unit: int, first: int, most: int
 ) -> Iterator[tuple[int, Route]]:
     """The position and route of each run of like elements. Runs grow from `first` to `most`
@@ -251,7 +234,7 @@ def routes(
 
 
 def _stream_work(
-    run: Run, pool: Pool, held: Mapping[Source, Held], chunk: int, sizing: streams.Sizing
+    run: Run, pool: Pool, held: Mapping[Source, HeldColumns], chunk: int, sizing: streams.Sizing
 ) -> Iterator[Work]:
     """It never waits for more rows than one element needs."""
     progress = run.progress

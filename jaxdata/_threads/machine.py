@@ -2,10 +2,10 @@
 
 import contextlib
 import functools
+import math
 import os
 import pathlib
 
-import numpy as np
 import psutil
 
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
@@ -27,11 +27,6 @@ def host_budget() -> int:
     return total // 10
 
 
-@functools.cache
-def reuse_freed_memory() -> None:
-    """Has glibc keep freed batches for reuse, as new pages cost more to fault in than to fill.
-
-    glibc returns blocks to the system above a size that grows to that of the largest block freed
-    so far, up to 32 MB. This block is never touched, and no setting of the user's is overridden.
-    """
-    np.empty(31 << 20, np.uint8)
+def readable_bytes(nbytes: int) -> str:
+    power = min(int(math.log10(max(nbytes, 1))) // 3, 4)
+    return f"{nbytes / 1000**power:.3g} {('bytes', 'kB', 'MB', 'GB', 'TB')[power]}"

@@ -32,10 +32,12 @@ class Function:
         """A `Batching`, if the elements that it maps are batches."""
         self.traces = Memo()
         self.programs = Memo()
+        self.integers: set[tuple[Any, int, int]] = set()
+        """For each trace that has run: its inputs, and how many integers it takes and computes."""
 
     def untraced(self) -> "Function":
         fresh = copy.copy(self)
-        fresh.traces, fresh.programs = Memo(), Memo()
+        fresh.traces, fresh.programs, fresh.integers = Memo(), Memo(), set()
         return fresh
 
     def __call__(self, keys: Sequence[Any], element: Tree) -> Tree:

@@ -18,7 +18,6 @@ from jaxdata._elements import columns
 from jaxdata._elements.columns import Columns
 from jaxdata._iterator.fetch import Fetcher
 from jaxdata._storage import faults
-from jaxdata._threads import machine
 from jaxdata._threads.pool import Pool
 from jaxdata._threads.settings import Settings
 from jaxdata._threads.stats import Stats
@@ -94,7 +93,6 @@ def _prepare_process() -> None:
     jax.config.update("jax_platforms", "cpu")
     if nodes.REAL_HOME in os.environ:
         os.environ["HOME"] = os.environ[nodes.REAL_HOME]
-    machine.reuse_freed_memory()
 
 
 def _portable(error: Exception) -> bytes:

@@ -14,7 +14,7 @@ from augment_cases import CASES, RECIPES, make_images, quick_jit, seeds
 
 from benchmarks import augment_ops
 from jaxdata import augment
-from jaxdata._device import kernel
+from jaxdata._device import cpu, tracing
 
 ROOT = pathlib.Path(__file__).parents[2]
 # These are slow to compile, and are made of ops that have cases of their own.
@@ -182,7 +182,7 @@ def test_names_its_scope_and_fits_in_one_cpu_kernel(case):
     example = {"image": np.zeros((*case.shape, 3), np.uint8), "boxes": np.zeros((2, 4), np.float32)}
     jaxpr = jax.make_jaxpr(lambda key, x: case(key, x))(jax.random.key(0), example).jaxpr
     assert any(str(eqn.source_info.name_stack).startswith(case.name) for eqn in jaxpr.eqns)
-    assert kernel.obstacle(jaxpr) is None
+    assert cpu.obstacle(tracing.equations(jaxpr)) is None
 
 
 def test_every_public_name_has_a_case_or_a_file_of_its_own():

@@ -7,8 +7,8 @@ from jax.experimental import checkify
 
 import jaxdata as jd
 from jaxdata import Dataset, augment
-from jaxdata._device import assemble
-from jaxdata._iterator import prefetch, scan_pieces
+from jaxdata._device import loops, program
+from jaxdata._iterator import prefetch
 
 
 def test_a_shift_of_half_a_pixel_keeps_every_column_of_a_mask():
@@ -48,7 +48,7 @@ def test_the_error_comes_at_its_own_batch_and_through_a_choice():
 
 @pytest.mark.parametrize("devices", [1, 2])
 def test_scan_fuses_a_map_that_checks_and_still_raises(devices, monkeypatch):
-    monkeypatch.setattr(scan_pieces, "stacked", lambda *_: None)
+    monkeypatch.setattr(loops, "stacked", lambda *_: None)
 
     def total(labels):
         ds = labelled(labels).batch(4).random_map(MIXUP, seed=0)
@@ -68,7 +68,7 @@ def test_a_chunk_that_is_launched_early_is_not_waited_for_until_its_turn():
         events.append("dispatched")
         return lambda: events.append("checked")
 
-    early = prefetch.dispatch_early(assemble.Launch(dispatch, "")).result()
+    early = prefetch.dispatch_early(program.Launch(dispatch, "")).result()
     assert events == ["dispatched"]
     early.run()
     assert events == ["dispatched", "checked"]
@@ -86,12 +86,12 @@ def test_a_map_may_check_values_of_its_own():
 
 
 @pytest.mark.slow
-def test_a_mesh_does_not_gather_the_batch_for_a_policy():
+def test_a_mesh_does_not_gather_the_batch_for_a_policy(programs):
     ds = labelled([0] * 8).random_map(functools.partial(augment.random_color_jitter, hue=0.1))
     ds = ds.batch(8)
     assert len(list(ds.prefetch_to_device(jax.sharding.Mesh(jax.devices()[:2], "data")))) == 1
-    (assembly,) = ds._stage.parent.function.programs.values()
-    assert "all-gather" not in assembly.program.text()
+    (text,) = programs
+    assert "all-gather" not in text
 
 
 def test_the_keypoints_of_several_people_can_be_padded():

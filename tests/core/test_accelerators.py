@@ -13,9 +13,9 @@ import pytest
 from recipes import mesh, values
 
 import jaxdata as jd
-from jaxdata._device import notices
-from jaxdata._iterator import pacing, scan
-from jaxdata._threads import budget, machine
+from jaxdata._device import compiling
+from jaxdata._iterator import pacing
+from jaxdata._threads import budget, concurrency, machine
 
 D = jd.Dataset
 
@@ -98,7 +98,7 @@ def test_read_ahead_counts_this_hosts_copies():
 
 
 def test_large_device_batches_do_not_hold_the_host_back(monkeypatch):
-    monkeypatch.setattr(pacing, "MOST_BYTES_AHEAD", 100_000)
+    monkeypatch.setattr(concurrency, "_MOST_BYTES_AHEAD", 100_000)
     monkeypatch.setattr(machine, "cores", lambda: 2)
     ds = D.range(999).map(int, host=True).map(lambda x: jnp.full(10_000, x)).batch(4)
     with iter(ds.prefetch(20)) as iterator:
@@ -110,20 +110,9 @@ def test_large_device_batches_do_not_hold_the_host_back(monkeypatch):
 
 @pytest.mark.parametrize("sharding", [None, mesh(2)])
 @pytest.mark.parametrize("host", [False, True])
-def test_scan_keeps_one_carry_beside_the_callers(monkeypatch, sharding, host):
+def test_scan_keeps_one_carry_beside_the_callers(scanned_loops, sharding, host):
     init = {"weights": jnp.zeros(1237), "key": jax.random.key(0), "host": np.zeros(3, "f4")}
     init["twin"] = init["weights"]
-    given, compiled = [], scan._compiled
-
-    def watched(step, assembly, treedef, shardings):
-        def call(carry, *rest):
-            given.append(carry["weights"])
-            return loop(carry, *rest)
-
-        loop = compiled(step, assembly, treedef, shardings)
-        return loop if treedef is None else call
-
-    monkeypatch.setattr(scan, "_compiled", watched)
 
     def step(carry, batch):
         return {**carry, "weights": carry["weights"] + 1, "host": carry["host"] + 1}, None
@@ -134,7 +123,9 @@ def test_scan_keeps_one_carry_beside_the_callers(monkeypatch, sharding, host):
     assert not init["weights"].any()
     assert not init["host"].any()
     assert jax.random.key_data(init["key"]).tolist() == [0, 0]
-    assert {array.is_deleted() for array in given} == {True}  # Each was donated.
+    assert {given["weights"].is_deleted() for given, _ in scanned_loops} == {
+        True
+    }  # Each was donated.
 
 
 @pytest.mark.parametrize("peek", [False, True])
@@ -162,8 +153,8 @@ def said(caplog):
     return [record.getMessage() for record in caplog.records if record.levelno == logging.WARNING]
 
 
-def test_a_long_compile_is_named_while_it_lasts(monkeypatch, caplog):
-    monkeypatch.setattr(notices, "_QUIET_SECONDS", 0.01)
+def test_a_long_compile_is_named_while_it_lasts(monkeypatch, caplog, programs):
+    monkeypatch.setattr(compiling, "_QUIET_SECONDS", 0.01)
 
     def slow(name, result):
         deadline = time.monotonic() + 30
@@ -184,7 +175,7 @@ def test_a_long_compile_is_named_while_it_lasts(monkeypatch, caplog):
 
 
 def test_the_name_of_many_views_is_cut_short(caplog):
-    notices.shapes_keep_changing(f"views({', '.join(['random_crop'] * 100)})", "(1, 2)")
+    compiling.warn_of_many_shapes(f"views({', '.join(['random_crop'] * 100)})", "(1, 2)")
     (line,) = said(caplog)
     assert 0 < line.count("random_crop") < 10
 

@@ -8,7 +8,7 @@ from recipes import Counting, mesh, numbers, values
 from jaxdata import Dataset
 
 
-def test_padded_batches_on_eight_devices_have_one_shape_and_one_compile():
+def test_padded_batches_on_eight_devices_have_one_shape_and_one_compile(programs):
     ds = Dataset.from_tensor_slices({"x": np.arange(10_000)}).map(lambda e: {"x": e["x"] + 1})
     iterator = iter(ds.batch(128, pad_remainder=True).prefetch_to_device(mesh()))
     batches = values(iterator)

@@ -11,7 +11,7 @@ import pytest
 from recipes import mesh, numbers
 
 from jaxdata import Dataset
-from jaxdata._device import recycling
+from jaxdata._device import cpu
 from jaxdata._threads import pool as threads
 from jaxdata._threads import settings
 from jaxdata._threads.pool import Limiter
@@ -22,7 +22,7 @@ PIXELS = np.arange(96, dtype=np.uint8)[:, None, None] + np.zeros((SIDE, SIDE), n
 
 @pytest.fixture(autouse=True)
 def small_batches_count_as_large(monkeypatch):
-    monkeypatch.setattr(recycling, "_LEAST_BYTES", 1 << 14)
+    monkeypatch.setattr(cpu, "_LEAST_RECYCLED_BYTES", 1 << 14)
 
 
 def batches(fn=lambda x: x + 0.5):
@@ -35,10 +35,8 @@ def expected(step):
 
 def test_dropped_batches_are_written_again(monkeypatch):
     fresh = []
-    empty = recycling.columns.aligned_empty
-    monkeypatch.setattr(
-        recycling.columns, "aligned_empty", lambda *a: fresh.append(a[1]) or empty(*a)
-    )
+    empty = cpu.columns.aligned_empty
+    monkeypatch.setattr(cpu.columns, "aligned_empty", lambda *a: fresh.append(a[1]) or empty(*a))
     for step, batch in enumerate(batches().repeat(4)):
         assert (np.asarray(batch) == expected(step % 24)).all()
     assert 0 < fresh.count(np.float32) < 48
@@ -104,7 +102,7 @@ def test_spare_memory_goes_with_the_iterator():
 
 
 def test_fields_share_one_budget_of_spare_memory(monkeypatch):
-    monkeypatch.setattr(recycling, "_MOST_SPARE_BYTES", 12 * PIXELS[:4].size * 4)
+    monkeypatch.setattr(cpu, "_MOST_SPARE_BYTES", 12 * PIXELS[:4].size * 4)
 
     def large():
         gc.collect()
@@ -120,9 +118,8 @@ def test_fields_share_one_budget_of_spare_memory(monkeypatch):
 
 def test_large_batches_of_host_data_are_not_views_of_one_chunk():
     ds = Dataset.from_tensor_slices(np.ones((8, 1 << 18), np.float32)).repeat().batch(4)
-    with iter(ds.prefetch_to_device(resident=False)) as iterator:
-        next(iterator)
-        assert not iterator._feed.chunked
+    assert ", 1 at a time" in ds.prefetch_to_device(resident=False).explain()
+    assert ", 1 at a time" not in ds.explain()
 
 
 def test_a_host_map_may_reuse_one_buffer_for_rows_of_any_shape():
@@ -147,8 +144,8 @@ def test_large_results_of_two_dtypes_are_an_error():
         list(ds.batch(4))
 
 
-def test_lanes_do_not_wait_for_a_slow_task_while_another_lane_is_free():
-    pool, lanes = threads.Pool(4, settings.Settings.current()), Limiter(lambda: 2)
+def test_tasks_do_not_wait_for_a_slow_one_while_the_limit_has_room():
+    pool, limiter = threads.Pool(4, settings.Settings.current()), Limiter(lambda: 2)
     release, running, most = threading.Event(), [], []
 
     def quick():
@@ -157,8 +154,8 @@ def test_lanes_do_not_wait_for_a_slow_task_while_another_lane_is_free():
         most.append(len(running))
         running.pop()
 
-    slow = pool.submit(0, release.wait, lanes=lanes)
-    for future in [pool.submit(i, quick, lanes=lanes) for i in range(1, 9)]:
+    slow = pool.submit(0, release.wait, limiter=limiter)
+    for future in [pool.submit(i, quick, limiter=limiter) for i in range(1, 9)]:
         future.result(timeout=60)
     assert max(most) == 1
     assert not slow.done()

@@ -9,7 +9,6 @@ from jax.sharding import PartitionSpec as P
 from recipes import mesh, numbers, values, with_key
 
 from jaxdata import Dataset, augment
-from jaxdata._device.program import Program
 
 GRID = Mesh(np.array(jax.devices())[[3, 1, 4, 0, 5, 7, 2, 6]].reshape(2, 4), ("model", "data"))
 RESIDENCY = pytest.mark.parametrize("resident", [True, False])
@@ -95,12 +94,10 @@ def test_it_works_under_a_current_mesh_or_device():
 
 
 @RESIDENCY
-def test_each_device_augments_its_own_rows(resident, monkeypatch):
-    programs, compile_ = [], Program.compile
-    monkeypatch.setattr(Program, "compile", lambda p, x: programs.append(p) or compile_(p, x))
+def test_each_device_augments_its_own_rows(resident, programs):
     ds = images(64).random_map(distort, seed=0).batch(64)
     list(ds.prefetch_to_device(mesh(), resident=resident))
-    (text,) = (program.text() for program in programs)
+    (text,) = programs
     assert not re.search("all-gather|all-reduce|all-to-all|collective-permute", text)
     assert "f32[8,12,12,3]" in text
     assert "64,12,12,3]" not in text

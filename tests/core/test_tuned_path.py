@@ -10,14 +10,14 @@ import pytest
 from recipes import Counting, mesh, numbers, values
 
 from jaxdata import Dataset, augment
-from jaxdata._device import kernel, recycling
+from jaxdata._device import cpu
 from jaxdata._threads import machine
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (70, 32, 32, 3), np.uint8)
 
 
 @pytest.fixture
-def compiles():
+def compiles(programs):
     events = []
 
     def listen(name, _, **__):
@@ -75,7 +75,7 @@ def test_every_form_matches_vmap(fn, form):
 )
 def test_a_kernel_may_ignore_its_arguments(monkeypatch, fn, recycled):
     if recycled:
-        monkeypatch.setattr(recycling, "_LEAST_BYTES", 1 << 14)
+        monkeypatch.setattr(cpu, "_LEAST_RECYCLED_BYTES", 1 << 14)
     label = np.arange(70, dtype=np.int32)
     data = {"image": PIXELS, "label": label, "odd": label % 2 == 1, "none": np.zeros((70, 0), "f4")}
     data["wave"] = (label * 1j).astype(np.complex64)
@@ -86,10 +86,69 @@ def test_a_kernel_may_ignore_its_arguments(monkeypatch, fn, recycled):
 
 
 def test_a_kernel_that_does_not_compile_falls_back(monkeypatch):
-    monkeypatch.setitem(kernel.COMPILER_OPTIONS, "xla_no_such_option", True)
+    monkeypatch.setitem(cpu._KERNEL_OPTIONS, "xla_no_such_option", True)
     ds = Dataset.from_tensor_slices(PIXELS).map(jnp.flip).batch(70)
     assert "did not compile" in ds.explain()
     assert (ds[0] == PIXELS[:, ::-1, ::-1, ::-1]).all()
+
+
+@pytest.mark.parametrize(
+    ("version", "tuned"), [((0, 12, 2), True), ((0, 12, 3), False), ((0, 9, 2), False)]
+)
+def test_xlas_private_options_are_only_for_tested_versions(monkeypatch, programs, version, tuned):
+    monkeypatch.setattr(jax, "__version_info__", version)
+    ds = Dataset.from_tensor_slices(PIXELS).map(jnp.flip).batch(70)
+    assert ("not tested with this version" in ds.explain()) != tuned
+    assert (next(iter(ds)) == PIXELS[:, ::-1, ::-1, ::-1]).all()
+    assert {"xla_cpu_small_call" in text for text in programs} == {tuned}
+    if not tuned:
+        monkeypatch.setitem(cpu._KERNEL_OPTIONS, "xla_no_such_option", True)
+        assert (ds.map(jnp.flip)[0] == PIXELS[::-1]).all()
+
+
+def test_a_map_inside_flat_map_compiles_once(programs):
+    def inner(start):
+        ds = Dataset.from_tensor_slices(PIXELS[start : start + 2])
+        return ds.random_map(lambda key, x: augment.random_crop(key, x, (32, 32)) // 2, seed=0)
+
+    made = list(Dataset.range(0, 12, 2).flat_map(inner).as_numpy_iterator())
+    assert (np.array(made) == PIXELS[:12] // 2).all()
+    assert len(programs) == 1
+
+
+def called_back(n):
+    return lambda x, y: jax.pure_callback(lambda x: x + n, x, x, vmap_method="sequential")
+
+
+def with_a_rule_for_vmap(n):
+    call = jax.custom_batching.custom_vmap(lambda x: x)
+    call.def_vmap(lambda size, batched, x: (x + n, True))
+    return lambda x, y: call(x)
+
+
+@pytest.mark.parametrize(
+    "adding",
+    [
+        lambda n: lambda x, y: x + n,
+        lambda n: lambda x, y: x + jnp.asarray(np.arange(3000) // 2999 * n)[2999 + x * 0],
+        lambda n: lambda x, y: jax.jit(lambda x: x + jnp.asarray(np.full(4, n))[x])(x),
+        lambda n: lambda x, y: x + ((np.float32(1 + n * 2**-23) + x * 0 - 1) * 2**23).astype(int),
+        lambda n: lambda x, y: (x, y)[n] * 1,
+        called_back,
+        with_a_rule_for_vmap,
+    ],
+)
+def test_functions_that_differ_never_share_a_program(adding):
+    pairs = Dataset.from_tensor_slices((np.arange(4), np.arange(1, 5)))
+    for n in (0, 1):
+        assert values(pairs.map(adding(n)).batch(4)) == [[n, n + 1, n + 2, n + 3]]
+
+
+def test_one_function_runs_on_whichever_device_is_asked_for():
+    for device in jax.devices()[:2]:
+        assert next(iter(numbers(1).map(jnp.negative).prefetch_to_device(device))).device == device
+        with jax.default_device(device):
+            assert next(iter(numbers(1).map(jnp.negative))).device == device
 
 
 def test_data_over_the_budget_is_not_resident_unless_forced(monkeypatch):

@@ -17,7 +17,7 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxdata as jd
-from jaxdata._device import placement
+from jaxdata._device import sharding
 from jaxdata._threads import machine
 
 
@@ -180,12 +180,12 @@ def retried():
 
 
 def unlike_memory():
-    budget, put = machine.host_budget, placement.put
+    budget, put = machine.host_budget, sharding.put
 
-    def cramped(array, sharding):
+    def cramped(array, where):
         if array.shape == (24, 1):
             raise RuntimeError("RESOURCE_EXHAUSTED: Out of memory")
-        return put(array, sharding)
+        return put(array, where)
 
     def run():
         return everything(recipes.stored(24).batch(8).prefetch_to_device(everywhere()))
@@ -195,10 +195,10 @@ def unlike_memory():
     small = run()
     machine.host_budget = budget
     if INDEX == 1:
-        placement.put = cramped
+        sharding.put = cramped
     with warnings.catch_warnings(record=True, action="always") as warned:
         full = run()
-    placement.put = put
+    sharding.put = put
     return {"small": small, "full": full, "warnings": [str(each.message) for each in warned]}
 
 

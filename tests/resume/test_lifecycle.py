@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 import jaxdata as jd
-from jaxdata._device import placement
+from jaxdata._device import sharding
 from jaxdata._iterator import pacing
 
 D = jd.Dataset
@@ -142,7 +142,7 @@ for batch in jd.Dataset.range(9).map(slow, host=True).batch(2):
     assert errors.count("Traceback") == 1
 
 
-def test_stats_say_where_the_time_went():
+def test_stats_say_where_the_time_went(programs):
     def slow(x):
         time.sleep(0.01)
         return x
@@ -184,14 +184,14 @@ def test_read_ahead_is_bounded_in_bytes(ds, monkeypatch):
 
 @pytest.fixture
 def _cramped(monkeypatch):
-    put = placement.put
+    put = sharding.put
 
-    def cramped(array, sharding):
+    def cramped(array, where):
         if len(array) == 101:
             raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")
-        return put(array, sharding)
+        return put(array, where)
 
-    monkeypatch.setattr(placement, "put", cramped)
+    monkeypatch.setattr(sharding, "put", cramped)
 
 
 def summed(ds):

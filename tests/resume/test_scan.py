@@ -13,7 +13,6 @@ from jax.sharding import PartitionSpec as P
 
 import jaxdata as jd
 from jaxdata import augment
-from jaxdata._iterator import scan
 
 D = jd.Dataset
 
@@ -92,12 +91,9 @@ def test_scan_sees_what_iteration_gives_and_a_second_epoch_compiles_nothing(name
     assert count == 2 * len(batches)
 
 
-def test_an_epoch_of_resident_data_is_one_call(monkeypatch):
-    calls, compiled = [], scan._compiled
-    monkeypatch.setattr(scan, "_compiled", lambda *key: calls.append(key) or compiled(*key))
+def test_an_epoch_of_resident_data_is_one_call(scanned_loops):
     count, _ = jd.scan(echo, np.int32(0), shuffled(stored(5000)))
-    runs = [key for key in calls if key[2] is not None]  # The others only trace.
-    assert (count, len(runs)) == (2500, 1)
+    assert (count, len(scanned_loops)) == (2500, 1)
 
 
 @pytest.mark.parametrize("source", [stored, D.range, lambda n: D.from_generator(lambda: range(n))])
@@ -235,25 +231,15 @@ def test_a_sharded_carry_stays_sharded(kind):
 
 @pytest.mark.parametrize("host", [False, True])
 @pytest.mark.parametrize("sharding", [None, mesh()])
-def test_a_convolution_on_a_cpu_is_kept_out_of_loops(monkeypatch, host, sharding):
+def test_a_convolution_on_a_cpu_is_kept_out_of_loops(scanned_loops, host, sharding):
     def step(carry, batch):
         smooth = jax.vmap(lambda row: jnp.convolve(row, jnp.ones(2), "valid"))(batch)
         return carry + smooth.sum(), smooth.max()
 
-    sizes, loop = [], scan._compiled
-
-    def spy(*key):
-        def call(*arguments):
-            sizes.append(arguments[-1])
-            return loop(*key)(*arguments)
-
-        return call if key[2] is not None else loop(*key)
-
-    monkeypatch.setattr(scan, "_compiled", spy)
     rows = np.arange(240, dtype=np.float32).reshape(80, 3)
     ds = D.from_tensor_slices(rows).map(lambda x: x, host=host).batch(4)
     summed, largest = jd.scan(step, 0.0, ds.prefetch_to_device(sharding))
     smooth = rows[:, 1:] + rows[:, :-1]
     assert summed == smooth.sum()
     assert largest.tolist() == smooth.reshape(20, -1).max(1).tolist()
-    assert sizes == [1] * 20
+    assert [size for _, size in scanned_loops] == [1] * 20

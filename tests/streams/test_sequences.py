@@ -95,7 +95,7 @@ def test_padded_batch_takes_shapes_and_values_by_field():
             list(ds.padded_batch(2, *arguments))
 
 
-def test_buckets_compile_once_for_each_shape_and_explain_warns_otherwise():
+def test_buckets_compile_once_for_each_shape_and_explain_warns_otherwise(programs):
     lengths = np.random.default_rng(0).integers(1, 16, 200)
     ds = D.from_generator(lambda: map(np.ones, lengths))
     arguments = (len, [5, 9, 17], [8, 4, 2, 1])

@@ -40,7 +40,7 @@ def fails_at_three(x):
     return x
 
 
-def test_a_padded_stream_has_one_shape_and_one_compile_on_eight_devices():
+def test_a_padded_stream_has_one_shape_and_one_compile_on_eight_devices(programs):
     mesh = jax.sharding.Mesh(jax.devices(), "data")
     ds = counted(10_000).map(lambda x: x + 1).batch(128, pad_remainder=True)
     iterator = iter(ds.prefetch_to_device(mesh))

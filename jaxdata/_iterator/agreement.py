@@ -1,26 +1,21 @@
-"""What the processes under one sharding must agree on, and how they find out.
+"""What the processes under one sharding must agree on.
 
 Every exchange is a collective, so only the consumer's thread may start one, and whether it does
 must never depend on something that one process alone knows.
 """
 
-import functools
-import json
 from collections.abc import Sequence
 from typing import Any
 
-import jax
-import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
-
-from jaxdata._device import placement
-from jaxdata._device.placement import Target
-from jaxdata._elements import trees
+from jaxdata._device import residency
+from jaxdata._device.hosts import Exchange
+from jaxdata._device.residency import Residency
+from jaxdata._device.sharding import Target, replicated
 from jaxdata._iterator import record_digests, state
 from jaxdata._verbs import recipes
 from jaxdata._verbs.stage import Stage
+from jaxdata.source import Source
 
-_MESSAGE_BYTES = 4096
 _ONE_RECIPE = (
     "When a sharding spans processes, all must run the same recipe on the same data with the same "
     "seeds: each reads its own rows, with no shard() and no seed made from process_index()."
@@ -38,36 +33,17 @@ class Hosts:
     """
 
     def __init__(self, sharding: Any) -> None:
-        self.processes = sorted({device.process_index for device in sharding.device_set})
-        # All their devices, in JAX's order, as in its own exchanges. A subset is fragile on a TPU
-        # pod, and costs a GPU a second communicator.
-        everyone = jax.devices(placement.first_device(sharding).client)
-        devices = [device for device in everyone if device.process_index in self.processes]
-        self._mesh = Mesh(np.array(devices), "hosts")
-        owners = [device.process_index for device in devices]
-        self._rows = [owners.index(process) for process in self.processes]
+        self._exchange = Exchange(sharding)
+        self.processes = self._exchange.processes
+        self._everywhere = replicated(sharding.mesh)
         self._row_specs: str | None = None
         self.resident: list[bool] | None = None
 
     def exchange(self, topic: str, value: Any) -> list[Any]:
         """The JSON-able `value` of each process. `topic` says what this one is doing."""
-        topics, values = zip(*self._gather([topic, value], _MESSAGE_BYTES), strict=True)
+        topics, values = zip(*self._exchange.gather([topic, value]), strict=True)
         self._compare([[f"come to {each}"] for each in topics], _IN_STEP)
         return list(values)
-
-    def _gather(self, value: Any, room: int) -> list[Any]:
-        text = json.dumps(value).encode()
-        message = (len(text).to_bytes(8) + text)[:room].ljust(room)
-        rows = np.tile(np.frombuffer(message, np.uint8), (self._mesh.size, 1))
-        with jax.set_mesh(None), jax.transfer_guard("allow"), placement.alike_on_hosts(True):
-            sent = placement.put(rows, NamedSharding(self._mesh, PartitionSpec("hosts")))
-            received = np.asarray(_to_all(self._mesh)(sent).addressable_data(0))[self._rows]
-        lengths = [int.from_bytes(row[:8].tobytes()) for row in received]
-        if max(lengths) + 8 > room:
-            return self._gather(value, 1 << (max(lengths) + 8).bit_length())
-        return [
-            json.loads(row[8 : 8 + n].tobytes()) for row, n in zip(received, lengths, strict=True)
-        ]
 
     def _compare(self, lines: Sequence[Sequence[str]], advice: str) -> None:
         for process, own in zip(self.processes, lines, strict=True):
@@ -108,6 +84,19 @@ class Hosts:
             lines = [["another" if record_digests.changed(found[0], d) else ours] for d in found]
             self._compare(lines, _ONE_RECIPE)
 
+    def agree_on_residency(
+        self, decided: dict[Source, Residency], required: bool
+    ) -> dict[Source, Residency]:
+        """Machines differ in memory, but must run one program. Data is resident on all or none."""
+        if self.resident is None:
+            own = [
+                where.resident and residency.upload(source, self._everywhere, required)
+                for source, where in decided.items()
+            ]
+            self.resident = [*map(all, zip(*self.exchange("loading the data", own), strict=True))]
+        agreed = zip(decided, self.resident, strict=True)
+        return {source: Residency("", held=yes, resident=yes) for source, yes in agreed}
+
     def agree_on_rows(self, specs: str) -> None:
         """Each process sees only its own rows, so their shapes are compared once and then kept."""
         if self._row_specs is None:
@@ -117,20 +106,7 @@ class Hosts:
             raise ValueError(f"Examples were {self._row_specs}, and are now {specs}. {_ONE_SHAPE}")
 
 
-@functools.cache
-def _to_all(mesh: Mesh) -> Any:
-    return jax.jit(lambda rows: rows, out_shardings=NamedSharding(mesh, PartitionSpec()))
-
-
 def _layout(sharding: Any) -> str:
     if sharding is None:
         return "no sharding"
     return f"the sharding {sharding.spec} of the devices {sharding.mesh.device_ids.tolist()}"
-
-
-def spread(element: trees.Tree, target: Target) -> trees.Tree:
-    """An element that this process made whole, as global arrays. No other process takes part."""
-    leaves, treedef = jax.tree.flatten(element)
-    specs = [trees.Spec(np.shape(x), getattr(x, "dtype", np.dtype(object))) for x in leaves]
-    pairs = zip(leaves, target.resolve(treedef.unflatten(specs)), strict=True)
-    return treedef.unflatten(x if to is None else placement.put(x, to) for x, to in pairs)

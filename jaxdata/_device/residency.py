@@ -1,19 +1,16 @@
 """Which sources are held whole, and their copies on devices."""
 
-import dataclasses
 import functools
-import math
 import threading
 import warnings
 import weakref
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from jaxdata._device import placement
-from jaxdata._device.local_rows import Local
+from jaxdata._device import sharding
 from jaxdata._elements import columns, narrowing, trees
 from jaxdata._elements.columns import Column, Columns, LazyGather
 from jaxdata._threads import budget, machine
@@ -50,7 +47,7 @@ class DidNotFit(MemoryError):
         )
 
 
-class Table:
+class DeviceTable:
     """One column as a device keeps it: a flat row for each record.
 
     A device has one copy, whatever the shardings that it is part of.
@@ -60,16 +57,16 @@ class Table:
         self._column, self._source = column, weakref.ref(source)
         self._copies, self._views = Memo(), Memo()
 
-    def on(self, sharding: Any) -> jax.Array:
-        """`sharding` is replicated, or None for the default device."""
-        if sharding is None:
-            return self._on_devices([placement.default_device()])[0]
+    def on(self, everywhere: Any) -> jax.Array:
+        """`everywhere` is a replicated sharding, or None for the default device."""
+        if everywhere is None:
+            return self._on_devices([sharding.default_device()])[0]
 
         def view() -> jax.Array:
-            copies = self._on_devices(sharding.addressable_devices)
-            return jax.make_array_from_single_device_arrays(copies[0].shape, sharding, copies)
+            copies = self._on_devices(everywhere.addressable_devices)
+            return jax.make_array_from_single_device_arrays(copies[0].shape, everywhere, copies)
 
-        return self._views.get(sharding, view)
+        return self._views.get(everywhere, view)
 
     def _on_devices(self, devices: Iterable[Any]) -> list[jax.Array]:
         @functools.cache
@@ -81,7 +78,7 @@ class Table:
             try:
                 # Put there as the default device, the copy commits no program to it.
                 with jax.set_mesh(None), jax.default_device(device):
-                    return placement.put(rows(), None).block_until_ready()
+                    return sharding.put(rows(), None).block_until_ready()
             except (MemoryError, RuntimeError, ValueError) as error:
                 exhausted = isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error)
                 if exhausted and (source := self._source()) is not None:
@@ -91,13 +88,7 @@ class Table:
         return [self._copies.get(device, functools.partial(put, device)) for device in devices]
 
 
-def on_host(leaf: Column | LazyGather | Local) -> Any:
-    if isinstance(leaf, Local):
-        return leaf.with_gaps()
-    return columns.take(leaf.column, leaf.indices) if isinstance(leaf, LazyGather) else leaf
-
-
-class Held:
+class HeldColumns:
     """A source that is wholly in memory, and perhaps resident on the devices too."""
 
     def __init__(self, source: Source, resident: bool) -> None:
@@ -114,7 +105,7 @@ class Held:
         )
 
 
-def _tables(source: Source, whole: list[Column]) -> list[Table | None]:
+def _tables(source: Source, whole: list[Column]) -> list[DeviceTable | None]:
     """Those of earlier passes, for the columns that are the same. The rest are let go.
 
     A cache of random draws has other columns once a restore has changed its seeds.
@@ -133,93 +124,85 @@ def _tables(source: Source, whole: list[Column]) -> list[Table | None]:
     return [now[key][1] for key in keys]
 
 
-def _table(column: Column, source: Source) -> Table | None:
+def _table(column: Column, source: Source) -> DeviceTable | None:
     if isinstance(column, columns.Ragged) or not (trees.is_numeric(column.dtype) and column.size):
         return None
     try:
         narrowing.narrow(column, "a field")
     except narrowing.NarrowingError:
         return None  # The value is an error only if its row and field are asked for.
-    return Table(column, source)
+    return DeviceTable(column, source)
 
 
-@dataclasses.dataclass(frozen=True)
-class Verdict:
-    held: bool
-    resident: bool
+class Residency(NamedTuple):
+    """Where a source is kept: whole in the host's memory, on the devices too, or neither."""
+
     reason: str
+    held: bool = False
+    resident: bool = False
 
 
-def hold(verdicts: dict[Source, Verdict]) -> dict[Source, Held]:
-    return {source: Held(source, v.resident) for source, v in verdicts.items() if v.held}
+def hold(decided: Mapping[Source, Residency]) -> dict[Source, HeldColumns]:
+    return {s: HeldColumns(s, where.resident) for s, where in decided.items() if where.held}
 
 
-def is_all(stage: Stage, held: Mapping[Source, Held]) -> bool:
+def is_all(stage: Stage, held: Mapping[Source, HeldColumns]) -> bool:
     """Whether every element is gathered on the devices, with no work on the host."""
     return not any(step.on_host and step.parents for step in stage.walk()) and all(
         s in held and held[s].dense and any(held[s].tables) for s in recipes.sources(stage)
     )
 
 
-def upload(source: Source, sharding: Any, forced: bool) -> bool:
+def upload(source: Source, everywhere: Any, required: bool) -> bool:
     """Makes all of a source resident now, and says whether it fitted."""
     try:
-        for table in filter(None, Held(source, True).tables):
-            table.on(sharding)
+        for table in filter(None, HeldColumns(source, True).tables):
+            table.on(everywhere)
     except DidNotFit as error:
-        if forced:
+        if required:
             raise
         warnings.warn(error.give_up(), stacklevel=1)
         return False
     return True
 
 
-def decide(
-    stage: Stage, forced: bool | None, devices: Callable[[], list[Any]] | None
-) -> dict[Source, Verdict]:
-    """Where each source is kept. `devices` is None if no compiled program will run."""
-    direct = recipes.direct_sources(stage)
-    verdicts = {}
-    for source, records in recipes.demand(stage).items():
-        if source in direct:
-            verdicts[source] = _decide(source, records, forced, devices)
-        else:
-            reason = "read in batches, since host work comes before the device"
-            verdicts[source] = Verdict(False, False, reason)
-    return verdicts
+def forced(stage: Stage) -> bool | None:
+    """What the last `prefetch_to_device` to say so gave as `resident`."""
+    said = (place.resident for place in reversed(sharding.places(stage)))
+    return next((each for each in said if each is not None), None)
 
 
-def _decide(
-    source: Source, records: float, forced: bool | None, devices: Callable[[], list[Any]] | None
-) -> Verdict:
+def decide(stage: Stage, target: sharding.Target) -> dict[Source, Residency]:
+    """Where each source is kept."""
+    devices = target.local_devices() if stage.compiles or not target.numpy else []
+    direct, asked = recipes.direct_sources(stage), forced(stage)
+    behind_host = Residency("read in batches, since host work comes before the device")
+    return {
+        source: _decide(source, records, asked, devices) if source in direct else behind_host
+        for source, records in recipes.demand(stage).items()
+    }
+
+
+def _decide(source: Source, records: float, asked: bool | None, devices: list[Any]) -> Residency:
+    """There are no `devices` if no compiled program will run."""
     nbytes = source.nbytes()
-    if forced and source.can_be_held and len(source) and devices is not None:
-        budget.claim(source, nbytes or 0, devices(), forced=True)
-        return Verdict(True, True, "resident on the device, as resident=True asks")
+    if asked and devices and source.can_be_held and len(source):
+        budget.claim(source, nbytes or 0, devices, forced=True)
+        return Residency("resident on the device, as resident=True asks", held=True, resident=True)
     if nbytes is None:
-        return Verdict(False, False, "read in batches")
+        return Residency("read in batches")
     if not records or records < _LEAST_SHARE * len(source):
-        return Verdict(False, False, "read in batches, since little of it is used")
-    size = readable(nbytes)
-    may_stay = forced is None and source not in _TOO_LARGE
-    if may_stay and devices is not None and budget.claim(source, nbytes, devices()):
-        budget.claim(source, _loaded(source, nbytes), [budget.HOST], forced=True)
-        return Verdict(True, True, f"resident on the device ({size}, within a tenth of its memory)")
-    if nbytes > machine.host_budget() or not budget.claim(
-        source, _loaded(source, nbytes), [budget.HOST]
-    ):
-        return Verdict(False, False, f"read in batches ({size}, over its share of a tenth of RAM)")
-    if devices is None:
-        return Verdict(True, False, f"in host memory ({size})")
-    why = "as resident=False asks" if forced is False else "too large for the room on the device"
-    return Verdict(True, False, f"in host memory and sent in batches ({size}, {why})")
-
-
-def _loaded(source: Source, nbytes: int) -> int:
-    """What holding a source adds to the host's memory."""
-    return 0 if source.instant and not source.is_mapped else nbytes
-
-
-def readable(nbytes: int) -> str:
-    power = min(int(math.log10(max(nbytes, 1))) // 3, 4)
-    return f"{nbytes / 1000**power:.3g} {('bytes', 'kB', 'MB', 'GB', 'TB')[power]}"
+        return Residency("read in batches, since little of it is used")
+    size = machine.readable_bytes(nbytes)
+    loaded = 0 if source.instant and not source.is_mapped else nbytes  # What holding it adds.
+    may_stay = devices and asked is None and source not in _TOO_LARGE
+    if may_stay and budget.claim(source, nbytes, devices):
+        budget.claim(source, loaded, [budget.HOST], forced=True)
+        reason = f"resident on the device ({size}, within a tenth of its memory)"
+        return Residency(reason, held=True, resident=True)
+    if nbytes > machine.host_budget() or not budget.claim(source, loaded, [budget.HOST]):
+        return Residency(f"read in batches ({size}, over its share of a tenth of RAM)")
+    if not devices:
+        return Residency(f"in host memory ({size})", held=True)
+    why = "as resident=False asks" if asked is False else "too large for the room on the device"
+    return Residency(f"in host memory and sent in batches ({size}, {why})", held=True)

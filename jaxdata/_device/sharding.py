@@ -1,10 +1,9 @@
-"""Where each field of a delivered element goes."""
+"""Where each field of a delivered element goes, and which devices compute it."""
 
 import contextlib
 import dataclasses
 import functools
 import math
-import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -51,11 +50,19 @@ class Target:
             )
         return max(spanning, key=lambda s: [ways(s, part) for part in s.spec])
 
-    def device(self) -> Any:
-        """One of the devices that elements go to."""
-        for sharding in filter(None, self.shardings):
-            return first_device(sharding)
-        return default_device()
+    def local_devices(self) -> list[Any]:
+        """Those of this process that elements go to."""
+        used = {device for each in self.shardings if each for device in each.addressable_devices}
+        return sorted(used, key=lambda device: device.id) or [default_device()]
+
+    @property
+    def is_cpu(self) -> bool:
+        return not self.numpy and self.local_devices()[0].platform == "cpu"
+
+    @property
+    def is_spread(self) -> bool:
+        """Whether some field goes to several devices."""
+        return any(each and each.num_devices > 1 for each in self.shardings)
 
     def resolve(self, element: Tree) -> list[Sharding | None]:
         """The sharding of each leaf of a tree of `Spec`. None stands for the default device."""
@@ -66,6 +73,79 @@ class Target:
 
 
 HOST = Target(numpy=True)
+
+
+class DeviceLayout:
+    """The devices that run a program, and how its arguments are laid out over them.
+
+    They are those of its largest output. Outputs that are wanted elsewhere are moved afterwards.
+
+    Attributes:
+        everywhere: Replicates over `devices`. None stands for the default device.
+    """
+
+    def __init__(
+        self,
+        specs: Sequence[Spec],
+        shardings: Sequence[Sharding | None],
+        across_hosts: NamedSharding | None,
+    ) -> None:
+        placed = [pair for pair in zip(specs, shardings, strict=True) if pair[1] is not None]
+        self._mesh: Mesh | None = None
+        self.everywhere: Sharding | None = None
+        if not placed:
+            self.devices = [default_device()]
+            return
+        spec, lead = max(placed, key=_rank)
+        if across_hosts and getattr(lead, "mesh", None) != across_hosts.mesh:
+            lead = NamedSharding(across_hosts.mesh, PartitionSpec())  # Local rows arrive on it.
+        if isinstance(lead, NamedSharding):
+            self._mesh = automatic(lead.mesh)
+            self._lead = (spec.shape, tuple(lead.spec))
+            self.everywhere = NamedSharding(self._mesh, PartitionSpec())
+            self.devices = list(self._mesh.devices.flat)
+        else:
+            self.devices = [first_device(lead)]
+            self.everywhere = jax.sharding.make_single_device_sharding(self.devices[0])
+
+    @property
+    def is_one_cpu(self) -> bool:
+        return len(self.devices) == 1 and self.devices[0].platform == "cpu"
+
+    def reaches(self, sharding: Sharding | None) -> bool:
+        """Whether a program here can write straight to `sharding`."""
+        if isinstance(sharding, NamedSharding) and isinstance(sharding.mesh, Mesh):
+            return self._mesh is not None and list(sharding.mesh.devices.flat) == self.devices
+        return sharding is not None and sharding == self.everywhere
+
+    def rows(self, shape: tuple[Any, ...], own: Sharding | None = None) -> Sharding | None:
+        """The layout of an input whose first axis counts elements, and whose next are `shape`.
+
+        It is split as the output is, so each device gets the rows that it will deliver. `own` is
+        the sharding of an input that is itself delivered.
+        """
+        if self._mesh is None:
+            return self.everywhere
+        sizes, parts = self._lead
+        if isinstance(own, NamedSharding) and own.mesh.shape_tuple == self._mesh.shape_tuple:
+            sizes, parts = shape, tuple(own.spec)
+        alike = []
+        for size, wanted, part in zip(shape, sizes, parts, strict=False):
+            if size != wanted:
+                break
+            alike.append(part)
+        return NamedSharding(self._mesh, PartitionSpec(None, *alike))
+
+    def tracing(self) -> contextlib.AbstractContextManager[Any]:
+        """Within a user's program, whose mesh may be explicit: maps leave their layout to XLA."""
+        if self._mesh is None:
+            return contextlib.nullcontext()
+        return jax.sharding.use_abstract_mesh(self._mesh.abstract_mesh)
+
+
+def _rank(output: tuple[Spec, Any]) -> tuple[bool, int]:
+    spec, sharding = output
+    return not sharding.is_fully_replicated, math.prod(size or 0 for size in spec.shape)
 
 
 def put(array: Any, sharding: Sharding | None) -> jax.Array:
@@ -79,15 +159,13 @@ def put(array: Any, sharding: Sharding | None) -> jax.Array:
     return jax.make_array_from_callback(array.shape, sharding, piece)
 
 
-def alike_on_hosts(across_hosts: Any) -> contextlib.AbstractContextManager[Any]:
-    """Keeps call stacks out of what is lowered on this thread, if it is for several processes.
-
-    They are part of a program's fingerprint, and collectives hang if those differ. A map's stack
-    does differ, if one process traced it early for `repr` or `explain`.
-    """
-    # JAX's public switch is global, so it would change what other threads are lowering.
-    limit = getattr(sys.modules.get("jax._src.config"), "traceback_in_locations_limit", None)
-    return limit(0) if across_hosts and limit is not None else contextlib.nullcontext()
+def constrained(array: jax.Array, sharding: Any) -> jax.Array:
+    """`put`, within a program."""
+    if not isinstance(sharding, NamedSharding):
+        return array
+    if sharding.mesh.explicit_axes:
+        return jax.sharding.reshard(array, sharding)
+    return jax.lax.with_sharding_constraint(array, sharding)
 
 
 def automatic(mesh: Any) -> Mesh:
@@ -112,10 +190,6 @@ def default_device() -> Any:
 
 def places(stage: Stage) -> list[PrefetchToDevice]:
     return [s for s in stage.lineage() if isinstance(s, PrefetchToDevice)]
-
-
-def forced_residency(stage: Stage) -> bool | None:
-    return next((p.resident for p in reversed(places(stage)) if p.resident is not None), None)
 
 
 def normalize(wanted: Any) -> Tree:

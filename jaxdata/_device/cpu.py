@@ -1,0 +1,314 @@
+"""All that is tuned for a CPU device. None of it changes a value.
+
+- **The kernel.** A vmapped program passes over the whole batch once for each fusion. One loop over
+  the examples, compiled into a single function, keeps an example in cache and takes only one branch
+  of a `cond`. It uses one core, so several threads launch it. XLA makes it only on private
+  options, and aborts the process if it meets what it does not expect. So it is kept to known
+  operations, and to the versions of JAX that were tested.
+- **Unrolling.** A call writes each of its elements to an output of its own, so none is copied.
+- **Recycling.** New pages cost more to fault in than to fill, so large outputs reuse their memory.
+"""
+
+import collections
+import contextlib
+import dataclasses
+import functools
+import logging
+import math
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxdata._device.sharding import Target
+from jaxdata._device.tracing import Operation, equations
+from jaxdata._elements import columns, narrowing, trees
+from jaxdata._elements.trees import Spec
+from jaxdata._threads import pool
+
+Arrays = Sequence[jax.Array]
+
+_LOG = logging.getLogger("jaxdata")
+_OLDEST_TESTED_JAX, _NEWEST_TESTED_JAX = (0, 10, 0), (0, 12, 2)
+_KERNEL_OPTIONS = {
+    "xla_disable_hlo_passes": "cpu-parallel-task-assigner,tree_reduction_rewriter",
+    "xla_cpu_experimental_ynn_fusion_type": "",
+}
+_KERNEL_PRIMITIVES = frozenset(
+    """
+    abs acos add add_any and argmax argmin asin atan atan2 bitcast_convert_type broadcast_in_dim
+    cbrt ceil clamp closed_call clz concatenate cond convert_element_type copy cos cosh
+    custom_jvp_call custom_vjp_call custom_vmap_call div dynamic_slice dynamic_update_slice eq erf
+    erf_inv exp exp2 expm1 floor gather ge gt integer_pow iota is_finite jit le log log1p logistic
+    lt max min mul ne neg nextafter not or pad platform_index population_count pow random_bits
+    random_fold_in random_seed random_split random_unwrap random_wrap reduce_and reduce_max
+    reduce_min reduce_or reduce_sum rem reshape rev round rsqrt scan select_n shift_left
+    shift_right_arithmetic shift_right_logical sign sin sinh slice split sqrt square squeeze stack
+    stop_gradient sub tan tanh threefry2x32 tile transpose unstack while xor
+    """.split()  # noqa: SIM905
+)
+# Without XLA's tree reductions a sum runs in sequence, and a long one would lose precision.
+_LONGEST_FLOAT_SUM = 1 << 14
+# Below this size, an element costs less to compute than a kernel of its own costs to call.
+_LEAST_KERNEL_BYTES = 1 << 14
+_FEWEST_LOOPED = 4
+# Each element of a call is a copy of the code, so this bounds the time to compile.
+_UNROLLED_EQUATIONS = 256
+_MOST_UNROLLED = 8
+# Recycling costs a dispatch, and takes a call for each element.
+_LEAST_RECYCLED_BYTES = 1 << 22
+_MOST_SPARE_BYTES = 1 << 27
+# A chunk passes between three threads, each of which has to be woken. So resident data comes in
+# longer ones. Other data may arrive as views, each of which keeps its whole chunk.
+_RESIDENT_CHUNK_BYTES = 1 << 24
+_MOST_PAIRED_BYTES = 1 << 25
+# A chunk of elements this large is several calls of one program, and no slower to compile.
+_LEAST_CALLED_BYTES = 1 << 16
+_FEWEST_CHUNKS = 12
+# In JAX 0.10, several CPU devices deadlock once 32 programs with collectives are in flight.
+_LONGEST_MESH_CHUNK = 8
+# In `scan`, copying an element of this size costs more than calling the step for it.
+LEAST_UNSTACKED_BYTES = 1 << 16
+# A longer map runs several times faster as a kernel, which cannot be part of `scan`'s program.
+_MOST_FUSED_EQUATIONS = 32
+
+
+def chunk_limits(
+    fit: int, repaid: int, target: Target, nbytes: int, length: int | None, resident: bool
+) -> tuple[int, int]:
+    """Adjusts how many elements of `nbytes` fit in a chunk, and how many repay their compiling in
+    a pass of `length`."""
+    if target.is_spread:
+        return min(fit, _LONGEST_MESH_CHUNK), repaid
+    if resident:
+        fit = max(_RESIDENT_CHUNK_BYTES // nbytes, 2 if nbytes <= _MOST_PAIRED_BYTES else 1)
+        if length and nbytes >= _LEAST_CALLED_BYTES:
+            repaid = max(repaid, length // _FEWEST_CHUNKS)
+    return fit, repaid
+
+
+def spare_threads(target: Target) -> int:
+    """On one CPU device, a further thread fills in while another is being woken."""
+    return int(target.is_cpu and not target.is_spread)
+
+
+@dataclasses.dataclass(frozen=True)
+class Form:
+    """How a program is written. The default is plain `vmap`, as on every other device."""
+
+    description: str = "vmapped"
+    unrolled: int = 0
+    """How many elements a call makes one by one. With 0, it makes the whole chunk at once."""
+    loops: frozenset[tuple[int, ...]] = frozenset()
+    """The leads that go through `loop`, and not `vmap`."""
+    recyclers: Mapping[int, "_Recycler"] = dataclasses.field(default_factory=dict)
+    """For each output whose memory is reused."""
+    fuses: bool = True
+    """Whether the program is as fast within another."""
+
+    @property
+    def compiler_options(self) -> Mapping[str, Any]:
+        return _KERNEL_OPTIONS if self.loops else {}
+
+    def without_kernel(self, error: Exception) -> "Form":
+        _LOG.info("No CPU kernel, so falling back on vmap: %s", error)
+        description = "vmapped, because the CPU kernel did not compile"
+        return dataclasses.replace(self, description=description, loops=frozenset())
+
+    def blanks(self) -> dict[int, jax.Array]:
+        """Arrays to donate to one call, for the outputs at these indices."""
+        return {index: recycler.take() for index, recycler in self.recyclers.items()}
+
+    def lend(self, elements: list[list[jax.Array]], shardings: Sequence[Any]) -> None:
+        """Replaces the outputs that were written to blanks with what is to be delivered."""
+        for index, recycler in self.recyclers.items():
+            lent = recycler.lend([element[index] for element in elements], shardings[index])
+            for element, array in zip(elements, lent, strict=True):
+                element[index] = array
+
+
+def choose(
+    steps: Sequence[Operation], largest: int, chunk: int, outputs: Sequence[Spec] | None, home: Any
+) -> Form:
+    """The form of a program for one CPU device, whose sharding is `home`.
+
+    `largest` is the most bytes of any array in a chunk. `outputs` are those of one element, or None
+    if the program gives whole columns.
+    """
+    if largest < _LEAST_KERNEL_BYTES * (1 if outputs is None else chunk):
+        return Form()
+    found = [each for step in steps if step.traced for each in equations(step.traced.jaxpr.jaxpr)]
+    form = Form() if outputs is None else _unrolled(len(found), chunk, outputs, home)
+    # Only a function of one example is looped, and only over enough of them to repay it.
+    depth = max((len(step.lead) for step in steps), default=0)
+    leads = (step.lead for step in steps if step.traced and len(step.lead) == depth)
+    skip = outputs is not None
+    loops = frozenset(lead for lead in leads if math.prod(lead[skip:]) >= _FEWEST_LOOPED)
+    if not loops:
+        return form
+    if reason := obstacle(found):
+        description = f"vmapped, not one CPU kernel, because {reason}"
+        return dataclasses.replace(form, description=description)
+    description = "one CPU kernel that loops over the examples"
+    fuses = len(found) <= _MOST_FUSED_EQUATIONS
+    return dataclasses.replace(form, description=description, loops=loops, fuses=fuses)
+
+
+def _unrolled(length: int, chunk: int, outputs: Sequence[Spec], home: Any) -> Form:
+    most = min(max(_UNROLLED_EQUATIONS // max(length, 1), 1), _MOST_UNROLLED)
+    large = {
+        index: spec
+        for index, spec in enumerate(outputs)
+        if spec.nbytes >= _LEAST_RECYCLED_BYTES and not trees.is_key(spec.dtype)
+        if spec.dtype.kind in "biuf" or spec.dtype == jax.dtypes.bfloat16
+    }
+    if not large:
+        return Form(unrolled=min(1 << most.bit_length() - 1, chunk))
+    spares = max(_MOST_SPARE_BYTES // sum(spec.nbytes for spec in large.values()), 2)
+    return Form(unrolled=1, recyclers={i: _Recycler(s, home, spares) for i, s in large.items()})
+
+
+def obstacle(found: Iterable[Any]) -> str | None:
+    """Why these equations cannot be part of a kernel, if they cannot."""
+    if not _OLDEST_TESTED_JAX <= jax.__version_info__ <= _NEWEST_TESTED_JAX:
+        return "that was not tested with this version of JAX"
+    for equation in found:
+        if equation.primitive.name not in _KERNEL_PRIMITIVES:
+            return f"it uses {equation.primitive.name}"
+        if equation.primitive.name == "reduce_sum":
+            summed = equation.invars[0].aval
+            terms = math.prod(summed.shape[axis] for axis in equation.params["axes"])
+            if terms > _LONGEST_FLOAT_SUM and jax.dtypes.issubdtype(summed.dtype, np.inexact):
+                return "it has a long sum"
+    return None
+
+
+def loop(
+    fn: Callable[[Arrays, Arrays], list[jax.Array]],
+    lead: tuple[int, ...],
+    into: dict[int, jax.Array],
+    tables: Arrays,
+    arrays: Arrays,
+) -> list[jax.Array]:
+    """Maps `fn(tables, row)` over the axes `lead` of `arrays`.
+
+    Result `i` overwrites `into[i]` if there is one, which saves filling it with zeros first.
+    """
+    from jax.experimental.xla_metadata import set_xla_metadata
+
+    given = [*tables, *arrays]
+
+    @jax.jit
+    def kernel(full: dict[int, jax.Array], into: dict[int, jax.Array]) -> list[jax.Array]:
+        inner = [full[i] if x.size else jnp.zeros(x.shape, x.dtype) for i, x in enumerate(given)]
+        make = jax.jit(functools.partial(fn, inner[: len(tables)]))
+        return _fill(make, lead, inner[len(tables) :], into, _zero_from(full.values()))
+
+    results = kernel({i: x for i, x in enumerate(given) if x.size}, into)
+    # Tagging the call's result marks the call alone. A `with` block would mark all that is in it.
+    return set_xla_metadata(results, xla_cpu_small_call="true", inlineable="false")
+
+
+def _fill(
+    make: Any, lead: tuple[int, ...], arrays: Arrays, into: dict[int, jax.Array], zero: jax.Array
+) -> list[jax.Array]:
+    count = math.prod(lead)
+    rows, blanks = jax.tree.map(lambda x: x.reshape(count, *x.shape[len(lead) :]), (arrays, into))
+    specs = make.eval_shape([jax.ShapeDtypeStruct(x.shape[1:], x.dtype) for x in rows])
+    wholes = [
+        blanks[i] if i in blanks else jnp.zeros((count, *spec.shape), spec.dtype)
+        for i, spec in enumerate(specs)
+    ]
+
+    def step(carry: Any, row: Arrays) -> tuple[Any, None]:
+        index, wholes = carry
+        update = functools.partial(jax.lax.dynamic_update_index_in_dim, index=index, axis=0)
+        return (index + 1, list(map(update, wholes, make(row)))), None
+
+    (_, wholes), _ = jax.lax.scan(step, (zero, wholes), rows, length=count)
+    return [whole.reshape(*lead, *whole.shape[1:]) for whole in wholes]
+
+
+def _zero_from(arrays: Iterable[jax.Array]) -> jax.Array:
+    """A uint32 0 that XLA takes to depend on each of `arrays`, which are not empty.
+
+    In JAX 0.10, compiling a kernel that does not use one of its arguments aborts the process. XLA
+    can find one unused that JAX cannot, such as the key of a crop that has only one place to go.
+    """
+    total = jnp.float32(0)
+    for array in arrays:
+        first = (jax.random.key_data(array) if trees.is_key(array.dtype) else array).ravel()[0]
+        total += first.real.astype(jnp.float32)
+    return (total > jnp.inf).astype(jnp.uint32)
+
+
+def is_slow_in_loops(jaxpr: Any) -> bool:
+    """XLA runs a convolution's gradient about six times slower inside a loop."""
+    return any(each.primitive is jax.lax.conv_general_dilated_p for each in equations(jaxpr))
+
+
+def wait(calls: Sequence[Sequence[Any]]) -> None:
+    """Bounds the work in flight, even if the consumer never waits for its steps."""
+    # The last call is waited for first, so that this thread is seldom woken twice.
+    jax.block_until_ready([outputs[-1:] for outputs in reversed(calls)])
+
+
+_Spare = collections.deque[jax.Array]
+
+
+class _Loan:
+    """The memory of `array`, as NumPy reads it. It goes back to `spare` when it is dropped."""
+
+    def __init__(self, array: jax.Array, spare: weakref.ref[_Spare]) -> None:
+        self._array, self._spare = array, spare
+        # This view keeps the memory even if `array` is found in `jax.live_arrays` and deleted.
+        self._view = np.asarray(array).reshape(-1).view(np.uint8)
+        self.__array_interface__ = self._view.__array_interface__
+
+    def __del__(self) -> None:
+        del self._view  # No array can be donated while it has one.
+        if (spare := self._spare()) is not None:
+            spare.append(self._array)
+
+
+class _Recycler:
+    """The arrays of one output.
+
+    A program writes into an array that is donated to it, and that nobody else ever sees. The
+    consumer gets a second array over the same memory. JAX holds what backs that one for as long as
+    any alias, view or running computation needs it, so only then does the memory come back.
+
+    A program outlives its iterators, so the spare arrays are held only by the iterators' threads
+    that launch it, and are freed as those end.
+    """
+
+    def __init__(self, spec: Spec, home: Any, most: int) -> None:
+        dtype = narrowing.device_dtype(spec.dtype)
+        self.spec = jax.ShapeDtypeStruct(spec.shape, dtype, sharding=home)
+        self._most = most
+        self._holders = threading.local()
+        self._spare: weakref.ref[_Spare] = weakref.ref(collections.deque())
+
+    def take(self) -> jax.Array:
+        """An array to donate, with any contents. The last one back is the likeliest in cache."""
+        spare = self._spare()
+        if spare is None:
+            spare = collections.deque(maxlen=self._most)
+            self._spare = weakref.ref(spare)
+        if threading.current_thread().name == pool.NAME:
+            self._holders.spare = spare
+        with contextlib.suppress(IndexError):
+            if not (array := spare.pop()).is_deleted():
+                return array
+        blank = columns.aligned_empty(self.spec.shape, self.spec.dtype)
+        return jax.device_put(blank, self.spec.sharding)
+
+    def lend(self, arrays: list[jax.Array], sharding: Any) -> list[jax.Array]:
+        """What to deliver in place of `arrays`, which are ready and are not used again."""
+        loans = (np.asarray(_Loan(array, self._spare)) for array in arrays)
+        views = [loan.view(self.spec.dtype).reshape(self.spec.shape) for loan in loans]
+        return jax.device_put(views, sharding or self.spec.sharding)
