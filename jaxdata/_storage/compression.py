@@ -12,7 +12,7 @@ from collections.abc import Generator, Iterator
 from typing import IO, Any
 
 from jaxdata._storage import faults, limits, paths
-from jaxdata._storage.files import open_stream, pin, read_bytes, size_of
+from jaxdata._storage.files import open_stream, pin, size_of
 
 SUFFIX = r"(?:\.(?:gz|gzip|bz2|xz|zip|zlib|zst|zstd))?"
 """A pattern for the end of a name that may be compressed."""
@@ -57,12 +57,7 @@ def head(name: str, size: int, codec: str | None = None) -> bytes:
 
 def read(name: str) -> bytes:
     """The whole file, decompressed if it looks compressed."""
-    codec = codec_of(head(name, 16))
-    if codec is None:
-        return read_bytes(name)
-    if size_of(name) * 1032 > limits.FREE_EXPANSION_BYTES or codec not in ("gzip", "zlib"):
-        _meet_limit(name, codec)
-    return b"".join(blocks(name, codec, tried=True))
+    return b"".join(blocks(name, codec_of(head(name, 16))))
 
 
 def blocks(name: str, codec: str | None, size: int = _BLOCK, *, tried: bool = False) -> Blocks:

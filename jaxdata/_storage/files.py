@@ -12,7 +12,7 @@ import os
 import platform
 import stat
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import IO, Any
 
 from jaxdata._storage import faults, remote
@@ -35,18 +35,18 @@ _RATIONED = "hf://"
 
 def open_file(name: str) -> IO[bytes]:
     """For reading and seeking. Trust what was read only after the `with`, whose end checks it."""
-    return _Buffered(_Watched(pin(name), stream=False))
+    return _CheckedFile(_RawFile(pin(name), stream=False))
 
 
 def open_stream(name: str) -> IO[bytes]:
     """For reading in order, which even the simplest web server allows. Each read is checked."""
     block = _REMOTE_BLOCK if remote.is_url(name) else _LOCAL_BLOCK
-    return _Buffered(_Watched(pin(name), stream=True), block)
+    return _CheckedFile(_RawFile(pin(name), stream=True), block)
 
 
 def read_bytes(name: str) -> bytes:
     if remote.is_url(name) and not isinstance(name, Pinned):
-        return remote.read_bytes(name)
+        return remote.ask(name, lambda system, path: system.cat_file(path))
     with open_stream(name) as file:
         return file.read()
 
@@ -182,66 +182,112 @@ def _ask_store(system: Any, path: str) -> tuple[int | None, list[str]]:
     return info.get("size"), [str(info[key]) for key in _MARKS if key in info]
 
 
-class _Watched(io.RawIOBase):
+class _RawFile(io.RawIOBase):
+    """After a fault of a store it opens the file again, and goes on where it was."""
+
     def __init__(self, name: Pinned, stream: bool) -> None:
         self.name, self.stream = name, stream
         self.fault: Exception | None = None
-        self._most = _FIRST_BLOCK
-        self._descriptor: int | None = None
-        self._file: io.RawIOBase
-        if remote.is_url(name):
-            self._file = remote.File(name, name.size, stream, name.check)
-        else:
+        self._position, self._most, self._failed = 0, _FIRST_BLOCK, False
+        self._is_local = not remote.is_url(name)
+        self._forward = stream and remote.is_web(name)  # The server need not serve parts of files.
+        self._file: Any = None
+        if self._is_local:
             self._file = io.FileIO(str(name))
-            self._descriptor = self._file.fileno()
 
     def readable(self) -> bool:
         return True
 
     def seekable(self) -> bool:
-        return self._file.seekable()
+        return not self._forward
 
     def tell(self) -> int:
-        return self._file.tell()
+        return self._position
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        return self._noting_faults(self._file.seek, offset, whence)
+        with self._noting_faults():
+            self._position = self._use(lambda: self._file.seek(offset, whence))
+        return self._position
 
     def readinto(self, buffer: Any) -> int:
-        return self._noting_faults(self._checked if self.stream else self._file.readinto, buffer)
+        view, filled = memoryview(buffer)[: self._most if self.stream else None], 0
+        with self._noting_faults():
+            while filled < len(view) and (count := self._use(self._read, view[filled:])):
+                filled, self._position = filled + count, self._position + count
+            rationed = self.name.startswith(_RATIONED) and _FIRST_BLOCK < filled == len(view)
+            # The end shows nothing that the check of the last bytes did not.
+            if self.stream and not rationed and (filled or self._position != self.name.size):
+                self.check()
+        self._most = min(self._most * _GROWTH, _REMOTE_BLOCK)
+        return filled
 
     def readall(self) -> bytes:
         return b"".join(iter(lambda: self.read(_REMOTE_BLOCK), b""))
 
     def check(self) -> None:
-        self.name.check(self._descriptor)
+        self.name.check(self._file.fileno() if self._is_local else None)
 
     def close(self) -> None:
-        if hasattr(self, "_file"):
-            self._file.close()
+        self._drop()
         super().close()
 
-    def _checked(self, buffer: Any) -> int:
-        view = memoryview(buffer)[: self._most]
-        count = self._file.readinto(view) or 0
-        rationed = self.name.startswith(_RATIONED) and _FIRST_BLOCK < count == len(view)
-        # The end shows nothing that the check of the last bytes did not.
-        if not rationed and (count or self.tell() != self.name.size):
-            self.check()
-        self._most = min(self._most * _GROWTH, _REMOTE_BLOCK)
-        return count
+    def _read(self, view: memoryview) -> int:
+        if self._is_local:
+            return self._file.readinto(view)
+        data = self._file.read(len(view))
+        if not data and self._position < (self.name.size or 0):
+            raise ConnectionError(f"it ended after {self._position} of {self.name.size} bytes")
+        view[: len(data)] = data
+        return len(data)
 
-    def _noting_faults(self, call: Any, *arguments: Any) -> int:
+    def _use(self, request: Callable[..., int], *arguments: Any) -> int:
+        def attempt() -> int:
+            try:
+                if self._file is None:
+                    self._open_remote()
+                return request(*arguments)
+            except Exception:
+                self._drop()
+                self._failed = True
+                raise
+
+        return request(*arguments) if self._is_local else remote.retried(self.name, attempt)
+
+    def _open_remote(self) -> None:
+        if self._failed:
+            self.check()
+        # An archive's file system closes its files when it is collected, so it is kept.
+        self._system, path = remote.connect(self.name)
+        if self._forward:
+            self._file = self._system.open(path, "rb", block_size=0, size=self.name.size)
+            left = self._position
+            while left and (data := self._file.read(min(left, _REMOTE_BLOCK))):
+                left -= len(data)
+            return
+        if self._system.protocol == "memory":  # It would hand every thread the same open file.
+            self._file = io.BytesIO(self._system.cat_file(path))
+        else:
+            self._file = self._system.open(path, "rb")
+        self._file.seek(self._position)
+
+    def _drop(self) -> None:
+        file, self._file = self._file, None
+        if file is not None:
+            with contextlib.suppress(Exception):  # A broken connection may fail to close, too.
+                file.close()
+
+    @contextlib.contextmanager
+    def _noting_faults(self) -> Iterator[None]:
         try:
-            return call(*arguments)
+            yield
         except Exception as error:
             if not faults.is_damage(error):
                 self.fault = error
             raise
 
 
-class _Buffered(io.BufferedReader):
-    raw: _Watched
+class _CheckedFile(io.BufferedReader):
+    raw: _RawFile
 
     def __exit__(self, kind: Any, error: Any, trace: Any) -> None:
         fault, self.raw.fault = self.raw.fault, None

@@ -1,7 +1,5 @@
 """Every request to a store. A passing fault is retried, and a lasting one raised."""
 
-import contextlib
-import io
 import re
 import time
 from collections.abc import Callable
@@ -20,7 +18,6 @@ SILENT_SECONDS = 60.0
 _URL = re.compile(r"([a-zA-Z][\w+.-]*::)*[a-zA-Z][\w+.-]+://")
 _WEB = ("http://", "https://")
 _ARCHIVES = ("zip://", "tar://", "libarchive://")
-_SKIPPED_AT_ONCE = 1 << 20
 
 
 def is_url(name: str) -> bool:
@@ -55,14 +52,11 @@ def _web_options() -> dict[str, Any]:
 
 def ask(url: str, request: Callable[[Any, str], T]) -> T:
     """The answer to `request(system, path)`."""
-    return _retried(url, lambda: request(*connect(url)))
+    return retried(url, lambda: request(*connect(url)))
 
 
-def read_bytes(url: str) -> bytes:
-    return ask(url, lambda system, path: system.cat_file(path))
-
-
-def _retried(url: str, attempt: Callable[[], T]) -> T:
+def retried(url: str, attempt: Callable[[], T]) -> T:
+    """Raises PermissionError or `Unreachable` if the store's fault lasts."""
     start, failures = time.monotonic(), 0
     while True:
         try:
@@ -95,91 +89,3 @@ def _is_of_the_store(url: str, error: Exception) -> bool:
     return not faults.is_damage(error) or not (
         isinstance(error, of_the_call) or url.startswith(_ARCHIVES)
     )
-
-
-class File(io.RawIOBase):
-    """After a fault it opens the file again, and goes on where it was.
-
-    With `forward`, a web server need not serve parts of files. `check` is called after each fault,
-    to raise if the file has changed.
-    """
-
-    def __init__(
-        self, url: str, size: int | None, forward: bool, check: Callable[[], None]
-    ) -> None:
-        self._url, self._size, self._check = url, size, check
-        self._forward = forward and is_web(url)
-        self._file: Any = None
-        self._position = 0
-        self._failed = False
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return not self._forward
-
-    def tell(self) -> int:
-        return self._position
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._position = self._use(lambda file: file.seek(offset, whence))
-        return self._position
-
-    def readinto(self, buffer: Any) -> int:
-        view, filled = memoryview(buffer), 0
-        while filled < len(view) and (data := self._read(len(view) - filled)):
-            view[filled : filled + len(data)] = data
-            filled += len(data)
-            self._position += len(data)
-        return filled
-
-    def close(self) -> None:
-        self._drop()
-        super().close()
-
-    def _read(self, size: int) -> bytes:
-        def read(file: Any) -> bytes:
-            data = file.read(size)
-            if not data and self._position < (self._size or 0):
-                raise ConnectionError(f"it ended after {self._position} of {self._size} bytes")
-            return data
-
-        return self._use(read)
-
-    def _use(self, request: Callable[[Any], T]) -> T:
-        def attempt() -> T:
-            try:
-                if self._file is None:
-                    if self._failed:
-                        self._check()
-                    self._open()
-                return request(self._file)
-            except Exception:
-                self._drop()
-                self._failed = True
-                raise
-
-        return _retried(self._url, attempt)
-
-    def _open(self) -> None:
-        # An archive's file system closes its files when it is collected, so it is kept.
-        self._system, path = connect(self._url)
-        if self._system.protocol == "memory":  # It would hand every thread the same open file.
-            self._file = io.BytesIO(self._system.cat_file(path))
-        elif self._forward:
-            self._file = self._system.open(path, "rb", block_size=0, size=self._size)
-        else:
-            self._file = self._system.open(path, "rb")
-        if not self._forward:
-            self._file.seek(self._position)
-            return
-        left = self._position
-        while left and (data := self._file.read(min(left, _SKIPPED_AT_ONCE))):
-            left -= len(data)
-
-    def _drop(self) -> None:
-        file, self._file = self._file, None
-        if file is not None:
-            with contextlib.suppress(Exception):  # A broken connection may fail to close, too.
-                file.close()

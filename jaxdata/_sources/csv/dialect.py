@@ -5,7 +5,7 @@ import contextlib
 import itertools
 import re
 from collections.abc import Generator, Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -27,14 +27,17 @@ class CsvText:
     The first `above` lines and the `listed` ones are emptied, so that none is renumbered.
     """
 
-    def __init__(self, path: str, encoding: str | None, skip: Any, spool: Spool) -> None:
+    def __init__(
+        self, path: str, encoding: str | None, skip: int | tuple[int, ...] | None, spool: Spool
+    ) -> None:
         self._path = path
         self._content = Content(path, compression.codec_of(compression.head(path, 16)), spool)
         with self._content.open() as read:
             signatures.refuse_others(path, read(0, signatures.HEAD), "csv")
         with contextlib.closing(self._content.blocks()) as blocks:
             self._encoding = encoding or (any(map(_is_telling, blocks)) and self._detected())
-        self.above, listed = (0, skip) if isinstance(skip, tuple) else (skip or 0, ())
+        listed = skip if isinstance(skip, tuple) else ()
+        self.above = skip if isinstance(skip, int) else 0
         count = self.count() if min(listed, default=0) < 0 else 0
         self.listed = {line + count if line < 0 else line for line in listed}
 
