@@ -89,7 +89,8 @@ def test_a_source_can_be_sent_to_another_process(toy_dirs, stored_order, file_fo
 
 def test_one_field_is_read_without_decoding_any_image(toy_dirs, stored_order, decoded):
     ds = jd.load("toy", "train", data_dir=toy_dirs["tfrecord"])
-    assert sorted(ds.vocabulary("label")) == [0, 1, 2]
+    labels = np.concatenate(list(jd.as_numpy(ds.batch(50)["label"])))
+    assert labels.tolist() == list(jd.as_numpy(ds["label"])) == [i % 3 for i in stored_order]
     assert not decoded
     assert indices(ds) == stored_order
     assert len(decoded) == 103

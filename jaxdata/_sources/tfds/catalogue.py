@@ -48,7 +48,7 @@ def new_builder(cls: Any, name: Name, root: str | pathlib.Path = _NOWHERE, **cho
 
 def find_builder(cls: Any, name: Name, stored_versions: list[str]) -> Any:
     """A builder of the named config and version that has looked at no file."""
-    known = []
+    known: list[str] = []
     # A config may be listed once for each of its versions.
     for config in [item for item in cls.BUILDER_CONFIGS if item.name == name.config] or [None]:
         builder = new_builder(cls, name, config=config)

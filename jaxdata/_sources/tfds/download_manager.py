@@ -43,7 +43,8 @@ class DownloadManager(tfds.download.DownloadManager):
 
     def __reduce__(self) -> Any:
         """Beam's workers get tfds' own class, since threads cannot be sent."""
-        state = self.__getstate__() | dict.fromkeys(["downloader", "_serial_extractor"])
+        state: Any = self.__getstate__()
+        del state["downloader"], state["_serial_extractor"]
         return object.__new__, (tfds.download.DownloadManager,), state
 
     def download_and_extract(self, url_or_urls: Any) -> Any:

@@ -1,11 +1,11 @@
-"""`tf.io.gfile`, for tfds' builders to use where TensorFlow is absent."""
+"""`tf.io.gfile`, for tfds' builders to use in place of TensorFlow's. Paths may be remote."""
 
 import errno
 import glob as globbing
 import os
 import shutil
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, Self
 
 from etils import epath
 from tensorflow_datasets.core import shuffle
@@ -15,10 +15,6 @@ from jaxdata._storage import paths
 Path = str | bytes | os.PathLike[str]
 
 
-def _path(path: Path) -> epath.Path:
-    return epath.Path(os.fsdecode(path))
-
-
 class GFile:
     """A file with the habits of TensorFlow's, on which the prepared examples depend.
 
@@ -26,20 +22,27 @@ class GFile:
     both text and bytes.
     """
 
+    _file: Any = None
+
     def __init__(self, name: Path, mode: str = "r") -> None:
         self.name, self.mode = os.fsdecode(name), mode
-        raw_mode = mode.replace("b", "").replace("t", "") + "b"
         try:
-            self._file = self._open(raw_mode)
+            self._open()
         except OSError as error:
             if error.errno != errno.EMFILE:
                 raise
-            # A shuffle that spills to disk holds a thousand files open.
-            shuffle._increase_open_files_limit()
-            self._file = self._open(raw_mode)
+            shuffle._increase_open_files_limit()  # A shuffle on disk holds a thousand files open.
+            self._open()
 
-    def _open(self, mode: str) -> Any:
-        return _path(self.name).open(mode) if "://" in self.name else open(self.name, mode)
+    def _open(self) -> None:
+        mode = self.mode.replace("b", "").replace("t", "") + "b"
+        remote = "://" in self.name
+        self._file = _path(self.name).open(mode) if remote else open(self.name, mode)  # noqa: SIM115
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in ("seek", "tell", "seekable", "close"):
+            raise AttributeError(name)
+        return getattr(self._file, name)
 
     def _typed(self, data: bytes) -> Any:
         return data if "b" in self.mode else data.decode()
@@ -53,7 +56,7 @@ class GFile:
     def readlines(self) -> list[Any]:
         return list(self)
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> Any:
@@ -65,40 +68,34 @@ class GFile:
         self._file.write(content.encode() if isinstance(content, str) else content)
 
     def size(self) -> int:
-        return _path(self.name).stat().length
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        return self._file.seek(offset, whence)
-
-    def tell(self) -> int:
-        return self._file.tell()
-
-    def seekable(self) -> bool:
-        return True
+        return stat(self.name).length
 
     def flush(self) -> None:
         if not self._file.closed:
             self._file.flush()
 
-    def close(self) -> None:
-        if hasattr(self, "_file"):
-            self._file.close()
-
-    __del__ = close  # Many builders never close their files.
-
-    def __enter__(self) -> "GFile":
+    def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self.close()
+        if self._file is not None:
+            self._file.close()
+
+    __del__ = __exit__  # Many builders never close their files.
 
 
-def exists(path: Path) -> bool:
-    return _path(path).exists()
+def _path(path: Path) -> epath.Path:
+    return epath.Path(os.fsdecode(path))
 
 
-def isdir(path: Path) -> bool:
-    return _path(path).is_dir()
+def _method(name: str, **options: Any) -> Callable[[Path], Any]:
+    return lambda path: getattr(_path(path), name)(**options)
+
+
+exists, isdir, stat = _method("exists"), _method("is_dir"), _method("stat")
+remove, rmtree = _method("unlink"), _method("rmtree")
+mkdir = makedirs = _method("mkdir", parents=True, exist_ok=True)
+join = os.path.join
 
 
 def listdir(path: Path) -> list[str]:
@@ -120,15 +117,13 @@ def glob(pattern: Path | list[Path]) -> list[str]:
 def walk(top: Path, topdown: bool = True, onerror: Any = None) -> Iterator[Any]:
     """Unlike `os.walk`, it raises for a folder that it cannot list, or examples would be lost."""
     top = os.fsdecode(top)
-    try:
-        names = listdir(top)
-    except (FileNotFoundError, NotADirectoryError) as error:
+    if not isdir(top):
         if onerror:
-            onerror(error)
+            onerror(FileNotFoundError(top))
         return
-    inner = {name for name in names if isdir(join(top, name))}
-    folders = sorted(inner)
-    here = top, folders, [name for name in names if name not in inner]
+    kinds = {name: isdir(join(top, name)) for name in listdir(top)}
+    folders = [name for name, inner in kinds.items() if inner]
+    here = top, folders, [name for name, inner in kinds.items() if not inner]
     if topdown:
         yield here
     for name in folders:
@@ -137,35 +132,12 @@ def walk(top: Path, topdown: bool = True, onerror: Any = None) -> Iterator[Any]:
         yield here
 
 
-def makedirs(path: Path) -> None:
-    _path(path).mkdir(parents=True, exist_ok=True)
-
-
 def copy(src: Path, dst: Path, overwrite: bool = False) -> None:
     if not overwrite and exists(dst):
         raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), os.fsdecode(dst))
-    with (
-        GFile(os.fsdecode(src).removeprefix("file://"), "rb") as source,
-        GFile(dst, "wb") as target,
-    ):
+    with GFile(src, "rb") as source, GFile(dst, "wb") as target:
         shutil.copyfileobj(source, target)
 
 
 def rename(src: Path, dst: Path, overwrite: bool = False) -> None:
     (_path(src).replace if overwrite else _path(src).rename)(_path(dst))
-
-
-def remove(path: Path) -> None:
-    _path(path).unlink()
-
-
-def rmtree(path: Path) -> None:
-    _path(path).rmtree()
-
-
-def stat(path: Path) -> Any:
-    return _path(path).stat()
-
-
-join = os.path.join
-mkdir = makedirs

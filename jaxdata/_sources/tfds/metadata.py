@@ -1,11 +1,10 @@
 """The small files that describe a prepared dataset."""
 
 import contextlib
-import dataclasses
 import json
 import pathlib
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from jaxdata._elements.trees import Tree
 from jaxdata._sources.tfds import features
@@ -15,8 +14,7 @@ FEATURES_FILE = "features.json"
 _TEMPLATE = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"
 
 
-@dataclasses.dataclass(frozen=True)
-class SplitFiles:
+class SplitFiles(NamedTuple):
     lengths: tuple[int, ...]
     """The number of examples in each file."""
 
@@ -24,8 +22,7 @@ class SplitFiles:
     num_bytes: int
 
 
-@dataclasses.dataclass(frozen=True)
-class FolderInfo:
+class FolderInfo(NamedTuple):
     file_format: str
     splits: dict[str, SplitFiles]
     supervised_keys: Tree | None

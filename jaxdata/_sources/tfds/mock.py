@@ -33,7 +33,7 @@ ACTIVE: list[MockOptions] = []
 
 def is_active() -> bool:
     """Whether our mock is open, or that of tfds, which replaces this method of its builders."""
-    tfds = sys.modules.get("tensorflow_datasets")
+    tfds: Any = sys.modules.get("tensorflow_datasets")
     prepare = tfds.core.DatasetBuilder.download_and_prepare if hasattr(tfds, "core") else None
     return bool(ACTIVE) or getattr(prepare, "__module__", "").endswith(".testing.mocking")
 

@@ -139,7 +139,9 @@ class _MissingShard:
 class _PreparedRecords(BuiltinSource):
     """The fields `leaves` of each record, with images as bytes."""
 
-    def __init__(self, shards: Shards, leaves: Tree, stored_bytes: int, folder: pathlib.Path):
+    def __init__(
+        self, shards: Shards, leaves: Tree, stored_bytes: int, folder: pathlib.Path
+    ) -> None:
         self._shards, self._folder = shards, folder
         self.leaves, self.stored_bytes = leaves, stored_bytes
 
