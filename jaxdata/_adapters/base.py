@@ -93,6 +93,10 @@ class BuiltinSource(Source):
         """The size of `columns()`, if it is worth holding unasked wherever it fits."""
         return None
 
+    def keeps_records(self) -> bool:
+        """Whether what it reads in batches stays in memory."""
+        return False
+
     def spec(self) -> Tree | None:
         return self.memory.spec
 

@@ -29,17 +29,17 @@ class InMemory(Wrapper):
         self._estimate = self._estimated_bytes()
 
     def read(self, indices: np.ndarray) -> Columns:
-        missing = np.unique(self.memory.missing(self.inner, indices)) if self.keeps() else None
-        if missing is None or (missing.size and not self._claim()):
+        if not self.keeps_records():
             return self.inner.read(indices)
-        if missing.size:
-            self.memory.load(self.inner, missing)
+        if (missing := self.memory.missing(self.inner, indices)).size:
+            if not self._claim():  # Shapes that vary have proved larger than was thought.
+                return self.inner.read(indices)
+            self.memory.load(self.inner, np.unique(missing))
         taken = self.memory.take(self.inner, indices)
         return copy.deepcopy(taken) if self.nested else taken
 
-    def keeps(self) -> bool:
-        """Whether records stay in memory once they are read."""
-        return self.memory.is_used or self._claim()
+    def keeps_records(self) -> bool:
+        return self.memory.has_room_for(self.inner) or self._claim()
 
     def nbytes(self) -> int | None:
         return None if self.nested or self.fixed_bytes() is None else self._estimated_bytes()

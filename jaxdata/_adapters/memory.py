@@ -28,6 +28,8 @@ class Memory:
         self._loading = threading.RLock()
         self.spec: Tree | None = None
         """For a source that states none: that of the records, once all are in."""
+        self.narrow_sources: dict[str, Any] = {}
+        """By field. A device keeps its copy of a source for as long as that source lives."""
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return Memory, ()
@@ -36,9 +38,11 @@ class Memory:
         """A memory for some of the same fields, in the same arrays."""
         return Memory(self._shared)
 
-    @property
-    def is_used(self) -> bool:
-        return self._fields is not None
+    def has_room_for(self, source: Any) -> bool:
+        """Whether every field has its array already, even if through another source."""
+        if self._fields is not None or not self._shared:
+            return self._fields is not None
+        return all(path in self._shared for path, _ in jax.tree.leaves_with_path(source.spec()))
 
     def ragged_bytes(self) -> int:
         """What has been stored so far of the fields whose shapes vary."""
@@ -46,7 +50,7 @@ class Memory:
 
     def missing(self, source: Any, indices: np.ndarray) -> np.ndarray:
         have = [field.have[indices] for field in self._fields_of(source)[0]]
-        return indices[~functools.reduce(np.logical_and, have, np.ones(len(indices), bool))]
+        return indices[~functools.reduce(np.logical_and, have)] if have else indices[:0]
 
     def load(self, source: Any, indices: np.ndarray) -> None:
         """Reads and stores some distinct records."""

@@ -22,6 +22,7 @@ import filelock
 import jax
 
 from jaxdata._adapters.arrays import Arrays
+from jaxdata._adapters.base import BuiltinSource
 from jaxdata._cache import checksums, fingerprint, folder, inputs, spot_checks
 from jaxdata._cache.digests import Digests
 from jaxdata._cache.folder import Manifest, SavedCache, StaleError
@@ -38,7 +39,6 @@ from jaxdata._verbs.read import Read
 from jaxdata._verbs.select import Select
 from jaxdata._verbs.slice import Slice
 from jaxdata._verbs.stage import Stage
-from jaxdata.source import Source
 
 _LOG = logging.getLogger("jaxdata")
 
@@ -85,7 +85,7 @@ class Builder:
     ) -> None:
         self._origin, self._version, self._watch, self._unseen = origin, version, watch, unseen
         self._root, self._path = str(root), root / _folder_name(origin)
-        self._sources: dict[Source, str] = {}
+        self._sources: dict[BuiltinSource, str] = {}
         self._digests = self._fingerprint()
         # An earlier trace may hold other values than the fingerprint has just seen.
         self._fresh = recipes.rebuilt(origin, _untraced)

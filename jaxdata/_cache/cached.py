@@ -21,7 +21,6 @@ from jaxdata._threads import machine, user_lock
 from jaxdata._verbs import recipes
 from jaxdata._verbs.interleave import Interleave
 from jaxdata._verbs.stage import Randomness, Stage
-from jaxdata.source import Source
 
 
 class Cached(BuiltinSource):
@@ -31,7 +30,7 @@ class Cached(BuiltinSource):
         self.class_names = recipes.class_names(origin)
         self.skipped = tuple(recipes.skipped(origin))
         self._lock = threading.Lock()
-        self._built: Source | None = None
+        self._built: BuiltinSource | None = None
         self._inputs = inputs.Inputs({}, {}, {}, {})
         self._watch = inputs.Watch()
         self._was_unwatched = False
@@ -67,7 +66,7 @@ class Cached(BuiltinSource):
             return copy
         return self.reseeded(recipes.pinned(self._origin))
 
-    def build(self) -> Source:
+    def build(self) -> BuiltinSource:
         cache = self._current()
         if cache._built is None:
             with user_lock.released(), cache._lock, inputs.unwatched():
@@ -80,7 +79,7 @@ class Cached(BuiltinSource):
     def watched(self) -> contextlib.AbstractContextManager[None]:
         return self._watch.active()
 
-    def _on_disk(self) -> Source:
+    def _on_disk(self) -> BuiltinSource:
         assert self._path is not None
         above = (getattr(step, "source", None) for step in self._origin.lineage())
         unseen = [c._origin for c in above if isinstance(c, Cached) and c._current()._was_unwatched]
@@ -98,7 +97,7 @@ class Cached(BuiltinSource):
         assert isinstance(built, SavedCache)
         return built.manifest.get("first", {}).get("seeds", [])
 
-    def _in_memory(self) -> Source:
+    def _in_memory(self) -> BuiltinSource:
         self._was_unwatched = not inputs.is_hooked
         blocks = building.blocks(self._origin, self.name)
         with self.watched(), contextlib.closing(blocks):
@@ -106,7 +105,7 @@ class Cached(BuiltinSource):
         self._inputs = self._watch.inputs(building.known_files(self._origin), "")
         return whole
 
-    def _gathered(self, blocks: Iterable[Columns]) -> Source:
+    def _gathered(self, blocks: Iterable[Columns]) -> BuiltinSource:
         length, free = self._origin.length, psutil.virtual_memory().available
         parts: list[Columns] = []
         whole: Columns = None

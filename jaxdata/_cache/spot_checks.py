@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxdata._adapters.base import BuiltinSource
 from jaxdata._cache.inputs import WatchedSettings
 from jaxdata._elements import columns
 from jaxdata._elements.columns import Columns
@@ -22,7 +23,6 @@ from jaxdata._verbs.on_workers import OnWorkers
 from jaxdata._verbs.prefetch import Prefetch
 from jaxdata._verbs.read import Read
 from jaxdata._verbs.stage import Stage
-from jaxdata.source import Source
 
 _ELEMENTS = 8
 _EXAMPLES = 32
@@ -64,7 +64,7 @@ class Head:
         self.count += self()
 
 
-def plan(origin: Stage, cache: Source, count: int, took: float) -> dict[str, Any]:
+def plan(origin: Stage, cache: BuiltinSource, count: int, took: float) -> dict[str, Any]:
     """Right after a build: which fields of its first `count` elements come out the same again."""
     seeds = [str(each.seed) for each in recipes.randomness(origin)]
     stored, fields = cache.read(np.arange(min(count, len(cache)))), []
@@ -80,7 +80,7 @@ def plan(origin: Stage, cache: Source, count: int, took: float) -> dict[str, Any
     return {"count": count, "fields": fields, "seeds": seeds}
 
 
-def difference(origin: Stage, cache: Source, planned: dict[str, Any] | None) -> str | None:
+def difference(origin: Stage, cache: BuiltinSource, planned: dict[str, Any] | None) -> str | None:
     """What the recipe now makes otherwise. A cache of version 1 has no plan."""
     if planned:
         origin = _seeded(origin, planned)

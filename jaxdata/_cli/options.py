@@ -38,10 +38,10 @@ class Selection(NamedTuple):
 
     def names(self, known: list[str]) -> list[str]:
         """The dataset that was asked for, or all."""
-        from jaxdata._sources import wording
+        from jaxdata._sources import messages
 
         if self.dataset is not None and self.dataset not in known:
-            raise click.UsageError(wording.unknown("dataset", self.dataset, "The config", known))
+            raise click.UsageError(messages.unknown("dataset", self.dataset, "The config", known))
         return known if self.dataset is None else [self.dataset]
 
     def one(self, *, sharded: bool = True) -> tuple["Builder", str, "Dataset"]:

@@ -22,7 +22,7 @@ from jaxdata._config.signatures import ANYTHING, Callee, Kind, Role
 from jaxdata._dataset import Dataset
 from jaxdata._inspect import coordinates
 from jaxdata._iterator import specs
-from jaxdata._sources import wording
+from jaxdata._sources import messages
 from jaxdata._verbs import checks
 from jaxdata._verbs.map import DeviceMap
 from jaxdata._verbs.stage import Randomness, Stage
@@ -261,7 +261,7 @@ class Datasets(dict[str, Dataset]):
         self._builder = builder
 
     def __missing__(self, name: str) -> Dataset:
-        raise KeyError(wording.unknown("dataset", str(name), "The config", self))
+        raise KeyError(messages.unknown("dataset", str(name), "The config", self))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return dict, (dict(self),)

@@ -9,7 +9,7 @@ import numpy as np
 from jaxdata._config import nodes, signatures
 from jaxdata._config.nodes import Node
 from jaxdata._config.signatures import ANYTHING, JSON_TYPES, Callee, Kind, Role, Schema
-from jaxdata._sources import wording
+from jaxdata._sources import messages
 from jaxdata._storage import paths
 
 SHARDING = signatures.schema_of(str | list[str | list[str] | None] | None)
@@ -43,7 +43,7 @@ def datasets(chains: dict[str, Node], axes: Collection[str]) -> None:
 
     def visit(name: str, user: Node, trail: tuple[str, ...]) -> None:
         if name not in chains:
-            raise user.error(wording.unknown("dataset", name, "The config", chains))
+            raise user.error(messages.unknown("dataset", name, "The config", chains))
         trail = nodes.following(trail, name, user, "datasets use")
         for step in () if name in done else chains[name].walk():
             for used in _check_step(step, step.callee, axes) if step.callee else ():
@@ -125,7 +125,7 @@ def _sharding(node: Node, what: str, axes: Collection[str]) -> Node:
         if not axes:
             raise spec.error(f"There is no mesh. Add `mesh: {{{axis}: -1}}` at the top.")
         if axis not in axes:
-            raise spec.error(wording.unknown("axis", axis, "The mesh", axes))
+            raise spec.error(messages.unknown("axis", axis, "The mesh", axes))
         if named.count(axis) > 1:
             raise spec.error(f"The axis {axis!r} is named twice. Each splits one dimension.")
     return spec
@@ -176,7 +176,7 @@ def _converted(node: Node, schema: Schema) -> Node:
         if option is not None and reading in option.get("enum", [reading]):
             return node.holding(reading)
     choices = options.get("string", {}).get("enum", [])
-    raise _Mismatch(wording.nearest(value, choices) if isinstance(value, str) else "")
+    raise _Mismatch(messages.nearest(value, choices) if isinstance(value, str) else "")
 
 
 def _words(schema: Schema, plural: bool = False) -> str:

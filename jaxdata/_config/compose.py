@@ -8,7 +8,7 @@ from typing import Any
 
 from jaxdata._config import checks, nodes, steps, yaml_text
 from jaxdata._config.nodes import ConfigError, Location, Node
-from jaxdata._sources import wording
+from jaxdata._sources import messages
 
 VERSION = 2
 MOST_FILES = 32
@@ -66,7 +66,7 @@ class Config:
             root = yaml_text.read(path)
         except OSError as error:
             beside = [file.name for file in path.parent.glob("*.y*ml")]
-            hint = wording.nearest(path.name, beside) * isinstance(error, FileNotFoundError)
+            hint = messages.nearest(path.name, beside) * isinstance(error, FileNotFoundError)
             raise fail(f"Cannot read the config {path}: {error.strerror}.{hint}") from None
         # A base that two parents share comes once, or it would undo the first parent's changes.
         if real not in self._files:
@@ -88,7 +88,7 @@ class Config:
         for key, node in root.value.items():
             if key not in (*_KEYS, "$schema"):
                 under = " A dataset goes under `datasets`." * isinstance(node.value, list)
-                raise node.error(wording.unknown("key", key, "A config", _KEYS) + under)
+                raise node.error(messages.unknown("key", key, "A config", _KEYS) + under)
         bases = root.value.get("extends")
         for base in bases.listed if bases and bases.value is not None else ():
             if not isinstance(base.value, str | os.PathLike):
@@ -128,7 +128,7 @@ class Config:
             if head in self.datasets and head in self.vars:
                 raise value.error(f"Write datasets.{head} or vars.{head}: there are both.")
             if head not in (*known, "*"):
-                raise _no_match(value, wording.unknown("name", head, "The config", known))
+                raise _no_match(value, messages.unknown("name", head, "The config", known))
             path = ["vars" if head in self.vars else "datasets", *path]
         section, *rest = path
         if not rest:
@@ -177,7 +177,7 @@ class Config:
         section, _, name = reference.strip().partition(".")
         if section != "vars" or name not in self.vars:
             known = [f"vars.{name}" for name in self.vars]
-            raise user.error(wording.unknown("variable", reference, "The config", known))
+            raise user.error(messages.unknown("variable", reference, "The config", known))
         if name not in self._values:
             trail = nodes.following(trail, name, user, "variables use")
             self._values[name] = nodes.check_size(self._filled(self.vars[name], trail))
@@ -225,7 +225,7 @@ def _assign(node: Node, path: list[str], new: Node) -> Node:
         return _assign(node, rest, new)  # An op that stands alone is named like one in a list.
     key = _index(items, head, new) if isinstance(items, list) else head
     if isinstance(items, dict) and key not in items and (rest or removes or not callee):
-        raise _no_match(new, wording.unknown("key", head, callee.short if callee else "It", items))
+        raise _no_match(new, messages.unknown("key", head, callee.short if callee else "It", items))
     if removes:
         del items[key]
     elif rest or (isinstance(items, list) and not _is_number(head)):
@@ -277,8 +277,8 @@ def _index(items: list[Node], head: str, new: Node) -> int:
     if len(found) > 1:
         raise new.error(
             f"{len(found)} steps are called {head}. In place of the name, write the number of the "
-            f"one that you mean: {wording.listing(map(str, found))}."
+            f"one that you mean: {messages.listing(map(str, found))}."
         )
     if not found:
-        raise _no_match(new, wording.unknown("step", head, "The list", names.values()))
+        raise _no_match(new, messages.unknown("step", head, "The list", names.values()))
     return found[0]

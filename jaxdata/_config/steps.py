@@ -13,7 +13,7 @@ from jaxdata._config import signatures
 from jaxdata._config.nodes import Node
 from jaxdata._config.signatures import ANYTHING, Argument, Callee, Kind, Role
 from jaxdata._dataset import Dataset
-from jaxdata._sources import wording
+from jaxdata._sources import messages
 
 VARIABLE = re.compile(r"\$\{([^{}]*)\}")
 _MISPLACED = {
@@ -53,7 +53,7 @@ class StepParser:
         given = by_name(callee, body)
         for key, value in given.items():
             if key not in callee.arguments and not callee.takes_any:
-                message = wording.unknown("argument", key, callee.short, callee.arguments)
+                message = messages.unknown("argument", key, callee.short, callee.arguments)
                 if "fn" in callee.arguments and (key in signatures.public(Role.OP) or "." in key):
                     message += " An op goes under fn, or after a dash."
                 raise value.error(message)
@@ -93,7 +93,7 @@ class StepParser:
             return f"{where}:{attribute}", functools.reduce(getattr, attribute.split("."), module)
         except AttributeError:
             known = [name for name, x in vars(module).items() if callable(x) and name[0] != "_"]
-            raise node.error(wording.unknown("function", attribute, where, known)) from None
+            raise node.error(messages.unknown("function", attribute, where, known)) from None
 
     def _argument(self, argument: Argument, node: Node) -> Node:
         one = {Kind.FUNCTION: self._function, Kind.DATASET: self._dataset}.get(argument.kind)
@@ -146,7 +146,7 @@ def _unknown(name: str, role: Role) -> str:
             return f"{name} is {_MISPLACED[other].format(name=name)}.{start}"
     if (head := re.split(r"[\s(=]", name)[0]) in signatures.public(role):
         return f"Cannot read {name!r}. Write arguments after a colon, as in `{head}: {{...}}`."
-    hint = wording.nearest(name, signatures.public(role))
+    hint = messages.nearest(name, signatures.public(role))
     own = " Name a function of your own as module:function or file.py:function."
     return f"There is no {role} {name!r}.{hint or own}"
 

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from jaxdata._adapters.base import BuiltinSource
 from jaxdata._device import sharding
 from jaxdata._elements import columns, narrowing, trees
 from jaxdata._elements.columns import Column, Columns, LazyGather
@@ -17,19 +18,18 @@ from jaxdata._threads import budget, machine
 from jaxdata._threads.memo import Memo
 from jaxdata._verbs import recipes
 from jaxdata._verbs.stage import Stage
-from jaxdata.source import Source
 
 # A pass that reads less of a source than this does not repay loading all of it.
 _LEAST_SHARE = 1 / 16
 _LOCK = threading.RLock()
-_TABLES: "weakref.WeakKeyDictionary[Source, dict[Any, Any]]" = weakref.WeakKeyDictionary()
-_TOO_LARGE: "weakref.WeakSet[Source]" = weakref.WeakSet()
+_TABLES: "weakref.WeakKeyDictionary[BuiltinSource, dict[Any, Any]]" = weakref.WeakKeyDictionary()
+_TOO_LARGE: "weakref.WeakSet[BuiltinSource]" = weakref.WeakSet()
 
 
 class DidNotFit(MemoryError):
     """A device ran out of memory for a source."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: BuiltinSource) -> None:
         super().__init__(
             f"{source.name} does not fit in the device's free memory. "
             "Leave out resident=True to have it sent in batches."
@@ -53,7 +53,7 @@ class DeviceTable:
     A device has one copy, whatever the shardings that it is part of.
     """
 
-    def __init__(self, column: np.ndarray, source: Source) -> None:
+    def __init__(self, column: np.ndarray, source: BuiltinSource) -> None:
         self._column, self._source = column, weakref.ref(source)
         self._copies, self._views = Memo(), Memo()
 
@@ -91,7 +91,7 @@ class DeviceTable:
 class HeldColumns:
     """A source that is wholly in memory, and perhaps resident on the devices too."""
 
-    def __init__(self, source: Source, resident: bool) -> None:
+    def __init__(self, source: BuiltinSource, resident: bool) -> None:
         self._columns, self._treedef = jax.tree.flatten(source.columns())
         self.dense = not any(isinstance(column, columns.Ragged) for column in self._columns)
         self.tables = _tables(source, self._columns) if resident else [None] * len(self._columns)
@@ -105,7 +105,7 @@ class HeldColumns:
         )
 
 
-def _tables(source: Source, whole: list[Column]) -> list[DeviceTable | None]:
+def _tables(source: BuiltinSource, whole: list[Column]) -> list[DeviceTable | None]:
     """Those of earlier passes, for the columns that are the same. The rest are let go.
 
     A cache of random draws has other columns once a restore has changed its seeds.
@@ -124,7 +124,7 @@ def _tables(source: Source, whole: list[Column]) -> list[DeviceTable | None]:
     return [now[key][1] for key in keys]
 
 
-def _table(column: Column, source: Source) -> DeviceTable | None:
+def _table(column: Column, source: BuiltinSource) -> DeviceTable | None:
     if isinstance(column, columns.Ragged) or not (trees.is_numeric(column.dtype) and column.size):
         return None
     try:
@@ -142,18 +142,18 @@ class Residency(NamedTuple):
     resident: bool = False
 
 
-def hold(decided: Mapping[Source, Residency]) -> dict[Source, HeldColumns]:
+def hold(decided: Mapping[BuiltinSource, Residency]) -> dict[BuiltinSource, HeldColumns]:
     return {s: HeldColumns(s, where.resident) for s, where in decided.items() if where.held}
 
 
-def is_all(stage: Stage, held: Mapping[Source, HeldColumns]) -> bool:
+def is_all(stage: Stage, held: Mapping[BuiltinSource, HeldColumns]) -> bool:
     """Whether every element is gathered on the devices, with no work on the host."""
     return not any(step.on_host and step.parents for step in stage.walk()) and all(
         s in held and held[s].dense and any(held[s].tables) for s in recipes.sources(stage)
     )
 
 
-def upload(source: Source, everywhere: Any, required: bool) -> bool:
+def upload(source: BuiltinSource, everywhere: Any, required: bool) -> bool:
     """Makes all of a source resident now, and says whether it fitted."""
     try:
         for table in filter(None, HeldColumns(source, True).tables):
@@ -172,18 +172,23 @@ def forced(stage: Stage) -> bool | None:
     return next((each for each in said if each is not None), None)
 
 
-def decide(stage: Stage, target: sharding.Target) -> dict[Source, Residency]:
+def decide(stage: Stage, target: sharding.Target) -> dict[BuiltinSource, Residency]:
     """Where each source is kept."""
     devices = target.local_devices() if stage.compiles or not target.numpy else []
     direct, asked = recipes.direct_sources(stage), forced(stage)
     behind_host = Residency("read in batches, since host work comes before the device")
-    return {
-        source: _decide(source, records, asked, devices) if source in direct else behind_host
-        for source, records in recipes.demand(stage).items()
-    }
+    decided = {}
+    for source, records in recipes.demand(stage).items():
+        where = _decide(source, records, asked, devices) if source in direct else behind_host
+        if not where.held and source.keeps_records():
+            where = Residency(f"{where.reason}; each record stays in host memory once read")
+        decided[source] = where
+    return decided
 
 
-def _decide(source: Source, records: float, asked: bool | None, devices: list[Any]) -> Residency:
+def _decide(
+    source: BuiltinSource, records: float, asked: bool | None, devices: list[Any]
+) -> Residency:
     """There are no `devices` if no compiled program will run."""
     nbytes = source.nbytes()
     if asked and devices and source.can_be_held and len(source):

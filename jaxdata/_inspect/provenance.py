@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from jaxdata._adapters.base import BuiltinSource
 from jaxdata._elements.trees import Tree
 from jaxdata._verbs.batch import Batch
 from jaxdata._verbs.function import Function
@@ -15,11 +16,10 @@ from jaxdata._verbs.read import Read
 from jaxdata._verbs.route import Rows
 from jaxdata._verbs.shuffle import BufferedShuffle
 from jaxdata._verbs.stage import Join, Reorder, Stage
-from jaxdata.source import Source
 
 
 class Provenance(NamedTuple):
-    source: Source | None
+    source: BuiltinSource | None
     """None where examples cannot be told apart, as in a stream."""
     record: int | None
     is_padding: bool

@@ -7,6 +7,7 @@ must never depend on something that one process alone knows.
 from collections.abc import Sequence
 from typing import Any
 
+from jaxdata._adapters.base import BuiltinSource
 from jaxdata._device import residency
 from jaxdata._device.hosts import Exchange
 from jaxdata._device.residency import Residency
@@ -14,7 +15,6 @@ from jaxdata._device.sharding import Target, replicated
 from jaxdata._iterator import record_digests, state
 from jaxdata._verbs import recipes
 from jaxdata._verbs.stage import Stage
-from jaxdata.source import Source
 
 _ONE_RECIPE = (
     "When a sharding spans processes, all must run the same recipe on the same data with the same "
@@ -85,8 +85,8 @@ class Hosts:
             self._compare(lines, _ONE_RECIPE)
 
     def agree_on_residency(
-        self, decided: dict[Source, Residency], required: bool
-    ) -> dict[Source, Residency]:
+        self, decided: dict[BuiltinSource, Residency], required: bool
+    ) -> dict[BuiltinSource, Residency]:
         """Machines differ in memory, but must run one program. Data is resident on all or none."""
         if self.resident is None:
             own = [

@@ -4,6 +4,7 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding
 
+from jaxdata._adapters.base import BuiltinSource
 from jaxdata._device import program, residency
 from jaxdata._device.sharding import Target
 from jaxdata._elements import trees
@@ -15,7 +16,6 @@ from jaxdata._verbs.map import DeviceMap
 from jaxdata._verbs.read import Read
 from jaxdata._verbs.route import Route, Rows
 from jaxdata._verbs.stage import Join, Stage
-from jaxdata.source import Source
 
 
 class Text(str):
@@ -72,7 +72,7 @@ def _is_bucketed(stage: Stage) -> bool:
 
 
 def _rows(
-    stage: Stage, decided: dict[Source, residency.Residency], indent: int, returns: bool
+    stage: Stage, decided: dict[BuiltinSource, residency.Residency], indent: int, returns: bool
 ) -> list[tuple[str, str]]:
     """A name and a role for each stage. `returns` says that host work follows."""
     returning = returns or stage.on_host or (stage.is_stream and not stage.in_order)
@@ -102,7 +102,10 @@ def _beside_workers(role: str, stage: Stage) -> str:
 
 
 def _program(
-    stage: Stage, target: Target, held: dict[Source, residency.HeldColumns], pace: pacing.Pace
+    stage: Stage,
+    target: Target,
+    held: dict[BuiltinSource, residency.HeldColumns],
+    pace: pacing.Pace,
 ) -> str:
     """Compiles for the first chunk, as iteration would."""
     across_hosts = None if stage.is_stream else target.across_hosts

@@ -8,6 +8,7 @@ from typing import Self
 import numpy as np
 from jax.sharding import NamedSharding
 
+from jaxdata._adapters.base import BuiltinSource
 from jaxdata._device import hosts, program
 from jaxdata._device.residency import HeldColumns
 from jaxdata._threads.pool import Pool, done
@@ -17,16 +18,15 @@ from jaxdata._verbs.executor import Request, Threads
 from jaxdata._verbs.read import Read
 from jaxdata._verbs.route import Fetch, Route, Rows
 from jaxdata._verbs.stage import Stage
-from jaxdata.source import Source
 
 
 class Fetcher(Threads):
-    def __init__(self, pool: Pool, stats: Stats, held: Mapping[Source, HeldColumns]) -> None:
+    def __init__(self, pool: Pool, stats: Stats, held: Mapping[BuiltinSource, HeldColumns]) -> None:
         super().__init__(pool, stats)
         self._held = held
 
     @classmethod
-    def inline(cls, held: Mapping[Source, HeldColumns] | None = None) -> Self:
+    def inline(cls, held: Mapping[BuiltinSource, HeldColumns] | None = None) -> Self:
         """One that works on the caller's thread."""
         return cls(Pool(0, Settings.current()), Stats(), held or {})
 

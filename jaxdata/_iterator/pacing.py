@@ -6,6 +6,7 @@ from collections.abc import Mapping
 
 import jax
 
+from jaxdata._adapters.base import BuiltinSource
 from jaxdata._device import cpu, residency
 from jaxdata._device.residency import HeldColumns
 from jaxdata._device.sharding import Target
@@ -17,7 +18,6 @@ from jaxdata._verbs import recipes
 from jaxdata._verbs.map import DeviceMap
 from jaxdata._verbs.prefetch import DEFAULT_SIZE
 from jaxdata._verbs.stage import Stage
-from jaxdata.source import Source
 
 # A dispatch costs about as much as a small batch does, so one makes several.
 _CHUNK_BYTES = 1 << 22
@@ -37,7 +37,7 @@ class Pace:
     """How many chunks may be on the devices, ahead of the consumer."""
     threads: int
     rows: int
-    """Source records in one element."""
+    """BuiltinSource records in one element."""
     widths: list[Width]
     remotes: list[Stage]
 
@@ -49,7 +49,10 @@ class Pace:
 
 
 def choose(
-    stage: Stage, target: Target, held: Mapping[Source, HeldColumns], one_by_one: bool = False
+    stage: Stage,
+    target: Target,
+    held: Mapping[BuiltinSource, HeldColumns],
+    one_by_one: bool = False,
 ) -> Pace:
     in_memory = {source for source, whole in held.items() if whole.dense}
     ahead = [DEFAULT_SIZE, *(step.ahead for step in stage.walk() if step.ahead is not None)][-1]

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from jaxdata._adapters.base import BuiltinSource
 from jaxdata._device import program, residency
 from jaxdata._device.program import Item, Launch
 from jaxdata._device.residency import HeldColumns
@@ -30,7 +31,6 @@ from jaxdata._threads.stats import Stats
 from jaxdata._verbs.blocks import Marks
 from jaxdata._verbs.route import Expr, Route, Rows
 from jaxdata._verbs.stage import Stage
-from jaxdata.source import Source
 
 # Routing costs little more for this many rows than for one.
 _ROUTED_ROWS = 1 << 14
@@ -49,7 +49,7 @@ class Run(NamedTuple):
     def forced(self) -> bool | None:
         return residency.forced(self.stage)
 
-    def hold(self) -> dict[Source, residency.HeldColumns]:
+    def hold(self) -> dict[BuiltinSource, residency.HeldColumns]:
         """Loads the sources that are kept whole, once any other hosts have agreed."""
         # After a failed read this process starts again alone, so it must exchange nothing.
         if self.hosts and self.hosts.resident is None:
@@ -206,7 +206,7 @@ def indexed_work(run: Run, chunk: int, rows: int, first: int) -> Iterator[Work]:
 
 
 def fetched_inline(
-    run: Run, held: Mapping[Source, HeldColumns], size: int
+    run: Run, held: Mapping[BuiltinSource, HeldColumns], size: int
 ) -> Iterator[tuple[Expr, tuple[Any, ...]]]:
     """The expression and inputs of up to `size` like elements at a time, made on this thread."""
     fetcher, progress = Fetcher(Pool(0, Settings.current()), run.stats, held), run.progress
@@ -234,7 +234,11 @@ def _routes(
 
 
 def _stream_work(
-    run: Run, pool: Pool, held: Mapping[Source, HeldColumns], chunk: int, sizing: streams.Sizing
+    run: Run,
+    pool: Pool,
+    held: Mapping[BuiltinSource, HeldColumns],
+    chunk: int,
+    sizing: streams.Sizing,
 ) -> Iterator[Work]:
     """It never waits for more rows than one element needs."""
     progress = run.progress

@@ -15,6 +15,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxdata._adapters.base import BuiltinSource
 from jaxdata._adapters.stream import Stream
 from jaxdata._cache.cached import Cached
 from jaxdata._elements import columns, trees
@@ -26,7 +27,6 @@ from jaxdata._verbs import hashing
 from jaxdata._verbs.generate import Generate
 from jaxdata._verbs.read import Read
 from jaxdata._verbs.stage import Stage
-from jaxdata.source import Source
 
 Digests = dict[str, str]
 """By the names of fields. Other names start with `#`."""
@@ -41,7 +41,7 @@ _CONFIRMATIONS = 4
 _FOLDER = re.compile(r"^(/|\w+://)[^\n]*/|^\S*/(?=[^/]*\.\w+$)", re.ASCII)
 
 
-def roots(stage: Stage) -> list[Source | Stream]:
+def roots(stage: Stage) -> list[BuiltinSource | Stream]:
     """What the recipe reads, through its caches too."""
     found = (getattr(s, "stream", None) or getattr(s, "source", None) for s in stage.lineage())
     return [root for root in found if root is not None and not isinstance(root, Cached)]
@@ -75,7 +75,7 @@ def of_repeatable(stage: Stage) -> list[tuple[str, Digests]]:
     return found
 
 
-def _is_repeatable(source: Source) -> bool:
+def _is_repeatable(source: BuiltinSource) -> bool:
     return bool(source.instant or len(source.files()))
 
 
@@ -114,7 +114,7 @@ def _agree(first: str, second: str) -> bool:
     return abs(size - other_size) <= tolerance * size and abs(blend - other_blend) <= tolerance
 
 
-def _of_source(source: Source, count: int) -> Digests:
+def _of_source(source: BuiltinSource, count: int) -> Digests:
     found: Digests = {}
     # Whatever cannot be read is reported when its turn comes, and must not cost a checkpoint.
     with contextlib.suppress(Exception):
@@ -141,7 +141,7 @@ def _of_stream(stream: Stream, count: int) -> Digests:
     return {}
 
 
-def _of_sizes(source: Source, count: int) -> Digests:
+def _of_sizes(source: BuiltinSource, count: int) -> Digests:
     """Its name keeps it from being compared with the same records in another kind of file."""
     if not len(files := source.files()):
         return {}

@@ -8,7 +8,7 @@ import tarfile
 from collections.abc import Iterator
 from typing import Any
 
-from jaxdata._sources import wording
+from jaxdata._sources import messages
 from jaxdata._storage import compression, faults, limits, paths
 from jaxdata._storage.files import open_stream, read_bytes
 
@@ -35,7 +35,7 @@ def find(path: paths.Paths, split: str) -> list[str]:
             found += matches
     if {"train", "test"} <= set(map(split_of, found)):
         raise ValueError(
-            f"The list has both training and test files: {wording.listing(map(paths.base, found))}"
+            f"The list has both training and test files: {messages.listing(map(paths.base, found))}"
             ". Pass their folder and a split. For both, concatenate the two Datasets."
         )
     return found
@@ -76,7 +76,7 @@ def _one_dataset(places: list[str], origin: str) -> list[str]:
     """Raises unless the folders or archives are one, or are forms of the same set."""
     marks = [re.findall(r"cifar-(100?)-(?:batches-|binary|python)", place) for place in places]
     if len(places) > 1 and not (all(marks) and len({mark[-1] for mark in marks}) == 1):
-        raise ValueError(f"{origin} holds several datasets: {wording.listing(places)}. Pass one.")
+        raise ValueError(f"{origin} holds several datasets: {messages.listing(places)}. Pass one.")
     return places
 
 
@@ -84,7 +84,7 @@ def _none(names: list[str], split: str, origin: str) -> list[str]:
     usual = "data_batch_1.bin or train.bin" if split == "train" else "test_batch.bin or test.bin"
     raise FileNotFoundError(
         f"{origin} holds no CIFAR {split} files, such as {usual}, or those names without .bin. "
-        f"It has {wording.listing(map(paths.base, names)) or 'nothing'}. "
+        f"It has {messages.listing(map(paths.base, names)) or 'nothing'}. "
         "For class folders of images, use read_image_folder."
     )
 

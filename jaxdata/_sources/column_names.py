@@ -4,7 +4,7 @@ import unicodedata
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from jaxdata._sources import wording
+from jaxdata._sources import messages
 
 
 def check(columns: Any) -> tuple[str, ...] | None:
@@ -34,7 +34,7 @@ def find(wanted: str, known: Sequence[str]) -> str | None:
 def require(wanted: str, known: Sequence[str], path: str, advice: str = "") -> str:
     found = find(wanted, known)
     if found is None:
-        raise ValueError(wording.unknown("column", wanted, path, known) + advice)
+        raise ValueError(messages.unknown("column", wanted, path, known) + advice)
     return found
 
 

@@ -13,7 +13,7 @@ import numpy as np
 from jaxdata._adapters.damage import SkippedPart
 from jaxdata._dataset import Dataset
 from jaxdata._elements.trees import Spec
-from jaxdata._sources import wording
+from jaxdata._sources import messages
 from jaxdata._sources.base import FileSource, check_split, dataset
 from jaxdata._sources.formats.fixed import FixedFile
 from jaxdata._storage import compression, files, limits, paths
@@ -135,7 +135,7 @@ def _find(path: Paths, split: str) -> list[str]:
                 raise ValueError(f"{matches[0]} is training data, but split='test'.")
             return [matches[0], _partner(matches[0])]
     names = paths.files(matches)
-    return [_choose(names, role, split, wording.listing(typed)) for role in ("images", "labels")]
+    return [_choose(names, role, split, messages.listing(typed)) for role in ("images", "labels")]
 
 
 def _choose(names: list[str], role: str, split: str, origin: str) -> str:
@@ -148,7 +148,7 @@ def _choose(names: list[str], role: str, split: str, origin: str) -> str:
             found.setdefault((folder.replace(paths.base(name), ""), match[1]), name)
     if len(found) > 1:
         raise ValueError(
-            f"{origin} holds several files of {split} {role}: {wording.listing(found.values())}. "
+            f"{origin} holds several files of {split} {role}: {messages.listing(found.values())}. "
             "Pass one file of images."
         )
     if not found:
@@ -157,7 +157,7 @@ def _choose(names: list[str], role: str, split: str, origin: str) -> str:
         )
         raise FileNotFoundError(
             f"{origin} holds no file of {split} {role}, such as {usual}-ubyte. It has "
-            f"{wording.listing(map(paths.base, names))}. Check split, or for other names, pass "
+            f"{messages.listing(map(paths.base, names))}. Check split, or for other names, pass "
             "[images, labels]."
         )
     return next(iter(found.values()))

@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from jaxdata._sources import wording
+from jaxdata._sources import messages
 from jaxdata._storage import paths
 from jaxdata._storage.file_sets import check_splits
 
@@ -55,7 +55,7 @@ def find(path: paths.Paths, class_names: Any) -> tuple[list[str], list[list[str]
                 f"{name} is not a folder. If it is an archive, unpack it and pass the folder "
                 "that has one folder for each class."
             )
-    where = wording.listing(names)
+    where = messages.listing(names)
     if not any(found.values()):
         raise FileNotFoundError(
             f"There are no images in {where}. Expected one folder for each class, with files that "
@@ -67,14 +67,14 @@ def find(path: paths.Paths, class_names: Any) -> tuple[list[str], list[list[str]
             if files and label not in keys:
                 raise ValueError(
                     f"{where} has images of the class {label!r}, which class_names lacks."
-                    f"{wording.nearest(label, given)} It has {wording.listing(map(repr, given))}. "
-                    "Add the class, or move its folder away."
+                    f"{messages.nearest(label, given)} It has {messages.listing(map(repr, given))}."
+                    " Add the class, or move its folder away."
                 )
         return given, [found.get(key, []) for key in keys]
     labels = _numbered(where, found, _training_classes(roots))
     if empty := [label for label in labels if label in found and not found[label]]:
         _warn(
-            f"{where} has no images of {wording.listing(map(repr, empty))}. Each folder still "
+            f"{where} has no images of {messages.listing(map(repr, empty))}. Each folder still "
             "takes a label. Pass class_names to say which are classes."
         )
     return labels, [found.get(label, []) for label in labels]
@@ -97,7 +97,7 @@ def _numbered(where: str, found: dict[str, list[str]], training: list[str]) -> l
     alone = len(filled) == 1 and (_SPLIT.fullmatch(filled[0]) or (training and not shared))
     if (vague or alone) and not (shared and not all(map(_NO_CLASS.fullmatch, training))):
         raise ValueError(
-            f"The images of {where} are in {wording.listing(map(repr, filled))}, and not in a "
+            f"The images of {where} are in {messages.listing(map(repr, filled))}, and not in a "
             f"folder for each class, so their labels would mean nothing. {_WITHOUT_FOLDERS} If "
             f"those are the classes, pass class_names={_ordered(filled)}."
         )
@@ -106,7 +106,7 @@ def _numbered(where: str, found: dict[str, list[str]], training: list[str]) -> l
     if new := [label for label in _ordered(filled) if label not in training]:
         _warn(
             f"{where} has classes that the training folder beside it lacks: "
-            f"{wording.listing(map(repr, new))}. Their labels run on from {len(training)}."
+            f"{messages.listing(map(repr, new))}. Their labels run on from {len(training)}."
         )
     return training + new
 
@@ -174,7 +174,7 @@ def _check_level(root: str, folders: Sequence[str]) -> None:
     splits = [f for f, name in zip(folders, names, strict=True) if _SPLIT.fullmatch(name)]
     if len(splits) > 1 or (splits == folders and not _entries(splits[0])[1]):
         raise ValueError(
-            f"The folders in {root} look like splits, not classes: {wording.listing(names)}. Pass "
+            f"The folders in {root} look like splits, not classes: {messages.listing(names)}. Pass "
             f"one of them, such as {splits[-1]}. If they are classes, give them as class_names."
         )
     if len(folders) == 1:

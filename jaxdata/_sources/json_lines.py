@@ -13,7 +13,7 @@ import pyarrow.json
 from jaxdata._dataset import Dataset
 from jaxdata._elements.arrow import arrow_columns, arrow_types, json_fields
 from jaxdata._elements.columns import Columns
-from jaxdata._sources import column_names, text_lines, wording
+from jaxdata._sources import column_names, messages, text_lines
 from jaxdata._sources.base import dataset
 from jaxdata._sources.record_format import open_files
 from jaxdata._storage import compression
@@ -110,7 +110,7 @@ class JsonLines(text_lines.TextLines):
             if key not in rules.dtypes or not (rest is None or key in (rules.chosen or ())):
                 listed = sorted(known.union(self._first_keys) - {""})
                 late = f" If it comes later, add dtypes={{{key!r}: str}} or float." * (rest is None)
-                raise ValueError(wording.unknown("field", key, name, listed) + late)
+                raise ValueError(messages.unknown("field", key, name, listed) + late)
             root.add(key.split("/"))
         self._kind = root.settle(root.seen, rest is None)
         # Arrow can pass over the keys that were not chosen only if it may do so at every depth.

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from jaxdata._elements.columns import objects
-from jaxdata._sources import wording
+from jaxdata._sources import messages
 from jaxdata._sources.download import download
 from jaxdata._sources.formats import pickles
 from jaxdata._storage import compression, limits
@@ -67,7 +67,7 @@ def load(
 
 def _check(name: str, given: dict[str, Any]) -> dict[str, Any]:
     for key in given.keys() - _DEFAULTS[name].keys():
-        raise TypeError(wording.unknown("argument", key, name, _DEFAULTS[name]))
+        raise TypeError(messages.unknown("argument", key, name, _DEFAULTS[name]))
     options = _DEFAULTS[name] | given
     for key, value in given.items():
         if key == "test_split":

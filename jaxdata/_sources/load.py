@@ -10,7 +10,7 @@ import numpy as np
 from jaxdata._adapters.base import BuiltinSource, Span
 from jaxdata._dataset import Dataset
 from jaxdata._elements.columns import Column, Ragged
-from jaxdata._sources import sample, wording
+from jaxdata._sources import messages, sample
 from jaxdata._sources.splits import Part
 from jaxdata._sources.store import Store
 from jaxdata._verbs.read import Read
@@ -100,7 +100,7 @@ def load_arrays(
     if keras_arguments:
         raise TypeError(
             f"load_arrays({name!r}) takes no argument {next(iter(keras_arguments))!r}. Keras' "
-            f"arguments are for {wording.listing(_KERAS_SETS)}. For other fields, use load."
+            f"arguments are for {messages.listing(_KERAS_SETS)}. For other fields, use load."
         )
     store = _open(name, data_dir, download, manual_dir)
     if split is None:
@@ -109,7 +109,7 @@ def load_arrays(
             first = next(iter(store.splits))
             raise ValueError(
                 f"load_arrays needs a train and a test split with labels, and {name} has "
-                f"{wording.listing(map(repr, store.splits))}. Choose two, as in "
+                f"{messages.listing(map(repr, store.splits))}. Choose two, as in "
                 f"split=('{first}[:80%]', '{first}[80%:]')."
             )
     if not isinstance(split, list | tuple) or len(split) != 2:

@@ -20,7 +20,7 @@ from jaxdata._dataset import Dataset
 from jaxdata._elements.columns import Columns
 from jaxdata._elements.trees import Tree
 from jaxdata._sources.base import FileSource
-from jaxdata._sources.formats.shards import Run, Shards
+from jaxdata._sources.formats.shards import FileRange, Shards
 from jaxdata._storage import compression, faults, file_sets, paths
 from jaxdata._storage.content import Spool
 from jaxdata._storage.files import size_of, stamp
@@ -187,7 +187,7 @@ class IndexedFiles(FileSource):
 
 
 def _joined(indexes: list[Any]) -> Shards:
-    return Shards([Run(index, 0, len(index), len(index)) for index in indexes])
+    return Shards([FileRange(index, 0, len(index), len(index)) for index in indexes])
 
 
 class StreamedFiles(Stream):

@@ -5,7 +5,7 @@ import types
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from jaxdata._sources import wording
+from jaxdata._sources import messages
 
 ShardLengths = Mapping[str, Sequence[int]]
 """For each split, the number of examples in each of its files."""
@@ -83,7 +83,7 @@ def _parse(term: str, splits: ShardLengths, dataset: str) -> list[Part]:
             raise ValueError(f"'all' cannot be sliced. Slice each split, as in {sliced!r}.")
         return [Part(split, 0, sum(lengths)) for split, lengths in splits.items()]
     if name not in splits:
-        raise ValueError(wording.unknown("split", name, dataset, splits))
+        raise ValueError(messages.unknown("split", name, dataset, splits))
     lengths = splits[name]
     total = sum(lengths)
     start, stop, unit = _bounds(term, ":" if selector is None else selector)

@@ -13,7 +13,7 @@ from jaxdata._dataset import Dataset
 from jaxdata._elements import columns
 from jaxdata._elements.columns import Columns
 from jaxdata._elements.trees import Spec
-from jaxdata._sources import column_names, wording
+from jaxdata._sources import column_names, messages
 from jaxdata._sources.base import dataset
 from jaxdata._sources.formats import tar
 from jaxdata._sources.record_format import RecordFormat, open_files
@@ -98,14 +98,14 @@ class WebDataset(RecordFormat):
             if not usual:
                 raise ValueError(
                     f"The samples of {name} have no file type in common: there are "
-                    f"{wording.listing(self._seen)}. {_ADVICE}"
+                    f"{messages.listing(self._seen)}. {_ADVICE}"
                 )
             self._fields = {suffix: [suffix] for suffix in usual}
         self.spec = {KEY: _TEXT}
         for field, names in self._fields.items():
             if not any(suffix in self._seen for suffix in names):
                 raise ValueError(
-                    f"columns: {wording.unknown('file type', field, name, self._seen)}"
+                    f"columns: {messages.unknown('file type', field, name, self._seen)}"
                 )
             self.spec[field] = next((self._specs[n] for n in names if n in self._specs), _TEXT)
 

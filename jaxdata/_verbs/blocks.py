@@ -14,11 +14,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxdata._adapters.base import BuiltinSource
 from jaxdata._elements import columns
 from jaxdata._elements.columns import Columns
 from jaxdata._threads.pool import Pool
 from jaxdata._threads.stats import Stats
-from jaxdata.source import Source
 
 Mark = Any
 Marks = Callable[[int], Mark]
@@ -83,7 +83,7 @@ class Context:
     epoch: int
     by_position: Callable[["Context", Any, Mark], Iterator[Block]]
     """The engine's blocks of indexed data, and of the stages that treat a stream as such."""
-    held: Mapping[Source, Any] = dataclasses.field(default_factory=dict)
+    held: Mapping[BuiltinSource, Any] = dataclasses.field(default_factory=dict)
     """The sources that are wholly in memory."""
     report: Report = strict
     """Takes an error that concerns one element. If it returns, that element is left out."""

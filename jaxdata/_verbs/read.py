@@ -7,6 +7,7 @@ from concurrent.futures import Future
 
 import numpy as np
 
+from jaxdata._adapters.base import BuiltinSource
 from jaxdata._elements import columns
 from jaxdata._elements.columns import Columns
 from jaxdata._elements.trees import Tree
@@ -14,12 +15,11 @@ from jaxdata._threads import concurrency
 from jaxdata._threads.concurrency import Width
 from jaxdata._verbs.executor import Request
 from jaxdata._verbs.stage import HostWork, Specs, Stage
-from jaxdata.source import Source
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Read(HostWork):
-    source: Source
+    source: BuiltinSource
     origin: Stage | None = None
     """The recipe that made the records, if they are a cache."""
 
@@ -75,8 +75,11 @@ class Read(HostWork):
         return (self.origin,) if self.origin else ()
 
     def only(self, field: str) -> Stage:
-        source = self.source.only(field)
-        return self if source is self.source else Read(source, self.origin)
+        if (source := self.source.only(field)) is self.source:
+            return self
+        if self.origin is None:
+            source = self.source.memory.narrow_sources.setdefault(field, source)
+        return Read(source, self.origin)
 
     @property
     def width(self) -> Width:

@@ -10,14 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from jaxdata._adapters.base import Skipped
+from jaxdata._adapters.base import BuiltinSource, Skipped
 from jaxdata._threads.concurrency import Width
 from jaxdata._verbs import hashing
 from jaxdata._verbs.map import Map
 from jaxdata._verbs.read import Read
 from jaxdata._verbs.route import Rows
 from jaxdata._verbs.stage import Randomness, Stage
-from jaxdata.source import Source
 
 _EPOCH_LOCK = threading.Lock()
 _SURVEYED_ELEMENTS = 1 << 16
@@ -65,26 +64,26 @@ def remotes(stage: Stage) -> list[Stage]:
     return [step for step in stage.walk() if step.remote_requests is not None]
 
 
-def widths(stage: Stage, held: Collection[Source] = ()) -> list[Width]:
+def widths(stage: Stage, held: Collection[BuiltinSource] = ()) -> list[Width]:
     """Those of all the reads and host maps that are not served from memory."""
     busy = (step for step in stage.walk() if not (isinstance(step, Read) and step.source in held))
     return [step.width for step in busy if step.width]
 
 
-def is_instant(stage: Stage, in_memory: Collection[Source] = ()) -> bool:
+def is_instant(stage: Stage, in_memory: Collection[BuiltinSource] = ()) -> bool:
     """Whether elements can be made together, since none can block and all are alike."""
     own = stage.instant or (isinstance(stage, Read) and stage.source in in_memory)
     return own and all(is_instant(above, in_memory) for above in stage.fetched_from)
 
 
-def sources(stage: Stage, *, cached: bool = False) -> list[Source]:
+def sources(stage: Stage, *, cached: bool = False) -> list[BuiltinSource]:
     """With `cached`, what caches were made from stands in their place."""
     if cached:
         return [s.source for s in stage.lineage() if isinstance(s, Read) and not s.origin]
     return [s.source for s in stage.walk() if isinstance(s, Read)]
 
 
-def direct_sources(stage: Stage) -> list[Source]:
+def direct_sources(stage: Stage) -> list[BuiltinSource]:
     """The sources whose records reach the delivering program with no host work on the way."""
     if isinstance(stage, Read):
         return [stage.source]
@@ -101,12 +100,12 @@ def skipped(stage: Stage) -> list[Skipped]:
     return [bad for source in dict.fromkeys(sources(stage)) for bad in source.skipped]
 
 
-def demand(stage: Stage, elements: float = math.inf) -> dict[Source, float]:
+def demand(stage: Stage, elements: float = math.inf) -> dict[BuiltinSource, float]:
     """At most how many records each source gives for this many elements."""
     elements = min(elements, math.inf if stage.length is None else stage.length)
     if isinstance(stage, Read):
         return {stage.source: elements}
-    total: dict[Source, float] = collections.defaultdict(float)
+    total: dict[BuiltinSource, float] = collections.defaultdict(float)
     for parent in stage.parents:
         for source, records in demand(parent, elements * (stage.batch_size or 1)).items():
             total[source] += records
@@ -160,7 +159,8 @@ def reseeded(stage: Stage, seed_for: Callable[[Randomness], int]) -> Stage:
         if isinstance(step, Read) and step.origin is not None:
             origin = rebuilt(step.origin, changes)
             same = origin is step.origin
-            return {} if same else {"source": step.source.reseeded(origin), "origin": origin}
+            cache: Any = step.source
+            return {} if same else {"source": cache.reseeded(origin), "origin": origin}
         random = step.randomness
         if random is None or random.given:
             return {}

@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxdata._adapters.base import BuiltinSource
 from jaxdata._cache import digests, fingerprint, packages
 from jaxdata._threads.settings import Settings
 from jaxdata._verbs import recipes
@@ -21,11 +22,10 @@ from jaxdata._verbs.prefetch import PrefetchToDevice
 from jaxdata._verbs.read import Read
 from jaxdata._verbs.stage import Stage
 from jaxdata._workers import worker
-from jaxdata.source import Source
 
 _LOCK = threading.Lock()
-_DIGESTS: "weakref.WeakKeyDictionary[Source, str]" = weakref.WeakKeyDictionary()
-_HELD: "weakref.WeakKeyDictionary[Source, bytes]" = weakref.WeakKeyDictionary()
+_DIGESTS: "weakref.WeakKeyDictionary[BuiltinSource, str]" = weakref.WeakKeyDictionary()
+_HELD: "weakref.WeakKeyDictionary[BuiltinSource, bytes]" = weakref.WeakKeyDictionary()
 
 
 def name(stage: Stage) -> str:

@@ -19,7 +19,7 @@ class RecordFile(Protocol):
     def read(self, indices: np.ndarray) -> Any: ...
 
 
-class Run(NamedTuple):
+class FileRange(NamedTuple):
     """Records `start` up to `stop` of a file that should hold `total`."""
 
     file: RecordFile
@@ -31,14 +31,14 @@ class Run(NamedTuple):
 class Shards:
     """Runs of records, end to end. A file is first touched when one of its records is read."""
 
-    def __init__(self, runs: Sequence[Run]) -> None:
+    def __init__(self, runs: Sequence[FileRange]) -> None:
         self.runs = runs
         self._starts = np.cumsum([0, *(run.stop - run.start for run in runs)])
 
     @classmethod
     def of(cls, files: Iterable[RecordFile]) -> Self:
         """All the records of each file."""
-        return cls([Run(file, 0, len(file), len(file)) for file in files])
+        return cls([FileRange(file, 0, len(file), len(file)) for file in files])
 
     def __len__(self) -> int:
         return int(self._starts[-1])

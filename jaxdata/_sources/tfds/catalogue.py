@@ -7,7 +7,7 @@ from typing import Any
 from google.protobuf import json_format
 
 from jaxdata._elements.trees import Tree
-from jaxdata._sources import wording
+from jaxdata._sources import messages
 from jaxdata._sources.tfds import features, tfds_import
 from jaxdata._sources.tfds.names import Name
 
@@ -58,7 +58,7 @@ def find_builder(cls: Any, name: Name, stored_versions: list[str]) -> Any:
         for version in filter(name.allows, known):
             return new_builder(cls, name, config=config, version=version)
     choices = dict.fromkeys(known + stored_versions)
-    raise ValueError(wording.unknown("version", str(name.version), name.dataset, choices))
+    raise ValueError(messages.unknown("version", str(name.version), name.dataset, choices))
 
 
 def declared_features(info: Any) -> Tree:

@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxdata._adapters.base import top_field
 from jaxdata._elements.trees import Spec, Tree
-from jaxdata._sources import wording
+from jaxdata._sources import messages
 
 Shape = tuple[int | None, ...]
 _TEXT = np.dtype(object)
@@ -83,7 +83,7 @@ def supervised(dataset: str, leaves: Tree, keys: Tree | None) -> Tree:
     if keys is None or not set(jax.tree.leaves(keys)) <= set(known):
         raise ValueError(
             f"{dataset} declares no (input, label) pair among its fields "
-            f"{wording.listing(map(repr, known))}. Call load without as_supervised, and pick "
+            f"{messages.listing(map(repr, known))}. Call load without as_supervised, and pick "
             "them with .map(lambda example: (example[...], example[...]))."
         )
     return jax.tree.map(known.__getitem__, keys)

@@ -5,7 +5,7 @@ import pathlib
 import re
 from typing import Any
 
-from jaxdata._sources import sample, wording
+from jaxdata._sources import messages, sample
 from jaxdata._sources.store import Store
 from jaxdata._sources.tfds import catalogue, metadata, mock, names
 from jaxdata._sources.tfds.names import Name
@@ -41,7 +41,7 @@ def find_or_prepare(text: str, data_dir: Folder, download: bool, manual_dir: Fol
         prepare.prepare(builder, name, root, manual)
     if not any(folder.glob("*")):
         stored = _versions(folder.parent)
-        others = f" Prepared there: {wording.listing(stored)}." if stored else ""
+        others = f" Prepared there: {messages.listing(stored)}." if stored else ""
         raise FileNotFoundError(
             f"{builder.info.full_name} is not prepared in {root}, and download=False.{others} "
             "Pass download=True, or the data_dir that holds it."
@@ -121,23 +121,23 @@ def _not_found(cls: Any, name: Name, root: pathlib.Path) -> ValueError:
     folder = root / dataset
     versions, configs = _versions(folder / (config or "")), _stored_configs(folder)
     if versions and version:
-        return ValueError(wording.unknown("version", version, dataset, versions))
+        return ValueError(messages.unknown("version", version, dataset, versions))
     if config and (cls is not None or configs or _versions(folder)):
         known = dict.fromkeys(configs + catalogue.configs(cls))
-        return ValueError(wording.unknown("config", config, dataset, known))
+        return ValueError(messages.unknown("config", config, dataset, known))
     if configs:
         return ValueError(
-            f"{dataset} has the configs {wording.listing(configs)}, and no default. "
+            f"{dataset} has the configs {messages.listing(configs)}, and no default. "
             f"Name one, as in '{dataset}/{configs[0]}'."
         )
     if dataset == sample.NAME:
         return ValueError(f"{dataset} has no configs and one version. Pass its plain name.")
     stored = [child.name for child in root.glob("*/")]
     datasets = sorted({sample.NAME, *stored, *catalogue.dataset_names()} - {dataset})
-    hint = wording.nearest(dataset, datasets)
+    hint = messages.nearest(dataset, datasets)
     family = [other for other in datasets if other.startswith(dataset)]
     if len(family) > 1:
-        hint += f" Names that begin so: {wording.listing(family)}."
+        hint += f" Names that begin so: {messages.listing(family)}."
     return ValueError(
         f"There is no dataset {dataset!r} in tfds' catalogue or in {root}.{hint} "
         "A builder of your own must be imported first."

@@ -17,10 +17,10 @@ from jaxdata._adapters.in_memory import InMemory
 from jaxdata._adapters.transformed import Transformed
 from jaxdata._elements.columns import Columns
 from jaxdata._elements.trees import Tree
-from jaxdata._sources import wording
+from jaxdata._sources import messages
 from jaxdata._sources.formats.array_record import ArrayRecordFile
 from jaxdata._sources.formats.parquet import ParquetRecordFile
-from jaxdata._sources.formats.shards import RecordFile, Run, Shards
+from jaxdata._sources.formats.shards import FileRange, RecordFile, Shards
 from jaxdata._sources.formats.tfrecord import TFRecordFile
 from jaxdata._sources.splits import Part
 from jaxdata._sources.store import Store
@@ -49,7 +49,7 @@ class PreparedStore(Store):
         if self._info.file_format not in _CONTAINERS:
             raise ValueError(
                 f"{folder} holds {self._info.file_format!r} files, and jaxdata reads only "
-                f"{wording.listing(_CONTAINERS)}. Pass another data_dir to prepare it again."
+                f"{messages.listing(_CONTAINERS)}. Pass another data_dir to prepare it again."
             )
         self._open = functools.cache(_CONTAINERS[self._info.file_format])  # Splits share indexes.
         if declared is None or (folder / metadata.FEATURES_FILE).exists():
@@ -68,7 +68,7 @@ class PreparedStore(Store):
         keys = self._info.supervised_keys
         leaves = features.supervised(self.name, self._leaves, keys) if supervised else self._leaves
         runs = [
-            Run(self._open(path) if path.is_file() else _MissingShard(str(path)), *rest)
+            FileRange(self._open(path) if path.is_file() else _MissingShard(str(path)), *rest)
             for path, *rest in self._runs(parts)
         ]
         stored_bytes = sum(map(self._stored_bytes, parts))
