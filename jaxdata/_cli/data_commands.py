@@ -189,13 +189,13 @@ def check(selection: Selection, as_json: bool) -> None:
 
     It exits with 1 if there is one that the config does not skip by itself.
     """
-    from jaxdata._config.build import Builder
+    from jaxdata._config.build import ConfigBuilder
     from jaxdata._config.nodes import ConfigError
     from jaxdata._inspect.check import Checker, Problem
 
     config, checker = selection.open().config, Checker()
-    strict = Builder(config, sharded=False)
-    lenient = Builder(config, sharded=False, skip_bad=True)
+    strict = ConfigBuilder(config, sharded=False)
+    lenient = ConfigBuilder(config, sharded=False, skip_bad=True)
     warnings.filterwarnings("ignore", "(?s).* as damaged|ignore_errors left out")
     for name in selection.names(config.names):
         try:

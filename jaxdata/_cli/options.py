@@ -12,7 +12,7 @@ import click
 from jaxdata._cli import output
 
 if TYPE_CHECKING:
-    from jaxdata._config.build import Builder
+    from jaxdata._config.build import ConfigBuilder
     from jaxdata._dataset import Dataset
 
 QUICKSTART = pathlib.Path(__file__).with_name("quickstart.yaml")
@@ -30,11 +30,11 @@ class Selection(NamedTuple):
         name = self.config
         return name is None or name.lower().endswith(_SUFFIXES) or os.path.isfile(name)
 
-    def open(self, *, sharded: bool = True) -> "Builder":
+    def open(self, *, sharded: bool = True) -> "ConfigBuilder":
         from jaxdata._config import build, compose
 
         config = compose.Config(self.config or QUICKSTART, self.overrides)
-        return build.Builder(config, sharded=sharded)
+        return build.ConfigBuilder(config, sharded=sharded)
 
     def names(self, known: list[str]) -> list[str]:
         """The dataset that was asked for, or all."""
@@ -44,7 +44,7 @@ class Selection(NamedTuple):
             raise click.UsageError(messages.unknown("dataset", self.dataset, "The config", known))
         return known if self.dataset is None else [self.dataset]
 
-    def one(self, *, sharded: bool = True) -> tuple["Builder", str, "Dataset"]:
+    def one(self, *, sharded: bool = True) -> tuple["ConfigBuilder", str, "Dataset"]:
         """The dataset that was asked for, or `train`, or the first."""
         builder = self.open(sharded=sharded)
         names = self.names(builder.config.names)

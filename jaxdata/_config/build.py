@@ -18,7 +18,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxdata import augment
 from jaxdata._config import compose, signatures, yaml_text
 from jaxdata._config.nodes import Node, errors_at
-from jaxdata._config.signatures import ANYTHING, Callee, Kind, Role
+from jaxdata._config.signatures import ANYTHING, Callee, Role, Syntax
 from jaxdata._dataset import Dataset
 from jaxdata._inspect import coordinates
 from jaxdata._iterator import specs
@@ -30,7 +30,7 @@ from jaxdata._verbs.stage import Randomness, Stage
 _DIVIDING = ("select", "shard", "skip", "split")
 
 
-class Builder:
+class ConfigBuilder:
     """Builds each dataset when it is first asked for."""
 
     def __init__(
@@ -134,13 +134,13 @@ class Builder:
         for key, given in node.value.items():
             argument = callee.arguments.get(key, ANYTHING)
             function = functools.partial(self._function, random=random, host=host)
-            if argument.kind is Kind.FUNCTION:
+            if argument.syntax is Syntax.FUNCTION:
                 value = given.each(function) if argument.many else function(given)
-            elif argument.kind is Kind.DATASET:
+            elif argument.syntax is Syntax.DATASET:
                 value = self._datasets(given)
-            elif argument.kind is Kind.SHARDING:
+            elif argument.syntax is Syntax.SHARDING:
                 value = self._sharding(given)
-            elif argument.kind is Kind.CLASS_NAMES and isinstance(given.value, str):
+            elif argument.syntax is Syntax.CLASS_NAMES and isinstance(given.value, str):
                 value = self.dataset(given.value).class_names
             else:
                 value = given.plain()
@@ -256,7 +256,7 @@ def _as_version_1(node: Node, divide: Callable[..., Any]) -> Any:
 class Datasets(dict[str, Dataset]):
     """The datasets of a config, by name."""
 
-    def __init__(self, builder: Builder) -> None:
+    def __init__(self, builder: ConfigBuilder) -> None:
         super().__init__((name, builder.dataset(name)) for name in builder.config.names)
         self._builder = builder
 
@@ -313,4 +313,4 @@ def from_config(
         path_or_mapping: A YAML file, a mapping, an OmegaConf node or a ConfigDict.
         overrides: Such as `["train.batch.batch_size=256"]` or `{"train.batch.batch_size": 256}`.
     """
-    return Datasets(Builder(compose.Config(path_or_mapping, overrides)))
+    return Datasets(ConfigBuilder(compose.Config(path_or_mapping, overrides)))

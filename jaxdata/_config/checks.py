@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxdata._config import nodes, signatures
 from jaxdata._config.nodes import Node
-from jaxdata._config.signatures import ANYTHING, JSON_TYPES, Callee, Kind, Role, Schema
+from jaxdata._config.signatures import ANYTHING, JSON_TYPES, Callee, Role, Schema, Syntax
 from jaxdata._sources import messages
 from jaxdata._storage import paths
 
@@ -62,14 +62,14 @@ def _check_step(step: Node, callee: Callee, axes: Collection[str]) -> list[Node]
         if key == "seed" and node.typed == "":
             raise node.error("seed has no value. Give a number, or null to have one drawn.")
         argument, what = callee.arguments.get(key, ANYTHING), f"{key} of {callee.short}"
-        if argument.kind is Kind.SHARDING:
+        if argument.syntax is Syntax.SHARDING:
             given[key] = _sharding(node, what, axes)
-        elif argument.kind is Kind.DATASET:
+        elif argument.syntax is Syntax.DATASET:
             used += _dataset_names(node)
-        elif argument.kind is not Kind.FUNCTION:
+        elif argument.syntax is not Syntax.FUNCTION:
             node = _as_type(node, argument.schema, what)
-            given[key] = _absolute(node) if argument.kind is Kind.PATH else node
-            used += [node] * (argument.kind is Kind.CLASS_NAMES and isinstance(node.value, str))
+            given[key] = _absolute(node) if argument.syntax is Syntax.PATH else node
+            used += [node] * (argument.syntax is Syntax.CLASS_NAMES and isinstance(node.value, str))
     for key in callee.required:
         if key not in given:
             example = f"{callee.short}: {{{key}: ...}}"

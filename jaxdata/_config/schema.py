@@ -3,7 +3,7 @@
 import inspect
 
 from jaxdata._config import checks, compose, signatures
-from jaxdata._config.signatures import Argument, Callee, Kind, Role, Schema
+from jaxdata._config.signatures import Argument, Callee, Role, Schema, Syntax
 
 _IMPORT_PATH = "[.:]"
 _STRING = {"type": "string"}
@@ -68,11 +68,11 @@ def _body(callee: Callee) -> Schema:
 
 
 def _value(argument: Argument) -> Schema:
-    if argument.kind is Kind.SHARDING:
+    if argument.syntax is Syntax.SHARDING:
         return _any(checks.SHARDING, {"type": "object"})
-    if argument.kind is Kind.FUNCTION:
+    if argument.syntax is Syntax.FUNCTION:
         return _ref("function") if argument.required else _any(_ref("function"), {"type": "null"})
-    if argument.kind is Kind.DATASET:
+    if argument.syntax is Syntax.DATASET:
         one = _any(_STRING, _ref("chain"))
         return _any(_STRING, _list(one), _mapping(one)) if argument.many else one
     return _or_variable(argument.schema)

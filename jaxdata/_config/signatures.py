@@ -34,13 +34,13 @@ WRAPPER = "with_fields"
 """It makes an op of the same kind as its own: random or not, for the host or the device."""
 
 Role = enum.StrEnum("Role", "SOURCE VERB OP")
-Kind = enum.Enum("Kind", "VALUE PATH FUNCTION DATASET CLASS_NAMES SHARDING")
+Syntax = enum.Enum("Syntax", "VALUE PATH FUNCTION DATASET CLASS_NAMES SHARDING")
 """How an argument is written."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Argument:
-    kind: Kind
+    syntax: Syntax
     schema: Schema
     required: bool = False
     many: bool = False
@@ -49,7 +49,7 @@ class Argument:
     """Whether it is `*args`."""
 
 
-ANYTHING = Argument(Kind.VALUE, {})
+ANYTHING = Argument(Syntax.VALUE, {})
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,9 +82,9 @@ def public(role: Role) -> dict[str, Callee]:
     found = {name: describe(name, fn, role) for name, fn in _public_functions(role).items()}
     if role is Role.VERB:
         # A chain goes on with one dataset, and `split` gives several.
-        found["split"].arguments["part"] = Argument(Kind.VALUE, schema_of(int), required=True)
+        found["split"].arguments["part"] = Argument(Syntax.VALUE, schema_of(int), required=True)
         for name in NESTING:
-            found[name].arguments["seed"] = Argument(Kind.VALUE, schema_of(int | None))
+            found[name].arguments["seed"] = Argument(Syntax.VALUE, schema_of(int | None))
     return found
 
 
@@ -137,17 +137,17 @@ def describe(name: str, fn: Callable[..., Any], role: Role) -> Callee:
 def _argument(parameter: Parameter, hint: Any, ours: bool, of_op: bool) -> Argument:
     name, classes = parameter.name if ours else "", list(map(_class, _options(hint)))
     spread = parameter.kind is Parameter.VAR_POSITIONAL
-    kind, schema = Kind.VALUE, schema_of(hint)
+    syntax, schema = Syntax.VALUE, schema_of(hint)
     if Callable in classes:
-        kind = Kind.FUNCTION
+        syntax = Syntax.FUNCTION
     elif name in ("dataset", "datasets") or hint is Dataset:
-        kind = Kind.DATASET
+        syntax = Syntax.DATASET
     elif name == "sharding":
-        kind = Kind.SHARDING
+        syntax = Syntax.SHARDING
     elif name == "path" or any(map(_is_path, classes)):
-        kind, schema = Kind.PATH, schema or schema_of(str | None)
+        syntax, schema = Syntax.PATH, schema or schema_of(str | None)
     elif name == "class_names":  # Or the dataset to take them from.
-        kind, schema = Kind.CLASS_NAMES, schema_of(hint | str)
+        syntax, schema = Syntax.CLASS_NAMES, schema_of(hint | str)
     elif name == "seed":
         schema = schema_of(int | None)
     elif name == "split":  # One split, since a chain is one dataset.
@@ -159,7 +159,7 @@ def _argument(parameter: Parameter, hint: Any, ours: bool, of_op: bool) -> Argum
         required = False  # A tuple is spread over a user's op, so this may be part of the element.
     if parameter.default is None and schema and not required and "anyOf" not in schema:
         schema = {"anyOf": [schema, {"type": "null"}]}
-    return Argument(kind, schema, required, spread or name == "datasets", spread)
+    return Argument(syntax, schema, required, spread or name == "datasets", spread)
 
 
 def schema_of(hint: Any) -> Schema:

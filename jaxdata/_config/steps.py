@@ -11,7 +11,7 @@ from typing import Any
 
 from jaxdata._config import signatures
 from jaxdata._config.nodes import Node
-from jaxdata._config.signatures import ANYTHING, Argument, Callee, Kind, Role
+from jaxdata._config.signatures import ANYTHING, Argument, Callee, Role, Syntax
 from jaxdata._dataset import Dataset
 from jaxdata._sources import messages
 
@@ -96,10 +96,10 @@ class StepParser:
             raise node.error(messages.unknown("function", attribute, where, known)) from None
 
     def _argument(self, argument: Argument, node: Node) -> Node:
-        one = {Kind.FUNCTION: self._function, Kind.DATASET: self._dataset}.get(argument.kind)
+        one = {Syntax.FUNCTION: self._function, Syntax.DATASET: self._dataset}.get(argument.syntax)
         if not one or self._waits(node) or (node.value is None and not argument.required):
             return node
-        if argument.many and argument.kind is Kind.DATASET and isinstance(node.value, dict):
+        if argument.many and argument.syntax is Syntax.DATASET and isinstance(node.value, dict):
             return node.holding(node.each(one))
         return Node(list(map(one, node.listed)), node.place) if argument.many else one(node)
 

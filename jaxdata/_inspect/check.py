@@ -78,16 +78,17 @@ class Checker:
 
 def _read(stage: Stage, name: str, root: Stage | None = None) -> tuple[int, list[Problem]]:
     """How many elements a stage has, and those that fail: by their record, if `root` has any."""
-    count, problems = 0, []
+    count = 0
+    failures: list[tuple[str | None, Exception]] = []
 
     def report(error: Exception) -> None:
         if not faults.is_damage(error):
             raise error
-        problems.append(Problem(f"{name}, failure {len(problems) + 1}", _reason(error)))
+        failures.append((None, error))
 
     def locate(place: Place) -> None:
         if isinstance(root, Read):
-            problems[-1] = problems[-1]._replace(where=root.source.locate(place.mark))
+            failures[-1] = root.source.locate(place.mark), failures[-1][1]
 
     bar = progress.Bar(total=root and root.length, desc="Checking", unit=" records", disable=None)
     with bar, streams.context(report=report, on_left_out=locate) as context:
@@ -97,16 +98,17 @@ def _read(stage: Stage, name: str, root: Stage | None = None) -> tuple[int, list
                 bar.update(block.size)
         except Exception as error:
             report(error)
+    problems = []
+    for number, (where, failure) in enumerate(failures, 1):
+        notes = [] if where else getattr(failure, "__notes__", [])  # They say where it was.
+        reason = " ".join([_reason(failure), *notes])
+        problems.append(Problem(where or f"{name}, failure {number}", reason))
     return count + len(problems), problems
 
 
 def _reason(error: Exception) -> str:
-    text = (
-        str(error)
-        if isinstance(error, ValueError | OSError)
-        else f"{type(error).__name__}: {error}"
-    )
-    return " ".join([text, *getattr(error, "__notes__", [])])
+    known = isinstance(error, ValueError | OSError)
+    return str(error) if known else f"{type(error).__name__}: {error}"
 
 
 def _once(stage: Stage) -> dict[str, Any]:

@@ -69,9 +69,9 @@ class _Feeder:
 
     def convert(self, batch: Tree) -> Any:
         arranged, valid = self.arrange(batch)
-        if valid is None or (kept := np.asarray(valid)).all():
+        if valid is None or (real := np.asarray(valid)).all():
             return arranged
-        return jax.tree.map(lambda leaf: np.asarray(leaf)[kept], arranged)
+        return jax.tree.map(lambda leaf: np.asarray(leaf)[real], arranged)
 
     def arrange(self, batch: Tree) -> tuple[tuple[Any, ...], Any]:
         """What Keras takes, and the mask of real rows if there is one."""
