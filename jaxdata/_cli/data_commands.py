@@ -24,6 +24,7 @@ _PICTURES = (".png", ".jpg", ".jpeg", ".webp", ".pdf")
     "--limit", type=click.IntRange(1), help="Take the statistics from this many examples."
 )
 @click.option("--data-dir", metavar="FOLDER", help="With a tfds name: where datasets are kept.")
+@output.json_option
 def inspect(
     selection: Selection, stats: bool, limit: int | None, data_dir: str | None, as_json: bool
 ) -> None:
@@ -132,6 +133,7 @@ def _statistics_lines(stats: dict[str, Any]) -> Iterator[str]:
 @click.option("--step", type=click.IntRange(0), help="Draw this whole batch, counted from 0.")
 @click.option("--count", "-n", type=click.IntRange(1, 1024), help="How many examples to draw.")
 @click.option("--columns", type=click.IntRange(1), help="The width of the grid, in examples.")
+@output.json_option
 def preview(
     selection: Selection,
     out: pathlib.Path,
@@ -184,6 +186,7 @@ def preview(
 
 @click.command
 @takes_config
+@output.json_option
 def check(selection: Selection, as_json: bool) -> None:
     """Read everything once, and list every bad file or record.
 
@@ -228,6 +231,7 @@ def check(selection: Selection, as_json: bool) -> None:
 
 @click.command
 @takes_config
+@output.json_option
 def prepare(selection: Selection, as_json: bool) -> None:
     """Download, prepare and build caches ahead of a job.
 

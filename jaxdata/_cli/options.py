@@ -9,8 +9,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import click
 
-from jaxdata._cli import output
-
 if TYPE_CHECKING:
     from jaxdata._config.build import ConfigBuilder
     from jaxdata._dataset import Dataset
@@ -54,12 +52,11 @@ class Selection(NamedTuple):
 
 
 def takes_config(command: Callable[..., None]) -> Callable[..., None]:
-    """Gives a command a `Selection` as its first argument, and `as_json`."""
+    """Gives a command a `Selection` as its first argument."""
 
     @click.argument("words", nargs=-1, metavar="[CONFIG] [PATH=VALUE]...")
     @click.option("--dataset", "-d", metavar="NAME", help="Which of the config's datasets.")
     @click.option("--mock", is_flag=True, help="Have load make up examples, with no download.")
-    @output.json_option
     @functools.wraps(command)
     def wrapper(words: tuple[str, ...], dataset: str | None, mock: bool, **options: Any) -> None:
         if mock:

@@ -34,6 +34,7 @@ _WORDS = {
     callback=writable,
     help="Write the resolved config, with the seeds that were drawn.",
 )
+@output.json_option
 def run(
     selection: Selection,
     steps: int | None,
@@ -94,6 +95,7 @@ def _place(field: dict[str, Any]) -> str:
     show_default=True,
     help="About how long to measure, after the first batch.",
 )
+@output.json_option
 def profile(selection: Selection, seconds: float, as_json: bool) -> None:
     """Time each stage, name the bottleneck, and say what to change."""
     from jaxdata._inspect import profiling

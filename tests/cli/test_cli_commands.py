@@ -146,6 +146,7 @@ def test_check_goes_on_past_a_file_that_its_reader_refuses(cli, config):
     assert "No file matches" in cli("check", name, "train.0.pattern=*.no", code=1)
 
 
+@pytest.mark.slow
 def test_check_reads_streams_and_what_follows_them(cli, config):
     own = """
         def numbers():
