@@ -12,7 +12,7 @@ from jaxdata._elements.columns import Column, Columns, Ragged
 from jaxdata._elements.trees import Spec, Tree
 from jaxdata.source import Source
 
-_COLUMNS = "Return columns, as in {'x': an array or a list with a row for each index}."
+_COLUMNS = "Return a dict or a tuple of columns: arrays or lists, with a row for each index."
 
 
 class UserSource(UserObject):
@@ -25,7 +25,8 @@ class UserSource(UserObject):
         if source.class_names is not None:
             self.class_names = tuple(map(str, source.class_names))
         self._whole_source, self._spec = source, self._spec_of(source)
-        self._structure: list[Any] = []
+        self._structure: Any = None
+        self._lists_are_rows = False
 
     def read(self, indices: np.ndarray) -> Columns:
         # Many stores can only be asked in rising order, or would answer in that order anyway.
@@ -43,6 +44,9 @@ class UserSource(UserObject):
             for leaf, name, spec in zip(leaves, trees.field_names(treedef), specs, strict=True):
                 rows = _column(leaf, f"{name} of {self.name}", len(wanted), spec)
                 made.append(columns.take(rows, order))
+        if isinstance(given, list) and len(wanted) > 1 and not self._lists_are_rows:
+            self.read(wanted[:1])  # `[images, labels]` has as many items as two records have.
+            self._lists_are_rows = True
         return treedef.unflatten(made)
 
     def spec(self) -> Tree | None:
@@ -70,7 +74,7 @@ class UserSource(UserObject):
                     f"only({field!r}) of {self.name} must return a jd.Source of {len(self)} "
                     f"records, or self. Got {narrow!r}."
                 )
-            return self.narrowed(_given=narrow, _spec=self._spec_of(narrow), _structure=[])
+            return self.narrowed(_given=narrow, _spec=self._spec_of(narrow), _structure=None)
 
     def _spec_of(self, source: Source) -> Tree | None:
         spec = source.spec()
@@ -80,17 +84,17 @@ class UserSource(UserObject):
         if libraries.is_instance(given, "pandas", "DataFrame"):
             given = dict(given)
         leaves, treedef = trees.flatten(given)
-        lists = (leaf for leaf in leaves if isinstance(leaf, list) and leaf)
-        if not leaves or any(isinstance(leaf[0], dict | tuple) for leaf in lists):
+        first = given[0] if isinstance(given, list) and given else None
+        if not leaves or isinstance(first, dict | tuple):
             what = "a list of records" if leaves else repr(given)
             raise ValueError(f"{self.name} read {what}. {_COLUMNS}")
-        if not self._structure:
-            self._structure.append(treedef if self._spec is None else trees.flatten(self._spec)[1])
-        if treedef != self._structure[0]:
+        if self._structure is None:
+            self._structure = treedef if self._spec is None else trees.flatten(self._spec)[1]
+        if treedef != self._structure:
             before = "an earlier read gave" if self._spec is None else "its spec says"
             raise ValueError(
                 f"{self.name} read the fields {trees.outline(treedef)}, but {before} "
-                f"{trees.outline(self._structure[0])}."
+                f"{trees.outline(self._structure)}."
             )
         return leaves, treedef
 
@@ -117,7 +121,7 @@ def _conformed(rows: np.ndarray, given: Any, name: str, spec: Spec) -> np.ndarra
             made = np.empty((len(rows), 0, *(size or 0 for size in spec.shape[1:])), spec.dtype)
         elif rows.dtype.kind in "iu" and spec.dtype.kind == "f":
             made = columns.promote(rows, spec.dtype, name)
-        else:
+        elif not columns.is_whole(rows.dtype):  # Among its floats is an integer that would round.
             made = conversion.cast(rows, spec.dtype)
     if made is None or made.dtype != spec.dtype or not conversion.has_shape(made.shape[1:], spec):
         raise ValueError(

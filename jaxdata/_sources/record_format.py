@@ -20,7 +20,7 @@ from jaxdata._dataset import Dataset
 from jaxdata._elements.columns import Columns
 from jaxdata._elements.trees import Tree
 from jaxdata._sources.base import FileSource
-from jaxdata._sources.formats.shards import FileRange, Shards
+from jaxdata._sources.formats.shards import Shards
 from jaxdata._storage import compression, faults, file_sets, paths
 from jaxdata._storage.content import Spool
 from jaxdata._storage.files import size_of, stamp
@@ -141,7 +141,7 @@ class IndexedFiles(FileSource):
                 self._indexes.append(index := form.index(name, spool))
                 if index.damage:
                     self.report(damage.SkippedPart(f"the rest of {name}", index.damage))
-        self._shards = _joined(self._indexes)
+        self._shards = Shards.of(self._indexes)
         self.stored_bytes = sum(size for _, size, _ in self._opened)
         if form.sample_size and (len(self) or not self.skipped):
             whole = len(self) <= form.sample_size and self.stored_bytes <= _SAMPLE_BYTES
@@ -183,11 +183,7 @@ class IndexedFiles(FileSource):
         if not isinstance(spec, dict) or (name := top_field(field, spec)) is None:
             return self
         form, indexes = self._format.only(name, self._indexes)
-        return self.narrowed(_format=form, _indexes=indexes, _shards=_joined(indexes))
-
-
-def _joined(indexes: list[Any]) -> Shards:
-    return Shards([FileRange(index, 0, len(index), len(index)) for index in indexes])
+        return self.narrowed(_format=form, _indexes=indexes, _shards=Shards.of(indexes))
 
 
 class StreamedFiles(Stream):

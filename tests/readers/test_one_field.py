@@ -143,6 +143,14 @@ def test_labels_cost_no_decoding(reader, tmp_path, monkeypatch):
     assert opened
 
 
+def test_a_field_is_loaded_once_however_often_it_is_asked_for(tmp_path, monkeypatch):
+    ds = cifar(tmp_path)
+    counts = spy(monkeypatch, fixed.FixedFile, "read", lambda rows, *_: len(rows))
+    for _ in range(2):
+        assert len(list(ds["image"].batch(3).prefetch_to_device())) == 2
+    assert counts == [6]
+
+
 @pytest.mark.parametrize("first", ["all", "one"])
 def test_a_field_is_held_once(first, tmp_path):
     wide = source(cifar(tmp_path))

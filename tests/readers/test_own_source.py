@@ -91,6 +91,10 @@ def test_lists_are_columns():
     ]
 
 
+def test_tuples_within_a_column_are_rows():
+    assert lists(own(lambda i: {"at": [(n, 7) for n in i]}, length=2)["at"]) == [[0, 7], [1, 7]]
+
+
 def test_a_table_is_columns():
     pd = pytest.importorskip("pandas")
     table = pd.DataFrame({"a": [1, 2, 3], "b": ["x", "y", "z"]}, index=[2, 1, 0])
@@ -141,6 +145,7 @@ def test_a_spec_spares_the_first_read():
         (lambda i: [300] * len(i), Of((), np.uint8), "does not fit its spec"),
         (lambda i: ["7"] * len(i), Of((), np.int32), "does not fit its spec"),
         (lambda i: [[]] * len(i), Of((2,), np.int32), "does not fit its spec"),
+        (lambda i: [2**24 + 1, 0.5] * 2, Of((), np.float32), "does not fit its spec"),
         (lambda i: [2**24 + 1] * len(i), Of((), np.float32), "would round"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -148,6 +153,12 @@ def test_a_spec_spares_the_first_read():
 def test_a_wrong_read_is_refused(read, spec, cause):
     with pytest.raises(ValueError, match=cause):
         lists(own(read, spec).batch(4))
+
+
+def test_a_list_of_two_columns_does_not_pass_for_two_rows():
+    with pytest.raises(ValueError, match="a dict or a tuple of columns"):
+        lists(own(lambda i: [i, i + 10]).batch(2))
+    assert lists(own(lambda i: (i, i + 10), length=2).batch(2)) == [([0, 1], [10, 11])]
 
 
 def test_a_wrong_declaration_is_refused():

@@ -64,6 +64,17 @@ def test_a_split_that_does_not_fit_is_not_kept(toy_dirs, decoded, monkeypatch):
     assert len(decoded) >= 2 * 103
 
 
+@pytest.mark.parametrize("room", [1000, 10**8])
+def test_explain_says_whether_records_stay(toy_dirs, decoded, monkeypatch, room):
+    monkeypatch.setattr(machine, "host_budget", lambda: room)
+    ds = jd.load("toy", "train", data_dir=toy_dirs["tfrecord"]).map(lambda e: e, host=True)
+    said = "stays in host memory" in ds.explain()
+    indices(ds)
+    decoded.clear()
+    indices(ds)
+    assert said == (not decoded) == (room > 1000)
+
+
 def test_loading_and_looking_decode_next_to_nothing(toy_dirs, decoded):
     ds = jd.load("toy", "train", data_dir=toy_dirs["tfrecord"])
     assert (len(ds), ds.element_spec["image"].shape, decoded) == (103, (6, 5, 3), [])
