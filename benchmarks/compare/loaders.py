@@ -33,6 +33,7 @@ class Loader:
 
 
 _SMALL = ("mnist", "cifar")
+_OTHERS = ("cifar_filtered", "tfds", "pack", "transfer")
 _PHOTOS = ("jpeg", "imagenet")
 _POLICIES = ("randaugment", "imagenet_cached")
 _TF_JPEG = "does not antialias, and uses the fast inverse DCT"
@@ -41,13 +42,27 @@ _GATHER = "gather and cast alone"
 LOADERS = (
     Loader(
         *("jaxdata", "jaxdata", "ours"),
-        (*_SMALL, *_PHOTOS, *_POLICIES, "jpeg_cached", "tfds", "pack", "transfer"),
+        (
+            *_SMALL,
+            *_PHOTOS,
+            *_POLICIES,
+            "cifar_filtered",
+            "jpeg_cached",
+            "tfds",
+            "pack",
+            "transfer",
+        ),
         role="ours",
         remarks={"pack": "delivers NumPy, as Grain does", "tfds": "reads TFRecord"},
     ),
     Loader("jaxdata, ArrayRecord", "jaxdata", "ours", ("tfds",), "variant", {"array_record": True}),
     Loader("jaxdata, not resident", "jaxdata", "ours", ("tfds",), "variant", {"resident": False}),
     Loader("jaxdata, as a stream", "jaxdata", "ours", ("pack",), "variant", {"stream": True}),
+    Loader(
+        *("jaxdata, not filtered", "jaxdata", "ours", ("cifar_filtered",), "variant"),
+        options={"filter": False},
+        remarks={"cifar_filtered": "is the `cifar` workload, run in the same rounds"},
+    ),
     Loader(
         *("tf.data", "tf.data", "tf_data", (*_SMALL, *_PHOTOS, "jpeg_cached")),
         remarks={

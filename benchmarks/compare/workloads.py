@@ -56,6 +56,10 @@ _ALL = (
     Workload("cifar_8", "cifar", "cifar", 8, "`cifar` in small batches", _AHEAD),
     Workload("cifar_1024", "cifar", "cifar", 1024, "`cifar` in large batches", _AHEAD),
     Workload(
+        *("cifar_filtered", "cifar_filtered", "cifar", 128, "`cifar`, with one class filtered out"),
+        targets=(Target("jaxdata, not filtered", 0.5),),
+    ),
+    Workload(
         *("randaugment", "randaugment", "cifar", 128, "pad and crop, flip, RandAugment(2, 9)"),
         targets=(Target("torch", 20, 40),),
     ),

@@ -48,9 +48,6 @@ class _Specs:
     def of_any(self, stage: Stage) -> Tree:
         return columns.common_spec(variants(stage), stage.describe())
 
-    def declared(self, stage: Stage) -> Tree | None:
-        return None if any(step.guesses(self) for step in stage.walk()) else self.of_any(stage)
-
     def probe(self, stage: Stage, least: bool = False) -> Tree:
         return _probe(stage, self.short, least)
 
@@ -104,7 +101,8 @@ def checked(stage: Stage) -> Stage:
 
 def declared(stage: Stage) -> Tree | None:
     """One element, if no shape has to be guessed from a few elements."""
-    return _Specs(False).declared(stage)
+    specs = _Specs(False)
+    return None if any(step.guesses(specs) for step in stage.walk()) else specs.of_any(stage)
 
 
 def likely(stage: Stage) -> Tree:

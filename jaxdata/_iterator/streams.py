@@ -43,6 +43,8 @@ from jaxdata._verbs.stage import HostWork, Sequential, Specs, Stage, Unary
 # Threads start on demand, and each source and host map limits its own. This only has to be enough.
 MOST_THREADS = 4096
 _DEPTH = 3
+# Halving a job that failed would run a user's function on each element ten times.
+_PARTS = 32
 # Rows that are not gathered cost only their indices, so their blocks are this much longer.
 _LAZY_FACTOR = 16
 
@@ -264,7 +266,7 @@ def _mark(start: int, place: Marks | None, row: int) -> Mark:
 
 
 def _finish(context: Context, stage: Stage, job: Job, future: Future) -> Iterator[Block]:
-    """If the job failed, its elements are made one by one, to find which are at fault."""
+    """If the job failed, it is made again in ever smaller parts, to find the elements at fault."""
     marks = functools.partial(_mark, job.start, job.place)
     try:
         made = future.result()
@@ -282,6 +284,8 @@ def _finish(context: Context, stage: Stage, job: Job, future: Future) -> Iterato
         yield Block(columns.part(made, 0, job.size), job.size, marks)
         return
     fetcher = Fetcher(context.pool, context.stats, context.held)
-    singles = [job._replace(start=job.start + i, size=1) for i in range(job.size)]
-    for single, started in [(single, _start(fetcher, single, context)) for single in singles]:
-        yield from _finish(context, stage, single, started)
+    size = -(-job.size // _PARTS)
+    starts = range(job.start, job.start + job.size, size)
+    parts = [job._replace(start=at, size=min(size, starts.stop - at)) for at in starts]
+    for part, started in [(part, _start(fetcher, part, context)) for part in parts]:
+        yield from _finish(context, stage, part, started)

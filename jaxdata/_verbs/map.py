@@ -47,7 +47,7 @@ class Map(Unary, kind=True):
     def guesses(self, specs: Specs) -> bool:
         if self.function.beside or self.on_host:
             return not self.function.beside
-        return any(None in spec.shape for spec in jax.tree.leaves(specs.declared(self.parent)))
+        return any(None in spec.shape for spec in jax.tree.leaves(specs.of_any(self.parent)))
 
     @property
     def transforms(self) -> bool:  # type: ignore[override]

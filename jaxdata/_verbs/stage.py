@@ -56,9 +56,6 @@ class Specs(Protocol):
     def of_any(self, stage: "Stage") -> Tree:
         """With None for each size in which a short batch differs."""
 
-    def declared(self, stage: "Stage") -> Tree | None:
-        """None if a shape has to be guessed from a few elements."""
-
     def probe(self, stage: "Stage", least: bool = False) -> Tree:
         """Makes a few elements, or with `least` as few as will do."""
 
@@ -268,7 +265,7 @@ class Stage(abc.ABC):
         return next((each for each in above if each is not None), None)
 
     def guesses(self, specs: Specs) -> bool:
-        """Whether its `spec` is learnt from a few elements."""
+        """Whether its `spec` is learnt from a few elements, given that none above is."""
         return False
 
     @property

@@ -12,7 +12,6 @@ import pytest
 
 import jaxdata as jd
 from jaxdata._device import sharding
-from jaxdata._iterator import pacing
 
 D = jd.Dataset
 
@@ -175,7 +174,7 @@ def large(index):
     ],
 )
 def test_read_ahead_is_bounded_in_bytes(ds, monkeypatch):
-    monkeypatch.setattr(pacing, "MOST_BYTES_AHEAD", 10 * 4000)
+    monkeypatch.setattr("jaxdata._threads.concurrency._MOST_BYTES_AHEAD", 10 * 4000)
     with iter(ds.batch(4).prefetch(100)) as it:
         next(it)
         until(lambda: it.stats()["ready"] >= 9)

@@ -92,7 +92,7 @@ def test_an_endless_nothing_is_an_error(ds, message):
 
 
 def test_an_endless_stream_of_which_nothing_is_kept_warns(monkeypatch):
-    monkeypatch.setattr("jaxdata._iterator.streaming.futility._SUSPICIOUS_ROWS", 5)
+    monkeypatch.setattr("jaxdata._verbs.blocks._SUSPICIOUS_ROWS", 5)
     with pytest.raises(UserWarning, match="has kept nothing"):
         next(iter(counted(2).repeat().filter(lambda _: False, host=True)))
 

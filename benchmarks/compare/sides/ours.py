@@ -58,10 +58,12 @@ def dataset(job: Job, endless: bool = True) -> Dataset:
     if job.recipe.endswith("_cached"):
         ds = ds.map(resize, host=True).cache()
     ds = ds.shuffle(seed=0).repeat() if endless else ds.shuffle(seed=0)
+    if job.recipe == "cifar_filtered" and job.options.get("filter", True):
+        ds = ds.filter(lambda example: example["label"] != 3)
     match job.recipe:
         case "mnist":
             ds = ds.map(_to_float)
-        case "cifar":
+        case "cifar" | "cifar_filtered":
             ds = ds.random_map(distort, seed=1)
         case "randaugment" | "imagenet_cached":
             ds = ds.random_map(policies.BY_RECIPE[job.recipe], seed=1)
