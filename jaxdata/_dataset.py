@@ -30,7 +30,7 @@ from jaxdata._verbs.bucket import Buckets
 from jaxdata._verbs.concatenate import concatenate
 from jaxdata._verbs.encode import encode, vocabulary
 from jaxdata._verbs.enumerate import Enumerate
-from jaxdata._verbs.field import Field
+from jaxdata._verbs.field import OneField
 from jaxdata._verbs.filter import Filter
 from jaxdata._verbs.function import Function
 from jaxdata._verbs.generate import Generate
@@ -41,7 +41,7 @@ from jaxdata._verbs.map import DeviceMap, batching
 from jaxdata._verbs.mixture import mix
 from jaxdata._verbs.pack import pack
 from jaxdata._verbs.pad_to import PadTo
-from jaxdata._verbs.prefetch import DEFAULT_SIZE, Prefetch, PrefetchToDevice
+from jaxdata._verbs.prefetch import Prefetch, PrefetchToDevice
 from jaxdata._verbs.read import Read
 from jaxdata._verbs.repeat import repeat
 from jaxdata._verbs.sample import sample
@@ -608,7 +608,7 @@ class Dataset:
             raise TypeError("A Dataset takes no slice. Use take, skip, select or split.")
         if not isinstance(key, str):
             return element_at(self._stage, checks.integer(key, "An index"))
-        return self._with(specs.checked(Field(self._stage.only(key), key)))
+        return self._with(specs.checked(OneField(self._stage.only(key), key)))
 
     def __len__(self) -> int:
         if self._stage.endless:
@@ -710,7 +710,7 @@ class Dataset:
 
 def _ahead(size: Any, name: str) -> int:
     number = checks.count(size, name)
-    return DEFAULT_SIZE if number is None else number
+    return checks.DEFAULT_PREFETCH if number is None else number
 
 
 def _known(stage: Stage) -> Known:

@@ -13,7 +13,6 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec, Sharding
 from jaxdata._elements import trees
 from jaxdata._elements.trees import Spec, Tree, TreeDef
 from jaxdata._verbs import route
-from jaxdata._verbs.prefetch import PrefetchToDevice
 from jaxdata._verbs.stage import Stage
 
 
@@ -188,8 +187,8 @@ def default_device() -> Any:
     return chosen
 
 
-def places(stage: Stage) -> list[PrefetchToDevice]:
-    return [s for s in stage.lineage() if isinstance(s, PrefetchToDevice)]
+def places(stage: Stage) -> list[Any]:
+    return [s for s in stage.lineage() if s.places]
 
 
 def normalize(wanted: Any) -> Tree:

@@ -13,7 +13,6 @@ from jaxdata._elements import columns
 from jaxdata._threads import user_lock
 from jaxdata._verbs.blocks import BlockReader, Context, Mark, Place, shorter_error
 from jaxdata._verbs.generate import Generate
-from jaxdata._verbs.interleave import Interleave
 from jaxdata._verbs.stage import Stage
 
 Address = list[list[Any]]
@@ -49,7 +48,6 @@ class Finder:
             return lambda: self._recipe
         *above, (number, epoch, where) = address
         stage = self._stage(above, number)
-        assert isinstance(stage, Interleave)
         reader = self._readers.get((stage, epoch))
         if reader is None or reader.ordinal > where[1] or not stage.parent.is_stream:
             reader = self._context.at(epoch).reader(stage.parent, where)
@@ -71,12 +69,12 @@ class Finder:
     def succeeds(self, address: Address) -> bool:
         *above, (number, epoch, mark) = address
         stage = self._stage(above, number)
-        if isinstance(stage, Interleave):
+        if stage.nests:
             return self.maker(address)() is not None
         context = dataclasses.replace(self._context.at(epoch), report_hole=_pass_over)
         return next(context.blocks(stage, mark)).columns is not None
 
-    def _stage(self, above: Address, number: int) -> Stage:
+    def _stage(self, above: Address, number: int) -> Any:
         return [*filter(self._counted, self.maker(above)().walk())][number]
 
 

@@ -21,7 +21,6 @@ from jaxdata._threads.settings import Settings
 from jaxdata._threads.stats import Stats
 from jaxdata._verbs import checks, recipes
 from jaxdata._verbs.route import Route, Rows
-from jaxdata._verbs.slice import Slice
 from jaxdata._verbs.stage import Stage
 
 
@@ -201,12 +200,12 @@ def element_at(stage: Stage, position: int) -> Any:
     positions = checks.indices([position], stage.length)
     target = Target.of(stage, numpy=False)
     if target.across_hosts:  # One process may ask alone, so no program may span them.
-        local = recipes.rebuilt(
-            stage, lambda s: {"sharding": None} if hasattr(s, "sharding") else {}
-        )
+        local = recipes.rebuilt(stage, lambda s: {"sharding": None} if s.places else {})
         return hosts.spread(element_at(local, position), target)
     if stage.is_stream:
-        with Iterator(Slice(stage, "take", position, position + 1), 0, 0, numpy=False) as iterator:
+        with Iterator(
+            recipes.between(stage, position, position + 1), 0, 0, numpy=False
+        ) as iterator:
             for element in iterator:
                 return element
         raise IndexError(f"The stream ends before element {position}.")

@@ -14,9 +14,8 @@ from jaxdata._elements.trees import Tree
 from jaxdata._iterator import specs, streams
 from jaxdata._threads import concurrency, machine
 from jaxdata._threads.concurrency import Width
-from jaxdata._verbs import recipes
+from jaxdata._verbs import checks, recipes
 from jaxdata._verbs.map import DeviceMap
-from jaxdata._verbs.prefetch import DEFAULT_SIZE
 from jaxdata._verbs.stage import Stage
 
 # A dispatch costs about as much as a small batch does, so one makes several.
@@ -55,7 +54,8 @@ def choose(
     one_by_one: bool = False,
 ) -> Pace:
     in_memory = {source for source, whole in held.items() if whole.dense}
-    ahead = [DEFAULT_SIZE, *(step.ahead for step in stage.walk() if step.ahead is not None)][-1]
+    asked = [step.ahead for step in stage.walk() if step.ahead is not None]
+    ahead = asked[-1] if asked else checks.DEFAULT_PREFETCH
     rows = max(int(sum(recipes.demand(stage, 1).values())), 1)
     workers = min(machine.cores(), _MOST_WORKERS)
     chunk, busy = 1, workers
@@ -67,7 +67,7 @@ def choose(
             workers += cpu.spare_threads(target)
             busy = min(workers, max(_SPARE_BYTES // (nbytes * chunk), 1))
     depth = max(math.ceil(ahead / chunk), busy) + 1
-    first_depth = min(depth, busy + 1 if rows == 1 or chunk > 1 else DEFAULT_SIZE + 1)
+    first_depth = min(depth, busy + 1 if rows == 1 or chunk > 1 else checks.DEFAULT_PREFETCH + 1)
     remotes = recipes.remotes(stage)
     widths = [] if remotes else recipes.widths(stage, in_memory)
     # With a thread for every read and call in flight, one that blocks holds up no earlier one.

@@ -10,14 +10,13 @@ import os
 import re
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 import jax
 import numpy as np
 
 from jaxdata._adapters.base import BuiltinSource
 from jaxdata._adapters.stream import Stream
-from jaxdata._cache.cached import Cached
 from jaxdata._elements import columns, trees
 from jaxdata._elements.columns import Column, Columns
 from jaxdata._storage import paths
@@ -43,8 +42,8 @@ _FOLDER = re.compile(r"^(/|\w+://)[^\n]*/|^\S*/(?=[^/]*\.\w+$)", re.ASCII)
 
 def roots(stage: Stage) -> list[BuiltinSource | Stream]:
     """What the recipe reads, through its caches too."""
-    found = (getattr(s, "stream", None) or getattr(s, "source", None) for s in stage.lineage())
-    return [root for root in found if root is not None and not isinstance(root, Cached)]
+    ends: list[Any] = [step for step in stage.lineage() if not step.made_from]
+    return [end.stream if end.is_stream else end.source for end in ends]
 
 
 def of(stage: Stage, count: int) -> list[Digests]:
@@ -56,9 +55,9 @@ def of(stage: Stage, count: int) -> list[Digests]:
                 found.append(_of_stream(step.stream, count))
             elif not isinstance(step, Read):
                 continue
-            elif not isinstance(step.source, Cached):
+            elif step.origin is None:
                 found.append(_of_source(step.source, count))
-            elif seeds := step.source.frozen_seeds():
+            elif seeds := cast(Any, step.source).frozen_seeds():
                 found[-1]["#the seeds that its cache was built with"] = checksum(seeds)
     return found
 

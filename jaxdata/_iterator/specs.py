@@ -19,7 +19,6 @@ from jaxdata._threads.memo import Memo
 from jaxdata._verbs import recipes
 from jaxdata._verbs.map import Map
 from jaxdata._verbs.route import Rows
-from jaxdata._verbs.slice import Slice
 from jaxdata._verbs.stage import Stage
 
 _PROBED_ELEMENTS = 8
@@ -201,7 +200,7 @@ def _ends(stage: Stage, short: bool) -> list[Columns]:
 
 
 def _first(stage: Stage, count: int) -> list[Columns]:
-    with streams.blocks(Slice(stage, "take", stop=count)) as blocks:
+    with streams.blocks(recipes.between(stage, 0, count)) as blocks:
         return [block.columns for block in blocks]
 
 

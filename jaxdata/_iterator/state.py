@@ -13,8 +13,6 @@ from jaxdata._iterator import addresses, record_digests, streams
 from jaxdata._storage import faults
 from jaxdata._verbs import recipes
 from jaxdata._verbs.blocks import Inner
-from jaxdata._verbs.interleave import Interleave
-from jaxdata._verbs.repeat import ends_within, outermost
 from jaxdata._verbs.stage import Stage
 
 VERSION = 2
@@ -46,10 +44,10 @@ class Progress:
 
 
 def encode(stage: Stage, progress: Progress) -> dict[str, Any]:
-    repeat = outermost(stage)
+    repeat = recipes.outermost_repeat(stage)
     cut = progress.cut
     if progress.position and not stage.is_stream:
-        cut = ends_within(stage, progress.position - 1)
+        cut = recipes.is_cut(stage, progress.position - 1)
     if progress.records is None:
         progress.records = record_digests.of(stage, record_digests.RECORDS)
     where = json.dumps(progress.where(), default=lambda inner: _of_inner(inner, stage))
@@ -57,7 +55,7 @@ def encode(stage: Stage, progress: Progress) -> dict[str, Any]:
         "version": VERSION,
         "epoch": progress.epoch,
         "position": progress.position,
-        "recipe": recipes.signature(stage, outermost(stage)),
+        "recipe": recipes.signature(stage, recipes.outermost_repeat(stage)),
         # As text, since many readers of JSON round integers of 64 bits.
         "seeds": [str(random.seed) for random in recipes.randomness(stage)],
         "repeats": repeat and repeat.count,
@@ -71,15 +69,15 @@ def encode(stage: Stage, progress: Progress) -> dict[str, Any]:
 def _of_inner(inner: Inner, recipe: Stage) -> dict[str, Any]:
     if inner not in _DIGESTS:
         _DIGESTS[inner] = {
-            "at": addresses.address(inner.origin, recipe, _is_interleave),
+            "at": addresses.address(inner.origin, recipe, _nests),
             "recipe": _order_of(inner.recipe),
             "records": record_digests.of(inner.recipe, record_digests.INNER_RECORDS),
         }
     return _DIGESTS[inner]
 
 
-def _is_interleave(stage: Stage) -> bool:
-    return isinstance(stage, Interleave)
+def _nests(stage: Stage) -> bool:
+    return stage.nests
 
 
 def _order_of(stage: Stage) -> str:
@@ -101,7 +99,9 @@ def decode(stage: Stage, state: Any, allow_changed: bool) -> tuple[Progress, lis
     if len(seeds) == len(recipes.randomness(recipe)):  # Lengths can depend on the seeds.
         saved_seeds = dict(zip(recipes.randomness(recipe), seeds, strict=True))
         stage = recipes.reseeded(recipe, saved_seeds.__getitem__)
-    _check_lines(state["recipe"], recipes.signature(stage, outermost(stage)), allow_changed)
+    _check_lines(
+        state["recipe"], recipes.signature(stage, recipes.outermost_repeat(stage)), allow_changed
+    )
     taken: dict[Any, int] = {}
     for random, seed in zip(recipes.randomness(recipe), seeds, strict=True):
         if taken.setdefault(random, seed) != seed and not random.given:
@@ -114,7 +114,7 @@ def decode(stage: Stage, state: Any, allow_changed: bool) -> tuple[Progress, lis
                 f"The state has seed={seed} where this Dataset has seed={random.seed}. "
                 "Use the same seed, or leave it out to take the state's."
             )
-    repeat = outermost(stage)
+    repeat = recipes.outermost_repeat(stage)
     if repeat and state["cut"] and repeat.count != state["repeats"]:
         raise ValueError(
             f"The state was saved after the short or padded last batch of "
@@ -150,7 +150,7 @@ def _check_data(stage: Stage, state: dict[str, Any]) -> list[dict[str, Any]]:
         raise _changed_error(change)
     unchecked = []
     with streams.context() as context:
-        finder = addresses.Finder(context, stage, _is_interleave)
+        finder = addresses.Finder(context, stage, _nests)
         for saved in _inners(state["stream"]):
             if finder.runs_generator(saved["at"]):
                 unchecked.append(saved)
@@ -163,7 +163,7 @@ def _check_data(stage: Stage, state: dict[str, Any]) -> list[dict[str, Any]]:
 def check_replayed(
     stage: Stage, unchecked: list[dict[str, Any]], inner: Inner, make: Callable[[], Stage]
 ) -> None:
-    at = _ordinals(addresses.address(inner.origin, stage, _is_interleave))
+    at = _ordinals(addresses.address(inner.origin, stage, _nests))
     if saved := next((each for each in unchecked if _ordinals(each["at"]) == at), None):
         _check_inner(saved, inner.recipe, make)
 

@@ -14,6 +14,7 @@ from jaxdata._verbs.stage import Randomness, Stage
 AUTOTUNE = -1
 # Positions are int64, with room for the arithmetic of `batch` and `shard`.
 MOST_ELEMENTS = 2**62
+DEFAULT_PREFETCH = 2
 _MOST_THREADS = 1024
 
 

@@ -8,7 +8,7 @@ from jaxdata._verbs.stage import Specs, Unary
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Field(Unary):
+class OneField(Unary):
     name: str
 
     in_order = keeps_all = True

@@ -41,7 +41,7 @@ class Interleave(Sequential, Unary):
     random: Randomness
     """Stands in for the seeds that the inner datasets lack, so that a state can record it."""
 
-    transforms = mixes_dtypes = True
+    nests = transforms = mixes_dtypes = True
     redraws = False
 
     def describe(self) -> str:

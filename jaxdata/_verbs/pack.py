@@ -19,7 +19,7 @@ from jaxdata._storage.mapped import MappedFiles
 from jaxdata._threads.memo import cached_property
 from jaxdata._verbs.blocks import BLOCK_ROWS, Block, Context, EmptyRepeatGuard, Mark, Marks, chained
 from jaxdata._verbs.executor import Request
-from jaxdata._verbs.field import Field
+from jaxdata._verbs.field import OneField
 from jaxdata._verbs.read import Read
 from jaxdata._verbs.route import Rows, pick_field
 from jaxdata._verbs.stage import HostWork, Rounds, Sequential, Specs, Stage, Unary
@@ -40,7 +40,7 @@ def pack(parent: Stage, size: int) -> Stage:
         subset = stage.selects and not (stage.keeps_all or stage.randomness)
         if subset and not moving:
             period = stage.length
-        elif not (isinstance(stage, Field) or (stage.selects and stage.keeps_all)):
+        elif not (isinstance(stage, OneField) or (stage.selects and stage.keeps_all)):
             return stream
         moving |= stage.redraws or stage.rounds is not None
     if not period or parent.length == 0 or read.source.sequences() is None:
@@ -95,7 +95,7 @@ class Pack(HostWork, Unary):
         assert isinstance(read, Read)
         element = read.source.sequences()
         for stage in chain:
-            if isinstance(stage, Field):
+            if isinstance(stage, OneField):
                 element = pick_field(element, stage.name)
         named = element if isinstance(element, dict) else {"tokens": element}
         if not all(isinstance(field, Sequences) for field in named.values()):

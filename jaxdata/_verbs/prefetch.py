@@ -7,8 +7,6 @@ from jaxdata._elements.trees import Tree
 from jaxdata._verbs.route import Rows
 from jaxdata._verbs.stage import Reorder, Stage
 
-DEFAULT_SIZE = 2
-
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Prefetch(Reorder):
@@ -43,6 +41,8 @@ class Prefetch(Reorder):
 class PrefetchToDevice(Prefetch):
     sharding: Any
     resident: bool | None
+
+    places = True
 
     def describe(self) -> str:
         return f"prefetch_to_device(size={self.size})"

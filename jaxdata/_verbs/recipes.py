@@ -16,7 +16,8 @@ from jaxdata._verbs import hashing
 from jaxdata._verbs.map import Map
 from jaxdata._verbs.read import Read
 from jaxdata._verbs.route import Rows
-from jaxdata._verbs.stage import Randomness, Stage
+from jaxdata._verbs.slice import Slice
+from jaxdata._verbs.stage import Randomness, Stage, Unary
 
 _EPOCH_LOCK = threading.Lock()
 _SURVEYED_ELEMENTS = 1 << 16
@@ -50,6 +51,33 @@ def signature(stage: Stage, loose: Stage | None = None, marked: bool = True) -> 
             lines.append("maps or batches")
     own = "repeat" if stage is loose else stage.signature()
     return [*lines, own] if own else lines
+
+
+def outermost_repeat(stage: Stage) -> Any:
+    """The last `repeat`, if a different count leaves the elements before the end as they are."""
+    # Whether a later stage would hide or move a last batch that the count cuts short.
+    hidden = False
+    while isinstance(stage, Unary) and not stage.repeats:
+        if stage.looks_ahead or (hidden and stage.regroups):
+            return None
+        hidden |= not stage.in_order
+        stage = stage.parent
+    return stage if stage.repeats else None
+
+
+def is_cut(stage: Stage, position: int) -> bool:
+    """Whether this indexed element is short or padded because the outermost repeat ends in it."""
+    last, rows = outermost_repeat(stage), Rows.at(np.array([position]))
+    while last is not None and isinstance(stage, Unary) and stage is not last:
+        if (cut := stage.is_cut(rows)) or not stage.fetched_from:
+            return cut
+        rows, stage = stage.locate(rows), stage.parent
+    return False
+
+
+def between(stage: Stage, start: int, stop: int) -> Stage:
+    """The recipe of some neighbouring elements."""
+    return Slice(stage, "take", start, stop)
 
 
 def maps(stage: Stage, *, host: bool) -> list[Map]:

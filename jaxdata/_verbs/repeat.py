@@ -36,7 +36,7 @@ class Repeat(Reorder):
 
     count: int | None
 
-    keeps_all = True
+    keeps_all = repeats = True
     needs_values = False
 
     def describe(self) -> str:
@@ -111,27 +111,3 @@ def _too_few(size: int, elements: int | None) -> str:
         f"Batches of {size} with drop_remainder=True leave nothing of {elements} elements. "
         "Use a smaller batch, or repeat before batch."
     )
-
-
-def outermost(stage: Stage) -> Repeat | None:
-    """The last `repeat`, if a different count leaves the elements before the end as they are."""
-    # Whether a later stage would hide or move a last batch that the count cuts short.
-    hidden = False
-    while isinstance(stage, Unary) and not isinstance(stage, Repeat):
-        if stage.looks_ahead or (hidden and stage.regroups):
-            return None
-        hidden |= not stage.in_order
-        stage = stage.parent
-    return stage if isinstance(stage, Repeat) else None
-
-
-def ends_within(stage: Stage, position: int) -> bool:
-    """Whether this indexed element is short or padded because the outermost repeat ends in it."""
-    last, rows = outermost(stage), Rows.at(np.array([position]))
-    while last is not None and isinstance(stage, Unary) and stage is not last:
-        if stage.is_cut(rows):
-            return True
-        if not stage.fetched_from:
-            break
-        rows, stage = stage.locate(rows), stage.parent
-    return False

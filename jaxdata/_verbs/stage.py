@@ -81,6 +81,12 @@ class Stage(abc.ABC):
     """Its early elements can depend on where its parent ends."""
     regroups = False
     """It cuts its parent's rows into new elements, of which the last may be short or padded."""
+    repeats = False
+    """It goes through its parent `count` times."""
+    nests = False
+    """Its elements are those of recipes that its `inner_recipe` makes while it runs."""
+    places = False
+    """It puts elements on the devices of its `sharding`, and has a wish for `resident`."""
     axes = 0
     """How many axes of batches it adds."""
 

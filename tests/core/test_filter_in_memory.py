@@ -33,9 +33,7 @@ CHAINS = {
     "map before": lambda keep, ds: keep(ds.random_map(noisy, seed=1)).enumerate().batch(50),
     "twice": lambda keep, ds: keep(keep(ds).map(lambda r: r | {"id": r["id"] + 1})).batch(50),
     "buffer after": lambda keep, ds: keep(ds).shuffle(100, seed=2).batch(50),
-    "host map": lambda keep, ds: (
-        keep(ds).map(lambda r: r["image"].sum(), host=True).batch(50)
-    ),
+    "host map": lambda keep, ds: keep(ds).map(lambda r: r["image"].sum(), host=True).batch(50),
     "zipped": lambda keep, ds: jd.Dataset.zip(keep(ds), ds).batch(50),
 }
 
