@@ -87,7 +87,8 @@ def base(name: str) -> str:
     """The last part of a name."""
     if not is_url(name):
         return os.path.basename(name.rstrip(os.sep))
-    inner = name.partition("?")[0] if remote.is_web(name) else split_archive(name)[0]
+    inner = split_archive(name)[0]
+    inner = inner.partition("?")[0] if re.search("https?://", inner) else inner
     return inner.rstrip("/").rpartition("/")[2]
 
 
@@ -203,9 +204,10 @@ def _descend(folder: str, parts: list[str]) -> Iterator[tuple[str, bool]]:
             found = [(start + part + archive, True)]
         else:
             entries = dict(_entries(folder))
+            literal = "[" in part and part in entries
             found = [
                 (start + name + archive, entries[name])
-                for name in fnmatch.filter(entries, part)
+                for name in ([part] if literal else fnmatch.filter(entries, part))
                 if not is_litter(name) or name == part or part.startswith(".")
             ]
     except faults.ABSENT:

@@ -147,6 +147,21 @@ def test_a_list_keeps_its_order_and_a_glob_is_sorted(tmp_path):
     assert lists(jd.read_fixed_length_records(save(tmp_path / "[ab]", b"c"), 1)) == [[99]]
 
 
+@pytest.mark.parametrize("where", ["{}/d/{}", "zip://d/{1}::{0}/all.zip", "memory:/{}/d/{}"])
+def test_a_glob_means_the_same_everywhere(tmp_path, where):
+    with zipfile.ZipFile(tmp_path / "all.zip", "w") as archive:
+        for name in ["a/1", "a/b/2", "a/.hidden/3", "c[1]/4", "c1/5", "6"]:
+            archive.write(save(tmp_path / "d" / name, name[-1]), f"d/{name}")
+            fsspec.filesystem("memory").pipe(f"{tmp_path}/d/{name}", name[-1].encode())
+    expected = {"**": "61254", "*/": "1254", "**/[ab]": "12", "c[1]/*": "4", "a/.*/*": "3"}
+    for pattern, digits in expected.items():
+        assert "".join(jd.read_text_lines(where.format(tmp_path, pattern))) == digits, pattern
+    for pattern in ["absent/**", "c[1]/absent/"]:
+        with pytest.raises(FileNotFoundError, match="No file matches"):
+            jd.read_text_lines(where.format(tmp_path, pattern))
+    fsspec.filesystem("memory").rm(f"{tmp_path}/d", recursive=True)
+
+
 def test_list_files(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = [f"d/{i:02}.txt" for i in range(20)]
