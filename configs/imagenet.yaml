@@ -12,11 +12,7 @@ datasets:
   train:
     - load: {name: imagenet2012, split: train, decode: false, manual_dir: "${vars.manual_dir}"}
     - shuffle: {seed: 0}
-    - random_map:
-        seed: 1
-        host: true
-        fn:
-          decode_random_resized_crop: {size: "${vars.size}"}
+    - decode_random_crops: {size: "${vars.size}", seed: 1}
     - random_map:
         seed: 2
         fn:
@@ -27,10 +23,7 @@ datasets:
 
   validation:
     - load: {name: imagenet2012, split: validation, decode: false, manual_dir: "${vars.manual_dir}"}
-    - map:
-        host: true
-        fn:
-          decode_image: {size: "${vars.size}", fit: crop, crop_fraction: 0.875}
+    - decode_images: {size: "${vars.size}", fit: crop, short_side: 256}
     - map:
         fn:
           normalize: *statistics

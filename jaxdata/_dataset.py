@@ -3,7 +3,7 @@
 import builtins
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, Self, TypeVar
+from typing import Any, Literal, Self, TypeVar
 
 import jax
 import numpy as np
@@ -28,6 +28,7 @@ from jaxdata._verbs import checks, recipes
 from jaxdata._verbs.batch import Batch, PaddedBatch
 from jaxdata._verbs.bucket import Buckets
 from jaxdata._verbs.concatenate import concatenate
+from jaxdata._verbs.decode import decode
 from jaxdata._verbs.encode import encode, vocabulary
 from jaxdata._verbs.enumerate import Enumerate
 from jaxdata._verbs.field import OneField
@@ -51,6 +52,8 @@ from jaxdata._verbs.stage import Randomness, Stage
 from jaxdata._verbs.unbatch import Unbatch
 from jaxdata._verbs.zip import Zip
 from jaxdata._workers.verb import on_workers
+from jaxdata.io import _arguments as image_arguments
+from jaxdata.io._arguments import Method
 
 T = TypeVar("T")
 INFINITE_CARDINALITY = -1
@@ -427,6 +430,93 @@ class Dataset:
         (['Lima', 'Oslo'], [1, 0, 2, 2])
         """
         return self._with(encode(self._stage, fields))
+
+    # Verbs for images.
+
+    def decode_images(
+        self,
+        size: Sequence[int] | None = None,
+        *,
+        channels: int | None = 3,
+        fit: Literal["stretch", "crop", "pad"] = "stretch",
+        crop_fraction: float = 1.0,
+        short_side: int | None = None,
+        method: Method = "bilinear",
+        fill: float | Sequence[float] = 0,
+        mask_fill: float = 0,
+        dtype: Any = "uint8",
+        upright: bool = True,
+        fields: Mapping[str, Any] | None = None,
+    ) -> Self:
+        """Decodes `"image"`, which is a path, a file's bytes or pixels, and moves its annotations.
+
+        It gives what a host map of `jaxdata.io.decode_image` does, and takes its arguments, but
+        works on a batch at a time. An element may also be an image alone, or `(image, label)`.
+
+        Args:
+            fields: Further fields to move or keep, as the arguments of `augment.with_fields`:
+                `{"masks": ["labels"], "keep": ["original"]}`.
+
+        >>> import jaxdata as jd
+        >>> files = jd.Dataset.from_tensor_slices({"image": [b"P5 2 1 255 ab"] * 3})
+        >>> files.decode_images((4, 4), fit="pad").batch(3)[0]["image"].shape
+        (3, 4, 4, 3)
+        """
+        decoder = image_arguments.fitting(
+            size,
+            channels=channels,
+            fit=fit,
+            crop_fraction=crop_fraction,
+            short_side=short_side,
+            method=method,
+            fill=fill,
+            mask_fill=mask_fill,
+            dtype=dtype,
+            upright=upright,
+        )
+        return self._with(decode(self._stage, decoder, fields))
+
+    def decode_random_crops(
+        self,
+        size: Sequence[int] | Sequence[Sequence[int] | Mapping[str, Any]],
+        *,
+        scale: Sequence[float] = (0.08, 1.0),
+        ratio: Sequence[float] = (3 / 4, 4 / 3),
+        method: Method = "bilinear",
+        seed: Any = None,
+        channels: int | None = 3,
+        dtype: Any = "uint8",
+        upright: bool = True,
+        fields: Mapping[str, Any] | None = None,
+    ) -> Self:
+        """Like `decode_images`, but resizes a random window, which is new in each epoch.
+
+        Windows are drawn as by `jaxdata.io.decode_random_resized_crop`, which has the same
+        arguments. They depend only on the seed, the epoch, the position and the image's size.
+
+        Args:
+            size: The result's (height, width), or a list of views that one decode serves. A view
+                is a size, or a dict with a "size" and, if it has its own, a "scale" and a "ratio".
+                Each element then becomes a tuple, with a whole element for each view.
+
+        >>> import jaxdata as jd
+        >>> files = jd.Dataset.from_tensor_slices({"image": [b"P5 40 30 255 " + bytes(1200)]})
+        >>> views = [(16, 16), {"size": (8, 8), "scale": (0.05, 0.4)}]
+        >>> [view["image"].shape for view in files.decode_random_crops(views, seed=0)[0]]
+        [(16, 16, 3), (8, 8, 3)]
+        """
+        views = image_arguments.views(size)
+        decoder = image_arguments.cropping(
+            views or [size],
+            scale,
+            ratio,
+            channels=channels,
+            method=method,
+            dtype=dtype,
+            upright=upright,
+        )
+        stage = decode(self._stage, decoder, fields, checks.randomness(seed), bool(views))
+        return self._with(stage)
 
     # Verbs for sequences of unequal length.
 

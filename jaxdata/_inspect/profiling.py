@@ -25,6 +25,7 @@ from jaxdata._inspect import fields, provenance
 from jaxdata._threads import concurrency, machine, progress
 from jaxdata._threads.stats import Stats
 from jaxdata._verbs import recipes
+from jaxdata._verbs.decode import Decode
 from jaxdata._verbs.generate import Generate
 from jaxdata._verbs.read import Read
 from jaxdata._verbs.stage import Stage
@@ -168,7 +169,7 @@ def profile(ds: Dataset, seconds: float) -> dict[str, Any]:
     busiest = [name for name in STAGES if shares[name] >= max(_TIE * max(shares.values()), _IDLE)]
     widths = {
         "read": [step.width for step in ds._stage.walk() if isinstance(step, Read)],
-        "host_map": [step.width for step in recipes.maps(ds._stage, host=True) if step.width],
+        "host_map": [step.width for step in ds._stage.walk() if step.transforms and step.width],
     }
     threads = {name: concurrency.widest(each) for name, each in widths.items()}
     width = {name: threads.get(name, machine.cores()) for name in STAGES}
@@ -228,6 +229,13 @@ def _advice(slowest: str, stage: Stage) -> Iterator[str]:
             )
         yield "If the reader decodes images, give it a smaller size, or use more cores."
     elif slowest == "host_map":
+        if any(isinstance(step, Decode) for step in stage.walk()):
+            yield (
+                f"Images are decoded on all {machine.cores()} cores. To decode each only once, put "
+                "`decode_images` and `cache` before shuffle. Before crops, give it a short_side."
+            )
+            if not host_maps:
+                return
         yield f"The host maps are: {', '.join(s.function.name for s in host_maps) or 'padding'}."
         if any(not step.random for step in host_maps):
             yield "Put `cache` after those that are not random, and before shuffle: they run once."

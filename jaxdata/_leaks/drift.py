@@ -78,8 +78,9 @@ class Cut:
 def _written(step: Any) -> tuple[str, str]:
     """What to call a stage that drifts, and its call in the corrected line."""
     seed = f"seed={step.random.seed}" if step.random.given else ""
-    if isinstance(step, Map):
-        return f"a choice of elements after {step.describe()}", "random_map(...)"
+    if step.transforms:
+        verb = step.describe().partition("(")[0]
+        return f"a choice of elements after {step.describe()}", f"{verb}(...)"
     if isinstance(step, Union):
         return "sample_from_datasets", ""
     if isinstance(step, BufferedShuffle):
@@ -105,7 +106,7 @@ def steps(
         return
     random = None if isinstance(stage, Interleave) else stage.randomness
     drifts = False
-    if random and (chosen or not isinstance(stage, Map)):
+    if random and (chosen or not stage.transforms):
         drifts = not random.given or (not cached and stage.redraws)
     yield stage, drifts and not (isinstance(stage, Shuffle) and stage.length in (0, 1))
     cached |= isinstance(stage, Read)
@@ -117,7 +118,7 @@ def steps(
 
 def _may_be_drawn(stage: Stage, leaves: set[int]) -> bool:
     """False if these leaves of an element are certain not to depend on a `random_map`'s key."""
-    if not any(isinstance(step, Map) and step.random for step in upstream(stage)):
+    if not any(step.transforms and step.randomness for step in upstream(stage)):
         return False
     if isinstance(stage, DeviceMap) and not is_generated(stage):
         with contextlib.suppress(Exception):  # Iteration reports it, when it gets there.

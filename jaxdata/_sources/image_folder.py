@@ -91,8 +91,10 @@ class ImageFolder(BuiltinSource):
         return dict(self._fields)
 
     def read(self, indices: np.ndarray) -> Columns:
-        read = {"image": self._contents, "label": self._labels.take}
-        return {field: read[field](indices) for field in self._fields}
+        return {
+            field: self._contents(indices) if field == "image" else self._labels[indices]
+            for field in self._fields
+        }
 
     def only(self, field: str) -> BuiltinSource:
         known = field in self._fields

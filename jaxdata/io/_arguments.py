@@ -3,7 +3,7 @@
 import math
 import operator
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -11,6 +11,8 @@ from jaxdata.io._decoder import Decoder
 from jaxdata.io._layout import Fit, RandomCrop, View
 from jaxdata.io._picture import MOST_PIXELS, Size
 from jaxdata.io._resize import METHODS
+
+Method = Literal["bilinear", "bicubic", "lanczos"]
 
 _FITS = ("stretch", "crop", "pad")
 _DTYPES = (np.dtype(np.uint8), np.dtype(np.uint16))
@@ -59,7 +61,7 @@ def cropping(
     upright: Any,
 ) -> Decoder:
     """Takes the arguments of `decode_random_resized_crop`, with a size or a dict for each view."""
-    channels, views = _channels(channels), []
+    channels, crops = _channels(channels), []
     for size in sizes:
         view = {"size": size, "scale": scale, "ratio": ratio}
         if not isinstance(size, tuple) and isinstance(size, Mapping):
@@ -69,8 +71,16 @@ def cropping(
                 )
             view |= size
         spans = _span(view["scale"], "scale", 1), _span(view["ratio"], "ratio")
-        views.append(RandomCrop(_size(view["size"], channels), *spans))
-    return _decoder(tuple(views), channels, method, dtype, upright)
+        crops.append(RandomCrop(_size(view["size"], channels), *spans))
+    return _decoder(tuple(crops), channels, method, dtype, upright)
+
+
+def views(size: Any) -> list[Any]:
+    """The views that `size` lists. There are none if it is a single size."""
+    is_list = isinstance(size, (list, tuple))
+    return (
+        list(size) if is_list and any(isinstance(v, (Mapping, list, tuple)) for v in size) else []
+    )
 
 
 def flag(value: Any, name: str) -> bool:

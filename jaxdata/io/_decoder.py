@@ -21,9 +21,12 @@ class DecodeError(ValueError):
     """An image cannot be decoded. `reason` is a clause that says why."""
 
     reason: str
+    path: str | None
+    row: int
+    """Which of the given images it is."""
 
 
-def failure(value: _open.Input, error: Unreadable) -> DecodeError:
+def failure(value: _open.Input, error: Unreadable, row: int = 0) -> DecodeError:
     """The error for the user, which says whose bytes they were."""
     if isinstance(value, str):
         fix = "Replace the file, or leave it out with ds.ignore_errors()."
@@ -31,7 +34,8 @@ def failure(value: _open.Input, error: Unreadable) -> DecodeError:
     else:
         what = f"these {len(value):,} bytes" if isinstance(value, bytes) else "this array"
         failed = DecodeError(f"Cannot decode {what} as an image: {error}.")
-    failed.reason = str(error)
+    failed.reason, failed.row = str(error), row
+    failed.path = value if isinstance(value, str) else None
     return failed
 
 
@@ -125,12 +129,13 @@ class Decoder(NamedTuple):
                     value = _open.normalize(values[row], "The image")
                     picture = _open.open_image(value, self.channels, self.strict)
                     placements.append(placed := self._place(picture, randoms and randoms[row]))
-                    group.append((start + row, value, picture, placed, self._plan(picture, placed)))
+                    group.append((row, value, picture, placed, self._plan(picture, placed)))
                     nbytes += picture.nbytes
                 for row, value, picture, placed, plan in group:
-                    self._draw(picture, placed, plan, batch, row, isinstance(value, np.ndarray))
+                    is_callers = isinstance(value, np.ndarray)
+                    self._draw(picture, placed, plan, batch, start + row, is_callers)
         except Unreadable as error:
-            raise failure(value, error) from None
+            raise failure(value, error, row) from None
         return placements
 
     def _place(self, picture: Picture, randoms: Any) -> list[Placement]:

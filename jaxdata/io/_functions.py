@@ -9,10 +9,9 @@ from jaxdata import _image_fields
 from jaxdata._batch_check import is_batch
 from jaxdata._threads import user_lock
 from jaxdata.io import _annotations, _arguments
+from jaxdata.io._arguments import Method
 from jaxdata.io._decoder import Decoder
 from jaxdata.io._layout import Random
-
-Method = Literal["bilinear", "bicubic", "lanczos"]
 
 
 def decode_image(

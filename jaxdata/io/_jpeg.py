@@ -36,7 +36,7 @@ class Jpeg(Picture):
     """With `strict`, flaws that libjpeg could paint over are errors, unless they are harmless."""
 
     # libjpeg has other eighths too, but without SIMD they cost as much as the full size.
-    shrinks = (8, 4, 2, 1)
+    shrinks: tuple[int, ...] = (8, 4, 2, 1)
 
     def __init__(self, data: bytes, channels: int | None, strict: bool) -> None:
         self._data, self._strict, self.nbytes = data, strict, len(data)

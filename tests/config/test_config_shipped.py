@@ -82,11 +82,9 @@ def cifar10_randaugment():
 def imagenet():
     train, held = jd.load("imagenet2012", ["train", "validation"], decode=False)
     scale = partial(augment.normalize, mean=(0.485, 0.456, 0.406), std=(0.229, 0.224, 0.225))
-    crop = partial(jd.io.decode_random_resized_crop, size=(224, 224))
-    train = train.shuffle(seed=0).random_map(crop, seed=1, host=True)
+    train = train.shuffle(seed=0).decode_random_crops((224, 224), seed=1)
     train = train.random_map(augment.chain(augment.random_flip_left_right, scale), seed=2)
-    centre = partial(jd.io.decode_image, size=(224, 224), fit="crop", crop_fraction=0.875)
-    held = held.map(centre, host=True).map(scale)
+    held = held.decode_images((224, 224), fit="crop", short_side=256).map(scale)
     return [], {"train": trained(train), "validation": evaluated(held)}
 
 
