@@ -77,17 +77,21 @@ def write_pictures(folder):
 
 
 def private(folder):
-    seen = {"looked": (repr(recipe(workers=1)), len(psutil.Process().children()))}
+    looked = repr(recipe(workers=1)), len(psutil.Process().children())
+    seen, same, variables = {"looking starts no process": looked}, [], set(os.environ)
     for workers in (1, 2, 4):
         iterator = recipe(workers=workers).iterator(epoch=3)
-        seen[f"same {workers}"] = as_bytes(iterator) == as_bytes(recipe().iterator(epoch=3))
+        same.append(as_bytes(iterator) == as_bytes(recipe().iterator(epoch=3)))
+    seen["the local bytes, with 1, 2 and 4 workers"] = same
+    added = [name for name in os.environ.keys() - variables if name.startswith("RAY_")]
+    seen["variables of Ray's in the environment"] = added
     seen["stats"] = iterator.stats()
 
     iterator = iter(recipe(workers=2))
     next(iterator)
     local = iter(recipe())
     local.set_state(iterator.get_state())
-    seen["resumed"] = as_bytes(local) == as_bytes(iterator)
+    seen["a state resumes without workers"] = as_bytes(local) == as_bytes(iterator)
 
     def about(_):
         return os.getpid(), os.environ["CUDA_VISIBLE_DEVICES"], os.path.expanduser("~")
@@ -96,7 +100,8 @@ def private(folder):
         return list(jd.as_numpy(ds.map(fn, host=True).on_workers()))
 
     pid, gpus, home = on_workers(Dataset.range(1), about)[0]
-    seen["worker"] = (bool(pid != os.getpid()), gpus, home == os.path.expanduser("~"))
+    worker = bool(pid != os.getpid()), gpus, home == os.path.expanduser("~")
+    seen["a worker is another process, sees no GPU and has our home"] = worker
     seen["closures"] = [int(on_workers(Dataset.range(1), lambda x, n=n: n)[0]) for n in (5, 6)]
 
     os.chdir(folder)
@@ -106,20 +111,21 @@ def private(folder):
 
     ray = sys.modules["ray"]
     places = ray.get([ray.remote(lambda: os.getcwd()).remote() for _ in range(4)])
-    seen["others' tasks"] = os.getcwd() not in places
+    seen["other tasks do not get our workers' folder"] = os.getcwd() not in places
 
     rows = [1, 2, 3]
     changing = Dataset.from_source(rows).batch(3).on_workers()
-    seen["changed"] = [next(changing.as_numpy_iterator()).tolist()]
+    passes = [next(changing.as_numpy_iterator()).tolist()]
     rows[1] = 9
-    seen["changed"] += [next(changing.as_numpy_iterator()).tolist()]
+    passes += [next(changing.as_numpy_iterator()).tolist()]
+    seen["a source that is changed in place"] = passes
 
     pathlib.Path("run.yaml").write_text(CONFIG)
     lines = ("run", "inspect", "check", "preview", "profile --seconds 0.2")
     seen["commands"] = {line: command(*line.split(), "run.yaml") for line in lines}
 
     pids = Dataset.range(6).map(lambda _: os.getpid(), host=True)
-    seen["cache"] = [
+    seen["workers build a cache, above and below"] = [
         os.getpid() not in list(jd.as_numpy(ds))
         for ds in (pids.on_workers().cache("a"), pids.cache("b").on_workers())
     ]
@@ -138,8 +144,9 @@ def private(folder):
 
     iterator = recipe(workers=1).iterator()
     first = next(iterator)
-    sys.modules["ray"].kill(connection.current().coordinator())
-    seen["new coordinator"] = as_bytes([first, *iterator]) == as_bytes(recipe().iterator())
+    sys.modules["ray"].kill(connection.connect(None).coordinator())
+    batches = as_bytes([first, *iterator])
+    seen["a new coordinator takes over"] = batches == as_bytes(recipe().iterator())
 
     deadly = Dataset.range(8).map(lambda x: os._exit(1) if x == 6 else x, host=True)
     seen["deadly"] = failure(lambda: list(deadly.batch(4).on_workers(workers=1)))

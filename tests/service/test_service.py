@@ -58,42 +58,69 @@ def private(tmp_path_factory):
     return start(folder, "private", folder)()
 
 
-def test_a_private_cluster_gives_the_local_bytes_and_leaves_no_process(private):
-    assert [private[name] for name in ("same 1", "same 2", "same 4", "resumed")] == [True] * 4
-    assert private["looked"] == ["<Dataset: 10 elements of uint8[?, 64, 64, 3]>", 0]
-    assert private["stats"]["worker_requests"] == 10
-    assert private["stats"]["host_map_seconds"] > 0
-    assert private["worker"] == [True, "", True]
-    assert private["closures"] == [5, 6]
-    assert private["memmap"] == [3009, 6009, 9009]
-    assert private["cache"] == [True, True]
-    assert private["changed"] == [[1, 2, 3], [1, 9, 3]]
-    assert private["new coordinator"]
-    assert "on workers" in private["commands"]["inspect"]
-    assert private["processes"]
-    assert not any(map(psutil.pid_exists, private["processes"]))
+PRIVATE_FACTS = {
+    "looking starts no process": ["<Dataset: 10 elements of uint8[?, 64, 64, 3]>", 0],
+    "the local bytes, with 1, 2 and 4 workers": [True, True, True],
+    "a state resumes without workers": True,
+    "a worker is another process, sees no GPU and has our home": [True, "", True],
+    "closures": [5, 6],
+    "memmap": [3009, 6009, 9009],
+    "other tasks do not get our workers' folder": True,
+    "a source that is changed in place": [[1, 2, 3], [1, 9, 3]],
+    "workers build a cache, above and below": [True, True],
+    "a new coordinator takes over": True,
+    "variables of Ray's in the environment": [],
+}
+PRIVATE_ERRORS = {
+    "path": "at the same path",
+    "lock": "cannot be sent to workers",
+    "elsewhere": "cannot also use",
+    "version": "The trainer has jaxdata 0.0.0",
+    "deadly": "died on positions 4 to 7",
+}
 
-    numbers, explained = private["stream"]
-    assert numbers == [0, 7, 14]
-    assert "filter" in next(
-        line for line in explained.splitlines() if "on workers" in line and "host=" in line
-    )
-    assert "cannot be spread" in next(line for line in explained.splitlines() if "map(int" in line)
 
+@pytest.mark.slow
+@pytest.mark.parametrize("fact", PRIVATE_FACTS)
+def test_a_private_cluster(private, fact):
+    assert private[fact] == PRIVATE_FACTS[fact]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("cause", PRIVATE_ERRORS)
+def test_an_error_names_its_cause(private, cause):
+    assert PRIVATE_ERRORS[cause] in private[cause]
+
+
+@pytest.mark.slow
+def test_a_functions_error_comes_in_its_place_with_the_workers_traceback(private):
     first, raised = private["raises"]
     assert first == 0
     assert "KeyError: 4" in raised
     assert raised.count("at position 1") == 1
     assert "service_scenarios.py" in raised.partition("On a worker")[2]
-    assert "at the same path" in private["path"]
-    assert "cannot be sent to workers" in private["lock"]
-    assert "cannot also use" in private["elsewhere"]
-    assert "The trainer has jaxdata 0.0.0" in private["version"]
-    assert "died on positions 4 to 7" in private["deadly"]
 
 
-def test_a_clusters_other_tasks_do_not_get_our_workers_folder(private):
-    assert private["others' tasks"]
+@pytest.mark.slow
+def test_stats_and_commands_know_of_workers(private):
+    assert private["stats"]["worker_requests"] == 10
+    assert private["stats"]["host_map_seconds"] > 0
+    assert "on workers" in private["commands"]["inspect"]
+
+
+@pytest.mark.slow
+def test_only_the_work_above_a_stream_is_spread(private):
+    numbers, explained = private["stream"]
+    lines = explained.splitlines()
+    assert numbers == [0, 7, 14]
+    assert "filter" in next(line for line in lines if "on workers" in line and "host=" in line)
+    assert "cannot be spread" in next(line for line in lines if "map(int" in line)
+
+
+@pytest.mark.slow
+def test_a_private_cluster_leaves_no_process(private):
+    assert private["processes"]
+    assert not any(map(psutil.pid_exists, private["processes"]))
 
 
 @pytest.fixture(scope="module")
@@ -105,11 +132,13 @@ def service():
             yield process, address
 
 
+@pytest.mark.slow
 def test_a_wrong_token_is_refused(service, tmp_path):
     assert service[1].startswith("127.0.0.1:")
     assert "token" in start(tmp_path, "refused", service[1], RAY_AUTH_TOKEN="another")()
 
 
+@pytest.mark.slow
 def test_hosts_ask_for_their_own_rows_and_trainers_share_equal_work(service, tmp_path):
     write_pictures(tmp_path)
     with socket.create_server(("127.0.0.1", 0)) as unused:
@@ -126,6 +155,7 @@ def test_hosts_ask_for_their_own_rows_and_trainers_share_equal_work(service, tmp
     assert sum(seen["shared pictures"] for seen in hosts) == 1
 
 
+@pytest.mark.slow
 def test_a_run_survives_the_loss_of_workers_and_of_a_node(service, tmp_path):
     (process, address), kills = service, os.environ.get("WORKER_KILLS", 2)
     seen = start(tmp_path, "survivor", address, process.pid, kills, RAY_AUTH_TOKEN=TOKEN)()
@@ -138,6 +168,7 @@ def test_a_run_survives_the_loss_of_workers_and_of_a_node(service, tmp_path):
     assert "No service answers" in seen["still lost"]
 
 
+@pytest.mark.slow
 def test_ctrl_c_ends_a_service_and_all_its_processes():
     with served("--port", "0") as (service, _):
         family = psutil.Process(service.pid).children(recursive=True)
@@ -147,8 +178,7 @@ def test_ctrl_c_ends_a_service_and_all_its_processes():
     assert not any(process.is_running() for process in family)
 
 
-def test_an_unreachable_service_is_an_error(monkeypatch):
-    monkeypatch.setattr(os, "environ", os.environ.copy())
+def test_an_unreachable_service_is_an_error():
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))
         result = CliRunner().invoke(main, ["status", f"127.0.0.1:{unused.getsockname()[1]}"])
