@@ -23,8 +23,8 @@ import jax
 
 from jaxdata._adapters.arrays import Arrays
 from jaxdata._adapters.base import BuiltinSource
-from jaxdata._cache import checksums, fingerprint, folder, inputs, spot_checks
-from jaxdata._cache.digests import Digests
+from jaxdata._cache import checksums, folder, inputs, spot_checks
+from jaxdata._cache.fingerprint import Fingerprint
 from jaxdata._cache.folder import Manifest, SavedCache, StaleError
 from jaxdata._elements.columns import Columns
 from jaxdata._elements.trees import Tree, TreeDef
@@ -86,13 +86,13 @@ class Builder:
         self._origin, self._version, self._watch, self._unseen = origin, version, watch, unseen
         self._root, self._path = str(root), root / _folder_name(origin)
         self._sources: dict[BuiltinSource, str] = {}
-        self._digests = self._fingerprint()
+        self._now = self._fingerprint()
         # An earlier trace may hold other values than the fingerprint has just seen.
         self._fresh = recipes.rebuilt(origin, _untraced)
         self._refused: dict[str, str] = {}
 
-    def _fingerprint(self) -> Digests:
-        found = fingerprint.of(self._origin, self._sources)
+    def _fingerprint(self) -> Fingerprint:
+        found = Fingerprint(self._origin, self._sources)
         found.name("the version", repr(self._version))
         return found
 
@@ -131,9 +131,9 @@ class Builder:
         recorded = manifest["fingerprint"]
         if manifest["version"] == 1:
             built = os.path.getmtime(self._path / folder.MANIFEST)
-            names = fingerprint.changed_in_version_1(recorded, self._digests, self._origin, built)
+            names = self._now.changes_from_version_1(recorded, built)
         else:
-            names = fingerprint.changed(recorded, self._digests)
+            names = self._now.changes(recorded)
         if names:
             raise StaleError(f"this changed: {'; '.join(names[:3])}")
         cache = SavedCache(self._path, manifest, self._structure)
@@ -145,7 +145,7 @@ class Builder:
             if reason := reason or spot_checks.success(self._fresh, manifest):
                 raise StaleError(reason)
         if recorded["after"]:
-            fingerprint.excuse(self._digests, self._fingerprint())
+            self._now.excuse(self._fingerprint())
         return cache
 
     def _build(self) -> SavedCache:
@@ -158,7 +158,7 @@ class Builder:
         try:
             with self._watch.active():
                 manifest = self._write(building)
-            manifest["fingerprint"] = fingerprint.record(self._digests, self._fingerprint())
+            manifest["fingerprint"] = self._now.record(self._fingerprint())
             read = self._watch.inputs(known_files(self._origin), self._root)
             manifest = folder.seal(building, manifest, read)
             folder.remove(self._path)

@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from jaxdata._adapters.base import BuiltinSource
+from jaxdata._cache.fingerprint import is_step
 from jaxdata._cache.inputs import WatchedSettings
 from jaxdata._elements import columns
 from jaxdata._elements.columns import Columns
@@ -20,7 +21,6 @@ from jaxdata._threads.pool import Pool
 from jaxdata._verbs import recipes
 from jaxdata._verbs.blocks import Block, Place
 from jaxdata._verbs.on_workers import OnWorkers
-from jaxdata._verbs.prefetch import Prefetch
 from jaxdata._verbs.read import Read
 from jaxdata._verbs.stage import Stage
 
@@ -168,11 +168,6 @@ def _is_close(stored: np.ndarray, made: np.ndarray) -> bool:
     return np.array_equal(stored, made, equal_nan=stored.dtype.kind in "mM")
 
 
-def _is_counted(stage: Stage) -> bool:
-    """The fingerprint leaves these out, so a later run may have more or fewer."""
-    return not isinstance(stage, Prefetch | OnWorkers)
-
-
 class LeftOut:
     """Collects the addresses of what `ignore_errors` leaves out of a build."""
 
@@ -181,7 +176,7 @@ class LeftOut:
         self._addresses: list[Any] = []
 
     def __call__(self, place: Place) -> None:
-        self._addresses.append(addresses.address(place, self._origin, _is_counted))
+        self._addresses.append(addresses.address(place, self._origin, is_step))
 
     def kept(self) -> list[Any]:
         return self._addresses[:: max(math.ceil(len(self._addresses) / _MOST_LEFT_OUT), 1)]
@@ -194,7 +189,7 @@ def success(origin: Stage, manifest: dict[str, Any]) -> str | None:
     origin = _here(_seeded(origin, manifest["first"]), uncached=False)
     deadline = time.monotonic() + max(_LEAST_RETRY_SECONDS, _SHARE_OF_BUILD * manifest["seconds"])
     with streams.context(WatchedSettings.current(), one_by_one=lambda: True) as context:
-        finder = addresses.Finder(context, origin, _is_counted)
+        finder = addresses.Finder(context, origin, is_step)
         for address in random.Random().sample(left_out, len(left_out)):
             with contextlib.suppress(Exception):
                 if finder.succeeds(address):

@@ -126,7 +126,7 @@ class Batch(Unary):
 @dataclasses.dataclass(frozen=True, eq=False)
 class PaddedBatch(HostWork, Batch):
     padding: Padding
-    element: Callable[[], Tree]
+    element: Callable[[], Tree] = dataclasses.field(compare=False)
     """Gives the specs of the parent's elements."""
 
     def describe(self) -> str:

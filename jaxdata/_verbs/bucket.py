@@ -25,8 +25,8 @@ class Buckets(Sequential, Unary):
     padding: Padding | None
     to_boundary: bool
     drop: bool
-    element: Callable[[], Tree]
-    known: Callable[[], Known]
+    element: Callable[[], Tree] = dataclasses.field(compare=False)
+    known: Callable[[], Known] = dataclasses.field(compare=False)
     """Both give the specs of an element, but this says how far they can be trusted."""
 
     axes = 1

@@ -35,7 +35,7 @@ class Interleave(Sequential, Unary):
     """`recipe_of` turns what `function` returns into a stage. A `block` of None is `flat_map`."""
 
     function: Function
-    recipe_of: Callable[[Tree], Stage]
+    recipe_of: Callable[[Tree], Stage] = dataclasses.field(compare=False)
     cycle: int
     block: int | None
     random: Randomness

@@ -23,7 +23,7 @@ from jaxdata._verbs.stage import Randomness, Specs, Stage, Unary
 class Map(Unary, kind=True):
     function: Function
     random: Randomness | None = None
-    threads: int | None = None
+    threads: int | None = dataclasses.field(default=None, compare=False)
     """`num_parallel_calls`. With None or 1, a host function runs under the users' lock."""
 
     in_order = True

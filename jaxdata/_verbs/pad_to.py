@@ -27,7 +27,7 @@ class PadTo(HostWork, Unary):
 
     lengths: Mapping[tuple[Any, ...], int]
     value: Any
-    element: Callable[[], Tree]
+    element: Callable[[], Tree] = dataclasses.field(compare=False)
     cut: bool = False
 
     in_order = True

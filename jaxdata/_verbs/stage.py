@@ -65,7 +65,10 @@ class Specs(Protocol):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Stage(abc.ABC):
-    """One step of a recipe. It is plain data, and never changes."""
+    """One step of a recipe. It is plain data, and never changes.
+
+    A cache is stale when a field's value differs. One that decides no element has `compare=False`.
+    """
 
     on_host = False
     """The host makes its elements, so that no program reaches above it."""

@@ -1,12 +1,22 @@
 """Addresses and tokens. Whoever reaches Ray's port can run code, so only loopback goes without."""
 
+import contextlib
+import importlib.util
 import ipaddress
 import os
 import socket
+import sys
+from collections.abc import Iterator
 from typing import Any
 
 LOOPBACK = "127.0.0.1"
+TOKEN_FILE = "~/.ray/auth_token"
 _REACH_SECONDS = 5
+
+
+def check_installed() -> None:
+    if importlib.util.find_spec("ray") is None:
+        raise ImportError("Workers run on Ray. Install jaxdata with its extra, as in '.[ray]'.")
 
 
 def split(address: Any) -> tuple[str, int]:
@@ -25,6 +35,11 @@ def split(address: Any) -> tuple[str, int]:
     return (LOOPBACK if host == "localhost" else host), int(port)
 
 
+def resolve(address: str) -> tuple[str, int]:
+    host, port = split(address)
+    return host if ":" in host else socket.gethostbyname(host), port
+
+
 def is_loopback(host: str) -> bool:
     try:
         return ipaddress.ip_address(host).is_loopback
@@ -32,25 +47,36 @@ def is_loopback(host: str) -> bool:
         return host == "localhost"
 
 
-def settings(host: str) -> dict[str, str]:
-    """Ray's environment variables for a cluster at `host`. Raises if that needs a token."""
-    found = {"RAY_USAGE_STATS_ENABLED": "0"}
-    default = os.path.expanduser("~/.ray/auth_token")
+def auth_mode(host: str) -> str:
+    """`$RAY_AUTH_MODE` for a cluster at `host`. Raises if it needs a token, and there is none."""
     given = os.environ.get("RAY_AUTH_TOKEN") or os.environ.get("RAY_AUTH_TOKEN_PATH")
     wanted = not is_loopback(host) or os.environ.get("RAY_AUTH_MODE") == "token"
-    if wanted and not given:
-        if not os.path.isfile(default):
-            raise PermissionError(
-                f"Whoever reaches Ray at {host} can run code there, so it needs a token. Set "
-                "$RAY_AUTH_TOKEN to the same secret on every machine, such as the output of "
-                "`python -c 'import secrets; print(secrets.token_hex(32))'`."
-            )
-        found["RAY_AUTH_TOKEN_PATH"] = default
-    found["RAY_AUTH_MODE"] = "token" if wanted or given else "disabled"
-    if is_loopback(host):
-        # Or Ray finds its own address by pointing a socket at a public DNS server.
-        found["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
-    return found
+    if wanted and not (given or os.path.isfile(os.path.expanduser(TOKEN_FILE))):
+        raise PermissionError(
+            f"Whoever reaches Ray at {host} can run code there, so it needs a token. Set "
+            "$RAY_AUTH_TOKEN to the same secret on every machine, such as the output of "
+            "`python -c 'import secrets; print(secrets.token_hex(32))'`."
+        )
+    return "token" if wanted or given else "disabled"
+
+
+@contextlib.contextmanager
+def authenticating(mode: str) -> Iterator[None]:
+    """Ray takes its mode only from the environment, as it is imported and as it connects."""
+    before, os.environ["RAY_AUTH_MODE"] = os.environ.get("RAY_AUTH_MODE"), mode
+    try:
+        yield
+    finally:
+        del os.environ["RAY_AUTH_MODE"]
+        os.environ.update({} if before is None else {"RAY_AUTH_MODE": before})
+
+
+def import_ray(address: str | None = None, host: str = LOOPBACK) -> None:
+    """For the cluster at `address`, or a new one on `host`. It comes before our other modules."""
+    check_installed()
+    if "ray" not in sys.modules:
+        with authenticating(auth_mode(split(address)[0] if address else host)):
+            importlib.import_module("ray")
 
 
 def reach(address: str) -> str:
@@ -63,18 +89,3 @@ def reach(address: str) -> str:
             f"No service answers at {address}: {error.strerror or error}. "
             "Start one with `jaxdata serve`, and use the address that it prints."
         ) from None
-
-
-def answers(address: str) -> bool:
-    try:
-        reach(address)
-    except ConnectionError:
-        return False
-    return True
-
-
-def same(first: str, second: str) -> bool:
-    (host, port), (other_host, other_port) = split(first), split(second)
-    if port != other_port:
-        return False
-    return host == other_host or socket.gethostbyname(host) == socket.gethostbyname(other_host)

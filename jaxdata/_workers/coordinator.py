@@ -15,10 +15,12 @@ import time
 from typing import Any
 
 import numpy as np
+import ray
 
 from jaxdata._workers import worker
 
 NAMESPACE = "jaxdata"
+HEAD = "node:__internal_head__"
 RETRIES = 8
 """How often Ray starts a task again after its worker dies."""
 _MOST_KEPT_BYTES = 1 << 30
@@ -26,6 +28,10 @@ _MOST_KEPT = 4096
 _KEPT_SECONDS = 120
 _IDLE_SECONDS = 600
 _RATE_SECONDS = 10
+
+# A worker changes its folder and hides the GPUs. Ray reuses a process only for tasks with the same
+# runtime environment, so one of our own keeps that from the user's other tasks.
+_APART = {"env_vars": {"JAXDATA_WORKER": "1"}}
 
 
 @dataclasses.dataclass
@@ -36,109 +42,87 @@ class _Result:
     takers: set[str]
 
 
-@dataclasses.dataclass
-class _Job:
-    name: str
-    recipe: str
-    seen: float = 0.0
-    elements: int = 0
-    shared: int = 0
-    recent: collections.deque[tuple[float, int]] = dataclasses.field(
-        default_factory=lambda: collections.deque(maxlen=1024)
-    )
+class _Trainer:
+    """One process's use of one recipe, for `jaxdata status`."""
+
+    def __init__(self, name: str, recipe: str) -> None:
+        self.name, self.recipe, self.seen = name, recipe, 0.0
+        self.counts = {"elements": 0, "shared": 0}
+        self.recent: collections.deque[tuple[float, int]] = collections.deque(maxlen=1024)
+
+    def report(self, now: float) -> dict[str, Any]:
+        recent = [(at, count) for at, count in self.recent if at > now - _RATE_SECONDS]
+        rate = sum(count for _, count in recent[1:]) / (now - recent[0][0]) if recent else 0
+        times = {"elements_per_second": round(rate, 1), "idle_seconds": round(now - self.seen, 1)}
+        return {"name": self.name, "recipe": self.recipe[:8], **self.counts, **times}
 
 
 class Coordinator:
-    def __init__(self, shares: bool) -> None:
-        import ray
+    """Ray runs its methods one at a time, so it needs no lock."""
 
-        # A worker changes its folder and hides the GPUs. Ray reuses a process only for tasks with
-        # the same runtime environment, so one of our own keeps that from the user's other tasks.
-        apart = {"env_vars": {"JAXDATA_WORKER": "1"}}
-        remote = ray.remote(num_returns=2, max_retries=RETRIES, runtime_env=apart)
+    def __init__(self, shares: bool) -> None:
+        remote = ray.remote(num_returns=2, max_retries=RETRIES, runtime_env=_APART)
         self._run: Any = remote(worker.run)
         store = ray.cluster_resources().get("object_store_memory", 0) / len(ray.nodes())
-        self._room = min(store // 4, _MOST_KEPT_BYTES) if shares else 0
+        self._room = int(min(store // 4, _MOST_KEPT_BYTES)) if shares else 0
         self._cpus = ray.cluster_resources().get("CPU", 0)
-        self._recipes: dict[str, tuple[Any, float]] = {}
+        self._recipes: dict[str, Any] = {}
         self._results: collections.OrderedDict[str, _Result] = collections.OrderedDict()
+        self._trainers: dict[str, _Trainer] = {}
         self._nbytes = self._typical = 0
-        self._jobs: dict[str, _Job] = {}
-        self._lock = threading.Lock()
-        threading.Thread(target=self._tidy, daemon=True).start()
-
-    def register(self, recipe: str, payload: bytes) -> None:
-        import ray
-
-        # Ray does not copy an array, so a worker that has the recipe pays nothing for it.
-        reference = ray.put(np.frombuffer(payload, np.uint8))
-        with self._lock:
-            self._recipes[recipe] = reference, time.monotonic()
+        itself = ray.get_runtime_context().current_actor
+        threading.Thread(target=_tidy_every_second, args=[itself], daemon=True).start()
 
     def request(
-        self, job: tuple[str, str, str], key: str, rows: Any, workers: int | None
+        self, trainer: tuple[str, ...], key: str, rows: Any, workers: int | None, payload: bytes
     ) -> tuple[list[Any], bool, float] | None:
-        """References to the rows and to a report, whether another request had started them, and
-        the cluster's cores.
+        """References to the rows and to a report, whether they are shared, and the cluster's cores.
 
-        None asks for the recipe to be registered first.
+        None asks for the request again, with the recipe's `payload`.
         """
-        identity, name, recipe = job
-        with self._lock:
-            if recipe not in self._recipes:
-                return None
-            now = time.monotonic()
-            payload, _ = self._recipes[recipe]
-            self._recipes[recipe] = payload, now
-            self._jobs.setdefault(identity, _Job(name, recipe)).seen = now
-            # A trainer's next pass is made afresh, as it would be without workers.
-            if (result := self._results.get(key)) and identity not in result.takers:
-                result.takers.add(identity)
-                return result.references, True, self._cpus
-            self._drop(key)
-            # With more workers than cores, as for slow storage, each claims a part of one.
-            cpus = min(max(self._cpus * 100 // workers, 1) / 100, 1) if workers else 1
-            references = self._run.options(num_cpus=cpus).remote(recipe, payload, rows)
-            self._results[key] = _Result(references, now, self._typical, {identity})
-            self._nbytes += self._typical
-            self._evict()
-            return references, False, self._cpus
+        (identity, name, recipe), now = trainer, time.monotonic()
+        if payload:  # Ray does not copy an array, so a worker that has the recipe pays nothing.
+            self._recipes[recipe] = ray.put(np.frombuffer(payload, np.uint8))
+        if recipe not in self._recipes:
+            return None
+        self._trainers.setdefault(identity, _Trainer(name, recipe)).seen = now
+        # A trainer's next pass is made afresh, as it would be without workers.
+        if (result := self._results.get(key)) and identity not in result.takers:
+            result.takers.add(identity)
+            return result.references, True, self._cpus
+        self.forget(key)
+        # With more workers than cores, as for slow storage, each claims a part of one.
+        cpus = min(max(self._cpus * 100 // workers, 1) / 100, 1) if workers else 1
+        references = self._run.options(num_cpus=cpus).remote(recipe, self._recipes[recipe], rows)
+        self._results[key] = _Result(references, now, self._typical, {identity})
+        self._nbytes += self._typical
+        self._evict()
+        return references, False, self._cpus
 
     def received(self, identity: str, key: str, elements: int, nbytes: int, shared: bool) -> None:
-        with self._lock:
-            if job := self._jobs.get(identity):
-                job.elements += elements
-                job.shared += elements * shared
-                job.recent.append((time.monotonic(), elements))
-            if result := self._results.get(key):
-                self._nbytes += nbytes - result.nbytes
-                result.nbytes = self._typical = nbytes
-            self._evict()
+        if trainer := self._trainers.get(identity):
+            trainer.counts["elements"] += elements
+            trainer.counts["shared"] += elements * shared
+            trainer.recent.append((time.monotonic(), elements))
+        if result := self._results.get(key):
+            self._nbytes += nbytes - result.nbytes
+            result.nbytes = self._typical = nbytes
+        self._evict()
 
     def forget(self, key: str) -> None:
-        """A failure is not kept, so that asking again tries again."""
-        with self._lock:
-            self._drop(key)
-
-    def report(self) -> dict[str, Any]:
-        with self._lock:
-            now = time.monotonic()
-            jobs = [
-                {
-                    "name": job.name,
-                    "recipe": job.recipe[:8],
-                    "elements": job.elements,
-                    "shared": job.shared,
-                    "elements_per_second": _rate(job, now),
-                    "idle_seconds": round(now - job.seen, 1),
-                }
-                for job in self._jobs.values()
-            ]
-            return {"jobs": jobs, "cache_bytes": self._nbytes, "cache_limit": int(self._room)}
-
-    def _drop(self, key: str) -> None:
         if result := self._results.pop(key, None):
             self._nbytes -= result.nbytes
+
+    def report(self) -> dict[str, Any]:
+        jobs = [trainer.report(time.monotonic()) for trainer in self._trainers.values()]
+        return {"jobs": jobs, "cache_bytes": self._nbytes, "cache_limit": self._room}
+
+    def tidy(self, cpus: float) -> None:
+        self._cpus, old = cpus, time.monotonic() - _IDLE_SECONDS
+        self._trainers = {k: trainer for k, trainer in self._trainers.items() if trainer.seen > old}
+        used = {trainer.recipe for trainer in self._trainers.values()}
+        self._recipes = {k: payload for k, payload in self._recipes.items() if k in used}
+        self._evict()
 
     def _evict(self) -> None:
         expired = time.monotonic() - _KEPT_SECONDS
@@ -147,44 +131,24 @@ class Coordinator:
             full = self._nbytes >= self._room or len(self._results) > _MOST_KEPT
             if not (full or oldest.made < expired):
                 return
-            self._drop(key)
-
-    def _tidy(self) -> None:
-        import ray
-
-        while True:
-            time.sleep(1)
-            self._cpus = ray.cluster_resources().get("CPU", 0)
-            with self._lock:
-                self._evict()
-                old = time.monotonic() - _IDLE_SECONDS
-                self._jobs = {k: job for k, job in self._jobs.items() if job.seen > old}
-                self._recipes = {k: kept for k, kept in self._recipes.items() if kept[1] > old}
+            self.forget(key)
 
 
-def _rate(job: _Job, now: float) -> float:
-    recent = [(at, count) for at, count in job.recent if at > now - _RATE_SECONDS]
-    return round(sum(count for _, count in recent[1:]) / (now - recent[0][0]), 1) if recent else 0
+def _tidy_every_second(actor: Any) -> None:
+    while True:
+        time.sleep(1)
+        actor.tidy.remote(ray.cluster_resources().get("CPU", 0))
 
 
-def _name_here() -> str:
-    """Programs with other code or another Ray runtime environment get a coordinator each."""
-    import ray
-
-    environment = ray.get_runtime_context().get_runtime_env_string()
-    version = importlib.metadata.version("jaxdata")
-    return f"coordinator-{version}-{worker.digest(environment.encode())[:8]}"
-
-
-def find(*, shares: bool) -> Any:
+def find(shares: bool) -> Any:
     """The cluster's coordinator, which is started if there is none. Its starter must hold it."""
-    import ray
-
+    # Programs with other code or another Ray runtime environment get a coordinator each.
+    environment = worker.digest(ray.get_runtime_context().get_runtime_env_string().encode())
     options = {
-        "name": _name_here(),
+        "name": f"coordinator-{importlib.metadata.version('jaxdata')}-{environment[:8]}",
         "namespace": NAMESPACE,
         "get_if_exists": True,
         "num_cpus": 0,
-        "resources": {"node:__internal_head__": 0.001},  # Other nodes may come and go.
+        "resources": {HEAD: 0.001},  # Other nodes may come and go.
     }
     return ray.remote(Coordinator).options(**options).remote(shares)

@@ -18,14 +18,14 @@ import types
 from typing import Any
 
 import psutil
+import ray
+from ray.scripts import scripts
 
 _PR_SET_CHILD_SUBREAPER = 36
 _SIGN_OFF_SECONDS = 3
 
 
 def head(options: dict[str, Any]) -> str:
-    import ray
-
     # A head from `ray start` would post a usage report even with reporting turned off.
     ray.init(
         address="local",
@@ -43,8 +43,6 @@ def head(options: dict[str, Any]) -> str:
 
 
 def join(options: dict[str, Any]) -> str:
-    from ray.scripts import scripts
-
     flags = {
         "address": options["join"],
         "node-ip-address": options["host"],
@@ -93,7 +91,7 @@ def main() -> None:
     try:
         print((join if options["join"] else head)(options), file=answer, flush=True)
         vital = [p for p in psutil.Process().children() if p.name() in ("raylet", "gcs_server")]
-        while all(map(_runs, vital)):
+        while all(process.status() != psutil.STATUS_ZOMBIE for process in vital):
             time.sleep(1)
     except BaseException:
         traceback.print_exc()
@@ -107,13 +105,6 @@ def _sign_off() -> None:
             if process.name() == "raylet":
                 process.terminate()
                 process.wait(_SIGN_OFF_SECONDS)
-
-
-def _runs(process: psutil.Process) -> bool:
-    try:
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    except psutil.Error:
-        return False
 
 
 if __name__ == "__main__":

@@ -12,7 +12,6 @@ import site
 import subprocess
 import sys
 import tempfile
-from typing import Self
 
 import psutil
 
@@ -20,50 +19,79 @@ from jaxdata._threads import machine
 from jaxdata._workers import addresses
 
 REAL_HOME = "JAXDATA_HOME"
-START_SECONDS = 90
+_START_SECONDS = 90
 _STOP_SECONDS = 10
 _MOST_STORE_BYTES = 1 << 32
 _LEAST_STORE_BYTES = 1 << 27
 
 
-class Node:
-    """A head on `host`, or with `join` a member of another's cluster. It ends with this process."""
+class RayNode:
+    """A head on `host`, or a member of the cluster at `join`. It ends with this process."""
 
     def __init__(
-        self, host: str, *, port: int = 0, cpus: int | None = None, join: str | None = None
+        self, cpus: int | None, *, host: str = addresses.LOOPBACK, port: int = 0, join: str = ""
     ) -> None:
-        # Short, since Ray puts Unix sockets in it.
-        self.folder = pathlib.Path(tempfile.mkdtemp(prefix="jd"))
+        head, head_port = addresses.split(join) if join else (host, port)
+        self.auth_mode = addresses.auth_mode(head)
+        self.host = addresses.reach(join) if join else host
+        self.folder = tempfile.mkdtemp(prefix="jd")  # Short, since Ray puts Unix sockets in it.
         options = {
-            "host": host,
-            "join": join and ":".join(map(str, addresses.split(join))),
+            "host": self.host,
+            "join": join and f"{head}:{head_port}",
             "cpus": machine.cores() if cpus is None else cpus,
             "store_bytes": _store_bytes(),
-            "folder": str(self.folder),
+            "folder": self.folder,
         }
         script = pathlib.Path(__file__).with_name("node_main.py")
-        with (self.folder / "node.log").open("w+") as log:
-            self.process = subprocess.Popen(
+        with pathlib.Path(self.folder, "node.log").open("w+") as log:
+            self.process: subprocess.Popen = subprocess.Popen(
                 [sys.executable, "-P", script, json.dumps(options)],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log,
-                env=_environment(self.folder, addresses.split(join)[0] if join else host, port),
+                env=self._environment(head, port),
                 start_new_session=True,  # Ctrl-C is for the parent, which then closes the pipe.
             )
-            atexit.register(self.stop)
+            atexit.register(self.close)
             assert self.process.stdout is not None
             with self.process.stdout as answer:
-                spoke = select.select([answer], [], [], START_SECONDS)[0]
+                spoke = select.select([answer], [], [], _START_SECONDS)[0]
                 self.address = answer.readline().decode().strip() if spoke else ""
             if not self.address:
+                self.close()
                 log.seek(0)
-                said = log.read()
-                self.stop()
-                raise _failure(said, join or host)
+                raise _failure(log.read(), join or host)
 
-    def stop(self) -> None:
-        atexit.unregister(self.stop)
+    def _environment(self, head: str, port: int) -> dict[str, str]:
+        # Ray asks three cloud metadata addresses about the machine, unless its home has this file.
+        pathlib.Path(self.folder, "ray_bootstrap_config.yaml").write_text("{}")
+        environment = {name: value for name, value in os.environ.items() if name != "RAY_ADDRESS"}
+        if self.auth_mode == "token" and not environment.get("RAY_AUTH_TOKEN"):
+            token = environment.get("RAY_AUTH_TOKEN_PATH") or addresses.TOKEN_FILE
+            environment["RAY_AUTH_TOKEN_PATH"] = os.path.expanduser(token)
+        if addresses.is_loopback(head):
+            # Or Ray finds its own address by pointing a socket at a public DNS server.
+            environment["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+        return environment | {
+            REAL_HOME: os.path.expanduser("~"),
+            "HOME": self.folder,
+            "PYTHONUSERBASE": site.getuserbase(),
+            "JAX_PLATFORMS": "cpu",
+            "CUDA_VISIBLE_DEVICES": "",
+            "RAY_AUTH_MODE": self.auth_mode,
+            "RAY_USAGE_STATS_ENABLED": "0",
+            "RAY_TMPDIR": self.folder,
+            "RAY_GCS_SERVER_PORT": str(port),
+            # A worker takes seconds to start, so idle ones are kept while a trainer pauses.
+            "RAY_num_workers_soft_limit": "256",
+            "RAY_raylet_start_wait_time_s": str(_START_SECONDS),
+            "RAY_enable_worker_prestart": "0",
+            "RAY_prestart_worker_first_driver": "0",
+            "RAY_enable_metrics_collection": "0",
+        }
+
+    def close(self) -> None:
+        atexit.unregister(self.close)
         assert self.process.stdin is not None
         self.process.stdin.close()
         try:
@@ -72,12 +100,6 @@ class Node:
             os.killpg(self.process.pid, signal.SIGKILL)
             self.process.wait()
         shutil.rmtree(self.folder, ignore_errors=True)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.stop()
 
 
 def _failure(log: str, where: str) -> Exception:
@@ -89,34 +111,10 @@ def _failure(log: str, where: str) -> Exception:
     if mismatch := re.search(r"Version mismatch.*", log, re.DOTALL):
         told = " ".join(mismatch[0].split())[:400]
         return ConnectionError(f"Install the same Ray and Python as at {where}. {told}")
-    said = "\n".join(log.strip().splitlines()[-5:]) or f"nothing in {START_SECONDS} seconds"
+    said = "\n".join(log.strip().splitlines()[-5:]) or f"nothing in {_START_SECONDS} seconds"
     return ConnectionError(f"Ray did not start for {where}. It said:\n{said}")
 
 
 def _store_bytes() -> int:
     shared = psutil.disk_usage("/dev/shm").free if os.path.isdir("/dev/shm") else _MOST_STORE_BYTES
     return max(min(machine.host_budget(), shared // 2, _MOST_STORE_BYTES), _LEAST_STORE_BYTES)
-
-
-def _environment(folder: pathlib.Path, host: str, port: int) -> dict[str, str]:
-    # Ray asks three cloud metadata addresses about the machine, unless its home has this file.
-    (folder / "ray_bootstrap_config.yaml").write_text("{}")
-    environment = {
-        **os.environ,
-        **addresses.settings(host),
-        REAL_HOME: os.path.expanduser("~"),
-        "HOME": str(folder),
-        "RAY_TMPDIR": str(folder),
-        "PYTHONUSERBASE": site.getuserbase(),
-        "JAX_PLATFORMS": "cpu",
-        "CUDA_VISIBLE_DEVICES": "",
-        "RAY_GCS_SERVER_PORT": str(port),
-        # A worker takes seconds to start, so idle ones are kept while a trainer pauses.
-        "RAY_num_workers_soft_limit": "256",
-        "RAY_raylet_start_wait_time_s": str(START_SECONDS),
-        "RAY_enable_worker_prestart": "0",
-        "RAY_prestart_worker_first_driver": "0",
-        "RAY_enable_metrics_collection": "0",
-    }
-    environment.pop("RAY_ADDRESS", None)
-    return environment

@@ -1,8 +1,10 @@
 """Turns a recipe into bytes for the workers, and into a name that equal recipes share."""
 
+import contextlib
 import hashlib
 import importlib.metadata
 import io
+import itertools
 import json
 import os
 import pickle
@@ -13,9 +15,11 @@ import weakref
 from typing import Any
 
 import numpy as np
+from ray import cloudpickle
 
 from jaxdata._adapters.base import BuiltinSource
-from jaxdata._cache import digests, fingerprint, packages
+from jaxdata._cache import digests, packages
+from jaxdata._cache.fingerprint import Fingerprint, is_reader
 from jaxdata._threads.settings import Settings
 from jaxdata._verbs import recipes
 from jaxdata._verbs.prefetch import PrefetchToDevice
@@ -38,14 +42,14 @@ def name(stage: Stage) -> str:
             _HELD[source] = held.digest()
     seeds = [random.seed for random in recipes.randomness(stage)]
     folder = os.getcwd() if any(map(_may_open_relative_paths, stage.lineage())) else None
-    facts = [fingerprint.of(stage, _DIGESTS).parts, seeds, Settings.current().arithmetic, folder]
+    facts = [Fingerprint(stage, _DIGESTS).parts, seeds, Settings.current().arithmetic, folder]
     return worker.digest(json.dumps(facts, sort_keys=True).encode())
 
 
 def _may_open_relative_paths(stage: Stage) -> bool:
     """Our readers make their paths absolute. What a function opens cannot be known."""
     if isinstance(stage, Read):
-        return not (stage.origin or type(stage.source).__module__.startswith("jaxdata._sources."))
+        return not (stage.origin or is_reader(stage.source))
     return stage.is_stream or hasattr(stage, "function")
 
 
@@ -55,34 +59,32 @@ def payload(stage: Stage) -> bytes:
     )
     file = io.BytesIO()
     try:
-        _dump(worker.Recipe(unplaced, Settings(Settings.current().arithmetic), os.getcwd()), file)
+        _dump(worker.Payload(unplaced, Settings(Settings.current().arithmetic), os.getcwd()), file)
     except Exception as error:
+        culprit = next(itertools.filterfalse(_is_picklable, unplaced.walk()), unplaced)
         raise TypeError(
-            f"{_culprit(unplaced)} cannot be sent to workers: {error}. Make locks, connections and "
+            f"{culprit.describe()} cannot be sent to workers: {error}. Make locks, connections and "
             "open files inside the function, or move that step below on_workers."
         ) from error
     return pickle.dumps((importlib.metadata.version("jaxdata"), file.getvalue()))
 
 
-def _culprit(stage: Stage) -> str:
-    for step in stage.walk():
-        try:
-            _dump(step, io.BytesIO())
-        except Exception:
-            return step.describe()
-    return stage.describe()
+def _is_picklable(stage: Stage) -> bool:
+    with contextlib.suppress(Exception):
+        _dump(stage, io.BytesIO())
+        return True
+    return False
+
+
+class _Pickler(cloudpickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        if place := isinstance(value, np.memmap) and digests.place_in_file(value):
+            return _mapped, (*place, value.dtype)
+        return super().reducer_override(value)
 
 
 def _dump(value: Any, file: Any) -> None:
     """The user's own modules go along, since workers cannot import them."""
-    from ray import cloudpickle
-
-    class Pickler(cloudpickle.Pickler):
-        def reducer_override(self, value: Any) -> Any:
-            if place := isinstance(value, np.memmap) and digests.place_in_file(value):
-                return _mapped, (*place, value.dtype)
-            return super().reducer_override(value)
-
     with _LOCK:
         already = cloudpickle.list_registry_pickle_by_value()
         own = [
@@ -96,7 +98,7 @@ def _dump(value: Any, file: Any) -> None:
         for module in own:
             cloudpickle.register_pickle_by_value(module)
         try:
-            Pickler(file).dump(value)
+            _Pickler(file).dump(value)
         finally:
             for module in own:
                 cloudpickle.unregister_pickle_by_value(module)

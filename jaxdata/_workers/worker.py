@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
+from ray import cloudpickle
 
 from jaxdata._elements import columns
 from jaxdata._elements.columns import Columns
@@ -31,27 +32,27 @@ _KEPT_RECIPES = 8
 _THREADS = 32
 
 
-class Recipe(NamedTuple):
+class Payload(NamedTuple):
     stage: Stage
     settings: Settings
     folder: str
     """The trainer's working folder, for relative paths."""
 
 
-class Report(NamedTuple):
+class TaskReport(NamedTuple):
     nbytes: int
     seconds: dict[str, float]
     error: bytes | None = None
 
 
-_RECIPES: collections.OrderedDict[str, tuple[Recipe, Pool]] = collections.OrderedDict()
+_RECIPES: collections.OrderedDict[str, tuple[Payload, Pool]] = collections.OrderedDict()
 
 
 def digest(*pieces: bytes) -> str:
     return hashlib.sha256(b"".join(len(p).to_bytes(8) + p for p in pieces)).hexdigest()[:32]
 
 
-def run(key: str, payload: np.ndarray, rows: Rows) -> tuple[Columns, Report]:
+def run(key: str, payload: np.ndarray, rows: Rows) -> tuple[Columns, TaskReport]:
     """An error comes back as a value, so that Ray neither retries nor logs it."""
     stats, start = Stats(), time.perf_counter()
     try:
@@ -60,13 +61,13 @@ def run(key: str, payload: np.ndarray, rows: Rows) -> tuple[Columns, Report]:
         with recipe.settings.applied():
             made = Fetcher(pool, stats, {}).submit(recipe.stage, rows, 0).result()
     except Exception as error:
-        return None, Report(0, {}, _portable(error))
+        return None, TaskReport(0, {}, _portable(error))
     seconds = {name: stats.totals()[name] for name in ("read_seconds", "host_map_seconds")}
     seconds["worker_seconds"] = time.perf_counter() - start
-    return made, Report(columns.nbytes(made), seconds)
+    return made, TaskReport(columns.nbytes(made), seconds)
 
 
-def _opened(key: str, payload: np.ndarray) -> tuple[Recipe, Pool]:
+def _opened(key: str, payload: np.ndarray) -> tuple[Payload, Pool]:
     if key not in _RECIPES:
         _prepare_process()
         version, pickled = pickle.loads(payload.data)
@@ -96,13 +97,13 @@ def _prepare_process() -> None:
 
 
 def _portable(error: Exception) -> bytes:
-    from ray import cloudpickle
-
     faults.noted(error)  # Pickling loses the causes that show a fault of the network.
     notes = getattr(error, "__notes__", [])
     error.__notes__ = []
     told = "".join(traceback.format_exception(error)).rstrip()
     notes = [*notes, f"On a worker on {socket.gethostname()}:\n{told}"]
+    if isinstance(error, FileNotFoundError | PermissionError):
+        notes.append("Workers read files themselves, so each node needs them at the same path.")
     pickled = pickle.dumps((RuntimeError(f"{type(error).__name__}: {error}"), notes))
     with contextlib.suppress(Exception):  # Not every exception survives pickling.
         exact = cloudpickle.dumps((error, notes))

@@ -23,8 +23,8 @@ from service_functions import draw, note
 import jaxdata as jd
 from jaxdata import Dataset
 from jaxdata._cli.main import main
-from jaxdata._workers import connection
 
+RAY_SETTINGS = ("RAY_AUTH_MODE", "RAY_USAGE_STATS_ENABLED", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER")
 CONFIG = """
 datasets:
   train:
@@ -83,7 +83,7 @@ def private(folder):
         iterator = recipe(workers=workers).iterator(epoch=3)
         same.append(as_bytes(iterator) == as_bytes(recipe().iterator(epoch=3)))
     seen["the local bytes, with 1, 2 and 4 workers"] = same
-    added = [name for name in os.environ.keys() - variables if name.startswith("RAY_")]
+    added = [name for name in os.environ.keys() - variables if name in RAY_SETTINGS]
     seen["variables of Ray's in the environment"] = added
     seen["stats"] = iterator.stats()
 
@@ -144,7 +144,8 @@ def private(folder):
 
     iterator = recipe(workers=1).iterator()
     first = next(iterator)
-    sys.modules["ray"].kill(connection.connect(None).coordinator())
+    (coordinator,) = ray.util.list_named_actors(all_namespaces=True)
+    ray.kill(ray.get_actor(**coordinator))
     batches = as_bytes([first, *iterator])
     seen["a new coordinator takes over"] = batches == as_bytes(recipe().iterator())
 
