@@ -178,3 +178,8 @@ class _Decoded(Transformed):
     def sample(self, indices: np.ndarray) -> Columns:
         """Pixels, since two machines that prepare one dataset may compress them differently."""
         return self.read(indices)
+
+    def fingerprint(self) -> Any:
+        """In the form by which caches of version 1 are judged."""
+        files, _ = self.inner.fingerprint()
+        return files, repr(self.spec())
