@@ -8,7 +8,7 @@ from jaxdata._adapters.base import BuiltinSource
 from jaxdata._device import program, residency
 from jaxdata._device.sharding import Target
 from jaxdata._elements import trees
-from jaxdata._iterator import pacing, specs, streams
+from jaxdata._iterator import prefetch, specs, streams
 from jaxdata._iterator.fetch import Fetcher
 from jaxdata._threads.stats import Stats
 from jaxdata._verbs import recipes
@@ -36,7 +36,7 @@ def explain(stage: Stage) -> Text:
     if stage.length == 0:
         return Text("\n".join([*lines, "", "There are no elements."]))
     held = residency.hold(decided)
-    pace = pacing.choose(stage, target, held)
+    pace = prefetch.choose_pace(stage, target, held)
     element = specs.element(stage)
     count = "endless" if stage.endless else "a stream" if stage.is_stream else f"{stage.length:,}"
     replays = [f"{step.describe()} {step.replay()}" for step in stage.walk() if step.replay()]
@@ -105,7 +105,7 @@ def _program(
     stage: Stage,
     target: Target,
     held: dict[BuiltinSource, residency.HeldColumns],
-    pace: pacing.Pace,
+    pace: prefetch.Pace,
 ) -> str:
     """Compiles for the first chunk, as iteration would."""
     across_hosts = None if stage.is_stream else target.across_hosts

@@ -14,7 +14,7 @@ from jaxdata._device import compiling, loops, program, residency
 from jaxdata._device.loops import Loop, Step
 from jaxdata._elements import trees
 from jaxdata._elements.trees import Tree
-from jaxdata._iterator import pacing, prefetch, specs
+from jaxdata._iterator import prefetch, specs
 from jaxdata._iterator.prefetch import Run
 from jaxdata._verbs import recipes
 
@@ -49,7 +49,7 @@ def _fused(run: Run) -> Iterator[Loop] | None:
     if len({frozenset(s.device_set) for s in target.shardings if s is not None}) > 1:
         return None
     held = run.hold()
-    pace = pacing.choose(stage, target, held)
+    pace = prefetch.choose_pace(stage, target, held)
     if residency.is_all(stage, held):
         most = max(_ROWS_AT_ONCE // pace.rows, 1)
     elif pace.chunk > 1 and not run.hosts:

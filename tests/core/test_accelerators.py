@@ -14,7 +14,7 @@ from recipes import mesh, values
 
 import jaxdata as jd
 from jaxdata._device import compiling
-from jaxdata._iterator import pacing
+from jaxdata._iterator import prefetch
 from jaxdata._threads import budget, concurrency, machine
 
 D = jd.Dataset
@@ -93,8 +93,8 @@ def test_a_device_has_one_copy_whatever_the_shardings():
 
 def test_read_ahead_counts_this_hosts_copies():
     rows, spread = np.zeros((8, 10), np.uint8), jax.NamedSharding(mesh(4), jax.P("data"))
-    assert pacing.local_bytes(jax.device_put(rows, spread)) == 80
-    assert pacing.local_bytes([rows, jax.device_put(rows, spread.update(spec=jax.P()))]) == 400
+    assert prefetch.local_bytes(jax.device_put(rows, spread)) == 80
+    assert prefetch.local_bytes([rows, jax.device_put(rows, spread.update(spec=jax.P()))]) == 400
 
 
 def test_large_device_batches_do_not_hold_the_host_back(monkeypatch):
