@@ -73,8 +73,7 @@ class Decode(HostWork, Unary):
         return self._element([_with_image(element, image) for image in images])
 
     def guesses(self, specs: Specs) -> bool:
-        element = specs.declared(self.parent)
-        return element is None or self._has_annotations(element)
+        return self._has_annotations(specs.of_any(self.parent))
 
     def fetch(self, request: Request) -> Future:
         """Threads each decode some of the rows, straight into the batch's arrays."""
