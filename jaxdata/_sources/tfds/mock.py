@@ -112,7 +112,7 @@ class _MockRecords(BuiltinSource):
         return self.narrowed(_leaves=leaves) if leaves else self
 
     def read(self, indices: np.ndarray) -> Columns:
-        make = _made_up if isinstance(self._origin, int) else _taken
+        make = _random_field if isinstance(self._origin, int) else _tfds_field
         examples = list(map(self._example, indices.tolist()))
         return jax.tree.map(
             lambda leaf: columns.stack_rows([make(leaf, x, self._decode) for x in examples]),
@@ -128,7 +128,7 @@ class _MockRecords(BuiltinSource):
         return self._origin, zlib.crc32(split.encode()), start + index - self._starts[owner]
 
 
-def _taken(leaf: Leaf, example: Any, decode: bool) -> np.ndarray:
+def _tfds_field(leaf: Leaf, example: Any, decode: bool) -> np.ndarray:
     value = np.array(functools.reduce(operator.getitem, leaf.path, example), leaf.dtype)
     if leaf.dtype.hasobject:
         texts = [text.encode() if isinstance(text, str) else text for text in value.flat]
@@ -136,7 +136,7 @@ def _taken(leaf: Leaf, example: Any, decode: bool) -> np.ndarray:
     return value if decode else _encoded(leaf, value)
 
 
-def _made_up(leaf: Leaf, seed: tuple[int, ...], decode: bool) -> np.ndarray:
+def _random_field(leaf: Leaf, seed: tuple[int, ...], decode: bool) -> np.ndarray:
     rng = np.random.default_rng([*seed, zlib.crc32(leaf.key.encode())])
     # An example's fields agree on sizes that vary: a label for each box, a mask for the image.
     count, height, width = np.random.default_rng(seed).integers([1, 48, 48], [6, 97, 97])
