@@ -18,8 +18,9 @@ class FenceDoctests(griffe.Extension):
 
 
 class ExportLazyNames(griffe.Extension):
-    """`jaxdata.__all__` is computed, so it cannot be read from the source."""
+    """These `__all__` are computed, so they cannot be read from the source."""
 
     def on_module_members(self, *, mod, **_):
-        if mod.path == "jaxdata":
-            mod.exports = list(jaxdata.__all__)
+        for module in (jaxdata, jaxdata.augment):
+            if mod.path == module.__name__:
+                mod.exports = list(module.__all__)

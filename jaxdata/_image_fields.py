@@ -5,7 +5,6 @@
 
 import contextvars
 import copy
-import dataclasses
 import enum
 import os
 import re
@@ -30,7 +29,7 @@ class Kind(enum.Enum):
     MASK = "masks"
     BOXES = "boxes"
     KEYPOINTS = "keypoints"
-    KEPT = "keep"
+    KEEP = "keep"
 
 
 class BadField(ValueError):
@@ -47,16 +46,12 @@ class Unsized:
     sizes: Shape
 
 
-@dataclasses.dataclass(frozen=True)
-class Declared:
+class Declared(NamedTuple):
     """What the calls of `with_fields` around an op have said. Later entries win."""
 
     kinds: tuple[tuple[str, Kind], ...] = ()
     flip_pairs: tuple[tuple[str | None, Pairs], ...] = ()
     """By the name of a field of keypoints, or None for all of them."""
-
-    def __add__(self, inner: "Declared") -> "Declared":
-        return Declared(self.kinds + inner.kinds, self.flip_pairs + inner.flip_pairs)
 
 
 DECLARED = contextvars.ContextVar("declared fields", default=Declared())  # noqa: B039
@@ -72,8 +67,8 @@ FROM_TFDS = {
 }
 # Masks whose labels are colours.
 IN_COLOUR = ("annotation", "panoptic_image")
-_USUAL = FROM_TFDS | {"boxes": Kind.BOXES, "keypoints": Kind.KEYPOINTS}
-_USUAL |= dict.fromkeys(["mask", "masks", "depth"], Kind.MASK)
+USUAL = FROM_TFDS | {"boxes": Kind.BOXES, "keypoints": Kind.KEYPOINTS}
+USUAL |= dict.fromkeys(["mask", "masks", "depth"], Kind.MASK)
 _BOX = re.compile(r"(b|bounding|bnd|torso)?box(es|s)?|rois?")
 _KEYPOINT = re.compile(r"keypoints?|landmarks?|kpts?")
 _ORDER = re.compile(r"[cxywh]{2,6}")
@@ -82,7 +77,7 @@ _IMAGE_STARTS = (b"\x89PNG", b"\xff\xd8\xff", b"II*\0", b"MM\0*", b"RIFF")
 _FORMS = {4: "(ymin, xmin, ymax, xmax)", 2: "(y, x)"}
 
 
-class Field(NamedTuple):
+class Annotation(NamedTuple):
     name: str
     kind: Kind
     value: Any
@@ -96,6 +91,11 @@ class Field(NamedTuple):
         return self.name if self.name in self.holder else self.name.rpartition("/")[2]
 
     @property
+    def flags(self) -> Any:
+        """The `<name>_valid` beside it, or None."""
+        return self.holder.get(f"{self.key}_valid")
+
+    @property
     def holds_labels(self) -> bool:
         """Whether `mask_fill` is one of its values. No depth, and no object, is 0."""
         return self.kind is Kind.MASK and not self.stacked and self.key != "depth"
@@ -107,7 +107,7 @@ class Field(NamedTuple):
 
 def find(
     example: Any, frame: Shape, *, lead: int = 0, strict: bool = True, sized: bool = True
-) -> list[Field]:
+) -> list[Annotation]:
     """The fields that move with an image of height and width `frame`.
 
     Shapes are taken without their first `lead` axes. If `strict`, a field that seems to describe
@@ -117,7 +117,7 @@ def find(
         return []
     declared, found = dict(DECLARED.get().kinds), []
     entries = list(_entries(example, "", declared))
-    if absent := {n for n, kind in declared.items() if kind is not Kind.KEPT}.difference(
+    if absent := {n for n, kind in declared.items() if kind is not Kind.KEEP}.difference(
         name for name, _, _ in entries
     ):
         raise BadField(
@@ -132,7 +132,7 @@ def find(
         if kind:
             pixels = kind in (Kind.IMAGE, Kind.MASK) and bool(shape) and None not in shape
             stacked = pixels and _is_stacked(name, shape, frame, sized)
-            found.append(Field(name, kind, value, holder, stacked))
+            found.append(Annotation(name, kind, value, holder, stacked))
         elif strict and shape and (seeming := _seeming_kind(name, shape, frame)):
             raise _undeclared(name, shape, seeming)
     return found
@@ -143,11 +143,11 @@ def _entries(
 ) -> Iterator[tuple[str, Any, Mapping[str, Any]]]:
     for key, value in holder.items():
         name = f"{above}{key}"
-        if declared.get(name) is Kind.KEPT:
+        if declared.get(name) is Kind.KEEP:
             continue
         if isinstance(value, Mapping) and name not in declared:
             yield from _entries(value, f"{name}/", declared)
-        elif name not in declared and name not in _USUAL and _holds_fields(value):
+        elif name not in declared and name not in USUAL and _holds_fields(value):
             yield from _entries(dict(enumerate(value)), f"{name}/", declared)
         else:
             yield name, value, holder
@@ -176,7 +176,7 @@ def is_file(value: Any) -> bool:
 
 
 def _usual_kind(name: str, value: Any, shape: Shape, frame: Shape) -> Kind | None:
-    kind = _USUAL.get(name)
+    kind = USUAL.get(name)
     if kind is not Kind.MASK or name.endswith(("mask", "image")):
         return kind
     # These names have other uses: the depth of a well, or polygons as a `segmentation`.
@@ -193,7 +193,7 @@ def _usual_kind(name: str, value: Any, shape: Shape, frame: Shape) -> Kind | Non
 def _is_stacked(name: str, shape: Shape, frame: Shape, sized: bool) -> bool:
     flat = len(shape) in (2, 3) and shape[:2] == frame
     stacked = len(shape) in (3, 4) and shape[1:3] == frame and name != "mask"
-    if flat and stacked and name not in _USUAL:
+    if flat and stacked and name not in USUAL:
         raise BadField(
             f"{name!r} has shape {shape}, which may be (height, width, channels) or (objects, "
             "height, width). If it is the second, give it a last axis of 1; else split it."
@@ -229,10 +229,6 @@ def coordinates_by_name(name: str, shape: Shape) -> Kind | None:
     return None
 
 
-def usual_kind(name: str) -> Kind | None:
-    return _USUAL.get(name)
-
-
 def _undeclared(name: str, shape: Shape, kind: Kind) -> BadField:
     why = "the image's height and width" if kind is Kind.MASK else f"a name for {kind.value}"
     other = f" (or images=[{name!r}], to blend its values)" * (kind is Kind.MASK)
@@ -243,7 +239,7 @@ def _undeclared(name: str, shape: Shape, kind: Kind) -> BadField:
     )
 
 
-def coordinates(field: Field, given: Any, flags: Any) -> tuple[Any, Any]:
+def coordinates(field: Annotation, given: Any, flags: Any) -> tuple[Any, Any]:
     """A field of boxes or keypoints as rows, and a flag for each. They may be NumPy's or JAX's."""
     columns, name = 4 if field.kind is Kind.BOXES else 2, field.name
     rows = given.reshape(0, columns) if given.shape == (0,) else given

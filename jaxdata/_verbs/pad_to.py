@@ -133,7 +133,7 @@ class PadTo(HostWork, Unary):
 def _kind(path: tuple[Any, ...], leaf: Column | Spec, has_image: bool) -> Kind | None:
     """What kind of annotation a field is. A mask for each object counts as a box for each."""
     name, shape = str(path[-1]) if path else "", _spec(leaf).shape
-    kind = _image_fields.usual_kind(name) or _image_fields.coordinates_by_name(name, shape)
+    kind = _image_fields.USUAL.get(name) or _image_fields.coordinates_by_name(name, shape)
     if kind is not Kind.MASK:
         return kind
     if name == "masks" and len(shape) > 2:

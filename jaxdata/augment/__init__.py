@@ -14,205 +14,95 @@
   tracers.
 """
 
-from jaxdata.augment._colour.brightness import (
-    adjust_brightness,
-    adjust_contrast,
-    random_brightness,
-    random_contrast,
-)
-from jaxdata.augment._colour.erase import cutout, random_cutout, random_erasing
-from jaxdata.augment._colour.filters import (
-    adjust_sharpness,
-    gaussian_blur,
-    random_gaussian_blur,
-    random_gaussian_noise,
-    random_sharpness,
-)
-from jaxdata.augment._colour.grayscale import (
-    grayscale_to_rgb,
-    random_grayscale,
-    rgb_to_grayscale,
-)
-from jaxdata.augment._colour.histogram import (
-    autocontrast,
-    equalize,
-    random_autocontrast,
-    random_equalize,
-)
-from jaxdata.augment._colour.hue import (
-    adjust_hue,
-    adjust_saturation,
-    hsv_to_rgb,
-    random_hue,
-    random_saturation,
-    rgb_to_hsv,
-)
-from jaxdata.augment._colour.jitter import color_jitter, random_color_jitter
-from jaxdata.augment._colour.normalize import (
-    normalize,
-    per_image_standardization,
-    to_float,
-)
-from jaxdata.augment._colour.tone import (
-    adjust_gamma,
-    invert,
-    posterize,
-    random_gamma,
-    random_invert,
-    random_posterize,
-    random_solarize,
-    solarize,
-)
-from jaxdata.augment._combinators import chain, one_of, views, with_probability
-from jaxdata.augment._geometry.affine import (
-    affine,
-    random_affine,
-    random_rotate,
-    random_shear,
-    random_translate,
-    rotate,
-    shear,
-    translate,
-)
-from jaxdata.augment._geometry.box_formats import (
-    boxes_from_coco,
-    boxes_from_voc,
-    boxes_from_yolo,
-    boxes_to_coco,
-    boxes_to_voc,
-    boxes_to_yolo,
-)
-from jaxdata.augment._geometry.crop import (
-    central_crop,
-    crop_to_bounding_box,
-    pad,
-    pad_to_bounding_box,
-    random_crop,
-    resize_with_crop_or_pad,
-)
-from jaxdata.augment._geometry.elastic import elastic, random_elastic
-from jaxdata.augment._geometry.flip import (
-    flip_left_right,
-    flip_up_down,
-    random_flip_left_right,
-    random_flip_up_down,
-    random_rot90,
-    random_transpose,
-    rot90,
-    transpose,
-)
-from jaxdata.augment._geometry.perspective import perspective, random_perspective
-from jaxdata.augment._geometry.resize import (
-    random_resized_crop,
-    resize,
-    resize_with_pad,
-    resized_crop,
-)
-from jaxdata.augment._mixing import cutmix, mixup
-from jaxdata.augment._policies.automatic import (
-    aug_mix,
-    auto_augment,
-    rand_augment,
-    trivial_augment,
-)
-from jaxdata.augment._policies.recipes import (
-    cifar_eval,
-    cifar_train,
-    imagenet_eval,
-    imagenet_train,
-    simclr_views,
-)
-from jaxdata.augment._with_fields import with_fields
+from jaxdata.augment._colour.brightness import adjust_brightness as adjust_brightness
+from jaxdata.augment._colour.brightness import adjust_contrast as adjust_contrast
+from jaxdata.augment._colour.brightness import random_brightness as random_brightness
+from jaxdata.augment._colour.brightness import random_contrast as random_contrast
+from jaxdata.augment._colour.erase import cutout as cutout
+from jaxdata.augment._colour.erase import random_cutout as random_cutout
+from jaxdata.augment._colour.erase import random_erasing as random_erasing
+from jaxdata.augment._colour.filters import adjust_sharpness as adjust_sharpness
+from jaxdata.augment._colour.filters import gaussian_blur as gaussian_blur
+from jaxdata.augment._colour.filters import random_gaussian_blur as random_gaussian_blur
+from jaxdata.augment._colour.filters import random_gaussian_noise as random_gaussian_noise
+from jaxdata.augment._colour.filters import random_sharpness as random_sharpness
+from jaxdata.augment._colour.grayscale import grayscale_to_rgb as grayscale_to_rgb
+from jaxdata.augment._colour.grayscale import random_grayscale as random_grayscale
+from jaxdata.augment._colour.grayscale import rgb_to_grayscale as rgb_to_grayscale
+from jaxdata.augment._colour.histogram import autocontrast as autocontrast
+from jaxdata.augment._colour.histogram import equalize as equalize
+from jaxdata.augment._colour.histogram import random_autocontrast as random_autocontrast
+from jaxdata.augment._colour.histogram import random_equalize as random_equalize
+from jaxdata.augment._colour.hue import adjust_hue as adjust_hue
+from jaxdata.augment._colour.hue import adjust_saturation as adjust_saturation
+from jaxdata.augment._colour.hue import hsv_to_rgb as hsv_to_rgb
+from jaxdata.augment._colour.hue import random_hue as random_hue
+from jaxdata.augment._colour.hue import random_saturation as random_saturation
+from jaxdata.augment._colour.hue import rgb_to_hsv as rgb_to_hsv
+from jaxdata.augment._colour.jitter import color_jitter as color_jitter
+from jaxdata.augment._colour.jitter import random_color_jitter as random_color_jitter
+from jaxdata.augment._colour.normalize import normalize as normalize
+from jaxdata.augment._colour.normalize import per_image_standardization as per_image_standardization
+from jaxdata.augment._colour.normalize import to_float as to_float
+from jaxdata.augment._colour.tone import adjust_gamma as adjust_gamma
+from jaxdata.augment._colour.tone import invert as invert
+from jaxdata.augment._colour.tone import posterize as posterize
+from jaxdata.augment._colour.tone import random_gamma as random_gamma
+from jaxdata.augment._colour.tone import random_invert as random_invert
+from jaxdata.augment._colour.tone import random_posterize as random_posterize
+from jaxdata.augment._colour.tone import random_solarize as random_solarize
+from jaxdata.augment._colour.tone import solarize as solarize
+from jaxdata.augment._combinators import chain as chain
+from jaxdata.augment._combinators import one_of as one_of
+from jaxdata.augment._combinators import views as views
+from jaxdata.augment._combinators import with_probability as with_probability
+from jaxdata.augment._geometry.affine import affine as affine
+from jaxdata.augment._geometry.affine import random_affine as random_affine
+from jaxdata.augment._geometry.affine import random_rotate as random_rotate
+from jaxdata.augment._geometry.affine import random_shear as random_shear
+from jaxdata.augment._geometry.affine import random_translate as random_translate
+from jaxdata.augment._geometry.affine import rotate as rotate
+from jaxdata.augment._geometry.affine import shear as shear
+from jaxdata.augment._geometry.affine import translate as translate
+from jaxdata.augment._geometry.box_formats import boxes_from_coco as boxes_from_coco
+from jaxdata.augment._geometry.box_formats import boxes_from_voc as boxes_from_voc
+from jaxdata.augment._geometry.box_formats import boxes_from_yolo as boxes_from_yolo
+from jaxdata.augment._geometry.box_formats import boxes_to_coco as boxes_to_coco
+from jaxdata.augment._geometry.box_formats import boxes_to_voc as boxes_to_voc
+from jaxdata.augment._geometry.box_formats import boxes_to_yolo as boxes_to_yolo
+from jaxdata.augment._geometry.crop import central_crop as central_crop
+from jaxdata.augment._geometry.crop import crop_to_bounding_box as crop_to_bounding_box
+from jaxdata.augment._geometry.crop import pad as pad
+from jaxdata.augment._geometry.crop import pad_to_bounding_box as pad_to_bounding_box
+from jaxdata.augment._geometry.crop import random_crop as random_crop
+from jaxdata.augment._geometry.crop import resize_with_crop_or_pad as resize_with_crop_or_pad
+from jaxdata.augment._geometry.elastic import elastic as elastic
+from jaxdata.augment._geometry.elastic import random_elastic as random_elastic
+from jaxdata.augment._geometry.flip import flip_left_right as flip_left_right
+from jaxdata.augment._geometry.flip import flip_up_down as flip_up_down
+from jaxdata.augment._geometry.flip import random_flip_left_right as random_flip_left_right
+from jaxdata.augment._geometry.flip import random_flip_up_down as random_flip_up_down
+from jaxdata.augment._geometry.flip import random_rot90 as random_rot90
+from jaxdata.augment._geometry.flip import random_transpose as random_transpose
+from jaxdata.augment._geometry.flip import rot90 as rot90
+from jaxdata.augment._geometry.flip import transpose as transpose
+from jaxdata.augment._geometry.perspective import perspective as perspective
+from jaxdata.augment._geometry.perspective import random_perspective as random_perspective
+from jaxdata.augment._geometry.resize import random_resized_crop as random_resized_crop
+from jaxdata.augment._geometry.resize import resize as resize
+from jaxdata.augment._geometry.resize import resize_with_pad as resize_with_pad
+from jaxdata.augment._geometry.resize import resized_crop as resized_crop
+from jaxdata.augment._mixing import cutmix as cutmix
+from jaxdata.augment._mixing import mixup as mixup
+from jaxdata.augment._policies.automatic import aug_mix as aug_mix
+from jaxdata.augment._policies.automatic import auto_augment as auto_augment
+from jaxdata.augment._policies.automatic import rand_augment as rand_augment
+from jaxdata.augment._policies.automatic import trivial_augment as trivial_augment
+from jaxdata.augment._policies.recipes import cifar_eval as cifar_eval
+from jaxdata.augment._policies.recipes import cifar_train as cifar_train
+from jaxdata.augment._policies.recipes import imagenet_eval as imagenet_eval
+from jaxdata.augment._policies.recipes import imagenet_train as imagenet_train
+from jaxdata.augment._policies.recipes import simclr_views as simclr_views
+from jaxdata.augment._with_fields import with_fields as with_fields
 
-__all__ = [
-    "adjust_brightness",
-    "adjust_contrast",
-    "adjust_gamma",
-    "adjust_hue",
-    "adjust_saturation",
-    "adjust_sharpness",
-    "affine",
-    "aug_mix",
-    "auto_augment",
-    "autocontrast",
-    "boxes_from_coco",
-    "boxes_from_voc",
-    "boxes_from_yolo",
-    "boxes_to_coco",
-    "boxes_to_voc",
-    "boxes_to_yolo",
-    "central_crop",
-    "chain",
-    "cifar_eval",
-    "cifar_train",
-    "color_jitter",
-    "crop_to_bounding_box",
-    "cutmix",
-    "cutout",
-    "elastic",
-    "equalize",
-    "flip_left_right",
-    "flip_up_down",
-    "gaussian_blur",
-    "grayscale_to_rgb",
-    "hsv_to_rgb",
-    "imagenet_eval",
-    "imagenet_train",
-    "invert",
-    "mixup",
-    "normalize",
-    "one_of",
-    "pad",
-    "pad_to_bounding_box",
-    "per_image_standardization",
-    "perspective",
-    "posterize",
-    "rand_augment",
-    "random_affine",
-    "random_autocontrast",
-    "random_brightness",
-    "random_color_jitter",
-    "random_contrast",
-    "random_crop",
-    "random_cutout",
-    "random_elastic",
-    "random_equalize",
-    "random_erasing",
-    "random_flip_left_right",
-    "random_flip_up_down",
-    "random_gamma",
-    "random_gaussian_blur",
-    "random_gaussian_noise",
-    "random_grayscale",
-    "random_hue",
-    "random_invert",
-    "random_perspective",
-    "random_posterize",
-    "random_resized_crop",
-    "random_rot90",
-    "random_rotate",
-    "random_saturation",
-    "random_sharpness",
-    "random_shear",
-    "random_solarize",
-    "random_translate",
-    "random_transpose",
-    "resize",
-    "resize_with_crop_or_pad",
-    "resize_with_pad",
-    "resized_crop",
-    "rgb_to_grayscale",
-    "rgb_to_hsv",
-    "rot90",
-    "rotate",
-    "shear",
-    "simclr_views",
-    "solarize",
-    "to_float",
-    "translate",
-    "transpose",
-    "trivial_augment",
-    "views",
-    "with_fields",
-    "with_probability",
-]
+__all__ = [name for name in dir() if not name.startswith("_")]

@@ -1,4 +1,4 @@
-"""Checks of arrays and amounts. Shapes are always checked; values where they are known."""
+"""Checks of ops' arguments. Shapes are always checked; values where they are known."""
 
 import operator
 from collections.abc import Collection, Sequence
@@ -33,6 +33,7 @@ ANY = Limits(-np.inf, np.inf, "finite")
 NOT_NEGATIVE = Limits(0, np.inf, "0 or more")
 POSITIVE = Limits(1e-30, np.inf, "above 0")
 UNIT = Limits(0, 1, "from 0 to 1")
+AREA = Limits(0, 1, "shares of the image's area, from 0 to 1")
 
 
 def as_numbers(name: str, value: Any) -> Array:
@@ -55,9 +56,10 @@ def as_numbers(name: str, value: Any) -> Array:
     return array
 
 
-def known(array: Array) -> np.ndarray | None:
-    """The values in float64, or None for a tracer."""
-    return None if is_traced(array) else np.asarray(array).astype(np.float64)
+def known(numbers: Any) -> np.ndarray | None:
+    """The values of checked `numbers` in float64, or None if any is traced."""
+    traced = any(map(is_traced, jax.tree.leaves(numbers)))
+    return None if traced else np.asarray(numbers).astype(np.float64)
 
 
 def amounts(name: str, value: Any) -> Array:
@@ -73,13 +75,12 @@ def amount(
     name: str, value: Any, image: jax.Array | None = None, *, within: Limits = ANY
 ) -> jax.Array:
     """One finite number, as a scalar of the dtype in which `image` is computed."""
-    array = amounts(name, value)
-    if array.shape != ():
+    if (shape := as_numbers(name, value).shape) != ():
         raise BadValue(
-            f"{name} must be one number, but has shape {array.shape}. "
+            f"{name} must be one number, but has shape {shape}. "
             "To give each image of a batch its own, use jax.vmap."
         )
-    return _limited(name, array, image, within)
+    return shaped(name, value, image, (), "one number", within)
 
 
 def shaped(
@@ -94,7 +95,11 @@ def shaped(
     array = amounts(name, value)
     if array.shape != shape:
         raise BadValue(f"{name} must be {form}, of shape {shape}, but has shape {array.shape}.")
-    return _limited(name, array, image, within)
+    values = known(array)
+    if values is not None and ((values < within.lowest) | (values > within.highest)).any():
+        shown = values.round(6).tolist() if values.ndim else f"{values:g}"
+        raise BadValue(f"{name} must be {within.words}, but is {shown}.{within.fix}")
+    return jnp.asarray(array, np.float32 if image is None else work_dtype(image))
 
 
 def per_axis(name: str, value: Any, image: jax.Array, within: Limits) -> jax.Array:
@@ -109,7 +114,7 @@ def interval(
 ) -> tuple[jax.Array, jax.Array]:
     """Two amounts in order. They may be equal, so that a schedule can start from no change."""
     ends = amount("lower", lower, image, within=within), amount("upper", upper, image)
-    low, high = known(as_numbers("lower", lower)), known(as_numbers("upper", upper))
+    low, high = known(lower), known(upper)
     if low is not None and high is not None and np.float32(low) > np.float32(high):
         raise BadValue(
             f"the range is reversed: lower is {low:g} and upper is {high:g}. "
@@ -122,7 +127,7 @@ def interval(
 def span(name: str, value: Any, image: jax.Array, within: Limits) -> tuple[jax.Array, jax.Array]:
     """An `interval` given as one argument."""
     ends = shaped(name, value, image, (2,), "a range (lower, upper)", within)
-    values = known(as_numbers(name, value))
+    values = known(value)
     if values is not None and values[0] > values[1]:
         raise BadValue(
             f"the range is reversed: {name} is ({values[0]:g}, {values[1]:g}). "
@@ -136,7 +141,7 @@ def box_in_frame(box: Any, image: jax.Array) -> jax.Array:
     form = "(ymin, xmin, ymax, xmax)"
     limits = Limits(-1e-5, 1 + 1e-5, "from 0 to 1", " Divide pixels by the height and width.")
     corners = shaped("box", box, image, (4,), form, limits)
-    values = known(as_numbers("box", box))
+    values = known(box)
     if values is not None and (values[:2] > values[2:]).any():
         raise BadValue(f"box is reversed: it is {values}. Put it in the order {form}.")
     return jnp.clip(corners, 0, 1)
@@ -159,7 +164,7 @@ def white_level(max_value: ArrayLike, image: jax.Array) -> jax.Array:
     white = amount("max_value", max_value, image, within=POSITIVE)
     if not is_integer(image):
         return white
-    value = known(as_numbers("max_value", max_value))
+    value = known(max_value)
     if value is not None and value not in (1, full_scale(image)):
         raise BadValue(
             f"max_value is {value:g}, but an image of dtype {image.dtype} is white at "
@@ -179,14 +184,6 @@ def fill_colour(fill: Any, image: jax.Array) -> jax.Array:
     check_fraction("fill", array, image)
     levels = jnp.asarray(array, work_dtype(image)) * full_scale(image)
     return jnp.broadcast_to(store(levels, image.dtype), (channels,))
-
-
-def _limited(name: str, array: Array, image: jax.Array | None, within: Limits) -> jax.Array:
-    values = known(array)
-    if values is not None and ((values < within.lowest) | (values > within.highest)).any():
-        shown = values.round(6).tolist() if values.ndim else f"{values:g}"
-        raise BadValue(f"{name} must be {within.words}, but is {shown}.{within.fix}")
-    return jnp.asarray(array, np.float32 if image is None else work_dtype(image))
 
 
 def whole_number(name: str, value: Any, minimum: float = -np.inf) -> int:

@@ -68,10 +68,10 @@ def with_probability(fn: Callable[..., Any], p: ArrayLike) -> Step:
     amount("p", p, within=UNIT)
 
     def sometimes(key: jax.Array, x: Example) -> Example:
-        chosen = _random.chance(key, "with probability", amount("p", p))
+        chosen = _random.chance(key, "with probability", p)
         options = [lambda _, x: x, step]
         names, own_key = ["leaving x as it is", _name(fn)], _random.derive(key, "if chosen")
-        return choose(chosen.astype(jnp.int32), options, names, own_key, x)
+        return _choose(chosen.astype(jnp.int32), options, names, own_key, x)
 
     return _named(sometimes, "with_probability", [fn])
 
@@ -99,7 +99,7 @@ def one_of(*fns: Callable[..., Any], weights: Numbers | None = None) -> Step:
     def picked(key: jax.Array, x: Example) -> Example:
         ends = jnp.stack(list(itertools.accumulate(jnp.asarray(given, jnp.float32))))
         index = (_random.fractions(key, "one of", ()) * ends[-1] > ends[:-1]).sum()
-        return choose(index, steps, list(map(_name, fns)), _random.derive(key, "the one"), x)
+        return _choose(index, steps, list(map(_name, fns)), _random.derive(key, "the one"), x)
 
     return _named(picked, "one_of", fns)
 
@@ -170,7 +170,7 @@ def _name(fn: Callable[..., Any]) -> str:
     return getattr(fn, "__name__", type(fn).__name__)
 
 
-def choose(
+def _choose(
     index: jax.Array, steps: Sequence[Step], names: Sequence[str], key: jax.Array, x: Example
 ) -> Example:
     """`steps[index](key, x)`. What every step passes through may be anything, even text."""

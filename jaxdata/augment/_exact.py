@@ -1,7 +1,9 @@
-"""Division that gives the same bits on every device.
+"""Arithmetic that gives the same float32 bits in every program and on every device.
 
-A CPU rounds a quotient correctly. XLA has a GPU approximate it, to two units in the last place,
-which is enough to tip a pixel to the next level. Integer arithmetic mends the difference.
+XLA may add floats in any order, merge constants, and fuse a product with a sum. It has a GPU
+approximate a quotient, and each back end has its own `exp` and `sin`. Each changes a rounding,
+which can tip a pixel to the next level. So on the way to an integer, float steps are `unfused` and
+the rest comes from here. The series are for amounts and small tables, not for pixels.
 """
 
 import functools

@@ -1,10 +1,4 @@
-"""Arithmetic on pixels of any dtype.
-
-Integer results must not depend on how a program was compiled. XLA may add floats in any order,
-merge constants, and fuse a product with a sum; each changes a rounding, which can tip a pixel to
-the next level. So on the way to an integer, sums are in integers, float steps are `unfused`, and
-quotients come from `divide`.
-"""
+"""Arithmetic on pixels of any dtype: rounding, blending, layout and means."""
 
 import functools
 import operator

@@ -15,8 +15,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxdata.augment._exact import ordered_sum, unfused
+from jaxdata.augment._arguments import NOT_NEGATIVE, UNIT, amount, interval
+from jaxdata.augment._exact import divide, exp, log, ordered_sum, rounded_root, unfused
 from jaxdata.augment._op import BadType, BadValue, describe
+
+_WINDOWS_TRIED = 10
 
 
 def check_key(key: Any) -> None:
@@ -59,8 +62,14 @@ def between(fraction: jax.Array, lower: jax.Array, upper: jax.Array) -> jax.Arra
     return lower + unfused(fraction * unfused(upper - lower))
 
 
-def chance(key: jax.Array, label: str, p: jax.Array) -> jax.Array:
+def factor(key: jax.Array, label: str, lower: Any, upper: Any, image: jax.Array) -> jax.Array:
+    """A `uniform` draw from an op's own `lower` to its `upper`, which must be 0 or more."""
+    return uniform(key, label, *interval(lower, upper, image, within=NOT_NEGATIVE))
+
+
+def chance(key: jax.Array, label: str, p: Any) -> jax.Array:
     """A bool that is true with probability `p`: never at 0, and always at 1."""
+    p = amount("p", p, within=UNIT)
     return (_bits(key, label) >> 8).astype(p.dtype) * 2.0**-24 < p
 
 
@@ -94,13 +103,39 @@ def dirichlet(key: jax.Array, label: str, alpha: jax.Array, shape: tuple[int, ..
     bound = unfused(normal**2 / 2) + unfused(d * (log_cube - jnp.expm1(log_cube)))
     accepted = (root > 0) & (jnp.log(fractions(key, f"{label} test", tries)) < bound)
     # That draws for alpha + 1. A power of a fraction brings it down, in logarithms as it is tiny.
-    logs = first_where(accepted, log_cube, jnp.zeros(shape, log_cube.dtype))
+    logs = _first_where(accepted, log_cube, jnp.zeros(shape, log_cube.dtype))
     logs += unfused(jnp.log(fractions(key, f"{label} power", shape)) * (1 / alpha))
     weights = jnp.exp(logs - lax.stop_gradient(logs.max(-1, keepdims=True)))
     return weights / ordered_sum(lambda i: weights[..., i], shape[-1])[..., None]
 
 
-def first_where(accepted: jax.Array, tries: jax.Array, otherwise: jax.Array) -> jax.Array:
+@functools.partial(jax.jit, static_argnames=("label", "frame", "margin"))
+def window(
+    key: jax.Array,
+    label: str,
+    frame: tuple[int, int],
+    scales: tuple[jax.Array, jax.Array],
+    ratios: tuple[jax.Array, jax.Array],
+    margin: int = 0,
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """A start (y, x) and an extent in whole pixels, and whether any draw left `margin` to spare."""
+    sides = np.array(frame, scales[0].dtype)
+    draws = fractions(key, label, (2, _WINDOWS_TRIED + 1))
+    area = unfused(between(draws[0, 1:], *scales) * float(frame[0] * frame[1]))
+    aspect = exp(between(draws[1, 1:], *log(jnp.stack(ratios))))
+    squares = lax.stop_gradient(jnp.stack([divide(area, aspect), area * aspect], axis=-1))
+    tries = rounded_root(squares)
+    fits = ((tries >= 1) & (tries <= sides[None] - margin)).all(-1)
+
+    central = jnp.stack([divide(sides[1], unfused(ratios[0])), sides[0] * ratios[1]])
+    central = jnp.clip(jnp.round(lax.stop_gradient(central)), 1, sides)
+    extent = _first_where(fits, tries, central)
+    spare = sides - extent
+    anywhere = jnp.minimum(jnp.floor(draws[:, 0] * (spare + 1)), spare)
+    return jnp.where(fits.any(), anywhere, jnp.floor(spare / 2)), extent, fits.any()
+
+
+def _first_where(accepted: jax.Array, tries: jax.Array, otherwise: jax.Array) -> jax.Array:
     """The first of the `tries`, along their first axis, that was `accepted`."""
     for i in reversed(range(len(tries))):
         otherwise = jnp.where(accepted[i], tries[i], otherwise)

@@ -62,25 +62,21 @@ def with_fields(
         raise BadValue("'image' is the field that ops work on, so it is always moved as an image.")
     by_name: Any = flip_pairs if isinstance(flip_pairs, Mapping) else {None: flip_pairs}
     pairs = tuple((name, _pairs(each)) for name, each in by_name.items() if each is not None)
-    declared = Declared(tuple(kinds.items()), pairs)
 
     def declaring(*args: Any, **kwargs: Any) -> Any:
-        return _call(declared, functools.partial(fn, *args, **kwargs))
+        outer = DECLARED.get()
+        token = DECLARED.set(Declared((*outer.kinds, *kinds.items()), outer.flip_pairs + pairs))
+        try:
+            with _TRACED_WITH(DECLARED.get()):
+                return fn(*args, **kwargs)
+        finally:
+            DECLARED.reset(token)
 
     named = fn.func if isinstance(fn, functools.partial) else fn
     declaring.__name__ = f"with_fields({getattr(named, '__name__', type(named).__name__)})"
     with contextlib.suppress(TypeError, ValueError):  # Some built-in functions have no signature.
         vars(declaring)["__signature__"] = inspect.signature(fn)
     return declaring
-
-
-def _call(declared: Declared, fn: Callable[[], Any]) -> Any:
-    token = DECLARED.set(DECLARED.get() + declared)
-    try:
-        with _TRACED_WITH(DECLARED.get()):
-            return fn()
-    finally:
-        DECLARED.reset(token)
 
 
 def _names(argument: str, names: Any) -> list[str]:

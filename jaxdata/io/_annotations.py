@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxdata import _image_fields
-from jaxdata._image_fields import EDGE, Field, Kind, is_file
+from jaxdata._image_fields import EDGE, Annotation, Kind, is_file
 from jaxdata.io import _open, _resize
 from jaxdata.io._decoder import Decoder, Placement, failure
 from jaxdata.io._layout import Layout
@@ -97,7 +97,7 @@ class _SameLayout(NamedTuple):
         )
 
 
-def _pixels(field: Field, decoder: Decoder, orientation: Orientation | None) -> Any:
+def _pixels(field: Annotation, decoder: Decoder, orientation: Orientation | None) -> Any:
     """A further image or mask, or a stack of them."""
 
     def one(given: Any) -> np.ndarray:
@@ -122,11 +122,11 @@ def _pixels(field: Field, decoder: Decoder, orientation: Orientation | None) -> 
 
 
 def _coordinates(
-    field: Field, frame: Size, orientation: Orientation, layout: Layout
+    field: Annotation, frame: Size, orientation: Orientation, layout: Layout
 ) -> dict[str, np.ndarray]:
     """The new values of boxes or keypoints, and of their flags."""
     name, columns = field.name, 4 if field.kind is Kind.BOXES else 2
-    given, flags = np.asarray(field.value), field.holder.get(f"{field.key}_valid")
+    given, flags = np.asarray(field.value), field.flags
     rows, valid = _image_fields.coordinates(
         field, given, None if flags is None else np.asarray(flags)
     )

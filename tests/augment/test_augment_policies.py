@@ -14,8 +14,7 @@ import jaxdata as jd
 from jaxdata import augment
 from jaxdata.augment import _random
 from jaxdata.augment._geometry import warp
-from jaxdata.augment._policies import magnitudes
-from jaxdata.augment._policies import steps as _steps
+from jaxdata.augment._policies import magnitudes, steps
 from jaxdata.augment._policies.steps import Op
 
 UNLIKELY = 1e-5
@@ -51,15 +50,15 @@ IN_PILLOW = {
 def test_each_step_is_pillows(op, shape):
     image, (size, in_pillow) = make_images(shape, np.uint8), IN_PILLOW[op]
     source = warp.canvas(image, "nearest", "constant", 0, 0)
-    result = _steps.apply(source, jnp.int32(op), jnp.float32(size), jnp.float32(255)).image
+    result = steps.apply(source, jnp.int32(op), jnp.float32(size), jnp.float32(255)).image
     np.testing.assert_allclose(
         np.int32(result), np.int32(in_pillow(Image.fromarray(image))), atol=1
     )
 
 
-def drawn(steps, count=28_000):
+def drawn(policy, count=28_000):
     """The ops and the amounts, each of shape (steps, count)."""
-    return map(np.stack, zip(*jax.vmap(steps)(seeds(count)), strict=True))
+    return map(np.stack, zip(*jax.vmap(policy)(seeds(count)), strict=True))
 
 
 def test_rand_augment_draws_each_pair_of_ops_and_each_sign_evenly():

@@ -4,7 +4,7 @@ import jax
 from jax.typing import ArrayLike
 
 from jaxdata.augment import _random
-from jaxdata.augment._arguments import NOT_NEGATIVE, amount, check_fraction, interval
+from jaxdata.augment._arguments import NOT_NEGATIVE, amount, check_fraction
 from jaxdata.augment._exact import unfused
 from jaxdata.augment._image import Example, get_intensities, with_image
 from jaxdata.augment._op import op
@@ -81,7 +81,7 @@ def random_contrast(key: jax.Array, x: Example, lower: ArrayLike, upper: ArrayLi
     [[0.0, 4.0]]
     """
     image = get_intensities(x)
-    factor = _random.uniform(key, "contrast", *interval(lower, upper, image, within=NOT_NEGATIVE))
+    factor = _random.factor(key, "contrast", lower, upper, image)
     return with_image(x, _contrast(image, factor))
 
 

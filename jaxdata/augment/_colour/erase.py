@@ -10,11 +10,10 @@ from jax.typing import ArrayLike
 
 from jaxdata.augment import _random
 from jaxdata.augment._arguments import (
+    AREA,
     POSITIVE,
-    UNIT,
     Fill,
     Numbers,
-    amount,
     amounts,
     box_in_frame,
     fill_colour,
@@ -23,7 +22,6 @@ from jaxdata.augment._arguments import (
     span,
 )
 from jaxdata.augment._exact import divide, unfused
-from jaxdata.augment._geometry.resize import AREA, draw_window
 from jaxdata.augment._image import Example, get_image, with_image
 from jaxdata.augment._op import BadType, describe, is_traced, op
 from jaxdata.augment._pixels import along_rows, as_rows, channel_count, full_scale, store
@@ -94,10 +92,10 @@ def random_erasing(
     12
     """
     image = get_image(x)
-    chosen = _random.chance(key, "erase", amount("p", p, within=UNIT))
+    chosen = _random.chance(key, "erase", p)
     scales, (low, high) = span("scale", scale, image, AREA), span("ratio", ratio, image, POSITIVE)
     ratios = divide(1, high), divide(1, low)
-    start, extent, fits = draw_window(key, "erase", image.shape[:2], scales, ratios, 1)
+    start, extent, fits = _random.window(key, "erase", image.shape[:2], scales, ratios, 1)
     if isinstance(fill, str):
         option("fill", fill, ["noise"])
         cover = _noise(key, as_rows(image))

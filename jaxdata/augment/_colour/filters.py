@@ -10,15 +10,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxdata.augment import _random
-from jaxdata.augment._arguments import (
-    NOT_NEGATIVE,
-    amount,
-    as_numbers,
-    check_fraction,
-    interval,
-    known,
-    whole_number,
-)
+from jaxdata.augment._arguments import NOT_NEGATIVE, amount, check_fraction, known, whole_number
 from jaxdata.augment._backends import settled
 from jaxdata.augment._exact import divide, exp, ordered_sum, unfused
 from jaxdata.augment._image import Example, get_intensities, with_image
@@ -74,7 +66,7 @@ def random_gaussian_blur(
     [[9, 9, 9]]
     """
     image = get_intensities(x)
-    sigma = _random.uniform(key, "blur", *interval(lower, upper, image, within=NOT_NEGATIVE))
+    sigma = _random.factor(key, "blur", lower, upper, image)
     return with_image(x, blur(image, sigma, kernel_width(kernel_size, upper)))
 
 
@@ -107,7 +99,7 @@ def random_sharpness(key: jax.Array, x: Example, lower: ArrayLike, upper: ArrayL
     True
     """
     image = get_intensities(x)
-    factor = _random.uniform(key, "sharpness", *interval(lower, upper, image, within=NOT_NEGATIVE))
+    factor = _random.factor(key, "sharpness", lower, upper, image)
     return with_image(x, sharpen(image, factor))
 
 
@@ -131,7 +123,7 @@ def random_gaussian_noise(key: jax.Array, x: Example, stddev: ArrayLike = 0.1) -
 
 def kernel_width(kernel_size: Any, sigma: ArrayLike, reach: int = 3) -> int:
     if kernel_size is None:
-        value = known(as_numbers("sigma", sigma))
+        value = known(sigma)
         if value is None:
             raise BadType(
                 "sigma is traced, so it cannot set the kernel's width. Pass kernel_size too: an "

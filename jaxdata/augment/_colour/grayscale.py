@@ -5,7 +5,6 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jaxdata.augment import _random
-from jaxdata.augment._arguments import UNIT, amount
 from jaxdata.augment._exact import unfused
 from jaxdata.augment._image import Example, get_colours, with_image
 from jaxdata.augment._op import op
@@ -52,7 +51,7 @@ def random_grayscale(key: jax.Array, x: Example, p: ArrayLike = 0.1) -> Example:
     [[[76, 76, 76]]]
     """
     image = get_colours(x)
-    chosen = _random.chance(key, "grayscale", amount("p", p, within=UNIT))
+    chosen = _random.chance(key, "grayscale", p)
     return with_image(x, _grey_if(chosen, image) if channel_count(image) == 3 else image)
 
 

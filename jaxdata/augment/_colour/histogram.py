@@ -8,7 +8,7 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from jaxdata.augment import _random
-from jaxdata.augment._arguments import UNIT, amount, white_level
+from jaxdata.augment._arguments import white_level
 from jaxdata.augment._backends import fastest, settled
 from jaxdata.augment._exact import divide, unfused
 from jaxdata.augment._image import Example, get_intensities, with_image
@@ -47,7 +47,7 @@ def random_autocontrast(
     [[0.0, 1.0]]
     """
     image = get_intensities(x)
-    chosen = _random.chance(key, "autocontrast", amount("p", p, within=UNIT))
+    chosen = _random.chance(key, "autocontrast", p)
     return with_image(x, lax.cond(chosen, stretched, _same, image, white_level(max_value, image)))
 
 
@@ -85,7 +85,7 @@ def random_equalize(
     [[9, 9]]
     """
     image = get_intensities(x)
-    chosen = _random.chance(key, "equalize", amount("p", p, within=UNIT))
+    chosen = _random.chance(key, "equalize", p)
     return with_image(x, lax.cond(chosen, equalized, _same, image, white_level(max_value, image)))
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxdata.augment import _random
-from jaxdata.augment._arguments import NOT_NEGATIVE, Limits, amount, interval
+from jaxdata.augment._arguments import NOT_NEGATIVE, Limits, amount
 from jaxdata.augment._colour.grayscale import grayscale_to_rgb
 from jaxdata.augment._exact import unfused
 from jaxdata.augment._image import Example, get_colours, get_intensities, with_image
@@ -63,7 +63,7 @@ def random_saturation(key: jax.Array, x: Example, lower: ArrayLike, upper: Array
     [[[4.0, 2.0, 0.0]]]
     """
     image = get_colours(x)
-    factor = _random.uniform(key, "saturation", *interval(lower, upper, image, within=NOT_NEGATIVE))
+    factor = _random.factor(key, "saturation", lower, upper, image)
     return with_image(x, _saturate(image, factor))
 
 

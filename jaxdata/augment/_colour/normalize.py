@@ -49,7 +49,7 @@ def normalize(
     """
     image = get_pixels(x)
     centre, spread = _statistic("mean", mean, image), _statistic("std", std, image)
-    values = known(amounts("std", std))
+    values = known(std)
     if values is not None and (values <= 0).any():
         raise BadValue(f"std must be above 0, but is {values}. Use 1 for a constant channel.")
     return with_image(x, (_to_float(image) - centre) / spread)

@@ -9,7 +9,6 @@ from jax.typing import ArrayLike
 from jaxdata.augment import _random
 from jaxdata.augment._arguments import (
     NOT_NEGATIVE,
-    UNIT,
     amount,
     check_fraction,
     interval,
@@ -58,7 +57,7 @@ def random_gamma(key: jax.Array, x: Example, lower: ArrayLike, upper: ArrayLike)
     [[0, 255]]
     """
     image = get_intensities(x)
-    power = _random.uniform(key, "gamma", *interval(lower, upper, image, within=NOT_NEGATIVE))
+    power = _random.factor(key, "gamma", lower, upper, image)
     return with_image(x, _gamma(image, power, jnp.ones_like(power)))
 
 
@@ -93,7 +92,7 @@ def random_invert(
     [[0.75]]
     """
     image = get_intensities(x)
-    chosen = _random.chance(key, "invert", amount("p", p, within=UNIT))
+    chosen = _random.chance(key, "invert", p)
     return with_image(x, jnp.where(chosen, inverted(image, white_level(max_value, image)), image))
 
 

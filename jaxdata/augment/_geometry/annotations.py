@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxdata import _batch_check, _image_fields
-from jaxdata._image_fields import EDGE, Field, Kind
+from jaxdata._image_fields import EDGE, Annotation, Kind
 from jaxdata.augment._arguments import as_numbers, known
 from jaxdata.augment._image import Example
 from jaxdata.augment._op import BadValue, refuse
@@ -18,7 +18,7 @@ from jaxdata.augment._pixels import quotient, work_dtype
 # Maps (y, x), as fractions of the old frame, to fractions of the new one, element by element.
 PointMap = Callable[[jax.Array, jax.Array], tuple[jax.Array, jax.Array]]
 # Moves an (H, W) or (H, W, C) array. It blends no values of a mask, which comes with its field.
-PixelMap = Callable[[jax.Array, Field | None], jax.Array]
+PixelMap = Callable[[jax.Array, Annotation | None], jax.Array]
 
 
 def move(
@@ -61,7 +61,7 @@ def move(
     return _image_fields.replaced(x, changes)
 
 
-def _move_pixels(field: Field, move_pixels: PixelMap, size: tuple[int, ...]) -> jax.Array:
+def _move_pixels(field: Annotation, move_pixels: PixelMap, size: tuple[int, ...]) -> jax.Array:
     pixels = jnp.asarray(as_numbers(repr(field.name), field.value))
     mask = field if field.kind is Kind.MASK else None
     if pixels.ndim < 2:
@@ -78,10 +78,10 @@ def _move_pixels(field: Field, move_pixels: PixelMap, size: tuple[int, ...]) -> 
 
 
 def _move_coordinates(
-    field: Field, move_points: PointMap, keeps_frame: bool, outline: int
+    field: Annotation, move_points: PointMap, keeps_frame: bool, outline: int
 ) -> dict[str, jax.Array]:
     """The new values of a field of boxes or keypoints, and of its flags."""
-    name, flags = field.name, field.holder.get(f"{field.key}_valid")
+    name, flags = field.name, field.flags
     given = as_numbers(repr(name), field.value)
     rows, valid = _image_fields.coordinates(
         field, given, None if flags is None else as_numbers(f"'{name}_valid'", flags)
@@ -114,7 +114,7 @@ def _move_boxes(
 ) -> tuple[jax.Array, jax.Array]:
     """The upright hull of what is left in the frame of each moved box; and whether any is."""
     if outline:
-        hull = visible_hull(*move_points(*trace_outline(boxes, outline)))
+        hull = _visible_hull(*move_points(*_trace_outline(boxes, outline)))
     else:
         y, x = move_points(boxes[..., 0::2], boxes[..., 1::2])
         hull = jnp.stack([y.min(-1), x.min(-1), y.max(-1), x.max(-1)], axis=-1)
@@ -129,7 +129,7 @@ def _move_keypoints(points: jax.Array, move_points: PointMap) -> tuple[jax.Array
 
 
 def _swap_joints(
-    field: Field, changes: Mapping[str, Any], mirrored: jax.Array | bool
+    field: Annotation, changes: Mapping[str, Any], mirrored: jax.Array | bool
 ) -> dict[str, jax.Array]:
     """The keypoints in their new order, and so each `<name>_...` that has a value for each."""
     joints, declared = changes[field.name].shape[:-1], _image_fields.DECLARED.get()
@@ -167,7 +167,7 @@ def _mirror_order(name: str, count: int, declared: _image_fields.Declared) -> np
 
 
 @functools.partial(jax.jit, static_argnames="count")
-def trace_outline(boxes: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
+def _trace_outline(boxes: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
     """The y and x of `count` points on each side of boxes (..., 4), in order round each box."""
     rising, shape = np.arange(count) / count, (1,) * (boxes.ndim - 1) + (-1,)
     down = np.concatenate([np.zeros(count), rising, np.ones(count), 1 - rising])
@@ -181,7 +181,7 @@ def trace_outline(boxes: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
 
 
 @jax.jit
-def visible_hull(y: jax.Array, x: jax.Array) -> jax.Array:
+def _visible_hull(y: jax.Array, x: jax.Array) -> jax.Array:
     """The upright hull (..., 4) of the part of each polygon (..., P) that lies from 0 to 1.
 
     Clipping the hull of the whole polygon would be too loose, and would keep a tilted box that has

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxdata._image_fields import Field
+from jaxdata._image_fields import Annotation
 from jaxdata.augment._arguments import Mode, as_numbers, fill_colour, known, option
 from jaxdata.augment._backends import settled
 from jaxdata.augment._op import BadValue
@@ -31,7 +31,7 @@ class Edges(NamedTuple):
     fill: Any
     mask_fill: Any
 
-    def around(self, pixels: jax.Array, mask: Field | None = None) -> Border:
+    def around(self, pixels: jax.Array, mask: Annotation | None = None) -> Border:
         if mask is None:
             return Border(self.mode, fill_colour(self.fill, pixels))
         return Border(self.mode, _label(self.mask_fill if mask.holds_labels else 0, pixels))

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxdata._image_fields import Field
+from jaxdata._image_fields import Annotation
 from jaxdata.augment import _random
 from jaxdata.augment._arguments import (
     Fill,
@@ -98,7 +98,7 @@ def central_crop(x: Example, central_fraction: float) -> Example:
     """
     image = get_image(x)
     amount("central_fraction", central_fraction, within=Limits(1e-9, 1, "above 0 and at most 1"))
-    fraction = known(as_numbers("central_fraction", central_fraction))
+    fraction = known(central_fraction)
     if fraction is None:
         raise BadType("central_fraction sets a shape, so it cannot be traced. Pass a Python float.")
     top, left = (int((side - side * fraction) / 2) for side in image.shape[:2])
@@ -254,7 +254,7 @@ def window(
             x * (image.shape[1] / size[1]) - jnp.asarray(left, x.dtype) / size[1],
         )
 
-    def cut(pixels: jax.Array, mask: Field | None) -> jax.Array:
+    def cut(pixels: jax.Array, mask: Annotation | None) -> jax.Array:
         if edges and reach and edges.mode == "constant" and pixels.size >= _WORTH_COPYING:
             framed = _framed(pixels, edges.around(pixels, mask).fill, reach)
             return _inner(framed, top + reach[0][0], left + reach[1][0], size)

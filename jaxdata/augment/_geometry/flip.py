@@ -1,4 +1,4 @@
-"""Mirror images."""
+"""Flips, quarter turns and transposition."""
 
 import functools
 
@@ -24,7 +24,7 @@ def flip_left_right(x: Example) -> Example:
     >>> flip_left_right(jnp.array([[1, 2], [3, 4]])).tolist()
     [[2, 1], [4, 3]]
     """
-    return flip(x, 1, True)
+    return _flip(x, 1, True)
 
 
 @op
@@ -37,7 +37,7 @@ def flip_up_down(x: Example) -> Example:
     >>> flip_up_down(jnp.array([[1, 2], [3, 4]])).tolist()
     [[3, 4], [1, 2]]
     """
-    return flip(x, 0, True)
+    return _flip(x, 0, True)
 
 
 @op
@@ -52,7 +52,7 @@ def random_flip_left_right(key: jax.Array, x: Example) -> Example:
     ...     [[1, 2]], [[2, 1]])
     True
     """
-    return flip(x, 1, _random.coin(key, "flip left right"))
+    return _flip(x, 1, _random.coin(key, "flip left right"))
 
 
 @op
@@ -67,41 +67,7 @@ def random_flip_up_down(key: jax.Array, x: Example) -> Example:
     ...     [[1], [2]], [[2], [1]])
     True
     """
-    return flip(x, 0, _random.coin(key, "flip up down"))
-
-
-def flip(x: Example, axis: int, chosen: jax.Array | bool, in_a_turn: bool = False) -> Example:
-    def move_points(y: jax.Array, x: jax.Array) -> tuple[jax.Array, jax.Array]:
-        return (y, jnp.where(chosen, 1 - x, x)) if axis else (jnp.where(chosen, 1 - y, y), x)
-
-    def mirror(pixels: jax.Array, _: object) -> jax.Array:
-        if isinstance(chosen, bool):
-            return jnp.flip(pixels, axis) if chosen else pixels
-        return _reverse_if(chosen, pixels, axis)
-
-    mirrored = False if in_a_turn else chosen
-    return move(x, get_image(x), mirror, move_points, keeps_frame=True, mirrored=mirrored)
-
-
-@functools.partial(jax.jit, static_argnames="axis")
-def _reverse_if(chosen: jax.Array, pixels: jax.Array, axis: int) -> jax.Array:
-    """`where(chosen, flip(pixels, axis), pixels)`, in the form that is fast where it runs.
-
-    One image at a time, a branch is fastest. A batch needs a select, but XLA:CPU may fuse that with
-    a crop before it and arithmetic after it into a loop ten times slower, so a CPU gets a gather.
-    """
-
-    def select(chosen: jax.Array, pixels: jax.Array) -> jax.Array:
-        return jnp.where(chosen, jnp.flip(pixels, axis), pixels)
-
-    def gather(chosen: jax.Array, pixels: jax.Array) -> jax.Array:
-        order = jnp.arange(pixels.shape[axis], dtype=jnp.uint32)
-        return jnp.take(pixels, jnp.where(chosen, order[::-1], order), axis, mode="clip")
-
-    def branch(chosen: jax.Array, pixels: jax.Array) -> jax.Array:
-        return lax.cond(chosen, lambda: jnp.flip(pixels, axis), lambda: pixels)
-
-    return fastest(chosen, pixels, single=branch, cpu=gather, default=select)
+    return _flip(x, 0, _random.coin(key, "flip up down"))
 
 
 @op
@@ -159,9 +125,43 @@ def random_transpose(key: jax.Array, x: Example) -> Example:
     return _transpose(x, _random.coin(key, "transpose"))
 
 
+def _flip(x: Example, axis: int, chosen: jax.Array | bool, in_a_turn: bool = False) -> Example:
+    def move_points(y: jax.Array, x: jax.Array) -> tuple[jax.Array, jax.Array]:
+        return (y, jnp.where(chosen, 1 - x, x)) if axis else (jnp.where(chosen, 1 - y, y), x)
+
+    def mirror(pixels: jax.Array, _: object) -> jax.Array:
+        if isinstance(chosen, bool):
+            return jnp.flip(pixels, axis) if chosen else pixels
+        return _reverse_if(chosen, pixels, axis)
+
+    mirrored = False if in_a_turn else chosen
+    return move(x, get_image(x), mirror, move_points, keeps_frame=True, mirrored=mirrored)
+
+
+@functools.partial(jax.jit, static_argnames="axis")
+def _reverse_if(chosen: jax.Array, pixels: jax.Array, axis: int) -> jax.Array:
+    """`where(chosen, flip(pixels, axis), pixels)`, in the form that is fast where it runs.
+
+    One image at a time, a branch is fastest. A batch needs a select, but XLA:CPU may fuse that with
+    a crop before it and arithmetic after it into a loop ten times slower, so a CPU gets a gather.
+    """
+
+    def select(chosen: jax.Array, pixels: jax.Array) -> jax.Array:
+        return jnp.where(chosen, jnp.flip(pixels, axis), pixels)
+
+    def gather(chosen: jax.Array, pixels: jax.Array) -> jax.Array:
+        order = jnp.arange(pixels.shape[axis], dtype=jnp.uint32)
+        return jnp.take(pixels, jnp.where(chosen, order[::-1], order), axis, mode="clip")
+
+    def branch(chosen: jax.Array, pixels: jax.Array) -> jax.Array:
+        return lax.cond(chosen, lambda: jnp.flip(pixels, axis), lambda: pixels)
+
+    return fastest(chosen, pixels, single=branch, cpu=gather, default=select)
+
+
 def _turn(x: Example, k: int | jax.Array) -> Example:
     # Flipping first keeps a result with few rows from being checked as a new input.
-    x = flip(flip(x, 0, k >= 2, in_a_turn=True), 1, (k == 1) | (k == 2), in_a_turn=True)
+    x = _flip(_flip(x, 0, k >= 2, in_a_turn=True), 1, (k == 1) | (k == 2), in_a_turn=True)
     return _transpose(x, k % 2 == 1, in_a_turn=True)
 
 

@@ -8,17 +8,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxdata.augment import _random
-from jaxdata.augment._arguments import (
-    UNIT,
-    Fill,
-    Limits,
-    Mode,
-    WarpMethod,
-    amount,
-    as_numbers,
-    known,
-    shaped,
-)
+from jaxdata.augment._arguments import UNIT, Fill, Limits, Mode, WarpMethod, amount, known, shaped
 from jaxdata.augment._exact import divide, unfused
 from jaxdata.augment._geometry.warp import Canvas, canvas, grid, linear, warp
 from jaxdata.augment._image import Example
@@ -53,7 +43,7 @@ def perspective(
     """
     source = canvas(x, method, mode, fill, mask_fill)
     checked = shaped("corners", corners, source.image, (4, 2), _FORM, _NEAR)
-    values, mirrored = known(as_numbers("corners", corners)), False
+    values, mirrored = known(corners), False
     if values is not None:
         dy, dx = (np.roll(values, -1, 0) - values).T
         turns = dy * np.roll(dx, -1) - dx * np.roll(dy, -1)

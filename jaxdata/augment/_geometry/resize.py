@@ -1,4 +1,8 @@
-"""Resizing, of the whole image or of a window."""
+"""Resizing, of the whole image or of a window, one axis at a time.
+
+Each new pixel sums the few old ones near it. A matrix product would spend most of its work on
+zeros, and add in an order that differs between programs.
+"""
 
 import functools
 import math
@@ -9,12 +13,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jaxdata._image_fields import Field
+from jaxdata._image_fields import Annotation
 from jaxdata.augment import _random
 from jaxdata.augment._arguments import (
+    AREA,
     POSITIVE,
     Fill,
-    Limits,
     Numbers,
     ResizeMethod,
     box_in_frame,
@@ -25,7 +29,7 @@ from jaxdata.augment._arguments import (
     target_size,
 )
 from jaxdata.augment._backends import settled
-from jaxdata.augment._exact import divide, exp, log, ordered_sum, rounded_root, unfused
+from jaxdata.augment._exact import divide, ordered_sum, unfused
 from jaxdata.augment._geometry.annotations import move
 from jaxdata.augment._geometry.border import borders
 from jaxdata.augment._geometry.crop import window
@@ -33,8 +37,6 @@ from jaxdata.augment._image import Example, get_image, get_pixels
 from jaxdata.augment._op import op
 from jaxdata.augment._pixels import as_rows, bounded, store, take, work_dtype
 
-AREA = Limits(0, 1, "shares of the image's area, from 0 to 1")
-_TRIES = 10
 # How many pixels each kernel reaches to either side.
 METHODS = {"nearest": 0, "bilinear": 1, "bicubic": 2}
 _SLACK = 1e-3
@@ -157,34 +159,8 @@ def random_resized_crop(
     size = height_and_width(size, image)
     scales, ratios = span("scale", scale, image, AREA), span("ratio", ratio, image, POSITIVE)
     _random.check_key(key)
-    start, extent, _ = draw_window(key, "resized crop", image.shape[:2], scales, ratios)
+    start, extent, _ = _random.window(key, "resized crop", image.shape[:2], scales, ratios)
     return _zoom(x, image, start, extent, size, method, antialias)
-
-
-@functools.partial(jax.jit, static_argnames=("label", "frame", "margin"))
-def draw_window(
-    key: jax.Array,
-    label: str,
-    frame: tuple[int, int],
-    scales: tuple[jax.Array, jax.Array],
-    ratios: tuple[jax.Array, jax.Array],
-    margin: int = 0,
-) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """A start (y, x) and an extent in whole pixels, and whether any draw left `margin` to spare."""
-    sides = np.array(frame, scales[0].dtype)
-    draws = _random.fractions(key, label, (2, _TRIES + 1))
-    area = unfused(_random.between(draws[0, 1:], *scales) * float(frame[0] * frame[1]))
-    aspect = exp(_random.between(draws[1, 1:], *log(jnp.stack(ratios))))
-    squares = jax.lax.stop_gradient(jnp.stack([divide(area, aspect), area * aspect], axis=-1))
-    tries = rounded_root(squares)
-    fits = ((tries >= 1) & (tries <= sides[None] - margin)).all(-1)
-
-    central = jnp.stack([divide(sides[1], unfused(ratios[0])), sides[0] * ratios[1]])
-    central = jnp.clip(jnp.round(jax.lax.stop_gradient(central)), 1, sides)
-    extent = _random.first_where(fits, tries, central)
-    spare = sides - extent
-    anywhere = jnp.minimum(jnp.floor(draws[:, 0] * (spare + 1)), spare)
-    return jnp.where(fits.any(), anywhere, jnp.floor(spare / 2)), extent, fits.any()
 
 
 def _resize(
@@ -195,10 +171,10 @@ def _resize(
     dtype = work_dtype(image)
     step = np.array(image.shape[:2], dtype) / np.array(size, dtype)
 
-    def scaled(pixels: jax.Array, mask: Field | None) -> jax.Array:
+    def scaled(pixels: jax.Array, mask: Annotation | None) -> jax.Array:
         if size == image.shape[:2]:
             return pixels
-        return resample(
+        return _resample(
             pixels, np.zeros(2, dtype), step, size, "nearest" if mask else method, antialias
         )
 
@@ -218,8 +194,8 @@ def _zoom(
     flag("antialias", antialias)
     step = extent * (1 / np.array(size, extent.dtype))
 
-    def scaled(pixels: jax.Array, mask: Field | None) -> jax.Array:
-        return resample(pixels, start, step, size, "nearest" if mask else method, antialias)
+    def scaled(pixels: jax.Array, mask: Annotation | None) -> jax.Array:
+        return _resample(pixels, start, step, size, "nearest" if mask else method, antialias)
 
     def move_points(y: ArrayLike, x: ArrayLike) -> tuple[jax.Array, jax.Array]:
         return (
@@ -231,7 +207,7 @@ def _zoom(
 
 
 @functools.partial(jax.jit, static_argnames=("size", "method", "antialias"))
-def resample(
+def _resample(
     pixels: jax.Array,
     start: jax.Array,
     step: jax.Array,

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxdata._image_fields import Field
+from jaxdata._image_fields import Annotation
 from jaxdata.augment._arguments import WarpMethod, option
 from jaxdata.augment._backends import settled
 from jaxdata.augment._exact import ordered_sum, unfused
@@ -31,7 +31,7 @@ class Canvas(NamedTuple):
     method: str
     edges: Edges
 
-    def sampling(self, pixels: jax.Array, mask: Field | None = None) -> tuple[Border, str]:
+    def sampling(self, pixels: jax.Array, mask: Annotation | None = None) -> tuple[Border, str]:
         return self.edges.around(pixels, mask), "nearest" if mask else self.method
 
 
@@ -50,7 +50,7 @@ def warp(
 ) -> Example:
     """Takes each pixel of the result from its entry in `places`, two (H, W) arrays."""
 
-    def sampled(pixels: jax.Array, mask: Field | None) -> jax.Array:
+    def sampled(pixels: jax.Array, mask: Annotation | None) -> jax.Array:
         return sample(pixels, *places, *source.sampling(pixels, mask))
 
     x, image = source.x, source.image

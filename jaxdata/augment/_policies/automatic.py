@@ -25,8 +25,7 @@ from jaxdata.augment._geometry.warp import Canvas, canvas
 from jaxdata.augment._image import Example, get_colours, with_image
 from jaxdata.augment._op import op
 from jaxdata.augment._pixels import store
-from jaxdata.augment._policies import magnitudes
-from jaxdata.augment._policies import steps as _steps
+from jaxdata.augment._policies import magnitudes, steps
 from jaxdata.augment._policies.magnitudes import POLICIES
 
 
@@ -114,8 +113,8 @@ def auto_augment(
     (32, 32, 3)
     """
     source, white = _read(key, x, method, fill, mask_fill, max_value)
-    steps = magnitudes.auto_steps(key, option("policy", policy, POLICIES), source.image.shape[:2])
-    return _run(source, white, steps)
+    drawn = magnitudes.auto_steps(key, option("policy", policy, POLICIES), source.image.shape[:2])
+    return _run(source, white, drawn)
 
 
 @op
@@ -172,9 +171,9 @@ def _read(
     return canvas(x, method, "constant", fill, mask_fill), white
 
 
-def _run(source: Canvas, white: jax.Array, steps: list[magnitudes.Step]) -> Example:
-    for which, size in steps:
-        source = _steps.apply(source, which, size.astype(white.dtype), white)
+def _run(source: Canvas, white: jax.Array, drawn: list[magnitudes.Step]) -> Example:
+    for which, size in drawn:
+        source = steps.apply(source, which, size.astype(white.dtype), white)
     return with_image(source.x, source.image)
 
 
@@ -200,7 +199,7 @@ def _mix(
             label = f"mix {chain} {i}"
             which, size = magnitudes.mix_step(key, label, severity, image.shape[:2], geometry)
             which = jnp.where(i < length, which, 0)
-            part = _steps.apply_to_image(
+            part = steps.apply_to_image(
                 part, which, size.astype(white.dtype), white, border, method
             )
         parts.append(part)

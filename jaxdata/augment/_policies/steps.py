@@ -14,15 +14,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxdata._image_fields import Field
+from jaxdata._image_fields import Annotation
 from jaxdata.augment._backends import fastest
 from jaxdata.augment._colour.filters import sharpen
 from jaxdata.augment._colour.histogram import equalized, stretched
-from jaxdata.augment._colour.jitter import (
-    scale_brightness,
-    scale_contrast,
-    scale_saturation,
-)
+from jaxdata.augment._colour.jitter import scale_brightness, scale_contrast, scale_saturation
 from jaxdata.augment._colour.tone import inverted, posterized, solarized
 from jaxdata.augment._exact import unfused
 from jaxdata.augment._geometry import motion
@@ -58,7 +54,7 @@ def apply(source: Canvas, op: jax.Array, amount: jax.Array, white: jax.Array) ->
     image, frame = source.image, source.image.shape[:2]
     result = apply_to_image(image, op, amount, white, *source.sampling(image))
 
-    def move_pixels(pixels: jax.Array, mask: Field | None) -> jax.Array:
+    def move_pixels(pixels: jax.Array, mask: Annotation | None) -> jax.Array:
         return _warp_if_geometric(pixels, op, amount, *source.sampling(pixels, mask))
 
     def move_points(y: jax.Array, x: jax.Array) -> tuple[jax.Array, jax.Array]:
