@@ -1,5 +1,6 @@
 """Other people's files, and the example that reads JPEGs."""
 
+import itertools
 import pathlib
 import re
 import runpy
@@ -17,9 +18,33 @@ from jaxdata.io import decode_image
 ROOT = pathlib.Path(__file__).parents[2]
 
 
-def test_pngsuite_matches_an_independent_decoder(shared):
-    files = sorted((shared / "pngsuite").glob("[!x]*.png"))
-    assert len(files) > 150
+@pytest.fixture
+def pngsuite(shared):
+    return sorted((shared / "pngsuite").glob("[!x]*.png"))
+
+
+@pytest.fixture
+def every_kind_of_png(tmp_path):
+    rng = np.random.default_rng(0)
+    kinds = [(bits, {"greyscale": True}) for bits in (1, 2, 4, 8, 16)]
+    kinds += [(bits, {"greyscale": True, "transparent": 1}) for bits in (4, 8, 16)]
+    kinds += [(n, {"palette": rng.integers(0, 256, (2**n, 4)).tolist()}) for n in (1, 2, 4, 8)]
+    for bits in (8, 16):
+        kinds += [(bits, {"greyscale": False, "alpha": alpha}) for alpha in (False, True)]
+        kinds += [(bits, {"greyscale": True, "alpha": True})]
+    for number, ((bits, options), interlace) in enumerate(itertools.product(kinds, (False, True))):
+        writer = png.Writer(11, 9, bitdepth=bits, interlace=interlace, **options)
+        rows = rng.integers(0, 2**bits, (9, 11 * writer.planes))
+        rows[0, 0] = 1
+        with open(tmp_path / f"{number}.png", "wb") as file:
+            writer.write(file, rows.tolist())
+    return sorted(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("collection", ["pngsuite", "every_kind_of_png"])
+def test_pngs_match_an_independent_decoder(request, collection):
+    files = request.getfixturevalue(collection)
+    assert len(files) > 30
     for path in files:
         width, height, rows, info = png.Reader(bytes=path.read_bytes()).read()
         samples = np.array([list(row) for row in rows]).reshape(height, width, -1)

@@ -99,6 +99,7 @@ _TFRECORDS = files.tfrecords(_PAYLOADS)
 @seeded
 @given(damaged(_TFRECORDS) | damaged(files.gz(_TFRECORDS)))
 def test_tfrecords_are_never_wrong(data):
+    assert _outcome(jd.read_tfrecords, _TFRECORDS) == _RECORDS
     strict = _outcome(jd.read_tfrecords, data)
     kept = _outcome(lambda path: jd.read_tfrecords(path, skip_bad=True), data) or []
     assert kept == [record for record in _RECORDS if record in kept]
@@ -122,6 +123,8 @@ def test_a_bad_payload_never_changes_its_neighbours(payload):
 @given(data=st.data())
 def test_cifar(classes, data):
     _, labels, binary, pickled = files.cifar(2, classes)
+    for sound in (binary, pickled):
+        assert [row["label"] for row in _outcome(jd.read_cifar, sound)] == labels.tolist()
     ends = data.draw(damaged(pickled, 200)), pickled[:-100] + data.draw(damaged(pickled[-100:]))
     for suspect in [*ends, data.draw(damaged(binary))]:
         rows = _outcome(jd.read_cifar, suspect) or []
@@ -141,6 +144,7 @@ def test_idx(plain, packed):
     def read(path):
         return jd.read_idx([path, save(path.with_name("l"), files.idx(np.uint8([0, 1])))])
 
+    assert len(_outcome(read, files.gz(files.idx(_IMAGES)))) == 2
     rows = _outcome(read, plain)
     assert rows is None or len(rows) == 2
     rows = _outcome(read, packed)
@@ -180,13 +184,16 @@ _TABLE = b'Title\n\na;b;c;d\n1;"x;y";0,5;31.01.2024\n2;z;1.234,5;01.02.2024\n3;;
 @seeded
 @given(damaged(_TABLE) | st.text('1a,;."\n\t -/:#', max_size=30).map(str.encode))
 def test_any_text_is_a_table_or_a_named_error(data):
+    assert len(_outcome(jd.read_csv, _TABLE)) == 3
     _outcome(jd.read_csv, data)
 
 
 @seeded
 @given(damaged(files.gz(_TABLE)).filter(lambda data: data.startswith(b"\x1f\x8b\x08")))
 def test_a_compressed_table_is_never_wrong(data):
-    assert str(_outcome(jd.read_csv, data)) in ("None", str(_outcome(jd.read_csv, _TABLE)))
+    sound = _outcome(jd.read_csv, files.gz(_TABLE))
+    assert [row["a"] for row in sound] == [1, 2, 3]
+    assert str(_outcome(jd.read_csv, data)) in ("None", str(sound))
 
 
 def _parquet():
@@ -199,6 +206,7 @@ def _parquet():
 @seeded
 @given(damaged(_parquet()))
 def test_parquet_gives_rows_or_a_named_error(data):
+    assert [row["t"] for row in _outcome(jd.read_parquet, _parquet())] == ["a", "b", "c"]
     _outcome(jd.read_parquet, data)
 
 
@@ -211,6 +219,7 @@ def array_record(tmp_path_factory):
 @seeded
 @given(st.data())
 def test_array_records_are_never_wrong(array_record, data):
+    assert _outcome(jd.read_array_records, array_record) == _RECORDS
     # Nearly all of the file is padding. The records and index come first, and a postscript last.
     start = data.draw(st.sampled_from([0, 0, len(array_record) - 2**16]))
     suspect = array_record[:start] + data.draw(damaged(array_record[start:], 900))

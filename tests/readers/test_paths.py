@@ -2,6 +2,7 @@
 
 import io
 import os
+import pathlib
 import pickle
 import shutil
 import subprocess
@@ -184,13 +185,13 @@ def test_fingerprints_of_named_datasets():
     assert of("test[:2]") == of("test[:2]") != of("test[1:3]") != of("test[1:3]", decode=False)
 
 
-def test_fingerprint_of_prepared_data(shared, tmp_path):
-    shutil.copytree(shared / "tfds_data_dir", tmp_path / "copy")
-    loaded = source(jd.load("mnist:3.0.1", "test[5:]", data_dir=tmp_path / "copy"))
-    before, (shard,) = loaded.fingerprint(), tmp_path.rglob("*.tfrecord*")
+def test_fingerprint_of_prepared_data(tmp_path):
+    shutil.copytree(pathlib.Path(__file__).parents[1] / "formats/prepared_v1", tmp_path / "copy")
+    loaded = source(jd.load("kept:1.0.0", "train[1:]", data_dir=tmp_path / "copy"))
+    before, (shard,) = loaded.fingerprint(), tmp_path.rglob("*-train.tfrecord*")
     os.utime(shard, (1, 1))
     assert loaded.fingerprint() != before
-    assert loaded.locate(0) == f"record 5 of {shard}"
+    assert loaded.locate(0) == f"record 1 of {shard}"
 
 
 def test_import_leaves_the_readers_libraries_alone():

@@ -141,6 +141,7 @@ def test_a_changed_repeat_count_goes_on_rightly_or_is_refused(source, length, ch
 
     with warnings.catch_warnings(action="ignore"):
         elements, states = record(build(2).as_numpy_iterator())
+        assert resumed_in_numpy(build(2), states[0])[0] == elements
         for position, state in enumerate(states):
             longer = build(3)
             it = longer.as_numpy_iterator()

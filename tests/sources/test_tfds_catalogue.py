@@ -59,45 +59,44 @@ def test_fashion_mnist_prepares_from_its_raw_files(shared):
     assert names == jd.load("fashion_mnist_sample", "test").class_names
 
 
-@pytest.mark.parametrize(
-    ("name", "files", "names_file", "label_bytes"),
-    [
-        ("cifar10", "*/data_batch_*.bin", "*/batches.meta.txt", 1),
-        ("cifar100", "*/train.bin", "*/fine_label_names.txt", 2),
-    ],
-)
-def test_cifar(shared, tmp_path, download_gives, name, files, names_file, label_bytes):
-    raw = shared / "tfds_raw_fakes" / name
-    with tarfile.open(tmp_path / "cifar.tar.gz", "w:gz") as tar:
-        for folder in raw.iterdir():
-            tar.add(folder, folder.name)
-    download_gives(tmp_path / "cifar.tar.gz")
-    (x, y), (x_test, _) = jd.load_arrays(name)
-    rows = np.concatenate([np.fromfile(file, np.uint8) for file in raw.glob(files)])
-    rows = rows.reshape(-1, label_bytes + 3072)
-    images = rows[:, label_bytes:].reshape(-1, 3, 32, 32).transpose(0, 2, 3, 1)
-    assert pairs(x, y) == pairs(images, rows[:, label_bytes - 1])
+@pytest.mark.parametrize("classes", [10, 100])
+def test_cifar(tmp_path, download_gives, classes):
+    rng, names = np.random.default_rng(0), [f"class{n}" for n in range(classes)]
+    images, labels = rng.integers(0, 256, (5, 32, 32, 3), np.uint8), rng.integers(0, classes, 5)
+    rows = [
+        bytes([7, label][classes == 10 :]) + image.transpose(2, 0, 1).tobytes()
+        for image, label in zip(images, labels, strict=True)
+    ]
+    if classes == 10:
+        files = {f"data_batch_{n}.bin": row for n, row in enumerate(rows, 1)}
+        files |= {"test_batch.bin": rows[0] * 2, "batches.meta.txt": "\n".join(names).encode()}
+    else:
+        files = {"train.bin": b"".join(rows), "test.bin": rows[0] * 2}
+        files["fine_label_names.txt"] = "\n".join(names).encode()
+        files["coarse_label_names.txt"] = "\n".join(names[:20]).encode()
+    folder = "cifar-10-batches-bin" if classes == 10 else "cifar-100-binary"
+    (tmp_path / "cifar.tar").write_bytes(tarred({f"{folder}/{k}": v for k, v in files.items()}))
+    download_gives(tmp_path / "cifar.tar")
+    train, (x_test, _) = jd.load_arrays(f"cifar{classes}")
+    assert pairs(*train) == pairs(images, labels)
     assert x_test.shape == (2, 32, 32, 3)
-    ds = jd.load(name, "test", batch_size=2)
-    assert ds.class_names == next(raw.glob(names_file)).read_text().split()
+    ds = jd.load(f"cifar{classes}", "test", batch_size=2)
+    assert ds.class_names == names
     assert sorted(next(iter(ds))["id"]) == [b"test_00000", b"test_00001"]
 
 
-def test_imdb(shared, download_gives):
-    archive = shared / "tfds_raw_fakes" / "imdb_reviews" / "aclImdb_v1.tar.gz"
-    download_gives(archive)
+def test_imdb(tmp_path, download_gives):
+    folders = ["test/neg", "test/pos", "train/neg", "train/pos", "train/unsup"]
+    reviews = {f"aclImdb/{folder}/0_7.txt": f"{folder}\n".encode() for folder in folders}
+    (tmp_path / "imdb.tar").write_bytes(tarred(reviews))
+    download_gives(tmp_path / "imdb.tar")
     data = jd.load("imdb_reviews", as_supervised=True, batch_size=-1)
-    with tarfile.open(archive) as tar:
-        wanted = [
-            (tar.extractfile(member).read().strip(), int("/pos/" in member.name))
-            for member in tar
-            if member.isfile() and "/test/" in member.name
-        ]
-    assert sorted(zip(*data["test"], strict=True)) == sorted(wanted)
-    assert data["unsupervised"][1].tolist() == [-1] * 3
+    assert sorted(zip(*data["test"], strict=True)) == [(b"test/neg", 0), (b"test/pos", 1)]
+    assert data["unsupervised"][1].tolist() == [-1]
     assert jd.load("imdb_reviews/plain_text:1.0.0", "train").class_names == ["neg", "pos"]
 
 
+@pytest.mark.slow
 def test_a_directory_that_someone_else_prepared(shared):
     options = {"data_dir": shared / "tfds_data_dir", "download": False, "as_supervised": True}
     test, info = jd.load("mnist", "test", batch_size=-1, with_info=True, **options)
