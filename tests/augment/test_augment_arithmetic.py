@@ -46,6 +46,7 @@ def test_floats_are_neither_clipped_nor_rescaled():
     assert augment.normalize(image, 122, 2).tolist() == [[-62.5, 64]]
 
 
+@pytest.mark.slow(keep=1)
 @pytest.mark.parametrize("dtype", [np.float16, jnp.bfloat16])
 def test_sums_of_16_bit_floats_neither_overflow_nor_drift(dtype):
     image = make_images((300, 400, 3), np.uint8).astype(dtype)
@@ -99,6 +100,7 @@ def test_normalize_and_to_float_take_batches():
     np.testing.assert_allclose(result, (batch / 255 - mean) / std, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_64_bit_mode_keeps_each_dtype():
     with jax.enable_x64():
         key = jax.random.key(0)
@@ -153,12 +155,14 @@ def test_a_batch_of_large_images_standardizes_without_drift():
     np.testing.assert_allclose(result[1], standardize(np.float64(batch[1])), atol=1e-4)
 
 
+@pytest.mark.slow
 def test_shrinking_averages_stripes():
     stripes = np.tile(np.uint8([0, 255]), (3, 18))
     assert set(augment.resize(stripes, (1, 12))[0, 1:-1].tolist()) == {113, 142}
     assert set(augment.resize(stripes, (1, 12), antialias=False)[0].tolist()) == {0, 255}
 
 
+@pytest.mark.slow
 def test_bicubic_overshoot_saturates_in_integers_alone():
     edge = np.uint8([[0, 0, 0, 255, 255, 255]])
     result = np.asarray(augment.resize(edge, (1, 24), "bicubic"))[0]
@@ -242,7 +246,7 @@ def test_hue_turns_back_and_hsv_converts_back(seed, delta):
     np.testing.assert_allclose(augment.hsv_to_rgb(augment.rgb_to_hsv(image)), image, atol=1e-5)
 
 
-@pytest.mark.slow(keep=3)
+@pytest.mark.slow(keep=1)
 @pytest.mark.parametrize("height", [7, 8, 9, 31, 63, 64, 77])
 @pytest.mark.parametrize("dtype", [np.uint8, np.uint16, np.float32])
 def test_means_count_every_row_at_any_height(height, dtype):

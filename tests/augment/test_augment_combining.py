@@ -50,6 +50,7 @@ def test_probabilities_and_weights_may_be_traced():
     assert [jax.jit(step)(p).item() for p in (0.0, 1.0)] == [0, 3]
 
 
+@pytest.mark.slow
 def test_a_choice_passes_text_through_and_gives_flags_whichever_is_chosen():
     boxes = np.float32([[0, 0, 1, 0.25]])
     example = {
@@ -209,6 +210,7 @@ def test_noise_is_normal_and_independent_across_pixels_and_keys():
     assert np.std(np.float64(levels)) == pytest.approx(10, rel=0.03)
 
 
+@pytest.mark.slow(keep=1)
 @pytest.mark.parametrize(
     ("dtype", "mean", "deviation"), [(np.uint8, 127.5, 73.9), (np.float32, 0, 1)]
 )
@@ -220,7 +222,7 @@ def test_erasing_may_fill_with_noise(dtype, mean, deviation):
     assert (noise.mean(), noise.std()) == pytest.approx((mean, deviation), abs=deviation / 15)
 
 
-@pytest.mark.slow(keep=1)
+@pytest.mark.slow
 @pytest.mark.parametrize("p", [0.0, 1.0])
 @pytest.mark.parametrize("traced", [False, True])
 def test_a_choice_takes_lists_wherever_its_steps_do(p, traced):
@@ -247,7 +249,7 @@ def zoom(size, scale=(0.3, 1.0)):
     return partial(augment.random_resized_crop, size=size, scale=scale)
 
 
-@pytest.mark.slow(keep=1)
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "written", [lambda *args: zoom(*args), lambda *args: lambda key, x: zoom(*args)(key, x)]
 )
@@ -270,6 +272,7 @@ def test_views_that_do_the_same_work_are_traced_into_one_loop(written):
         np.testing.assert_allclose(traced["boxes"], eager["boxes"], atol=1e-6)
 
 
+@pytest.mark.slow
 def test_views_that_differ_only_in_a_constant_or_in_what_they_return_stay_apart():
     def adding(table, name):
         return lambda key, x: {name: zoom((2, 2))(key, x) + table}

@@ -67,7 +67,7 @@ def test_matches_its_model_eagerly_under_jit_and_under_vmap(case):
         np.testing.assert_allclose(np.float32(mapped), np.float32(eager), atol=tolerance)
 
 
-@pytest.mark.slow(keep=6)
+@pytest.mark.slow(keep=4)
 @each([case for case in CASES if case.name != "hsv_to_rgb"])
 def test_grey_images_need_no_channel_axis(case):
     image, key = make_images(case.shape, np.uint8), jax.random.key(1)
@@ -77,7 +77,7 @@ def test_grey_images_need_no_channel_axis(case):
     assert with_axis.shape == np.atleast_3d(result).shape
 
 
-@pytest.mark.slow(keep=5)
+@pytest.mark.slow(keep=3)
 @each([case for case in CASES if case.name not in SAME_ARITHMETIC])
 def test_one_pixel_is_an_image(case):
     fitting = {"size": (1, 1), "offset_height": 0, "offset_width": 0, "displacement": [[[0.1, 0]]]}
@@ -132,7 +132,7 @@ def test_each_amount_may_be_traced_and_has_an_effect(case):
         assert any((case(key, image, **changed) != result).any() for key, result in pairs), name
 
 
-@pytest.mark.slow(keep=3)
+@pytest.mark.slow(keep=2)
 @each([case for case in CASES if case.name not in SAME_ARITHMETIC])
 def test_gradients_match_differences_and_nothing_finite_makes_nan(case):
     image, key = make_images((*case.shape, 3), np.float32), jax.random.key(0)
@@ -166,7 +166,7 @@ def test_gradients_match_differences_and_nothing_finite_makes_nan(case):
             assert not np.isnan(by_pixel).any()
 
 
-@pytest.mark.slow(keep=4)
+@pytest.mark.slow(keep=2)
 @each([case for case in CASES if case.is_random])
 def test_draws_follow_the_key_whether_typed_or_legacy(case):
     image = make_images((*case.shape, 3), np.uint8)
@@ -210,6 +210,7 @@ def test_every_op_has_an_example_a_place_in_the_manual_and_a_benchmark():
     assert {case.name for case in CASES} <= augment_ops.cases(32).keys()
 
 
+@pytest.mark.slow
 def test_import_starts_no_backend():
     # Setting the number of devices raises once a backend has started.
     code = "import jax, jaxdata.augment; jax.config.update('jax_num_cpu_devices', 3)"

@@ -35,7 +35,7 @@ def png(pixels, **options):
     return file.getvalue()
 
 
-@pytest.mark.slow(keep=2)
+@pytest.mark.slow(keep=1)
 @each_geometry
 def test_usual_and_declared_fields_move_with_the_image(move):
     example = {
@@ -161,6 +161,7 @@ def test_bad_declarations(arguments, message):
         )
 
 
+@pytest.mark.slow
 def test_declarations_nest_and_reach_through_jit_and_choices():
     example, flip = {"image": IMAGE, "a": IDS, "rects": BOXES}, jax.jit(augment.flip_up_down)
     np.testing.assert_array_equal(with_fields(flip, keep=["a"])(example)["a"], IDS)
@@ -181,7 +182,7 @@ def test_declared_boxes_in_pixels_are_refused_in_a_pipeline():
         ds.map(with_fields(augment.flip_up_down, boxes=["rects"]))[0]
 
 
-@pytest.mark.slow(keep=2)
+@pytest.mark.slow(keep=1)
 @pytest.mark.parametrize(
     "step",
     [

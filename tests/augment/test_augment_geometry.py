@@ -53,7 +53,7 @@ def check_alignment(example):
             np.testing.assert_allclose(example["keypoints"][i], (spot[0] + 0.5) / frame, atol=1e-6)
 
 
-@pytest.mark.slow(keep=5)
+@pytest.mark.slow(keep=4)
 @pytest.mark.parametrize("case", GRID, ids=lambda case: case.name)
 def test_annotations_fit_the_pixels(case):
     keys, example = seeds(40), augment.resize_with_crop_or_pad(drawn_example(), *case.shape)
@@ -62,6 +62,7 @@ def test_annotations_fit_the_pixels(case):
         check_alignment(jax.tree.map(lambda rows, i=i: rows[i], batch))
 
 
+@pytest.mark.slow
 def test_annotations_fit_after_several_ops_though_lost_keypoints_lie_far_outside():
     crops = [functools.partial(augment.random_crop, size=size) for size in ((2, 2), (1, 1))]
     flip = augment.with_fields(augment.random_flip_left_right, flip_pairs=[])
@@ -104,6 +105,7 @@ def test_annotations_and_containers_keep_their_types():
     assert (result["boxes"].dtype, result["boxes"].tolist()) == (np.float16, [[0, 0.5, 1, 0.75]])
 
 
+@pytest.mark.slow(keep=1)
 @pytest.mark.parametrize("axes", [(0, None), (None, 0), (0, 0)])
 def test_a_flip_may_be_mapped_over_either_argument_and_twice(axes):
     keys, images = seeds(6), np.arange(36, dtype=np.float32).reshape(6, 2, 3)
@@ -136,7 +138,7 @@ def test_geometry_runs_on_a_mesh(kind):
         check_alignment(jax.tree.map(lambda rows, i=i: rows[i], result))
 
 
-@pytest.mark.slow(keep=8)
+@pytest.mark.slow(keep=4)
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 def test_every_op_keeps_a_batch_split_over_explicit_axes_and_under_shard_map(case):
     mesh = jax.make_mesh((8,), ("data",), (jax.sharding.AxisType.Explicit,))
@@ -190,6 +192,7 @@ def test_quarter_turns_may_be_traced(k):
     np.testing.assert_array_equal(jax.jit(augment.rot90)(image, k), np.rot90(image, k))
 
 
+@pytest.mark.slow
 def test_large_images_are_padded_as_small_ones_are():
     image = make_images((150, 160, 3), np.uint8)
     example, sides = {"image": image, "mask": image[..., 0]}, ((1, 3), (2, 0))
