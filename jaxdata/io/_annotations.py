@@ -27,9 +27,7 @@ def may_move(example: Mapping[str, Any]) -> bool:
 
 @functools.lru_cache(maxsize=256)
 def _is_plain_name(name: Any) -> bool:
-    return not (
-        _image_fields.usual_kind(name) or _image_fields.coordinates_by_name(str(name), (4,))
-    )
+    return not (_image_fields.USUAL.get(name) or _image_fields.coordinates_by_name(str(name), (4,)))
 
 
 def moved(example: Mapping[str, Any], placed: Placement, decoder: Decoder) -> dict[str, Any]:
