@@ -46,25 +46,24 @@ def check(case, image, result):
     assert errors.min() <= tolerance
 
 
-@pytest.mark.slow(keep=4)
+@pytest.mark.slow(keep=6)
 @each(CASES)
-def test_matches_its_model_eagerly_under_jit_and_under_vmap(case):
-    keys, dtypes = seeds(3), (np.uint8, np.float32, jnp.bfloat16)
-    batches = [make_images((3, *case.shape, 3), dtype) for dtype in dtypes]
+@pytest.mark.parametrize("dtype", [np.uint8, np.float32, jnp.bfloat16])
+def test_matches_its_model_eagerly_under_jit_and_under_vmap(case, dtype):
+    keys, images = seeds(3), make_images((3, *case.shape, 3), dtype)
 
-    def traced(keys, batches):
-        return [(case(keys[0], images[0]), jax.vmap(case)(keys, images)) for images in batches]
+    def traced(keys, images):
+        return case(keys[0], images[0]), jax.vmap(case)(keys, images)
 
     # Integers must be exact whatever the compiler does, so they get all its optimizations.
-    compiled = jax.jit(traced)(keys, batches[:1]) + quick_jit(traced)(keys, batches[1:])
-    for images, (jitted, mapped) in zip(batches, compiled, strict=True):
-        eager = [case(key, image) for key, image in zip(keys, images, strict=True)]
-        for image, result in zip(images, eager, strict=True):
-            check(case, image, result)
-        assert jitted.dtype == mapped.dtype == eager[0].dtype
-        tolerance = 0 if mapped.dtype == np.uint8 else 2**-5 if images.itemsize == 2 else 1e-5
-        np.testing.assert_allclose(np.float32(jitted), np.float32(eager[0]), atol=tolerance)
-        np.testing.assert_allclose(np.float32(mapped), np.float32(eager), atol=tolerance)
+    jitted, mapped = (jax.jit if dtype == np.uint8 else quick_jit)(traced)(keys, images)
+    eager = [case(key, image) for key, image in zip(keys, images, strict=True)]
+    for image, result in zip(images, eager, strict=True):
+        check(case, image, result)
+    assert jitted.dtype == mapped.dtype == eager[0].dtype
+    tolerance = 0 if mapped.dtype == np.uint8 else 2**-5 if images.itemsize == 2 else 1e-5
+    np.testing.assert_allclose(np.float32(jitted), np.float32(eager[0]), atol=tolerance)
+    np.testing.assert_allclose(np.float32(mapped), np.float32(eager), atol=tolerance)
 
 
 @pytest.mark.slow(keep=4)

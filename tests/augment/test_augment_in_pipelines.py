@@ -30,7 +30,7 @@ ROUTES = {
 }
 
 
-@pytest.mark.slow(keep=2)
+@pytest.mark.slow(keep=1)
 @pytest.mark.parametrize("route", ROUTES.values(), ids=list(ROUTES))
 def test_a_label_outside_the_classes_is_an_error_by_every_route(route):
     assert len(route(labelled([0, 9] * 6).batch(4).random_map(MIXUP, seed=0))) == 3
@@ -38,6 +38,7 @@ def test_a_label_outside_the_classes_is_an_error_by_every_route(route):
         route(labelled([0] * 11 + [-1]).batch(4).random_map(MIXUP, seed=0))
 
 
+@pytest.mark.slow
 def test_the_error_comes_at_its_own_batch_and_through_a_choice():
     ds = labelled([1] * 9 + [50]).batch(2).random_map(augment.one_of(MIXUP, CUTMIX), seed=0)
     batches = iter(ds)
@@ -46,6 +47,7 @@ def test_the_error_comes_at_its_own_batch_and_through_a_choice():
         next(batches)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("devices", [1, 2])
 def test_scan_fuses_a_map_that_checks_and_still_raises(devices, monkeypatch):
     monkeypatch.setattr(loops, "stacked", lambda *_: None)
@@ -148,7 +150,7 @@ def test_converters_refuse_a_size_with_its_channels_first():
         augment.boxes_from_coco([[10, 20, 30, 40]], (3, 480, 640))
 
 
-@pytest.mark.slow(keep=2)
+@pytest.mark.slow(keep=1)
 @pytest.mark.parametrize(
     "before",
     [

@@ -25,7 +25,7 @@ def make_batch(dtype=np.float32):
     }
 
 
-@pytest.mark.slow(keep=2)
+@pytest.mark.slow(keep=1)
 @both
 @pytest.mark.parametrize(
     ("dtype", "tolerance"), [(np.uint8, 0.002), (np.float32, 1e-6), (jnp.bfloat16, 0.004)]
@@ -60,6 +60,7 @@ def test_rows_that_are_not_valid_never_leak(mix, flags):
         assert (np.min([r["label"].diagonal() for r in results], axis=0)[valid] < 1).all()
 
 
+@pytest.mark.slow(keep=1)
 @both
 def test_alpha_may_be_traced_and_zero_mixes_nothing(mix):
     batch = make_batch()
@@ -70,7 +71,7 @@ def test_alpha_may_be_traced_and_zero_mixes_nothing(mix):
     assert (traced(1.0)["label"] != np.eye(COUNT)).any()
 
 
-@pytest.mark.slow(keep=1)
+@pytest.mark.slow
 @both
 def test_gradients_are_finite(mix):
     def loss(image, alpha):
@@ -91,6 +92,7 @@ def test_mixup_shares_follow_a_beta_distribution():
     )
 
 
+@pytest.mark.slow
 def test_cutmix_pastes_as_much_as_the_papers_rule():
     labels, rng = np.arange(4000) % 2, np.random.default_rng(0)
     _, mixed = augment.cutmix(jax.random.key(0), (np.zeros((4000, 100, 100), bool), labels), 2)
@@ -105,7 +107,7 @@ def test_cutmix_pastes_the_mask_too():
     np.testing.assert_array_equal(result["mask"], result["image"].argmax(-1))
 
 
-@pytest.mark.slow(keep=3)
+@pytest.mark.slow(keep=1)
 @both
 @pytest.mark.parametrize(("count", "copies"), [(8, 2), (60, 3), (64, 16), (256, 8)])
 @pytest.mark.parametrize("arrange", [np.repeat, np.tile])
@@ -117,6 +119,7 @@ def test_copies_of_an_example_are_not_mixed_together(mix, count, copies, arrange
     assert ((mixed[:count] > 0).sum(1) == 2).all()
 
 
+@pytest.mark.slow
 def test_declared_images_are_mixed_and_other_fields_of_their_size_refused():
     batch = make_batch() | {"target": make_batch()["image"]}
     for mix in (augment.mixup, augment.cutmix):

@@ -44,7 +44,7 @@ IN_PILLOW = {
 }
 
 
-@pytest.mark.slow(keep=3)
+@pytest.mark.slow(keep=1)
 @pytest.mark.parametrize("op", Op, ids=lambda op: op.name)
 @pytest.mark.parametrize("shape", [(*FRAME, 3), FRAME], ids=["RGB", "grey"])
 def test_each_step_is_pillows(op, shape):

@@ -139,7 +139,7 @@ def test_colour_spaces_in_tf_image(image, agrees):
     agrees(augment.hsv_to_rgb(floats), lambda: tf.image.hsv_to_rgb(floats))
 
 
-@pytest.mark.slow(keep=3)
+@pytest.mark.slow(keep=2)
 @pytest.mark.parametrize("method", METHODS)
 @pytest.mark.parametrize("antialias", [True, False])
 @pytest.mark.parametrize("size", [(16, 20), (74, 31), (90, 131), (1, 2)])
@@ -148,7 +148,7 @@ def test_resize_in_tf_image(image, agrees, method, antialias, size):
     agrees(ours, lambda: tf.image.resize(image, size, method, antialias=antialias))
 
 
-@pytest.mark.slow(keep=1)
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [(16, 16), (20, 99), (64, 48), (33, 47), (224, 224)])
 def test_resizing_without_distortion_in_tf_image(image, agrees, size):
     ours = augment.resize_with_pad(image, *size)
@@ -227,7 +227,7 @@ IN_TORCHVISION = {
 }
 
 
-@pytest.mark.slow(keep=5)
+@pytest.mark.slow(keep=4)
 @pytest.mark.parametrize("name", IN_TORCHVISION)
 def test_in_torchvision(image, agrees, name):
     ours, theirs = IN_TORCHVISION[name]
@@ -373,7 +373,7 @@ def test_windows_are_drawn_as_in_torchvision(same_distribution, frame):
     same_distribution(measures(ours), their_erasures)
 
 
-@pytest.mark.slow(keep=1)
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("ours", "theirs"),
     [
