@@ -40,6 +40,7 @@ class Cached(BuiltinSource):
         # A restore can change drawn seeds, so such a recipe is built from a copy that keeps them.
         self._is_pinned = all(random.given for random in self._randoms)
         self._copy: Cached | None = None
+        self._narrows: tuple[Cached, str] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Cached, (self._origin, self._path, self._version)
@@ -66,7 +67,16 @@ class Cached(BuiltinSource):
             return copy
         return self.reseeded(recipes.pinned(self._origin))
 
+    def only(self, field: str) -> "Cached":
+        """All fields are still built, but the files of the others are not read."""
+        is_plain = self._path and self._is_pinned
+        return self.narrowed(_narrows=(self, field), _built=None) if is_plain else self
+
     def build(self) -> BuiltinSource:
+        if self._narrows:
+            whole = self._narrows[0].build()
+            self._built = self._built or whole.only(self._narrows[1])
+            return self._built
         cache = self._current()
         if cache._built is None:
             with user_lock.released(), cache._lock, inputs.unwatched():

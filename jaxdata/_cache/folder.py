@@ -14,7 +14,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxdata._adapters.base import BuiltinSource
+from jaxdata._adapters.base import BuiltinSource, top_field
 from jaxdata._cache import checksums, field_files, inputs
 from jaxdata._cache.inputs import Inputs
 from jaxdata._elements import columns, trees
@@ -43,11 +43,11 @@ class SavedCache(BuiltinSource):
         """`structure` is asked for a tree that JSON could not hold."""
         self.manifest, self.inputs = manifest, Inputs({}, {}, {}, {})
         plain, has_sums = manifest["structure"], "inputs" in manifest
-        self._treedef = structure() if plain is None else jax.tree.structure(_from_json(plain))
+        treedef = structure() if plain is None else jax.tree.structure(_from_json(plain))
         condemn = functools.partial(_condemn, folder, manifest["build"])
         open_ = functools.partial(checksums.CheckedFile, has_sums=has_sums, on_damage=condemn)
         try:
-            self._fields = [
+            fields = [
                 field_files.FieldReader(folder / str(number), entry, len(self), open_)
                 for number, entry in enumerate(manifest["fields"])
             ]
@@ -57,30 +57,30 @@ class SavedCache(BuiltinSource):
                 self.inputs = Inputs(**json.loads(data))
         except (FileNotFoundError, ValueError) as error:
             raise StaleError(f"it is damaged ({error})") from error
-        self.instant = all(None not in field.spec.shape for field in self._fields)
-        self.can_be_held = self.instant
+        self._fields = treedef.unflatten(fields)
+        self.instant = self.can_be_held = all(None not in field.spec.shape for field in fields)
 
     def __len__(self) -> int:
         return self.manifest["length"]
 
     def read(self, indices: np.ndarray) -> Columns:
-        return self._treedef.unflatten([field.read(indices) for field in self._fields])
+        return jax.tree.map(lambda field: field.read(indices), self._fields)
 
     def spec(self) -> Tree:
-        return self._treedef.unflatten([field.spec for field in self._fields])
+        return jax.tree.map(lambda field: field.spec, self._fields)
+
+    def only(self, field: str) -> "SavedCache":
+        name = top_field(field, self._fields) if isinstance(self._fields, dict) else None
+        return self if name is None else self.narrowed(_fields={name: self._fields[name]})
 
     def nbytes(self) -> int | None:
-        return sum(field.nbytes for field in self._fields) if self.instant else None
+        return sum(f.nbytes for f in jax.tree.leaves(self._fields)) if self.instant else None
 
     def columns(self) -> Columns:
-        return self._whole
-
-    @functools.cached_property
-    def _whole(self) -> Columns:
-        return self._treedef.unflatten([field.whole() for field in self._fields])
+        return self.memory.once(lambda: jax.tree.map(lambda field: field.whole(), self._fields))
 
     def sequences(self) -> Tree:
-        return self._treedef.unflatten([field.sequences() for field in self._fields])
+        return jax.tree.map(lambda field: field.sequences(), self._fields)
 
 
 def _condemn(folder: pathlib.Path, build: str) -> None:

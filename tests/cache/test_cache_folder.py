@@ -67,6 +67,7 @@ def flip(file, at):
         opened.write(bytes([byte ^ 4]))
 
 
+@pytest.mark.slow
 def test_a_flipped_bit_in_any_file_is_never_served(tmp_path, caplog):
     stored = [path.relative_to(SAMPLE) for path in SAMPLE.glob("*/*") if path.stat().st_size]
     assert len(stored) == 16
@@ -117,6 +118,20 @@ def test_blocks_are_verified_only_when_they_are_read_and_then_built_again(name, 
     ds = jd.as_numpy(documents(tmp_path))
     assert [(set(x.tolist()), int(text)) for x, text in ds] == [({i}, i) for i in range(600)]
     assert caplog.text.count("again") == 1
+
+
+def test_one_field_is_read_without_the_files_of_the_others(tmp_path):
+    def make():
+        ds = Dataset.range(600).map(lambda i: {"label": i, "image": np.full(100, i)}, host=True)
+        return ds.cache(tmp_path)
+
+    labels = make()["label"].map(lambda x: x + 1).batch(200)
+    assert labels.element_spec.shape == (200,)
+    assert np.concatenate(list(labels)).tolist() == list(range(1, 601))
+    flip(next(tmp_path.glob("*/0.values")), 400_000)
+    assert list(jd.as_numpy(make()["label"].filter(lambda x: x > 597))) == [598, 599]
+    with pytest.raises(OSError, match="damaged"):
+        list(make()["image"])
 
 
 def test_pack_serves_no_damaged_token(tmp_path):
@@ -234,6 +249,7 @@ def test_a_pattern_of_the_regex_package_is_the_same_in_every_process(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="RLIMIT_DATA covers all memory on Linux only")
+@pytest.mark.slow
 def test_a_cache_larger_than_the_process_may_be_is_built_and_read(tmp_path):
     program = """
         import resource, sys, numpy as np, psutil, jaxdata as jd

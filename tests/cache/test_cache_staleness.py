@@ -358,6 +358,54 @@ def test_a_setting_is_noticed_in_any_recipe(make, monkeypatch):
     assert served(make()) == [np.asarray(x).tolist() for x in jd.as_numpy(make())]
 
 
+def ragged():
+    return D.from_tensor_slices({"x": [[1, 2]] * 29 + [[1]], "y": ["a"] * 29 + ["b"]})
+
+
+def joined(last):
+    tail = D.from_tensor_slices([last]).shuffle()
+    return D.range(30).flat_map(lambda i: tail if i == 29 else D.range(1))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda n: ragged()["x"].padded_batch(2, padding_values=n),
+        lambda n: ragged()["x"].pad_to(2, value=n),
+        lambda n: ragged().map(lambda row: row, host=True).encode({"y": ["a", *"c" * n, "b"]}),
+        joined,
+    ],
+)
+def test_an_argument_that_only_the_last_element_shows_is_noticed(make):
+    assert is_reused(lambda: make(0))
+    before = builds()
+    list(jd.as_numpy(make(1).cache("cache")))
+    assert len(builds()) == 1
+    assert builds() != before
+
+
+def test_threads_and_prefetching_need_no_build():
+    recipes = iter(
+        [
+            D.range(20).map(abs, host=True),
+            D.range(20).prefetch(3).map(abs, host=True, num_parallel_calls=2),
+        ]
+    )
+    assert is_reused(recipes.__next__)
+
+
+def test_a_function_may_refer_to_its_own_dataset():
+    def make():
+        ds = D.from_generator(range, args=[5]).map(lambda x: x + (ds is None), host=True)
+        ds = ds.cache("cache")
+        return list(jd.as_numpy(ds))
+
+    assert make() == list(range(5))
+    before = builds()
+    assert make() == list(range(5))
+    assert builds() == before
+
+
 def as_version_1(**digests):
     (path,) = pathlib.Path("cache").glob("*/manifest.json")
     kept = ["build", "length", "structure", "fields", "fingerprint"]
