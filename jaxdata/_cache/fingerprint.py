@@ -97,7 +97,7 @@ class Fingerprint(Digests):
         compared = {"the order", *self.plain}
         for name, step in _steps(self._stage):
             source = getattr(step, "stream", getattr(step, "source", None))
-            files = getattr(source, "files", tuple)() if is_reader(source) else ()
+            files: Any = getattr(source, "files", tuple)() if is_reader(source) else ()
             if not (len(files) and all(_is_older(file, built_at) for file in files)):
                 compared.add(f"{name}, the source")
         return [

@@ -107,6 +107,7 @@ def documents(path):
 
 
 @pytest.mark.parametrize("name", ["0.values", "1.values"])
+@pytest.mark.slow(keep=1)
 def test_blocks_are_verified_only_when_they_are_read_and_then_built_again(name, tmp_path, caplog):
     documents(tmp_path)[0]
     (file,) = tmp_path.glob(f"*/{name}")
