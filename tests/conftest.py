@@ -42,7 +42,7 @@ def pytest_collection_modifyitems(config, items):
     tests = collections.defaultdict(list)
     for item in items:
         if isinstance(item, pytest.DoctestItem):  # Most of them compile an op.
-            item.add_marker(pytest.mark.slow(keep=20))
+            item.add_marker(pytest.mark.slow(keep=12))
         if item.path.resolve() not in named:
             tests[getattr(item, "function", None)].append(item)
     left_out = set()

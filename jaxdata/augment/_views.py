@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
+from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, jaxprs_in_params
 
 from jaxdata._image_fields import replaced
 from jaxdata.augment._image import Example, Step
@@ -78,7 +78,7 @@ def _trace(step: Step, key: jax.Array, x: Example) -> _View:
 
 
 def _length(jaxpr: Jaxpr) -> int:
-    inner = (each for eqn in jaxpr.eqns for each in jax.extend.core.jaxprs_in_params(eqn.params))
+    inner = (each for eqn in jaxpr.eqns for each in jaxprs_in_params(eqn.params))
     return len(jaxpr.eqns) + sum(map(_length, inner))
 
 

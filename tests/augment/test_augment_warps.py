@@ -114,7 +114,7 @@ def test_a_box_is_the_hull_of_its_points_that_stay_in_the_frame(seed, degrees, s
         assert (result["boxes"][0, 2:] - result["boxes"][0, :2]).min() < 0.02
 
 
-@pytest.mark.slow(keep=1)
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["affine", "perspective", "elastic"])
 def test_gradients_of_boxes_are_finite_even_for_padding(name):
     def total(boxes):
@@ -213,6 +213,7 @@ def test_perspective_pulls_each_corner_in_and_never_folds():
     assert (dx * np.roll(dy, -1, 0) - dy * np.roll(dx, -1, 0) > 0).all()
 
 
+@pytest.mark.slow
 def test_resized_crops_have_an_even_area_and_ratio_and_fall_back_on_the_centre():
     step = partial(augment.random_resized_crop, size=(1, 1), scale=(0.1, 0.5), ratio=(0.5, 2))
     origin, far = moved_points(step, [[0, 0], [1, 1]], (900, 900)).swapaxes(0, 1)
