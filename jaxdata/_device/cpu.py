@@ -59,8 +59,8 @@ _FEWEST_LOOPED = 4
 # Each element of a call is a copy of the code, so this bounds the time to compile.
 _UNROLLED_EQUATIONS = 256
 _MOST_UNROLLED = 8
-# Recycling costs a dispatch, and takes a call for each element.
-_LEAST_RECYCLED_BYTES = 1 << 22
+# For a smaller output, a loan and a call of its own cost more than the page faults that they save.
+_LEAST_RECYCLED_BYTES = 1 << 19
 _MOST_SPARE_BYTES = 1 << 27
 # A chunk passes between three threads, each of which has to be woken. So resident data comes in
 # longer ones. Other data may arrive as views, each of which keeps its whole chunk.
