@@ -27,20 +27,17 @@ Maps = Sequence[tuple[Function, bool]]
 def fields(tree: Tree) -> list[Any]:
     """What may hold coordinates. Beside an image, `with_fields` may say so of any name."""
     beside_image = isinstance(tree, dict) and "image" in tree
-    return [
-        leaf
-        for path, leaf in jax.tree.leaves_with_path(tree)
-        if not isinstance(getattr(leaf, "column", leaf), columns.Ragged)
-        and hasattr(leaf, "dtype")
-        and trees.is_numeric(leaf.dtype)
-        and path
-        if (name := getattr(path[-1], "key", None)) in _FIELDS
-        or (beside_image and name != "image" and _has_points(leaf))
-    ]
 
+    def may_hold(name: Any, leaf: Any) -> bool:
+        if isinstance(getattr(leaf, "column", leaf), columns.Ragged) or not hasattr(leaf, "dtype"):
+            return False
+        if name in _FIELDS:
+            return trees.is_numeric(leaf.dtype)
+        floats = beside_image and name != "image" and jax.dtypes.issubdtype(leaf.dtype, np.floating)
+        return floats and leaf.shape[-1:] in ((2,), (4,))
 
-def _has_points(leaf: Any) -> bool:
-    return leaf.shape[-1:] in ((2,), (4,)) and jax.dtypes.issubdtype(leaf.dtype, np.floating)
+    leaves = jax.tree.leaves_with_path(tree)
+    return [leaf for path, leaf in leaves if path and may_hold(getattr(path[-1], "key", ""), leaf)]
 
 
 def _has_large(element: Tree) -> bool:

@@ -7,6 +7,7 @@
   operations, and to the versions of JAX that were tested.
 - **Unrolling.** A call writes each of its elements to an output of its own, so none is copied.
 - **Recycling.** New pages cost more to fault in than to fill, so large outputs reuse their memory.
+  Without that, a batch of photographs takes three to five times the CPU time.
 """
 
 import collections

@@ -15,7 +15,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxdata._device import compiling, sharding
-from jaxdata._elements import columns
+from jaxdata._elements import columns, narrowing
 from jaxdata._elements.columns import Column, Columns, Ragged
 from jaxdata._elements.trees import Spec, Tree
 
@@ -81,8 +81,10 @@ class LocalRows:
     def dtype(self) -> np.dtype:
         return self.row_spec.dtype
 
-    def put(self, local: np.ndarray) -> jax.Array:
-        """The global array, from the column in its device dtype."""
+    def put(self, name: str) -> jax.Array:
+        """The global array. `name` is for the error if a value does not fit its device dtype."""
+        assert not isinstance(self.column, Ragged)
+        local = narrowing.narrow(self.column, name)
 
         def piece(index: Any) -> np.ndarray:
             starts = (

@@ -25,7 +25,7 @@ _STACKED_BYTES = 1 << 26
 _MOST_STACKED = 16
 
 
-class Loop(NamedTuple):
+class LoopInputs(NamedTuple):
     """What one compiled call scans over."""
 
     program: Program | None
@@ -36,21 +36,21 @@ class Loop(NamedTuple):
     kind: Any
     """It differs between loops whose elements differ in shape."""
 
-    def singly(self) -> Iterator["Loop"]:
+    def singly(self) -> Iterator["LoopInputs"]:
         for i in range(self.size):
             row = [x[i : i + 1] for x in self.xs] if self.program else [self.xs[i]]
             yield self._replace(xs=row, size=1)
 
 
-def fused(program: Program, leaves: list[Any]) -> Loop:
+def fused(program: Program, leaves: list[Any]) -> LoopInputs:
     """A loop that makes its own elements, of a chunk's inputs."""
     size = leaves[0].shape[0]
     with jax.set_mesh(None):  # As on the threads of iteration, whose tables these are too.
         ((tables, xs),) = program.send(leaves, size, size)
-    return Loop(program, tables, xs, size, program)
+    return LoopInputs(program, tables, xs, size, program)
 
 
-def stacked(elements: Iterable[Tree], target: Target) -> Iterator[Loop]:
+def stacked(elements: Iterable[Tree], target: Target) -> Iterator[LoopInputs]:
     """Loops over delivered elements. What does not fill one goes alone, so that each shape
     compiles twice at most."""
     for kind, alike in itertools.groupby(map(_arrays, elements), _kind):
@@ -59,9 +59,9 @@ def stacked(elements: Iterable[Tree], target: Target) -> Iterator[Loop]:
             group.append(element)
             size = size or _stack_size(element, target)
             if len(group) == size:
-                yield Loop(None, (), group, size, kind)
+                yield LoopInputs(None, (), group, size, kind)
                 group = []
-        yield from (Loop(None, (), [element], 1, kind) for element in group)
+        yield from (LoopInputs(None, (), [element], 1, kind) for element in group)
 
 
 def _arrays(element: Tree) -> Tree:
@@ -82,7 +82,9 @@ def _stack_size(element: Tree, target: Target) -> int:
     return min(max(_STACKED_BYTES // max(nbytes, 1), 1), _MOST_STACKED)
 
 
-def run(step: Step, init: Any, loops: Iterator[Loop], target: Target) -> tuple[Any, list[Any]]:
+def run(
+    step: Step, init: Any, loops: Iterator[LoopInputs], target: Target
+) -> tuple[Any, list[Any]]:
     """The last carry, and the stacked outputs of each loop. `step` is hashable."""
     carry = jax.tree.map(functools.partial(_placed, target), init)
     first = next(loops, None)
@@ -140,7 +142,7 @@ def _placed(target: Target, leaf: Any) -> jax.Array:
     return jax.device_put(leaf, sharding)
 
 
-def _tried(step: Step, carry: Any, loop: Loop, target: Target) -> tuple[Any, bool]:
+def _tried(step: Step, carry: Any, loop: LoopInputs, target: Target) -> tuple[Any, bool]:
     """Traces a loop. Returns the carry with the types that it gives Python's numbers, and whether
     the step is better kept out of loops."""
     if not (target.is_cpu or any(jax.typeof(leaf).weak_type for leaf in jax.tree.leaves(carry))):
@@ -167,7 +169,7 @@ class _Caller:
         self.was_new = False
         """Whether the last loop was the first of its shapes."""
 
-    def __call__(self, carry: Any, loop: Loop) -> Any:
+    def __call__(self, carry: Any, loop: LoopInputs) -> Any:
         call = self._calls.get((loop.kind, loop.size))
         self.was_new = call is None
         if call is not None:

@@ -2,7 +2,7 @@
 
 The route's expression is evaluated once on `Value`s, which stand for arrays. That shows what a
 device needs: a field that is dropped is never gathered, narrowed or sent, and one that only passes
-through can stay on the host with its 64 bits. The steps that are left run under `jit` and `vmap`.
+through can stay on the host with its 64 bits. What is left runs under `jit` and `vmap`.
 """
 
 import functools
@@ -157,7 +157,8 @@ class Program:
     """What to do with inputs of one structure, shape and dtype: gather, map and deliver.
 
     Attributes:
-        computes: False if arrays only have to be sent, or stay where they are.
+        computes: False if arrays only have to be sent, or stay where they are. Then it has no
+            `layout` and no `form`.
         may_get_pixels: Whether inputs still have to be searched for coordinates in pixels.
     """
 
@@ -182,6 +183,8 @@ class Program:
         self._tables = [leaf for leaf in inputs if _is_resident(leaves[leaf])]
         self._local = {v: leaf for leaf, v in inputs.items() if isinstance(leaves[leaf], LocalRows)}
         self.computes = bool(graph.maps or self._tables or self._local or embedded)
+        if not self.computes:
+            return  # To ask for a device would start JAX's back end, which NumPy's users can spare.
         gathers = _gathers([inputs[leaf] for leaf in self._tables], leaves)
         self._steps = _interleaved(gathers, graph.maps)
         arguments = [value for leaf, value in inputs.items() if leaf not in self._tables]
@@ -191,7 +194,7 @@ class Program:
         self.layout = sharding.DeviceLayout(written, self._wanted, target.across_hosts)
         self._arguments = {value: self._argument_layout(value, leaves) for value in arguments}
         self.form = cpu.Form()
-        if self.computes and self.layout.is_one_cpu:
+        if self.layout.is_one_cpu:
             largest = max((value.spec.nbytes for value in read), default=0)
             outputs, home = None if target.numpy else written, self.layout.everywhere
             self.form = cpu.choose(self._steps, largest, self._chunk, outputs, home)
@@ -427,7 +430,7 @@ def _argument(value: Any, leaves: Sequence[Any]) -> Any:
     if value.holds == "indices":
         return leaf.indices.astype(np.uint32)
     if isinstance(leaf, LocalRows):
-        return leaf.put(narrowing.narrow(leaf.column, value.name))
+        return leaf.put(value.name)
     return narrowing.narrow(_on_host(leaf), value.name)
 
 

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxdata._device import compiling, loops, program, residency
-from jaxdata._device.loops import Loop, Step
+from jaxdata._device.loops import LoopInputs, Step
 from jaxdata._elements import trees
 from jaxdata._elements.trees import Tree
 from jaxdata._iterator import prefetch, specs
@@ -41,7 +41,7 @@ def scan(step: Step, init: Any, run: Run, elements: Iterable[Tree]) -> tuple[Any
         return carry, outputs[0] if len(outputs) == 1 else jax.tree.map(_joined, *outputs)
 
 
-def _fused(run: Run) -> Iterator[Loop] | None:
+def _fused(run: Run) -> Iterator[LoopInputs] | None:
     """The rest of a pass as loops that make their own batches, if no read can block."""
     stage, target = run.stage, run.target
     if stage.is_stream or recipes.maps(stage, host=True) or run.progress.position == stage.length:
