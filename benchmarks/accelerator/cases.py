@@ -91,7 +91,7 @@ def _from_files() -> Dataset:
 def _from_a_cache() -> Dataset:
     """At the sizes that are measured, since some ops take another way for large images."""
     ds = _jpegs().map(partial(jd.io.decode_image, size=(CACHED, CACHED)), host=True).cache()
-    step = policies.BY_RECIPE["imagenet_cached"]
+    step = policies.BY_RECIPE["imagenet_policy"]
     return ds.shuffle(seed=0).repeat(2).random_map(step, seed=1).batch(BATCH)
 
 

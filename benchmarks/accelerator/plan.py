@@ -16,7 +16,7 @@ _ALL = (
     WORKLOADS["imagenet"],
     Workload("scan", "cifar", "cifar", 0, "`cifar` under `scan`, summed", consumer="scan"),
     Workload(
-        *("imagenet_cached", "imagenet_cached", "photos", 0),
+        *("imagenet_policy", "imagenet_policy", "photos", 0),
         "from a resident cache of 256x256: random resized crop, flip, RandAugment(2, 9), normalize",
     ),
     WORKLOADS["randaugment"],
@@ -46,7 +46,7 @@ class Scale:
 
 
 def _batches(small: tuple[int, ...], photos: tuple[int, ...], cached: tuple[int, ...]) -> Any:
-    others = {"imagenet": photos, "imagenet_cached": cached, "transfer": photos[:1]}
+    others = {"imagenet": photos, "imagenet_policy": cached, "transfer": photos[:1]}
     return dict.fromkeys(MEASURED, small) | others
 
 
@@ -108,7 +108,7 @@ def parts(scale: Scale, cases: dict[str, list[str]], peers: Sequence[Loader]) ->
 
     pipelines, on_bytes, on_floats = map(agreement, cases)
     targeted, others = list(MEASURED)[:4], list(MEASURED)[4:]
-    fed = [(LIMIT, "imagenet_cached"), (OURS, "imagenet_cached"), (OURS, "imagenet")]
+    fed = [(LIMIT, "imagenet_policy"), (OURS, "imagenet_policy"), (OURS, "imagenet")]
     main, largest, rest = slice(1), slice(1, 2), slice(2, None)
     # The files are last, since a batch of the largest size takes a second to decode.
     by_cost = sorted(MEASURED, key=lambda name: name == "imagenet")

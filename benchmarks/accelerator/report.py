@@ -11,7 +11,7 @@ from benchmarks.compare.tables import bullets, number, table
 Results = dict[str, Any]
 Line = dict[str, str]
 
-_RATES = [("cifar", 1024, 5e6), ("scan", 1024, 20e6), ("imagenet_cached", 1024, 200e3)]
+_RATES = [("cifar", 1024, 5e6), ("scan", 1024, 20e6), ("imagenet_policy", 1024, 200e3)]
 _SHARE_OF_DECODING = 0.85
 _MOST_WAITING = 0.01
 
@@ -69,7 +69,7 @@ def targets(results: Results) -> Iterator[Line]:
     found = (f"{ours / bare:.0%}", ours / bare >= _SHARE_OF_DECODING) if ours and bare else ()
     yield line("`imagenet` at 256, of bare decoding", f"{_SHARE_OF_DECODING:.0%}", *found)
     waits = {s["workload"]: s["waiting"] for s in _done(results, "train") if s["loader"] == OURS}
-    for workload in ("imagenet_cached", "imagenet"):
+    for workload in ("imagenet_policy", "imagenet"):
         share = waits.get(workload)
         found = () if share is None else (f"{share:.2%}", share < _MOST_WAITING)
         yield line(f"ResNet-50 waiting for `{workload}`", f"under {_MOST_WAITING:.0%}", *found)

@@ -30,7 +30,7 @@ class Idle:
         self.take()
         seconds = time.perf_counter() - start
         # A whole epoch of photographs, so that every cache is full.
-        if self.job.recipe == "jpeg_cached":
+        if self.job.recipe.endswith("_cached"):
             for _ in range(self.job.length // self.job.batch + 1):
                 self.take()
         return {"first_batch_s": seconds}

@@ -35,23 +35,16 @@ class Loader:
 _SMALL = ("mnist", "cifar")
 _OTHERS = ("cifar_filtered", "tfds", "pack", "transfer")
 _PHOTOS = ("jpeg", "imagenet")
-_POLICIES = ("randaugment", "imagenet_cached")
+_CACHED = ("jpeg_cached", "imagenet_cached")
+_POLICIES = ("randaugment", "imagenet_policy")
 _TF_JPEG = "does not antialias, and uses the fast inverse DCT"
+_TF_WINDOWS = "draws windows with `sample_distorted_bounding_box`"
 _GATHER = "gather and cast alone"
 
 LOADERS = (
     Loader(
         *("jaxdata", "jaxdata", "ours"),
-        (
-            *_SMALL,
-            *_PHOTOS,
-            *_POLICIES,
-            "cifar_filtered",
-            "jpeg_cached",
-            "tfds",
-            "pack",
-            "transfer",
-        ),
+        (*_SMALL, *_PHOTOS, *_CACHED, *_POLICIES, *_OTHERS),
         role="ours",
         remarks={"pack": "delivers NumPy, as Grain does", "tfds": "reads TFRecord"},
     ),
@@ -64,18 +57,25 @@ LOADERS = (
         remarks={"cifar_filtered": "is the `cifar` workload, run in the same rounds"},
     ),
     Loader(
-        *("tf.data", "tf.data", "tf_data", (*_SMALL, *_PHOTOS, "jpeg_cached")),
+        *("tf.data", "tf.data", "tf_data", (*_SMALL, *_PHOTOS, *_CACHED)),
         remarks={
-            "jpeg": _TF_JPEG,
-            "jpeg_cached": _TF_JPEG,
-            "imagenet": f"{_TF_JPEG}; draws windows with `sample_distorted_bounding_box`",
+            **dict.fromkeys(("jpeg", "jpeg_cached"), _TF_JPEG),
+            **dict.fromkeys(("imagenet", "imagenet_cached"), f"{_TF_JPEG}; {_TF_WINDOWS}"),
         },
+    ),
+    Loader(
+        *("tf.data, equal work", "tf.data", "tf_data", _PHOTOS),
+        options={"exact": True},
+        remarks=dict.fromkeys(_PHOTOS, "antialiases, and uses the accurate inverse DCT"),
     ),
     Loader("tf.data, vectorised", "tf.data", "tf_data", _SMALL, options={"vectorised": True}),
     Loader(
-        *("tf.data, not cached", "tf.data", "tf_data", ("jpeg_cached",), "reference"),
+        *("tf.data, not cached", "tf.data", "tf_data", _CACHED, "reference"),
         options={"cache": False},
-        remarks={"jpeg_cached": "is the `jpeg` workload, run in the same rounds"},
+        remarks={
+            name: f"is the `{name.removesuffix('_cached')}` workload, run in the same rounds"
+            for name in _CACHED
+        },
     ),
     Loader("Grain", "grain", "grain_dataset", (*_SMALL, *_PHOTOS, "pack")),
     Loader("torch", "torch", "torch_loader", (*_SMALL, *_PHOTOS, *_POLICIES)),

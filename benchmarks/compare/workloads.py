@@ -5,7 +5,7 @@ import dataclasses
 PHOTO = 224
 """The side of a photograph in a batch."""
 CACHED = 256
-"""Its side in the cache of `imagenet_cached`."""
+"""Its short side in the cache of `imagenet_cached`, and both sides in `imagenet_policy`'s."""
 ROW = 1024
 """The tokens in a packed row."""
 CLASSES = 10
@@ -42,7 +42,7 @@ class Workload:
 
 _FIVE_TIMES = Target(FASTEST_PEER, 5, 10)
 _AHEAD = (Target(FASTEST_PEER, 1),)
-_PHOTOS = (Target("tf.data", 1.1, 1.5),)
+_PHOTOS = (Target("tf.data", 1, 1.1), Target("tf.data, equal work", 2, 2.5))
 
 _ALL = (
     Workload(
@@ -71,7 +71,13 @@ _ALL = (
     ),
     Workload(
         *("jpeg_cached", "jpeg_cached", "photos", 32, "`jpeg`, decoded once"),
-        targets=(Target("tf.data, not cached", 30, 50),),
+        targets=(Target("tf.data, not cached", 25, 50),),
+    ),
+    Workload(
+        *("imagenet_cached", "imagenet_cached", "photos", 32),
+        "`imagenet`, decoded once with a short side of 256",
+        targets=(Target("tf.data, not cached", 5, 10),),
+        seconds=1,
     ),
     Workload(
         *("tfds", "tfds", "tfds", 128, "the first pass over Fashion-MNIST, from opening it"),

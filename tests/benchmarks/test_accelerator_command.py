@@ -48,14 +48,14 @@ def test_quick_runs_every_part_without_tfds_or_peers(tmp_path):
     assert [step for step in steps if "error" in step or "seconds" not in step] == []
 
     rates = {(x["workload"], x["loader"]): x for x in steps if x["question"] == "rate"}
-    everyone = ("cifar", "randaugment", "imagenet", "imagenet_cached")
+    everyone = ("cifar", "randaugment", "imagenet", "imagenet_policy")
     assert set(rates) == {
         *((name, "jaxdata") for name in (*everyone, "scan", "transfer")),
         *((name, "by hand") for name in (*everyone, "scan")),
         *((name, "limit") for name in (*everyone, "transfer")),
     }
     assert all(step["rate"] > 0 for step in rates.values())
-    for name, pixels in [("cifar", 50_000 * 32**2), ("imagenet_cached", 32 * 256**2)]:
+    for name, pixels in [("cifar", 50_000 * 32**2), ("imagenet_policy", 32 * 256**2)]:
         assert rates[name, "jaxdata"]["device_mb"] >= 3 * pixels / 1e6
 
     trained = [step for step in steps if step["question"] == "train"]
@@ -135,7 +135,7 @@ def test_on_a_gpu_the_plan_measures_what_the_targets_need():
     for entry in entries:
         entry |= {"rate": 8e6 if entry["loader"] == "limit" else 6e6, "waiting": 0.005}
     largest = {x["workload"] for x in entries if x.get("batch") == 8192}
-    assert largest == {"cifar", "scan", "randaugment", "imagenet", "imagenet_cached"}
+    assert largest == {"cifar", "scan", "randaugment", "imagenet", "imagenet_policy"}
     lines = list(report.targets({"machine": {"backend": "gpu"}, "steps": entries}))
     assert [(line[">Here"], line["Met"]) for line in lines] == [
         *(("6 M", "yes"), ("6 M", "**no**"), ("6 M", "yes")),

@@ -20,7 +20,14 @@ with contextlib.suppress(ImportError):
     import jaxdata.io
 
 PACKAGES = ("jaxdata", "jax")
-_RESIDENT = {"transfer": False, "imagenet_cached": True}
+_RESIDENT = {"transfer": False, "imagenet_policy": True}
+_IN_THE_CACHE: dict[str, dict[str, Any]] = {
+    "jpeg_cached": {"size": (PHOTO, PHOTO)},
+    "imagenet_cached": {"short_side": CACHED},
+    "imagenet_policy": {"size": (CACHED, CACHED)},
+}
+# A baseline may be 0.1.0, which decodes in host maps.
+_HAS_VERBS = hasattr(Dataset, "decode_images")
 
 jax.devices()  # Starting the back end is counted with the imports.
 
@@ -52,11 +59,8 @@ def dataset(job: Job, endless: bool = True) -> Dataset:
         return ds.pack(ROW).repeat().batch(job.batch)
 
     ds = Dataset.from_tensor_slices(job.columns)
-    if job.recipe in ("jpeg", "jpeg_cached", "imagenet_cached"):
-        side = CACHED if job.recipe == "imagenet_cached" else PHOTO
-        resize = partial(jd.io.decode_image, size=(side, side))
-    if job.recipe.endswith("_cached"):
-        ds = ds.map(resize, host=True).cache()
+    if job.recipe in _IN_THE_CACHE:
+        ds = _decode(ds, **_IN_THE_CACHE[job.recipe]).cache()
     ds = ds.shuffle(seed=0).repeat() if endless else ds.shuffle(seed=0)
     if job.recipe == "cifar_filtered" and job.options.get("filter", True):
         ds = ds.filter(lambda example: example["label"] != 3)
@@ -65,14 +69,14 @@ def dataset(job: Job, endless: bool = True) -> Dataset:
             ds = ds.map(_to_float)
         case "cifar" | "cifar_filtered":
             ds = ds.random_map(distort, seed=1)
-        case "randaugment" | "imagenet_cached":
+        case "randaugment" | "imagenet_policy":
             ds = ds.random_map(policies.BY_RECIPE[job.recipe], seed=1)
         case "jpeg":
-            ds = ds.map(resize, host=True).map(_scale)
+            ds = _decode(ds, size=(PHOTO, PHOTO)).map(_scale)
         case "jpeg_cached":
             ds = ds.map(_scale)
-        case "imagenet":
-            ds = ds.random_map(_decode_window, seed=1, host=True)
+        case "imagenet" | "imagenet_cached":
+            ds = _decode_crops(ds)
             ds = ds.random_map(augment.random_flip_left_right, seed=2).map(_scale)
     return ds.batch(job.batch, drop_remainder=True).prefetch_to_device(job.mesh, resident=resident)
 
@@ -92,8 +96,25 @@ def distort(key: jax.Array, example: Batch) -> Batch:
     return {"image": image, "label": jax.nn.one_hot(example["label"], CLASSES)}
 
 
-def _decode_window(rng: np.random.Generator, example: Batch) -> Batch:
-    return jd.io.decode_random_resized_crop(rng, example, (PHOTO, PHOTO))
+def _decode(ds: Dataset, **fit: Any) -> Dataset:
+    if _HAS_VERBS:
+        return ds.decode_images(**fit)
+
+    def decode(example: Batch) -> Batch:
+        if "size" in fit:
+            return jd.io.decode_image(example, **fit)
+        example = jd.io.decode_image(example)
+        frame = np.array(example["image"].shape[:2])
+        return jd.io.decode_image(example, (frame * fit["short_side"] // frame.min()).tolist())
+
+    return ds.map(decode, host=True)
+
+
+def _decode_crops(ds: Dataset) -> Dataset:
+    if _HAS_VERBS:
+        return ds.decode_random_crops((PHOTO, PHOTO), seed=1)
+    crop = partial(jd.io.decode_random_resized_crop, size=(PHOTO, PHOTO))
+    return ds.random_map(crop, seed=1, host=True)
 
 
 def _scale(example: Batch) -> Batch:

@@ -18,7 +18,7 @@ def images_in_memory(job: Job) -> np.ndarray:
     images = job.columns["image"]
     if job.workload.data != "photos":
         return images
-    side = CACHED if job.recipe == "imagenet_cached" else PHOTO
+    side = CACHED if job.recipe == "imagenet_policy" else PHOTO
     with concurrent.futures.ThreadPoolExecutor(CORES) as pool:
         decoded = {path: pool.submit(decode, path, side=side) for path in set(images)}
     return np.stack([decoded[path].result() for path in images])

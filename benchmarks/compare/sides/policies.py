@@ -13,5 +13,5 @@ BY_RECIPE = {
         _RAND_AUGMENT,
         augment.to_float,
     ),
-    "imagenet_cached": partial(augment.imagenet_train, size=(PHOTO, PHOTO), policy=_RAND_AUGMENT),
+    "imagenet_policy": partial(augment.imagenet_train, size=(PHOTO, PHOTO), policy=_RAND_AUGMENT),
 }

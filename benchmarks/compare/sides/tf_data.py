@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from benchmarks.compare.job import CORES, Batch, Batches, Job
-from benchmarks.compare.workloads import CLASSES, PHOTO
+from benchmarks.compare.workloads import CACHED, CLASSES, PHOTO
 
 # TensorFlow imports JAX if it can, which would count against its memory. Training has it already.
 sys.modules.setdefault("jax", None)  # type: ignore[arg-type]
@@ -23,7 +23,7 @@ def settings(job: Job) -> dict[str, dict[str, Any]]:
         return {name: {"calls": number} for name, number in calls.items()}
     if _cached(job):
         return {"caching bytes": {}}  # Floats can win a short trial, but are no faster after it.
-    part = "the window" if job.recipe == "imagenet" else "the whole"
+    part = "the window" if job.recipe.startswith("imagenet") else "the whole"
     return {f"decoding {part}": {}, f"decoding {part}, scaled": {"scaled": True}}
 
 
@@ -44,8 +44,11 @@ def batches(job: Job, calls: int | None = tf.data.AUTOTUNE, scaled: bool = False
         if job.workload.data != "photos":
             ds = mapped(shuffled(ds), _to_float if job.recipe == "mnist" else _distort)
         else:
-            decode = partial(_decode, window=job.recipe == "imagenet", scaled=scaled)
-            if _cached(job):
+            window, exact = job.recipe.startswith("imagenet"), job.options.get("exact", False)
+            decode = partial(_decode, window=window, scaled=scaled, exact=exact)
+            if _cached(job) and window:
+                ds = mapped(shuffled(mapped(ds, _shrink).cache()), lambda x: _scale(_crop(x)))
+            elif _cached(job):
                 ds = mapped(shuffled(mapped(ds, lambda x: _to_bytes(decode(x))).cache()), _scale)
             else:
                 ds = mapped(shuffled(ds), lambda x: _scale(decode(x)))
@@ -54,7 +57,7 @@ def batches(job: Job, calls: int | None = tf.data.AUTOTUNE, scaled: bool = False
 
 
 def _cached(job: Job) -> bool:
-    return job.recipe == "jpeg_cached" and job.options.get("cache", True)
+    return job.recipe.endswith("_cached") and job.options.get("cache", True)
 
 
 def _to_float(example: Batch) -> Batch:
@@ -91,24 +94,16 @@ def _distort_batch(batch: Batch) -> Batch:
     return {"image": image, "label": tf.one_hot(batch["label"], CLASSES)}
 
 
-def _decode(example: Batch, window: bool, scaled: bool) -> Batch:
-    data = tf.io.read_file(example["image"])
+def _decode(example: Batch, window: bool, scaled: bool, exact: bool) -> Batch:
+    data, dct = tf.io.read_file(example["image"]), "INTEGER_ACCURATE" if exact else ""
     if window:
-        start, extent, _ = tf.image.sample_distorted_bounding_box(
-            tf.image.extract_jpeg_shape(data),
-            tf.zeros([1, 0, 4]),
-            min_object_covered=0.0,
-            aspect_ratio_range=(3 / 4, 4 / 3),
-            area_range=(0.08, 1.0),
-            max_attempts=10,
-            use_image_if_no_bounding_boxes=True,
-        )
+        start, extent = _window(tf.image.extract_jpeg_shape(data))
         box = tf.concat([start[:2], extent[:2]], 0)
 
     def at(ratio: int) -> tf.Tensor:
         if window:
-            return tf.image.decode_and_crop_jpeg(data, box // ratio, 3, ratio=ratio)
-        return tf.io.decode_jpeg(data, 3, ratio=ratio)
+            return tf.image.decode_and_crop_jpeg(data, box // ratio, 3, ratio=ratio, dct_method=dct)
+        return tf.io.decode_jpeg(data, 3, ratio=ratio, dct_method=dct)
 
     if scaled:
         side = tf.reduce_min((extent if window else tf.image.extract_jpeg_shape(data))[:2])
@@ -116,10 +111,36 @@ def _decode(example: Batch, window: bool, scaled: bool) -> Batch:
         image = tf.switch_case(halvings, [partial(at, ratio) for ratio in (1, 2, 4, 8)])
     else:
         image = at(1)
-    image = tf.image.resize(image, (PHOTO, PHOTO))
+    image = tf.image.resize(image, (PHOTO, PHOTO), antialias=exact)
     if window:
         image = tf.image.random_flip_left_right(image)
     return {"image": image, "label": example["label"]}
+
+
+def _window(shape: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    """The start and the extent along three axes."""
+    return tf.image.sample_distorted_bounding_box(
+        shape,
+        tf.zeros([1, 0, 4]),
+        min_object_covered=0.0,
+        aspect_ratio_range=(3 / 4, 4 / 3),
+        area_range=(0.08, 1.0),
+        max_attempts=10,
+        use_image_if_no_bounding_boxes=True,
+    )[:2]
+
+
+def _shrink(example: Batch) -> Batch:
+    image = tf.io.decode_jpeg(tf.io.read_file(example["image"]), 3)
+    frame = tf.shape(image)[:2]
+    image = tf.image.resize(image, frame * CACHED // tf.reduce_min(frame))
+    return _to_bytes(example | {"image": image})
+
+
+def _crop(example: Batch) -> Batch:
+    window = tf.slice(example["image"], *_window(tf.shape(example["image"])))
+    image = tf.image.resize(tf.ensure_shape(window, (None, None, 3)), (PHOTO, PHOTO))
+    return example | {"image": tf.image.random_flip_left_right(image)}
 
 
 def _to_bytes(example: Batch) -> Batch:

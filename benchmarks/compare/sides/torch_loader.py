@@ -54,7 +54,7 @@ class _Examples(torch.utils.data.Dataset):
 
 def _reader(job: Job, pillow: bool) -> Callable[[int], Any]:
     images, flip = job.columns["image"], v2.RandomHorizontalFlip()
-    if job.recipe == "imagenet_cached":
+    if job.recipe == "imagenet_policy":
         images = photographs.images_in_memory(job)
         steps = [v2.RandomResizedCrop(PHOTO), flip, v2.RandAugment(2, 9)]
     elif job.workload.data == "photos":
