@@ -447,6 +447,7 @@ class Dataset:
         dtype: Any = "uint8",
         upright: bool = True,
         fields: Mapping[str, Any] | None = None,
+        jpeg_quality: int | None = None,
     ) -> Self:
         """Decodes `"image"`, which is a path, a file's bytes or pixels, and moves its annotations.
 
@@ -456,6 +457,8 @@ class Dataset:
         Args:
             fields: Further fields to move or keep, as the arguments of `augment.with_fields`:
                 `{"masks": ["labels"], "keep": ["original"]}`.
+            jpeg_quality: From 1 to 100. The image is given as a JPEG file again, so that a cache
+                of it takes about a tenth of the disk. Masks stay exact.
 
         >>> import jaxdata as jd
         >>> files = jd.Dataset.from_tensor_slices({"image": [b"P5 2 1 255 ab"] * 3})
@@ -474,7 +477,8 @@ class Dataset:
             dtype=dtype,
             upright=upright,
         )
-        return self._with(decode(self._stage, decoder, fields))
+        quality = image_arguments.jpeg_quality(jpeg_quality, decoder)
+        return self._with(decode(self._stage, decoder, fields, jpeg_quality=quality))
 
     def decode_random_crops(
         self,

@@ -27,6 +27,7 @@ from jaxdata._verbs.stage import HostWork, Randomness, Specs, Stage, Unary
 from jaxdata.io import _annotations
 from jaxdata.io._decoder import DecodeError, Decoder, Images, Placement
 from jaxdata.io._layout import MOST_DRAWS, Random
+from jaxdata.io._open import to_jpeg
 
 _KINDS = [kind.value for kind in _image_fields.Kind]
 
@@ -46,6 +47,8 @@ class Decode(HostWork, Unary):
     random: Randomness | None = None
     as_tuple: bool = False
     """Whether the result is a tuple, with an element for each view."""
+    jpeg_quality: int | None = None
+    """If set, the result is a JPEG file, and not pixels."""
     owner: _Owner = dataclasses.field(default_factory=_Owner, compare=False)
 
     in_order = transforms = True
@@ -70,6 +73,7 @@ class Decode(HostWork, Unary):
         if self._has_annotations(element):
             return specs.probe(self)
         images = [Spec(shape, self.decoder.dtype) for shape in self.decoder.shapes]
+        images = [Spec((), np.dtype(object))] if self.jpeg_quality else images
         return self._element([_with_image(element, image) for image in images])
 
     def guesses(self, specs: Specs) -> bool:
@@ -79,7 +83,9 @@ class Decode(HostWork, Unary):
         """Threads each decode some of the rows, straight into the batch's arrays."""
         rows, count = request.rows, len(request.rows.positions)
         above, limiter = request.ask(self.parent, rows), request.limiter(self.owner, self.width)
-        batch = self.decoder.allocate(count, columns.aligned_empty)
+        batch: list[Images] = [[None] * count]
+        if not self.jpeg_quality:
+            batch = self.decoder.allocate(count, columns.aligned_empty)
         draws = self._draws(rows) if self.random else None
         decode = request.timed("host_map_seconds", self._decode)
         ways = 1 if request.threads.pool.is_inline else self.width.pieces(count)
@@ -138,6 +144,8 @@ class Decode(HostWork, Unary):
             placements = self.decoder.decode(self._image(part), batch, randoms, start)
         except DecodeError as error:
             raise self._named(error, rows.pick([start + error.row])) from None
+        if self.jpeg_quality:
+            batch[0][start:stop] = [to_jpeg(x, self.jpeg_quality) for x in batch[0][start:stop]]
         moved: list[list[Moved]] = [[{}] * len(batch)] * len(placements)
         if self._has_annotations(part):
             move = _with_fields(self._moved, self.fields)
@@ -167,7 +175,8 @@ class Decode(HostWork, Unary):
                 kept = {key: given[key] for key in keys if key in given}
                 made = [columns.capture(columns.row(kept, i) | row) for i, row in enumerate(moved)]
                 own = own | columns.stack(made, self.describe())
-            column = columns.stack_rows(images) if isinstance(images, list) else images
+            stack = columns.objects if self.jpeg_quality else columns.stack_rows
+            column = stack(images) if isinstance(images, list) else images
             views.append(_with_image(own, column))
         return self._element(views)
 
@@ -220,6 +229,7 @@ def decode(
     fields: Mapping[str, Any] | None,
     random: Randomness | None = None,
     as_tuple: bool = False,
+    jpeg_quality: int | None = None,
 ) -> Decode:
     fields = {} if fields is None else fields
     if not isinstance(fields, Mapping) or not set(fields) <= set(_KINDS):
@@ -228,7 +238,7 @@ def decode(
             f"{{'masks': ['labels'], 'keep': ['original']}}. Got {fields!r}."
         )
     _with_fields(dict, fields)  # It checks the names.
-    decoded = Decode(stage, decoder, copy.deepcopy(dict(fields)), random, as_tuple)
+    decoded = Decode(stage, decoder, copy.deepcopy(dict(fields)), random, as_tuple, jpeg_quality)
     if batching(stage):
         raise ValueError(f"{decoded.verb} takes single examples. Call it before batch.")
     return decoded

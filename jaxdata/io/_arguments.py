@@ -83,6 +83,16 @@ def views(size: Any) -> list[Any]:
     )
 
 
+def jpeg_quality(value: Any, decoder: Decoder) -> int | None:
+    if value is None:
+        return None
+    if not (_is_integer(value) and 1 <= value <= 100):
+        raise ValueError(f"jpeg_quality must be an integer from 1 to 100. Got {value!r}.")
+    if decoder.channels not in (1, 3) or decoder.dtype != np.uint8:
+        raise ValueError("A JPEG holds uint8, with channels=1 or 3. Leave jpeg_quality out.")
+    return int(value)
+
+
 def flag(value: Any, name: str) -> bool:
     if not isinstance(value, (bool, np.bool_)):
         raise TypeError(f"{name} must be True or False. Got {value!r}.")

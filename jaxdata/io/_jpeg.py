@@ -143,6 +143,13 @@ class Jpeg(Picture):
         return b"".join(parts), stop
 
 
+def encode(pixels: np.ndarray, quality: int) -> bytes:
+    """A file from grey or RGB uint8. As in cameras, four pixels share a colour."""
+    return simplejpeg.encode_jpeg(
+        pixels, quality, *(("GRAY", "Gray") if pixels.shape[2] == 1 else ("RGB", "420"))
+    )
+
+
 def _segments(data: bytes) -> Iterator[tuple[int, int, int]]:
     """Each marker, and where its body starts and stops, up to the first scan's header."""
     stop = 2

@@ -103,6 +103,10 @@ def open_mask(value: Input) -> Picture:
     return Picture(values[..., :1], opened.orientation)
 
 
+def to_jpeg(pixels: np.ndarray, quality: int) -> bytes:
+    return _module("_jpeg").encode(pixels, quality)
+
+
 def read(path: str) -> bytes:
     """The contents of a local file, or of an fsspec URL."""
     if "://" in path:

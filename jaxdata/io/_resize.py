@@ -21,7 +21,7 @@ class Resizer:
     """Antialiased resizing. It keeps its buffers from one image to the next, so serves one thread.
 
     The library copies an array in and out while it holds the GIL, but reads and writes a Pillow
-    image where it lies. So JPEGs are decoded into `buffer`, which it is shown as such an image.
+    image where it lies. So RGB goes into `buffer`, which it is shown as such an image.
     Its Python wrappers cost a twentieth of a decode, and are left out.
     """
 
@@ -62,13 +62,22 @@ class Resizer:
         if not out.flags.c_contiguous:
             self.resize(pixels, frame, window, whole := np.empty(out.shape, out.dtype))
             out[...] = whole
-        elif pixels.shape[2] > out.shape[2]:
+        elif pixels.shape[2] > out.shape[2] or self._took(pixels, frame, window, out):
             options = self._without_alpha.set_crop_box(*_box(window, frame))
             source, target = self._wrapper(False, frame), self._wrapper(True, out.shape[:2])
             self._engine.resize_pil(source, target, options)
             _pack(self._target, out)
         else:
             self._resize_copy(pixels, window, out)
+
+    def _took(self, pixels: np.ndarray, frame: Size, window: Window, out: np.ndarray) -> bool:
+        """Puts the rows that are needed into `buffer`, if they are plain RGB and it has room."""
+        is_plain = pixels.shape[2] == 3 and pixels.itemsize == 1 and pixels.flags.c_contiguous
+        if not is_plain or self.buffer(frame, out.size // 3) is None:
+            return False
+        first, stop = self._reach(window[0], window[2], len(out))
+        _unpack(pixels[first:stop], self._source[first * frame[1] :])
+        return True
 
     def _wrapper(self, is_target: bool, size: Any) -> Any:
         if (found := self._wrappers.get((is_target, size))) is None:
@@ -140,6 +149,13 @@ def _pack(rgbx: np.ndarray, out: np.ndarray) -> None:
     last = out.size // 3 - 1
     np.ndarray(last, np.uint32, out, 0, (3,))[:] = rgbx[:last]
     out.data.cast("B")[-3:] = rgbx[last].tobytes()[:3]
+
+
+def _unpack(rgb: np.ndarray, rgbx: np.ndarray) -> None:
+    """The reverse of `_pack`. Each pixel takes the first byte of the next one with it."""
+    last = rgb.size // 3 - 1
+    rgbx[:last] = np.ndarray(last, np.uint32, rgb, 0, (3,))
+    rgbx[last : last + 1].view(np.uint8)[:3] = rgb[-1, -1]
 
 
 def _packs_in_order() -> bool:

@@ -219,6 +219,23 @@ def test_a_cache_follows_the_files_and_the_options(tmp_path):
         assert ds.decode_images((size, size)).cache(tmp_path / "sizes")[0].shape == (size, size, 3)
 
 
+@pytest.mark.parametrize("channels", [1, 3])
+def test_a_cache_of_jpegs_is_upright_and_keeps_its_masks(tmp_path, channels):
+    ds = of([annotated(n) for n in range(12)])
+    pixels = listed(ds.decode_images(short_side=24, channels=channels))
+    errors = []
+    for quality in (95, 20):
+        small = ds.decode_images(short_side=24, channels=channels, jpeg_quality=quality)
+        assert small[0]["image"].startswith(b"\xff\xd8")
+        again = listed(small.cache(tmp_path).decode_images(channels=channels))
+        pairs = zip(again, pixels, strict=True)
+        errors.append(max(difference(a["image"], b["image"]).mean() for a, b in pairs))
+        np.testing.assert_equal(*([x | {"image": 0} for x in xs] for xs in (again, pixels)))
+    assert errors[0] < min(errors[1], 8)
+    plain = files().decode_images((8, 8), jpeg_quality=90)
+    assert plain.element_spec["image"] == files().element_spec["image"]
+
+
 def test_parts_may_be_taken_after_crops_but_not_chosen_by_them():
     crops = files().decode_random_crops((8, 8), seed=0)
     assert [x["label"] for x in listed(crops.shard(4, 1))] == [1, 5, 9]
@@ -237,6 +254,8 @@ def test_parts_may_be_taken_after_crops_but_not_chosen_by_them():
         (lambda: files().decode_images(fields={"masks": ["a"]})[0], "names 'a'"),
         (lambda: D.from_tensor_slices({"file": FILES}).decode_images()[0], "under 'image'"),
         (lambda: D.from_tensor_slices((FILES, FILES)).decode_images()[0], "single numbers"),
+        (lambda: files().decode_images(jpeg_quality=0.9), "from 1 to 100"),
+        (lambda: files().decode_images(channels=4, jpeg_quality=90), "channels=1 or 3"),
         (lambda: D.range(3).decode_images()[0], "must be a path"),
     ],
 )

@@ -30,7 +30,7 @@ datasets:
   train:
     - read_image_folder: {path: pictures, decode: false}
     - shuffle: {seed: 0}
-    - random_map: {seed: 1, host: true, fn: {decode_random_resized_crop: {size: [8, 8]}}}
+    - decode_random_crops: {size: [8, 8], seed: 1}
     - on_workers: {workers: 2}
     - batch: 2
 """
