@@ -106,8 +106,8 @@ def documents(path):
     return ds.cache(path)
 
 
-@pytest.mark.parametrize("name", ["0.values", "1.values"])
 @pytest.mark.slow(keep=1)
+@pytest.mark.parametrize("name", ["0.values", "1.values"])
 def test_blocks_are_verified_only_when_they_are_read_and_then_built_again(name, tmp_path, caplog):
     documents(tmp_path)[0]
     (file,) = tmp_path.glob(f"*/{name}")

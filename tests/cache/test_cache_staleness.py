@@ -342,6 +342,7 @@ def test_first_elements_are_compared_within_a_tolerance(make, same, monkeypatch)
     assert is_reused(ds, lambda: monkeypatch.setenv("SETTING", "2")) == same
 
 
+@pytest.mark.slow(keep=2)
 @pytest.mark.parametrize(
     "make",
     [
@@ -533,6 +534,7 @@ def block(i):
     return D.range(10 * i, 10 * i + 10)
 
 
+@pytest.mark.slow(keep=2)
 @pytest.mark.parametrize(
     "make",
     [
@@ -583,6 +585,7 @@ def test_a_library_on_pythonpath_with_a_session_needs_no_build(installed, monkey
     del sys.modules["on_the_path"]
 
 
+@pytest.mark.slow(keep=5)
 @pytest.mark.parametrize("home", ["a checkout", "installed from a checkout", "from an index"])
 @pytest.mark.parametrize("route", ["itself", "function", "module", "object", "import"])
 def test_an_edited_helper_is_noticed_wherever_its_package_lives(home, route, monkeypatch):

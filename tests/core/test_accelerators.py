@@ -108,6 +108,7 @@ def test_large_device_batches_do_not_hold_the_host_back(monkeypatch):
         assert iterator.stats()["ready"] <= 2
 
 
+@pytest.mark.slow(keep=1)
 @pytest.mark.parametrize("sharding", [None, mesh(2)])
 @pytest.mark.parametrize("host", [False, True])
 def test_scan_keeps_one_carry_beside_the_callers(scanned_loops, sharding, host):

@@ -50,6 +50,7 @@ def test_a_vocabulary_starts_no_epoch(table):
     assert ids(ds, "n") == ids(table.shuffle(8, seed=0), "n")
 
 
+@pytest.mark.slow(keep=8)
 @pytest.mark.parametrize(
     "before",
     [

@@ -46,7 +46,7 @@ def as_lists(elements):
     return [jax.tree.map(lambda leaf: np.asarray(leaf).tolist(), each) for each in elements]
 
 
-@pytest.mark.slow(keep=3)
+@pytest.mark.slow(keep=1)
 @pytest.mark.parametrize("name", CHAINS)
 def test_it_gives_what_a_filter_on_the_host_does_and_resumes(name):
     ds = CHAINS[name](lambda ds: ds.filter(wanted), source())
@@ -60,6 +60,7 @@ def test_it_gives_what_a_filter_on_the_host_does_and_resumes(name):
     assert as_lists(second) == expected[21:]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("devices", [1, 2])
 def test_the_source_stays_resident_and_a_long_pass_has_one_program(devices):
     mesh = jax.sharding.Mesh(jax.devices()[:devices], "data")

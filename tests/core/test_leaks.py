@@ -304,6 +304,7 @@ CUTS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*empty part")
 def test_the_parts_of_random_chains_never_overlap():
     legal = refused = 0

@@ -42,6 +42,7 @@ def test_dropped_batches_are_written_again(monkeypatch):
     assert 0 < fresh.count(np.float32) < 48
 
 
+@pytest.mark.slow(keep=3)
 @pytest.mark.parametrize(
     "hold",
     [
@@ -71,6 +72,7 @@ def test_a_step_that_is_still_running_keeps_its_batch():
     assert all((np.asarray(x) == expected(step)).all() for step, x in enumerate(results))
 
 
+@pytest.mark.slow(keep=3)
 @pytest.mark.parametrize("sharding", [None, jax.devices()[3], mesh(1)])
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16, jnp.int32, bool])
 def test_fields_keep_their_dtype_and_place(sharding, dtype):

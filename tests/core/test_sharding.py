@@ -24,6 +24,7 @@ def distort(key, example):
     return augment.per_image_standardization(example)
 
 
+@pytest.mark.slow(keep=8)
 @RESIDENCY
 @pytest.mark.parametrize("sharding", [None, mesh(1), mesh(8)])
 @pytest.mark.parametrize("size", [8, 24, 200])
@@ -40,6 +41,7 @@ def test_examples_and_keys_do_not_depend_on_placement_or_batch_size(resident, sh
     assert found == expected
 
 
+@pytest.mark.slow(keep=3)
 @RESIDENCY
 @pytest.mark.parametrize(
     "sharding",

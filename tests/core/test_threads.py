@@ -112,6 +112,7 @@ def watch_decoder(monkeypatch, overlap):
     monkeypatch.setattr(_open, "open_image", lambda *x: overlap(open_image(*x)))
 
 
+@pytest.mark.slow(keep=1)
 @pytest.mark.parametrize("route", ["reader", "map", "stream"])
 @pytest.mark.parametrize("size", [32, 256, 1024])
 def test_a_large_host_decodes_on_most_of_its_cores(photos, monkeypatch, route, size):
@@ -123,6 +124,7 @@ def test_a_large_host_decodes_on_most_of_its_cores(photos, monkeypatch, route, s
     assert overlap.most >= 64
 
 
+@pytest.mark.slow(keep=1)
 @pytest.mark.parametrize("route", ["reader", "map"])
 @pytest.mark.parametrize("size", [None, 4, 64])
 def test_slow_storage_gets_many_reads_on_a_small_host(photos, monkeypatch, route, size):

@@ -29,6 +29,7 @@ def compiles(programs):
     jax.monitoring.unregister_event_duration_listener(listen)
 
 
+@pytest.mark.slow(keep=2)
 @pytest.mark.parametrize("resident", [True, False])
 @pytest.mark.parametrize("sharding", [None, mesh(2)])
 def test_neighbouring_maps_are_one_program_and_a_second_epoch_compiles_nothing(
@@ -42,6 +43,7 @@ def test_neighbouring_maps_are_one_program_and_a_second_epoch_compiles_nothing(
     assert len(compiles) == 2
 
 
+@pytest.mark.slow(keep=2)
 @pytest.mark.parametrize(
     ("fn", "form"),
     [

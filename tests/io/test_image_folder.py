@@ -275,6 +275,7 @@ def test_the_source_can_be_pickled(mixed):
     np.testing.assert_equal(pickle.loads(pickle.dumps(source)).read(indices), source.read(indices))
 
 
+@pytest.mark.slow
 def test_only_the_index_is_held(tmp_path):
     def held(count):
         folder = tmp_path / str(count) / "a"

@@ -262,6 +262,7 @@ def test_no_boxes_padded_boxes_and_masks_as_arrays():
     np.testing.assert_array_equal(x["mask"], np.full((8, 8, 1), -1, np.int32), strict=True)
 
 
+@pytest.mark.slow
 def test_host_and_device_resize_alike():
     x = decode_image(marked()) | {"image": scene(120, 160, noise=40)}
     host, device = decode_image(x, (45, 70)), jd.augment.resize(x, (45, 70))

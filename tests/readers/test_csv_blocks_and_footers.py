@@ -125,6 +125,7 @@ LONG = "\n".join(
 TABBED = "a\tb\n" + "".join(f'{n}\t"x"\n' for n in range(99))
 
 
+@pytest.mark.slow(keep=2)
 @pytest.mark.parametrize("size", [23, 501])
 @pytest.mark.parametrize(
     ("data", "options"),

@@ -1,6 +1,7 @@
 """Properties of the parsers: sound files come back whole, and damage never goes unnamed."""
 
 import csv
+import functools
 import io
 import pathlib
 import tempfile
@@ -175,7 +176,9 @@ def test_tables_come_back(rows, names, delimiter, quoting, encoding, title):
     writer = csv.DictWriter(out, names, delimiter=delimiter, quoting=quoting)
     writer.writeheader()
     writer.writerows(rows)
-    assert _outcome(jd.read_csv, (title + out.getvalue()).encode(encoding)) == rows
+    # One accent is too few to tell a code page by.
+    read = functools.partial(jd.read_csv, encoding=encoding if encoding == "cp1252" else None)
+    assert _outcome(read, (title + out.getvalue()).encode(encoding)) == rows
 
 
 _TABLE = b'Title\n\na;b;c;d\n1;"x;y";0,5;31.01.2024\n2;z;1.234,5;01.02.2024\n3;;;\n'

@@ -26,6 +26,7 @@ def _png():
     return sink.getvalue()
 
 
+@pytest.mark.slow(keep=5)
 @pytest.mark.parametrize("name", samples.FORMATS)
 def test_whichever_request_fails_once_every_record_arrives(store, name):
     store.files[name] = samples.content(name)
@@ -36,6 +37,7 @@ def test_whichever_request_fails_once_every_record_arrives(store, name):
         assert samples.letters(samples.lenient(name, store.url + name)) == ALL, (failing, fault)
 
 
+@pytest.mark.slow(keep=8)
 @pytest.mark.parametrize("fault", [503, 403, "cut", "unsized cut"])
 @pytest.mark.parametrize("name", ["a.tfrecord.gz", "a.jsonl.gz", "a.tar", "a.parquet", "a.csv"])
 def test_a_lasting_fault_is_raised_wherever_it_begins(store, name, fault):

@@ -227,6 +227,7 @@ def _expected(schema, value):
     return value if value is not None else "" if schema == "text" else np.nan
 
 
+@pytest.mark.slow(keep=10)
 @pytest.mark.parametrize("seed", range(8))
 def test_random_tables_read_back(read, seed):
     rng = random.Random(seed)

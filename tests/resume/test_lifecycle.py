@@ -57,6 +57,7 @@ KINDS = {
 }
 
 
+@pytest.mark.slow(keep=1)
 @pytest.mark.parametrize("kind", KINDS)
 def test_dropped_iterators_leave_nothing_behind(kind, tmp_path):
     (tmp_path / "records").write_bytes(bytes(4000))

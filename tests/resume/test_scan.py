@@ -77,6 +77,7 @@ RECIPES = {
 }
 
 
+@pytest.mark.slow(keep=5)
 @pytest.mark.parametrize("name", RECIPES)
 def test_scan_sees_what_iteration_gives_and_a_second_epoch_compiles_nothing(name):
     scanned, iterated = RECIPES[name](), RECIPES[name]()
@@ -194,6 +195,7 @@ def optax_step(state, batch):
     return state.apply_gradients(grads=gradients), loss
 
 
+@pytest.mark.slow(keep=1)
 @pytest.mark.parametrize(("start", "step"), [(nnx_state, nnx_step), (optax_state, optax_step)])
 @pytest.mark.parametrize(
     ("kind", "current", "resident"),

@@ -230,6 +230,7 @@ for x in jd.Dataset.from_generator(generate).map(lambda x: x + 1):
     assert done.stderr.endswith("KeyboardInterrupt\n")
 
 
+@pytest.mark.slow
 def test_a_longer_stream_needs_no_more_memory():
     ds = D.from_generator(lambda: itertools.repeat(np.zeros(1 << 15, np.int32)))
     tracemalloc.start()
