@@ -26,10 +26,11 @@ _MAGIC = {
     "bzip2": rb"BZh[1-9](1AY&SY|\x17rE8P)",
     "xz": rb"\xfd7zXZ\x00",
     "zip": rb"PK\x03\x04",
-    "zstd": rb"\x28\xb5\x2f\xfd",
+    "zstd": rb"\x28\xb5\x2f\xfd|[P-_]\*M\x18",  # pzstd begins with a frame that is skipped.
     "zlib": rb"\x78[\x01\x9c\xda]",
 }
-# Not fsspec's codecs: bz2.open and lzma.open take a damaged stream after the first for the end.
+# bz2.open and lzma.open, which fsspec uses, take damage after the first stream for the end.
+# pyarrow has no xz, and takes the zeros that may pad a stream for damage.
 _DECOMPRESSORS: dict[str, Any] = {
     "zlib": zlib.decompressobj,
     "bzip2": bz2.BZ2Decompressor,
@@ -37,6 +38,7 @@ _DECOMPRESSORS: dict[str, Any] = {
 }
 # A decompressor that meets damage withholds what it made of the piece before that.
 _PIECE = 1 << 13
+_ZSTD_AHEAD = 1 << 18  # A block of zstd, and what pyarrow asks for at once.
 _SUSPECT_BYTES = 1 << 24
 ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, RuntimeError)
 
@@ -67,10 +69,11 @@ def blocks(name: str, codec: str | None, size: int = _BLOCK, *, tried: bool = Fa
         if codec is None:
             yield from iter(lambda: file.read(size), b"")
             return
-        done, stored = 0, size_of(name)
+        done, blank, stored = 0, 0, size_of(name)
         try:
             for block in _unpack(name, file, codec, size):
                 limits.check_expansion(name, stored, done + len(block))
+                limits.check_blank(name, blank := blank + len(block) if block.isspace() else 0)
                 grown = done > max(_SUSPECT_BYTES, limits.EXPANSION * file.tell())
                 if not tried and (grown or _is_repetitive(block)):
                     tried = True
@@ -112,8 +115,31 @@ def _unpack(name: str, file: IO[bytes], codec: str, size: int) -> Iterator[bytes
     else:
         import pyarrow  # Slow to import.
 
-        with pyarrow.CompressedInputStream(file, codec) as stream:
-            yield from iter(lambda: stream.read(size), b"")
+        ahead = _ReadAhead(file)
+        with pyarrow.CompressedInputStream(ahead, codec) as stream:
+            ahead.fill(size + _ZSTD_AHEAD)
+            while block := stream.read(size):
+                yield block
+                ahead.fill(size + _ZSTD_AHEAD)
+
+
+class _ReadAhead(io.RawIOBase):
+    """Lets the wait for a store be outside pyarrow, where Python's exit would abort the process."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file, self._data = file, bytearray()
+
+    def readable(self) -> bool:
+        return True
+
+    def fill(self, size: int) -> None:
+        self._data += self._file.read(max(size - len(self._data), 0))
+
+    def read(self, size: int = -1) -> bytes:
+        self.fill(size)
+        data = bytes(self._data[:size])
+        del self._data[:size]
+        return data
 
 
 def _streams(file: IO[bytes], codec: str, size: int) -> Iterator[bytes]:

@@ -27,13 +27,11 @@ def items(paths: Any) -> list[str]:
     """Each path, glob or URL as it was typed."""
     if isinstance(paths, np.ndarray) and not paths.ndim:
         paths = paths.item()
-    single = isinstance(paths, str | bytes | os.PathLike)
-    if not single and (not isinstance(paths, Iterable) or hasattr(paths, "read")):
-        raise TypeError(f"Expected a path, a glob, a URL or a list of them. Got {paths!r}.")
-    given = [paths] if single else list(paths)
+    single = isinstance(paths, str | bytes | os.PathLike) or hasattr(paths, "read")
+    given = list(paths) if isinstance(paths, Iterable) and not single else [paths]
     for item in given:
         if not isinstance(item, str | bytes | os.PathLike):
-            raise TypeError(f"Expected a path, a glob or a URL in the list. Got {item!r}.")
+            raise TypeError(f"Expected a path, a glob, a URL or a list of them. Got {item!r}.")
     names = [str(os.fsdecode(item)) for item in given]
     if not names or not all(names):
         raise ValueError(f"Expected at least one path, and none empty. Got {paths!r}.")
@@ -64,7 +62,7 @@ def files(paths: Paths) -> list[str]:
     """Like `expand`, but each folder is replaced by all the files under it."""
     found = []
     for name in expand(paths):
-        inside = list(walk(name)) if is_folder(name) else [name]
+        inside = [file for file, inner in _tree(name) if not inner] if is_folder(name) else [name]
         if not inside:
             raise FileNotFoundError(f"The folder {name} holds no files.")
         found += inside
@@ -76,11 +74,6 @@ def children(folder: str) -> list[tuple[str, bool]]:
     start, archive = _prefix(folder)
     entries = _entries(folder)
     return sorted((start + name + archive, inner) for name, inner in entries if not is_litter(name))
-
-
-def walk(folder: str) -> Iterator[str]:
-    """The files under a folder, at any depth, sorted. A link to a folder above it is left out."""
-    return (name for name, inner in _tree(folder) if not inner)
 
 
 def base(name: str) -> str:
@@ -147,7 +140,7 @@ def _entries(folder: str) -> list[tuple[str, bool]]:
 
 
 def _tree(folder: str, above: frozenset[str] = frozenset()) -> Iterator[tuple[str, bool]]:
-    """As `children`, at any depth, after the folder itself."""
+    """The folder, then its `children` at any depth. A link to a folder above is left out."""
     real = folder if is_url(folder) else os.path.realpath(folder)
     if real not in above:
         yield folder, True

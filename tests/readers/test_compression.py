@@ -5,6 +5,7 @@ import gzip
 import lzma
 import zlib
 
+import pyarrow as pa
 import pytest
 import reader_files as files
 from reader_files import lists, save
@@ -22,6 +23,20 @@ def test_a_later_stream_is_read_or_its_damage_told(tmp_path, pack):
     for damaged in [files.flip(second, 1), files.flip(second, 12), second[:-3]]:
         with pytest.raises(ValueError, match="is damaged"):
             lists(jd.read_text_lines(save(tmp_path / "a", first + damaged)))
+
+
+def test_zstd_as_its_parallel_compressor_writes_it(tmp_path):
+    frame = pa.compress(b"a\n", "zstd", asbytes=True)
+    framed = b"P*M\x18\4\0\0\0" + len(frame).to_bytes(4, "little") + frame
+    assert lists(jd.read_text_lines(save(tmp_path / "a", framed * 2))) == ["a", "a"]
+
+
+def test_only_blank_lines_in_a_row_count_towards_their_limit(tmp_path, monkeypatch):
+    monkeypatch.setattr(limits, "BLANK_BYTES", 1 << 21)
+    part = gzip.compress(b"1\n" + b"\n" * (1 << 21))
+    assert lists(jd.read_json_lines(save(tmp_path / "a", part * 3))) == [1, 1, 1]
+    with pytest.raises(ValueError, match=r"blank lines in a row.*limit"):
+        jd.read_json_lines(save(tmp_path / "a", part + gzip.compress(b"\n" * (1 << 22))))
 
 
 @pytest.mark.parametrize("level", [1, 3, 6, 9])

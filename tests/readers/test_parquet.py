@@ -194,6 +194,11 @@ def test_times_of_the_old_kind_stay_as_written(tmp_path, time):
     np.testing.assert_array_equal(whole(jd.read_parquet(path))["x"], times, strict=True)
 
 
+def test_partitions_do_not_depend_on_the_working_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(_write(tmp_path / "year=2024" / "0.parquet", {"x": [1]}).parent)
+    assert lists(jd.read_parquet(tmp_path)) == [{"x": 1, "year": 2024}]
+
+
 def test_partitions_keep_their_zeros(tmp_path):
     _write(tmp_path / "zip=02134" / "month=01" / "0.parquet", {"x": [1]})
     assert lists(jd.read_parquet(tmp_path)) == [{"x": 1, "zip": "02134", "month": 1}]

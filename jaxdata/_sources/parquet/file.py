@@ -1,7 +1,8 @@
 """One Parquet file, read a row group at a time."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+import io
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import pyarrow as pa
@@ -10,11 +11,12 @@ import pyarrow.parquet
 
 from jaxdata._elements.arrow.arrow_types import leaves
 from jaxdata._sources.formats import signatures
-from jaxdata._storage import compression, limits
-from jaxdata._storage.content import Content, Spool
-from jaxdata._storage.files import open_file
+from jaxdata._storage import limits
+from jaxdata._storage.content import Content, Reader, Spool
+from jaxdata._storage.files import open_file, pin, size_of
 
-_ROWS_MEASURED_AT_ONCE = 64
+_ROWS_MEASURED = 64
+_SPARE_BYTES = 100  # Old writers understate the size of a chunk, so pyarrow asks for this more.
 _DAMAGE = (pa.ArrowException, OSError, UnicodeError, LookupError)
 _CODED = {"PLAIN_DICTIONARY", "RLE_DICTIONARY"}
 
@@ -23,15 +25,13 @@ class ParquetFile:
     """It is open only during a call."""
 
     def __init__(self, path: str, spool: Spool) -> None:
-        self.path = path
+        self.path = pin(path)
         # Simple web servers cannot serve a part of a file.
         self._copy = Content(path, None, spool) if path.startswith("http") else None
-        self._footer: Any = None
         self._unit = "us"  # Of INT96 times. In nanoseconds, the year 9999 wraps around.
-        if not self._copy:
-            signatures.refuse_others(path, compression.head(path, signatures.HEAD), "parquet")
+        self._footer = self._read_footer()
         with self._open() as file:
-            self._footer, self.schema = file.metadata, file.schema_arrow
+            self.schema = file.schema_arrow
             self.groups = [file.metadata.row_group(i).num_rows for i in range(file.num_row_groups)]
             if min(self.groups, default=0) < 0 or sum(self.groups) != file.metadata.num_rows:
                 raise OSError("its footer's counts of rows disagree")
@@ -40,6 +40,19 @@ class ParquetFile:
             self._leaves: dict[str, list[int]] = {}
             for number, (name, *_) in enumerate(file.reader.column_paths):
                 self._leaves.setdefault(name, []).append(number)
+
+    def _read_footer(self) -> Any:
+        size = size_of(self.path)
+        with self._reader() as read:
+            end = read(max(size - 8, 0), 8)
+            if end.endswith(b"PAR1") and size > (length := int.from_bytes(end[:4], "little") + 8):
+                end = read(size - length, length)
+            else:
+                signatures.refuse_others(self.path, read(0, signatures.HEAD), "parquet")
+        try:
+            return pyarrow.parquet.read_metadata(pa.BufferReader(b"PAR1" + end))
+        except _DAMAGE as error:
+            raise self._damaged(error) from None
 
     def chunks(self, names: Sequence[str], group: int) -> dict[int, Any]:
         """What the footer says of the stored columns in a row group, by their numbers."""
@@ -56,9 +69,10 @@ class ParquetFile:
         if not old or any(b"apache.spark" in key for key in self._footer.metadata or ()):
             return
         ticks = []
+        chunks = [c for n in range(len(self.groups)) for c in self.chunks(names, n).items()]
         for self._unit in ("ns", "us"):
-            with self._open() as file:
-                found = file.reader.read_all(old)
+            with self._open(chunk for leaf, chunk in chunks if leaf in old) as file:
+                found = file.reader.read_all(old, use_threads=False)
             times = [x for x in leaves(found) if pa.types.is_timestamp(x.type)]
             ticks.append(pa.chunked_array([x.cast("int64") for x in times], "int64").drop_null())
         fine, coarse = (each.to_numpy() for each in ticks)
@@ -99,10 +113,10 @@ class ParquetFile:
         texts = {i: c.encodings for i, c in chunks.items() if "BYTE_ARRAY" in c.physical_type}
         prefixed = [i for i in texts if "DELTA_BYTE_ARRAY" in texts[i]]
         coded = [i for i in texts if _CODED.intersection(texts[i]) and i not in prefixed]
-        with self._open(f" in row group {group}", coded) as file:
+        with self._open(chunks.values(), f" in row group {group}", coded) as file:
             size = 0
             if prefixed:  # Each value may repeat all of the one before.
-                for rows in file.reader.iter_batches(_ROWS_MEASURED_AT_ONCE, [group], prefixed):
+                for rows in file.reader.iter_batches(_ROWS_MEASURED, [group], prefixed, False):
                     size = self._limited(group, size + rows.nbytes)
             table = file.reader.read_row_group(group, [*chunks], use_threads=False).select(names)
             table.validate(full=True)
@@ -112,25 +126,62 @@ class ParquetFile:
             return table
 
     @contextlib.contextmanager
-    def _open(self, place: str = "", coded: Sequence[int] = ()) -> Iterator[Any]:
-        copy = self._copy
-        stream: Any = pa.BufferReader(copy.view()) if copy else open_file(self.path)
-        with stream:  # Its end raises a fault of the network in place of what looks like damage.
-            try:
-                yield pyarrow.parquet.ParquetFile(
-                    stream,
-                    metadata=self._footer,
-                    read_dictionary=coded or None,
-                    page_checksum_verification=True,
-                    pre_buffer=False,
-                    coerce_int96_timestamp_unit=self._unit,
-                )
-            except _DAMAGE as error:
-                raise self._damaged(error, place) from None
+    def _reader(self) -> Iterator[Reader]:
+        if self._copy:
+            with self._copy.open() as read:
+                yield read
+        else:
+            with open_file(self.path) as file:
+                yield lambda start, size: (file.seek(start), file.read(size))[1]
+
+    @contextlib.contextmanager
+    def _open(
+        self, chunks: Iterable[Any] = (), place: str = "", coded: Sequence[int] = ()
+    ) -> Iterator[Any]:
+        """pyarrow's reader, for these chunks only."""
+        parts, size = {}, size_of(self.path)
+        if spans := sorted((_start(chunk), chunk.total_compressed_size) for chunk in chunks):
+            with self._reader() as read:
+                for start, length in spans:
+                    if 0 <= start <= start + length <= size:
+                        parts[start] = read(start, length + _SPARE_BYTES)
+        try:
+            yield pyarrow.parquet.ParquetFile(
+                _FetchedParts(parts, size),
+                metadata=self._footer,
+                read_dictionary=coded or None,
+                page_checksum_verification=True,
+                pre_buffer=False,
+                coerce_int96_timestamp_unit=self._unit,
+            )
+        except _DAMAGE as error:
+            raise self._damaged(error, place) from None
 
     def _damaged(self, error: Exception, place: str = "") -> ValueError:
         cause = str(error).strip().rstrip(".")
         return ValueError(f"{self.path} is not Parquet, or is damaged{place}: {cause}.")
+
+
+class _FetchedParts(io.RawIOBase):
+    """A file that never waits. A thread that Python's exit finds inside pyarrow aborts it."""
+
+    def __init__(self, parts: dict[int, bytes], size: int) -> None:
+        self._parts, self._size, self._position = parts, size, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, self._size)[whence]
+        return self._position
+
+    def read(self, size: int = -1) -> Any:
+        return memoryview(self._parts.get(self._position, b""))[:size]
+
+
+def _start(chunk: Any) -> int:
+    """An offset of 0 means that there is no such page."""
+    return min(filter(None, (chunk.dictionary_page_offset, chunk.data_page_offset)), default=0)
 
 
 def _decoded_bytes(array: Any) -> int:

@@ -21,12 +21,12 @@ def find(path: paths.Paths) -> tuple[list[str], dict[str, list[str | None]], boo
     pairs, delta = [], []
     is_delta, current = functools.cache(_is_delta), functools.cache(_delta_files)
     for typed in paths.items(path):
-        above, before = re.split(r"[/\\]", f"{os.getcwd()}/{typed}"), len(files)
+        before = len(files)
         for name in file_sets.find(typed, _USUAL):
             folder, base, archive = _split(name)
             root = next((f for f in _upwards(folder) if is_delta(f, archive)), None)
             if root is None:
-                keys: Keys | None = _hive_keys(name, above)
+                keys: Keys | None = _hive_keys(name, typed)
             else:
                 keys = current(root + archive).get(f"{folder}/{base}")
             if keys is not None:
@@ -49,7 +49,9 @@ def key_column(values: list[str | None], as_text: bool) -> pa.Array:
     return array.cast(pa.int64()) if whole and not as_text else array
 
 
-def _hive_keys(name: str, above: list[str]) -> Keys:
+def _hive_keys(name: str, typed: str) -> Keys:
+    """Those of the folders below the one that was typed."""
+    above = re.split(r"[/\\]", typed if paths.is_url(typed) else os.path.join(os.getcwd(), typed))
     parts = [p.split("=", 1) for p in re.split(r"[/\\]", name)[:-1] if "=" in p and p not in above]
     null = "__HIVE_DEFAULT_PARTITION__"
     return {key: None if value == null else urllib.parse.unquote(value) for key, value in parts}
