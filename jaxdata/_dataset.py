@@ -29,6 +29,7 @@ from jaxdata._verbs.batch import Batch, PaddedBatch
 from jaxdata._verbs.bucket import Buckets
 from jaxdata._verbs.concatenate import concatenate
 from jaxdata._verbs.decode import decode
+from jaxdata._verbs.device_decode import on_device
 from jaxdata._verbs.encode import encode, vocabulary
 from jaxdata._verbs.enumerate import Enumerate
 from jaxdata._verbs.field import OneField
@@ -448,6 +449,7 @@ class Dataset:
         upright: bool = True,
         fields: Mapping[str, Any] | None = None,
         jpeg_quality: int | None = None,
+        host: bool = True,
     ) -> Self:
         """Decodes `"image"`, which is a path, a file's bytes or pixels, and moves its annotations.
 
@@ -459,6 +461,8 @@ class Dataset:
                 `{"masks": ["labels"], "keep": ["original"]}`.
             jpeg_quality: From 1 to 100. The image is given as a JPEG file again, so that a cache
                 of it takes about a tenth of the disk. Masks stay exact.
+            host: False makes the resizing part of the compiled program, and lets pixels that are
+                in memory or in a cache stay on the device. Only pixels differ, by a level or two.
 
         >>> import jaxdata as jd
         >>> files = jd.Dataset.from_tensor_slices({"image": [b"P5 2 1 255 ab"] * 3})
@@ -478,7 +482,8 @@ class Dataset:
             upright=upright,
         )
         quality = image_arguments.jpeg_quality(jpeg_quality, decoder)
-        return self._with(decode(self._stage, decoder, fields, jpeg_quality=quality))
+        stage = decode(self._stage, decoder, fields, jpeg_quality=quality)
+        return self._with(stage if image_arguments.flag(host, "host") else on_device(stage))
 
     def decode_random_crops(
         self,
@@ -492,6 +497,7 @@ class Dataset:
         dtype: Any = "uint8",
         upright: bool = True,
         fields: Mapping[str, Any] | None = None,
+        host: bool = True,
     ) -> Self:
         """Like `decode_images`, but resizes a random window, which is new in each epoch.
 
@@ -520,7 +526,7 @@ class Dataset:
             upright=upright,
         )
         stage = decode(self._stage, decoder, fields, checks.randomness(seed), bool(views))
-        return self._with(stage)
+        return self._with(stage if image_arguments.flag(host, "host") else on_device(stage))
 
     # Verbs for sequences of unequal length.
 

@@ -156,6 +156,9 @@ class FieldReader:
     def read(self, indices: np.ndarray) -> Column:
         if self._dense is not None:
             return self._dense[indices]
+        return columns.stack_rows([row.copy() for row in self._views(indices)])
+
+    def _views(self, indices: np.ndarray) -> list[np.ndarray]:
         if self._ragged:
             starts, shapes = self._bounds[indices], self._shapes[indices]
         else:
@@ -165,7 +168,7 @@ class FieldReader:
         sizes = shapes.prod(axis=1)
         runs = self._texts(starts, sizes) if self._text else self._values.runs(starts, sizes)
         pairs = zip(runs, shapes.tolist(), strict=True)
-        return columns.stack_rows([run.reshape(shape).copy() for run, shape in pairs])
+        return [run.reshape(shape) for run, shape in pairs]
 
     def _texts(self, starts: np.ndarray, sizes: np.ndarray) -> list[np.ndarray]:
         stops = sizes.cumsum()
@@ -176,7 +179,9 @@ class FieldReader:
         return [texts[a:b] for a, b in zip((stops - sizes).tolist(), stops.tolist(), strict=True)]
 
     def whole(self) -> Column:
-        return self.read(np.arange(self._length)) if self._dense is None else self._dense.whole()
+        if self._dense is not None:
+            return self._dense.whole()
+        return columns.stack_rows(self._views(np.arange(self._length)))
 
     def sequences(self) -> Sequences | None:
         inner: Any = self.spec.shape[1:]

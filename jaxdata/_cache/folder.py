@@ -17,7 +17,7 @@ import numpy as np
 from jaxdata._adapters.base import BuiltinSource, top_field
 from jaxdata._cache import checksums, field_files, inputs
 from jaxdata._cache.inputs import Inputs
-from jaxdata._elements import columns, trees
+from jaxdata._elements import columns, pages, trees
 from jaxdata._elements.columns import Columns
 from jaxdata._elements.trees import Tree, TreeDef
 
@@ -58,7 +58,8 @@ class SavedCache(BuiltinSource):
         except (FileNotFoundError, ValueError) as error:
             raise StaleError(f"it is damaged ({error})") from error
         self._fields = treedef.unflatten(fields)
-        self.instant = self.can_be_held = all(None not in field.spec.shape for field in fields)
+        self.instant = all(None not in field.spec.shape for field in fields)
+        self.can_be_held = self.instant or any(pages.is_image(field.spec) for field in fields)
 
     def __len__(self) -> int:
         return self.manifest["length"]
@@ -74,7 +75,7 @@ class SavedCache(BuiltinSource):
         return self if name is None else self.narrowed(_fields={name: self._fields[name]})
 
     def nbytes(self) -> int | None:
-        return sum(f.nbytes for f in jax.tree.leaves(self._fields)) if self.instant else None
+        return sum(f.nbytes for f in jax.tree.leaves(self._fields)) if self.can_be_held else None
 
     def columns(self) -> Columns:
         return self.memory.once(lambda: jax.tree.map(lambda field: field.whole(), self._fields))

@@ -15,7 +15,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxdata._device import compiling, sharding
-from jaxdata._elements import columns, narrowing
+from jaxdata._elements import columns
 from jaxdata._elements.columns import Column, Columns, Ragged
 from jaxdata._elements.trees import Spec, Tree
 
@@ -81,10 +81,8 @@ class LocalRows:
     def dtype(self) -> np.dtype:
         return self.row_spec.dtype
 
-    def put(self, name: str) -> jax.Array:
-        """The global array. `name` is for the error if a value does not fit its device dtype."""
-        assert not isinstance(self.column, Ragged)
-        local = narrowing.narrow(self.column, name)
+    def put(self, local: np.ndarray) -> jax.Array:
+        """The global array, from what is sent for each of its rows."""
 
         def piece(index: Any) -> np.ndarray:
             starts = (
@@ -94,7 +92,8 @@ class LocalRows:
             sizes = self.share.layout.shard_shape(self.share.lead)
             return local[tuple(slice(a, a + n) for a, n in zip(starts, sizes, strict=True))]
 
-        return jax.make_array_from_callback(self.shape, self.share.layout, piece)
+        shape = self.share.lead + local.shape[len(self.share.lead) :]
+        return jax.make_array_from_callback(shape, self.share.layout, piece)
 
     def with_gaps(self) -> np.ndarray:
         """Text in its global shape, with None in the rows of other processes."""

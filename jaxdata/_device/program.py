@@ -20,6 +20,7 @@ from jaxdata._device.sharding import Target
 from jaxdata._device.tracing import Graph, Operation, Value
 from jaxdata._elements import columns, narrowing, trees
 from jaxdata._elements.columns import Columns, LazyGather, Ragged
+from jaxdata._elements.pages import Canvases
 from jaxdata._elements.trees import Spec, Tree, TreeDef
 from jaxdata._threads.settings import Settings
 from jaxdata._threads.stats import Stats
@@ -121,14 +122,17 @@ def _kind(leaf: Any, number: int, firsts: dict[int, int]) -> Any:
     """All that a program depends on in an input. `firsts` finds those that share their indices."""
     if isinstance(leaf, Ragged):
         return columns.spec_of(leaf)
-    if _is_resident(leaf):
-        first = firsts.setdefault(id(leaf.indices), number)
-        return leaf.indices.shape, leaf.column.shape, leaf.dtype, first
-    return leaf.shape, leaf.dtype, leaf.share.layout if isinstance(leaf, LocalRows) else None
+    layout = leaf.share.layout if isinstance(leaf, LocalRows) else None
+    if rows := _resident(leaf):
+        first = firsts.setdefault(id(rows.indices), number)
+        return leaf.shape, leaf.dtype, layout, rows.column.shape, first
+    return leaf.shape, leaf.dtype, layout
 
 
-def _is_resident(leaf: Any) -> bool:
-    return isinstance(leaf, LazyGather) and leaf.table is not None
+def _resident(leaf: Any) -> Any:
+    """The `LazyGather` of an input whose rows are on the devices, or None."""
+    rows = leaf.column if isinstance(leaf, LocalRows) else leaf
+    return rows if isinstance(rows, LazyGather) and rows.table is not None else None
 
 
 def _on_host(leaf: Any) -> Any:
@@ -180,7 +184,7 @@ class Program:
         read = {*self._outputs, *(value for step in graph.maps for value in step.reads)}
         inputs = {value.leaf: value for value in read if value.leaf is not None}
         inputs = dict(sorted(inputs.items()))
-        self._tables = [leaf for leaf in inputs if _is_resident(leaves[leaf])]
+        self._tables = [leaf for leaf in inputs if _resident(leaves[leaf])]
         self._local = {v: leaf for leaf, v in inputs.items() if isinstance(leaves[leaf], LocalRows)}
         self.computes = bool(graph.maps or self._tables or self._local or embedded)
         if not self.computes:
@@ -201,9 +205,9 @@ class Program:
         self._width = self.form.unrolled or self._chunk
         self._compiled: Any = None
 
-    def _argument_layout(self, value: Value, leaves: Sequence[Any]) -> Any:
-        if value in self._local:
-            return leaves[self._local[value]].share.layout
+    def _argument_layout(self, value: Any, leaves: Sequence[Any]) -> Any:
+        if value.leaf in self._local.values():
+            return leaves[value.leaf].share.layout
         own = self._wanted[self._outputs.index(value)] if value in self._outputs else None
         shape = value.spec.shape[1:-1] if value.holds == "keys" else value.spec.shape[1:]
         return self.layout.rows(shape, own)
@@ -309,7 +313,7 @@ class Program:
         return made[:count]
 
     def _tables_of(self, leaves: Sequence[Any]) -> list[jax.Array]:
-        return [leaves[leaf].table.on(self.layout.everywhere) for leaf in self._tables]
+        return [_resident(leaves[leaf]).table.on(self.layout.everywhere) for leaf in self._tables]
 
     def send(self, leaves: Sequence[Any], count: int, width: int = 0) -> list[tuple[Any, Any]]:
         """The tables and the arguments of each call, of those that make `count` elements."""
@@ -395,14 +399,24 @@ def _gathers(resident: Sequence[Any], leaves: Sequence[Any]) -> list[Operation]:
     def gather(table: int, shape: Any, tables: Arrays, index: jax.Array) -> list[jax.Array]:
         return [jax.lax.dynamic_index_in_dim(tables[table], index, keepdims=False).reshape(shape)]
 
+    def canvas(table: int, shape: Any, tables: Arrays, address: jax.Array) -> list[jax.Array]:
+        page, start, stride = address
+
+        def row(at: jax.Array) -> jax.Array:
+            return jax.lax.dynamic_slice(tables[table], (page, at), (1, shape[1] * shape[2]))
+
+        return [jax.vmap(row)(start + stride * np.arange(shape[0], dtype=np.uint32)).reshape(shape)]
+
     indices: dict[int, Value] = {}
     steps = []
     for table, value in enumerate(resident):
-        rows = leaves[value.leaf]
-        own = Value(Spec(rows.indices.shape, np.dtype(np.uint32)), value.leaf, "indices")
+        rows = _resident(leaves[value.leaf])
+        lead = value.spec.shape[: rows.indices.ndim]
+        read, each = (canvas, (3,)) if isinstance(rows.column, Canvases) else (gather, ())
+        own = Value(Spec(lead + each, np.dtype(np.uint32)), value.leaf, "indices")
         reads = [indices.setdefault(id(rows.indices), own)]
-        fn = functools.partial(gather, table, rows.column.shape[1:])
-        steps.append(Operation(fn, rows.indices.shape, reads, [value]))
+        fn = functools.partial(read, table, rows.column.shape[1:])
+        steps.append(Operation(fn, lead, reads, [value]))
     return steps
 
 
@@ -427,11 +441,15 @@ def _one_example(
 
 def _argument(value: Any, leaves: Sequence[Any]) -> Any:
     leaf = leaves[value.leaf]
+    own: Any
     if value.holds == "indices":
-        return leaf.indices.astype(np.uint32)
-    if isinstance(leaf, LocalRows):
-        return leaf.put(value.name)
-    return narrowing.narrow(_on_host(leaf), value.name)
+        rows = _resident(leaf)
+        is_canvas = isinstance(rows.column, Canvases)
+        own = (rows.column.addresses(rows.indices) if is_canvas else rows.indices).astype(np.uint32)
+    else:
+        own = leaf.column if isinstance(leaf, LocalRows) else _on_host(leaf)
+        own = narrowing.narrow(own, value.name)
+    return leaf.put(own) if isinstance(leaf, LocalRows) else own
 
 
 def _item_maker(

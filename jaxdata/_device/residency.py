@@ -14,6 +14,7 @@ from jaxdata._adapters.base import BuiltinSource
 from jaxdata._device import sharding
 from jaxdata._elements import columns, narrowing, trees
 from jaxdata._elements.columns import Column, Columns, LazyGather
+from jaxdata._elements.pages import Pages
 from jaxdata._threads import budget, machine
 from jaxdata._threads.memo import Memo
 from jaxdata._verbs import recipes
@@ -48,13 +49,13 @@ class DidNotFit(MemoryError):
 
 
 class DeviceTable:
-    """One column as a device keeps it: a flat row for each record.
+    """One column as a device keeps it: a flat row for each record, or for each of its `Pages`.
 
     A device has one copy, whatever the shardings that it is part of.
     """
 
-    def __init__(self, column: np.ndarray, source: BuiltinSource) -> None:
-        self._column, self._source = column, weakref.ref(source)
+    def __init__(self, column: np.ndarray | Pages, source: BuiltinSource) -> None:
+        self.column, self._source = column, weakref.ref(source)
         self._copies, self._views = Memo(), Memo()
 
     def on(self, everywhere: Any) -> jax.Array:
@@ -71,7 +72,7 @@ class DeviceTable:
     def _on_devices(self, devices: Iterable[Any]) -> list[jax.Array]:
         @functools.cache
         def rows() -> np.ndarray:
-            narrowed = narrowing.narrow(np.asarray(self._column), "a field")
+            narrowed = narrowing.narrow(np.asarray(self.column), "a field")
             return narrowed.reshape(len(narrowed), -1)
 
         def put(device: Any) -> jax.Array:
@@ -99,8 +100,8 @@ class HeldColumns:
     def rows(self, indices: np.ndarray) -> Columns:
         return self._treedef.unflatten(
             columns.take(column, indices)
-            if isinstance(column, columns.Ragged)
-            else LazyGather(column, indices, table)
+            if isinstance(column, columns.Ragged) and not table
+            else LazyGather(table.column if table else column, indices, table)
             for column, table in zip(self._columns, self.tables, strict=True)
         )
 
@@ -125,7 +126,9 @@ def _tables(source: BuiltinSource, whole: list[Column]) -> list[DeviceTable | No
 
 
 def _table(column: Column, source: BuiltinSource) -> DeviceTable | None:
-    if isinstance(column, columns.Ragged) or not (trees.is_numeric(column.dtype) and column.size):
+    if isinstance(column, columns.Ragged):
+        return DeviceTable(Pages(column), source) if Pages.can_hold(column) else None
+    if not (trees.is_numeric(column.dtype) and column.size):
         return None
     try:
         narrowing.narrow(column, "a field")

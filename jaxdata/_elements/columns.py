@@ -60,7 +60,8 @@ class LazyGather:
     `take`, `part`, `fold` and `merge` move only the indices. All else needs `gathered` first.
     """
 
-    column: np.ndarray
+    column: Any
+    """An array, or from `pages` what has its `shape`, `dtype` and indexing."""
     indices: np.ndarray
     table: Any
     """The column's copy on the devices, or None."""
@@ -89,7 +90,7 @@ def gathered(columns: Columns) -> Columns:
     )
 
 
-def spec_of(column: Column, axes: int = 0) -> trees.Spec:
+def spec_of(column: Column | LazyGather, axes: int = 0) -> trees.Spec:
     """The shape and dtype of a column, without its first `axes` axes."""
     if not isinstance(column, Ragged):
         return trees.Spec(column.shape[axes:], column.dtype)
@@ -132,11 +133,11 @@ def stack_field(rows: list[np.ndarray], name: str) -> Column:
 
 def take(column: Any, indices: np.ndarray) -> Any:
     """Copies out the rows at `indices`, which are in range and may have several axes."""
-    if isinstance(column, LazyGather):
-        return column[indices]
     if isinstance(column, Ragged):
         flat = stack_rows([row.copy() for row in column.rows[indices.ravel()]])
         return fold(flat, indices.shape)
+    if not isinstance(column, np.ndarray):
+        return column[indices]
     if not (trees.is_numeric(column.dtype) and column.flags.c_contiguous):
         return np.asarray(column[indices])  # np.take would first copy a strided column whole.
     out = aligned_empty(indices.shape + column.shape[1:], column.dtype)

@@ -31,7 +31,6 @@ class Fetcher(Threads):
         return cls(Pool(0, Settings.current()), Stats(), held or {})
 
     def submit(self, stage: Stage, rows: Rows, priority: int, lazy: bool = False) -> Future:
-        """With `lazy`, the rows of a source in memory may come as a `LazyGather`."""
         route, count = Route.to(stage, rows), len(rows.positions)
         make = functools.partial(program.to_columns, route.expr, count, self.stats, lazy=lazy)
         return self.pool.submit(priority, make, self.inputs(route, priority))

@@ -8,7 +8,6 @@ import bisect
 import contextlib
 import dataclasses
 import functools
-import math
 from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError, Future
 from typing import Any, NamedTuple
@@ -236,7 +235,7 @@ def _by_position(context: Context, stage: Stage, mark: Mark) -> Iterator[Block]:
     for ((job, future),) in ahead.drain():
         for block in _finish(context, stage, job, future):
             lazy = [c for c in jax.tree.leaves(block.columns) if isinstance(c, LazyGather)]
-            ungathered = sum(math.prod(c.shape) * c.dtype.itemsize for c in lazy) // _LAZY_FACTOR
+            ungathered = sum(columns.spec_of(c).nbytes for c in lazy) // _LAZY_FACTOR
             longest = BLOCK_ROWS * (_LAZY_FACTOR if lazy else 1)
             sizing.saw(block.size, columns.nbytes(block.columns) + ungathered, longest)
             wanted = max(_DEPTH, concurrency.requests(widths, sizing()))

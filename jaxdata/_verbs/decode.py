@@ -14,7 +14,7 @@ import numpy as np
 from jaxdata import _image_fields
 from jaxdata._adapters.damage import located
 from jaxdata._elements import columns, trees
-from jaxdata._elements.columns import Columns, Ragged
+from jaxdata._elements.columns import Columns, LazyGather, Ragged
 from jaxdata._elements.trees import Spec, Tree
 from jaxdata._threads import concurrency
 from jaxdata._threads.concurrency import Width
@@ -74,7 +74,7 @@ class Decode(HostWork, Unary):
             return specs.probe(self)
         images = [Spec(shape, self.decoder.dtype) for shape in self.decoder.shapes]
         images = [Spec((), np.dtype(object))] if self.jpeg_quality else images
-        return self._element([_with_image(element, image) for image in images])
+        return self._element([with_image(element, image) for image in images])
 
     def guesses(self, specs: Specs) -> bool:
         return self._has_annotations(specs.of_any(self.parent))
@@ -82,10 +82,8 @@ class Decode(HostWork, Unary):
     def fetch(self, request: Request) -> Future:
         """Threads each decode some of the rows, straight into the batch's arrays."""
         rows, count = request.rows, len(request.rows.positions)
-        above, limiter = request.ask(self.parent, rows), request.limiter(self.owner, self.width)
-        batch: list[Images] = [[None] * count]
-        if not self.jpeg_quality:
-            batch = self.decoder.allocate(count, columns.aligned_empty)
+        above, limiter = self._ask(request), request.limiter(self.owner, self.width)
+        batch = self._allocate(count)
         draws = self._draws(rows) if self.random else None
         decode = request.timed("host_map_seconds", self._decode)
         ways = 1 if request.threads.pool.is_inline else self.width.pieces(count)
@@ -117,6 +115,24 @@ class Decode(HostWork, Unary):
     def role(self) -> str:
         return f"on the host, a batch at a time, on up to {self.width.most} threads"
 
+    # With `host=False` these four differ.
+
+    def _ask(self, request: Request) -> Future:
+        return request.ask(self.parent, request.rows)
+
+    def _allocate(self, count: int) -> list[Any]:
+        if self.jpeg_quality:
+            return [[None] * count]
+        return self.decoder.allocate(count, columns.aligned_empty)
+
+    def _fill(self, images: Any, batch: Any, randoms: Any, start: int) -> list[list[Placement]]:
+        return self.decoder.decode(images, batch, randoms, start)
+
+    def _column(self, made: Any, images: Any) -> Any:
+        """One view's column, from its part of the batch and the column that was given."""
+        stack = columns.objects if self.jpeg_quality else columns.stack_rows
+        return stack(made) if isinstance(made, list) else made
+
     def _draws(self, rows: Rows) -> np.ndarray:
         """Fractions of shape (rows, views, MOST_DRAWS). Users' windows depend on every bit."""
         assert self.random is not None
@@ -141,7 +157,7 @@ class Decode(HostWork, Unary):
         began, part = concurrency.clocks(), columns.part(given, start, stop)
         randoms = None if draws is None else _randoms(draws[start:stop])
         try:
-            placements = self.decoder.decode(self._image(part), batch, randoms, start)
+            placements = self._fill(self._image(part), batch, randoms, start)
         except DecodeError as error:
             raise self._named(error, rows.pick([start + error.row])) from None
         if self.jpeg_quality:
@@ -168,16 +184,14 @@ class Decode(HostWork, Unary):
     def _join(self, batch: list[Images], given: Columns, *pieces: list[list[Moved]]) -> Columns:
         views = []
         for number, images in enumerate(batch):
-            own = given if number == 0 else copy.deepcopy(_with_image(given, None))
+            own = given if number == 0 else copy.deepcopy(with_image(given, None))
             moved = [row[number] for piece in pieces for row in piece]
             # A mask that one image left as it was may have moved with another.
             if keys := {key for row in moved for key in row}:
                 kept = {key: given[key] for key in keys if key in given}
                 made = [columns.capture(columns.row(kept, i) | row) for i, row in enumerate(moved)]
                 own = own | columns.stack(made, self.describe())
-            stack = columns.objects if self.jpeg_quality else columns.stack_rows
-            column = stack(images) if isinstance(images, list) else images
-            views.append(_with_image(own, column))
+            views.append(with_image(own, self._column(images, self._image(given))))
         return self._element(views)
 
     def _element(self, views: list[Tree]) -> Tree:
@@ -193,7 +207,7 @@ class Decode(HostWork, Unary):
             labels = [_spec(leaf) for leaf in jax.tree.leaves(rest)]
             if any(label.shape or not trees.is_numeric(label.dtype) for label in labels):
                 image = None  # Only a name could say whether it must move with the image.
-        if not isinstance(image, np.ndarray | Ragged | Spec):
+        if not isinstance(image, np.ndarray | Ragged | LazyGather | Spec):
             raise TypeError(
                 f"{self.verb} takes an image, a dict with one under 'image', or a tuple of one and "
                 f"single numbers. The elements are {trees.outline(jax.tree.structure(element))}. "
@@ -256,7 +270,7 @@ def _randoms(draws: np.ndarray) -> list[list[Random]]:
     return [[iter(view).__next__ for view in row] for row in draws.tolist()]
 
 
-def _with_image(element: Tree, image: Any) -> Tree:
+def with_image(element: Tree, image: Any) -> Tree:
     if isinstance(element, dict):
         return element | {"image": image}
     if isinstance(element, tuple):

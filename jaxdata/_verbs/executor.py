@@ -38,6 +38,10 @@ class Threads(Executor):
         self.largest: dict[Hashable, int] = {}
         """The bytes of each step's largest result so far."""
 
+    @abc.abstractmethod
+    def submit(self, stage: Any, rows: Rows, priority: int, lazy: bool = False) -> Future:
+        """With `lazy`, the rows of a source in memory may come as a `LazyGather`."""
+
     @property
     def request_bytes(self) -> int:
         """What one request takes on this host."""
@@ -58,9 +62,9 @@ class Request(NamedTuple):
     shape: tuple[int, ...]
     priority: int
 
-    def ask(self, stage: Any, rows: Rows) -> Future:
+    def ask(self, stage: Any, rows: Rows, lazy: bool = False) -> Future:
         """The columns of another stage."""
-        return self.threads.submit(stage, rows, self.priority)
+        return self.threads.submit(stage, rows, self.priority, lazy)
 
     def limiter(self, owner: Hashable, width: Callable[[], int]) -> Limiter:
         """The limit that the pass's tasks for `owner` share."""

@@ -47,7 +47,7 @@ class Placement(NamedTuple):
     layout: Layout
 
 
-class _Resampling(NamedTuple):
+class Plan(NamedTuple):
     """The factor to decode at; and at that scale the size, the rows needed and each window."""
 
     shrink: int
@@ -128,25 +128,28 @@ class Decoder(NamedTuple):
                 while (row := len(placements)) < count and nbytes < _GROUP_BYTES:
                     value = _open.normalize(values[row], "The image")
                     picture = _open.open_image(value, self.channels, self.strict)
-                    placements.append(placed := self._place(picture, randoms and randoms[row]))
+                    placed = self.place(
+                        picture.frame, picture.orientation, randoms and randoms[row]
+                    )
+                    placements.append(placed)
                     group.append((row, value, picture, placed, self._plan(picture, placed)))
                     nbytes += picture.nbytes
                 for row, value, picture, placed, plan in group:
                     is_callers = isinstance(value, np.ndarray)
-                    self._draw(picture, placed, plan, batch, start + row, is_callers)
+                    self.draw(picture, placed, plan, batch, start + row, is_callers)
         except Unreadable as error:
             raise failure(value, error, row) from None
         return placements
 
-    def _place(self, picture: Picture, randoms: Any) -> list[Placement]:
-        orientation = picture.orientation if self.upright else AS_STORED
-        frame = orientation.size(picture.frame)
+    def place(self, stored: Size, orientation: Orientation, randoms: Any) -> list[Placement]:
+        orientation = orientation if self.upright else AS_STORED
+        frame = orientation.size(stored)
         return [
             Placement(frame, orientation, view.layout(frame, randoms and randoms[number]))
             for number, view in enumerate(self.views)
         ]
 
-    def _plan(self, picture: Picture, placed: list[Placement]) -> _Resampling | None:
+    def _plan(self, picture: Picture, placed: list[Placement]) -> Plan | None:
         """How to decode as little as will do. None if the pixels are wanted as they are."""
         frame, orientation, layout = placed[0]
         if len(placed) == 1 and layout.inner == frame == layout.window[2:]:
@@ -167,13 +170,13 @@ class Decoder(NamedTuple):
             needed = max(needed, resizer.rows(window, size))
             largest = max(largest, size[0] * size[1])
         shrunk = -(-rows // shrink), -(-columns // shrink)
-        return _Resampling(shrink, shrunk, needed, windows, largest)
+        return Plan(shrink, shrunk, needed, windows, largest)
 
-    def _draw(
+    def draw(
         self,
         picture: Picture,
         placed: list[Placement],
-        plan: _Resampling | None,
+        plan: Plan | None,
         batch: list[Images],
         row: int,
         is_callers: bool,

@@ -66,7 +66,16 @@ def noisy(rng, x):
     return x * 100 + rng.integers(100)
 
 
+def crops(resident):
+    rng = np.random.default_rng(0)
+    images = [{"image": rng.integers(0, 256, (9 + n, 14, 3), np.uint8), "id": n} for n in range(16)]
+    ds = D.from_source(images).cache() if resident else D.from_source(images)
+    return ds.shuffle(seed=0).decode_random_crops((8, 8), seed=1, host=False).batch(8)
+
+
 RECIPES = {
+    "resident_crops": lambda: crops(True),
+    "sent_crops": lambda: crops(False),
     "resident": lambda: stored(20).shuffle(seed=0).repeat(2).random_map(keyed, seed=1).batch(8),
     "read": lambda: read(20).shuffle(seed=0).repeat(2).random_map(keyed, seed=1).batch(8),
     "range": lambda: D.range(24).shuffle(seed=0).batch(8),

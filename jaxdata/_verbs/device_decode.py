@@ -1,0 +1,253 @@
+"""`host=False` for pixels: the host chooses the windows, and the program crops and resizes.
+
+Images that are resident are known to the host by their sizes alone. Of any others it decodes the
+region around each window, and sends that on a canvas. A window that is too large for its canvas, or
+that has to be turned, is resized on the host, and the program only copies it.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Sequence
+from concurrent.futures import Future
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxdata._elements import columns, pages
+from jaxdata._elements.columns import Columns, LazyGather
+from jaxdata._elements.trees import Tree
+from jaxdata._threads.memo import cached_property
+from jaxdata._verbs import recipes
+from jaxdata._verbs.decode import Decode, Moved, with_image
+from jaxdata._verbs.executor import Request
+from jaxdata._verbs.function import Function
+from jaxdata._verbs.read import Read
+from jaxdata._verbs.resampling import Resampling
+from jaxdata._verbs.route import Apply, Expr, Fetch, Route, Rows
+from jaxdata._verbs.stage import Specs, Stage
+from jaxdata.io._decoder import Decoder, Placement, Plan
+from jaxdata.io._layout import RandomCrop, View
+from jaxdata.io._picture import AS_STORED, Picture, Size, to_depth
+
+# Where the recipe says nothing of the images' sizes, a canvas takes a window of this many pixels a
+# side, as far as that is between these multiples of the result.
+_USUAL_SIDE, _USUAL_STEPS = 512, (2, 4)
+_LARGEST_STEP = 8
+
+
+@functools.partial(
+    jax.tree_util.register_dataclass, data_fields=["canvas", "geometry"], meta_fields=["how"]
+)
+@dataclasses.dataclass(frozen=True)
+class Uncut:
+    """Stands in the place of an image, from the host to the program."""
+
+    canvas: Any
+    geometry: Any
+    how: Resampling
+
+
+def resample(element: Tree) -> Tree:
+    def is_uncut(leaf: Any) -> bool:
+        return isinstance(leaf, Uncut)
+
+    def cut(leaf: Any) -> Any:
+        return leaf.how.resample(leaf.canvas, leaf.geometry) if is_uncut(leaf) else leaf
+
+    with jax.named_scope("resample"):
+        return jax.tree.map(cut, element, is_leaf=is_uncut)
+
+
+class _OfWholeElement(Function):
+    def __call__(self, keys: Sequence[Any], element: Tree) -> Tree:
+        return self.fn(element)
+
+
+class _Sheet(NamedTuple):
+    """One view of a batch, as the host fills it in."""
+
+    how: Resampling
+    canvases: np.ndarray
+    """They are never touched, and take no memory, if the images are resident."""
+    frames: np.ndarray
+    windows: np.ndarray
+    inners: np.ndarray
+
+    def note(self, row: int, frame: Size, window: Any, inner: Size) -> None:
+        self.frames[row], self.windows[row], self.inners[row] = frame, window, inner
+
+
+class _Cutter(Decoder):
+    """Leaves the resizing to the program. Its batch is a `_Sheet` for each view."""
+
+    def draw(
+        self,
+        picture: Picture,
+        placed: list[Placement],
+        plan: Plan | None,
+        batch: Any,
+        row: int,
+        is_callers: bool,
+    ) -> None:
+        if plan and placed[0].orientation is AS_STORED:
+            for sheet, window, (_, _, layout) in zip(batch, plan.windows, placed, strict=True):
+                sheet.note(row, plan.frame, window, layout.inner)
+            if all(sheet.how.fits(sheet.windows[row], sheet.inners[row]) for sheet in batch):
+                pixels = picture.pixels(plan.shrink, plan.rows)
+                for sheet in batch:
+                    (top, left), (bottom, right) = sheet.how.regions(plan.frame, sheet.windows[row])
+                    part = to_depth(pixels[top:bottom, left:right], self.dtype)
+                    sheet.canvases[row, : part.shape[0], : part.shape[1]] = part
+                return
+        corners = [s.canvases[:, : s.how.size[0], : s.how.size[1]] for s in batch]
+        super().draw(picture, placed, plan, corners, row, is_callers)
+        for sheet in batch:
+            sheet.note(row, sheet.how.size, (0, 0, *sheet.how.size), sheet.how.size)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class DeviceDecode(Decode):
+    resamplings: tuple[Resampling, ...] = ()
+    resampler: Function = dataclasses.field(
+        default_factory=lambda: _OfWholeElement(resample), compare=False
+    )
+
+    compiles = True
+
+    def spec(self, specs: Specs) -> Tree:
+        """Where elements have to be made to learn it, nothing is compiled for them."""
+        return self._on_host.spec(specs)
+
+    @cached_property
+    def _on_host(self) -> Decode:
+        return Decode(**_fields(self))
+
+    def route(self, rows: Rows, route: Route) -> Expr:
+        return Apply(route.feed(Fetch(self, rows)), self.resampler, None, len(rows.shape), False)
+
+    @property
+    def needs_values(self) -> bool:
+        """Pixels may stay on the device, but the bytes of files may not."""
+        whole = [source for source in recipes.sources(self) if source.nbytes() is not None]
+        return not any(map(pages.is_image, jax.tree.leaves([source.spec() for source in whole])))
+
+    def role(self) -> str:
+        return "on the device, in the program; the host chooses windows, and decodes any files"
+
+    def _ask(self, request: Request) -> Future:
+        """Only the image is left where it is, since the host moves the other fields."""
+
+        def gathered(given: Columns) -> Columns:
+            return with_image(columns.gathered(with_image(given, None)), self._image(given))
+
+        given = request.ask(self.parent, request.rows, lazy=True)
+        return request.threads.pool.submit(request.priority, gathered, [given])
+
+    def _allocate(self, count: int) -> list[Any]:
+        sheets = []
+        for how, shape in zip(self.resamplings, self.decoder.shapes, strict=True):
+            canvases = columns.aligned_empty((count, *how.canvas, shape[2]), self.decoder.dtype)
+            frames, inners = np.empty((2, count, 2), np.int64)
+            sheets.append(_Sheet(how, canvases, frames, np.empty((count, 4)), inners))
+        return sheets
+
+    def _fill(self, images: Any, batch: Any, randoms: Any, start: int) -> list[list[Placement]]:
+        if not self._is_resident(images):
+            if isinstance(images, LazyGather):
+                images = pages.views(images.column, images.indices)
+            return _Cutter(*self.decoder).decode(images, batch, randoms, start)
+        placements = []
+        for row, (height, width) in enumerate(pages.frames(images.column, images.indices).tolist()):
+            placed = self.decoder.place((height, width), AS_STORED, randoms and randoms[row])
+            for sheet, (frame, _, layout) in zip(batch, placed, strict=True):
+                sheet.note(start + row, frame, layout.window, layout.inner)
+            placements.append(placed)
+        return placements
+
+    def _moved(self, example: dict[str, Any], placed: Placement) -> Moved:
+        if isinstance(image := example["image"], LazyGather):
+            example = example | {"image": pages.views(image.column, image.indices[None])[0]}
+        return super()._moved(example, placed)
+
+    def _column(self, made: Any, images: Any) -> Uncut:
+        how, canvases, frames, windows, inners = made
+        origins, _ = how.regions(frames, windows)
+        if self._is_resident(images):
+            size = np.minimum(how.canvas, _largest(pages.distinct_frames(images.column)))
+            origins = np.minimum(origins, np.maximum(frames - size, 0))
+            corners = np.empty(len(origins), pages.CORNER)
+            corners["image"], corners["origin"] = images.indices, origins
+            column: Any = pages.Canvases(images.column, tuple(size.tolist()))
+            canvases = LazyGather(column, corners, images.table)
+        return Uncut(canvases, how.geometry(frames, windows, inners, origins), how)
+
+    def _is_resident(self, images: Any) -> bool:
+        """The answer is that of the whole table, so that all batches and hosts have one program."""
+        if not isinstance(images, LazyGather) or images.table is None or len(images.shape) != 4:
+            return False
+        if (images.shape[3], images.dtype) != (self.decoder.channels, self.decoder.dtype):
+            return False
+        frames = pages.distinct_frames(images.column)
+        pairs = zip(self.decoder.views, self.resamplings, strict=True)
+        return all(_largest_step(view, frames) <= how.step for view, how in pairs)
+
+
+def on_device(stage: Decode) -> Decode:
+    """`stage` itself if the results are files or differ in shape, or if alpha weighs colours."""
+    decoder = stage.decoder
+    if stage.jpeg_quality or decoder.channels not in (1, 3) or None in decoder.shapes[0]:
+        return stage
+    frames, resamplings = _likely_frames(stage.parent), []
+    for view, (height, width, _) in zip(decoder.views, decoder.shapes, strict=True):
+        step = _largest_step(view, frames) if frames else math.inf
+        if step > _LARGEST_STEP:
+            step = float(np.clip(_USUAL_SIDE / max(height, width), *_USUAL_STEPS))
+        fill = decoder.fill if getattr(view, "fit", None) == "pad" else None
+        # Rounded up, since a window that reaches the limit must not miss it by a last digit.
+        step = max(math.ceil(step * 64) / 64, 1)
+        resamplings.append(Resampling((height, width), step, decoder.method, fill))
+    return DeviceDecode(**_fields(stage), resamplings=tuple(resamplings))
+
+
+def _fields(stage: Decode) -> dict[str, Any]:
+    return {field.name: getattr(stage, field.name) for field in dataclasses.fields(Decode)}
+
+
+def _likely_frames(stage: Stage) -> frozenset[Size]:
+    """The extreme sizes of the images, if the recipe says. A wrong guess costs only time."""
+    for step in reversed(list(stage.lineage())):
+        if isinstance(step, Decode):
+            view = step.decoder.views[0]
+            if view.size or not (side := getattr(view, "short_side", None)):
+                return frozenset([view.size] if view.size else [])
+            side += side // 50 + 1  # Long sides are rounded, which changes a view's step a little.
+            return frozenset([(side, 3 * side), (3 * side, side)])
+        if isinstance(step, Read) and not step.origin and step.source.instant:
+            specs = filter(pages.is_image, jax.tree.leaves(step.source.spec()))
+            return frozenset((s.shape[0], s.shape[1]) for s in specs if all(s.shape))
+    return frozenset()
+
+
+@functools.lru_cache(maxsize=64)
+def _largest(frames: frozenset[Size]) -> np.ndarray:
+    return np.max(list(frames), axis=0)
+
+
+@functools.lru_cache(maxsize=64)
+def _largest_step(view: View, frames: frozenset[Size]) -> float:
+    """At most how many rows or columns of such images go to one of the view's."""
+
+    def steps(rows: int, columns: int) -> tuple[float, float]:
+        if not 0 < rows * columns <= pages.MOST_PAGE_ITEMS // 4:
+            return math.inf, math.inf
+        if not isinstance(view, RandomCrop):
+            window, inner, *_ = view.layout((rows, columns))
+            return window[2] / inner[0], window[3] / inner[1]
+        # Both sides of a window are rounded.
+        height = min(rows, (columns + 0.5) / view.ratio[0] + 1)
+        width = min(columns, (rows + 0.5) * view.ratio[1] + 1)
+        return height / view.size[0], width / view.size[1]
+
+    return max(max(steps(*frame)) for frame in frames)
