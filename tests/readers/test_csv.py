@@ -185,6 +185,7 @@ def test_late_decimal_and_missing_cells(read):
         ("a,b\n101 202,1\n303 404,2\n", {"a": ["101 202", "303 404"], "b": [1, 2]}),
         (f"a,b\n{2**63 - 1},{10**30}\n", {"a": [2**63 - 1], "b": [str(10**30)]}),
         ("a,b\ninf,1\n-Infinity,2\n", {"a": [np.inf, -np.inf], "b": [1, 2]}),
+        ("t,n\na,1\nb,2\nat 12:30,\n", {"t": ["a", "b", "at 12:30"], "n": [1, 2, NAN]}),
         ('t\n""\nRe: you\n', {"t": ["", "Re: you"]}),
         ("a,b\nMean,1\nx,3\nMean,2\n", {"a": ["Mean", "x", "Mean"], "b": [1, 3, 2]}),
         ("a,b\nLow,0\nAverage,0\n", {"a": ["Low", "Average"], "b": [0, 0]}),

@@ -4,10 +4,14 @@ import errno
 import gzip
 import io
 import pickle
+import subprocess
+import sys
 import urllib.request
 
 import fsspec
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import sample_files as samples
 from fsspec.spec import AbstractBufferedFile, AbstractFileSystem
@@ -278,3 +282,40 @@ def test_the_rest_of_a_file_is_not_counted_as_one_element(tmp_path):
     assert sum("left out all or the rest of a file" in message for message in told) == 2
     assert "6 elements in this pass, and 2 times all or the rest of a file" in told[-1]
     assert (elements.stats()["ignored_errors"], elements.stats()["ignored_rests"]) == (8, 2)
+
+
+_LEFT_WAITING = """
+import io, sys, threading, time, fsspec, jaxdata as jd
+from fsspec.implementations.local import LocalFileSystem
+
+class Stalling(io.FileIO):
+    def read(self, size=-1):
+        while opened.is_set() and self.tell() + size > 1 << 17:
+            waiting.set()
+            time.sleep(0.001)
+        return super().read(size)
+
+class Store(LocalFileSystem):
+    protocol = "slow"
+    _strip_protocol = classmethod(lambda cls, path: path.removeprefix("slow://"))
+    def _open(self, path, *args, **options):
+        return Stalling(path)
+
+fsspec.register_implementation("slow", Store)
+opened, waiting = threading.Event(), threading.Event()
+ds = getattr(jd, sys.argv[1])("slow://" + sys.argv[2])
+opened.set()
+threading.Thread(target=lambda: list(jd.as_numpy(ds)), daemon=True).start()
+sys.exit(not waiting.wait(60))
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("reader", ["read_parquet", "read_text_lines"])
+def test_python_may_exit_while_a_thread_waits_for_a_store(tmp_path, reader):
+    path, text = tmp_path / "a", np.random.default_rng(0).bytes(1 << 20).hex()
+    if reader == "read_parquet":
+        pq.write_table(pa.table({"x": [text]}), path)
+    else:
+        path.write_bytes(pa.compress(text.encode(), "zstd", asbytes=True))
+    subprocess.run([sys.executable, "-c", _LEFT_WAITING, reader, path], check=True)

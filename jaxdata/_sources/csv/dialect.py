@@ -14,10 +14,8 @@ from jaxdata._sources.csv.store import in_threads
 from jaxdata._sources.formats import encodings, signatures
 from jaxdata._sources.formats.encodings import line_ends
 from jaxdata._storage import compression, limits
-from jaxdata._storage.compression import Blocks
 from jaxdata._storage.content import Content, Spool
 
-_SAMPLE_BYTES = 200_000  # As much as chardet looks at.
 _HIDDEN = b"\xff"  # No UTF-8 has this byte, so it can stand for a quoted cell.
 
 
@@ -35,7 +33,9 @@ class CsvText:
         with self._content.open() as read:
             signatures.refuse_others(path, read(0, signatures.HEAD), "csv")
         with contextlib.closing(self._content.blocks()) as blocks:
-            self._encoding = encoding or (any(map(_is_telling, blocks)) and self._detected())
+            self._encoding = encoding or (
+                any(map(encodings.is_telling, blocks)) and encodings.of_table(path, self._content)
+            )
         listed = skip if isinstance(skip, tuple) else ()
         self.above = skip if isinstance(skip, int) else 0
         count = self.count() if min(listed, default=0) < 0 else 0
@@ -65,52 +65,10 @@ class CsvText:
         return max((first + line_ends(text) + 1 for first, text in texts if text), default=0)
 
     def _decoded(self) -> Iterator[tuple[range, bytes]]:
-        blocks, encoding = self._content.blocks(), self._encoding
-        return self._cut(encodings.recoded(self._path, blocks, encoding) if encoding else blocks)
-
-    def _cut(self, blocks: Blocks) -> Iterator[tuple[range, bytes]]:
+        blocks = self._content.blocks()
+        if self._encoding:
+            blocks = encodings.recoded(self._path, blocks, self._encoding)
         return encodings.whole_lines(self._path, blocks, limits.CSV_ROW_BYTES, returns=True)
-
-    def _telling(self) -> Iterator[tuple[int, bytes]]:
-        with contextlib.closing(self._content.blocks()) as blocks:
-            yield from ((span.start, b) for span, b in self._cut(blocks) if _is_telling(b))
-
-    def _detected(self) -> str:
-        """Unicode, or Western Windows text where the library's reading agrees."""
-        sample = b""
-        for _, block in self._telling():
-            # In UTF-16, a line end's byte can be half of a letter, so no byte may go.
-            lines = [block] if b"\0" in block else block.splitlines(keepends=True)
-            sample += b"".join(line for line in lines if _is_telling(line))
-            if len(sample) > _SAMPLE_BYTES:
-                break
-        sample += bytes(-len(sample) % 4 if b"\0" in sample else 0)  # Completes a wide line feed.
-        if (found := encodings.detect(sample)).startswith("utf"):
-            return found
-        for first, block in self._telling():
-            if _readings(block, found) or not block.decode(errors="ignore").isascii():
-                for number, line in enumerate(block.splitlines(), first + 1):
-                    # A line of UTF-8 shows that files were joined.
-                    own = "utf-8" if line.decode(errors="ignore").encode() == line else found
-                    if both := _readings(line, own):
-                        raise ValueError(
-                            f"{self._path}, line {number}: the file is not all UTF-8, and its "
-                            f"encoding is in doubt. With encoding='cp1252' this line reads "
-                            f"{both[0][:100]!r}, and with encoding={own!r} it reads "
-                            f"{both[1][:100]!r}. Pass the file's encoding, or save it in one."
-                        )
-        return "cp1252"
-
-
-def _readings(data: bytes, encoding: str) -> tuple[str, str] | None:
-    """As Western Windows text and in the encoding, if those differ."""
-    western, other = (data.decode(name, "replace") for name in ("cp1252", encoding))
-    return None if western == other else (western, other)
-
-
-def _is_telling(data: bytes) -> bool:
-    """Plain ASCII reads the same in all the encodings that have no zero bytes."""
-    return not data.isascii() or b"\0" in data
 
 
 class OpenQuoteError(ValueError):
@@ -158,9 +116,10 @@ class Dialect:
         for match in re.compile(cell).finditer(data, start):
             cells.append((match[1] or b"").replace(b'""', b'"') or match[2] or b"")
             if match[3] is not None and start < len(data):
-                last = line + line_ends(data[start : match.start(3)])
-                yield CsvRow(range(line, last + 1), [text.decode().strip() for text in cells])
-                cells, start, line = [], match.end(), last + line_ends(match[3])
+                text = data[start : match.start(3)]
+                stop = line + (len(text.splitlines()) or 1)
+                yield CsvRow(range(line, stop), [text.decode().strip() for text in cells])
+                cells, start, line = [], match.end(), stop - 1 + len(match[3].splitlines())
 
     def tidy(self, path: str, blocks: Iterable[tuple[int, bytes]]) -> Generator[tuple[int, bytes]]:
         """Blocks of whole rows, with no spaces around cells and no quote that is left open.

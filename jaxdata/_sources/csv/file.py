@@ -41,7 +41,6 @@ class CsvFile:
     def __init__(self, path: str, options: CsvOptions, store: BufferStore) -> None:
         self.path, self._options = path, options
         self._lines = CsvText(path, options.encoding, options.skip_rows, store.spool)
-        self._underlined = False
         first, head = 0, b""
         for line, block in self._lines:
             first, head = (first, head + block) if head.strip() else (line, block)
@@ -56,7 +55,7 @@ class CsvFile:
             self.dialect = Dialect(gap, quoted)
             rows = layout.first_rows(head, self.dialect, first)
             self._header = layout.CsvHeader(path, rows, options.columns or (), options.skip_rows)
-            self._lines.above = self._header.lines.stop
+            self._lines.above = self._header.end
             self._schema = pa.schema((str(at), TEXT) for at in range(len(self._header.names)))
             try:
                 self._pieces = [store.put([data], data.size) for data in self._batches()]
@@ -83,7 +82,6 @@ class CsvFile:
 
     def rows(self, start: int = 0) -> Iterator[CsvRow]:
         """The table's rows from that one on, to tell their lines."""
-        start += self._underlined
         for line, data in self.dialect.tidy(self.path, self._lines):
             kept = self._parse((line, data))[1]
             if start < kept.sum():
@@ -169,13 +167,8 @@ class CsvFile:
         """Refuses rows that may or may not be data, unless the user has said that they are."""
         header, doubts = self._header, []
         top = [column[0].as_py() or "" for column in cells] if len(cells[0]) else []
-        if header.lines and any(top) and not "".join(top).strip("-="):
-            # Where values belong, a dash is a missing one, so such a row is empty.
-            empty = all(at in header.typed for at, cell in enumerate(top) if cell)
-            if len(top) > 1 and (empty or max(map(len, top)) > 2):
-                self._underlined, cells = True, [column[1:] for column in cells]
-            elif len(top) > 1 or empty:
-                doubts.append(next(self.rows()))
+        if header.lines and layout.is_rule(top) and (len(top) > 1 or header.typed):
+            doubts.append(next(self.rows()))
         # A list of no line under the header says that all rows are data.
         lists_rows = max(self._lines.listed, default=0) > header.lines.start
         if self._options.keep_all or (type(self._options.skip_rows) is tuple and not lists_rows):

@@ -33,7 +33,7 @@ _LABEL = re.compile(
     r"|всего|合[计計]|总计)|(?P<mean>average|avg|mean|mittelwert|durchschnitt|moyenne|promedio|平均)"
     r"|min(?:imum)?|max(?:imum)?|median|count|std\w*|sd)\W*|[-=]{3,}"
 )
-_NOTE = re.compile(r"(?i):|^[*†‡©(]|^(end of|copyright|generated|exported|total)\b|^\d+ rows")
+_NOTE = re.compile(r"(?i):(?!\d)|^[*†‡©(]|^(end of|copyright|generated|exported|total)\b|^\d+ rows")
 
 
 def first_rows(head: bytes, dialect: Dialect, line: int = 0) -> list[CsvRow]:
@@ -46,6 +46,10 @@ def first_rows(head: bytes, dialect: Dialect, line: int = 0) -> list[CsvRow]:
 def _is_comment(row: CsvRow) -> bool:
     """Or the fence of a Markdown block."""
     return row.cells[0].startswith(("#", "```"))
+
+
+def is_rule(cells: list[str]) -> bool:
+    return any(cells) and not "".join(cells).strip("-=")
 
 
 def _width(rows: list[CsvRow]) -> tuple[int, int, int]:
@@ -99,10 +103,19 @@ class CsvHeader:
             self.names, self.lines = list(given), range(top.lines.start, top.lines.start)
         if not told:
             self._refuse_doubt(path, rows[:at], top, rows[at + 1 : at + 2], is_data)
+        self.end = self.lines.stop
+        """The line after the header and any dashes that underline it."""
+        if self.lines and rows[at + 1 :] and self._is_underline(rows[at + 1]):
+            self.end = rows[at + 1].lines.stop
         # A delimiter may end the header's line and not the others, or the reverse.
         spare = min(len(top.cells), width)
         if self.lines and not any(any(row.cells[spare:]) for row in [top, *table]):
             self.names = (top.cells + [""] * width)[:width]
+
+    def _is_underline(self, row: CsvRow) -> bool:
+        """Where values belong, a dash is a missing one, so a row of only those is empty."""
+        empty = all(at in self.typed for at, cell in enumerate(row.cells) if cell)
+        return len(row.cells) > 1 and is_rule(row.cells) and (empty or max(map(len, row.cells)) > 2)
 
     def _kinds(self, row: CsvRow) -> tuple[bool, bool]:
         cells = [row.cells[at] for at in self.typed if at < len(row.cells)]

@@ -76,7 +76,6 @@ def read_csv(
         delimiter = {r"\s+": " ", r"\t": "\t"}.get(delimiter, delimiter.strip(" ") or " ")
     if decimal not in (None, ".", ","):
         raise ValueError(f"decimal must be '.' or ','. Got {decimal!r}.")
-    encoding = encodings.check(encoding)
     if isinstance(skip_rows, Iterable) and not isinstance(skip_rows, str):
         skip_rows = tuple(checks.integer(line, "A line in skip_rows") for line in skip_rows)
     elif skip_rows is not None:
@@ -180,7 +179,6 @@ class CsvSource(FileSource):
         try:
             if at not in self._lines:
                 file = CsvFile(self._files[at], self._csv_options, BufferStore(self.name))
-                file.columns()  # It decides whether the first row only underlines the header.
                 self._lines[at] = np.fromiter((row.lines[0] + 1 for row in file.rows()), int)
         except (OSError, ValueError):  # The file is gone, or has changed.
             return f"row {row} of {self._files[at]}"

@@ -3,6 +3,7 @@
 import collections
 import concurrent.futures
 import functools
+import itertools
 from collections.abc import Callable, Generator, Iterable
 from typing import Any
 
@@ -56,10 +57,14 @@ class BufferStore:
 
 def in_threads(fn: Callable[[Any], Any], items: Iterable[Any]) -> Generator[Any]:
     """As `map`, with a few items ahead. pyarrow's work releases the GIL."""
+    rest = iter(items)
+    if len(first := list(itertools.islice(rest, 2))) < 2:  # Not worth a thread.
+        yield from map(fn, first)
+        return
     count = min(machine.cores(), _MOST_THREADS)
     with concurrent.futures.ThreadPoolExecutor(count, "jaxdata-csv") as pool:
         ahead: collections.deque[concurrent.futures.Future] = collections.deque()
-        for item in items:
+        for item in itertools.chain(first, rest):
             ahead.append(pool.submit(fn, item))
             if len(ahead) > count:
                 yield ahead.popleft().result()

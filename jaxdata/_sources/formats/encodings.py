@@ -9,11 +9,14 @@ from typing import Any
 
 import numpy as np
 
+from jaxdata._storage import limits
 from jaxdata._storage.compression import Blocks
+from jaxdata._storage.content import Content
 from jaxdata._storage.limits import Refused
 
 # Plain ASCII, such as "+AOk-", can pass for these.
 _SEVEN_BIT = ["utf-7", "hz"]
+_SAMPLE_BYTES = 200_000  # As much as chardet looks at.
 _MARKED = ("utf-8-sig", "utf-16", "utf-32")
 
 
@@ -45,6 +48,45 @@ def of_lines(path: str, head: bytes, given: str | None) -> str:
             "encoding, such as encoding='utf-16-le'."
         )
     return codecs.lookup(given or "utf-8").name.removesuffix("-sig")
+
+
+def is_telling(data: bytes) -> bool:
+    """Plain ASCII reads the same in all the encodings that have no zero bytes."""
+    return not data.isascii() or b"\0" in data
+
+
+def of_table(path: str, content: Content) -> str:
+    """Unicode, or Western Windows text where the library's reading agrees."""
+
+    def telling() -> Iterator[tuple[int, bytes]]:
+        pieces = whole_lines(path, content.blocks(), limits.CSV_ROW_BYTES, returns=True)
+        return ((span.start, piece) for span, piece in pieces if is_telling(piece))
+
+    sample = b""
+    for _, piece in telling():
+        # In UTF-16, a line end's byte can be half of a letter, so no byte may go.
+        sample += piece if b"\0" in piece else b"".join(filter(is_telling, piece.splitlines(True)))
+        if len(sample) > _SAMPLE_BYTES:
+            break
+    sample += bytes(-len(sample) % 4 if b"\0" in sample else 0)  # Completes a wide line feed.
+    if (found := detect(sample)).startswith("utf"):
+        return found
+    for first, piece in telling():
+        western, other = (piece.decode(name, "replace") for name in ("cp1252", found))
+        if western == other and piece.decode(errors="ignore").isascii():
+            continue
+        for number, line in enumerate(piece.splitlines(), first + 1):
+            # A line of UTF-8 shows that files were joined.
+            own = "utf-8" if line.decode(errors="ignore").encode() == line else found
+            western, other = (line.decode(name, "replace") for name in ("cp1252", own))
+            if western != other:
+                raise ValueError(
+                    f"{path}, line {number}: the file is not all UTF-8, and its encoding is in "
+                    f"doubt. With encoding='cp1252' this line reads {western[:100]!r}, and with "
+                    f"encoding={own!r} it reads {other[:100]!r}. Pass the file's encoding, or "
+                    "save it in one."
+                )
+    return "cp1252"
 
 
 def recoded(path: str, blocks: Blocks, encoding: str, line_feeds: bool = False) -> Blocks:
