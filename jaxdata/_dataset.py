@@ -18,7 +18,7 @@ from jaxdata._device.sharding import Target, normalize
 from jaxdata._elements import libraries, trees
 from jaxdata._elements.padding import Known, Padding
 from jaxdata._elements.trees import Spec, Tree
-from jaxdata._iterator import display, explain, specs, streams
+from jaxdata._iterator import explain, specs, streams
 from jaxdata._iterator.iterator import Iterator, element_at
 from jaxdata._leaks import dividing, upstream
 from jaxdata._storage import paths
@@ -773,7 +773,7 @@ class Dataset:
     def _repr_html_(self) -> str | None:
         """A table for notebooks. With None they show `repr`, which names the error."""
         size, _, fields = repr(self).removeprefix("<Dataset: ").partition(" of ")
-        return display.as_html(self._stage, size, self._spec()) if fields else None
+        return explain.as_html(self._stage, size, self._spec()) if fields else None
 
     def __array__(self, *_: Any, **__: Any) -> np.ndarray:
         # NumPy would otherwise fetch the elements one by one, even endlessly.

@@ -8,7 +8,7 @@ import numpy as np
 from jaxdata._adapters.base import BuiltinSource, Wrapper
 from jaxdata._adapters.memory import ARRAY_BYTES
 from jaxdata._elements.columns import Columns
-from jaxdata._threads import budget
+from jaxdata._threads import machine
 
 _OBJECT_BYTES = 64
 
@@ -53,7 +53,7 @@ class InMemory(Wrapper):
         return narrow
 
     def _claim(self) -> bool:
-        return budget.claim(self, max(self._estimate, self.memory.ragged_bytes()), [budget.HOST])
+        return machine.claim(self, max(self._estimate, self.memory.ragged_bytes()), [machine.HOST])
 
     def _estimated_bytes(self) -> int:
         """Exact for numbers of fixed shape. Other fields count as the rest of what is stored."""

@@ -19,7 +19,7 @@ from jaxdata._cache import packages
 from jaxdata._elements import trees
 from jaxdata._elements.columns import Ragged
 from jaxdata._storage.files import stamp
-from jaxdata._verbs import captured
+from jaxdata._verbs import function
 
 Split = tuple[bytes, dict[str, Any] | list[Any]]
 _NAMED_DEPTH = 6
@@ -123,11 +123,11 @@ class Digests:
 
     def _function(self, fn: Any) -> Split:
         cells = zip(fn.__code__.co_freevars, fn.__closure__ or (), strict=True)
-        closure = {name: cell.cell_contents for name, cell in cells if captured.is_set(cell)}
+        closure = {name: cell.cell_contents for name, cell in cells if function.is_set(cell)}
         if (fn.__module__ or "").startswith("jaxdata."):
             # By name alone, so that caches outlive our releases.
             name = re.split(r"\W", fn.__qualname__)[0]
-            return name.encode(), [] if captured.is_named(fn) else [*closure.values()]
+            return name.encode(), [] if function.is_named(fn) else [*closure.values()]
         attributes = {k: v for k, v in vars(fn).items() if k == "__wrapped__" or k[:1] != "_"}
         members = {"defaults": (fn.__defaults__, fn.__kwdefaults__), **closure}
         members |= {"code": fn.__code__, "attributes": attributes}

@@ -23,7 +23,7 @@ import jax
 import jaxdata
 from jaxdata._cache import packages
 from jaxdata._storage import paths
-from jaxdata._threads.settings import Settings
+from jaxdata._threads.pool import Settings
 
 Stamp = str | None
 """A file's size and time of change. None if there is no such file."""

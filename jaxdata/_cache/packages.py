@@ -17,7 +17,7 @@ import sysconfig
 import types
 from typing import Any
 
-from jaxdata._verbs import captured
+from jaxdata._verbs import function
 
 # Large, often upgraded, and surely not the user's.
 _LIBRARIES = """PIL absl cv2 datasets flax fsspec google h5py keras ml_collections omegaconf pandas
@@ -42,7 +42,7 @@ def is_users(thing: Any) -> bool:
     module = thing if isinstance(thing, types.ModuleType) else sys.modules.get(name)
     if found := _locations(module):
         return any(map(is_users_file, found))
-    return not (captured.is_platform(name) or getattr(module, "__spec__", None))
+    return not (function.is_platform(name) or getattr(module, "__spec__", None))
 
 
 @functools.cache
@@ -101,7 +101,7 @@ def file_digests(name: str) -> list[str] | None:
         found = list(spec.submodule_search_locations or filter(None, [spec.origin]))
     else:
         return None
-    if (captured.is_platform(top) or top in _LIBRARIES) and all(map(is_installed, found)):
+    if (function.is_platform(top) or top in _LIBRARIES) and all(map(is_installed, found)):
         return []
     is_own = any(map(is_users_file, found))
     if not is_own and name != top:

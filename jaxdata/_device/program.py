@@ -22,7 +22,7 @@ from jaxdata._elements import columns, narrowing, trees
 from jaxdata._elements.columns import Columns, LazyGather, Ragged
 from jaxdata._elements.pages import Canvases
 from jaxdata._elements.trees import Spec, Tree, TreeDef
-from jaxdata._threads.settings import Settings
+from jaxdata._threads.pool import Settings
 from jaxdata._threads.stats import Stats
 from jaxdata._verbs import route
 from jaxdata.augment._backends import SHARDED

@@ -15,7 +15,7 @@ from jaxdata._device import sharding
 from jaxdata._elements import columns, narrowing, trees
 from jaxdata._elements.columns import Column, Columns, LazyGather
 from jaxdata._elements.pages import Pages
-from jaxdata._threads import budget, machine
+from jaxdata._threads import machine
 from jaxdata._threads.memo import Memo
 from jaxdata._verbs import recipes
 from jaxdata._verbs.stage import Stage
@@ -40,7 +40,7 @@ class DidNotFit(MemoryError):
     def give_up(self) -> str:
         """Frees the source's tables and keeps it on the host from now on. Returns the warning."""
         _TABLES.pop(self._source, None)
-        budget.leave_devices(self._source)
+        machine.leave_devices(self._source)
         _TOO_LARGE.add(self._source)
         return (
             f"{self._source.name} does not fit in the device's free memory, so it is sent in "
@@ -195,7 +195,7 @@ def _decide(
     """There are no `devices` if no compiled program will run."""
     nbytes = source.nbytes()
     if asked and devices and source.can_be_held and len(source):
-        budget.claim(source, nbytes or 0, devices, forced=True)
+        machine.claim(source, nbytes or 0, devices, forced=True)
         return Residency("resident on the device, as resident=True asks", held=True, resident=True)
     if nbytes is None:
         return Residency("read in batches")
@@ -204,11 +204,11 @@ def _decide(
     size = machine.readable_bytes(nbytes)
     loaded = 0 if source.instant and not source.is_mapped else nbytes  # What holding it adds.
     may_stay = devices and asked is None and source not in _TOO_LARGE
-    if may_stay and budget.claim(source, nbytes, devices):
-        budget.claim(source, loaded, [budget.HOST], forced=True)
+    if may_stay and machine.claim(source, nbytes, devices):
+        machine.claim(source, loaded, [machine.HOST], forced=True)
         reason = f"resident on the device ({size}, within a tenth of its memory)"
         return Residency(reason, held=True, resident=True)
-    if nbytes > machine.host_budget() or not budget.claim(source, loaded, [budget.HOST]):
+    if nbytes > machine.host_budget() or not machine.claim(source, loaded, [machine.HOST]):
         return Residency(f"read in batches ({size}, over its share of a tenth of RAM)")
     if not devices:
         return Residency(f"in host memory ({size})", held=True)

@@ -16,7 +16,7 @@ from jaxdata._device import compiling
 from jaxdata._elements import columns, narrowing, trees
 from jaxdata._elements.trees import Spec, Tree, TreeDef
 from jaxdata._image_fields import Unsized
-from jaxdata._threads.settings import Settings
+from jaxdata._threads.pool import Settings
 from jaxdata._verbs import route
 from jaxdata._verbs.function import Function
 from jaxdata.augment._op import IN_PIPELINE

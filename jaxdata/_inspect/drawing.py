@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from jaxdata._inspect.fields import Scene
-from jaxdata._iterator.display import printable
+from jaxdata._iterator.explain import printable
 
 _GAP, _LINE, _MARGIN = 8, 15, 52
 _SMALLEST_TILE, _LARGEST_TILE = 96, 192

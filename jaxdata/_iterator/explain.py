@@ -1,4 +1,7 @@
-"""Says in words what runs where, and why."""
+"""Shows a recipe to people: what runs where and why, and a table for notebooks."""
+
+import html
+from collections.abc import Sequence
 
 import jax
 import numpy as np
@@ -8,6 +11,7 @@ from jaxdata._adapters.base import BuiltinSource
 from jaxdata._device import program, residency
 from jaxdata._device.sharding import Target
 from jaxdata._elements import trees
+from jaxdata._elements.trees import Tree
 from jaxdata._iterator import prefetch, specs, streams
 from jaxdata._iterator.fetch import Fetcher
 from jaxdata._threads.stats import Stats
@@ -16,6 +20,8 @@ from jaxdata._verbs.map import DeviceMap
 from jaxdata._verbs.read import Read
 from jaxdata._verbs.route import Route, Rows
 from jaxdata._verbs.stage import Join, Stage
+
+_MOST_NAMES = 20
 
 
 class Text(str):
@@ -135,3 +141,28 @@ def _destination(target: Target) -> str:
         else:
             described.append(", ".join(sorted(map(str, sharding.device_set))))
     return " and ".join(dict.fromkeys(described))
+
+
+def printable(text: str) -> str:
+    """Control characters, which a terminal would obey, are spelled out."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def as_html(stage: Stage, size: str, element: Tree) -> str:
+    specs, treedef = jax.tree.flatten(element)
+    names = [name.removeprefix("field ") for name in trees.field_names(treedef)]
+    rows: list[Sequence[str]] = [(n, repr(spec)) for n, spec in zip(names, specs, strict=True)]
+    if classes := recipes.class_names(stage):
+        more = ", ..." * (len(classes) > _MOST_NAMES)
+        rows.append((f"{len(classes):,} classes", ", ".join(classes[:_MOST_NAMES]) + more))
+    rows.append(("recipe", " \N{RIGHTWARDS ARROW} ".join(s.describe() for s in stage.walk())))
+    cell = '<td style="text-align: left">{}</td>'
+    body = "".join(
+        f"<tr>{''.join(cell.format(html.escape(printable(text))) for text in row)}</tr>"
+        for row in rows
+    )
+    # These classes keep Jupyter from reading `$` in a name as mathematics.
+    return (
+        f'<table class="tex2jax_ignore mathjax_ignore"><caption>Dataset: {size}</caption>'
+        f"{body}</table>"
+    )

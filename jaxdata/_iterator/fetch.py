@@ -11,8 +11,7 @@ from jax.sharding import NamedSharding
 from jaxdata._adapters.base import BuiltinSource
 from jaxdata._device import hosts, program
 from jaxdata._device.residency import HeldColumns
-from jaxdata._threads.pool import Pool, done
-from jaxdata._threads.settings import Settings
+from jaxdata._threads.pool import Pool, Settings, done
 from jaxdata._threads.stats import Stats
 from jaxdata._verbs.executor import Request, Threads
 from jaxdata._verbs.read import Read

@@ -17,7 +17,7 @@ from jaxdata._iterator import agreement, checkpoints, scan, specs, state, steady
 from jaxdata._iterator.fetch import Fetcher
 from jaxdata._iterator.prefetch import Prefetcher, Run
 from jaxdata._threads import pool, user_lock
-from jaxdata._threads.settings import Settings
+from jaxdata._threads.pool import Settings
 from jaxdata._threads.stats import Stats
 from jaxdata._verbs import checks, recipes
 from jaxdata._verbs.route import Route, Rows

@@ -27,9 +27,7 @@ from jaxdata._iterator.fetch import Fetcher
 from jaxdata._iterator.state import Progress
 from jaxdata._threads import concurrency, machine
 from jaxdata._threads.concurrency import Width
-from jaxdata._threads.pool import Limiter, Pool
-from jaxdata._threads.read_ahead import ReadAhead
-from jaxdata._threads.settings import Settings
+from jaxdata._threads.pool import Limiter, Pool, ReadAhead, Settings
 from jaxdata._threads.stats import Stats
 from jaxdata._verbs import checks, recipes
 from jaxdata._verbs.blocks import Marks

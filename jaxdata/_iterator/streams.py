@@ -20,9 +20,7 @@ from jaxdata._elements.columns import Columns, LazyGather
 from jaxdata._elements.trees import Tree
 from jaxdata._iterator.fetch import Fetcher
 from jaxdata._threads import concurrency, user_lock
-from jaxdata._threads.pool import Pool
-from jaxdata._threads.read_ahead import ReadAhead
-from jaxdata._threads.settings import Settings
+from jaxdata._threads.pool import Pool, ReadAhead, Settings
 from jaxdata._threads.stats import Stats
 from jaxdata._verbs import checks, recipes
 from jaxdata._verbs.blocks import (

@@ -9,7 +9,7 @@ import jax
 from jaxdata._adapters.stream import Piece, Stream
 from jaxdata._elements import columns
 from jaxdata._elements.trees import Spec, Tree
-from jaxdata._threads.read_ahead import ReadAhead
+from jaxdata._threads.pool import ReadAhead
 from jaxdata._verbs.blocks import BLOCK_BYTES, BLOCK_ROWS, Block, Context, Mark
 from jaxdata._verbs.stage import Sequential, Specs
 

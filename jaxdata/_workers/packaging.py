@@ -20,7 +20,7 @@ from ray import cloudpickle
 from jaxdata._adapters.base import BuiltinSource
 from jaxdata._cache import digests, packages
 from jaxdata._cache.fingerprint import Fingerprint, is_reader
-from jaxdata._threads.settings import Settings
+from jaxdata._threads.pool import Settings
 from jaxdata._verbs import recipes
 from jaxdata._verbs.prefetch import PrefetchToDevice
 from jaxdata._verbs.read import Read

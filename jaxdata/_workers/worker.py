@@ -19,8 +19,7 @@ from jaxdata._elements import columns
 from jaxdata._elements.columns import Columns
 from jaxdata._iterator.fetch import Fetcher
 from jaxdata._storage import faults
-from jaxdata._threads.pool import Pool
-from jaxdata._threads.settings import Settings
+from jaxdata._threads.pool import Pool, Settings
 from jaxdata._threads.stats import Stats
 from jaxdata._verbs import recipes
 from jaxdata._verbs.route import Rows

@@ -15,7 +15,7 @@ from recipes import mesh, values
 import jaxdata as jd
 from jaxdata._device import compiling
 from jaxdata._iterator import prefetch
-from jaxdata._threads import budget, concurrency, machine
+from jaxdata._threads import concurrency, machine
 
 D = jd.Dataset
 
@@ -36,30 +36,30 @@ class Owner:
 
 def test_sources_share_a_tenth_of_a_device_for_as_long_as_they_live():
     card, owners = Card(bytes_limit=1000), [Owner() for _ in range(12)]
-    assert [budget.claim(each, 40, [card]) for each in owners] == [True] * 2 + [False] * 10
-    assert budget.claim(owners[0], 40, [card])
+    assert [machine.claim(each, 40, [card]) for each in owners] == [True] * 2 + [False] * 10
+    assert machine.claim(owners[0], 40, [card])
     del owners[0]
-    assert budget.claim(owners[-1], 40, [card])
+    assert machine.claim(owners[-1], 40, [card])
 
 
 @pytest.mark.parametrize("used", ["bytes_in_use", "peak_bytes_in_use"])
 def test_memory_in_use_on_any_of_the_devices_counts(used):
     empty, full = Card(bytes_limit=1000), Card(bytes_limit=1000, **{used: 900})
     refused, small, other = Owner(), Owner(), Owner()
-    assert not budget.claim(refused, 80, [empty, full])
-    assert budget.claim(small, 40, [empty, full])
-    assert budget.claim(other, 60, [empty])
+    assert not machine.claim(refused, 80, [empty, full])
+    assert machine.claim(small, 40, [empty, full])
+    assert machine.claim(other, 60, [empty])
     full.stats[used] = 1000
-    assert budget.claim(small, 40, [empty, full])
+    assert machine.claim(small, 40, [empty, full])
 
 
 def test_a_device_with_no_statistics_still_holds_small_data():
-    assert budget.claim(Owner(), 200_000_000, [Card()])
-    assert not budget.claim(Owner(), 20_000_000_000, [Card()])
+    assert machine.claim(Owner(), 200_000_000, [Card()])
+    assert not machine.claim(Owner(), 20_000_000_000, [Card()])
 
 
 def test_a_zip_keeps_only_what_fits_in_all(monkeypatch):
-    monkeypatch.setattr(budget, "_CLAIMS", type(budget._CLAIMS)(budget._CLAIMS.default_factory))
+    monkeypatch.setattr(machine, "_CLAIMS", type(machine._CLAIMS)(machine._CLAIMS.default_factory))
     monkeypatch.setattr(machine, "host_budget", lambda: 3500)
     parts = [D.from_tensor_slices(np.full((10, 100), n, np.uint8)) for n in range(12)]
     ds = D.zip(*parts).batch(5)
@@ -68,7 +68,7 @@ def test_a_zip_keeps_only_what_fits_in_all(monkeypatch):
 
 
 def test_copies_of_memmaps_share_a_tenth_of_ram(monkeypatch, tmp_path):
-    monkeypatch.setattr(budget, "_CLAIMS", type(budget._CLAIMS)(budget._CLAIMS.default_factory))
+    monkeypatch.setattr(machine, "_CLAIMS", type(machine._CLAIMS)(machine._CLAIMS.default_factory))
     monkeypatch.setattr(machine, "host_budget", lambda: 3500)
     np.save(path := tmp_path / "rows.npy", np.ones((10, 100), np.uint8))
     ds = D.zip(*[D.from_tensor_slices(np.load(path, mmap_mode="r")) for _ in range(12)]).batch(5)

@@ -13,7 +13,6 @@ from recipes import mesh, numbers
 from jaxdata import Dataset
 from jaxdata._device import cpu
 from jaxdata._threads import pool as threads
-from jaxdata._threads import settings
 from jaxdata._threads.pool import Limiter
 
 SIDE = 64
@@ -147,7 +146,7 @@ def test_large_results_of_two_dtypes_are_an_error():
 
 
 def test_tasks_do_not_wait_for_a_slow_one_while_the_limit_has_room():
-    pool, limiter = threads.Pool(4, settings.Settings.current()), Limiter(lambda: 2)
+    pool, limiter = threads.Pool(4, threads.Settings.current()), Limiter(lambda: 2)
     release, running, most = threading.Event(), [], []
 
     def quick():
