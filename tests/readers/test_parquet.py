@@ -138,6 +138,21 @@ def test_errors(tmp_path, monkeypatch):
         jd.read_parquet(_write(path, {"x": np.zeros(10**6)}))
 
 
+@pytest.mark.slow(keep=1)
+@pytest.mark.parametrize("bit", range(8))
+def test_no_flipped_bit_in_a_footer_ends_the_process(tmp_path, bit):
+    table = {"n": [1, None], "d": [decimal.Decimal(1)] * 2}
+    data = _write(tmp_path / "t", table, store_schema=False).read_bytes()
+    footer, refused = range(len(data) - 8 - int.from_bytes(data[-8:-4], "little"), len(data)), 0
+    for at in footer:
+        path = save(tmp_path / "bad", data[:at] + bytes([data[at] ^ 1 << bit]) + data[at + 1 :])
+        try:
+            source(jd.read_parquet(path)).read(np.arange(2))
+        except ValueError:
+            refused += 1
+    assert 0 < refused < len(footer)
+
+
 def _shards(folder, *arrays, **options):
     for number, array in enumerate(arrays):
         _write(folder / f"{number}.parquet", {"x": array})

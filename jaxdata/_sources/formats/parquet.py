@@ -20,7 +20,9 @@ class ParquetRecordFile:
     def _file(self) -> Any:
         from jaxdata._sources.parquet.file import ParquetFile  # pyarrow is slow to import.
 
-        return ParquetFile(self.path, Spool())
+        file = ParquetFile(self.path, Spool())
+        file.prepare(["data"])
+        return file
 
     def __len__(self) -> int:
         return sum(self._file.groups)

@@ -54,15 +54,28 @@ class ParquetFile:
         except _DAMAGE as error:
             raise self._damaged(error) from None
 
+    def prepare(self, names: Sequence[str]) -> None:
+        """Comes before any other use of these columns.
+
+        Damage in what the footer says of a chunk is an error to pyarrow's reader, but aborts the
+        process in `RowGroupMetaData.column` and `statistics`. So the reader meets it first.
+        """
+        with self._open(buffer_size=1) as file:  # With a buffer, it sets all up before it reads.
+            wanted = [leaf for name in names for leaf in self._leaves[name]]
+            kinds = [file.schema.column(leaf).physical_type for leaf in wanted]
+            for group in range(len(self.groups)):
+                with contextlib.suppress(_NotFetched):
+                    file.reader.read_row_group(group, wanted, use_threads=False)
+                if [c.physical_type for c in self.chunks(names, group).values()] != kinds:
+                    raise OSError("its footer's types disagree")
+        self._keep_nanoseconds(names)
+
     def chunks(self, names: Sequence[str], group: int) -> dict[int, Any]:
         """What the footer says of the stored columns in a row group, by their numbers."""
-        try:
-            row = self._footer.row_group(group)
-            return {i: row.column(i) for name in names for i in self._leaves[name]}
-        except _DAMAGE as error:
-            raise self._damaged(error) from None
+        row = self._footer.row_group(group)
+        return {i: row.column(i) for name in names for i in self._leaves[name]}
 
-    def keep_nanoseconds(self, names: Sequence[str]) -> None:
+    def _keep_nanoseconds(self, names: Sequence[str]) -> None:
         """INT96 times state no unit. Spark's have microseconds, and others' must be looked at."""
         column = self._footer.schema.column
         old = [i for n in names for i in self._leaves[n] if column(i).physical_type == "INT96"]
@@ -113,7 +126,9 @@ class ParquetFile:
         texts = {i: c.encodings for i, c in chunks.items() if "BYTE_ARRAY" in c.physical_type}
         prefixed = [i for i in texts if "DELTA_BYTE_ARRAY" in texts[i]]
         coded = [i for i in texts if _CODED.intersection(texts[i]) and i not in prefixed]
-        with self._open(chunks.values(), f" in row group {group}", coded) as file:
+        with self._open(
+            chunks.values(), f" in row group {group}", read_dictionary=coded or None
+        ) as file:
             size = 0
             if prefixed:  # Each value may repeat all of the one before.
                 for rows in file.reader.iter_batches(_ROWS_MEASURED, [group], prefixed, False):
@@ -135,9 +150,7 @@ class ParquetFile:
                 yield lambda start, size: (file.seek(start), file.read(size))[1]
 
     @contextlib.contextmanager
-    def _open(
-        self, chunks: Iterable[Any] = (), place: str = "", coded: Sequence[int] = ()
-    ) -> Iterator[Any]:
+    def _open(self, chunks: Iterable[Any] = (), place: str = "", **options: Any) -> Iterator[Any]:
         """pyarrow's reader, for these chunks only."""
         parts, size = {}, size_of(self.path)
         if spans := sorted((_start(chunk), chunk.total_compressed_size) for chunk in chunks):
@@ -149,10 +162,10 @@ class ParquetFile:
             yield pyarrow.parquet.ParquetFile(
                 _FetchedParts(parts, size),
                 metadata=self._footer,
-                read_dictionary=coded or None,
                 page_checksum_verification=True,
                 pre_buffer=False,
                 coerce_int96_timestamp_unit=self._unit,
+                **options,
             )
         except _DAMAGE as error:
             raise self._damaged(error, place) from None
@@ -160,6 +173,10 @@ class ParquetFile:
     def _damaged(self, error: Exception, place: str = "") -> ValueError:
         cause = str(error).strip().rstrip(".")
         return ValueError(f"{self.path} is not Parquet, or is damaged{place}: {cause}.")
+
+
+class _NotFetched(OSError):
+    pass
 
 
 class _FetchedParts(io.RawIOBase):
@@ -176,7 +193,9 @@ class _FetchedParts(io.RawIOBase):
         return self._position
 
     def read(self, size: int = -1) -> Any:
-        return memoryview(self._parts.get(self._position, b""))[:size]
+        if self._position not in self._parts:
+            raise _NotFetched("a column is not where the footer says")
+        return memoryview(self._parts[self._position])[:size]
 
 
 def _start(chunk: Any) -> int:

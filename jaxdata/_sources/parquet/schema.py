@@ -78,7 +78,8 @@ def _has_values(file: ParquetFile, name: str) -> bool:
 
 
 def _nulls(chunk: Any) -> int | None:
-    statistics = chunk.statistics
+    # Here a damaged width would make pyarrow abort the process.
+    statistics = None if chunk.physical_type == "FIXED_LEN_BYTE_ARRAY" else chunk.statistics
     return statistics.null_count if statistics and statistics.has_null_count else None
 
 

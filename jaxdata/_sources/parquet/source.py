@@ -115,7 +115,7 @@ class ParquetSource(FileSource):
         for name in own:
             if known.count(name) > 1 or own.count(name) > 1:
                 raise ValueError(f"{file.path}: column {name!r} is there, or asked for, twice.")
-        file.keep_nanoseconds(own)
+        file.prepare(own)
         return dict(zip(fields, own, strict=True))
 
     def _decoded_bytes(self, names: list[dict[str, str]]) -> int:
