@@ -70,7 +70,7 @@ def measure(ds):
 
 def main():
     rust_lib.RustResizer = TimedResizer
-    releasing = {simplejpeg: "decode_jpeg", _resize: "_pack _unpack", os: "open fstat read close"}
+    releasing = {simplejpeg: "decode_jpeg", _resize: "_pack _unpack", os: "open read"}
     for module, names in releasing.items():
         for name in names.split():
             setattr(module, name, timed(getattr(module, name)))

@@ -47,8 +47,9 @@ class Resizer:
                 return None
             self._wrappers.clear()
             self._source = np.empty(max(pixels, len(self._source)), np.uint32)
+            self._source_bytes = self._source.view(np.uint8)
             self._target = np.empty(max(result_pixels, len(self._target)), np.uint32)
-        return self._source.view(np.uint8)
+        return self._source_bytes
 
     def rows(self, window: Window, size: Size) -> int:
         """How many rows of the image are needed."""
@@ -148,18 +149,18 @@ def _pack(rgbx: np.ndarray, out: np.ndarray) -> None:
     """
     last = out.size // 3 - 1
     np.ndarray(last, np.uint32, out, 0, (3,))[:] = rgbx[:last]
-    out.data.cast("B")[-3:] = rgbx[last].tobytes()[:3]
+    out[-1, -1] = np.ndarray(3, np.uint8, rgbx, 4 * last)
 
 
 def _unpack(rgb: np.ndarray, rgbx: np.ndarray) -> None:
     """The reverse of `_pack`. Each pixel takes the first byte of the next one with it."""
     last = rgb.size // 3 - 1
     rgbx[:last] = np.ndarray(last, np.uint32, rgb, 0, (3,))
-    rgbx[last : last + 1].view(np.uint8)[:3] = rgb[-1, -1]
+    np.ndarray(3, np.uint8, rgbx, 4 * last)[:] = rgb[-1, -1]
 
 
 def _packs_in_order() -> bool:
     """NumPy copies from front to back, but does not promise to."""
-    rgbx, out = np.arange(4096).astype(np.uint8), np.empty((1024, 3), np.uint8)
+    rgbx, out = np.arange(4096).astype(np.uint8), np.empty((1, 1024, 3), np.uint8)
     _pack(rgbx.view(np.uint32), out)
-    return np.array_equal(out, rgbx.reshape(-1, 4)[:, :3])
+    return np.array_equal(out[0], rgbx.reshape(-1, 4)[:, :3])
