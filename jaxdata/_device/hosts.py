@@ -34,6 +34,13 @@ class Share:
     def mask(self) -> tuple[np.ndarray, ...]:
         return np.ix_(*self.indices)
 
+    def local(self, index: Any) -> tuple[slice, ...]:
+        """Which of this process's rows a device has, given its slices of all the rows."""
+        pairs = zip(self.indices, index, strict=False)
+        starts = (np.searchsorted(own, part.start or 0) for own, part in pairs)
+        sizes = self.layout.shard_shape(self.lead)
+        return tuple(slice(a, a + n) for a, n in zip(starts, sizes, strict=True))
+
     def wrap(self, local: Columns) -> Columns:
         return jax.tree.map(lambda column: LocalRows(column, self), local)
 
@@ -85,12 +92,7 @@ class LocalRows:
         """The global array, from what is sent for each of its rows."""
 
         def piece(index: Any) -> np.ndarray:
-            starts = (
-                np.searchsorted(own, s.start or 0)
-                for own, s in zip(self.share.indices, index, strict=False)
-            )
-            sizes = self.share.layout.shard_shape(self.share.lead)
-            return local[tuple(slice(a, a + n) for a, n in zip(starts, sizes, strict=True))]
+            return local[self.share.local(index)]
 
         shape = self.share.lead + local.shape[len(self.share.lead) :]
         return jax.make_array_from_callback(shape, self.share.layout, piece)

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxdata._device import compiling, coordinates, cpu, ragged, sharding, tracing
+from jaxdata._device import compiling, coordinates, cpu, nvjpeg, ragged, sharding, tracing
 from jaxdata._device.cpu import Arrays
 from jaxdata._device.hosts import LocalRows
 from jaxdata._device.sharding import Target
@@ -318,7 +318,7 @@ class Program:
     def send(self, leaves: Sequence[Any], count: int, width: int = 0) -> list[tuple[Any, Any]]:
         """The tables and the arguments of each call, of those that make `count` elements."""
         width, tables = width or self._width, self._tables_of(leaves)
-        arrays = [_argument(value, leaves) for value in self._arguments]
+        arrays = [_argument(value, leaves, to) for value, to in self._arguments.items()]
         calls = []
         for start in range(0, count, width):
             part = arrays if width == self._chunk else [x[start : start + width] for x in arrays]
@@ -439,8 +439,10 @@ def _one_example(
     return [known[value] for value in writes]
 
 
-def _argument(value: Any, leaves: Sequence[Any]) -> Any:
+def _argument(value: Any, leaves: Sequence[Any], layout: Any = None) -> Any:
     leaf = leaves[value.leaf]
+    if nvjpeg.is_encoded(leaf):
+        return nvjpeg.put(leaf, layout)
     own: Any
     if value.holds == "indices":
         rows = _resident(leaf)

@@ -26,12 +26,17 @@ from jaxdata._threads import concurrency, machine, progress
 from jaxdata._threads.stats import Stats
 from jaxdata._verbs import recipes
 from jaxdata._verbs.decode import Decode
+from jaxdata._verbs.device_decode import DeviceDecode
 from jaxdata._verbs.generate import Generate
 from jaxdata._verbs.read import Read
 from jaxdata._verbs.stage import Stage
 
 T = TypeVar("T")
 STAGES = ("read", "host_map", "transfer", "device", "compile")
+_DECODE_ONCE = (
+    "To decode each image only once, put `decode_images` and `cache` before shuffle. Before "
+    "crops, give it a short_side."
+)
 # A queue that filled while the first batch compiled must drain before a rate means anything.
 _LEAST_BATCHES = 16
 _PATIENCE = 10
@@ -216,10 +221,40 @@ def _with_timed_streams(stage: Stage, timeline: Timeline) -> Stage:
     return recipes.rebuilt(stage, changes)
 
 
+def _uses_nvjpeg(step: Decode) -> bool:
+    return isinstance(step, DeviceDecode) and step.uses_nvjpeg and not _is_cached(step)
+
+
+def _is_cached(step: Decode) -> bool:
+    """Whether it takes pixels from a cache."""
+    cached = [above for above in step.lineage() if isinstance(above, Decode)][:-1]
+    return any(not (above.jpeg_quality or above in step.walk()) for above in cached)
+
+
+def _decoding_advice(step: Decode, platform: str) -> Iterator[str]:
+    if _is_cached(step):
+        yield f"Cached images are cropped on the host's {machine.cores()} cores."
+        if platform != "cpu":
+            yield f"Give {step.verb} `host: false`, and prefetch_to_device `resident: true`."
+        return
+    if _uses_nvjpeg(step):
+        yield (
+            "The GPU decodes plain JPEGs. The host checks each once for damage, so later epochs "
+            "are faster, and it decodes other files and the largest crops."
+        )
+    elif platform == "gpu":
+        yield (
+            f"To decode JPEGs on the GPU, install the extra nvjpeg, and give {step.verb} "
+            "`host: false`."
+        )
+    yield _DECODE_ONCE
+
+
 def _advice(slowest: str, stage: Stage) -> Iterator[str]:
     target = sharding.Target.of(stage, numpy=False)
     on_cpu = target.is_cpu
     host_maps = recipes.maps(stage, host=True)
+    decodes = [step for step in stage.walk() if isinstance(step, Decode)]
     if slowest == "read":
         yield "Put `cache: FOLDER` after the source, so that later epochs read a local file."
         if any(source.max_readers == 1 for source in recipes.sources(stage)):
@@ -229,11 +264,8 @@ def _advice(slowest: str, stage: Stage) -> Iterator[str]:
             )
         yield "If the reader decodes images, give it a smaller size, or use more cores."
     elif slowest == "host_map":
-        if any(isinstance(step, Decode) for step in stage.walk()):
-            yield (
-                f"Images are decoded on all {machine.cores()} cores. To decode each only once, put "
-                "`decode_images` and `cache` before shuffle. Before crops, give it a short_side."
-            )
+        if decodes:
+            yield from _decoding_advice(decodes[-1], target.local_devices()[0].platform)
             if not host_maps:
                 return
         yield f"The host maps are: {', '.join(s.function.name for s in host_maps) or 'padding'}."
@@ -252,6 +284,8 @@ def _advice(slowest: str, stage: Stage) -> Iterator[str]:
                 f"One that computes needs more than these {machine.cores()} cores."
             )
     elif slowest == "transfer":
+        if decodes and _uses_nvjpeg(decodes[-1]):
+            yield f"This includes decoding on the GPU. {_DECODE_ONCE}"
         yield "Send uint8, and make floats in a map on the device. Drop unused fields first."
         if not all(verdict.resident for verdict in residency.decide(stage, target).values()):
             yield "If the data fits on the device, give prefetch_to_device `resident: true`."

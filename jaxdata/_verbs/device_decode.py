@@ -27,6 +27,7 @@ from jaxdata._verbs.read import Read
 from jaxdata._verbs.resampling import Resampling
 from jaxdata._verbs.route import Apply, Expr, Fetch, Route, Rows
 from jaxdata._verbs.stage import Specs, Stage
+from jaxdata.io import _nvjpeg
 from jaxdata.io._decoder import Decoder, Placement, Plan
 from jaxdata.io._layout import RandomCrop, View
 from jaxdata.io._picture import AS_STORED, Picture, Size, to_depth
@@ -74,9 +75,14 @@ class _Sheet(NamedTuple):
     frames: np.ndarray
     windows: np.ndarray
     inners: np.ndarray
+    files: dict[int, bytes] | None
+    """The rows that are left to a GPU's decoder, if there is one."""
 
     def note(self, row: int, frame: Size, window: Any, inner: Size) -> None:
         self.frames[row], self.windows[row], self.inners[row] = frame, window, inner
+
+    def fits(self, row: int) -> bool:
+        return bool(self.how.fits(self.windows[row], self.inners[row]))
 
 
 class _Cutter(Decoder):
@@ -91,10 +97,17 @@ class _Cutter(Decoder):
         row: int,
         is_callers: bool,
     ) -> None:
+        if batch[0].files is not None and placed[0].orientation is AS_STORED:
+            for sheet, (frame, _, layout) in zip(batch, placed, strict=True):
+                sheet.note(row, frame, layout.window, layout.inner)
+            if all(sheet.fits(row) for sheet in batch) and (data := picture.plain_jpeg()):
+                for sheet in batch:
+                    sheet.files[row] = data
+                return
         if plan and placed[0].orientation is AS_STORED:
             for sheet, window, (_, _, layout) in zip(batch, plan.windows, placed, strict=True):
                 sheet.note(row, plan.frame, window, layout.inner)
-            if all(sheet.how.fits(sheet.windows[row], sheet.inners[row]) for sheet in batch):
+            if all(sheet.fits(row) for sheet in batch):
                 pixels = picture.pixels(plan.shrink, plan.rows)
                 for sheet in batch:
                     (top, left), (bottom, right) = sheet.how.regions(plan.frame, sheet.windows[row])
@@ -134,7 +147,13 @@ class DeviceDecode(Decode):
         return not any(map(pages.is_image, jax.tree.leaves([source.spec() for source in whole])))
 
     def role(self) -> str:
-        return "on the device, in the program; the host chooses windows, and decodes any files"
+        files = "checks JPEGs for nvJPEG" if self.uses_nvjpeg else "decodes any files"
+        return f"on the device, in the program; the host chooses windows, and {files}"
+
+    @property
+    def uses_nvjpeg(self) -> bool:
+        is_rgb = (self.decoder.channels, self.decoder.dtype) == (3, np.uint8)
+        return is_rgb and _nvjpeg.serves(jax.default_backend())
 
     def _ask(self, request: Request) -> Future:
         """Only the image is left where it is, since the host moves the other fields."""
@@ -150,7 +169,8 @@ class DeviceDecode(Decode):
         for how, shape in zip(self.resamplings, self.decoder.shapes, strict=True):
             canvases = columns.aligned_empty((count, *how.canvas, shape[2]), self.decoder.dtype)
             frames, inners = np.empty((2, count, 2), np.int64)
-            sheets.append(_Sheet(how, canvases, frames, np.empty((count, 4)), inners))
+            files: Any = {} if self.uses_nvjpeg else None
+            sheets.append(_Sheet(how, canvases, frames, np.empty((count, 4)), inners, files))
         return sheets
 
     def _fill(self, images: Any, batch: Any, randoms: Any, start: int) -> list[list[Placement]]:
@@ -172,9 +192,14 @@ class DeviceDecode(Decode):
         return super()._moved(example, placed)
 
     def _column(self, made: Any, images: Any) -> Uncut:
-        how, canvases, frames, windows, inners = made
-        origins, _ = how.regions(frames, windows)
-        if self._is_resident(images):
+        how, canvases, frames, windows, inners, files = made
+        origins, stops = how.regions(frames, windows)
+        if files:
+            ends = enumerate(zip(origins.tolist(), stops.tolist(), strict=True))
+            regions = [_nvjpeg.Region(files[i], *end) if i in files else None for i, end in ends]
+            encoded = _nvjpeg.JpegCanvases(canvases, regions)
+            canvases = LazyGather(encoded, np.arange(len(regions)), None)
+        elif self._is_resident(images):
             size = np.minimum(how.canvas, _largest(pages.distinct_frames(images.column)))
             origins = np.minimum(origins, np.maximum(frames - size, 0))
             corners = np.empty(len(origins), pages.CORNER)

@@ -24,7 +24,8 @@ _ALIGNMENT_BYTES = 4
 _SPARE_ROWS = 2
 # Stopping early costs a checksum and a copy of the file.
 _WORTH_STOPPING = 0.92
-_SLOT_BITS = 22
+_SLOT_BITS, _PROBES = 22, 8
+_PLAIN_COLOURS = {("YCbCr", "444"), ("YCbCr", "422"), ("YCbCr", "420"), ("Gray", "Gray")}
 
 # The checksums of files that have been decoded to their end without a warning. Damage often shows
 # only there, so no other file is left unfinished. This saves a random crop a tenth of its time
@@ -67,12 +68,27 @@ class Jpeg(Picture):
         pixels = self._down_to(shrink, rows, rgbx)
         return pixels if self.channels == 3 else _picture.to_channels(pixels, self.channels)
 
+    def plain_jpeg(self) -> bytes | None:
+        """Only decoding shows damage, so the first call for a file costs most of a decode."""
+        if not self._sequential:
+            return None
+        try:
+            _, _, *colours = simplejpeg.decode_jpeg_header(self._data)
+            if tuple(colours) not in _PLAIN_COLOURS:
+                return None
+            slot, mark = _slot(self._data)
+            if _sound[slot] != mark:
+                simplejpeg.decode_jpeg(self._data, "GRAY", min_height=1, min_width=1)
+                _sound[slot] = mark
+        except (ValueError, KeyError):  # The second is for a subsampling that it has no name for.
+            return None
+        return self._data
+
     def _down_to(self, shrink: int, rows: int | None, rgbx: Any) -> np.ndarray:
         data, height, slot = self._data, self.frame[0], None
         needed = height if rows is None else -(-(rows + _SPARE_ROWS) * shrink // 8) * 8
         if needed <= height * _WORTH_STOPPING and self._sequential:
-            high, slot = divmod(google_crc32c.value(data), len(_sound))
-            mark = (len(data) << 32 - _SLOT_BITS | high) % (2**32 - 1) + 1
+            slot, mark = _slot(data)
             if _sound[slot] == mark:
                 # Told of a lesser height, libjpeg passes over the rest of the data.
                 view, at = memoryview(data), self._height_at
@@ -148,6 +164,16 @@ def encode(pixels: np.ndarray, quality: int) -> bytes:
     return simplejpeg.encode_jpeg(
         pixels, quality, *(("GRAY", "Gray") if pixels.shape[2] == 1 else ("RGB", "420"))
     )
+
+
+def _slot(data: bytes) -> tuple[int, int]:
+    """Where a file is or would be in `_sound`, and what stands for it there."""
+    high, first = divmod(google_crc32c.value(data), len(_sound))
+    mark = (len(data) << 32 - _SLOT_BITS | high) % (2**32 - 1) + 1
+    for slot in range(first, first - _PROBES, -1):
+        if _sound[slot] in (0, mark):
+            break
+    return slot, mark
 
 
 def _segments(data: bytes) -> Iterator[tuple[int, int, int]]:

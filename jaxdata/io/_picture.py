@@ -99,6 +99,10 @@ class Picture:
         """
         return self._pixels
 
+    def plain_jpeg(self) -> bytes | None:
+        """Its file, if that is a flawless JPEG of the kind on which all decoders agree."""
+        return None
+
 
 def check_frame(height: int, width: int) -> None:
     """Refuses a size before anything is allocated for it."""
