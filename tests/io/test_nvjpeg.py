@@ -12,6 +12,7 @@ from PIL import Image
 
 import jaxdata as jd
 from jaxdata._device import nvjpeg
+from jaxdata._inspect import profiling
 from jaxdata.io import _nvjpeg
 
 pytestmark = pytest.mark.skipif(not _nvjpeg.is_installed(), reason="needs the extra nvjpeg")
@@ -172,6 +173,19 @@ def test_a_device_that_it_does_not_serve_gets_the_hosts_pixels(decoded, monkeypa
     monkeypatch.setattr(jax, "default_backend", lambda: platform)
     assert_close(found, crops(PLAIN + OTHERS, host=True).batch(16))
     assert not decoded
+
+
+def test_profile_suggests_it_only_where_it_would_help(decoded):
+    def advice(ds, platform):
+        return " ".join(profiling._decoding_advice(ds._stage, platform))
+
+    cached = files(PLAIN).decode_images(short_side=64).cache().decode_random_crops(SIZE)
+    assert "install the extra nvjpeg" in advice(crops(PLAIN, host=True), "gpu")
+    assert "later epochs" in advice(crops(PLAIN), "gpu")
+    assert "resident: true" in advice(cached, "gpu")
+    assert "`cache`" in advice(crops(PLAIN, host=True), "cpu")
+    for ds, platform in [(crops(PLAIN), "gpu"), (cached, "gpu"), (crops(PLAIN, True), "tpu")]:
+        assert "install" not in advice(ds, platform)
 
 
 @pytest.mark.slow
