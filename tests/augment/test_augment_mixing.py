@@ -43,7 +43,7 @@ def test_labels_match_the_pixels_eagerly_under_jit_and_under_vmap(mix, dtype, to
         assert len(np.unique(result["label"].diagonal())) > COUNT / 2
 
 
-@pytest.mark.slow(keep=2)
+@pytest.mark.slow(keep=1)
 @both
 @pytest.mark.parametrize("flags", ["11111000", "10000000", "01101001", "00000000", "11111111"])
 def test_rows_that_are_not_valid_never_leak(mix, flags):

@@ -227,7 +227,7 @@ IN_TORCHVISION = {
 }
 
 
-@pytest.mark.slow(keep=4)
+@pytest.mark.slow(keep=3)
 @pytest.mark.parametrize("name", IN_TORCHVISION)
 def test_in_torchvision(image, agrees, name):
     ours, theirs = IN_TORCHVISION[name]
@@ -313,7 +313,7 @@ POLICIES = {
 }
 
 
-@pytest.mark.slow(keep=1)
+@pytest.mark.slow
 @pytest.mark.parametrize("name", POLICIES)
 def test_policies_draw_what_torchvision_draws(recorded, name):
     def tally(drawn):

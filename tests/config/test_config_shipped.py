@@ -127,7 +127,7 @@ def packed_text():
     return ["path=*.txt"], {"train": trained(ds.shuffle(seed=0).pack(256))}
 
 
-@pytest.mark.slow(keep=2)
+@pytest.mark.slow(keep=1)
 @pytest.mark.parametrize("path", sorted(CONFIGS.glob("*.yaml")), ids=lambda path: path.stem)
 def test_a_config_gives_the_batches_of_its_chain(path):
     with jd.testing.mock_data(20):

@@ -63,6 +63,7 @@ def test_every_form_matches_vmap(fn, form):
     np.testing.assert_allclose(np.concatenate(list(ds.as_numpy_iterator())), expected, atol=1e-4)
 
 
+@pytest.mark.slow(keep=3)
 @pytest.mark.parametrize("recycled", [False, True])
 @pytest.mark.parametrize(
     "fn",

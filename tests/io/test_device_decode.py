@@ -13,6 +13,8 @@ from jaxdata import augment
 from jaxdata._elements import pages
 from jaxdata._threads import machine
 
+pytestmark = pytest.mark.slow
+
 D = jd.Dataset
 # The most that a pixel differs by, in levels of 255, as docs/photographs.md states it.
 TOLERANCE = {"bilinear": 2, "bicubic": 3, "lanczos": 3}
@@ -63,6 +65,7 @@ def program(ds):
     return next(line for line in ds.explain().splitlines() if line.startswith("Program"))
 
 
+@pytest.mark.slow(keep=1)
 @pytest.mark.parametrize("method", TOLERANCE)
 @pytest.mark.parametrize("source", [files, small])
 def test_crops_are_the_hosts(source, method):
@@ -73,6 +76,7 @@ def test_crops_are_the_hosts(source, method):
     assert ("gather + resample" in program(make(False))) == (source is small)
 
 
+@pytest.mark.slow(keep=1)
 @pytest.mark.parametrize(
     "options",
     [
@@ -97,6 +101,7 @@ def test_fits_are_the_hosts(options, cached):
     assert ("gather" in program(make(False)) and "resident" in make(False).explain()) == cached
 
 
+@pytest.mark.slow(keep=2)
 @pytest.mark.parametrize("options", [{"short_side": 20}, {"size": (9, 9), "channels": 4}])
 def test_what_a_device_cannot_do_is_done_on_the_host(options):
     assert_like_the_host(lambda host: files().decode_images(host=host, **options), None)
@@ -247,6 +252,7 @@ def test_maps_of_ragged_fields_and_host_maps_may_follow():
     assert_like_the_host(make)
 
 
+@pytest.mark.slow(keep=1)
 @pytest.mark.parametrize("host", [True, False])
 def test_a_state_restores_on_the_other_path(host):
     first, second = iter(training(small(), host)), iter(training(small(), not host))

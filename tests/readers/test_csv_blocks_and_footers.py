@@ -32,6 +32,7 @@ def small_blocks(monkeypatch):
     return shrink
 
 
+@pytest.mark.slow(keep=12)
 @pytest.mark.parametrize(
     ("table", "footer"),
     [

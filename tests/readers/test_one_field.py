@@ -96,6 +96,7 @@ READERS = [cifar, idx, tfrecords, skipping, csv, parquet, json_lines, image_fold
 READERS += [arrays, hugging_face, encoded, sample]
 
 
+@pytest.mark.slow(keep=12)
 @pytest.mark.parametrize("field", ["image", "label"])
 @pytest.mark.parametrize("reader", READERS)
 def test_every_reader_gives_one_field_alone(reader, field, tmp_path):

@@ -195,7 +195,7 @@ def optax_step(state, batch):
     return state.apply_gradients(grads=gradients), loss
 
 
-@pytest.mark.slow(keep=1)
+@pytest.mark.slow
 @pytest.mark.parametrize(("start", "step"), [(nnx_state, nnx_step), (optax_state, optax_step)])
 @pytest.mark.parametrize(
     ("kind", "current", "resident"),

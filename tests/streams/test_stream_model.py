@@ -26,7 +26,7 @@ def run(iterator):
     return elements, states
 
 
-@pytest.mark.slow(keep=6)
+@pytest.mark.slow(keep=4)
 @pytest.mark.parametrize("seed", range(48))
 def test_a_chain_resumes_at_every_position(seed):
     chain = Chain(seed, draws=True)
