@@ -21,7 +21,6 @@ if _typing.TYPE_CHECKING:
     from jaxdata._inspect.keras_input import as_keras as as_keras
     from jaxdata._inspect.preview import show_examples as show_examples
     from jaxdata._iterator.iterator import Iterator as Iterator
-    from jaxdata._sources.array_records import read_array_records as read_array_records
     from jaxdata._sources.cifar import read_cifar as read_cifar
     from jaxdata._sources.csv.source import read_csv as read_csv
     from jaxdata._sources.fixed_length import read_fixed_length_records as read_fixed_length_records
@@ -31,8 +30,9 @@ if _typing.TYPE_CHECKING:
     from jaxdata._sources.load import load as load
     from jaxdata._sources.load import load_arrays as load_arrays
     from jaxdata._sources.parquet.source import read_parquet as read_parquet
+    from jaxdata._sources.record_files import read_array_records as read_array_records
+    from jaxdata._sources.record_files import read_tfrecords as read_tfrecords
     from jaxdata._sources.text_lines import read_text_lines as read_text_lines
-    from jaxdata._sources.tfrecords import read_tfrecords as read_tfrecords
     from jaxdata._sources.webdataset import read_webdataset as read_webdataset
     from jaxdata._verbs.checks import AUTOTUNE as AUTOTUNE
     from jaxdata.source import Source as Source

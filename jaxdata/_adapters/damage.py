@@ -44,6 +44,14 @@ def find_bad(fn: Callable[[Items], T], items: Items) -> Iterator[tuple[int, T | 
         yield start, outcome
 
 
+def first_bad(
+    fn: Callable[[Items], Any], items: Items, error: Exception
+) -> tuple[int, Exception] | None:
+    """After `fn(items)` raised `error`: the first item's place that fails alone, and its error."""
+    outcomes = find_bad(fn, items) if faults.is_damage(error) else ()
+    return next(((place, x) for place, x in outcomes if isinstance(x, Exception)), None)
+
+
 def parse_or_locate(
     parse: Callable[[Items], T], items: Items, where: Callable[[int], str], advice: str = ""
 ) -> T:
@@ -51,10 +59,9 @@ def parse_or_locate(
     try:
         return parse(items)
     except ValueError as error:
-        if faults.is_damage(error):
-            for place, outcome in find_bad(parse, items):
-                if isinstance(outcome, ValueError):
-                    raise located(outcome, where(place), advice) from None
+        found = first_bad(parse, items, error)
+        if found and isinstance(found[1], ValueError):
+            raise located(found[1], where(found[0]), advice) from None
         raise
 
 

@@ -49,6 +49,7 @@ class InMemory(Wrapper):
 
     def only(self, field: str) -> "InMemory":
         narrow: InMemory = super().only(field)
+        narrow.can_be_held = narrow.nbytes() is not None
         narrow._estimate = narrow._estimated_bytes()
         return narrow
 

@@ -36,7 +36,7 @@ class UserObject(BuiltinSource):
         self._given, self._length = given, len(given)
         self._turns = _TURNS.setdefault((id(given), readers), _Turns(readers))
         self._mapped = MappedFiles([given])
-        self.spans = (Span(object(), 0, self._length),)
+        self.spans = (Span(self._turns, 0, self._length),)
 
     def __len__(self) -> int:
         return self._length
@@ -57,13 +57,7 @@ class UserObject(BuiltinSource):
     def _placed(self, error: Exception, where: str) -> Exception:
         """What to raise for an error of the object's own."""
         if isinstance(error, StopIteration):
-            cause, error = (
-                error,
-                RuntimeError(
-                    f"{self.name} raised StopIteration at {where}, which would cut the epoch short."
-                ),
-            )
-            error.__cause__ = cause
-        else:
-            error.add_note(f"Raised by {self.name} at {where}.")
+            message = f"{self.name} raised StopIteration, which would cut the epoch short."
+            error, error.__cause__ = RuntimeError(message), error
+        error.add_note(f"Raised by {self.name} at {where}.")
         return error

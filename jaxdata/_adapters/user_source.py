@@ -6,13 +6,14 @@ import jax
 import numpy as np
 
 from jaxdata._adapters import conversion
+from jaxdata._adapters.damage import first_bad
 from jaxdata._adapters.user_object import UserObject
 from jaxdata._elements import columns, libraries, trees
 from jaxdata._elements.columns import Column, Columns, Ragged
 from jaxdata._elements.trees import Spec, Tree
 from jaxdata.source import Source
 
-_COLUMNS = "Return a dict or a tuple of columns: arrays or lists, with a row for each index."
+_COLUMNS = "Return a dict or a tuple of columns: arrays or lists, not tuples, with a row per index."
 
 
 class UserSource(UserObject):
@@ -35,9 +36,7 @@ class UserSource(UserObject):
             try:
                 given = self._given.read(wanted.copy())
             except Exception as error:
-                some = f"one of {len(wanted)} records from {wanted[0]} to {wanted[-1]}"
-                where = some if len(wanted) > 1 else f"record {wanted[0]}"
-                raise self._placed(error, where)  # noqa: B904
+                raise self._located(error, wanted)  # noqa: B904
             leaves, treedef = self._fields(given)
             specs = trees.flatten(self._spec)[0] or [None] * len(leaves)
             made = []
@@ -76,13 +75,23 @@ class UserSource(UserObject):
                 )
             return self.narrowed(_given=narrow, _spec=self._spec_of(narrow), _structure=None)
 
+    def _located(self, error: Exception, wanted: np.ndarray) -> Exception:
+        """Reads parts of a batch that failed again, to say which record is bad."""
+        if len(wanted) > 1:
+            found = first_bad(lambda some: self._given.read(some.copy()), wanted, error)
+            if found is None:
+                span = f"one of {len(wanted)} records from {wanted[0]} to {wanted[-1]}"
+                return self._placed(error, span)
+            wanted, error = wanted[found[0] :], found[1]
+        return self._placed(error, f"record {wanted[0]}")
+
     def _spec_of(self, source: Source) -> Tree | None:
         spec = source.spec()
         return None if spec is None else conversion.specs(spec, f"The spec of {self.name}")
 
     def _fields(self, given: Any) -> tuple[list[Any], Any]:
-        if libraries.is_instance(given, "pandas", "DataFrame"):
-            given = dict(given)
+        if hasattr(given, "columns"):  # A table of pandas, Polars or Arrow.
+            given = {name: given[name] for name in getattr(given, "column_names", given.columns)}
         leaves, treedef = trees.flatten(given)
         first = given[0] if isinstance(given, list) and given else None
         if not leaves or isinstance(first, dict | tuple):

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxdata._adapters.damage import SKIP_HINT, SkipBad
+from jaxdata._adapters.damage import SKIP_HINT, SkipBad, located
 from jaxdata._dataset import Dataset
 from jaxdata._elements import columns
 from jaxdata._elements.trees import Spec
@@ -83,10 +83,8 @@ class Cifar(FileSource):
         for at, (field, _, classes) in enumerate(self._labels):
             made[field] = rows[:, at].astype(np.int64)
             for row in np.flatnonzero(made[field] >= classes):
-                raise ValueError(
-                    f"Cannot read {self.locate(int(indices[row]))}: its {field} is "
-                    f"{rows[row, at]}, and there are {classes} classes. {SKIP_HINT}"
-                )
+                error = ValueError(f"its {field} is {rows[row, at]}, but {classes} classes exist")
+                raise located(error, self.locate(int(indices[row])), SKIP_HINT)
         if has_image:
             planes = rows[:, -_PIXELS:].reshape(-1, 3, 32, 32)
             made["image"] = image = columns.aligned_empty((len(rows), 32, 32, 3), np.uint8)
@@ -98,7 +96,7 @@ class Cifar(FileSource):
         return self._spec
 
     def locate(self, index: int) -> str:
-        return FixedFile.locate(*self._shards.find(index))
+        return self._shards.locate(index)
 
     def only(self, field: str) -> "Cifar":
         return self.narrowed(_spec={field: self._spec[field]}) if field in self._spec else self

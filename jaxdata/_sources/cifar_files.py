@@ -1,15 +1,14 @@
 """Finds the files of one CIFAR split, on disk or in an archive."""
 
 import contextlib
-import io
+import functools
 import posixpath
 import re
-import tarfile
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
 
 from jaxdata._sources import messages
-from jaxdata._storage import compression, faults, limits, paths
+from jaxdata._sources.formats import tar
+from jaxdata._storage import compression, faults, file_sets, limits, paths
 from jaxdata._storage.files import open_stream, read_bytes
 
 _BATCH = rf"(\.bin)?{compression.SUFFIX}"
@@ -48,6 +47,7 @@ def choose(names: list[str], split: str, origin: str) -> list[str]:
         bases = {name: paths.base(name).lower() for name in names}
         binary = [name for name, base in bases.items() if re.search(rf"\.bin{_BATCH}$", base)]
         chosen = [name for name in binary if ("test" in bases[name]) == (split == "test")]
+        file_sets.check_splits(origin, chosen)
         if not binary:
             chosen = list(filter(_is_named_archive, names))
             return _one_dataset(chosen, origin)[:1] or _none(names, split, origin)
@@ -104,8 +104,9 @@ def is_archive(name: str, codec: str | None) -> bool:
 def unpack(name: str, codec: str | None, split: str) -> tuple[dict[str, bytes], list[bytes]]:
     """The batches of a split by name, and the files that may list its classes. All in memory."""
     inside, kept, total = [], {}, 0
+    files = _zipped(name) if codec == "zip" else tar.regular_files(name, codec)
     try:
-        for member, size, stream in _members(name, codec):
+        for member, size, read in files:
             base = posixpath.basename(member)
             if paths.is_litter(base) or _is_named_archive(member):
                 continue
@@ -118,8 +119,8 @@ def unpack(name: str, codec: str | None, split: str) -> tuple[dict[str, bytes], 
                         f"The CIFAR files in {name} take over {limits.FREE_EXPANSION_BYTES:,} "
                         "bytes, the limit for an archive. Extract it, and pass the folder."
                     )
-                kept[member] = stream.read()
-    except (tarfile.TarError, *compression.ZIP_ERRORS) as error:
+                kept[member] = read()
+    except compression.ZIP_ERRORS as error:
         raise ValueError(f"{name} is damaged: {error}.") from None
     return {member: kept[member] for member in choose(inside, split, name)}, [
         kept[member] for member in kept if posixpath.basename(member) in NAME_FILES
@@ -130,29 +131,8 @@ def _is_named_archive(name: str) -> bool:
     return re.search(r"cifar.*\.(t?gz|tar|zip)$", paths.base(name), re.I) is not None
 
 
-def _members(name: str, codec: str | None) -> Iterator[tuple[str, int, Any]]:
-    if codec == "zip":
-        with open_stream(name) as file:
-            archive, members = compression.open_zip(name, file)
-            for info in members:
-                with archive.open(info) as stream:
-                    yield info.filename, info.file_size, stream
-        return
-    with contextlib.closing(compression.blocks(name, codec)) as blocks:
-        with tarfile.open(fileobj=_Stream(blocks), mode="r|") as tar:
-            for entry in tar:
-                if entry.isfile():
-                    yield entry.name, entry.size, tar.extractfile(entry)
-        for _ in blocks:  # The checksum comes last.
-            pass
-
-
-class _Stream(io.RawIOBase):
-    def __init__(self, blocks: Iterator[bytes]) -> None:
-        self._blocks, self._rest = blocks, memoryview(b"")
-
-    def readinto(self, buffer: Any) -> int:
-        self._rest = self._rest or memoryview(next(self._blocks, b""))
-        size = min(len(buffer), len(self._rest))
-        buffer[:size], self._rest = self._rest[:size], self._rest[size:]
-        return size
+def _zipped(name: str) -> Iterator[tuple[str, int, Callable[[], bytes]]]:
+    with open_stream(name) as file:
+        archive, members = compression.open_zip(name, file)
+        for info in members:
+            yield info.filename, info.file_size, functools.partial(archive.read, info)

@@ -50,7 +50,7 @@ class FixedLength(FileSource):
         return Spec((self._width,), np.dtype(np.uint8))
 
     def locate(self, index: int) -> str:
-        return FixedFile.locate(*self._shards.find(index))
+        return self._shards.locate(index)
 
 
 def _codec(name: str) -> str | None:

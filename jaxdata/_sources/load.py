@@ -7,12 +7,13 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxdata._adapters.base import BuiltinSource, Span
+from jaxdata._adapters.base import BuiltinSource
 from jaxdata._dataset import Dataset
 from jaxdata._elements.columns import Column, Ragged
 from jaxdata._sources import messages, sample
 from jaxdata._sources.splits import Part
 from jaxdata._sources.store import Store
+from jaxdata._verbs import checks
 from jaxdata._verbs.read import Read
 
 Folder = str | os.PathLike[str] | None
@@ -50,13 +51,14 @@ def load(
         decode: With False, images stay encoded, as bytes.
         manual_dir: A folder with raw files that you fetched yourself.
     """
-    _check_batch_size(batch_size)
+    if batch_size is not None and checks.integer(batch_size, "batch_size", -1) == 0:
+        raise ValueError("batch_size must be positive, or -1 for the whole split. Got 0.")
     store = _open(name, data_dir, download, manual_dir)
 
     def one(spec: Any) -> Any:
         # With no split named, one that lacks a file must not keep the user from the others.
         parts = [Part(spec, 0, sum(store.splits[spec]))] if split is None else store.select(spec)
-        source = _source(store, spec, parts, as_supervised, decode, data_dir)
+        source = _source(store, spec, parts, as_supervised, decode)
         if batch_size == -1:
             return jax.tree.map(_padded, source.columns())
         dataset = Dataset(Read(source))
@@ -143,23 +145,11 @@ def _open(name: str, data_dir: Folder, download: bool, manual_dir: Folder) -> St
 
 
 def _source(
-    store: Store, spec: Any, parts: list[Part], supervised: bool, decode: bool, key: Folder = None
+    store: Store, spec: Any, parts: list[Part], supervised: bool, decode: bool
 ) -> BuiltinSource:
-    """`key` tells apart the datasets of one name in different data directories."""
-    records = store.records(parts, supervised, decode)
     ranges = "+".join(f"{split}[{start}:{stop}]" for split, start, stop in parts)
-    records.name = f"load({store.name!r}, {str(spec) if isinstance(spec, str) else ranges!r})"
-    records.spans = tuple(Span((store.name, str(key), p.split), p.start, p.stop) for p in parts)
-    return store.wrap(records, decode)
-
-
-def _check_batch_size(size: Any) -> None:
-    if size is None:
-        return
-    if isinstance(size, bool) or not isinstance(size, int | np.integer):
-        raise TypeError(f"batch_size must be an integer or None. Got {size!r}.")
-    if size < 1 and size != -1:
-        raise ValueError(f"batch_size must be positive, or -1 for the whole split. Got {size}.")
+    name = f"load({store.name!r}, {str(spec) if isinstance(spec, str) else ranges!r})"
+    return store.source(name, parts, supervised, decode)
 
 
 def _map_splits(fn: Callable[[Any], Any], split: Any) -> Any:

@@ -1,10 +1,10 @@
 """What `load` needs from a named dataset."""
 
 import abc
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
-from jaxdata._adapters.base import BuiltinSource
+from jaxdata._adapters.base import BuiltinSource, Span
 from jaxdata._sources import splits
 from jaxdata._sources.splits import Part, ShardLengths
 
@@ -14,19 +14,22 @@ class Store(abc.ABC):
 
     name: str
     splits: ShardLengths
+    identity: Hashable
+    """Equal for the same examples, however their name and folder were spelled."""
 
     def select(self, spec: Any) -> list[Part]:
         """The examples of a split, as the user wrote it."""
         return splits.resolve(spec, self.splits, self.name)
 
     @abc.abstractmethod
-    def records(self, parts: Sequence[Part], supervised: bool, decode: bool) -> BuiltinSource:
-        """The examples of `parts`, end to end. The caller names the source."""
-
-    def wrap(self, records: Any, decode: bool) -> BuiltinSource:
-        """What `load` reads: the named result of `records`, with what must follow it."""
-        return records
+    def source(
+        self, name: str, parts: Sequence[Part], supervised: bool, decode: bool
+    ) -> BuiltinSource:
+        """The examples of `parts`, end to end, with this name and their `spans`."""
 
     @abc.abstractmethod
     def info(self) -> Any:
         """What `with_info=True` returns."""
+
+    def spans(self, parts: Sequence[Part]) -> tuple[Span, ...]:
+        return tuple(Span((self.identity, split), start, stop) for split, start, stop in parts)

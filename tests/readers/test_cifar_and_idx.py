@@ -177,6 +177,15 @@ def test_choosing_among_cifar_files(tmp_path):
         jd.read_cifar([first, hundred])
 
 
+def test_files_of_other_names_never_mix_splits(tmp_path):
+    for name in ("my_train.bin", "my_test.bin"):
+        save(tmp_path / name, files.cifar(2)[2])
+    assert len(jd.read_cifar(tmp_path)) == len(jd.read_cifar(tmp_path, "test")) == 2
+    save(tmp_path / "my_val.bin", files.cifar(2)[2])
+    with pytest.raises(ValueError, match="several splits"):
+        jd.read_cifar(tmp_path)
+
+
 def test_damaged_and_oversized_archives(tmp_path, monkeypatch):
     binary, stream = files.cifar(5)[2], io.BytesIO()
     with tarfile.open(fileobj=stream, mode="w") as tar:
@@ -184,8 +193,9 @@ def test_damaged_and_oversized_archives(tmp_path, monkeypatch):
         entry.size = len(binary)
         tar.addfile(entry, io.BytesIO(binary))
     packed = gz(stream.getvalue())
-    for data in [packed[:5000], files.flip(packed, 5000), stream.getvalue()[:5000]]:
-        with pytest.raises(ValueError, match=r"a\.tgz is damaged"):
+    between_files = stream.getvalue()[: 512 + len(binary) + -len(binary) % 512]
+    for data in [packed[:5000], files.flip(packed, 5000), between_files[:5000], between_files]:
+        with pytest.raises(ValueError, match=r"a\.tgz is (damaged|cut short)"):
             jd.read_cifar(save(tmp_path / "in" / "a.tgz", data))
     assert len(jd.read_cifar(save(tmp_path / "in" / "a.tgz", packed))) == 5
     assert [path.name for path in tmp_path.rglob("*")] == ["in", "a.tgz"]

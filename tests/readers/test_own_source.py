@@ -5,6 +5,7 @@ import threading
 
 import jax
 import numpy as np
+import pyarrow as pa
 import pytest
 from jax import ShapeDtypeStruct as Of
 
@@ -102,6 +103,19 @@ def test_a_table_is_columns():
     assert lists(ds) == [{"a": [3, 1], "b": ["z", "x"]}]
 
 
+def test_an_arrow_table_keeps_its_names_and_dtypes():
+    table = pa.table({"id": [2**60 + 1, 2], "x": [0.5, 1.5], "city": ["a", "b"]})
+    assert lists(own(table.take, length=2)) == table.to_pylist()
+
+
+@pytest.mark.parametrize("given", [Own(), list(range(12))], ids=["source", "items"])
+def test_one_object_is_one_source_however_often_it_is_wrapped(given):
+    first, again, other = map(jd.Dataset.from_source, [given, given, Own()])
+    assert len(first.concatenate(other).split(0.5, 0.5, seed=0)[0]) == 12
+    with pytest.raises(ValueError, match="reads one source twice"):
+        first.concatenate(again).split(0.5, 0.5, seed=0)
+
+
 def test_pythons_numbers_take_the_dtype_of_the_spec():
     spec = {"x": Of((), np.float32), "boxes": Of((None, 2), np.int16), "name": Of((), str)}
 
@@ -189,6 +203,9 @@ def test_its_errors_say_where_and_can_be_left_out():
 
     with pytest.raises(KeyError) as caught:
         own(read)[5]
+    assert "Raised by from_source(Own) at record 5." in caught.value.__notes__
+    with pytest.raises(KeyError) as caught:
+        lists(own(read).shuffle(seed=0).batch(12))
     assert "Raised by from_source(Own) at record 5." in caught.value.__notes__
     with pytest.warns(UserWarning, match="five"):
         assert lists(own(read).ignore_errors()) == [n for n in range(12) if n != 5]

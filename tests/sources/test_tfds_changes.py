@@ -44,8 +44,7 @@ def test_a_builder_is_not_shown_fewer_files_than_there_are(tmp_path, monkeypatch
     memory.rm(tmp_path.name, recursive=True)
     (tmp_path / "inner").mkdir()
     (tmp_path / "inner" / "a").touch()
-    for down in (True, False):
-        assert list(gfile.walk(tmp_path, down)) == list(os.walk(tmp_path, down))
+    assert list(gfile.walk(tmp_path)) == list(os.walk(tmp_path))
     assert not list(gfile.walk(tmp_path / "absent"))
 
     def refuse(path):

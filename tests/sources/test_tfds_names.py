@@ -21,7 +21,7 @@ def old_version(data_dir, monkeypatch):
 
 
 def test_configs():
-    assert maker("toy_configs") == maker("ToyConfigs/small") == "small:2.0.0"
+    assert maker("toy_configs") == maker("toy_configs/small") == "small:2.0.0"
     assert maker("toy_configs/large") == maker("toy_configs/large:2.*.*") == "large:2.0.0"
 
 
@@ -48,7 +48,7 @@ def test_a_dataset_with_no_builder_is_read_from_its_files(data_dir):
     ("name", "message"),
     [
         ("cifar-10", "no dataset 'cifar-10'.* Did you mean 'cifar10'"),
-        ("CIFAR-10", "no dataset 'cifar-10'.* Did you mean 'cifar10'"),
+        ("CIFAR10", "no dataset 'CIFAR10'.* Did you mean 'cifar10'"),
         ("imagenet", "Names that begin so: imagenet2012,"),
         ("fashion_mnist_sample:2.0.0", "Pass its plain name"),
         ("fashionmnist", "Did you mean 'fashion_mnist'"),
@@ -56,7 +56,7 @@ def test_a_dataset_with_no_builder_is_read_from_its_files(data_dir):
         ("toy/large", "It has no configs"),
         ("toy:9.0.0", "no version '9.0.0'.* It has '1.0.0'"),
         ("toy:1.0", "Write it like"),
-        ("toy_configs/config=large", "'toy_configs/config:1.0.0'"),
+        ("toy_configs/config=large", "Write it like"),
         ("/data/toy", "A folder goes in data_dir"),
         ("", "Write it like"),
         ("community:toy", "does not fetch"),
@@ -104,3 +104,20 @@ def test_an_old_version_does_not_hide_a_failed_preparation(monkeypatch):
     monkeypatch.setattr(toys.ToyConfigs, "example", lambda *_: __import__("absent_codec"))
     with pytest.raises(ImportError, match="absent_codec"):
         maker("toy_configs")
+
+
+def test_a_split_knows_the_same_examples_by_any_name_and_path(copy_toy, toy_dirs, data_dir):
+    copy_toy()
+    ds, elsewhere = jd.load("toy", "test"), jd.load("toy", "test", data_dir=toy_dirs["parquet"])
+    assert len(ds.concatenate(elsewhere).split(0.5, 0.5, seed=0)[0]) == 20
+    for again in (jd.load("toy:1.0.0", "test"), jd.load("toy", "test", data_dir=data_dir)):
+        with pytest.raises(ValueError, match="reads one source twice"):
+            ds.concatenate(again).split(0.5, 0.5, seed=0)
+
+
+def test_a_label_is_held_though_the_images_cannot_be():
+    labels = jd.load("toy_features", "train")["label"].batch(4).prefetch_to_device(resident=True)
+    assert "as resident=True asks" in labels.explain()
+    assert sorted(label for batch in labels for label in batch.tolist()) == sorted(
+        [-1, 0, 1, 2] * 3
+    )

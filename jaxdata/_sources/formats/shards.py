@@ -70,10 +70,10 @@ class Shards:
         run = self.runs[owner]
         return run.file, int(index - self._starts[owner] + run.start)
 
-    def describe(self, index: int) -> str:
+    def locate(self, index: int) -> str:
         """Where a record lies, for errors."""
         file, inner = self.find(index)
-        return f"record {inner} of {file.path}"
+        return file.locate(inner) if hasattr(file, "locate") else f"record {inner} of {file.path}"
 
     def fingerprint(self) -> list[Any]:
         return [(stamp(run.file.path), int(run.start), int(run.stop)) for run in self.runs]

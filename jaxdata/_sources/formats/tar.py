@@ -2,10 +2,11 @@
 
 import collections
 import contextlib
+import functools
 import io
 import re
 import tarfile
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -97,6 +98,14 @@ class _Forward:
             if out.tell() == size or not (block := next(self._blocks, b"")):
                 return out.getvalue()
             self._start, self._block = self._start + len(self._block), block
+
+
+def regular_files(path: str, codec: str | None) -> Iterator[tuple[str, int, Callable[[], bytes]]]:
+    """Of any tar, each file's name and size, and what reads it until the next is asked for."""
+    with contextlib.closing(compression.blocks(path, codec)) as blocks:
+        read = _Forward(blocks)
+        for file in filter(tarfile.TarInfo.isreg, _members(path, read)):
+            yield file.name, file.size, functools.partial(read, file.offset_data, file.size)
 
 
 def stream(path: str, codec: str | None, wanted: Collection[str] | None) -> Iterator[TarSample]:

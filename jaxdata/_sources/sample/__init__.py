@@ -6,13 +6,12 @@ import types
 from collections.abc import Sequence
 from typing import Any
 
-import jax
 import numpy as np
 
-from jaxdata._adapters.base import BuiltinSource
+from jaxdata._adapters.arrays import Arrays
+from jaxdata._adapters.base import Span
 from jaxdata._elements import columns
 from jaxdata._elements.columns import Columns
-from jaxdata._elements.trees import Tree
 from jaxdata._sources.splits import Part
 from jaxdata._sources.store import Store
 from jaxdata.io import _png
@@ -25,17 +24,20 @@ _CLASS_NAMES = (
 
 
 class SampleStore(Store):
+    identity = NAME
+
     def __init__(self, name: str = NAME) -> None:
         self.name, self.splits = name, {"train": (5000,), "test": (1000,)}
 
-    def records(self, parts: Sequence[Part], supervised: bool, decode: bool) -> BuiltinSource:
+    def source(self, name: str, parts: Sequence[Part], supervised: bool, decode: bool) -> Arrays:
         file = importlib.resources.files(__name__) / f"{NAME}.npz"
         with file.open("rb") as stream, np.load(stream) as arrays:
             image = _join([arrays[f"{s}_image"][start:stop] for s, start, stop in parts], np.uint8)
             label = _join([arrays[f"{s}_label"][start:stop] for s, start, stop in parts], np.int64)
         if not decode:
             image = columns.objects([_png.encode(row) for row in image])
-        return _SampleRecords((image, label) if supervised else {"image": image, "label": label})
+        whole = (image, label) if supervised else {"image": image, "label": label}
+        return _SampleRecords(whole, name, self.spans(parts))
 
     def info(self) -> Any:
         """It has the attributes of tfds' `DatasetInfo` that programs use."""
@@ -79,32 +81,12 @@ def _join(pieces: list[np.ndarray], dtype: type[np.generic]) -> np.ndarray:
     return np.concatenate(pieces, out=columns.aligned_empty(shape, dtype))
 
 
-class _SampleRecords(BuiltinSource):
+class _SampleRecords(Arrays):
     class_names = _CLASS_NAMES
-    instant = True
 
-    def __init__(self, arrays: Columns) -> None:
-        self._arrays = arrays
-
-    def __len__(self) -> int:
-        return len(jax.tree.leaves(self._arrays)[0])
-
-    def read(self, indices: np.ndarray) -> Columns:
-        return columns.take_all(self._arrays, indices)
-
-    def spec(self) -> Tree:
-        return jax.tree.map(lambda column: columns.spec_of(column, 1), self._arrays)
+    def __init__(self, whole: Columns, name: str, spans: tuple[Span, ...]) -> None:
+        super().__init__(whole, name)
+        self.spans, self._fingerprint = spans, (VERSION, name, repr(self.spec()))
 
     def fingerprint(self) -> Any:
-        return VERSION, self.name, repr(self.spec())
-
-    def only(self, field: str) -> BuiltinSource:
-        if isinstance(self._arrays, dict) and field in self._arrays:
-            return self.narrowed(_arrays={field: self._arrays[field]})
-        return self
-
-    def nbytes(self) -> int | None:
-        return self.fixed_bytes()
-
-    def columns(self) -> Columns:
-        return self._arrays
+        return self._fingerprint

@@ -1,18 +1,44 @@
-"""Questions that only the code of tfds and its builders can answer."""
+"""A dataset's name, and the questions that only the code of tfds and its builders can answer."""
 
+import fnmatch
 import os
 import pathlib
-from typing import Any
+import re
+from typing import Any, NamedTuple
 
 from google.protobuf import json_format
 
 from jaxdata._elements.trees import Tree
 from jaxdata._sources import messages
 from jaxdata._sources.tfds import features, tfds_import
-from jaxdata._sources.tfds.names import Name
 
 # A data directory that cannot exist, for builders that must describe themselves from code alone.
 _NOWHERE = os.path.join(os.devnull, "nowhere")
+_NAME = re.compile(r"([a-zA-Z][\w-]*)(?:/([\w+.-]+))?(?::((?:\d+|\*)(?:\.(?:\d+|\*)){2}))?")
+
+
+class Name(NamedTuple):
+    dataset: str
+    config: str | None
+    version: str | None
+
+    def allows(self, version: str) -> bool:
+        """Whether a version fits this name's, which may be None or a pattern such as `3.*.*`."""
+        return fnmatch.fnmatchcase(version, self.version or "*")
+
+
+def parse_name(text: str) -> Name:
+    if match := _NAME.fullmatch(text):
+        return Name(*match.groups())
+    if re.match(r"[\w-]+:[a-zA-Z]", text):
+        raise ValueError(
+            f"{text!r} names a community dataset, which jaxdata does not fetch. Prepare it with "
+            "tfds and pass its plain name and data_dir, or wrap it with Dataset.from_source."
+        )
+    raise ValueError(
+        f"Cannot read the dataset name {text!r}. Write it like 'mnist', 'mnist:3.*.*' or "
+        "'imdb_reviews/plain_text:1.0.0'. A folder goes in data_dir."
+    )
 
 
 def builder_class(dataset: str) -> Any:
@@ -37,13 +63,11 @@ def configs(cls: Any) -> list[str]:
     return sorted(names, key=lambda name: name != cls.DEFAULT_BUILDER_CONFIG_NAME)
 
 
-def new_builder(cls: Any, name: Name, root: str | pathlib.Path = _NOWHERE, **choices: Any) -> Any:
-    """`choices` are its config and version. A None is left for it to choose."""
-    with tfds_import.patched(name.dataset) as tfds:
-        text = f"{name.dataset}/{name.arguments}" if name.arguments else name.dataset
-        _, arguments = tfds.core.naming.parse_builder_name_kwargs(text)
-        given = {key: value for key, value in choices.items() if value is not None}
-        return cls(**arguments | given | {"data_dir": os.fspath(root)})
+def new_builder(cls: Any, config: Any, version: Any, root: str | pathlib.Path = _NOWHERE) -> Any:
+    """A None is left for the builder to choose. Not every one takes both arguments."""
+    choices = {"config": config, "version": version, "data_dir": os.fspath(root)}
+    with tfds_import.patched(cls.name):
+        return cls(**{key: value for key, value in choices.items() if value is not None})
 
 
 def find_builder(cls: Any, name: Name, stored_versions: list[str]) -> Any:
@@ -51,12 +75,12 @@ def find_builder(cls: Any, name: Name, stored_versions: list[str]) -> Any:
     known: list[str] = []
     # A config may be listed once for each of its versions.
     for config in [item for item in cls.BUILDER_CONFIGS if item.name == name.config] or [None]:
-        builder = new_builder(cls, name, config=config)
+        builder = new_builder(cls, config, None)
         if name.version is None:
             return builder
         known += map(str, builder.versions)
         for version in filter(name.allows, known):
-            return new_builder(cls, name, config=config, version=version)
+            return new_builder(cls, config, version)
     choices = dict.fromkeys(known + stored_versions)
     raise ValueError(messages.unknown("version", str(name.version), name.dataset, choices))
 

@@ -53,7 +53,7 @@ class DecodeImageFeatures(Transform):
         return [field] if any(leaf.encoding == "image" for leaf in leaves) else []
 
     def fingerprint(self) -> Any:
-        return repr(self.spec(self._leaves))
+        return self._leaves
 
     def _among(self, tree: Tree) -> Tree:
         """The leaves of the fields that `only` has left in `tree`."""

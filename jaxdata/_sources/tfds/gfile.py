@@ -1,4 +1,4 @@
-"""`tf.io.gfile`, for tfds' builders to use in place of TensorFlow's. Paths may be remote."""
+"""As much of `tf.io.gfile` as tfds and its catalogue use. Paths may be remote."""
 
 import errno
 import glob as globbing
@@ -68,7 +68,7 @@ class GFile:
         self._file.write(content.encode() if isinstance(content, str) else content)
 
     def size(self) -> int:
-        return stat(self.name).length
+        return _path(self.name).stat().length
 
     def flush(self) -> None:
         if not self._file.closed:
@@ -92,10 +92,8 @@ def _method(name: str, **options: Any) -> Callable[[Path], Any]:
     return lambda path: getattr(_path(path), name)(**options)
 
 
-exists, isdir, stat = _method("exists"), _method("is_dir"), _method("stat")
-remove, rmtree = _method("unlink"), _method("rmtree")
-mkdir = makedirs = _method("mkdir", parents=True, exist_ok=True)
-join = os.path.join
+exists, isdir, remove = _method("exists"), _method("is_dir"), _method("unlink")
+makedirs = _method("mkdir", parents=True, exist_ok=True)
 
 
 def listdir(path: Path) -> list[str]:
@@ -114,22 +112,14 @@ def glob(pattern: Path | list[Path]) -> list[str]:
         return []
 
 
-def walk(top: Path, topdown: bool = True, onerror: Any = None) -> Iterator[Any]:
+def walk(top: Path) -> Iterator[tuple[str, list[str], list[str]]]:
     """Unlike `os.walk`, it raises for a folder that it cannot list, or examples would be lost."""
-    top = os.fsdecode(top)
-    if not isdir(top):
-        if onerror:
-            onerror(FileNotFoundError(top))
-        return
-    kinds = {name: isdir(join(top, name)) for name in listdir(top)}
-    folders = [name for name, inner in kinds.items() if inner]
-    here = top, folders, [name for name, inner in kinds.items() if not inner]
-    if topdown:
-        yield here
-    for name in folders:
-        yield from walk(join(top, name), topdown, onerror)
-    if not topdown:
-        yield here
+    if isdir(top := os.fsdecode(top)):
+        kinds = {name: isdir(os.path.join(top, name)) for name in listdir(top)}
+        folders = [name for name, inner in kinds.items() if inner]
+        yield top, folders, [name for name, inner in kinds.items() if not inner]
+        for name in folders:
+            yield from walk(os.path.join(top, name))
 
 
 def copy(src: Path, dst: Path, overwrite: bool = False) -> None:
@@ -137,7 +127,3 @@ def copy(src: Path, dst: Path, overwrite: bool = False) -> None:
         raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), os.fsdecode(dst))
     with GFile(src, "rb") as source, GFile(dst, "wb") as target:
         shutil.copyfileobj(source, target)
-
-
-def rename(src: Path, dst: Path, overwrite: bool = False) -> None:
-    (_path(src).replace if overwrite else _path(src).rename)(_path(dst))

@@ -7,22 +7,22 @@ from typing import Any
 
 from jaxdata._sources import messages, sample
 from jaxdata._sources.store import Store
-from jaxdata._sources.tfds import catalogue, metadata, mock, names
-from jaxdata._sources.tfds.names import Name
+from jaxdata._sources.tfds import catalogue, metadata, mock
+from jaxdata._sources.tfds.catalogue import Name
 from jaxdata._sources.tfds.prepared import PreparedStore
 
 Folder = str | os.PathLike[str] | None
 
 
 def find_or_prepare(text: str, data_dir: Folder, download: bool, manual_dir: Folder) -> Store:
-    name = names.parse(text)
+    name = catalogue.parse_name(text)
     root = _local(data_dir or os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets")
     manual = _local(manual_dir) if manual_dir else None
     if mock.is_active():
         return mock.MockStore(text, _builder(catalogue.builder_class(name.dataset), name, root))
     _refuse_own_folder(root, name.dataset)
     folder = root / name.dataset / (name.config or "") / (name.version or "*")
-    if not name.arguments and (folder / metadata.FEATURES_FILE).exists():
+    if (folder / metadata.FEATURES_FILE).exists():
         return PreparedStore(text, folder)  # Nothing is left to decide, and tfds is slow to import.
     try:
         cls = catalogue.builder_class(name.dataset)
@@ -38,7 +38,7 @@ def find_or_prepare(text: str, data_dir: Folder, download: bool, manual_dir: Fol
     if download and not (folder / metadata.INFO_FILE).exists():
         from jaxdata._sources.tfds import prepare  # Reading needs none of its imports.
 
-        prepare.prepare(builder, name, root, manual)
+        prepare.prepare(builder, root, manual)
     if not any(folder.glob("*")):
         stored = _versions(folder.parent)
         others = f" Prepared there: {messages.listing(stored)}." if stored else ""
@@ -117,7 +117,7 @@ def _stored_configs(folder: pathlib.Path) -> list[str]:
 
 
 def _not_found(cls: Any, name: Name, root: pathlib.Path) -> ValueError:
-    dataset, config, version, _ = name
+    dataset, config, version = name
     folder = root / dataset
     versions, configs = _versions(folder / (config or "")), _stored_configs(folder)
     if versions and version:

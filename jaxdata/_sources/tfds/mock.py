@@ -42,7 +42,7 @@ class MockStore(Store):
     """A builder that has no data. Its code does not name its splits, so any name will do."""
 
     def __init__(self, name: str, builder: Any) -> None:
-        self.name, self._builder = name, builder
+        self.name, self._builder, self.identity = name, builder, builder.info.full_name
         self._options = ACTIVE[-1] if ACTIVE else None
         self._leaves = catalogue.declared_features(builder.info)
         if self._options is None:
@@ -60,7 +60,9 @@ class MockStore(Store):
             self.splits = {**self.splits, **dict.fromkeys(sorted(asked), (self._options.sizes,))}
         return super().select(spec)
 
-    def records(self, parts: Sequence[Part], supervised: bool, decode: bool) -> BuiltinSource:
+    def source(
+        self, name: str, parts: Sequence[Part], supervised: bool, decode: bool
+    ) -> BuiltinSource:
         info = self._builder.info
         leaves = self._leaves
         if supervised:
@@ -70,10 +72,8 @@ class MockStore(Store):
         records.class_names = features.class_names(
             self._leaves, info.supervised_keys, lambda leaf: catalogue.declared_names(info, leaf)
         )
-        return records
-
-    def wrap(self, records: BuiltinSource, decode: bool) -> BuiltinSource:
-        records.name = f"made-up {records.name}"  # A cache of these must never pass for real.
+        records.name = f"made-up {name}"  # A cache of these must never pass for real.
+        records.spans = self.spans(parts)
         return records
 
     def info(self) -> Any:

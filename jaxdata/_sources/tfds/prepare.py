@@ -15,7 +15,6 @@ from tensorflow_datasets.core.utils import file_utils
 
 from jaxdata._sources.tfds import catalogue, tfds_import
 from jaxdata._sources.tfds.download_manager import DownloadManager
-from jaxdata._sources.tfds.names import Name
 from jaxdata._threads import progress
 
 # In the name of all unfinished work, to tell ours from that of a running tfds, and from that of
@@ -23,9 +22,7 @@ from jaxdata._threads import progress
 _MARK = f"jaxdata{zlib.crc32(platform.node().encode()):08x}"
 
 
-def prepare(
-    described: Any, name: Name, root: pathlib.Path, manual_dir: pathlib.Path | None
-) -> None:
+def prepare(described: Any, root: pathlib.Path, manual_dir: pathlib.Path | None) -> None:
     """Prepares the config and version of the builder `described` in the data directory `root`."""
     dataset, folder = described.name, root / described.info.full_name
     if manual_dir and not manual_dir.is_dir():
@@ -40,8 +37,8 @@ def prepare(
             return  # Someone else has prepared it meanwhile. If it is damaged, reading says so.
         with contextlib.suppress(FileNotFoundError):
             folder.rmdir()  # tfds takes an empty folder for a prepared one.
-        choices = {"config": described.builder_config, "version": str(described.version)}
-        builder = catalogue.new_builder(type(described), name, root, **choices)
+        config, version = described.builder_config, str(described.version)
+        builder = catalogue.new_builder(type(described), config, version, root)
         with tfds_import.patched(dataset):
             manager = DownloadManager(builder, manual_dir, work)
         try:

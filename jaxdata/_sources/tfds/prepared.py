@@ -44,7 +44,7 @@ class PreparedStore(Store):
 
     def __init__(self, name: str, folder: pathlib.Path, declared: Any = None) -> None:
         self.name, self._folder, self._declared = name, folder, declared
-        self._info = metadata.read_info(folder)
+        self._info, self.identity = metadata.read_info(folder), folder.resolve()
         self.splits = {name: split.lengths for name, split in self._info.splits.items()}
         if self._info.file_format not in _CONTAINERS:
             raise ValueError(
@@ -64,25 +64,24 @@ class PreparedStore(Store):
                 raise _missing(path, self._folder)
         return parts
 
-    def records(self, parts: Sequence[Part], supervised: bool, decode: bool) -> BuiltinSource:
+    def source(
+        self, name: str, parts: Sequence[Part], supervised: bool, decode: bool
+    ) -> BuiltinSource:
         keys = self._info.supervised_keys
         leaves = features.supervised(self.name, self._leaves, keys) if supervised else self._leaves
         runs = [
             FileRange(self._open(path) if path.is_file() else _MissingShard(str(path)), *rest)
             for path, *rest in self._runs(parts)
         ]
-        stored_bytes = sum(map(self._stored_bytes, parts))
-        records = _PreparedRecords(Shards(runs), leaves, stored_bytes, self._folder)
+        records = _PreparedRecords(Shards(runs), leaves, decode, self._folder)
+        records.name, records.spans = name, self.spans(parts)
         records.class_names = features.class_names(self._leaves, keys, self._names)
-        return records
-
-    def wrap(self, records: "_PreparedRecords", decode: bool) -> BuiltinSource:
-        leaves = jax.tree.leaves(records.leaves)
         source: BuiltinSource = records
-        if decode and any(leaf.encoding == "image" for leaf in leaves):
-            source = _Decoded(records, decoding.DecodeImageFeatures(records.leaves))
-        nested = any(leaf.ragged_axes or (leaf.lengths and None in leaf.shape) for leaf in leaves)
-        return InMemory(source, records.stored_bytes, nested)
+        flat = jax.tree.leaves(leaves)
+        if decode and any(leaf.encoding == "image" for leaf in flat):
+            source = _Decoded(records, decoding.DecodeImageFeatures(leaves))
+        nested = any(leaf.ragged_axes or (leaf.lengths and None in leaf.shape) for leaf in flat)
+        return InMemory(source, sum(map(self._stored_bytes, parts)), nested)
 
     def info(self) -> Any:
         with tfds_import.patched(self.name) as tfds:
@@ -139,27 +138,26 @@ class _MissingShard:
 class _PreparedRecords(BuiltinSource):
     """The fields `leaves` of each record, with images as bytes."""
 
-    def __init__(
-        self, shards: Shards, leaves: Tree, stored_bytes: int, folder: pathlib.Path
-    ) -> None:
-        self._shards, self._folder = shards, folder
-        self.leaves, self.stored_bytes = leaves, stored_bytes
+    def __init__(self, shards: Shards, leaves: Tree, decoded: bool, folder: pathlib.Path) -> None:
+        self._shards, self._leaves, self._folder = shards, leaves, folder
+        # Caches of version 1 know it by all that `load` gives, even if they hold one field.
+        self._delivered = repr(jax.tree.map(Leaf.spec, leaves) if decoded else self.spec())
 
     def __len__(self) -> int:
         return len(self._shards)
 
     def spec(self) -> Tree:
-        return jax.tree.map(lambda leaf: leaf.undecoded().spec(), self.leaves)
+        return jax.tree.map(lambda leaf: leaf.undecoded().spec(), self._leaves)
 
     def locate(self, index: int) -> str:
-        return self._shards.describe(index)
+        return self._shards.locate(index)
 
     def fingerprint(self) -> Any:
-        return self._shards.fingerprint(), repr(self.spec())
+        return self._shards.fingerprint(), self._delivered
 
     def only(self, field: str) -> BuiltinSource:
-        leaves = features.only(self.leaves, field)
-        return self.narrowed(leaves=leaves) if leaves else self
+        leaves = features.only(self._leaves, field)
+        return self.narrowed(_leaves=leaves) if leaves else self
 
     def read(self, indices: np.ndarray) -> Columns:
         try:
@@ -170,7 +168,7 @@ class _PreparedRecords(BuiltinSource):
             raise
         except ValueError as error:
             raise ValueError(f"{error} {metadata.remedy(self._folder)}") from None
-        parse = functools.partial(decoding.parse, self.leaves)
+        parse = functools.partial(decoding.parse, self._leaves)
         return parse_or_locate(parse, records, lambda row: self.locate(int(indices[row])))
 
 
@@ -180,6 +178,4 @@ class _Decoded(Transformed):
         return self.read(indices)
 
     def fingerprint(self) -> Any:
-        """In the form by which caches of version 1 are judged."""
-        files, _ = self.inner.fingerprint()
-        return files, repr(self.spec())
+        return self.inner.fingerprint()

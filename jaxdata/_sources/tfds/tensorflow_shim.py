@@ -89,6 +89,8 @@ _NUMBERS += ["float16", "float32", "float64", "complex64", "complex128", "bool"]
 _DTYPES = {name: getattr(np, name) for name in _NUMBERS} | {"string": np.object_}
 _DECODERS = dict.fromkeys(["decode_image", "decode_png", "decode_jpeg"], _decode_image)
 _CODECS: dict[str, Any] = {**_DECODERS, "encode_png": _encode_png, "encode_jpeg": _encode_jpeg}
+_FILES = ["GFile", "copy", "exists", "glob", "isdir", "listdir", "makedirs", "remove", "walk"]
+_gfile = _Namespace("io.gfile.", **{name: getattr(gfile, name) for name in _FILES})
 _FEATURE_MESSAGES = ["Feature", "Features", "BytesList", "FloatList", "Int64List"]
 
 tensorflow = _Namespace(
@@ -108,7 +110,7 @@ tensorflow = _Namespace(
     executing_eagerly=lambda: True,
     shape=np.shape,
     image=_Namespace("image.", **_CODECS),
-    io=_Namespace("io.", **_CODECS, gfile=gfile, TFRecordWriter=_TFRecordWriter),
+    io=_Namespace("io.", **_CODECS, gfile=_gfile, TFRecordWriter=_TFRecordWriter),
     train=_Namespace(
         "train.",
         Example=tf_example_pb2.Example,

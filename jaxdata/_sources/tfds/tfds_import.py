@@ -18,7 +18,10 @@ _lock = threading.RLock()
 @contextlib.contextmanager
 def patched(dataset: str) -> Iterator[Any]:
     """Yields tfds, made to work without TensorFlow. A missing package is blamed on `dataset`."""
-    with _lock, _root_logger_unchanged():
+    with _lock, contextlib.ExitStack() as undo:
+        # tfds logs through absl, which configures the root logger if that has no handler.
+        logging.root.addHandler(placeholder := logging.NullHandler())
+        undo.callback(logging.root.removeHandler, placeholder)
         tfds = _import()
         from jaxdata._sources.tfds import tensorflow_shim  # It imports parts of tfds.
 
@@ -66,17 +69,6 @@ def _import() -> Any:
             "python -c 'import tensorflow_datasets'"
         )
     return tensorflow_datasets
-
-
-@contextlib.contextmanager
-def _root_logger_unchanged() -> Iterator[None]:
-    """tfds logs through absl, which configures the root logger if that has no handler."""
-    placeholder = logging.NullHandler()
-    logging.root.addHandler(placeholder)
-    try:
-        yield
-    finally:
-        logging.root.removeHandler(placeholder)
 
 
 def _missing_package(dataset: str, error: ImportError) -> ImportError:
