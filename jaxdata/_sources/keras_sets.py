@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+import itertools
 import math
 import numbers
 import os
@@ -90,25 +91,34 @@ def _encode(
     index_from: int,
 ) -> list[Pair]:
     """Each input as a list of word numbers, in an object array."""
-    first, shifted = [] if start_char is None else [start_char], []
+    shifted = []
     for x, y in parts:
         try:
-            rows = [first + [word + index_from for word in row] for row in x]
-        except TypeError:
+            lengths = np.fromiter(map(len, x), np.int64, len(x))
+            words = np.fromiter(itertools.chain.from_iterable(x), np.int64) + index_from
+        except (TypeError, ValueError, OverflowError):
             raise ValueError(f"{path} does not hold sequences of word numbers.") from None
-        short = [at for at, row in enumerate(rows) if not maxlen or len(row) < maxlen]
-        if maxlen and not short:
-            raise ValueError(f"No sequence is shorter than maxlen={maxlen}. Raise maxlen.")
-        shifted.append(([rows[at] for at in short], y[short]))
+        if start_char is not None:
+            words, lengths = np.insert(words, np.cumsum(lengths) - lengths, start_char), lengths + 1
+        if maxlen:
+            short = lengths < maxlen
+            if not short.any():
+                raise ValueError(f"No sequence is shorter than maxlen={maxlen}. Raise maxlen.")
+            words, lengths, y = words[np.repeat(short, lengths)], lengths[short], y[short]
+        shifted.append((words, lengths, y))
     # Keras takes the largest number as the bound, so that this one word counts as unknown.
-    bound = num_words or max((max(row) for rows, _ in shifted for row in rows if row), default=0)
-
-    def encode(row: list[int]) -> list[int]:
+    bound = num_words or max(words.max(initial=0) for words, _, _ in shifted)
+    encoded = []
+    for words, lengths, y in shifted:
+        known = (skip_top <= words) & (words < bound)
+        ends = np.cumsum([0, *lengths])
         if oov_char is None:
-            return [word for word in row if skip_top <= word < bound]
-        return [word if skip_top <= word < bound else oov_char for word in row]
-
-    return [(objects(list(map(encode, rows))), y) for rows, y in shifted]
+            words, ends = words[known], np.concatenate([[0], np.cumsum(known)])[ends]
+        else:
+            words = np.where(known, words, oov_char)
+        flat = words.tolist()
+        encoded.append((objects([flat[a:b] for a, b in itertools.pairwise(ends.tolist())]), y))
+    return encoded
 
 
 def _find(
@@ -181,6 +191,5 @@ def _array(data: bytes, trusted: bool) -> np.ndarray:
     if not isinstance(array, np.ndarray):
         raise ValueError("it holds a pickle that is no array")
     if array.ndim == 1:
-        rows = map(pickles.array, array)
-        return objects([row.tolist() if isinstance(row, np.ndarray) else row for row in rows])
+        return np.fromiter(map(pickles.array, array), object, len(array))
     return array
