@@ -24,7 +24,7 @@ import jax
 from jaxdata._adapters.arrays import Arrays
 from jaxdata._adapters.base import BuiltinSource
 from jaxdata._cache import checksums, folder, inputs, spot_checks
-from jaxdata._cache.fingerprint import Fingerprint
+from jaxdata._cache.fingerprint import Fingerprint, is_reader
 from jaxdata._cache.folder import Manifest, SavedCache, StaleError
 from jaxdata._elements.columns import Columns
 from jaxdata._elements.trees import Tree, TreeDef
@@ -204,7 +204,8 @@ def _folder_name(stage: Stage) -> str:
     kind = []
     for step in stage.lineage():
         if isinstance(step, Read):
-            length = f" of {step.length}" if isinstance(step.source, Arrays) else ""
+            nameless = isinstance(step.source, Arrays) and not is_reader(step.source)
+            length = f" of {step.length}" if nameless else ""
             kind.append("cache" if step.origin else step.source.name + length)
         elif isinstance(step, Select):
             kind.append(f"select({zlib.crc32(step.indices.astype('<i8').tobytes())})")

@@ -113,3 +113,11 @@ def test_prepared_data_is_read_without_its_builder(tmp_path):
                 {**row, "words": list(row["words"])},
                 {"n": n, "label": n % 2, "image": image, "words": words},
             )
+
+
+def test_a_cache_of_one_field_from_version_1(tmp_path):
+    folder = shutil.copytree(pathlib.Path(__file__).parent / "cache_v1_one_field", tmp_path / "c")
+    labels = jd.load("fashion_mnist_sample", "test[:40]")["label"]
+    assert list(jd.as_numpy(labels.cache(folder))) == list(jd.as_numpy(labels))
+    [manifest] = folder.rglob("manifest.json")
+    assert json.loads(manifest.read_text())["version"] == 1
