@@ -116,7 +116,7 @@ def test_prepared_data_is_read_without_its_builder(tmp_path):
 
 
 def test_a_cache_of_one_field_from_version_1(tmp_path):
-    folder = shutil.copytree(pathlib.Path(__file__).parent / "cache_v1_one_field", tmp_path / "c")
+    folder = shutil.copytree(HERE / "cache_v1_one_field", tmp_path / "c")
     labels = jd.load("fashion_mnist_sample", "test[:40]")["label"]
     assert list(jd.as_numpy(labels.cache(folder))) == list(jd.as_numpy(labels))
     [manifest] = folder.rglob("manifest.json")

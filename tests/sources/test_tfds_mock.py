@@ -38,3 +38,15 @@ def test_it_hides_real_data_and_takes_examples_of_your_own(copy_toy):
     mine = [{"index": 7, "image": np.ones((6, 5, 3)), "label": 2}]
     with tfds.testing.mock_data(as_data_source_fn=lambda *args, **kwargs: mine):
         assert jd.load("toy:1.0.0", "train", batch_size=-1)["index"].tolist() == [7]
+
+
+def test_our_mock_gives_the_same_example_in_any_slice_and_field(data_dir):
+    with jd.testing.mock_data({"train": 6}):
+        whole, tail = jd.load("voc", ["train", "train[4:]"])
+        files = jd.load("voc", "train", decode=False)["image"]
+    example = next(iter(jd.as_numpy(tail)))
+    np.testing.assert_equal(example, list(jd.as_numpy(whole))[4])
+    np.testing.assert_equal(example["objects"], list(jd.as_numpy(whole["objects"]))[4])
+    np.testing.assert_array_equal(jd.io.decode_image(files[4]), example["image"])
+    assert len(example["objects"]["bbox"]) == len(example["objects"]["label"])
+    assert not data_dir.exists()

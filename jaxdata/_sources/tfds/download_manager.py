@@ -21,7 +21,6 @@ from tensorflow_datasets.core.download import checksums, downloader, extractor
 from jaxdata._sources import download
 
 _MOST_AT_ONCE = 16
-_MOST_LISTED = 10
 
 
 class DownloadManager(tfds.download.DownloadManager):
@@ -113,10 +112,7 @@ class Downloader:
         return downloader.DownloadResult(tfds.core.Path(path), info)
 
     def missing_files(self) -> str:
-        lines = [f"  {name}  from {url}" for url, name in self.wanted.copy().items()]
-        if len(lines) > _MOST_LISTED:
-            lines[_MOST_LISTED:] = [f"  and {len(lines) - _MOST_LISTED} more"]
-        return "\n".join(lines)
+        return "\n".join(f"  {name}  from {url}" for url, name in self.wanted.copy().items())
 
     # tfds calls these two for its bars. Each download draws its own.
     tqdm = contextlib.nullcontext

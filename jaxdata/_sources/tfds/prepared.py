@@ -150,7 +150,8 @@ class _PreparedRecords(BuiltinSource):
         return jax.tree.map(lambda leaf: leaf.undecoded().spec(), self._leaves)
 
     def locate(self, index: int) -> str:
-        return self._shards.locate(index)
+        file, inner = self._shards.find(index)  # Its offset would need the file to be read.
+        return f"record {inner} of {file.path}"
 
     def fingerprint(self) -> Any:
         return self._shards.fingerprint(), self._delivered
