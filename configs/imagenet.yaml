@@ -1,10 +1,12 @@
 # yaml-language-server: $schema=schema.json
 # ImageNet. The host decodes only what each crop needs; the device flips and normalizes.
 # Preparing it takes the two tar files: jaxdata prepare imagenet.yaml manual_dir=FOLDER
+# With an NVIDIA GPU and the extra nvjpeg, decode_on_host=false decodes on the card.
 vars:
   batch_size: 256
   size: [224, 224]
   manual_dir: null
+  decode_on_host: true
 
 mesh: {data: -1}
 
@@ -12,7 +14,7 @@ datasets:
   train:
     - load: {name: imagenet2012, split: train, decode: false, manual_dir: "${vars.manual_dir}"}
     - shuffle: {seed: 0}
-    - decode_random_crops: {size: "${vars.size}", seed: 1}
+    - decode_random_crops: {size: "${vars.size}", seed: 1, host: "${vars.decode_on_host}"}
     - random_map:
         seed: 2
         fn:

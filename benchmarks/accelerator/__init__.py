@@ -15,6 +15,10 @@ Method
              and resumed from the CPU's state. Integers must be equal, and floats are "close"
              within 1e-4. Ops on float images, and the four that draw from a normal or a Beta
              distribution, may be a level off, and further in 2% of an example's values.
+             Crops with `host=False` are compared with the host's, and may be four levels off.
+  Photos     `imagenet` and `imagenet_cached` each run on the host and with `host=False`, which
+             decodes on a GPU if the extra `nvjpeg` is installed. The rate is that of later epochs,
+             when every file has been checked for damage.
   Rate       The median of up to three turns, after compiling. The consumer asks for two more
              batches before it waits for one, so the device is not idle on its account, and the
              clock stops when the last is ready. A peer keeps its fastest setting, and its batches

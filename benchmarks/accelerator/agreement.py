@@ -18,6 +18,8 @@ Finding = dict[str, Any]
 
 # In a rough case, rounding can make a threshold fall the other way.
 _MOST_STRAYS = 0.02
+# Between `host=False` and the host, with room for a GPU's JPEG decoder.
+_RESAMPLED_LEVELS = 4
 _RESUMED_AT = 2
 
 
@@ -44,20 +46,21 @@ def check_all(
 def check(case: Case, devices: Sequence[Any]) -> dict[str, Finding]:
     """The devices' batches: resident, not resident, and resumed from the CPU's state."""
     ds, cpu = case.build(), jax.devices("cpu")[:1]
-    on_cpu = _placed(ds, cpu, None)
+    on_cpu = _placed(case.on_host() if case.on_host else ds, cpu, None)
     expected = _read(case, on_cpu, cpu)
     with on_cpu.iterator(epoch=0) as iterator:
         jax.block_until_ready(list(itertools.islice(iterator, _RESUMED_AT)))
         state = json.loads(json.dumps(iterator.get_state()))
     forms = {"resident": True} if case.can_be_resident else {}
     placed = {k: _placed(ds, devices, v) for k, v in (forms | {"not resident": False}).items()}
-    found = {k: compare(_read(case, v, devices), expected, case.rough) for k, v in placed.items()}
+    leeway = (True, _RESAMPLED_LEVELS) if case.on_host else (case.rough, 1)
+    found = {k: compare(_read(case, v, devices), expected, *leeway) for k, v in placed.items()}
     resumed = _read(case, next(iter(placed.values())), devices, state)
     rest = jax.tree.map(lambda leaf: leaf[_RESUMED_AT:], expected)
-    return found | {"resumed": compare(resumed, rest, case.rough)}
+    return found | {"resumed": compare(resumed, rest, *leeway)}
 
 
-def compare(found: Any, expected: Any, rough: bool = False) -> Finding:
+def compare(found: Any, expected: Any, rough: bool = False, levels: int = 1) -> Finding:
     """Of two trees whose leaves are (batches, examples, ...). The verdict is "same" for equal
     values, "close" for rounding, and else "different"."""
     forms = [jax.tree.map(lambda x: f"{x.dtype}{list(x.shape)}", t) for t in (found, expected)]
@@ -70,8 +73,8 @@ def compare(found: Any, expected: Any, rough: bool = False) -> Finding:
         if np.array_equal(a, b):
             continue
         gap = np.abs(a.astype(np.float64) - b)
-        levels = int(rough and b.dtype == np.uint8)
-        allowed = 1e-4 * (1 + np.abs(b)) if b.dtype.kind == "f" else levels
+        allowed = 1e-4 * (1 + np.abs(b)) if b.dtype.kind == "f" else 0
+        allowed = levels if rough and b.dtype == np.uint8 else allowed
         strays = (~(gap <= allowed)).reshape(*b.shape[:2], -1).mean(-1).max()
         wrong = strays > (_MOST_STRAYS if rough else 0) or not np.isfinite(gap).all()
         verdict = "different" if wrong or verdict == "different" else "close"

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-import jaxdata as jd
 from benchmarks import augment_ops
 from benchmarks.compare.sides import ours, policies
 from benchmarks.compare.workloads import CACHED
@@ -31,6 +30,8 @@ class Case:
     can_be_resident: bool = True
     rough: bool = False
     """Whether the manual lets rounding tip its pixels: they are floats, or its draws are."""
+    on_host: Callable[[], Dataset] | None = None
+    """If it has `host=False`: the same with `host=True`, from which pixels may be a few levels."""
 
 
 def _examples(epochs: int = 2, **fields: Any) -> Dataset:
@@ -74,25 +75,33 @@ def _convert_boxes(name: str, example: Example) -> Example:
     return example | {"boxes": getattr(augment, name)(example["boxes"], *size)}
 
 
-def _jpegs() -> Dataset:
+def _jpegs(size: tuple[int, int] = (SIDE, SIDE)) -> Dataset:
     def encode(image: np.ndarray) -> bytes:
-        Image.fromarray(image).save(file := io.BytesIO(), "JPEG")
+        Image.fromarray(image).resize(size[::-1]).save(file := io.BytesIO(), "JPEG")
         return file.getvalue()
 
     return Dataset.from_tensor_slices({"image": [*map(encode, IMAGES)], "row": np.arange(COUNT)})
 
 
 def _from_files() -> Dataset:
-    decode = partial(jd.io.decode_random_resized_crop, size=(16, 16))
-    ds = _jpegs().shuffle(seed=0).repeat(2).random_map(decode, seed=1, host=True)
+    ds = _jpegs().shuffle(seed=0).repeat(2).decode_random_crops((16, 16), seed=1)
     return ds.random_map(augment.random_flip_left_right, seed=2).map(augment.to_float).batch(BATCH)
 
 
 def _from_a_cache() -> Dataset:
     """At the sizes that are measured, since some ops take another way for large images."""
-    ds = _jpegs().map(partial(jd.io.decode_image, size=(CACHED, CACHED)), host=True).cache()
+    ds = _jpegs().decode_images((CACHED, CACHED)).cache()
     step = policies.BY_RECIPE["imagenet_policy"]
     return ds.shuffle(seed=0).repeat(2).random_map(step, seed=1).batch(BATCH)
+
+
+def _crops(cached: bool) -> Case:
+    def build(host: bool) -> Dataset:
+        ds = _jpegs((150, 200))
+        ds = (ds.decode_images(short_side=128).cache() if cached else ds).shuffle(seed=0).repeat(2)
+        return ds.decode_random_crops((112, 112), seed=1, host=host).batch(BATCH)
+
+    return Case(partial(build, False), can_be_resident=cached, on_host=partial(build, True))
 
 
 # In so long a pass, one call of the program makes several batches.
@@ -103,6 +112,8 @@ PIPELINES = {
     "cifar, under scan": Case(_cifar, scanned=True),
     "imagenet, from files": Case(_from_files, can_be_resident=False),
     "imagenet, from a cache": Case(_from_a_cache),
+    "crops of files, host=False": _crops(cached=False),
+    "crops of a cache, host=False": _crops(cached=True),
     "randaugment": Case(partial(_mapped, policies.BY_RECIPE["randaugment"])),
     "no map": Case(lambda: _examples().batch(BATCH)),
 }

@@ -9,6 +9,7 @@ from benchmarks.compare.loaders import LOADERS, Loader
 from benchmarks.compare.workloads import PHOTO, WORKLOADS, Workload
 
 OURS, BY_HAND, LIMIT = "jaxdata", "by hand", "limit"
+ON_DEVICE = "jaxdata, host=False"
 
 # The batch of each is set by a `Scale`.
 _ALL = (
@@ -19,6 +20,7 @@ _ALL = (
         *("imagenet_policy", "imagenet_policy", "photos", 0),
         "from a resident cache of 256x256: random resized crop, flip, RandAugment(2, 9), normalize",
     ),
+    WORKLOADS["imagenet_cached"],
     WORKLOADS["randaugment"],
     Workload(
         *("transfer", "transfer", "pixels", 0, "uint8 images from the host to the device"),
@@ -46,8 +48,8 @@ class Scale:
 
 
 def _batches(small: tuple[int, ...], photos: tuple[int, ...], cached: tuple[int, ...]) -> Any:
-    others = {"imagenet": photos, "imagenet_policy": cached, "transfer": photos[:1]}
-    return dict.fromkeys(MEASURED, small) | others
+    once = dict.fromkeys(("imagenet_cached", "transfer"), photos[:1])
+    return dict.fromkeys(MEASURED, small) | once | {"imagenet": photos, "imagenet_policy": cached}
 
 
 _SMALL = (1024, 8192, 128)
@@ -60,7 +62,7 @@ SCALES = {
     "quick": Scale(_batches((128,), (16,), (8,)), 32, 0.05, 2**12, 8, 2, sample=True),
 }
 _SAMPLE = (
-    *("cifar", "imagenet, from files", "no map"),
+    *("cifar", "imagenet, from files", "crops of files, host=False", "no map"),
     *("random_resized_crop", "rotate", "equalize", "cifar_train", "mixup", "boxes_to_coco"),
 )
 
@@ -84,6 +86,7 @@ class Part:
 def parts(scale: Scale, cases: dict[str, list[str]], peers: Sequence[Loader]) -> list[Part]:
     """`cases` has the names of the pipelines to compare with the CPU, by group."""
     ours = [loader for loader in LOADERS if loader.name in (OURS, BY_HAND, LIMIT)]
+    on_device = [loader for loader in LOADERS if loader.name == ON_DEVICE]
 
     def rates(loaders: Sequence[Loader], names: Iterable[str], sizes: slice) -> list[Step]:
         """The sides of a workload run one after another, since their ratio is what counts."""
@@ -107,18 +110,19 @@ def parts(scale: Scale, cases: dict[str, list[str]], peers: Sequence[Loader]) ->
         ]
 
     pipelines, on_bytes, on_floats = map(agreement, cases)
-    targeted, others = list(MEASURED)[:4], list(MEASURED)[4:]
+    targeted, others = list(MEASURED)[:4], list(MEASURED)[5:]
     fed = [(LIMIT, "imagenet_policy"), (OURS, "imagenet_policy"), (OURS, "imagenet")]
     main, largest, rest = slice(1), slice(1, 2), slice(2, None)
     # The files are last, since a batch of the largest size takes a second to decode.
     by_cost = sorted(MEASURED, key=lambda name: name == "imagenet")
     return [
         Part(70, rates(ours, targeted, main)),
-        Part(25, pipelines),
+        Part(35, pipelines),
+        Part(30, rates(on_device, MEASURED, main) + rates(ours, ["imagenet_cached"], main)),
         Part(85, [Step("train", {"workload": name, "loader": x}) for x, name in fed]),
         Part(75, on_bytes),
         Part(20, rates(ours, others, main)),
-        Part(85, rates(ours, by_cost, largest)),
+        Part(65, rates(ours, by_cost, largest)),
         Part(50, of_peers(main)),
         Part(25, [] if scale.sample else on_floats),
         Part(25, rates(ours, by_cost, rest)),

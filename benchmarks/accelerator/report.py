@@ -4,7 +4,7 @@ import collections
 from collections.abc import Iterator
 from typing import Any
 
-from benchmarks.accelerator.plan import LIMIT, MEASURED, OURS, SCALES
+from benchmarks.accelerator.plan import LIMIT, MEASURED, ON_DEVICE, OURS, SCALES
 from benchmarks.compare.loaders import LOADERS
 from benchmarks.compare.tables import bullets, number, table
 
@@ -13,6 +13,7 @@ Line = dict[str, str]
 
 _RATES = [("cifar", 1024, 5e6), ("scan", 1024, 20e6), ("imagenet_policy", 1024, 200e3)]
 _SHARE_OF_DECODING = 0.85
+_NVJPEG_RATE, _NVJPEG_CORES = 20e3, 4
 _MOST_WAITING = 0.01
 
 
@@ -37,6 +38,8 @@ def headline(results: Results) -> str:
         text += f" JAX {machine['jax']} on {machine['devices']} x {machine['device']}."
         text += " None of this is an accelerator's figure." * (machine["backend"] == "cpu")
         text += f" The data is made from {results['data']}."
+        if machine["backend"] == "gpu" and not results["nvjpeg"]:
+            text += " The extra `nvjpeg` is not installed, so the host decodes every JPEG."
     if results.get("scale") == "quick":
         text += " With `--quick`, the turns are too short to trust, and few ops are checked."
     if results.get("missing"):
@@ -46,7 +49,7 @@ def headline(results: Results) -> str:
 
 def is_sound(results: Results) -> bool:
     """Whether jaxdata ran, with no failure and no disagreement. Running out of time is neither."""
-    ours = [step for step in results["steps"] if step.get("loader", OURS) == OURS]
+    ours = [step for step in results["steps"] if step.get("loader", OURS) in (OURS, ON_DEVICE)]
     failed = any("error" in step and not step["out_of_time"] for step in ours)
     wrong = any(_verdict(case) in ("failed", "different") for _, _, case in _cases(results))
     return "scale" in results and not failed and not wrong
@@ -68,6 +71,15 @@ def targets(results: Results) -> Iterator[Line]:
     ours, bare = (rates.get(("imagenet", 256, name)) for name in (OURS, LIMIT))
     found = (f"{ours / bare:.0%}", ours / bare >= _SHARE_OF_DECODING) if ours and bare else ()
     yield line("`imagenet` at 256, of bare decoding", f"{_SHARE_OF_DECODING:.0%}", *found)
+    # More cores than the target allows do not count.
+    paces = [
+        min(step["rate"], _NVJPEG_CORES * 1e6 / step["cpu_us"])
+        for step in _done(results, "rate")
+        if results.get("nvjpeg") and (step["workload"], step["loader"]) == ("imagenet", ON_DEVICE)
+    ]
+    found = (number(paces[0]), paces[0] >= _NVJPEG_RATE) if paces else ()
+    what = f"`imagenet` at 256 with `nvjpeg`, a second on {_NVJPEG_CORES} cores"
+    yield line(what, number(_NVJPEG_RATE), *found)
     waits = {s["workload"]: s["waiting"] for s in _done(results, "train") if s["loader"] == OURS}
     for workload in ("imagenet_policy", "imagenet"):
         share = waits.get(workload)

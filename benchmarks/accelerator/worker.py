@@ -33,6 +33,7 @@ _DECODERS = ("simplejpeg", "cykooz_resizer", "google_crc32c")
 class Worker:
     def prepare(self, folder: str, quick: bool, photos: str | None, **_: Any) -> Reply:
         from benchmarks.accelerator import cases, data
+        from jaxdata.io import _nvjpeg
 
         devices, backend = _devices(), jax.default_backend()
         scale = "quick" if quick else "cpu" if backend == "cpu" else "accelerator"
@@ -42,6 +43,7 @@ class Worker:
                 **{"backend": backend, "device": devices[0].device_kind, "devices": len(devices)},
             },
             "scale": scale,
+            "nvjpeg": _nvjpeg.serves(backend),
             "missing": [name for name in _DECODERS if not importlib.util.find_spec(name)],
             "data": data.stage(photos, SCALES[scale].photos, pathlib.Path(folder)),
             "cases": {group: list(names) for group, names in cases.CASES.items()},
@@ -82,7 +84,7 @@ class Worker:
 
 
 def _measure(side: ModuleType, job: Job, settings: Any, scale: Scale, is_peer: bool) -> Reply:
-    seconds = scale.seconds * (2 if is_peer or job.recipe == "imagenet" else 1)
+    seconds = scale.seconds * (2 if is_peer or job.recipe in ("imagenet", "imagenet_cached") else 1)
     gc.collect()
     before = 0 if is_peer else _device_bytes()
     if job.workload.consumer == "scan":

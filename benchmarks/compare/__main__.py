@@ -113,6 +113,8 @@ def _loaders(
         name += " again" * sum(loader.name.startswith(name) for loader in loaders)
         loaders.insert(1, dataclasses.replace(LOADERS[0], name=name, python=python))
     for ours in [x for x in LOADERS if args.baseline and x.family == "jaxdata" and x in loaders]:
+        if "host" in ours.options:  # 0.1.0 has no such path.
+            continue
         name = ours.name.replace("jaxdata", BASELINE)
         old = dataclasses.replace(ours, name=name, role="baseline", python=args.baseline)
         loaders.insert(loaders.index(ours) + 1, old)

@@ -48,6 +48,13 @@ LOADERS = (
         role="ours",
         remarks={"pack": "delivers NumPy, as Grain does", "tfds": "reads TFRecord"},
     ),
+    Loader(
+        *("jaxdata, host=False", "jaxdata", "ours", ("imagenet", "imagenet_cached"), "variant"),
+        options={"host": False},
+        remarks={
+            "imagenet": "decodes on a GPU with the extra `nvjpeg`, and else only resizes there"
+        },
+    ),
     Loader("jaxdata, ArrayRecord", "jaxdata", "ours", ("tfds",), "variant", {"array_record": True}),
     Loader("jaxdata, not resident", "jaxdata", "ours", ("tfds",), "variant", {"resident": False}),
     Loader("jaxdata, as a stream", "jaxdata", "ours", ("pack",), "variant", {"stream": True}),

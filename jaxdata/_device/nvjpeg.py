@@ -34,7 +34,7 @@ def is_encoded(leaf: Any) -> bool:
 
 def put(leaf: Any, layout: Any) -> jax.Array:
     """The pixels of a leaf that `is_encoded`. A `layout` of None is the default device."""
-    rows = leaf.column if isinstance(leaf, LocalRows) else leaf
+    rows: Any = leaf.column if isinstance(leaf, LocalRows) else leaf
 
     def shard(device: Any, index: Any) -> jax.Array:
         index = leaf.share.local(index) if isinstance(leaf, LocalRows) else index
@@ -86,7 +86,7 @@ def _with_canvas(pixels: jax.Array, at: jax.Array, canvas: jax.Array) -> jax.Arr
 
 def _compare(pixels: jax.Array, regions: dict[int, _nvjpeg.Region]) -> None:
     """Reads as a program would, so that writes which came late or went astray show too."""
-    places = jax.device_put(np.int32([*regions]), pixels.device)
+    places = jax.device_put(np.array([*regions], np.int32), pixels.device)
     found = jax.device_get(pixels.reshape(-1, *pixels.shape[-3:])[places])
     differences = [
         np.abs(canvas[: region.size[0], : region.size[1]].astype(int) - region.pixels()).mean()

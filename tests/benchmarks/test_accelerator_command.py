@@ -50,7 +50,8 @@ def test_quick_runs_every_part_without_tfds_or_peers(tmp_path):
     rates = {(x["workload"], x["loader"]): x for x in steps if x["question"] == "rate"}
     everyone = ("cifar", "randaugment", "imagenet", "imagenet_policy")
     assert set(rates) == {
-        *((name, "jaxdata") for name in (*everyone, "scan", "transfer")),
+        *((name, "jaxdata") for name in (*everyone, "scan", "transfer", "imagenet_cached")),
+        *((name, "jaxdata, host=False") for name in ("imagenet", "imagenet_cached")),
         *((name, "by hand") for name in (*everyone, "scan")),
         *((name, "limit") for name in (*everyone, "transfer")),
     }
@@ -68,7 +69,7 @@ def test_quick_runs_every_part_without_tfds_or_peers(tmp_path):
     text = (tmp_path / "results.md").read_text(encoding="utf-8")
     assert text.strip() == done.stdout.strip()
     assert "| 128 | by hand |" in text
-    assert "| pipelines | 3 of 6 |" in text
+    assert "| pipelines | 4 of 8 |" in text
     assert "H100" not in text
 
 
@@ -134,12 +135,13 @@ def test_on_a_gpu_the_plan_measures_what_the_targets_need():
     entries = [{"question": s.question, "seconds": 1, **s.arguments} for s in steps]
     for entry in entries:
         entry |= {"rate": 8e6 if entry["loader"] == "limit" else 6e6, "waiting": 0.005}
+        entry["cpu_us"] = 250
     largest = {x["workload"] for x in entries if x.get("batch") == 8192}
     assert largest == {"cifar", "scan", "randaugment", "imagenet", "imagenet_policy"}
-    lines = list(report.targets({"machine": {"backend": "gpu"}, "steps": entries}))
+    lines = list(report.targets({"machine": {"backend": "gpu"}, "nvjpeg": True, "steps": entries}))
     assert [(line[">Here"], line["Met"]) for line in lines] == [
         *(("6 M", "yes"), ("6 M", "**no**"), ("6 M", "yes")),
-        *(("75%", "**no**"), ("0.50%", "yes"), ("0.50%", "yes")),
+        *(("75%", "**no**"), ("16,000", "**no**"), ("0.50%", "yes"), ("0.50%", "yes")),
     ]
 
 

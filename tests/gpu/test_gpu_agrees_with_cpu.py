@@ -35,7 +35,15 @@ def test_a_gpu_agrees_with_one_cpu(group):
 
 
 @pytest.mark.parametrize(
-    "name", ["cifar, under scan", "imagenet, from files", "randaugment", "no map", "mixup"]
+    "name",
+    [
+        "cifar, under scan",
+        "imagenet, from files",
+        "crops of a cache, host=False",
+        "randaugment",
+        "no map",
+        "mixup",
+    ],
 )
 def test_two_cpu_devices_agree_with_one(name):
     assert not disagreements((cases.PIPELINES | cases.OPS)[name], jax.devices("cpu")[1:3])

@@ -49,6 +49,8 @@ def scanner(job: Job, step: Callable[..., Any], count: int) -> Callable[[Any], A
 
 def dataset(job: Job, endless: bool = True) -> Dataset:
     resident = job.options.get("resident", _RESIDENT.get(job.recipe))
+    if job.recipe == "imagenet_cached" and "host" in job.options:
+        resident = True
     if job.recipe == "tfds":
         form = "array_record" if job.options.get("array_record") else "tfrecord"
         ds = jd.load(TFDS_NAME, "train", data_dir=job.folder / "tfds" / form, download=False)
@@ -76,7 +78,7 @@ def dataset(job: Job, endless: bool = True) -> Dataset:
         case "jpeg_cached":
             ds = ds.map(_scale)
         case "imagenet" | "imagenet_cached":
-            ds = _decode_crops(ds)
+            ds = _decode_crops(ds, job.options.get("host", True))
             ds = ds.random_map(augment.random_flip_left_right, seed=2).map(_scale)
     return ds.batch(job.batch, drop_remainder=True).prefetch_to_device(job.mesh, resident=resident)
 
@@ -110,9 +112,9 @@ def _decode(ds: Dataset, **fit: Any) -> Dataset:
     return ds.map(decode, host=True)
 
 
-def _decode_crops(ds: Dataset) -> Dataset:
+def _decode_crops(ds: Dataset, host: bool) -> Dataset:
     if _HAS_VERBS:
-        return ds.decode_random_crops((PHOTO, PHOTO), seed=1)
+        return ds.decode_random_crops((PHOTO, PHOTO), seed=1, host=host)
     crop = partial(jd.io.decode_random_resized_crop, size=(PHOTO, PHOTO))
     return ds.random_map(crop, seed=1, host=True)
 
