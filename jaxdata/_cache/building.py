@@ -85,14 +85,14 @@ class Builder:
     ) -> None:
         self._origin, self._version, self._watch, self._unseen = origin, version, watch, unseen
         self._root, self._path = str(root), root / _folder_name(origin)
-        self._sources: dict[BuiltinSource, str] = {}
+        self._sources: dict[BuiltinSource, Any] = {}
         self._now = self._fingerprint()
         # An earlier trace may hold other values than the fingerprint has just seen.
         self._fresh = recipes.rebuilt(origin, _untraced)
         self._refused: dict[str, str] = {}
 
     def _fingerprint(self) -> Fingerprint:
-        found = Fingerprint(self._origin, self._sources)
+        found = Fingerprint.of(self._origin, self._sources)
         found.name("the version", repr(self._version))
         return found
 
@@ -131,7 +131,7 @@ class Builder:
         recorded = manifest["fingerprint"]
         if manifest["version"] == 1:
             built = os.path.getmtime(self._path / folder.MANIFEST)
-            names = self._now.changes_from_version_1(recorded, built)
+            names = self._now.changes_from_version_1(recorded, self._origin, built)
         else:
             names = self._now.changes(recorded)
         if names:

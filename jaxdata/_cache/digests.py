@@ -37,20 +37,15 @@ class Digests:
         self.parts: dict[str, str] = {}
         self.tallies: dict[str, int] = {}
         """Named integers and lengths of lists, in which a function may count its calls."""
-        self.plain: set[str] = set()
-        """The names of numbers, text, arrays and bytecode, whose digests no release changes."""
         self.roots: set[int] = set()
         """The ids of functions whose code counts even if it is in an installed library."""
         self._open: list[int] = []
         self._digests: dict[int, tuple[Any, str]] = {}
-        self._files = functools.cache(packages.file_digests)
 
     def name(self, name: str, value: Any, depth: int = 0) -> None:
         """Records `value`, and what it holds under longer names while they stay few."""
         if type(value) is int or type(value) is list:
             self.tallies[name] = len(value) if isinstance(value, list) else value
-        if type(value) in (*_PLAIN, np.ndarray, types.CodeType):
-            self.plain.add(name)
         own, members = self._split(value) if id(value) not in self._open else (b"again", [])
         if (
             depth >= _NAMED_DEPTH
@@ -99,9 +94,7 @@ class Digests:
             is_all = hasattr(type(value), "flag_values_dict")
             return b"flags", [value.flag_values_dict() if is_all else getattr(value, "value", None)]
         if isinstance(value, Mapping) and value is not os.environ:
-            if all(type(key) is str for key in value):
-                return b"dict", dict(value)
-            return b"dict", [item for pair in value.items() for item in pair]
+            return self._mapping(value)
         if isinstance(value, functools.partial):
             return b"partial", {"func": value.func, "args": value.args, **value.keywords}
         if isinstance(value, types.MethodType):
@@ -113,7 +106,7 @@ class Digests:
         if isinstance(value, type):
             return self._class(value)
         if isinstance(value, types.ModuleType):
-            return value.__name__.encode(), self._files(value.__name__) or []
+            return value.__name__.encode(), self._module(value.__name__)
         if isinstance(value, logging.Logger) or value is os.environ:
             return b"", []
         if hasattr(type(value), "named_lists"):
@@ -121,10 +114,20 @@ class Digests:
             return b"regex", [value.pattern, value.flags, value.named_lists]
         return _object(value)
 
+    def _mapping(self, value: Mapping[Any, Any]) -> Split:
+        items, kind = dict(value.items()), type(value)
+        self._note_package(packages.module_of(kind))
+        if packages.is_users(kind) or hasattr(kind, "default_factory"):
+            more = (getattr(value, name, None) for name in ("default_factory", "__dict__"))
+            items["besides its items"] = kind, *more
+        if all(type(key) is str for key in items):
+            return b"dict", items
+        return b"dict", [item for pair in items.items() for item in pair]
+
     def _function(self, fn: Any) -> Split:
         cells = zip(fn.__code__.co_freevars, fn.__closure__ or (), strict=True)
         closure = {name: cell.cell_contents for name, cell in cells if function.is_set(cell)}
-        if (fn.__module__ or "").startswith("jaxdata."):
+        if packages.module_of(fn).startswith("jaxdata."):
             # By name alone, so that caches outlive our releases.
             name = re.split(r"\W", fn.__qualname__)[0]
             return name.encode(), [] if function.is_named(fn) else [*closure.values()]
@@ -135,24 +138,36 @@ class Digests:
             names = _names(fn.__code__)
             members |= dict(_globals(closure, [*closure, *names]))
             members |= dict(_globals(fn.__globals__, names))
-            members["imports"] = [self._imported(fn, name) for name in _imports(fn.__code__)]
+            package = packages.module_of(fn).partition(".")[0]
+            members["imports"] = list(map(self._module, sorted({*_imports(fn.__code__, package)})))
             return b"function", members
-        files = self._files(packages.module_of(fn)) or []
+        self._note_package(packages.module_of(fn))
         if id(fn) in self.roots:
-            return b"function", members | ({"its package": files} if files else {})
+            return b"function", members
         made = "<locals>" in fn.__code__.co_qualname
-        return fn.__qualname__.encode(), [*files, *[[*closure.values()], attributes] * made]
+        return fn.__qualname__.encode(), [[*closure.values()], attributes] * made
 
-    def _imported(self, fn: Any, name: str) -> list[str] | None:
-        """The files of a package that a function imports. A name that is none is relative."""
-        found = self._files(name.partition(".")[0]) if name else None
-        return self._files(packages.module_of(fn).partition(".")[0]) if found is None else found
+    def _module(self, name: str) -> list[bytes]:
+        """The source files of a module of the user's."""
+        if name.partition(".")[0] in ("", "__main__", "jaxdata"):
+            return []
+        own = list(filter(packages.is_users_file, packages.locate(name)))
+        self._note_package(name)
+        return [file.read_bytes() for file in packages.files(own, "*.py")]
+
+    def _note_package(self, module: str) -> None:
+        """An installed package counts whole, under a name of its own."""
+        top = module.partition(".")[0]
+        if not top or function.is_platform(top) or f"the package {top}" in self.parts:
+            return
+        if not all(map(packages.is_users_file, packages.locate(module))):
+            self.parts[f"the package {top}"] = self.digest(packages.file_digests(top))
 
     def _class(self, cls: type) -> Split:
         name = cls.__qualname__.encode()
         if not packages.is_users(cls):
-            files = self._files(packages.module_of(cls))
-            return name, {"its package": files} if files else {}
+            self._note_package(packages.module_of(cls))
+            return name, {}
         members = {}
         for key, member in vars(cls).items():
             member = getattr(member, "__func__", None) or getattr(member, "fget", member)
@@ -161,12 +176,16 @@ class Digests:
         return name, {**members, "bases": cls.__bases__}
 
 
-def _imports(code: types.CodeType) -> Iterator[str]:
+def _imports(code: types.CodeType, package: str) -> Iterator[str]:
+    """The top-level names that code imports as it runs. Relative imports are of `package`."""
     if dis.opmap["IMPORT_NAME"] in code.co_code[::2]:  # Disassembling is slow.
-        yield from (i.argval for i in dis.get_instructions(code) if i.opname == "IMPORT_NAME")
+        steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+        for level, step in zip(steps, steps[2:], strict=False):
+            if step.opname == "IMPORT_NAME":
+                yield package if level.argval else step.argval.partition(".")[0]
     for const in code.co_consts:
         if isinstance(const, types.CodeType):
-            yield from _imports(const)
+            yield from _imports(const, package)
 
 
 def _names(code: types.CodeType) -> list[str]:
@@ -212,6 +231,8 @@ def _array(value: Any) -> tuple[bytes, list[Any]]:
         # Writing through a memmap need not change its file's time at once.
         sample = None if value.mode == "r" else np.array(value[:: max(len(value) >> 12, 1)])
         return b"memmap", [stamp(place[0]), place[1:], value.dtype.str, sample]
+    if isinstance(value, np.ma.MaskedArray):
+        return b"masked", [value.data, value.mask]
     array = np.asarray(jax.random.key_data(value) if trees.is_key(value.dtype) else value)
     own = f"{array.dtype.name}{array.shape}".encode()
     if array.dtype.hasobject:

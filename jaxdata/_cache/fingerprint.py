@@ -4,10 +4,8 @@ Its parts have names such as `step 2, decode.size`, so that a stale cache can sa
 Saved caches hold fingerprints, so a change here makes users build theirs again.
 """
 
-import collections
 import dataclasses
 import os
-import re
 from collections.abc import Iterator, MutableMapping
 from typing import Any
 
@@ -29,22 +27,25 @@ _EXCUSED: dict[tuple[str, str | None], set[str | None]] = {}
 
 
 class Fingerprint(Digests):
-    def __init__(self, stage: Stage, sources: MutableMapping[Any, str]) -> None:
+    @staticmethod
+    def of(stage: Stage, sources: MutableMapping[Any, Any]) -> "Fingerprint":
         """`sources` keeps the digests of sources, which can take long to make."""
-        super().__init__()
-        self._stage = stage
+        found = Fingerprint()
         seeds = [_plain(random) for random in recipes.randomness(stage)]
-        self.name("the order", (recipes.signature(stage), seeds))
+        found.name("the order", (recipes.signature(stage), seeds))
         for name, step in _steps(stage):
             if isinstance(step, Read) and not step.origin:
                 if step.source not in sources:
-                    sources[step.source] = self.digest(_records(step))
-                self.parts[f"{name}, the source"] = sources[step.source]
+                    apart = Fingerprint()
+                    sources[step.source] = apart.digest(_records(step)), apart.parts
+                found.parts[f"{name}, the source"], packages = sources[step.source]
+                found.parts |= packages
             else:
-                for part, value in self._arguments(step):
-                    self.name(f"{name}, {part}", value)
+                for part, value in found._arguments(step):
+                    found.name(f"{name}, {part}", value)
         if any(step.compiles for step in stage.lineage()):
-            self.name("JAX's 64-bit mode", narrowing.x64())
+            found.name("JAX's 64-bit mode", narrowing.x64())
+        return found
 
     def _arguments(self, step: Stage) -> Iterator[tuple[str, Any]]:
         """A verb's are its fields, except those with `compare=False`. Their names do not count."""
@@ -84,27 +85,17 @@ class Fingerprint(Digests):
         names = sorted((before.keys() | self.parts.keys()) - set(recorded["counters"]))
         return [n for n in names if self._past(n).isdisjoint((before.get(n), after.get(n)))]
 
-    def changes_from_version_1(self, recorded: Recorded, built_at: float) -> list[str]:
-        """It digested objects and readers in another way, and may have numbered steps otherwise.
-
-        So only the order and plain values are compared, and older files count as unchanged.
-        """
-        known = collections.defaultdict(set)
-        for name, digest in [*recorded["before"].items(), *recorded["after"].items()]:
-            known[_unnumbered(name)].add(digest)
-        for name in recorded["counters"]:
-            known.pop(_unnumbered(name), None)
-        compared = {"the order", *self.plain}
-        for name, step in _steps(self._stage):
+    def changes_from_version_1(self, recorded: Recorded, stage: Stage, built: float) -> list[str]:
+        """It had other names for verbs, and other digests of readers, whose files' ages tell."""
+        shared = recorded["before"].keys() & self.parts.keys()
+        for name, step in _steps(stage):
             source = getattr(step, "stream", getattr(step, "source", None))
             files: Any = getattr(source, "files", tuple)() if is_reader(source) else ()
-            if not (len(files) and all(_is_older(file, built_at) for file in files)):
-                compared.add(f"{name}, the source")
-        return [
-            name
-            for name, digest in self.parts.items()
-            if name in compared and digest not in known.get(_unnumbered(name), {digest})
-        ]
+            if len(files) and all(
+                os.path.exists(f) and os.stat(f).st_ctime <= built for f in files
+            ):
+                shared.discard(f"{name}, the source")
+        return [name for name in self.changes(recorded) if name in shared]
 
     def excuse(self, after: "Fingerprint") -> None:
         """Our own checks ran a function in between. That must not make its cache look stale."""
@@ -156,11 +147,3 @@ def _plain(value: Any) -> Any:
 def _records(read: Read) -> Any:
     fingerprint = read.source.fingerprint()
     return read.source.ends() if fingerprint is None else fingerprint
-
-
-def _unnumbered(name: str) -> str:
-    return re.sub(r"^step \d+", "", name)
-
-
-def _is_older(file: str, time: float) -> bool:
-    return os.path.exists(file) and os.stat(file).st_ctime <= time

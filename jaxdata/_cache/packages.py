@@ -2,7 +2,7 @@
 
 Code in a checkout, or installed from one, is the user's: a fingerprint follows it function by
 function. A package from an index may be the user's too, but its variables may differ in every
-process, so it counts by its files. Only the platform and well-known libraries do not count.
+process, so it counts by its files. Only Python, JAX and NumPy do not count.
 """
 
 import contextlib
@@ -19,17 +19,14 @@ from typing import Any
 
 from jaxdata._verbs import function
 
-# Large, often upgraded, and surely not the user's.
-_LIBRARIES = """PIL absl cv2 datasets flax fsspec google h5py keras ml_collections omegaconf pandas
-    pyarrow regex scipy skimage sklearn tensorflow tensorflow_datasets tokenizers torch torchvision
-    tqdm transformers""".split()  # noqa: SIM905
 _LARGEST_HASHED_BYTES = 1 << 22
 
 
 def module_of(thing: Any) -> str:
     """The name of a module, or of the one that defines a function or class."""
-    is_module = isinstance(thing, types.ModuleType)
-    return (thing.__name__ if is_module else getattr(thing, "__module__", None)) or ""
+    if isinstance(thing, types.FunctionType):  # A wrapper's `__module__` is not its own.
+        return thing.__globals__.get("__name__", "")
+    return getattr(thing, "__name__" if isinstance(thing, types.ModuleType) else "__module__") or ""
 
 
 def is_users(thing: Any) -> bool:
@@ -90,26 +87,24 @@ def _locations(module: Any) -> list[str]:
     return [at for at in scope.get("__path__") or [scope.get("__file__")] if isinstance(at, str)]
 
 
-def file_digests(name: str) -> list[str] | None:
-    """Of a module of the user's, or of the whole installed package. None if there is no such."""
+def locate(name: str) -> list[str]:
+    """The locations of a module, or of its package if it is not imported yet."""
     top = name.partition(".")[0]
-    if top in ("", "__main__", "jaxdata"):
-        return []
-    if name in sys.modules:
-        found = _locations(sys.modules[name])
-    elif spec := importlib.util.find_spec(top):
-        found = list(spec.submodule_search_locations or filter(None, [spec.origin]))
-    else:
-        return None
-    if (function.is_platform(top) or top in _LIBRARIES) and all(map(is_installed, found)):
-        return []
-    is_own = any(map(is_users_file, found))
-    if not is_own and name != top:
-        return file_digests(top)
-    paths = list(map(pathlib.Path, found))
-    paths += sorted(file for path in paths for file in path.rglob("*.py" if is_own else "*"))
-    files = (path for path in paths if path.is_file() and "__pycache__" not in path.parts)
-    return [_file_digest(file, file.stat().st_size, file.stat().st_ctime_ns) for file in files]
+    if module := sys.modules.get(name, sys.modules.get(top)):
+        return _locations(module)
+    spec = importlib.util.find_spec(top)
+    return list(spec.submodule_search_locations or filter(None, [spec.origin])) if spec else []
+
+
+def files(locations: list[str], pattern: str) -> list[pathlib.Path]:
+    paths = list(map(pathlib.Path, locations))
+    paths += sorted(file for path in paths for file in path.rglob(pattern))
+    return [path for path in paths if "__pycache__" not in path.parts and path.is_file()]
+
+
+def file_digests(package: str) -> list[str]:
+    found = ((file, file.stat()) for file in files(locate(package), "*"))
+    return [_file_digest(file, status.st_size, status.st_ctime_ns) for file, status in found]
 
 
 @functools.lru_cache(1 << 14)

@@ -28,7 +28,7 @@ from jaxdata._verbs.stage import Stage
 from jaxdata._workers import worker
 
 _LOCK = threading.Lock()
-_DIGESTS: "weakref.WeakKeyDictionary[BuiltinSource, str]" = weakref.WeakKeyDictionary()
+_DIGESTS: "weakref.WeakKeyDictionary[BuiltinSource, Any]" = weakref.WeakKeyDictionary()
 _HELD: "weakref.WeakKeyDictionary[BuiltinSource, bytes]" = weakref.WeakKeyDictionary()
 
 
@@ -42,7 +42,10 @@ def name(stage: Stage) -> str:
             _HELD[source] = held.digest()
     seeds = [random.seed for random in recipes.randomness(stage)]
     folder = os.getcwd() if any(map(_may_open_relative_paths, stage.lineage())) else None
-    facts = [Fingerprint(stage, _DIGESTS).parts, seeds, Settings.current().arithmetic, folder]
+    # A worker keeps a recipe by its name, and must not run a function on threads of an earlier one.
+    threads = [step.threads for step in recipes.maps(stage, host=True)]
+    parts = Fingerprint.of(stage, _DIGESTS).parts
+    facts = [parts, seeds, threads, Settings.current().arithmetic, folder]
     return worker.digest(json.dumps(facts, sort_keys=True).encode())
 
 
