@@ -13,7 +13,7 @@ from jaxdata._adapters.adapt import adapt
 from jaxdata._adapters.arrays import Arrays, Range, Windows
 from jaxdata._adapters.base import Skipped
 from jaxdata._adapters.generator import Generator
-from jaxdata._cache.verb import cache
+from jaxdata._cache.cached import cache
 from jaxdata._device.sharding import Target, normalize
 from jaxdata._elements import libraries, trees
 from jaxdata._elements.padding import Known, Padding

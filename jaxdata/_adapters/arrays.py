@@ -123,14 +123,15 @@ class Range(BuiltinSource):
 
 def stamps(items: Sequence[Any] | np.ndarray) -> list[str | None]:
     """The size and time of each file, if the items look like local paths."""
-    return list(map(_stamp, items)) if _are_paths(items) else []
+    return list(map(stamp, items)) if _are_paths(items) else []
 
 
 def _are_paths(items: Sequence[Any] | np.ndarray) -> bool:
-    return any(map(_stamp, (*items[:8], *items[-1:])))
+    return any(map(stamp, (*items[:8], *items[-1:])))
 
 
-def _stamp(item: Any) -> str | None:
+def stamp(item: Any) -> str | None:
+    """A local file's size and time of change. None for anything else."""
     if not isinstance(item, str | bytes | os.PathLike):
         return None
     try:

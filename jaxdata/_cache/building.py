@@ -28,9 +28,10 @@ from jaxdata._cache.fingerprint import Fingerprint, is_reader
 from jaxdata._cache.folder import Manifest, SavedCache, StaleError
 from jaxdata._elements.columns import Columns
 from jaxdata._elements.trees import Tree, TreeDef
-from jaxdata._iterator import specs, streams
+from jaxdata._iterator import addresses, specs, streams
 from jaxdata._threads import progress
 from jaxdata._verbs import recipes
+from jaxdata._verbs.blocks import Place
 from jaxdata._verbs.function import Function
 from jaxdata._verbs.generate import Generate
 from jaxdata._verbs.interleave import Interleave
@@ -41,17 +42,14 @@ from jaxdata._verbs.slice import Slice
 from jaxdata._verbs.stage import Stage
 
 _LOG = logging.getLogger("jaxdata")
+_MOST_LEFT_OUT = 10_000
 
 
 def blocks(
-    origin: Stage,
-    name: str,
-    head: spot_checks.Head | None = None,
-    left_out: spot_checks.LeftOut | None = None,
+    origin: Stage, name: str, head: spot_checks.Head | None = None, **options: Any
 ) -> Generator[Columns, None, None]:
     bar, count = progress.Bar(total=origin.length, desc=f"Building {name}", unit=" elements"), 0
-    settings = inputs.WatchedSettings.current()
-    with bar, streams.context(settings, one_by_one=head or bool, on_left_out=left_out) as context:
+    with bar, streams.context(one_by_one=head or bool, **options) as context:
         for block in context.blocks(origin, None):
             if head:
                 head.saw(block)
@@ -176,8 +174,12 @@ class Builder:
             origin = recipes.rebuilt(origin, _noting)
         for step in origin.lineage():
             inputs.note_paths(_mentioned(step))
-        head, left_out = spot_checks.Head.of(origin), spot_checks.LeftOut(origin)
-        with contextlib.closing(blocks(origin, name, head, left_out)) as made:
+        head, left_out = spot_checks.Head.of(origin), []
+
+        def note(place: Place) -> None:
+            left_out.append(addresses.address(place, origin, is_step))
+
+        with contextlib.closing(blocks(origin, name, head, on_left_out=note)) as made:
             manifest = folder.write(path, made)
         seconds = round(time.monotonic() - start, 1)
         with inputs.unwatched():
@@ -187,7 +189,8 @@ class Builder:
             with contextlib.suppress(Exception):  # Some generators can be read only once.
                 for _ in blocks(above, name):
                     pass
-        return manifest | {"first": first, "left_out": left_out.kept(), "seconds": seconds}
+        some = left_out[:: len(left_out) // _MOST_LEFT_OUT + 1]
+        return manifest | {"first": first, "left_out": some, "seconds": seconds}
 
 
 def _locked(path: pathlib.Path) -> Any:

@@ -1,8 +1,10 @@
-"""The source that `cache` puts in place of a recipe. It is built when it is first needed."""
+"""The verb `cache`, and the source that it puts in place of a recipe, built when first needed."""
 
 import contextlib
+import os
 import pathlib
 import threading
+import warnings
 from collections.abc import Iterable
 from typing import Any
 
@@ -16,11 +18,40 @@ from jaxdata._cache import building, inputs
 from jaxdata._cache.folder import SavedCache
 from jaxdata._elements import columns
 from jaxdata._elements.columns import Columns
-from jaxdata._elements.trees import Tree
+from jaxdata._elements.trees import Spec, Tree
+from jaxdata._storage import paths
 from jaxdata._threads import machine, user_lock
 from jaxdata._verbs import recipes
 from jaxdata._verbs.interleave import Interleave
+from jaxdata._verbs.read import Read
 from jaxdata._verbs.stage import Randomness, Stage
+
+
+def cache(stage: Stage, path: Any, version: Any) -> Stage:
+    if not (version is None or type(version) in (int, float, str)):
+        raise TypeError(f"version must be a number or text. Got {version!r}.")
+    folder = _folder(path)
+    if stage.endless:
+        raise ValueError("cache needs a dataset that ends. Call it before repeat().")
+    if stage.length == 0:
+        return stage
+    if frozen := [step.describe() for step in stage.walk() if step.redraws]:
+        warnings.warn(
+            f"cache runs {frozen[-1]} once, so its draws are now frozen: every epoch gets the "
+            "same ones. Put cache before it.",
+            stacklevel=3,
+        )
+    return Read(Cached(stage, folder, version), origin=stage)
+
+
+def _folder(path: Any) -> pathlib.Path | None:
+    if not (path is None or isinstance(path, str | os.PathLike)):
+        raise TypeError(f"cache takes the path of a folder, or nothing. Got {path!r}.")
+    if path is None or path == "":
+        return None
+    if paths.is_url(os.fspath(path)):
+        raise ValueError(f"A cache is memory-mapped, so it needs a local folder. Got {path}.")
+    return pathlib.Path(path).expanduser().absolute()
 
 
 class Cached(BuiltinSource):
@@ -111,33 +142,9 @@ class Cached(BuiltinSource):
         self._was_unwatched = not inputs.is_hooked
         blocks = building.blocks(self._origin, self.name)
         with self.watched(), contextlib.closing(blocks):
-            whole = self._gathered(blocks)
+            whole = Arrays(_gathered(blocks, self._origin.length), self.name)
         self._inputs = self._watch.inputs(building.known_files(self._origin), "")
         return whole
-
-    def _gathered(self, blocks: Iterable[Columns]) -> BuiltinSource:
-        length, free = self._origin.length, psutil.virtual_memory().available
-        parts: list[Columns] = []
-        whole: Columns = None
-        count = nbytes = 0
-        for rows in blocks:
-            size = len(jax.tree.leaves(rows)[0])
-            nbytes += columns.nbytes(rows)
-            if not count and length and _is_dense(rows):
-                if _is_numeric(rows):
-                    _check_room(nbytes // size * length, free)
-                whole = jax.tree.map(lambda column: _room_for(column, length), rows)
-            _check_room(nbytes, free)
-            # Rows go straight into their place for as long as they are alike.
-            if whole is not None and not parts and _fits(rows, whole):
-                for target, column in zip(*map(jax.tree.leaves, (whole, rows)), strict=True):
-                    target[count : count + size] = column
-            else:
-                if count and not parts:
-                    parts.append(columns.part(whole, 0, count))
-                parts.append(rows)
-            count += size
-        return Arrays(columns.merge(parts, None, "cache") if parts else whole, self.name)
 
     @property
     def instant(self) -> bool:  # type: ignore[override]
@@ -178,24 +185,34 @@ def _seeds(randoms: Iterable[Randomness]) -> list[int]:
     return [random.seed for random in randoms]
 
 
-def _is_dense(rows: Columns) -> bool:
-    return all(isinstance(column, np.ndarray) for column in jax.tree.leaves(rows))
+def _gathered(blocks: Iterable[Columns], length: int | None) -> Columns:
+    """Rows go straight into their place while they are alike, since joining doubles the memory."""
+    free, parts, whole, count, nbytes = psutil.virtual_memory().available, [], None, 0, 0
+    for rows in blocks:
+        size, spec = len(jax.tree.leaves(rows)[0]), _spec_of(rows)
+        if length and not count and not any(None in s.shape for s in jax.tree.leaves(spec)):
+            _check_room(sum(s.nbytes for s in jax.tree.leaves(spec)) * length, free)
+            whole = jax.tree.map(lambda each: _room_for(each, length), spec)
+        _check_room(nbytes := nbytes + columns.nbytes(rows), free)
+        if whole is not None and spec != _spec_of(whole):
+            parts, whole = [columns.part(whole, 0, count)], None
+        if whole is None:
+            parts.append(rows)
+        else:
+            for target, column in zip(*map(jax.tree.leaves, (whole, rows)), strict=True):
+                target[count : count + size] = column
+        count += size
+    return columns.merge(parts, None, "cache") if parts else whole
 
 
-def _is_numeric(rows: Columns) -> bool:
-    return not any(column.dtype.hasobject for column in jax.tree.leaves(rows))
+def _spec_of(rows: Columns) -> Tree:
+    ragged = Spec((None,), np.dtype(object))
+    return jax.tree.map(lambda c: columns.spec_of(c, 1) if type(c) is np.ndarray else ragged, rows)
 
 
-def _room_for(column: np.ndarray, length: int) -> np.ndarray:
-    make = np.empty if column.dtype.hasobject else columns.aligned_empty
-    return make((length, *column.shape[1:]), column.dtype)
-
-
-def _fits(rows: Columns, whole: Columns) -> bool:
-    def spec(tree: Columns) -> Tree:
-        return jax.tree.map(lambda column: columns.spec_of(column, 1), tree)
-
-    return _is_dense(rows) and spec(rows) == spec(whole)
+def _room_for(spec: Spec, length: int) -> np.ndarray:
+    make = np.empty if spec.dtype.hasobject else columns.aligned_empty
+    return make((length, *spec.shape), spec.dtype)
 
 
 def _check_room(nbytes: int, free: int) -> None:

@@ -3,7 +3,9 @@
 The checksums of `name` are in `name.sums`, as little-endian uint32.
 """
 
+import copy
 import errno
+import math
 import os
 import pathlib
 from collections.abc import Callable
@@ -11,6 +13,8 @@ from typing import Any
 
 import google_crc32c
 import numpy as np
+
+from jaxdata._elements import columns
 
 BLOCK_BYTES = 1 << 16
 _SUM = np.dtype("<u4")
@@ -20,27 +24,25 @@ class ChecksumError(OSError):
     """A block fails its checksum. As an error of the disk, `ignore_errors` passes it on."""
 
 
-def _sums_of(path: pathlib.Path) -> pathlib.Path:
-    return path.with_name(f"{path.name}.sums")
-
-
-def save(path: pathlib.Path, data: bytes) -> None:
-    """Writes a small file, through to the disk."""
-    with path.open("wb") as file:
+def write(path: pathlib.Path, data: Any, *, sync: bool = True) -> None:
+    """Appends to a file. With `sync`, all of it has then reached the disk."""
+    with path.open("ab") as file:
         file.write(data)
-        file.flush()
-        os.fsync(file.fileno())
+        if sync:
+            file.flush()
+            os.fsync(file.fileno())
 
 
 class SummingFile:
+    """It is open only while it is written to, since a table may have thousands of fields."""
+
     def __init__(self, path: pathlib.Path) -> None:
-        self._path, self._file = path, path.open("wb")
+        self._path, self._size = path, 0
         self._sums: list[int] = []
-        self._size = 0
 
     def write(self, data: np.ndarray) -> None:
         """Takes contiguous uint8."""
-        self._file.write(data.data)
+        write(self._path, data.data, sync=False)
         while len(data):
             used = self._size % BLOCK_BYTES
             piece, data = data[: BLOCK_BYTES - used], data[BLOCK_BYTES - used :]
@@ -49,40 +51,58 @@ class SummingFile:
 
     def finish(self) -> int:
         """Flushes to the disk, and returns the size."""
-        with self._file:
-            self._file.flush()
-            os.fsync(self._file.fileno())
-        save(_sums_of(self._path), np.array(self._sums, _SUM).tobytes())
+        write(self._path, b"")
+        write(pathlib.Path(f"{self._path}.sums"), np.array(self._sums, _SUM).tobytes())
         return self._size
 
-    def close(self) -> None:
-        self._file.raw.close()  # After an error, nothing is flushed.
 
+class CheckedArray:
+    """A memory map that gives out only what it has verified. It starts as one axis of bytes.
 
-class CheckedFile:
-    """A memory map. Raises OSError or ValueError if a file is missing or has the wrong size."""
+    Raises OSError or ValueError if a file is missing or has the wrong size.
+    """
 
     def __init__(
         self, path: pathlib.Path, size: int, has_sums: bool, on_damage: Callable[[], None]
     ) -> None:
         self._path, self._on_damage = path, on_damage
-        self.bytes = _mapped(path, size)
-        blocks = -(-size // BLOCK_BYTES) if has_sums else 0
-        self._sums = _mapped(_sums_of(path), blocks * 4).view(_SUM) if has_sums else np.empty(0)
-        self._verified = np.zeros(blocks, bool)
-        self._is_sound = not blocks
+        self._sums = np.fromfile(f"{path}.sums", _SUM) if has_sums else np.empty(0, _SUM)
+        if path.stat().st_size != size or len(self._sums) != -(-size // BLOCK_BYTES) * has_sums:
+            raise ValueError(f"{path.name} or its checksums have the wrong size")
+        self._bytes = np.asarray(np.memmap(path, np.uint8, "r")) if size else np.empty(0, np.uint8)
+        self._array, self._verified = self._bytes, np.zeros(len(self._sums), bool)
+        self._is_sound = not len(self._sums)
 
-    def verify(self, starts: Any, sizes: Any, unit: int = 1) -> None:
-        """Of some runs of items, each of `unit` bytes."""
+    def view(self, dtype: Any, *shape: int) -> "CheckedArray":
+        """What one view has verified, all have."""
+        other = copy.copy(self)
+        other._array = self._bytes.view(dtype).reshape(shape or -1)
+        return other
+
+    def __getitem__(self, indices: np.ndarray) -> Any:
+        self._verify(indices, 1)
+        return columns.take(self._array, indices)
+
+    def runs(self, starts: np.ndarray, sizes: np.ndarray) -> list[np.ndarray]:
+        self._verify(starts, sizes)
+        pairs = zip(starts.tolist(), (starts + sizes).tolist(), strict=True)
+        return [self._array[start:stop] for start, stop in pairs]
+
+    def whole(self) -> np.ndarray:
+        self._verify(0, len(self._array))
+        return self._array
+
+    def _verify(self, starts: Any, sizes: Any) -> None:
         if self._is_sound:
             return
+        unit = self._array.itemsize * math.prod(self._array.shape[1:])
         starts = np.asarray(starts, np.int64).ravel()
         first, stop = starts * unit // BLOCK_BYTES, -(-(starts + sizes) * unit // BLOCK_BYTES)
         counts = stop - first
         if (counts != 1).any():
             first = np.repeat(stop - counts.cumsum(), counts) + np.arange(counts.sum())
         for block in np.unique(first[~self._verified[first]]).tolist():
-            data = self.bytes[block * BLOCK_BYTES : (block + 1) * BLOCK_BYTES]
+            data = self._bytes[block * BLOCK_BYTES : (block + 1) * BLOCK_BYTES]
             if google_crc32c.value(data) != self._sums[block]:
                 self._on_damage()
                 raise ChecksumError(
@@ -93,9 +113,3 @@ class CheckedFile:
                 )
             self._verified[block] = True
         self._is_sound = bool(self._verified[self._verified.argmin()])
-
-
-def _mapped(path: pathlib.Path, size: int) -> np.ndarray:
-    if (found := path.stat().st_size) != size:
-        raise ValueError(f"{path.name} has {found} bytes in place of {size}")
-    return np.asarray(np.memmap(path, np.uint8, "r")) if size else np.empty(0, np.uint8)

@@ -82,7 +82,7 @@ class FieldWriter:
     def _widen(self, dtype: np.dtype) -> None:
         """Python's ints come as int64, until the first float."""
         if dtype != self._dtype:
-            self._files.pop(".values").finish()
+            del self._files[".values"]
             narrow = self._stem.with_suffix(".values").rename(self._stem.with_suffix(".narrow"))
             with narrow.open("rb") as file:
                 while (items := np.fromfile(file, self._dtype, _WIDENED_AT_ONCE)).size:
@@ -96,10 +96,6 @@ class FieldWriter:
         dtype = "text" if self._dtype == np.dtype(object) else self._dtype.name
         dtype = "whole" if self._is_whole and dtype == "float64" else dtype
         return {"dtype": dtype, "shape": list(self._shape), "bytes": sizes}
-
-    def close(self) -> None:
-        for file in self._files.values():
-            file.close()
 
 
 def _encode(item: Any, name: str) -> bytes:
@@ -129,29 +125,23 @@ class FieldReader:
         stem: pathlib.Path,
         entry: dict[str, Any],
         length: int,
-        open_: Callable[[pathlib.Path, int], checksums.CheckedFile],
+        open_: Callable[[pathlib.Path, int], checksums.CheckedArray],
     ) -> None:
         self._text, self._length = entry["dtype"] == "text", length
         dtype = _DTYPES[entry["dtype"]] if entry["dtype"] in _DTYPES else jnp.dtype(entry["dtype"])
         self.spec = Spec(tuple(entry["shape"]), dtype)
         self.nbytes = sum(entry["bytes"].values())
-        self._files = {
-            suffix: open_(stem.with_suffix(suffix), size) for suffix, size in entry["bytes"].items()
-        }
-        self._values = self._rows(".values", np.uint8 if self._text else dtype)
+        files = {end: open_(stem.with_suffix(end), size) for end, size in entry["bytes"].items()}
+        self._values = files[".values"].view(np.uint8 if self._text else dtype)
         self._ragged = None in self.spec.shape
-        self._dense: _CheckedArray | None = None
+        self._dense: checksums.CheckedArray | None = None
         if self._text:
-            self._ends = self._rows(".ends", _INDEX)
+            self._ends = files[".ends"].view(_INDEX)
         if self._ragged:
-            self._shapes = self._rows(".shapes", _INDEX, length, len(self.spec.shape))
-            self._bounds = self._rows(".bounds", _INDEX, length + 1)
+            self._shapes = files[".shapes"].view(_INDEX, length, len(self.spec.shape))
+            self._bounds = files[".bounds"].view(_INDEX, length + 1)
         elif not self._text:
-            self._dense = self._rows(".values", dtype, length, *entry["shape"])
-
-    def _rows(self, suffix: str, dtype: Any, *shape: int) -> "_CheckedArray":
-        file = self._files[suffix]
-        return _CheckedArray(file, file.bytes.view(dtype).reshape(shape or -1))
+            self._dense = self._values.view(dtype, length, *entry["shape"])
 
     def read(self, indices: np.ndarray) -> Column:
         if self._dense is not None:
@@ -187,29 +177,8 @@ class FieldReader:
         inner: Any = self.spec.shape[1:]
         if self._text or not self.spec.shape or None in inner or 0 in inner:
             return None
-        values = self._rows(".values", self.spec.dtype, -1, *inner)
+        values = self._values.view(self.spec.dtype, -1, *inner)
         if not self._ragged:
             return Sequences(values, np.arange(self._length + 1) * (self.spec.shape[0] or 0))
         bounds = self._bounds.whole()
         return Sequences(values, bounds // math.prod(inner) if inner else bounds)
-
-
-class _CheckedArray:
-    """An array in a file, which gives out only what it has verified."""
-
-    def __init__(self, file: checksums.CheckedFile, array: np.ndarray) -> None:
-        self._file, self._array = file, array
-        self._row_bytes = array.itemsize * math.prod(array.shape[1:])
-
-    def __getitem__(self, indices: np.ndarray) -> Any:
-        self._file.verify(indices, 1, self._row_bytes)
-        return columns.take(self._array, indices)
-
-    def runs(self, starts: np.ndarray, sizes: np.ndarray) -> list[np.ndarray]:
-        self._file.verify(starts, sizes, self._row_bytes)
-        pairs = zip(starts.tolist(), (starts + sizes).tolist(), strict=True)
-        return [self._array[start:stop] for start, stop in pairs]
-
-    def whole(self) -> np.ndarray:
-        self._file.verify(0, len(self._array), self._row_bytes)
-        return self._array

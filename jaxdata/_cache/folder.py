@@ -45,7 +45,7 @@ class SavedCache(BuiltinSource):
         plain, has_sums = manifest["structure"], "inputs" in manifest
         treedef = structure() if plain is None else jax.tree.structure(_from_json(plain))
         condemn = functools.partial(_condemn, folder, manifest["build"])
-        open_ = functools.partial(checksums.CheckedFile, has_sums=has_sums, on_damage=condemn)
+        open_ = functools.partial(checksums.CheckedArray, has_sums=has_sums, on_damage=condemn)
         try:
             fields = [
                 field_files.FieldReader(folder / str(number), entry, len(self), open_)
@@ -112,18 +112,16 @@ def write(folder: pathlib.Path, blocks: Iterable[Columns]) -> Manifest:
     folder.mkdir()
     (folder / _MARKER).touch()
     first, structure, writers, length = None, None, [], 0
-    with contextlib.ExitStack() as stack:
-        for rows in blocks:
-            if first is None:
-                first = jax.tree.map(lambda _: 0, rows)
-                for number, name in enumerate(trees.field_names(jax.tree.structure(rows))):
-                    writers.append(field_files.FieldWriter(folder / str(number), name))
-                    stack.callback(writers[-1].close)
-            _, fields = columns.by_field([first, rows], "cache")
-            for writer, (_, (_, column)) in zip(writers, fields, strict=True):
-                writer.append(column)
-            length += len(column)
-        entries = [writer.finish() for writer in writers]
+    for rows in blocks:
+        if first is None:
+            first = jax.tree.map(lambda _: 0, rows)
+            names = enumerate(trees.field_names(jax.tree.structure(rows)))
+            writers = [field_files.FieldWriter(folder / str(n), name) for n, name in names]
+        _, fields = columns.by_field([first, rows], "cache")
+        for writer, (_, (_, column)) in zip(writers, fields, strict=True):
+            writer.append(column)
+        length += len(column)
+    entries = [writer.finish() for writer in writers]
     with contextlib.suppress(TypeError):
         structure = _to_json(first)
     return {"build": uuid.uuid4().hex, "length": length, "structure": structure, "fields": entries}
@@ -133,8 +131,8 @@ def seal(folder: pathlib.Path, manifest: Manifest, read: Inputs) -> Manifest:
     data = json.dumps(read._asdict()).encode()
     manifest = {"version": VERSION, **manifest, "inputs": zlib.crc32(data)}
     sealed = json.dumps({**manifest, "check": _checksum(manifest)}, indent=1)
-    checksums.save(folder / _INPUTS, data)
-    checksums.save(folder / MANIFEST, sealed.encode())
+    checksums.write(folder / _INPUTS, data)
+    checksums.write(folder / MANIFEST, sealed.encode())
     return manifest
 
 

@@ -1,38 +1,28 @@
 """Notes the files and folders that are read while a cache is built, through Python's audit events.
 
-The build's own threads are watched, and any others that start meanwhile, since a function may have
-started them. Threads that were there before may read what they like.
+The thread that builds is watched, and all that start meanwhile: those of the pass, and any that a
+function starts. Threads that were there before may read what they like.
 """
 
-import concurrent.futures
 import contextlib
 import hashlib
 import importlib.util
-import itertools
 import os
 import re
-import stat
 import sys
 import threading
-import time
 from collections.abc import Callable, Container, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import jax
 
 import jaxdata
+from jaxdata._adapters.arrays import stamp
 from jaxdata._cache import packages
 from jaxdata._storage import paths
-from jaxdata._threads.pool import Settings
-
-Stamp = str | None
-"""A file's size and time of change. None if there is no such file."""
 
 _HASHED_FILES = 256
 _HASHED_BYTES = 1 << 26
-_TIMED_STAMPS = 256
-_SLOW_STAMP_SECONDS = 1e-4
-_STAMPING_THREADS = 32
 _CREATING = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_APPEND
 _PATH_LIKE = re.compile(r"[^\n\0]{1,1024}\.\w{1,8}")
 _CACHE_NAME = re.compile(r"cache-[0-9a-f]{12}\b")
@@ -50,7 +40,8 @@ is_hooked = False
 class Inputs(NamedTuple):
     """What a build read. A cache's `inputs.json` holds these fields."""
 
-    files: dict[str, Stamp]
+    files: dict[str, str | None]
+    """The size and time of each, or None for one that was missing."""
     contents: dict[str, str]
     """Digests of the first files, so that one that is saved again unchanged does not count."""
     modules: dict[str, tuple[str, str]]
@@ -67,9 +58,9 @@ class Inputs(NamedTuple):
         for name, (suffixes, digest) in self.folders.items():
             if _listing_digest(name, _names(name), suffixes, cache) != digest:
                 return name
-        for (name, was), now in zip(self.files.items(), _stamps(self.files), strict=True):
+        for name, was in self.files.items():
             content = self.contents.get(name)
-            if now != was and not (content and content == packages.content(name)):
+            if stamp(name) != was and not (content and content == packages.content(name)):
                 return name
         return None
 
@@ -78,7 +69,7 @@ class Watch:
     """What one build has read so far."""
 
     def __init__(self) -> None:
-        self._files: dict[str, Stamp] = {}
+        self._files: dict[str, str | None] = {}
         self._modules: set[str] = set()
         self._folders: dict[str, list[str]] = {}
         self._written: set[str] = set()
@@ -107,27 +98,27 @@ class Watch:
                 name = importlib.util.source_from_cache(name)
             self._modules.add(os.path.abspath(name))
         elif caller != "tokenize" and name not in self._files:  # That is for a traceback.
-            self._files[name] = _stamp(name)
+            self._files[name] = stamp(name)
 
     def inputs(self, known: Container[str], cache: str) -> Inputs:
         """Without the files that are `known` to the fingerprint, and what the build made itself."""
-        found, counts = Inputs({}, {}, {}, {}), _can_be_input()
+        found, room = Inputs({}, {}, {}, {}), _HASHED_BYTES
         for other in tuple(self._adopted.values()):
             for own, more in zip(found, other, strict=True):
                 own.update(more)  # type: ignore[attr-defined]
+        counts = _can_be_input()
         read = {
-            name: stamp
-            for name, stamp in tuple(self._files.items())
+            name: was
+            for name, was in tuple(self._files.items())
             if counts(whole := os.path.abspath(name)) and whole not in self._written
         }
-        unknown, room = [name for name in read if name not in known], _HASHED_BYTES
-        for name, now in zip(unknown, _stamps(unknown), strict=True):
-            if now is None and read[name] is not None:  # A temporary file of another program.
-                continue
-            found.files[name] = read[name]
-            size = int(now.partition(" ")[0]) if now and now == read[name] else room
-            if size < room and len(found.contents) < _HASHED_FILES:
-                found.contents[name], room = packages.content(name), room - size
+        for name, was in read.items():
+            # One that is gone was a temporary file of another program.
+            if name not in known and ((now := stamp(name)) or not was):
+                found.files[name] = was
+                size = int(now.partition(" ")[0]) if now and now == was else room
+                if size < room and len(found.contents) < _HASHED_FILES:
+                    found.contents[name], room = packages.content(name), room - size
         for name in filter(counts, filter(os.path.isfile, tuple(self._modules))):
             found.modules[packages.import_name(name)] = name, packages.content(name)
         suffixes = _suffixes_by_folder(read if self._folders else ())
@@ -143,23 +134,6 @@ def unwatched() -> contextlib.AbstractContextManager[None]:
     return _working_for([])
 
 
-class WatchedSettings(Settings):
-    """Also makes a pool's threads work for the builds of the thread that made it."""
-
-    watches: list[Watch]
-
-    @classmethod
-    def current(cls) -> "WatchedSettings":
-        settings = cls(*Settings.current())
-        settings.watches = _watches()
-        return settings
-
-    @contextlib.contextmanager
-    def applied(self) -> Iterator[None]:
-        with super().applied(), _working_for(self.watches):
-            yield
-
-
 @contextlib.contextmanager
 def _working_for(watches: list[Watch]) -> Iterator[None]:
     before, _LOCAL.watches = getattr(_LOCAL, "watches", None), watches
@@ -171,8 +145,6 @@ def _working_for(watches: list[Watch]) -> Iterator[None]:
 
 def _watches() -> list[Watch]:
     """A thread of unknown origin may work for any build that is older than it."""
-    if not _OPEN:
-        return []
     own, thread = getattr(_LOCAL, "watches", None), threading.current_thread()
     builds = _OPEN.copy().values()
     return [w for w, older in builds if (thread not in older if own is None else w in own)]
@@ -226,27 +198,6 @@ def _can_be_input() -> Callable[[str], bool]:
         return packages.is_users_file(name if name.endswith(".py") else folder + os.sep)
 
     return counts
-
-
-def _stamp(name: str) -> Stamp:
-    try:
-        status = os.stat(name)
-    except (OSError, ValueError):
-        return None
-    return f"{status.st_size} {status.st_mtime_ns}" if stat.S_ISREG(status.st_mode) else None
-
-
-def _stamps(names: Iterable[str]) -> Iterator[Stamp]:
-    """Threads pay only where each answer comes over a network."""
-    rest, start = iter(names), time.perf_counter()
-    yield from list(map(_stamp, itertools.islice(rest, _TIMED_STAMPS)))
-    if time.perf_counter() - start < _TIMED_STAMPS * _SLOW_STAMP_SECONDS:
-        yield from map(_stamp, rest)
-        return
-    chunks = iter(lambda: list(itertools.islice(rest, _TIMED_STAMPS)), [])
-    with concurrent.futures.ThreadPoolExecutor(_STAMPING_THREADS) as pool:
-        for stamps in pool.map(lambda chunk: list(map(_stamp, chunk)), chunks):
-            yield from stamps
 
 
 def _names(folder: str) -> list[str]:

@@ -11,15 +11,15 @@ import numpy as np
 
 from jaxdata._adapters.base import BuiltinSource
 from jaxdata._cache.fingerprint import is_step
-from jaxdata._cache.inputs import WatchedSettings
 from jaxdata._elements import columns
 from jaxdata._elements.columns import Columns
 from jaxdata._elements.trees import field_names
 from jaxdata._iterator import addresses, streams
 from jaxdata._storage import faults
 from jaxdata._threads.pool import Pool
+from jaxdata._threads.settings import Settings
 from jaxdata._verbs import recipes
-from jaxdata._verbs.blocks import Block, Place
+from jaxdata._verbs.blocks import Block
 from jaxdata._verbs.on_workers import OnWorkers
 from jaxdata._verbs.read import Read
 from jaxdata._verbs.stage import Stage
@@ -30,7 +30,6 @@ _SECONDS = 3.0
 _LONGEST_SECONDS = 10.0
 # A function that seldom draws can agree with itself by chance, but hardly this often.
 _CONFIRMATIONS = 4
-_MOST_LEFT_OUT = 10_000
 _LEAST_RETRY_SECONDS = 2.0
 _SHARE_OF_BUILD = 0.1
 _TOLERANCES = {2: 2e-2, 4: 1e-4, 8: 1e-5}
@@ -70,10 +69,7 @@ def plan(origin: Stage, cache: BuiltinSource, count: int, took: float) -> dict[s
     stored, fields = cache.read(np.arange(min(count, len(cache)))), []
     # Some generators can be read only once, and then fail or block. And after a large shuffle
     # buffer, each start would be like a build.
-    with (
-        contextlib.closing(Pool(1, WatchedSettings.current())) as pool,
-        contextlib.suppress(Exception),
-    ):
+    with contextlib.closing(Pool(1, Settings.current())) as pool, contextlib.suppress(Exception):
         again = pool.submit(0, lambda: _first(origin, count), may_block=True)
         made = again.result(max(_LONGEST_SECONDS, _SHARE_OF_BUILD * took))
         fields = sorted(_equal_fields(stored, made))
@@ -116,9 +112,7 @@ def _seeded(origin: Stage, planned: dict[str, Any]) -> Stage:
 
 def _first(origin: Stage, count: int) -> Columns:
     head = Head(count)
-    with streams.context(
-        WatchedSettings.current(), one_by_one=lambda: head() or head.count == count
-    ) as context:
+    with streams.context(one_by_one=lambda: head() or head.count == count) as context:
         parts, total = [], 0
         for block in context.blocks(_here(origin, uncached=True), None):
             head.saw(block)
@@ -168,27 +162,13 @@ def _is_close(stored: np.ndarray, made: np.ndarray) -> bool:
     return np.array_equal(stored, made, equal_nan=stored.dtype.kind in "mM")
 
 
-class LeftOut:
-    """Collects the addresses of what `ignore_errors` leaves out of a build."""
-
-    def __init__(self, origin: Stage) -> None:
-        self._origin = origin
-        self._addresses: list[Any] = []
-
-    def __call__(self, place: Place) -> None:
-        self._addresses.append(addresses.address(place, self._origin, is_step))
-
-    def kept(self) -> list[Any]:
-        return self._addresses[:: max(math.ceil(len(self._addresses) / _MOST_LEFT_OUT), 1)]
-
-
 def success(origin: Stage, manifest: dict[str, Any]) -> str | None:
     """Tries what was left out, in random order, so that each gets its turn if time is short."""
     if not (left_out := manifest.get("left_out")):
         return None
     origin = _here(_seeded(origin, manifest["first"]), uncached=False)
     deadline = time.monotonic() + max(_LEAST_RETRY_SECONDS, _SHARE_OF_BUILD * manifest["seconds"])
-    with streams.context(WatchedSettings.current(), one_by_one=lambda: True) as context:
+    with streams.context(one_by_one=lambda: True) as context:
         finder = addresses.Finder(context, origin, is_step)
         for address in random.Random().sample(left_out, len(left_out)):
             with contextlib.suppress(Exception):

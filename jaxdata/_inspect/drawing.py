@@ -97,7 +97,7 @@ def _tile(scene: Scene, span: tuple[float, float] | None, side: int) -> Image.Im
         (top, left), (bottom, right) = np.sort(corners, axis=0) * scale
         pen.rectangle((left, top, right, bottom), outline=colour(number), width=2)
         if name:
-            wide = min(_font().getlength(_drawable(name)) + 4, width - left)
+            wide = min(_font().getlength(printable(name)) + 4, width - left)
             pen.rectangle((left, top, left + wide, top + _LINE - 1), fill=colour(number))
             _write(tile, (left + 2, top), name, width - left, _INK)
     for y, x in np.clip(np.nan_to_num(scene.keypoints.astype(np.float64)), -1, 2) * scale:
@@ -112,26 +112,12 @@ def colour(number: int) -> tuple[int, int, int]:
 
 
 def _write(paper: Image.Image, at: tuple[float, float], text: str, width: float, ink: str) -> None:
-    text, font = _drawable(text), _font()
+    text, font = printable(text[:200]), _font()
     if font.getlength(text) > width:
         while text and font.getlength(f"{text}...") > width:
             text = text[:-1]
         text += "..."
     ImageDraw.Draw(paper).text(at, text, ink, font)
-
-
-def _drawable(text: str) -> str:
-    """A character that the font lacks is spelled by its number, so that names stay distinct."""
-    return "".join(c if _has_glyph(c) else ascii(c)[1:-1] for c in printable(text[:200]))
-
-
-@functools.cache
-def _has_glyph(character: str) -> bool:
-    return character.isascii() or _glyph(character) != _glyph("\U0010fffd")
-
-
-def _glyph(character: str) -> bytes:
-    return bytes(_font().getmask(character))
 
 
 @functools.cache

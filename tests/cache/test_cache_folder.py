@@ -13,6 +13,7 @@ import sys
 import textwrap
 
 import numpy as np
+import psutil
 import pytest
 
 import jaxdata as jd
@@ -90,13 +91,13 @@ def test_a_read_fails_exactly_if_it_touches_a_damaged_block(seed, tmp_path):
         writer.write(piece)
     size, at = writer.finish(), int(rng.integers(len(data)))
     flip(tmp_path / "file", at)
-    reader, outcomes = checksums.CheckedFile(tmp_path / "file", size, True, lambda: None), set()
+    reader, outcomes = checksums.CheckedArray(tmp_path / "file", size, True, lambda: None), set()
     for _ in range(100):
         starts = rng.integers(0, size, 2)
         sizes = np.minimum(rng.integers(1, 2 * block, 2), size - starts)
         touched = (starts // block <= at // block) & (at // block <= (starts + sizes - 1) // block)
         with pytest.raises(OSError, match="damaged") if touched.any() else contextlib.nullcontext():
-            reader.verify(starts, sizes)
+            reader.runs(starts, sizes)
         outcomes.add(touched.any())
     assert len(outcomes) == 2
 
@@ -157,6 +158,17 @@ def test_damage_is_an_error_even_under_ignore_errors(tmp_path):
     with pytest.raises(OSError, match="damaged"):
         drawn()
     assert len(drawn()) == 200
+
+
+def test_a_wide_table_needs_only_one_open_file_for_each_field(tmp_path):
+    table = {f"x{i}": np.arange(3) + i for i in range(100)}
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (psutil.Process().num_fds() + 150, limits[1]))
+    try:
+        row = next(iter(jd.as_numpy(Dataset.from_tensor_slices(table).cache(tmp_path))))
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    assert row["x99"] == 99
 
 
 def test_a_newer_format_is_refused_and_kept(tmp_path):
@@ -250,7 +262,6 @@ def test_a_pattern_of_the_regex_package_is_the_same_in_every_process(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="RLIMIT_DATA covers all memory on Linux only")
-@pytest.mark.slow
 def test_a_cache_larger_than_the_process_may_be_is_built_and_read(tmp_path):
     program = """
         import resource, sys, numpy as np, psutil, jaxdata as jd

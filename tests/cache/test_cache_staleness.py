@@ -283,24 +283,23 @@ def test_a_cache_in_memory_sets_no_hook_yet_a_later_one_on_disk_knows_its_files(
     assert printed.splitlines() == ["0 1", "1 22"]
 
 
-def test_caches_that_are_built_side_by_side_keep_their_files_apart():
+def test_caches_that_are_built_side_by_side_each_know_their_files():
     def make():
         with concurrent.futures.ThreadPoolExecutor() as pool:
-            list(pool.map(lambda name: part(name).cache(name)[0], "ab"))
+            return list(pool.map(lambda name: part(name).cache(name)[29], "ab"))
 
     def part(name):
-        return D.from_tensors(name).map(load, host=True, num_parallel_calls=2)
+        return D.range(30).map(lambda i: i // 29 and load(name), host=True, num_parallel_calls=2)
 
     def load(name):
-        started[name].set()
-        assert all(event.wait(20) for event in started.values())
+        write(f"{name}.started", "")
+        while not (os.path.exists("a.started") and os.path.exists("b.started")):
+            time.sleep(0.01)
         return read(f"{name}.txt")
 
-    started = {"a": threading.Event(), "b": threading.Event()}
-    write("a.txt", 1), write("b.txt", 2)
-    make()
-    (noted,) = pathlib.Path("a").glob("*/inputs.json")
-    assert list(json.loads(noted.read_text())["files"]) == ["a.txt"]
+    for a, b in [(1, 2), (33, 2), (33, 44)]:
+        write("a.txt", a), write("b.txt", b)
+        assert make() == [a, b]
 
 
 def test_a_build_that_fails_leaves_the_old_cache():
@@ -385,6 +384,30 @@ def test_an_argument_that_only_the_last_element_shows_is_noticed(make):
     assert builds() != before
 
 
+def defaulting(n):
+    class Table(dict):
+        def __missing__(self, key):
+            return n
+
+    return Table()
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        defaulting,
+        lambda n: collections.defaultdict(lambda: n),
+        lambda n: np.ma.masked_array([[0, 1]], [[False, n == 0]]),
+    ],
+)
+def test_what_a_container_holds_besides_its_items_is_noticed(make):
+    def last_of(table):
+        return D.range(30).map(lambda i: int(np.sum(table[0])) if i == 29 else 0, host=True)
+
+    assert is_reused(lambda: last_of(make(0)))
+    assert served(last_of(make(1)))[-1] == 1
+
+
 def test_threads_and_prefetching_need_no_build():
     recipes = iter(
         [
@@ -422,10 +445,10 @@ def test_a_cache_of_version_1_is_served_until_something_changes(change, monkeypa
     def build(change=None):
         array, last = np.arange(40), 2 if change == "value" else 1
         array[20] += change == "array"
-        ds = D.from_tensor_slices(array)
+        ds, last = D.from_tensor_slices(array), {"in a list": [last]}
         functions = [
-            lambda x: (x + setting() + last * (x == 30), np.random.random()),
-            lambda x: (x + setting() + last * (x == 31), np.random.random()),
+            lambda x: (x + setting() + last["in a list"][0] * (x == 30), np.random.random()),
+            lambda x: (x + setting() + last["in a list"][0] * (x == 31), np.random.random()),
         ]
         ds = ds.repeat(2 if change == "order" else 1).map(functions[change == "code"], host=True)
         ds.cache("cache", version=int(change == "version"))[0]
@@ -623,6 +646,21 @@ def test_an_edited_helper_is_noticed_wherever_its_package_lives(home, route, mon
     assert is_reused(make, lambda: write("libs/unrelated.py", "# upgraded"))
     write("libs/their_package/helpers.py", "def last(): return 22")
     assert served(make())[-1] == 22
+
+
+def test_an_edit_beside_a_function_that_a_library_wraps_needs_no_build(monkeypatch):
+    def make():
+        sys.modules.pop("wrapped", None)
+        step = importlib.import_module("wrapped").step
+        return D.range(30).map(lambda i: next(step().gen) * (i == 29), host=True)
+
+    code = "import contextlib\n@contextlib.contextmanager\ndef step(): yield {}\n"
+    write("wrapped.py", code.format(1))
+    monkeypatch.syspath_prepend(".")
+    assert is_reused(make, lambda: write("wrapped.py", code.format(1) + "UNRELATED = 1"))
+    write("wrapped.py", code.format(22))
+    assert served(make())[-1] == 22
+    del sys.modules["wrapped"]
 
 
 @pytest.mark.parametrize("listed", [True, False])
