@@ -24,7 +24,7 @@ import jax
 from jaxdata._adapters.arrays import Arrays
 from jaxdata._adapters.base import BuiltinSource
 from jaxdata._cache import checksums, folder, inputs, spot_checks
-from jaxdata._cache.fingerprint import Fingerprint, is_reader
+from jaxdata._cache.fingerprint import Fingerprint, is_reader, is_step
 from jaxdata._cache.folder import Manifest, SavedCache, StaleError
 from jaxdata._elements.columns import Columns
 from jaxdata._elements.trees import Tree, TreeDef

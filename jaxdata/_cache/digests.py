@@ -115,11 +115,12 @@ class Digests:
         return _object(value)
 
     def _mapping(self, value: Mapping[Any, Any]) -> Split:
-        items, kind = dict(value.items()), type(value)
-        self._note_package(packages.module_of(kind))
-        if packages.is_users(kind) or hasattr(kind, "default_factory"):
-            more = (getattr(value, name, None) for name in ("default_factory", "__dict__"))
-            items["besides its items"] = kind, *more
+        items, kind = dict(value), type(value)
+        if kind is not dict:
+            self._note_package(packages.module_of(kind))
+            if packages.is_users(kind) or hasattr(kind, "default_factory"):
+                more = (getattr(value, name, None) for name in ("default_factory", "__dict__"))
+                items["besides its items"] = kind, *more
         if all(type(key) is str for key in items):
             return b"dict", items
         return b"dict", [item for pair in items.items() for item in pair]

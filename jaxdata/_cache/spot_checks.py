@@ -16,8 +16,7 @@ from jaxdata._elements.columns import Columns
 from jaxdata._elements.trees import field_names
 from jaxdata._iterator import addresses, streams
 from jaxdata._storage import faults
-from jaxdata._threads.pool import Pool
-from jaxdata._threads.settings import Settings
+from jaxdata._threads.pool import Pool, Settings
 from jaxdata._verbs import recipes
 from jaxdata._verbs.blocks import Block
 from jaxdata._verbs.on_workers import OnWorkers
