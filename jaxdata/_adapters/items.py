@@ -36,7 +36,7 @@ class Items(UserObject):
 
     def read(self, indices: np.ndarray) -> Columns:
         # Padding repeats a record, which need not be read again.
-        new = np.append(True, np.diff(indices) != 0)
+        new = np.concatenate(([True], indices[1:] != indices[:-1]))
         with self._turn() as turn:
             records = self._records(indices[new].tolist(), turn)
         for index, record in zip(indices[new], records, strict=True):
@@ -45,7 +45,9 @@ class Items(UserObject):
                     f"{self.name} gave None at item {index}, as a filtered Grain dataset does. "
                     "Filter after from_source instead."
                 )
-        made = columns.stack([records[i] for i in np.cumsum(new) - 1], self.name)
+        made = columns.stack([records[i] for i in (new.cumsum() - 1).tolist()], self.name)
+        if not self._floats:
+            return made
         fields, treedef = jax.tree.flatten(made)
         for field, name in enumerate(trees.field_names(treedef)):
             column = fields[field]

@@ -19,6 +19,7 @@ from jaxdata._elements.trees import Tree, TreeDef
 
 Columns = Any
 _ALIGNMENT = 64
+_NUMBERS = (np.number, float)
 _EXACT_IN_FLOAT32 = 1 << 24
 
 WHOLE = np.dtype(np.float64, metadata={"whole": True})
@@ -203,7 +204,7 @@ def to_array(value: Any) -> np.ndarray:
     """A private NumPy copy of one field. Text and unknown objects go into an object array."""
     if is_plain(value):
         return value.copy()  # The common cases skip the slower checks below.
-    if isinstance(value, np.number | float):
+    if isinstance(value, _NUMBERS) or (type(value) is int and abs(value) < 2**63):
         return np.array(value)
     if isinstance(value, os.PathLike):
         value = os.fspath(value)

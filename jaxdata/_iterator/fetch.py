@@ -15,7 +15,7 @@ from jaxdata._threads.pool import Pool, Settings, done
 from jaxdata._threads.stats import Stats
 from jaxdata._verbs.executor import Request, Threads
 from jaxdata._verbs.read import Read
-from jaxdata._verbs.route import Fetch, Route, Rows
+from jaxdata._verbs.route import Fetch, Input, Route, Rows
 from jaxdata._verbs.stage import Stage
 
 
@@ -31,8 +31,11 @@ class Fetcher(Threads):
 
     def submit(self, stage: Stage, rows: Rows, priority: int, lazy: bool = False) -> Future:
         route, count = Route.to(stage, rows), len(rows.positions)
+        inputs = self.inputs(route, priority)
+        if isinstance(route.expr, Input) and (lazy or not self._held):
+            return inputs[route.expr.index]
         make = functools.partial(program.to_columns, route.expr, count, self.stats, lazy=lazy)
-        return self.pool.submit(priority, make, self.inputs(route, priority))
+        return self.pool.submit(priority, make, inputs)
 
     def inputs(
         self, route: Route, priority: int, across_hosts: NamedSharding | None = None

@@ -39,6 +39,8 @@ from jaxdata._verbs.stage import Stage
 _CHUNK_BYTES = 1 << 22
 _LONGEST_DEVICE_CHUNK = 32
 _LONGEST_HOST_CHUNK = 1024
+# Small batches of a columnar source are read this many records at a time.
+_COLUMNAR_ROWS = 64
 # Chunks that are queued only to keep threads busy take at most this much.
 _SPARE_BYTES = 1 << 28
 _MOST_WORKERS = 8
@@ -144,7 +146,7 @@ class Prefetcher:
             run.progress.place, run.progress.cut = started.place, started.cut
         if not self._steady:
             self._measure()
-        started.taken.set_result(None)
+        started.taken.cancel()  # Unlike a result, this is harmless after another thread's `close`.
         self._ahead.fill()
         # Dispatch returns at once, so the devices can make the next chunk while this one is used.
         # Across hosts, the order of programs must not depend on what happens to be done.
@@ -278,7 +280,7 @@ class Pace:
     """How many chunks may be on the devices, ahead of the consumer."""
     threads: int
     rows: int
-    """BuiltinSource records in one element."""
+    """Records in one element."""
     widths: list[Width]
     remotes: list[Stage]
 
@@ -286,7 +288,8 @@ class Pace:
     def depth(self) -> int:
         """Chunks that are being made or are waiting for the consumer, if they are small."""
         remote = (stage.remote_requests or 0 for stage in self.remotes)
-        return max(self.least_depth, concurrency.requests(self.widths, self.rows), *remote)
+        local = concurrency.requests(self.widths, self.rows * self.chunk)
+        return max(self.least_depth, local, *remote)
 
 
 def choose_pace(
@@ -301,11 +304,18 @@ def choose_pace(
     rows = max(int(sum(recipes.demand(stage, 1).values())), 1)
     workers = min(machine.cores(), _MOST_WORKERS)
     chunk, busy = 1, workers
+    most = 1 if one_by_one else _LONGEST_HOST_CHUNK
+    together = recipes.is_instant(stage, in_memory)
+    if not (together or stage.is_stream) and 2 * rows <= _COLUMNAR_ROWS:
+        columnar = {source for source in recipes.sources(stage) if source.columnar}
+        together = recipes.is_instant(stage, in_memory | columnar)
+        most = min(most, _COLUMNAR_ROWS // rows)
     # How much of a stream is ready differs between hosts, and they must all run one program.
-    if recipes.is_instant(stage, in_memory) and not (stage.is_stream and target.across_hosts):
+    if together and not (stage.is_stream and target.across_hosts):
         last = streams.as_indexed(stage) if stage.is_stream else stage
         if nbytes := _element_bytes(last):
-            chunk = 1 if one_by_one else _chunk(last, target, nbytes, residency.is_all(stage, held))
+            chunk = min(most, _chunk(last, target, nbytes, residency.is_all(stage, held)))
+            chunk = 1 << chunk.bit_length() - 1
             workers += cpu.spare_threads(target)
             busy = min(workers, max(_SPARE_BYTES // (nbytes * chunk), 1))
     depth = max(math.ceil(ahead / chunk), busy) + 1
@@ -355,9 +365,9 @@ def _chunk(stage: Stage, target: Target, nbytes: int, resident: bool) -> int:
     fit, length = max(_CHUNK_BYTES // nbytes, 1), stage.length
     if target.numpy:
         whole = _LONGEST_HOST_CHUNK if length is None else 1 << max(length - 1, 0).bit_length()
-        return 1 << min(fit, whole, _LONGEST_HOST_CHUNK).bit_length() - 1
+        return min(fit, whole)
     # Each element of a chunk adds to the time to compile, which a short pass would not win back.
     repaid = _LONGEST_DEVICE_CHUNK if length is None else max(math.isqrt(length) // 2, 1)
     if target.is_cpu:
         fit, repaid = cpu.chunk_limits(fit, repaid, target, nbytes, length, resident)
-    return 1 << min(fit, repaid, _LONGEST_DEVICE_CHUNK).bit_length() - 1
+    return min(fit, repaid, _LONGEST_DEVICE_CHUNK)

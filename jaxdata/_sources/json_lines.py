@@ -20,6 +20,8 @@ from jaxdata._storage import compression
 from jaxdata._storage.paths import Paths
 
 _SEEN_AT_ONCE = 256
+# Python parses this much before Arrow has started.
+_FEW_BYTES = 1024
 _PLAIN, _AS_WRITTEN = json.JSONDecoder(), json.JSONDecoder(parse_float=json_fields.WrittenFloat)
 
 
@@ -141,9 +143,11 @@ class JsonLines(text_lines.TextLines):
         return narrow, indexes
 
     def parse(self, records: list[bytes]) -> Columns:
-        try:
-            array = self._quickly(records)
-        except (ValueError, OverflowError, pa.ArrowException):
+        array = None
+        if sum(map(len, records)) > _FEW_BYTES:
+            with contextlib.suppress(ValueError, OverflowError, pa.ArrowException):
+                array = self._quickly(records)
+        if array is None:
             values = [_parsed(record, _AS_WRITTEN) for record in records]
             array = json_fields.array(self._root, self._kind, values)
         if self._only is not None:  # Whole lines are parsed, but making objects costs more.

@@ -138,5 +138,7 @@ def requests(widths: Iterable[Width], records: int) -> int:
 
 def within_bytes(depth: int, nbytes: int) -> int:
     """`depth`, or less if so many chunks of `nbytes` are too large."""
+    if depth * nbytes <= _MOST_BYTES_AHEAD:
+        return depth
     budget = _MOST_BYTES_AHEAD * math.ceil(machine.cores() / _CORES_PER_BUDGET)
     return min(depth, max(budget // max(nbytes, 1), 2))

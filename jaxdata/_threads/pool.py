@@ -64,13 +64,17 @@ class Limiter:
         self._running = 0
         self._lock = threading.RLock()  # Reentrant: the garbage collector may cancel a task.
 
-    def enter(self, future: Future) -> Future:
+    def enter(self, future: Future) -> Sequence[Future]:
         """What the task of `future` has to wait for. It holds no result, so it keeps none alive."""
-        turn: Future = Future()
-        self._waiting.append(turn)
+        with self._lock:
+            free = not self._waiting and self._running < self._width()
+            turns: list[Future] = [] if free else [Future()]
+            self._running += free
+            self._waiting.extend(turns)
         future.add_done_callback(lambda _: self.admit(left=1))
-        self.admit()
-        return turn
+        if turns:
+            self.admit()  # The width may have grown.
+        return turns
 
     def admit(self, left: int = 0) -> None:
         """Starts the tasks that there is room for, once `left` have left."""
@@ -115,6 +119,7 @@ class Pool:
         self._threads: list[threading.Thread] = []
         self._idle = 0
         self._may_block: set[threading.Thread] = set()
+        self._finishing: set[int] = set()
         self._unfinished: set[Future] = set()
         self._spawned: set[threading.Thread] = set()
         _POOLS.add(self)
@@ -135,7 +140,7 @@ class Pool:
         users' code and I/O, which may never return.
         """
         future = self.future()
-        after = [limiter.enter(until or future)] if limiter else ()
+        after = limiter.enter(until or future) if limiter else ()
         self._advance(_Task(priority, fn, needs, after, may_block, future))
         return future
 
@@ -172,10 +177,14 @@ class Pool:
             if awaited.cancelled() or awaited.exception() is not None:
                 break
         if not self._size:
-            _run(task)
+            _settle(task, *_outcome(task))
             return
         with self._lock:
             heapq.heappush(self._heap, (task.priority, next(self._order), task))
+            if (thread_id := threading.get_ident()) in self._finishing:
+                # This thread is about to look for a task, and waking another costs more than one.
+                self._finishing.discard(thread_id)
+                return
             self._wake.notify()
             if len(self._heap) > self._idle and len(self._threads) < self._size:
                 thread = threading.Thread(target=self._work, name=NAME, daemon=True)
@@ -187,14 +196,17 @@ class Pool:
         self._advance(once.pop())
 
     def _work(self) -> None:
-        thread = threading.current_thread()
+        thread, thread_id = threading.current_thread(), threading.get_ident()
         with self._settings.applied():
             while task := self._next_task():
                 if task.may_block:
                     self._may_block.add(thread)
-                _run(task)
+                outcome = _outcome(task)
                 self._may_block.discard(thread)
-                del task  # An idle thread must not hold on to a batch.
+                self._finishing.add(thread_id)
+                _settle(task, *outcome)
+                self._finishing.discard(thread_id)
+                del task, outcome  # An idle thread must not hold on to a batch.
 
     def _next_task(self) -> _Task | None:
         with self._lock:
@@ -227,19 +239,23 @@ class Pool:
                 thread.join(0.02)
 
 
-def _run(task: _Task) -> None:
+def _outcome(task: _Task) -> tuple[Any, BaseException | None]:
+    for need in task.needs:
+        # Raising it again here would only lengthen its traceback.
+        if not need.cancelled() and (failure := need.exception()) is not None:
+            return None, failure
+    try:
+        return task.fn(*[need.result() for need in task.needs]), None
+    except BaseException as error:
+        return None, error
+
+
+def _settle(task: _Task, result: Any, error: BaseException | None) -> None:
     with contextlib.suppress(InvalidStateError):  # The future was cancelled meanwhile.
-        for need in task.needs:
-            # Raising it again here would only lengthen its traceback.
-            if not need.cancelled() and (failure := need.exception()) is not None:
-                task.future.set_exception(failure)
-                return
-        try:
-            result = task.fn(*[need.result() for need in task.needs])
-        except BaseException as error:
-            task.future.set_exception(error)
-        else:
+        if error is None:
             task.future.set_result(result)
+        else:
+            task.future.set_exception(error)
 
 
 def shut_down(pools: Sequence[Pool]) -> None:

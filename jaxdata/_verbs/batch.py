@@ -12,6 +12,7 @@ from jaxdata._elements import columns, padding
 from jaxdata._elements.columns import Columns
 from jaxdata._elements.padding import Padding
 from jaxdata._elements.trees import Spec, Tree
+from jaxdata._threads.memo import cached_property
 from jaxdata._verbs.executor import Request
 from jaxdata._verbs.route import VALID, Expr, Fetch, Group, Route, Rows, with_valid
 from jaxdata._verbs.stage import HostWork, Rounds, Specs, Stage, Unary
@@ -104,9 +105,9 @@ class Batch(Unary):
         # The last batch's size is not asked for, since that may mean counting the elements.
         return range(self.size if self.drop or self.pad else 1, self.size + 1)
 
-    @property
-    def pads(self) -> bool:
-        return self.pad
+    @cached_property
+    def is_padded(self) -> bool:
+        return self.pad or self.parent.is_padded
 
     @property
     def short(self) -> int:
@@ -118,6 +119,9 @@ class Batch(Unary):
     def is_cut(self, rows: Rows) -> bool:
         uneven = not self.drop and (self.parent.length or 0) % self.size
         return bool(uneven and (rows.positions + 1 == self.length).any())
+
+    def role(self) -> str | None:
+        return super().role() if self.on_host else "chooses indices, and moves no data"
 
     def reach(self, above: float) -> float:
         return -(-above // self.size)

@@ -29,6 +29,7 @@ class Buckets(Sequential, Unary):
     known: Callable[[], Known] = dataclasses.field(compare=False)
     """Both give the specs of an element, but this says how far they can be trusted."""
 
+    distinct = True
     axes = 1
 
     def __post_init__(self) -> None:

@@ -31,7 +31,7 @@ def concatenate(first: Stage, second: Stage) -> Stage:
 class Union(HostWork, Join, kind=True):
     """Each element is that of one part."""
 
-    mixes_dtypes = True
+    distinct = mixes_dtypes = True
 
     @abc.abstractmethod
     def owners(self, rows: Rows) -> tuple[np.ndarray, np.ndarray]:

@@ -19,7 +19,7 @@ from jaxdata._verbs import recipes
 from jaxdata._verbs.executor import Request
 from jaxdata._verbs.read import Read
 from jaxdata._verbs.route import Rows
-from jaxdata._verbs.stage import HostWork, Specs, Stage, Unary
+from jaxdata._verbs.stage import Elementwise, HostWork, Specs, Stage
 
 ID = np.dtype(np.int32)
 ROWS_AT_ONCE = 8192
@@ -128,19 +128,13 @@ class Encoder(Transform):
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Encode(HostWork, Unary):
+class Encode(HostWork, Elementwise):
     encoder: Encoder
 
-    in_order = keeps_all = transforms = True
+    keeps_all = transforms = True
 
     def describe(self) -> str:
         return f"encode({self.encoder.__name__})"
-
-    def signature(self) -> None:
-        return None
-
-    def count_elements(self) -> int | None:
-        return self.parent.length
 
     def spec(self, specs: Specs) -> Tree:
         return self.encoder.spec(specs.of(self.parent))

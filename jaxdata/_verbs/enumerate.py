@@ -6,23 +6,15 @@ import numpy as np
 
 from jaxdata._elements.trees import Spec, Tree
 from jaxdata._verbs.route import Expr, Nest, Route, Rows
-from jaxdata._verbs.stage import Specs, Unary
+from jaxdata._verbs.stage import Elementwise, Specs
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Enumerate(Unary):
+class Enumerate(Elementwise):
     start: int
-
-    in_order = True
 
     def describe(self) -> str:
         return f"enumerate({self.start})"
-
-    def signature(self) -> None:
-        return None
-
-    def count_elements(self) -> int | None:
-        return self.parent.length
 
     def spec(self, specs: Specs) -> Tree:
         return Spec((), np.dtype(np.int64)), specs.of(self.parent)
@@ -33,6 +25,3 @@ class Enumerate(Unary):
 
     def placement(self, above: list[Tree]) -> Tree:
         return None if above[0] is None else (None, above[0])
-
-    def role(self) -> str:
-        return "changes the structure, and moves no data"

@@ -96,6 +96,8 @@ class Request(NamedTuple):
             made = fn(*given)
             if owner is not None:
                 largest[owner] = max(largest.get(owner, 0), columns.nbytes(made))
+            if len(shape) == 1:
+                return made
             return jax.tree.map(lambda column: columns.fold(column, shape), made)
 
         return self.threads.pool.submit(self.priority, answer, needs, **options)

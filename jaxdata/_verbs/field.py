@@ -4,23 +4,17 @@ import dataclasses
 
 from jaxdata._elements.trees import Tree
 from jaxdata._verbs.route import Expr, Pick, Route, Rows, pick_field
-from jaxdata._verbs.stage import Specs, Unary
+from jaxdata._verbs.stage import Elementwise, Specs
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class OneField(Unary):
+class OneField(Elementwise):
     name: str
 
-    in_order = keeps_all = True
+    keeps_all = True
 
     def describe(self) -> str:
         return f"[{self.name!r}]"
-
-    def signature(self) -> None:
-        return None
-
-    def count_elements(self) -> int | None:
-        return self.parent.length
 
     def spec(self, specs: Specs) -> Tree:
         return pick_field(specs.of(self.parent), self.name)
@@ -30,6 +24,3 @@ class OneField(Unary):
 
     def placement(self, above: list[Tree]) -> Tree:
         return above[0].get(self.name) if isinstance(above[0], dict) else above[0]
-
-    def role(self) -> str:
-        return "changes the structure, and moves no data"

@@ -24,7 +24,7 @@ class Filter(Sequential, Unary):
 
     stops: bool
 
-    selects = True
+    selects = distinct = True
     looks_ahead = needs_values = False
 
     def describe(self) -> str:

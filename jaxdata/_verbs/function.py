@@ -145,6 +145,10 @@ class Snapshot:
             if name not in uses.assigned_cells and is_set(cell)
         }
         module = fn.__globals__
+        read = [module[name] for name in uses.names if name in module]
+        plain = not (fixed or fn.__defaults__ or fn.__kwdefaults__) and is_named(fn)
+        if plain and all(isinstance(value, types.ModuleType) for value in read):
+            return fn  # With nothing to fix it keeps its identity, by which it may be looked up.
         scope = _Globals(module) if fix_globals and not uses.assigned_globals else module
         closure = tuple((cells | fixed).values())
         copy = types.FunctionType(fn.__code__, scope, fn.__name__, None, closure)
@@ -152,7 +156,7 @@ class Snapshot:
         copy.__qualname__, copy.__module__ = fn.__qualname__, fn.__module__
         vars(copy).update(vars(fn))
         copy.__defaults__ = tuple(map(self._value, fn.__defaults__ or ())) or None
-        copy.__kwdefaults__ = fn.__kwdefaults__
+        copy.__kwdefaults__ = {k: self._value(v) for k, v in (fn.__kwdefaults__ or {}).items()}
         for name, cell in fixed.items():
             cell.cell_contents = self._value(cells[name].cell_contents)
         if scope is not module:

@@ -25,6 +25,8 @@ from jaxdata._verbs.stage import HostWork
 _LEAST_PLACED_BYTES = 1 << 10
 # Room is made for every row on the evidence of one, which may be a giant among ragged rows.
 _MOST_PLACED_BYTES = 1 << 29
+# Stacking so few takes less than passing them to another thread.
+_FEW_ROWS = 8
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -34,18 +36,25 @@ class HostMap(HostWork, Map):
     def fetch(self, request: Request) -> Future:
         pool = request.threads.pool
         inputs = [request.ask(self.parent, request.rows)]
-        limiter = request.limiter(self.function, self.width)
+        width = request.threads.once((Width, self.function), lambda: self.width)
+        limiter = request.limiter(self.function, width)
         step = request.threads.once(self.function, lambda: self._locked_step(limiter))
-        calls = _Calls(self, request.rows, step, lambda: pool.closed)
+        calls = _Calls(self, request.rows, width, step, lambda: pool.closed)
         apply = request.timed("host_map_seconds", calls.apply)
-        pieces = [
-            request.piece(functools.partial(apply, piece), inputs, limiter)
-            for piece in calls.pieces(pool.is_inline)
-        ]
 
         def stack(given: Columns, *made: list[Tree]) -> Columns:
             return columns.still_whole(calls.stack(*made), given)
 
+        first, *others = [functools.partial(apply, piece) for piece in calls.pieces(pool.is_inline)]
+        if not others and len(request.rows.positions) <= _FEW_ROWS:
+            return request.finish(
+                lambda given: stack(given, first(given)),
+                inputs,
+                self.function,
+                limiter=limiter,
+                may_block=True,
+            )
+        pieces = [request.piece(piece, inputs, limiter) for piece in (first, *others)]
         return request.finish(stack, [*inputs, *pieces], self.function)
 
     def _locked_step(self, limiter: Limiter) -> user_lock.Step | None:
@@ -87,15 +96,16 @@ class _Calls:
         self,
         stage: HostMap,
         rows: Rows,
+        width: Width,
         step: user_lock.Step | None,
         abandoned: Callable[[], bool],
     ) -> None:
-        self._stage, self._step, self._abandoned = stage, step, abandoned
-        self._width = stage.width
+        self._stage, self._width, self._step, self._abandoned = stage, width, step, abandoned
         # Padding repeats a row, and a function with side effects should still see it once.
-        new = np.ones(len(rows.positions), bool)
-        new[1:] = (np.diff(rows.positions) != 0) | (np.diff(rows.epochs) != 0)
-        self._indices, self._repeats = np.flatnonzero(new).tolist(), np.cumsum(new) - 1
+        positions, epochs, _ = rows
+        new = np.ones(len(positions), bool)
+        new[1:] = (positions[1:] != positions[:-1]) | (epochs[1:] != epochs[:-1])
+        self._indices, self._repeats = new.nonzero()[0].tolist(), new.cumsum() - 1
         self._rows = rows.pick(new)
         self._wholes: dict[int, np.ndarray] = {}
         self._placed: set[tuple[int, int]] = set()

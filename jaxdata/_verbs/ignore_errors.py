@@ -16,7 +16,7 @@ _HOPELESS_ERRORS = 1000
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class IgnoreErrors(Sequential, Unary):
-    selects = True
+    selects = distinct = True
     looks_ahead = False
 
     def describe(self) -> str:

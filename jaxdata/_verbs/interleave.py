@@ -41,7 +41,7 @@ class Interleave(Sequential, Unary):
     random: Randomness
     """Stands in for the seeds that the inner datasets lack, so that a state can record it."""
 
-    nests = transforms = mixes_dtypes = True
+    nests = distinct = transforms = mixes_dtypes = True
     redraws = False
 
     def describe(self) -> str:
@@ -140,7 +140,7 @@ class Interleave(Sequential, Unary):
         return recipes.seeded(inner, self.random.seed)
 
     @property
-    def looks_ahead(self) -> bool:  # type: ignore[override]
+    def looks_ahead(self) -> bool:
         return self.cycle > 1
 
     def guesses(self, specs: Specs) -> bool:

@@ -16,17 +16,15 @@ from jaxdata._threads.memo import cached_property
 from jaxdata._verbs import hashing
 from jaxdata._verbs.function import Function
 from jaxdata._verbs.route import Apply, Expr, Route, Rows
-from jaxdata._verbs.stage import Randomness, Specs, Stage, Unary
+from jaxdata._verbs.stage import Elementwise, Randomness, Specs, Stage, Unary
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Map(Unary, kind=True):
+class Map(Elementwise, kind=True):
     function: Function
     random: Randomness | None = None
     threads: int | None = dataclasses.field(default=None, compare=False)
     """`num_parallel_calls`. With None or 1, a host function runs under the users' lock."""
-
-    in_order = True
 
     def describe(self) -> str:
         verb = self.function.beside or ("random_map" if self.random else "map")
@@ -34,9 +32,6 @@ class Map(Unary, kind=True):
 
     def signature(self) -> str | None:
         return "random_map" if self.random else None
-
-    def count_elements(self) -> int | None:
-        return self.parent.length
 
     def spec(self, specs: Specs) -> Tree:
         if self.function.beside:

@@ -9,7 +9,7 @@ from typing import Protocol
 from jaxdata._elements.trees import Tree
 from jaxdata._verbs import recipes
 from jaxdata._verbs.executor import Executor, Request, Threads
-from jaxdata._verbs.stage import HostWork, Specs, Stage, Unary
+from jaxdata._verbs.stage import Elementwise, HostWork, Specs, Stage
 
 
 class Workers(Protocol):
@@ -23,22 +23,15 @@ class Workers(Protocol):
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class OnWorkers(HostWork, Unary):
+class OnWorkers(HostWork, Elementwise):
     """Its parent, a host stage of indexed data, is made by workers."""
 
     workers: Workers
 
-    in_order = True
     instant = False
 
     def describe(self) -> str:
         return "on_workers()"
-
-    def signature(self) -> None:
-        return None
-
-    def count_elements(self) -> int | None:
-        return self.parent.length
 
     def spec(self, specs: Specs) -> Tree:
         return specs.of(self.parent)

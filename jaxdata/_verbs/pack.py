@@ -56,7 +56,8 @@ class Pack(HostWork, Unary):
     size: int
     period: int
 
-    regroups = True
+    regroups = distinct = True
+    looks_ahead = False
     fetched_from = ()  # Its rows are cut straight from the stored tokens.
 
     def describe(self) -> str:
@@ -159,6 +160,8 @@ class Pack(HostWork, Unary):
 @dataclasses.dataclass(frozen=True, eq=False)
 class PackStream(Sequential, Unary):
     size: int
+
+    distinct = True
 
     def describe(self) -> str:
         return f"pack({self.size})"

@@ -15,14 +15,14 @@ from jaxdata._elements.columns import Column, Columns
 from jaxdata._elements.trees import Spec, Tree
 from jaxdata._image_fields import Kind
 from jaxdata._verbs.executor import Request
-from jaxdata._verbs.stage import HostWork, Specs, Unary
+from jaxdata._verbs.stage import Elementwise, HostWork, Specs
 
 # What lists the objects, in an element that has their boxes, keypoints or masks.
 _PER_OBJECT = re.compile(r"(.*_)?(labels|class(es|_ids)?|categor(y|ies|y_ids?)|areas?|is_?crowd)")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class PadTo(HostWork, Unary):
+class PadTo(HostWork, Elementwise):
     """`lengths` maps a path of keys to a length. The empty path is the whole element."""
 
     lengths: Mapping[tuple[Any, ...], int]
@@ -30,17 +30,9 @@ class PadTo(HostWork, Unary):
     element: Callable[[], Tree] = dataclasses.field(compare=False)
     cut: bool = False
 
-    in_order = True
-
     def describe(self) -> str:
         shown = {"/".join(map(str, path)): length for path, length in self.lengths.items()}
         return f"pad_to({shown.get('', shown)})"
-
-    def signature(self) -> None:
-        return None
-
-    def count_elements(self) -> int | None:
-        return self.parent.length
 
     def spec(self, specs: Specs) -> Tree:
         return self._padded(specs.of(self.parent))

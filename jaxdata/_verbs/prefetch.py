@@ -5,23 +5,17 @@ from typing import Any
 
 from jaxdata._elements.trees import Tree
 from jaxdata._verbs.route import Rows
-from jaxdata._verbs.stage import Reorder, Stage
+from jaxdata._verbs.stage import Elementwise, Reorder, Stage
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Prefetch(Reorder):
+class Prefetch(Reorder, Elementwise):
     size: int
 
-    in_order = keeps_all = True
+    keeps_all = True
 
     def describe(self) -> str:
         return f"prefetch({self.size})"
-
-    def signature(self) -> None:
-        return None
-
-    def count_elements(self) -> int | None:
-        return self.parent.length
 
     def locate(self, rows: Rows) -> Rows:
         return rows
@@ -32,9 +26,6 @@ class Prefetch(Reorder):
 
     def role(self) -> str:
         return "sets the delivery"
-
-    def copies(self) -> None:
-        return None
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -47,7 +47,8 @@ class Read(HostWork):
 
     def fetch(self, request: Request) -> Future:
         """Cuts a slow read into pieces, so that every core works whatever the batch size."""
-        source, width, indices = self.source, self.width, request.rows.positions
+        source, indices = self.source, request.rows.positions
+        width = request.threads.once((Width, source), lambda: self.width)
         timed = request.timed("read_seconds", source.read)
 
         def read(piece: np.ndarray) -> Columns:

@@ -15,6 +15,7 @@ from jaxdata._threads.concurrency import Width
 from jaxdata._verbs import hashing
 from jaxdata._verbs.map import Map
 from jaxdata._verbs.read import Read
+from jaxdata._verbs.repeat import Repeat
 from jaxdata._verbs.route import Rows
 from jaxdata._verbs.slice import Slice
 from jaxdata._verbs.stage import Randomness, Stage, Unary
@@ -57,12 +58,12 @@ def outermost_repeat(stage: Stage) -> Any:
     """The last `repeat`, if a different count leaves the elements before the end as they are."""
     # Whether a later stage would hide or move a last batch that the count cuts short.
     hidden = False
-    while isinstance(stage, Unary) and not stage.repeats:
+    while isinstance(stage, Unary) and not isinstance(stage, Repeat):
         if stage.looks_ahead or (hidden and stage.regroups):
             return None
         hidden |= not stage.in_order
         stage = stage.parent
-    return stage if stage.repeats else None
+    return stage if isinstance(stage, Repeat) else None
 
 
 def is_cut(stage: Stage, position: int) -> bool:

@@ -36,7 +36,7 @@ class Repeat(Reorder):
 
     count: int | None
 
-    keeps_all = repeats = True
+    keeps_all = True
     needs_values = False
 
     def describe(self) -> str:

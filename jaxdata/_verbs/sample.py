@@ -28,8 +28,6 @@ class Sample(Reorder):
     """The running sum of the weights, which ends at 1."""
     random: Randomness
 
-    looks_ahead = True
-
     def describe(self) -> str:
         return f"sample({len(self.shares):,} weights, {self.random})"
 

@@ -15,6 +15,8 @@ from jaxdata._verbs.stage import Reorder
 class Select(Reorder):
     indices: np.ndarray
 
+    looks_ahead = False
+
     def describe(self) -> str:
         return f"select({len(self.indices):,} indices)"
 

@@ -38,7 +38,8 @@ class Shuffle(Reorder):
     reshuffle: bool
     tag: int = hashing.SHUFFLE
 
-    keeps_all = True
+    keeps_all = distinct = True
+    looks_ahead = False  # Each repetition is permuted on its own.
 
     def describe(self) -> str:
         if self.tag == hashing.SPLIT:
@@ -73,9 +74,6 @@ class Shuffle(Reorder):
         keys = hashing.fold(self.tag, self.random.seed, length, epochs)
         return hashing.permute(positions, length, keys)
 
-    def copies(self) -> None:
-        return None
-
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class BufferedShuffle(Sequential, Unary):
@@ -83,7 +81,7 @@ class BufferedShuffle(Sequential, Unary):
     random: Randomness
     reshuffle: bool
 
-    selects = True
+    selects = distinct = True
 
     def describe(self) -> str:
         return f"shuffle({self.size}, {self.random})"

@@ -47,8 +47,5 @@ class Slice(Reorder):
         """The number of shards and its own. The keys of a `random_map` below depend on them."""
         return (self.step, self.start) if self.verb == "shard" else None
 
-    def copies(self) -> None:
-        return None
-
     def reach(self, above: float) -> float:
         return above // self.step

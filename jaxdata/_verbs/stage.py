@@ -1,8 +1,10 @@
 """A recipe is a tree of stages, and each verb adds one. This is all that the engine knows of them.
 
-A verb subclasses one kind: `Reorder`, `HostWork`, `Sequential`, or for what becomes part of the
-compiled program, `Unary`. The abstract methods have no safe default, so a verb that lacks one does
-not load. Everything else has a default that is safe, though it may be slow or refuse too much.
+A verb says what it takes (`Elementwise`, any other `Unary`, or `Join`) and how it works (`Reorder`,
+`HostWork`, `Sequential`, or with a `route` of its own, in the compiled program).
+
+The abstract methods have no safe default, so a verb that lacks one does not load. Everything else
+has a default that is safe, though it may be slow or refuse too much.
 """
 
 import abc
@@ -80,12 +82,10 @@ class Stage(abc.ABC):
     """In every repetition it gives the same elements: one for each of its parent's."""
     transforms = False
     """It runs a function on its elements' values."""
-    looks_ahead = False
-    """Its early elements can depend on where its parent ends."""
+    distinct = False
+    """No row of a parent goes into two of its elements. That follows from `in_order`."""
     regroups = False
     """It cuts its parent's rows into new elements, of which the last may be short or padded."""
-    repeats = False
-    """It goes through its parent `count` times."""
     nests = False
     """Its elements are those of recipes that its `inner_recipe` makes while it runs."""
     places = False
@@ -188,6 +188,11 @@ class Stage(abc.ABC):
         return any(parent.endless for parent in self.parents)
 
     @property
+    def looks_ahead(self) -> bool:
+        """Whether its early elements can depend on where its parent ends."""
+        return not self.in_order
+
+    @property
     def rounds(self) -> Rounds | None:
         """Set downstream of a `repeat`, and always where the elements never end."""
         return None
@@ -218,15 +223,10 @@ class Stage(abc.ABC):
         """The size of the last batch if it is delivered short, else 0."""
         return 0
 
-    @property
-    def pads(self) -> bool:
-        """Whether it adds the field `valid` of `pad_remainder`."""
-        return False
-
     @cached_property
     def is_padded(self) -> bool:
-        """Whether its elements carry such a `valid`."""
-        return any(step.pads for step in self.lineage())
+        """Whether its elements carry the field `valid` of `pad_remainder`."""
+        return any(above.is_padded for above in self.made_from)
 
     def is_cut(self, rows: Rows) -> bool:
         """Whether one of these elements is short or padded, as its parent ended within it."""
@@ -286,11 +286,10 @@ class Stage(abc.ABC):
 
     def role(self) -> str | None:
         """Where it runs. None leaves it out of `explain`."""
-        return (
-            "on the host, a batch at a time"
-            if self.on_host
-            else "chooses indices, and moves no data"
-        )
+        if self.on_host:
+            return "on the host, a batch at a time"
+        work = "chooses indices" if self.selects else "changes the structure"
+        return f"{work}, and moves no data"
 
     def replay(self) -> str | None:
         """What a restore has to read again."""
@@ -298,7 +297,8 @@ class Stage(abc.ABC):
 
     def copies(self) -> str | None:
         """What to call it, if it can put one example into several elements."""
-        return None
+        safe = self.in_order or self.distinct or not self.parents
+        return None if safe else self.describe().partition("(")[0]
 
     def reach(self, above: float) -> float:
         """With how many of its next elements a window may share rows, given its parents' number."""
@@ -339,6 +339,19 @@ class Unary(Stage, kind=True):
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
+class Elementwise(Unary, kind=True):
+    """Makes one element of each of its parent's, and so decides nothing of the order."""
+
+    in_order = True
+
+    def signature(self) -> str | None:
+        return None
+
+    def count_elements(self) -> int | None:
+        return self.parent.length
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
 class Join(Stage, kind=True):
     """A stage with several parents."""
 
@@ -368,9 +381,6 @@ class Reorder(Unary, kind=True):
     def route(self, rows: Rows, route: Route) -> Expr:
         return self.parent.route(self.locate(rows), route)
 
-    def copies(self) -> str | None:
-        return self.describe().partition("(")[0]
-
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class HostWork(Stage, kind=True):
@@ -390,7 +400,6 @@ class Sequential(Stage, kind=True):
     """Makes a stream: elements that can only be made in order."""
 
     is_stream = True
-    looks_ahead = True
 
     @abc.abstractmethod
     def blocks(self, context: Context, mark: Mark) -> Iterator[Block]: ...

@@ -16,6 +16,7 @@ from jaxdata._verbs.stage import Sequential, Specs, Unary
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Unbatch(Sequential, Unary):
+    distinct = True
     looks_ahead = False
     axes = -1
 

@@ -14,6 +14,8 @@ from jaxdata._verbs.stage import Join, Rounds, Specs
 class Zip(Join):
     treedef: TreeDef
 
+    distinct = True
+
     def describe(self) -> str:
         return f"zip({len(self.parts)} datasets)"
 
@@ -53,9 +55,6 @@ class Zip(Join):
 
     def placement(self, above: list[Tree]) -> Tree:
         return None if all(each is None for each in above) else self.treedef.unflatten(above)
-
-    def role(self) -> str:
-        return "changes the structure, and moves no data"
 
     def reach(self, above: float) -> float:
         return above

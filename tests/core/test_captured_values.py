@@ -116,3 +116,22 @@ def test_a_package_that_draws_with_numpy_is_refused(package):
 
 def test_a_global_that_a_helper_assigns_is_seen(package):
     assert values(numbers(1).map(package(".lazy").add)) == [5]
+
+
+def softly(x):
+    return jax.nn.softplus(x)
+
+
+GAINS = {softly: 3}
+
+
+def test_a_function_with_nothing_to_fix_can_still_be_looked_up():
+    ds = Dataset.range(3).map(lambda x: x * GAINS.get(softly, 1))
+    assert [int(x) for x in ds] == [0, 3, 6]
+
+
+def test_the_variables_of_a_keyword_default_are_fixed():
+    ds = Dataset.range(1)
+    for i in range(3):
+        ds = ds.map(lambda x, *, add=lambda x: x + i: add(x))
+    assert [int(x) for x in ds] == [3]
