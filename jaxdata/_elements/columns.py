@@ -19,6 +19,8 @@ from jaxdata._elements.trees import Tree, TreeDef
 
 Columns = Any
 _ALIGNMENT = 64
+# A device copies fewer bytes than this in less time than it takes to align them.
+_LEAST_ALIGNED = 1 << 12
 _NUMBERS = (np.number, float)
 _EXACT_IN_FLOAT32 = 1 << 24
 
@@ -120,7 +122,7 @@ def stack_rows(rows: Sequence[np.ndarray]) -> Column:
         return Ragged(objects(rows))
     if not trees.is_numeric(rows[0].dtype):
         return np.stack(rows)
-    if not shape:
+    if not shape or rows[0].nbytes * len(rows) < _LEAST_ALIGNED:
         return np.array(rows, rows[0].dtype)
     out = aligned_empty((len(rows), *shape), rows[0].dtype)
     np.concatenate(rows, out=out.reshape(len(rows) * shape[0], *shape[1:]))
@@ -139,7 +141,8 @@ def take(column: Any, indices: np.ndarray) -> Any:
         return fold(flat, indices.shape)
     if not isinstance(column, np.ndarray):
         return column[indices]
-    if not (trees.is_numeric(column.dtype) and column.flags.c_contiguous):
+    small = column[:1].nbytes * indices.size < _LEAST_ALIGNED
+    if small or not (trees.is_numeric(column.dtype) and column.flags.c_contiguous):
         return np.asarray(column[indices])  # np.take would first copy a strided column whole.
     out = aligned_empty(indices.shape + column.shape[1:], column.dtype)
     return np.take(np.asarray(column), indices, axis=0, out=out, mode="clip")
@@ -186,13 +189,13 @@ def take_all(columns: Columns, indices: np.ndarray) -> Columns:
 
 def nbytes(columns: Columns) -> int:
     """The memory that columns take, with their text."""
-    leaves = (c.indices if isinstance(c, LazyGather) else c for c in jax.tree.leaves(columns))
-    return sum(
-        sum(map(sys.getsizeof, c.flat))
-        if getattr(c, "dtype", None) == np.dtype(object)
-        else c.nbytes
-        for c in leaves
-    )
+    total = 0
+    for column in jax.tree.leaves(columns):
+        if isinstance(column, np.ndarray) and column.dtype.hasobject:
+            total += sum(map(sys.getsizeof, column.flat))
+        else:
+            total += (column.indices if isinstance(column, LazyGather) else column).nbytes
+    return total
 
 
 def is_plain(value: Any) -> bool:
@@ -264,7 +267,7 @@ def merge(parts: Sequence[Columns], order: np.ndarray | None, origin: str) -> Co
 
 def _end_to_end(pieces: list[Any], name: str) -> Any:
     first = pieces[0]
-    if any(isinstance(piece, LazyGather) for piece in pieces):
+    if LazyGather in map(type, pieces):
         if len({(id(getattr(p, "column", p)), p.shape[1:]) for p in pieces}) == 1:
             return first.at(np.concatenate([piece.indices for piece in pieces]))
         pieces = gathered(pieces)

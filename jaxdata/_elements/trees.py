@@ -11,6 +11,7 @@ import numpy as np
 
 Tree = Any
 TreeDef = Any
+_USUAL = {np.ndarray, int, float, str, bytes, list}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,7 +58,7 @@ def is_key(dtype: Any) -> bool:
 def flatten(tree: Tree) -> tuple[list[Any], TreeDef]:
     """Flattens what a user gave us: lists stay whole, and any mapping counts as a dict."""
     leaves, treedef = jax.tree.flatten(tree, is_leaf=_is_list)
-    if any(type(leaf) is not np.ndarray and isinstance(leaf, Mapping) for leaf in leaves):
+    if not _USUAL.issuperset(map(type, leaves)) and any(isinstance(x, Mapping) for x in leaves):
         plain = [dict(leaf) if isinstance(leaf, Mapping) else leaf for leaf in leaves]
         return flatten(treedef.unflatten(plain))
     return leaves, treedef

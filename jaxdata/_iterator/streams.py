@@ -6,7 +6,6 @@ which learn the length only if the stream has ended.
 
 import bisect
 import contextlib
-import dataclasses
 import functools
 from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError, Future
@@ -93,7 +92,6 @@ class Job(NamedTuple):
         return Rows.at(self.start + np.minimum(np.arange(count), self.size - 1), epoch)
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
 class _Pulled(HostWork):
     """The rows of the stream `origin` from `first` on. It has a length once it has ended."""
 

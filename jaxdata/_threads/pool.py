@@ -351,8 +351,8 @@ class ReadAhead(Generic[T]):
             if not self._queue:
                 self._asked = True
                 self._change.notify_all()
-            self.fill()
-            self._wait(lambda: self._queue or self._ended)
+                self.fill()
+                self._wait(lambda: self._queue or self._ended)
             if not self._queue and self._error:
                 raise self._error
             taken = [self._queue.popleft() for _ in range(min(most, len(self._queue)))]

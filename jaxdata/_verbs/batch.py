@@ -18,7 +18,6 @@ from jaxdata._verbs.route import VALID, Expr, Fetch, Group, Route, Rows, with_va
 from jaxdata._verbs.stage import HostWork, Rounds, Specs, Stage, Unary
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
 class Batch(Unary):
     size: int
     drop: bool
@@ -127,7 +126,6 @@ class Batch(Unary):
         return -(-above // self.size)
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
 class PaddedBatch(HostWork, Batch):
     padding: Padding
     element: Callable[[], Tree] = dataclasses.field(compare=False)

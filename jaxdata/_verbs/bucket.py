@@ -16,7 +16,6 @@ from jaxdata._verbs.map import answers
 from jaxdata._verbs.stage import Sequential, Specs, Unary
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
 class Buckets(Sequential, Unary):
     """Its parent gives pairs of an element and its length."""
 

@@ -1,7 +1,6 @@
 """`concatenate`, and what it shares with a mixture."""
 
 import abc
-import dataclasses
 from collections.abc import Iterator
 from concurrent.futures import Future
 
@@ -27,7 +26,6 @@ def concatenate(first: Stage, second: Stage) -> Stage:
     return Concatenate(tuple(parts))
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
 class Union(HostWork, Join, kind=True):
     """Each element is that of one part."""
 
@@ -62,7 +60,6 @@ class Union(HostWork, Join, kind=True):
         return "the parts above are joined on the host"
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
 class Concatenate(Union):
     """Only the last part may be endless."""
 

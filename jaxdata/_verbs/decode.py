@@ -39,7 +39,6 @@ class _Owner:
     """What the copies of one stage share, so that what is learnt of its speed serves them all."""
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
 class Decode(HostWork, Unary):
     decoder: Decoder
     fields: Mapping[str, Any]

@@ -120,7 +120,6 @@ class _Cutter(Decoder):
             sheet.note(row, sheet.how.size, (0, 0, *sheet.how.size), sheet.how.size)
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
 class DeviceDecode(Decode):
     resamplings: tuple[Resampling, ...] = ()
     resampler: Function = dataclasses.field(

@@ -1,7 +1,6 @@
 """`vocabulary` and `encode`, which turn categories into integers."""
 
 import collections
-import dataclasses
 import hashlib
 import numbers
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -127,7 +126,6 @@ class Encoder(Transform):
         return jax.tree.structure(tree).unflatten(leaves)
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
 class Encode(HostWork, Elementwise):
     encoder: Encoder
 

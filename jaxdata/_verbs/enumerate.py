@@ -1,7 +1,5 @@
 """`enumerate`."""
 
-import dataclasses
-
 import numpy as np
 
 from jaxdata._elements.trees import Spec, Tree
@@ -9,7 +7,6 @@ from jaxdata._verbs.route import Expr, Nest, Route, Rows
 from jaxdata._verbs.stage import Elementwise, Specs
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
 class Enumerate(Elementwise):
     start: int
 

@@ -1,13 +1,10 @@
 """`ds["name"]`: one field of each element."""
 
-import dataclasses
-
 from jaxdata._elements.trees import Tree
 from jaxdata._verbs.route import Expr, Pick, Route, Rows, pick_field
 from jaxdata._verbs.stage import Elementwise, Specs
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
 class OneField(Elementwise):
     name: str
 

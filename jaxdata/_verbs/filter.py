@@ -3,7 +3,6 @@
 Rows of a source in memory pass as indices, so that they are still gathered on the device.
 """
 
-import dataclasses
 import functools
 from collections.abc import Iterator
 
@@ -18,7 +17,6 @@ from jaxdata._verbs.map import answers
 from jaxdata._verbs.stage import Sequential, Specs, Unary
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
 class Filter(Sequential, Unary):
     """Its parent gives pairs of an element and a bool. With `stops`, the first False is the end."""
 

@@ -1,6 +1,5 @@
 """The root of a stream: the records of a `Stream`."""
 
-import dataclasses
 import json
 from collections.abc import Iterator
 
@@ -14,7 +13,6 @@ from jaxdata._verbs.blocks import BLOCK_BYTES, BLOCK_ROWS, Block, Context, Mark
 from jaxdata._verbs.stage import Sequential, Specs
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
 class Generate(Sequential):
     stream: Stream
 

@@ -1,6 +1,5 @@
 """`map(..., host=True)`: a user's Python function, run on rows of columns by several threads."""
 
-import dataclasses
 import functools
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -29,7 +28,6 @@ _MOST_PLACED_BYTES = 1 << 29
 _FEW_ROWS = 8
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
 class HostMap(HostWork, Map):
     mixes_dtypes = True
 

@@ -14,7 +14,6 @@ _REST = "all or the rest of a file or an inner Dataset, an unknown number of ele
 _HOPELESS_ERRORS = 1000
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
 class IgnoreErrors(Sequential, Unary):
     selects = distinct = True
     looks_ahead = False

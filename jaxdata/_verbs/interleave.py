@@ -30,7 +30,6 @@ from jaxdata._verbs.stage import Randomness, Sequential, Specs, Stage, Unary
 _WHOLE = 2**62
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
 class Interleave(Sequential, Unary):
     """`recipe_of` turns what `function` returns into a stage. A `block` of None is `flat_map`."""
 

@@ -19,7 +19,6 @@ from jaxdata._verbs.route import Apply, Expr, Route, Rows
 from jaxdata._verbs.stage import Elementwise, Randomness, Specs, Stage, Unary
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
 class Map(Elementwise, kind=True):
     function: Function
     random: Randomness | None = None
@@ -66,7 +65,6 @@ class Map(Elementwise, kind=True):
         return hashing.fold(hashing.KEY, self.random.seed, *self._salt, epochs, rows.positions)
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
 class DeviceMap(Map):
     compiles = True
 

@@ -4,7 +4,6 @@ Each run of 1,024 positions holds every part in proportion to its weight, in a r
 """
 
 import bisect
-import dataclasses
 import functools
 import warnings
 from collections.abc import Iterator, Sequence
@@ -52,7 +51,6 @@ class Phase(NamedTuple):
         return counts
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
 class Mixture(Union):
     weights: tuple[float, ...]
     random: Randomness

@@ -1,6 +1,5 @@
 """`on_workers`: which stages of a recipe are made by another `Executor`."""
 
-import dataclasses
 import functools
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -22,7 +21,6 @@ class Workers(Protocol):
         """How many requests in flight keep them busy now."""
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
 class OnWorkers(HostWork, Elementwise):
     """Its parent, a host stage of indexed data, is made by workers."""
 

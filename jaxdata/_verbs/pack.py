@@ -1,7 +1,6 @@
 """`pack`: joins token sequences end to end, and cuts them into rows."""
 
 import collections
-import dataclasses
 import functools
 import threading
 from collections.abc import Iterator
@@ -49,7 +48,6 @@ def pack(parent: Stage, size: int) -> Stage:
     return indexed if indexed.stored is not None and indexed.tokens else stream
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
 class Pack(HostWork, Unary):
     """`pack` over stored sequences, where each repetition holds the same `period` documents."""
 
@@ -157,7 +155,6 @@ class Pack(HostWork, Unary):
         return columns.merge(made, np.argsort(np.concatenate(list(groups.values()))), "pack")
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
 class PackStream(Sequential, Unary):
     size: int
 

@@ -21,7 +21,6 @@ from jaxdata._verbs.stage import Elementwise, HostWork, Specs
 _PER_OBJECT = re.compile(r"(.*_)?(labels|class(es|_ids)?|categor(y|ies|y_ids?)|areas?|is_?crowd)")
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
 class PadTo(HostWork, Elementwise):
     """`lengths` maps a path of keys to a length. The empty path is the whole element."""
 

@@ -1,6 +1,5 @@
 """`prefetch` and `prefetch_to_device`, which say how elements are delivered and change none."""
 
-import dataclasses
 from typing import Any
 
 from jaxdata._elements.trees import Tree
@@ -8,7 +7,6 @@ from jaxdata._verbs.route import Rows
 from jaxdata._verbs.stage import Elementwise, Reorder, Stage
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
 class Prefetch(Reorder, Elementwise):
     size: int
 
@@ -28,7 +26,6 @@ class Prefetch(Reorder, Elementwise):
         return "sets the delivery"
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
 class PrefetchToDevice(Prefetch):
     sharding: Any
     resident: bool | None

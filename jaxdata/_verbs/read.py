@@ -1,7 +1,6 @@
 """The root of an indexed recipe: the records of a `Source`."""
 
 import contextlib
-import dataclasses
 import functools
 from concurrent.futures import Future
 
@@ -17,7 +16,6 @@ from jaxdata._verbs.executor import Request
 from jaxdata._verbs.stage import HostWork, Specs, Stage
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
 class Read(HostWork):
     source: BuiltinSource
     origin: Stage | None = None

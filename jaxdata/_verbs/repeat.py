@@ -1,6 +1,5 @@
 """`repeat`. Each repetition has an epoch of its own, and so its own order and keys."""
 
-import dataclasses
 import itertools
 import math
 from collections.abc import Iterator
@@ -30,7 +29,6 @@ def repeat(stage: Stage, count: int | None) -> Stage:
     return Repeat(stage, count)
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
 class Repeat(Reorder):
     """Its parent has an end."""
 

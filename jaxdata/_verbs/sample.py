@@ -1,6 +1,5 @@
 """`sample`: draws with replacement."""
 
-import dataclasses
 from typing import Any
 
 import numpy as np
@@ -22,7 +21,6 @@ def sample(stage: Stage, weights: Any, seed: Any) -> Stage:
     return Sample(stage, shares / shares[-1], checks.randomness(seed))
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
 class Sample(Reorder):
     shares: np.ndarray
     """The running sum of the weights, which ends at 1."""

@@ -1,6 +1,5 @@
 """`select`."""
 
-import dataclasses
 import math
 
 import numpy as np
@@ -11,7 +10,6 @@ from jaxdata._verbs.route import Rows
 from jaxdata._verbs.stage import Reorder
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
 class Select(Reorder):
     indices: np.ndarray
 

@@ -1,7 +1,6 @@
 """`shuffle`: a keyed permutation of indexed data, or a buffer over a stream."""
 
 import collections
-import dataclasses
 import functools
 from collections.abc import Iterator
 from typing import Any
@@ -32,7 +31,6 @@ def shuffle(stage: Stage, size: int | None, seed: Any, reshuffle: bool) -> Stage
     return BufferedShuffle(stage, size, checks.randomness(seed), reshuffle)
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
 class Shuffle(Reorder):
     random: Randomness
     reshuffle: bool
@@ -75,7 +73,6 @@ class Shuffle(Reorder):
         return hashing.permute(positions, length, keys)
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
 class BufferedShuffle(Sequential, Unary):
     size: int
     random: Randomness

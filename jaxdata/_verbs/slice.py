@@ -1,12 +1,9 @@
 """`take`, `skip`, `shard`, and each part of a `split`."""
 
-import dataclasses
-
 from jaxdata._verbs.route import Rows
 from jaxdata._verbs.stage import Reorder, Rounds
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
 class Slice(Reorder):
     verb: str
     start: int = 0

@@ -12,7 +12,7 @@ import dataclasses
 import math
 from collections.abc import Iterator
 from concurrent.futures import Future
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, dataclass_transform
 
 import numpy as np
 
@@ -65,9 +65,9 @@ class Specs(Protocol):
         """What a device map makes of `element`."""
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclass_transform(eq_default=False, frozen_default=True, field_specifiers=(dataclasses.field,))
 class Stage(abc.ABC):
-    """One step of a recipe. It is plain data, and never changes.
+    """One step of a recipe. Each subclass is a frozen dataclass, which is equal only to itself.
 
     A cache is stale when a field's value differs. One that decides no element has `compare=False`.
     """
@@ -94,6 +94,7 @@ class Stage(abc.ABC):
     """How many axes of batches it adds."""
 
     def __init_subclass__(cls, kind: bool = False) -> None:
+        dataclasses.dataclass(frozen=True, eq=False)(cls)
         members = ((name, getattr(cls, name, None)) for name in dir(cls))
         missing = [name for name, each in members if getattr(each, "__isabstractmethod__", False)]
         if missing and not kind:
@@ -145,7 +146,7 @@ class Stage(abc.ABC):
 
     def with_parents(self, parents: tuple["Stage", ...], /, **fields: Any) -> "Stage":
         """A copy with these parents and fields, or the stage itself if nothing differs."""
-        return dataclasses.replace(self, **fields) if fields else self
+        return dataclasses.replace(self, **fields) if fields else self  # type: ignore[type-var]
 
     def walk(self) -> Iterator["Stage"]:
         """Every stage of the recipe, sources first."""
@@ -305,7 +306,6 @@ class Stage(abc.ABC):
         return above if self.in_order else math.inf
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
 class Unary(Stage, kind=True):
     """A stage with one parent."""
 
@@ -338,7 +338,6 @@ class Unary(Stage, kind=True):
         return self.with_parents((self.parent.only(field),)) if self.selects else self
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
 class Elementwise(Unary, kind=True):
     """Makes one element of each of its parent's, and so decides nothing of the order."""
 
@@ -351,7 +350,6 @@ class Elementwise(Unary, kind=True):
         return self.parent.length
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
 class Join(Stage, kind=True):
     """A stage with several parents."""
 
@@ -366,7 +364,6 @@ class Join(Stage, kind=True):
         return super().with_parents(parents, **fields, **changed)
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
 class Reorder(Unary, kind=True):
     """Chooses and reorders indexed elements. It only changes which rows are fetched."""
 
@@ -382,7 +379,6 @@ class Reorder(Unary, kind=True):
         return self.parent.route(self.locate(rows), route)
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
 class HostWork(Stage, kind=True):
     """Makes indexed elements on the host, many at a time."""
 
@@ -395,7 +391,6 @@ class HostWork(Stage, kind=True):
         return route.feed(Fetch(self, rows))
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
 class Sequential(Stage, kind=True):
     """Makes a stream: elements that can only be made in order."""
 

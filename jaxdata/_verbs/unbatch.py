@@ -1,6 +1,5 @@
 """`unbatch`."""
 
-import dataclasses
 import functools
 from collections.abc import Iterator
 
@@ -14,7 +13,6 @@ from jaxdata._verbs.blocks import Block, Context, EmptyRepeatGuard, Mark, Marks
 from jaxdata._verbs.stage import Sequential, Specs, Unary
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
 class Unbatch(Sequential, Unary):
     distinct = True
     looks_ahead = False

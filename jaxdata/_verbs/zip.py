@@ -10,7 +10,6 @@ from jaxdata._verbs.route import Expr, Nest, Route, Rows
 from jaxdata._verbs.stage import Join, Rounds, Specs
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
 class Zip(Join):
     treedef: TreeDef
 

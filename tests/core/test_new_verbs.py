@@ -1,7 +1,5 @@
 """A verb that says no more than it must is treated safely."""
 
-import dataclasses
-
 import numpy as np
 import pytest
 from recipes import numbers, values
@@ -12,7 +10,6 @@ from jaxdata._verbs.blocks import Block
 from jaxdata._verbs.stage import Elementwise, HostWork, Reorder, Sequential, Unary
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
 class Reverse(Reorder):
     def describe(self):
         return "reverse()"
@@ -27,7 +24,6 @@ class Reverse(Reorder):
         return rows.moved(self.parent.length - 1 - rows.positions)
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
 class Add(HostWork, Elementwise):
     amount: int
 
@@ -42,7 +38,6 @@ class Add(HostWork, Elementwise):
         return request.finish(lambda rows: rows + self.amount, [above])
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
 class Twice(Sequential, Unary):
     def describe(self):
         return "twice()"
