@@ -126,7 +126,10 @@ class Generator(Stream):
                     specs[index] = spec = Spec((None,) * array.ndim, array.dtype)
                 inner[index] = array.shape[1:]
             cast = self._cast(array, leaf, spec.dtype)
-            if cast is None or not conversion.has_shape(array.shape, spec):
+            fits = array.ndim == len(spec.shape) and (
+                self._signature is None or conversion.has_shape(array.shape, spec)
+            )
+            if cast is None or not fits:
                 raise ValueError(
                     f"At position {position} of {self.name}, {trees.field_names(treedef)[index]} "
                     f"is {Spec(array.shape, array.dtype)}, which does not fit {spec}. Yield one "
