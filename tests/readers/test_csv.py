@@ -516,9 +516,11 @@ def test_a_refusal_leaves_no_file_or_thread(read, tmp_path, row):
 
 
 def test_limits(read, monkeypatch):
-    monkeypatch.setattr(limits, "CSV_ROW_BYTES", 1000)
-    for row in ("x" * 5000 + "\n2,y\n", "x" * 5000, '"' + "x\n" * 2500):
-        with pytest.raises(ValueError, match=r"over 1,000 bytes.*limit"):
+    monkeypatch.setattr(limits, "CSV_ROW_BYTES", 1 << 20)
+    long = "x" * (3 << 20)
+    assert len(read(f"a,b\n1,{long[:1_000_000]}")) == 1
+    for row in (long + "\n2,y\n", long, '"' + ("x" * 1023 + "\n") * 3072 + '"'):
+        with pytest.raises(ValueError, match=r"over 1,048,576 bytes.*limit"):
             read("a,b\n1," + row)
     monkeypatch.setattr(limits, "FREE_EXPANSION_BYTES", 1000)
     with pytest.raises(ValueError, match="would grow"):

@@ -146,7 +146,11 @@ class Dialect:
                 if tried > limits.CSV_ROW_BYTES or not unfinished.match(rest):
                     break
         judged.close()
-        check_row(path, len(rest))
+        if len(rest) > limits.CSV_ROW_BYTES:
+            raise limits.Refused(
+                f"{path} has a row of over {limits.CSV_ROW_BYTES:,} bytes, which is the limit. Is "
+                "a quote that begins a cell never closed?"
+            )
         if rest:
             raise OpenQuoteError(
                 f'{path}, line {line + 1}: a cell begins with " but does not end with one. Close '
@@ -176,11 +180,3 @@ class Dialect:
             bare = re.sub(rb"[ \t]+", self.delimiter, bare)
         parts[::2] = bare.split(_HIDDEN)
         return b"".join(parts)
-
-
-def check_row(path: str, size: int) -> None:
-    if size > limits.CSV_ROW_BYTES:
-        raise limits.Refused(
-            f"{path} has a row of over {limits.CSV_ROW_BYTES:,} bytes, which is the limit. Is a "
-            "quote that begins a cell never closed?"
-        )

@@ -14,9 +14,8 @@ from pyarrow import csv
 
 from jaxdata._sources.csv import layout
 from jaxdata._sources.csv.cells import TEXT
-from jaxdata._sources.csv.dialect import CsvRow, CsvText, Dialect, OpenQuoteError, check_row
+from jaxdata._sources.csv.dialect import CsvRow, CsvText, Dialect, OpenQuoteError
 from jaxdata._sources.csv.store import BufferStore, in_threads
-from jaxdata._storage import limits
 
 _HEAD_BYTES = 1 << 19
 _MOST_ADVISED = 50
@@ -120,30 +119,24 @@ class CsvFile:
             ragged.append(not re.fullmatch(no_row, row.text))
             return "skip"
 
-        try:
-            table = csv.read_csv(
-                pa.BufferReader(data or b"\n"),
-                csv.ReadOptions(
-                    use_threads=False,
-                    block_size=limits.CSV_ROW_BYTES,
-                    column_names=self._schema.names,
-                ),
-                csv.ParseOptions(
-                    delimiter=gap,
-                    quote_char=self.dialect.quoted and '"',
-                    newlines_in_values=True,
-                    invalid_row_handler=irregular,
-                ),
-                csv.ConvertOptions(
-                    column_types=self._schema,
-                    null_values=[""],
-                    strings_can_be_null=True,
-                    check_utf8=False,
-                ),
-            )
-        except pa.ArrowInvalid:
-            check_row(self.path, len(data))
-            raise
+        table = csv.read_csv(
+            pa.BufferReader(data or b"\n"),
+            csv.ReadOptions(
+                use_threads=False, block_size=len(data) + 1, column_names=self._schema.names
+            ),
+            csv.ParseOptions(
+                delimiter=gap,
+                quote_char=self.dialect.quoted and '"',
+                newlines_in_values=True,
+                invalid_row_handler=irregular,
+            ),
+            csv.ConvertOptions(
+                column_types=self._schema,
+                null_values=[""],
+                strings_can_be_null=True,
+                check_utf8=False,
+            ),
+        )
         gaps = len(header.names) - 1
         tabbed = gap == "\t" and b'"' in data and data.count(b"\t") > gaps * len(table)
         if tabbed and self.dialect.quoted and _tabs(data) == {gaps}:

@@ -65,7 +65,8 @@ def of_table(path: str, content: Content) -> str:
     sample = b""
     for _, piece in telling():
         # In UTF-16, a line end's byte can be half of a letter, so no byte may go.
-        sample += piece if b"\0" in piece else b"".join(filter(is_telling, piece.splitlines(True)))
+        lines = [piece] if b"\0" in piece else piece.splitlines(keepends=True)
+        sample += b"".join(line for line in lines if is_telling(line))
         if len(sample) > _SAMPLE_BYTES:
             break
     sample += bytes(-len(sample) % 4 if b"\0" in sample else 0)  # Completes a wide line feed.
