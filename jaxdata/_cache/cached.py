@@ -210,7 +210,7 @@ def _spec_of(rows: Columns) -> Tree:
     return jax.tree.map(lambda c: columns.spec_of(c, 1) if type(c) is np.ndarray else ragged, rows)
 
 
-def _room_for(spec: Spec, length: int) -> np.ndarray:
+def _room_for(spec: Any, length: int) -> np.ndarray:
     make = np.empty if spec.dtype.hasobject else columns.aligned_empty
     return make((length, *spec.shape), spec.dtype)
 

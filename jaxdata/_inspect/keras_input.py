@@ -36,44 +36,81 @@ def as_keras(ds: Dataset, x: Fields = None, y: Fields = None) -> Any:
             "Keras needs the number of batches, and a stream has none. Call cache() before "
             "batch, or repeat() and pass steps_per_epoch."
         )
-    feeder = _Feeder(ds, x, y)
-    feeder.arrange(ds._spec())  # A wrong field is reported now.
-    return _adapter()(feeder)
+    batches = _adapter()(ds, x, y)
+    batches._arranged(ds._spec())  # A wrong field is reported now.
+    return batches
 
 
-class _Feeder:
+@functools.cache
+def _adapter() -> type:
+    try:
+        import keras
+    except ImportError as error:
+        raise ImportError(
+            "as_keras needs Keras 3 on JAX: pip install keras, and set KERAS_BACKEND=jax."
+        ) from error
+    return type("KerasBatches", (_Batches, keras.utils.PyDataset), {})
+
+
+class _Batches:
+    """Within an epoch it ignores Keras' shuffled indices, which would defeat prefetching."""
+
     def __init__(self, ds: Dataset, x: Fields, y: Fields) -> None:
-        self.ds, self._x, self._y = ds, x, y
+        super().__init__()
+        self._ds, self._x, self._y = ds, x, y
         self._padded = ds._stage.is_padded
         self._pass: Any = None
         self._epoch: int | None = None
-        self._served = 0
+        self._served, self._in_epoch = 0, False
 
-    def restart(self) -> None:
+    @property
+    def num_batches(self) -> int | None:
+        # Keras asks as it starts a pass. With `steps_per_epoch`, a pass spans several epochs.
+        self._restart()
+        return self._ds._stage.length
+
+    def on_epoch_begin(self) -> None:
+        self._in_epoch = True
+
+    def on_epoch_end(self) -> None:
+        self._in_epoch = False
+
+    def __len__(self) -> int:
+        return len(self._ds)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(self._converted, self._ds)
+
+    def __getitem__(self, index: int) -> Any:
+        if not self._in_epoch:
+            return self._converted(self._ds[index])
+        if self._served == self._ds._stage.length:
+            self._restart()
+        if self._epoch is None:
+            self._epoch = recipes.next_epoch(self._ds._stage)
+        if self._pass is None:
+            self._pass = self._ds.iterator(self._epoch)
+        self._served += 1
+        return self._converted(next(self._pass))
+
+    def _restart(self) -> None:
         """Ends the pass. One that Keras only peeked at does not count as an epoch."""
         if self._pass is not None:
             self._pass.close()
-        if self._served > _PEEKED or self._served == self.ds._stage.length:
+        if self._served > _PEEKED or self._served == self._ds._stage.length:
             self._epoch = None
         self._pass, self._served = None, 0
 
-    def next(self) -> Any:
-        if self._served == self.ds._stage.length:
-            self.restart()
-        if self._epoch is None:
-            self._epoch = recipes.next_epoch(self.ds._stage)
-        if self._pass is None:
-            self._pass = self.ds.iterator(self._epoch)
-        self._served += 1
-        return self.convert(next(self._pass))
-
-    def convert(self, batch: Tree) -> Any:
-        arranged, valid = self.arrange(batch)
+    def _converted(self, batch: Tree) -> Any:
+        arranged, valid = self._arranged(batch)
         if valid is None or (real := np.asarray(valid)).all():
             return arranged
         return jax.tree.map(lambda leaf: np.asarray(leaf)[real], arranged)
 
-    def arrange(self, batch: Tree) -> tuple[tuple[Any, ...], Any]:
+    def _arranged(self, batch: Tree) -> tuple[tuple[Any, ...], Any]:
         """What Keras takes, and the mask of real rows if there is one."""
         if isinstance(batch, dict):
             fields = trees.prune(batch, _is_numeric)
@@ -99,47 +136,3 @@ def _picked(fields: dict[str, Any], names: str | Sequence[str]) -> Any:
     if isinstance(names, str):
         return route.pick_field(fields, names)
     return {name: route.pick_field(fields, name) for name in names}
-
-
-@functools.cache
-def _adapter() -> type:
-    try:
-        import keras
-    except ImportError as error:
-        raise ImportError(
-            "as_keras needs Keras 3 on JAX: pip install keras, and set KERAS_BACKEND=jax."
-        ) from error
-
-    class KerasBatches(keras.utils.PyDataset):
-        """Within an epoch it ignores Keras' shuffled indices, which would defeat prefetching."""
-
-        def __init__(self, feeder: _Feeder) -> None:
-            super().__init__()
-            self._feeder, self._in_epoch = feeder, False
-
-        @property
-        def num_batches(self) -> int | None:
-            # Keras asks as it starts a pass. With `steps_per_epoch`, a pass spans several epochs.
-            self._feeder.restart()
-            return self._feeder.ds._stage.length
-
-        def __len__(self) -> int:
-            return len(self._feeder.ds)
-
-        def __bool__(self) -> bool:
-            return True
-
-        def __iter__(self) -> Iterator[Any]:
-            return map(self._feeder.convert, self._feeder.ds)
-
-        def __getitem__(self, index: int) -> Any:
-            feeder = self._feeder
-            return feeder.next() if self._in_epoch else feeder.convert(feeder.ds[index])
-
-        def on_epoch_begin(self) -> None:
-            self._in_epoch = True
-
-        def on_epoch_end(self) -> None:
-            self._in_epoch = False
-
-    return KerasBatches

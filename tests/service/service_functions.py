@@ -14,3 +14,9 @@ def note(path, index):
     with open(path, "a") as calls:
         calls.write(".")
     return index
+
+
+def span(_):
+    start = time.monotonic()
+    time.sleep(0.3)
+    return start, time.monotonic()

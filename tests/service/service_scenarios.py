@@ -18,7 +18,7 @@ import numpy as np
 import psutil
 from click.testing import CliRunner
 from PIL import Image
-from service_functions import draw, note
+from service_functions import draw, note, span
 
 import jaxdata as jd
 from jaxdata import Dataset
@@ -119,6 +119,13 @@ def private(folder):
     rows[1] = 9
     passes += [next(changing.as_numpy_iterator()).tolist()]
     seen["a source that is changed in place"] = passes
+
+    def overlaps(threads):
+        spans = Dataset.range(4).map(span, host=True, num_parallel_calls=threads)
+        starts, ends = next(spans.batch(4).on_workers().as_numpy_iterator())
+        return bool(np.any(np.sort(starts)[1:] < np.sort(ends)[:-1]))
+
+    seen["calls overlap with 4 threads, and then not with 1"] = [overlaps(4), overlaps(1)]
 
     pathlib.Path("run.yaml").write_text(CONFIG)
     lines = ("run", "inspect", "check", "preview", "profile --seconds 0.2")

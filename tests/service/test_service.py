@@ -67,6 +67,7 @@ PRIVATE_FACTS = {
     "memmap": [3009, 6009, 9009],
     "other tasks do not get our workers' folder": True,
     "a source that is changed in place": [[1, 2, 3], [1, 9, 3]],
+    "calls overlap with 4 threads, and then not with 1": [True, False],
     "workers build a cache, above and below": [True, True],
     "a new coordinator takes over": True,
     "variables of Ray's in the environment": [],
@@ -80,19 +81,16 @@ PRIVATE_ERRORS = {
 }
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("fact", PRIVATE_FACTS)
 def test_a_private_cluster(private, fact):
     assert private[fact] == PRIVATE_FACTS[fact]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("cause", PRIVATE_ERRORS)
 def test_an_error_names_its_cause(private, cause):
     assert PRIVATE_ERRORS[cause] in private[cause]
 
 
-@pytest.mark.slow
 def test_a_functions_error_comes_in_its_place_with_the_workers_traceback(private):
     first, raised = private["raises"]
     assert first == 0
@@ -101,14 +99,12 @@ def test_a_functions_error_comes_in_its_place_with_the_workers_traceback(private
     assert "service_scenarios.py" in raised.partition("On a worker")[2]
 
 
-@pytest.mark.slow
 def test_stats_and_commands_know_of_workers(private):
     assert private["stats"]["worker_requests"] == 10
     assert private["stats"]["host_map_seconds"] > 0
     assert "on workers" in private["commands"]["inspect"]
 
 
-@pytest.mark.slow
 def test_only_the_work_above_a_stream_is_spread(private):
     numbers, explained = private["stream"]
     lines = explained.splitlines()
@@ -117,7 +113,6 @@ def test_only_the_work_above_a_stream_is_spread(private):
     assert "cannot be spread" in next(line for line in lines if "map(int" in line)
 
 
-@pytest.mark.slow
 def test_a_private_cluster_leaves_no_process(private):
     assert private["processes"]
     assert not any(map(psutil.pid_exists, private["processes"]))
@@ -132,13 +127,11 @@ def service():
             yield process, address
 
 
-@pytest.mark.slow
 def test_a_wrong_token_is_refused(service, tmp_path):
     assert service[1].startswith("127.0.0.1:")
     assert "token" in start(tmp_path, "refused", service[1], RAY_AUTH_TOKEN="another")()
 
 
-@pytest.mark.slow
 def test_hosts_ask_for_their_own_rows_and_trainers_share_equal_work(service, tmp_path):
     write_pictures(tmp_path)
     with socket.create_server(("127.0.0.1", 0)) as unused:
@@ -155,7 +148,6 @@ def test_hosts_ask_for_their_own_rows_and_trainers_share_equal_work(service, tmp
     assert sum(seen["shared pictures"] for seen in hosts) == 1
 
 
-@pytest.mark.slow
 def test_a_run_survives_the_loss_of_workers_and_of_a_node(service, tmp_path):
     (process, address), kills = service, os.environ.get("WORKER_KILLS", 2)
     seen = start(tmp_path, "survivor", address, process.pid, kills, RAY_AUTH_TOKEN=TOKEN)()
@@ -168,7 +160,6 @@ def test_a_run_survives_the_loss_of_workers_and_of_a_node(service, tmp_path):
     assert "No service answers" in seen["still lost"]
 
 
-@pytest.mark.slow
 def test_ctrl_c_ends_a_service_and_all_its_processes():
     with served("--port", "0") as (service, _):
         family = psutil.Process(service.pid).children(recursive=True)
