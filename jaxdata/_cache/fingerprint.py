@@ -47,7 +47,7 @@ class Fingerprint(Digests):
             found.name("JAX's 64-bit mode", narrowing.x64())
         return found
 
-    def _arguments(self, step: Stage) -> Iterator[tuple[str, Any]]:
+    def _arguments(self, step: Any) -> Iterator[tuple[str, Any]]:
         """A verb's are its fields, except those with `compare=False`. Their names do not count."""
         if isinstance(step, Read):
             yield "the version" if step.origin else "the source", _records(step)
