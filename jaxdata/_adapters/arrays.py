@@ -10,8 +10,8 @@ import jax
 import numpy as np
 
 from jaxdata._adapters.base import BuiltinSource, Span, top_field
-from jaxdata._elements import columns, sequences
-from jaxdata._elements.columns import Columns, Ragged
+from jaxdata._elements import columns, pages, sequences
+from jaxdata._elements.columns import Column, Columns, LazyGather, Ragged
 from jaxdata._elements.trees import Spec, Tree
 from jaxdata._storage.mapped import MappedFiles
 from jaxdata._threads.memo import Memo
@@ -37,6 +37,18 @@ class Arrays(BuiltinSource):
         taken = columns.take_all(self._columns, indices)
         self._mapped.check()
         return taken
+
+    def read_lazily(self, indices: np.ndarray) -> Columns:
+        def rows(column: Column, spec: Spec) -> Any:
+            if not pages.is_image(spec):
+                return columns.take(column, indices)
+            if isinstance(column, Ragged):
+                return pages.lazily(pages.views(column, indices), spec)
+            return LazyGather(column, indices, None)
+
+        if self.is_mapped:  # A file is checked after it has been read.
+            return self.read(indices)
+        return jax.tree.map(rows, self._columns, self._spec)
 
     def spec(self) -> Tree:
         return self._spec

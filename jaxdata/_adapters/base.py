@@ -73,6 +73,10 @@ class BuiltinSource(Source):
     columnar = False
     """A read of a few records costs nearly as much as one of many, so only a slow one is cut."""
 
+    def read_lazily(self, indices: np.ndarray) -> Columns:
+        """Like `read`, but images may come as a `LazyGather`, which spares a crop their copy."""
+        return self.read(indices)
+
     def sequences(self) -> Tree | None:
         """Each field as `Sequences`, if every record's length is known without reading it."""
         return None

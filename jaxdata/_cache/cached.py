@@ -161,6 +161,9 @@ class Cached(BuiltinSource):
     def read(self, indices: np.ndarray) -> Columns:
         return self.build().read(indices)
 
+    def read_lazily(self, indices: np.ndarray) -> Columns:
+        return self.build().read_lazily(indices)
+
     def spec(self) -> Tree | None:
         built = self._current()._built
         return None if built is None else built.spec()

@@ -83,6 +83,10 @@ class CheckedArray:
         self._verify(indices, 1)
         return columns.take(self._array, indices)
 
+    def lazily(self, indices: np.ndarray) -> columns.LazyGather:
+        self._verify(indices, 1)
+        return columns.LazyGather(self._array, indices, None)
+
     def runs(self, starts: np.ndarray, sizes: np.ndarray) -> list[np.ndarray]:
         self._verify(starts, sizes)
         pairs = zip(starts.tolist(), (starts + sizes).tolist(), strict=True)

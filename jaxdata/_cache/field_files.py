@@ -14,8 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxdata._cache import checksums
-from jaxdata._elements import columns, trees
-from jaxdata._elements.columns import Column, Ragged
+from jaxdata._elements import columns, pages, trees
+from jaxdata._elements.columns import Column, LazyGather, Ragged
 from jaxdata._elements.sequences import Sequences
 from jaxdata._elements.trees import Spec
 
@@ -147,6 +147,13 @@ class FieldReader:
         if self._dense is not None:
             return self._dense[indices]
         return columns.stack_rows([row.copy() for row in self._views(indices)])
+
+    def read_lazily(self, indices: np.ndarray) -> Column | LazyGather:
+        if not pages.is_image(self.spec):
+            return self.read(indices)
+        if self._dense is None:
+            return pages.lazily(self._views(indices), self.spec)
+        return self._dense.lazily(indices)
 
     def _views(self, indices: np.ndarray) -> list[np.ndarray]:
         if self._ragged:

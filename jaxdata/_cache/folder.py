@@ -67,6 +67,9 @@ class SavedCache(BuiltinSource):
     def read(self, indices: np.ndarray) -> Columns:
         return jax.tree.map(lambda field: field.read(indices), self._fields)
 
+    def read_lazily(self, indices: np.ndarray) -> Columns:
+        return jax.tree.map(lambda field: field.read_lazily(indices), self._fields)
+
     def spec(self) -> Tree:
         return jax.tree.map(lambda field: field.spec, self._fields)
 

@@ -1,13 +1,14 @@
-"""Columns of images that stay on a device, for a `LazyGather` to stand for."""
+"""Columns of images that stay where they are, on the host or a device, behind a `LazyGather`."""
 
 import dataclasses
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from jaxdata._elements import columns
-from jaxdata._elements.columns import Column, Ragged
+from jaxdata._elements.columns import Column, LazyGather, Ragged
 from jaxdata._elements.trees import Spec
 
 MOST_PAGE_ITEMS = 1 << 30
@@ -19,32 +20,43 @@ CORNER = np.dtype([("image", np.int64), ("origin", np.int64, 2)])
 """An index of `Canvases`: which image, and the row and column of it at which a canvas begins."""
 
 
-class Pages:
+class ImageRows:
+    """Images that belong to a source. Indexing copies them."""
+
+    def __init__(self, rows: np.ndarray, spec: Spec) -> None:
+        self.rows, self.shape, self.dtype = rows, (len(rows), *spec.shape), spec.dtype
+
+    def __getitem__(self, indices: np.ndarray) -> Column:
+        return columns.take(Ragged(self.rows), indices)
+
+
+def lazily(images: Sequence[np.ndarray], spec: Spec) -> LazyGather:
+    return LazyGather(ImageRows(columns.objects(images), spec), np.arange(len(images)), None)
+
+
+class Pages(ImageRows):
     """(H, W, C) images of unequal size. As an array, they lie end to end in rows of one length.
 
     A device's indices have 32 bits. With one for the page and one within it, any total will do.
     """
 
     def __init__(self, ragged: Ragged) -> None:
-        self.rows, first = ragged.rows, ragged.rows[0]
-        self.shape, self.dtype = (len(ragged), None, None, first.shape[2]), first.dtype
+        super().__init__(ragged.rows, columns.spec_of(ragged, 1))
+        channels = self.rows[0].shape[2]
         self.frames = np.array([row.shape[:2] for row in self.rows], np.int64)
         self.distinct = frozenset(map(tuple, np.unique(self.frames, axis=0).tolist()))
-        sizes = self.frames.prod(axis=1) * first.shape[2]
+        sizes = self.frames.prod(axis=1) * channels
         wanted = np.clip(_FEWEST_IMAGES * sizes.max(), _LEAST_PAGE_ITEMS, MOST_PAGE_ITEMS // 2)
         offsets, total = sizes.cumsum() - sizes, sizes.sum()
         self.page, self.start = np.divmod(offsets, -(-total // math.ceil(total / wanted)))
         # A canvas may be wider than the page's last image.
-        length = (self.start + sizes).max() + self.frames[:, 1].max() * first.shape[2]
+        length = (self.start + sizes).max() + self.frames[:, 1].max() * channels
         self.table_shape = int(self.page[-1]) + 1, int(length)
 
     @staticmethod
     def can_hold(ragged: Ragged) -> bool:
         sizes = (0 < row.size <= MOST_PAGE_ITEMS // 2 for row in ragged.rows)
         return is_image(columns.spec_of(ragged, 1)) and all(sizes)
-
-    def __getitem__(self, indices: np.ndarray) -> Column:
-        return columns.take(Ragged(self.rows), indices)
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
         table = columns.aligned_empty(self.table_shape, self.dtype)
@@ -61,8 +73,9 @@ Images = np.ndarray | Pages
 """In the table of an (N, H, W, C) array, each image is a page."""
 
 
-def views(images: Images, indices: np.ndarray) -> list[np.ndarray]:
-    rows = images.rows if isinstance(images, Pages) else images
+def views(images: Any, indices: np.ndarray) -> list[Any]:
+    """The rows of a `LazyGather`'s column, with no copy. Nobody may write to them."""
+    rows = images.rows if isinstance(images, ImageRows | Ragged) else images
     return [rows[index] for index in indices.tolist()]
 
 

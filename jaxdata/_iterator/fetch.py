@@ -31,20 +31,28 @@ class Fetcher(Threads):
 
     def submit(self, stage: Stage, rows: Rows, priority: int, lazy: bool = False) -> Future:
         route, count = Route.to(stage, rows), len(rows.positions)
-        inputs = self.inputs(route, priority)
+        inputs = self.inputs(route, priority, lazy=lazy)
         if isinstance(route.expr, Input) and (lazy or not self._held):
             return inputs[route.expr.index]
         make = functools.partial(program.to_columns, route.expr, count, self.stats, lazy=lazy)
         return self.pool.submit(priority, make, inputs)
 
     def inputs(
-        self, route: Route, priority: int, across_hosts: NamedSharding | None = None
+        self,
+        route: Route,
+        priority: int,
+        across_hosts: NamedSharding | None = None,
+        lazy: bool = False,
     ) -> list[Future]:
         """With `across_hosts`, only the rows that it puts on this process's devices are made."""
-        return [self._input(wanted, priority, across_hosts) for wanted in route.inputs]
+        return [self._input(wanted, priority, across_hosts, lazy) for wanted in route.inputs]
 
     def _input(
-        self, wanted: Fetch | np.ndarray, priority: int, across_hosts: NamedSharding | None
+        self,
+        wanted: Fetch | np.ndarray,
+        priority: int,
+        across_hosts: NamedSharding | None,
+        lazy: bool,
     ) -> Future:
         if isinstance(wanted, np.ndarray):
             return done(wanted)
@@ -53,5 +61,5 @@ class Fetcher(Threads):
             return done(self._held[stage.source].rows(rows.positions))
         share = hosts.share(across_hosts, rows.shape) if across_hosts else None
         own = rows if share is None else rows.pick(share.mask)
-        made = stage.fetch(Request(self, own.flat(), own.shape, priority))
+        made = stage.fetch(Request(self, own.flat(), own.shape, priority, lazy))
         return made if share is None else self.pool.submit(priority, share.wrap, [made])

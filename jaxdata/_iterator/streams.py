@@ -253,7 +253,7 @@ def _first_size(stage: Stage) -> int:
 
 
 def _start(fetcher: Fetcher, job: Job, context: Context) -> Future:
-    return fetcher.submit(job.stage, job.rows(context.epoch), job.start, lazy=True)
+    return fetcher.submit(job.stage, job.rows(context.epoch), job.start, lazy=bool(context.held))
 
 
 def _mark(start: int, place: Marks | None, row: int) -> Mark:

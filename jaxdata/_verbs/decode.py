@@ -13,7 +13,7 @@ import numpy as np
 
 from jaxdata import _image_fields
 from jaxdata._adapters.damage import located
-from jaxdata._elements import columns, trees
+from jaxdata._elements import columns, pages, trees
 from jaxdata._elements.columns import Columns, LazyGather, Ragged
 from jaxdata._elements.trees import Spec, Tree
 from jaxdata._threads import concurrency
@@ -73,7 +73,7 @@ class Decode(HostWork, Unary):
             return specs.probe(self)
         images = [Spec(shape, self.decoder.dtype) for shape in self.decoder.shapes]
         images = [Spec((), np.dtype(object))] if self.jpeg_quality else images
-        return self._element([with_image(element, image) for image in images])
+        return self._element([_with_image(element, image) for image in images])
 
     def guesses(self, specs: Specs) -> bool:
         return self._has_annotations(specs.of_any(self.parent))
@@ -81,7 +81,9 @@ class Decode(HostWork, Unary):
     def fetch(self, request: Request) -> Future:
         """Threads each decode some of the rows, straight into the batch's arrays."""
         rows, count = request.rows, len(request.rows.positions)
-        above, limiter = self._ask(request), request.limiter(self.owner, self.width)
+        limiter = request.limiter(self.owner, self.width)
+        lazy = request.ask(self.parent, rows, lazy=True)
+        above = request.threads.pool.submit(request.priority, self._only_image_lazy, [lazy])
         batch = self._allocate(count)
         draws = self._draws(rows) if self.random else None
         decode = request.timed("host_map_seconds", self._decode)
@@ -114,10 +116,10 @@ class Decode(HostWork, Unary):
     def role(self) -> str:
         return f"on the host, a batch at a time, on up to {self.width.most} threads"
 
-    # With `host=False` these four differ.
+    def _only_image_lazy(self, given: Columns) -> Columns:
+        return _with_image(columns.gathered(_with_image(given, None)), self._image(given))
 
-    def _ask(self, request: Request) -> Future:
-        return request.ask(self.parent, request.rows)
+    # With `host=False` these three differ.
 
     def _allocate(self, count: int) -> list[Any]:
         if self.jpeg_quality:
@@ -125,7 +127,7 @@ class Decode(HostWork, Unary):
         return self.decoder.allocate(count, columns.aligned_empty)
 
     def _fill(self, images: Any, batch: Any, randoms: Any, start: int) -> list[list[Placement]]:
-        return self.decoder.decode(images, batch, randoms, start)
+        return self.decoder.decode(values(images), batch, randoms, start)
 
     def _column(self, made: Any, images: Any) -> Any:
         """One view's column, from its part of the batch and the column that was given."""
@@ -164,9 +166,11 @@ class Decode(HostWork, Unary):
         moved: list[list[Moved]] = [[{}] * len(batch)] * len(placements)
         if self._has_annotations(part):
             move = _with_fields(self._moved, self.fields)
+            others, images = _with_image(part, None), values(self._image(part))
             for row, placed in enumerate(placements):
+                example = _with_image(columns.row(others, row), images[row])
                 try:
-                    moved[row] = [move(columns.row(part, row), each) for each in placed]
+                    moved[row] = [move(example, each) for each in placed]
                 except ValueError as error:
                     position = rows.positions[start + row]
                     error.add_note(f"Raised by {self.describe()} at position {position}.")
@@ -183,14 +187,14 @@ class Decode(HostWork, Unary):
     def _join(self, batch: list[Images], given: Columns, *pieces: list[list[Moved]]) -> Columns:
         views = []
         for number, images in enumerate(batch):
-            own = given if number == 0 else copy.deepcopy(with_image(given, None))
+            own = given if number == 0 else copy.deepcopy(_with_image(given, None))
             moved = [row[number] for piece in pieces for row in piece]
             # A mask that one image left as it was may have moved with another.
             if keys := {key for row in moved for key in row}:
                 kept = {key: given[key] for key in keys if key in given}
                 made = [columns.capture(columns.row(kept, i) | row) for i, row in enumerate(moved)]
                 own = own | columns.stack(made, self.describe())
-            views.append(with_image(own, self._column(images, self._image(given))))
+            views.append(_with_image(own, self._column(images, self._image(given))))
         return self._element(views)
 
     def _element(self, views: list[Tree]) -> Tree:
@@ -265,11 +269,16 @@ def _with_fields(fn: Callable[..., Any], fields: Mapping[str, Any]) -> Callable[
     return augment.with_fields(fn, **fields)
 
 
+def values(images: Any) -> Any:
+    """A column's images, one by one. None is copied."""
+    return pages.views(images.column, images.indices) if isinstance(images, LazyGather) else images
+
+
 def _randoms(draws: np.ndarray) -> list[list[Random]]:
     return [[iter(view).__next__ for view in row] for row in draws.tolist()]
 
 
-def with_image(element: Tree, image: Any) -> Tree:
+def _with_image(element: Tree, image: Any) -> Tree:
     if isinstance(element, dict):
         return element | {"image": image}
     if isinstance(element, tuple):

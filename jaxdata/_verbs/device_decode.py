@@ -9,19 +9,17 @@ import dataclasses
 import functools
 import math
 from collections.abc import Sequence
-from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from jaxdata._elements import columns, pages
-from jaxdata._elements.columns import Columns, LazyGather
+from jaxdata._elements.columns import LazyGather
 from jaxdata._elements.trees import Tree
 from jaxdata._threads.memo import cached_property
 from jaxdata._verbs import recipes
-from jaxdata._verbs.decode import Decode, Moved, with_image
-from jaxdata._verbs.executor import Request
+from jaxdata._verbs.decode import Decode, values
 from jaxdata._verbs.function import Function
 from jaxdata._verbs.read import Read
 from jaxdata._verbs.resampling import Resampling
@@ -154,15 +152,6 @@ class DeviceDecode(Decode):
         is_rgb = (self.decoder.channels, self.decoder.dtype) == (3, np.uint8)
         return is_rgb and _nvjpeg.serves(jax.default_backend())
 
-    def _ask(self, request: Request) -> Future:
-        """Only the image is left where it is, since the host moves the other fields."""
-
-        def gathered(given: Columns) -> Columns:
-            return with_image(columns.gathered(with_image(given, None)), self._image(given))
-
-        given = request.ask(self.parent, request.rows, lazy=True)
-        return request.threads.pool.submit(request.priority, gathered, [given])
-
     def _allocate(self, count: int) -> list[Any]:
         sheets = []
         for how, shape in zip(self.resamplings, self.decoder.shapes, strict=True):
@@ -174,9 +163,7 @@ class DeviceDecode(Decode):
 
     def _fill(self, images: Any, batch: Any, randoms: Any, start: int) -> list[list[Placement]]:
         if not self._is_resident(images):
-            if isinstance(images, LazyGather):
-                images = pages.views(images.column, images.indices)
-            return _Cutter(*self.decoder).decode(images, batch, randoms, start)
+            return _Cutter(*self.decoder).decode(values(images), batch, randoms, start)
         placements = []
         for row, (height, width) in enumerate(pages.frames(images.column, images.indices).tolist()):
             placed = self.decoder.place((height, width), AS_STORED, randoms and randoms[row])
@@ -184,11 +171,6 @@ class DeviceDecode(Decode):
                 sheet.note(start + row, frame, layout.window, layout.inner)
             placements.append(placed)
         return placements
-
-    def _moved(self, example: dict[str, Any], placed: Placement) -> Moved:
-        if isinstance(image := example["image"], LazyGather):
-            example = example | {"image": pages.views(image.column, image.indices[None])[0]}
-        return super()._moved(example, placed)
 
     def _column(self, made: Any, images: Any) -> Uncut:
         how, canvases, frames, windows, inners, files = made

@@ -61,6 +61,8 @@ class Request(NamedTuple):
     rows: Rows
     shape: tuple[int, ...]
     priority: int
+    lazy: bool = False
+    """Whether a column of the answer may be a `LazyGather`."""
 
     def ask(self, stage: Any, rows: Rows, lazy: bool = False) -> Future:
         """The columns of another stage."""

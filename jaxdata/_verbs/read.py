@@ -47,7 +47,7 @@ class Read(HostWork):
         """Cuts a slow read into pieces, so that every core works whatever the batch size."""
         source, indices = self.source, request.rows.positions
         width = request.threads.once((Width, source), lambda: self.width)
-        timed = request.timed("read_seconds", source.read)
+        timed = request.timed("read_seconds", source.read_lazily if request.lazy else source.read)
 
         def read(piece: np.ndarray) -> Columns:
             start = concurrency.clocks()
