@@ -12,6 +12,7 @@ nav:
   - Sources:
       - Datasets by name: tfds.md
       - Images: images.md
+      - Photographs at full speed: photographs.md
       - Records and tables: files.md
       - Streams, text and mixtures: streams.md
       - Caching: cache.md

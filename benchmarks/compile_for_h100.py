@@ -3,7 +3,8 @@
     pip install ".[cuda13]" && python benchmarks/compile_for_h100.py
 
 Nothing runs, so there are no times. It exits with an error if work on single examples has a
-collective or a loop over them, or if ImageNet's recipe with RandAugment needs 1 GB of temporaries.
+collective or a loop over them, or if crops or ImageNet's recipe with RandAugment need 1 GB of
+temporaries.
 """
 
 import dataclasses
@@ -18,6 +19,8 @@ import numpy as np
 from jax.experimental import topologies
 
 from jaxdata import augment
+from jaxdata._device.program import read_canvas
+from jaxdata._verbs.resampling import Resampling
 
 DEVICES = 8
 ROWS_ON_A_DEVICE = 256
@@ -83,11 +86,53 @@ RECIPES = [
 ]
 
 
-def compile_recipe(recipe: Recipe, mesh: jax.sharding.Mesh) -> Any:
-    split = jax.NamedSharding(mesh, jax.P("data"))
+@dataclasses.dataclass(frozen=True)
+class Crops:
+    """The program of `decode_random_crops(host=False)`, a flip and `to_float`."""
 
-    def rows(dtype: Any, *shape: int) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct((DEVICES * ROWS_ON_A_DEVICE, *shape), dtype, sharding=split)
+    name: str
+    views: list[Resampling]
+    resident: bool = True
+
+
+# The steps are those that the verb chooses below `decode_images(short_side=256)`, and for files.
+CROP = Resampling((224, 224), 101 / 64)
+CROPS = [
+    Crops("crops of a cache, bilinear", [CROP]),
+    Crops("the same, bicubic", [CROP._replace(method="bicubic")]),
+    Crops("the same, Lanczos", [CROP._replace(method="lanczos")]),
+    Crops("2 views of 224 and 8 of 96", 2 * [CROP] + 8 * [Resampling((96, 96), 234 / 64)]),
+    Crops("crops of files, bilinear", [CROP._replace(step=147 / 64)], resident=False),
+]
+PAGES = 480, 1 << 24
+
+
+def split_rows(mesh: jax.sharding.Mesh, dtype: Any, *shape: int) -> jax.ShapeDtypeStruct:
+    split = jax.NamedSharding(mesh, jax.P("data"))
+    return jax.ShapeDtypeStruct((DEVICES * ROWS_ON_A_DEVICE, *shape), dtype, sharding=split)
+
+
+def compile_crops(crops: Crops, mesh: jax.sharding.Mesh) -> Any:
+    def example(table: jax.Array, key: jax.Array, views: list[Any]) -> list[jax.Array]:
+        images = []
+        for view, (given, geometry) in zip(crops.views, views, strict=True):
+            canvas = read_canvas(table, given, (*view.canvas, 3)) if crops.resident else given
+            flipped = augment.random_flip_left_right(key, view.resample(canvas, geometry))
+            images.append(augment.to_float(flipped))
+        return images
+
+    rows = partial(split_rows, mesh)
+    table = jax.ShapeDtypeStruct(PAGES, np.uint8, sharding=jax.NamedSharding(mesh, jax.P()))
+    given = [
+        rows(np.uint32, 3) if crops.resident else rows(np.uint8, *v.canvas, 3) for v in crops.views
+    ]
+    views = [(each, rows(np.float32, 2, 6)) for each in given]
+    program = jax.jit(jax.vmap(example, (None, 0, 0)), out_shardings=given[0].sharding)
+    return program.lower(table, rows(np.uint32, 2), views).compile()
+
+
+def compile_recipe(recipe: Recipe, mesh: jax.sharding.Mesh) -> Any:
+    split, rows = jax.NamedSharding(mesh, jax.P("data")), partial(split_rows, mesh)
 
     def program(keys: jax.Array, batch_key: jax.Array, batch: dict[str, jax.Array]) -> Any:
         batch = jax.vmap(recipe.step)(keys, batch)
@@ -106,6 +151,17 @@ def count(operations: str, text: str) -> int:
     return len(re.findall(rf" (?:{operations})(?:-start)?\(", text))
 
 
+def report(name: str, given: str, compiled: Any) -> tuple[int, int, float]:
+    """Prints a row of the table, and returns its last three numbers."""
+    text = compiled.as_text()
+    kernels = count(KERNELS, text[text.index("\nENTRY ") :])
+    loops, collectives = count("while", text), count(COLLECTIVES, text)
+    megabytes = compiled.memory_analysis().temp_size_in_bytes / 1e6
+    cells = name, given, kernels, loops, collectives, f"{megabytes:.1f}"
+    print("|", *[f"{cell} |" for cell in cells], flush=True)
+    return loops, collectives, megabytes
+
+
 def main() -> None:
     jax.config.update("jax_platforms", "cpu")
     topology = topologies.get_topology_desc(
@@ -116,14 +172,14 @@ def main() -> None:
     print("| Recipe | Input | Kernels | Loops | Collectives | Temporaries, MB a device |")
     print("|---|---|--:|--:|--:|--:|")
     failures = []
+    for crops in CROPS:
+        given = "8 GB, resident" if crops.resident else "{}x{}".format(*crops.views[0].canvas)
+        loops, collectives, megabytes = report(crops.name, given, compile_crops(crops, mesh))
+        if loops or collectives or megabytes >= 1000:
+            failures.append(crops.name)
     for recipe in RECIPES:
-        compiled = compile_recipe(recipe, mesh)
-        text = compiled.as_text()
-        kernels = count(KERNELS, text[text.index("\nENTRY ") :])
-        loops, collectives = count("while", text), count(COLLECTIVES, text)
-        megabytes = compiled.memory_analysis().temp_size_in_bytes / 1e6
-        cells = recipe.name, f"{recipe.side}x{recipe.side}", kernels, loops, collectives
-        print("|", *[f"{cell} |" for cell in cells], f"{megabytes:.1f} |", flush=True)
+        given, compiled = f"{recipe.side}x{recipe.side}", compile_recipe(recipe, mesh)
+        loops, collectives, megabytes = report(recipe.name, given, compiled)
         crosses = collectives and not recipe.after_batch
         if loops > recipe.loops or crosses or megabytes >= recipe.most_megabytes:
             failures.append(recipe.name)

@@ -400,12 +400,7 @@ def _gathers(resident: Sequence[Any], leaves: Sequence[Any]) -> list[Operation]:
         return [jax.lax.dynamic_index_in_dim(tables[table], index, keepdims=False).reshape(shape)]
 
     def canvas(table: int, shape: Any, tables: Arrays, address: jax.Array) -> list[jax.Array]:
-        page, start, stride = address
-
-        def row(at: jax.Array) -> jax.Array:
-            return jax.lax.dynamic_slice(tables[table], (page, at), (1, shape[1] * shape[2]))
-
-        return [jax.vmap(row)(start + stride * np.arange(shape[0], dtype=np.uint32)).reshape(shape)]
+        return [read_canvas(tables[table], address, shape)]
 
     indices: dict[int, Value] = {}
     steps = []
@@ -418,6 +413,16 @@ def _gathers(resident: Sequence[Any], leaves: Sequence[Any]) -> list[Operation]:
         fn = functools.partial(read, table, rows.column.shape[1:])
         steps.append(Operation(fn, lead, reads, [value]))
     return steps
+
+
+def read_canvas(table: jax.Array, address: jax.Array, shape: tuple[int, int, int]) -> jax.Array:
+    """The (H, W, C) pixels at one of `Canvases.addresses`."""
+    page, start, stride = address
+
+    def row(at: jax.Array) -> jax.Array:
+        return jax.lax.dynamic_slice(table, (page, at), (1, shape[1] * shape[2]))
+
+    return jax.vmap(row)(start + stride * np.arange(shape[0], dtype=np.uint32)).reshape(shape)
 
 
 def _interleaved(gathers: Sequence[Operation], maps: Sequence[Operation]) -> list[Operation]:

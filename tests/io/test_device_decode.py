@@ -10,13 +10,14 @@ from PIL import Image
 
 import jaxdata as jd
 from jaxdata import augment
+from jaxdata._cli.main import main
 from jaxdata._elements import pages
 from jaxdata._threads import machine
 
 pytestmark = pytest.mark.slow
 
 D = jd.Dataset
-# The most that a pixel differs by, in levels of 255, as docs/photographs.md states it.
+# The most that a pixel differs by, in levels of 255. docs/photographs.md states the largest.
 TOLERANCE = {"bilinear": 2, "bicubic": 3, "lanczos": 3}
 FRAMES = [(40 + 5 * n, 90 - 3 * n) for n in range(14)] + [(30, 700), (400, 33)]
 PIXELS = [scene(*frame, seed=n, noise=40) for n, frame in enumerate(FRAMES)]
@@ -259,6 +260,36 @@ def test_a_state_restores_on_the_other_path(host):
     next(first)
     second.set_state(first.get_state())
     assert_close(second, first)
+
+
+@pytest.mark.parametrize("on_disk", [False, True])
+def test_only_the_decoder_borrows_a_caches_pixels(on_disk, tmp_path):
+    examples = [{"image": pixels, "original": pixels} for pixels in PIXELS[:3]]
+    cache = of(examples).cache(tmp_path if on_disk else None)
+    for ds in cache.decode_images(fields={"keep": ["original"]}), cache.filter(lambda x: True):
+        for x in ds.as_numpy_iterator():
+            x["image"][...] = x["original"][...] = 0
+    assert_close(cache.as_numpy_iterator(), examples, None)
+
+
+def test_a_config_and_its_preview(tmp_path):
+    for n, file in enumerate(FILES[1::2]):
+        (tmp_path / "photos" / str(n % 2)).mkdir(parents=True, exist_ok=True)
+        (tmp_path / "photos" / str(n % 2) / f"{n}.jpg").write_bytes(file)
+    (tmp_path / "config.yaml").write_text(f"""
+datasets:
+  train:
+    - read_image_folder: {{path: {tmp_path / "photos"}, decode: false}}
+    - decode_images: {{short_side: 32}}
+    - cache
+    - decode_random_crops: {{size: [24, 20], seed: 1, host: false}}
+    - batch: 8
+""")
+    ds = jd.from_config(tmp_path / "config.yaml")["train"]
+    assert "gather + resample" in program(ds)
+    words = ["preview", tmp_path / "config.yaml", "--out", tmp_path / "preview.png"]
+    main([*map(str, words)], standalone_mode=False)
+    assert np.asarray(Image.open(tmp_path / "preview.png")).std() > 10
 
 
 def test_a_cache_of_the_hosts_pixels_is_stale_for_the_devices(tmp_path, caplog):
