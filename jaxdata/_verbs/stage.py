@@ -12,7 +12,7 @@ import dataclasses
 import math
 from collections.abc import Iterator
 from concurrent.futures import Future
-from typing import Any, NamedTuple, Protocol, dataclass_transform
+from typing import Any, ClassVar, NamedTuple, Protocol, dataclass_transform
 
 import numpy as np
 
@@ -71,6 +71,8 @@ class Stage(abc.ABC):
 
     A cache is stale when a field's value differs. One that decides no element has `compare=False`.
     """
+
+    __dataclass_fields__: ClassVar[dict[str, Any]]
 
     on_host = False
     """The host makes its elements, so that no program reaches above it."""
@@ -146,7 +148,7 @@ class Stage(abc.ABC):
 
     def with_parents(self, parents: tuple["Stage", ...], /, **fields: Any) -> "Stage":
         """A copy with these parents and fields, or the stage itself if nothing differs."""
-        return dataclasses.replace(self, **fields) if fields else self  # type: ignore[type-var]
+        return dataclasses.replace(self, **fields) if fields else self
 
     def walk(self) -> Iterator["Stage"]:
         """Every stage of the recipe, sources first."""
