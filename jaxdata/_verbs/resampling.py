@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxdata.augment._backends import settled
+from jaxdata.augment._backends import fastest, settled
 from jaxdata.augment._exact import divide, unfused
 from jaxdata.augment._pixels import take
 from jaxdata.io._picture import Size
@@ -76,7 +76,14 @@ class Resampling(NamedTuple):
         image = canvas
         # Each pass rounds and saturates, so they go in the order that the host's resizer has.
         for axis in (0, 1) if canvas.dtype == np.uint8 else (1, 0):
-            image = self._along(axis, image, geometry[axis])
+            taps = self._taps(axis, geometry[axis])
+            if axis == 0:  # Whole rows are read faster than their pixels.
+                rows = _across(image.reshape(1, len(image), -1), *taps)
+                image = rows.reshape(-1, *image.shape[1:])
+            elif image.dtype == np.uint8 and image.shape[2] == 3:
+                image = fastest(image, *taps, single=_packed, cpu=_packed, default=_across)
+            else:
+                image = _across(image, *taps)
         if self.fill is None:
             return image
         rows, columns = (self._places(axis, geometry[axis, 2]) for axis in (0, 1))
@@ -89,18 +96,6 @@ class Resampling(NamedTuple):
         """Each new pixel's number, counted from the end of the padding."""
         count = self.size[axis]
         return jnp.arange(count, dtype=np.float32) - jnp.floor((count - inner) * 0.5)
-
-    def _along(self, axis: int, image: jax.Array, geometry: jax.Array) -> jax.Array:
-        places, weights = self._taps(axis, geometry)
-        # Whole rows are read faster than their pixels.
-        pixels = image if axis else image.reshape(1, len(image), -1)
-        total = sum(
-            take(pixels, place, 1).astype(np.int32) * weight[None, :, None]
-            for place, weight in zip(places, weights, strict=True)
-        )
-        levels = jnp.clip((total + (1 << _BITS - 1)) >> _BITS, 0, np.iinfo(image.dtype).max)
-        shape = *image.shape[:axis], self.size[axis], *image.shape[axis + 1 :]
-        return settled(levels.astype(image.dtype)).reshape(shape)
 
     def _taps(self, axis: int, geometry: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Which of the canvas's pixels make each new one, and how much: both (taps, count)."""
@@ -119,6 +114,28 @@ class Resampling(NamedTuple):
         nearest = places == jnp.clip(jnp.floor(centres + 0.5), low, high - 1)
         shares += jnp.where(nearest, (1 << _BITS) - _added(shares), 0)
         return settled(jnp.maximum(places - origin, 0).astype(np.int32)), settled(shares)
+
+
+def _across(image: jax.Array, places: jax.Array, weights: jax.Array) -> jax.Array:
+    """Resamples the second of three axes."""
+    taps = zip(places, weights, strict=True)
+    total = sum(take(image, at, 1).astype(np.int32) * weight[None, :, None] for at, weight in taps)
+    return settled(_levels(total, image.dtype).astype(image.dtype))
+
+
+def _packed(image: jax.Array, places: jax.Array, weights: jax.Array) -> jax.Array:
+    """`_across` for RGB in uint8. A CPU is far faster on rows of one word for each pixel."""
+    wide, shifts = image.astype(np.int32), (0, 8, 16)
+    words = settled(settled(sum(wide[..., c] << shift for c, shift in enumerate(shifts))).T)
+    taps = [(take(words, at, 0), w[:, None]) for at, w in zip(places, weights, strict=True)]
+    totals = [sum((word >> shift & 255) * weight for word, weight in taps) for shift in shifts]
+    words = sum(_levels(t, np.uint8) << shift for t, shift in zip(totals, shifts, strict=True))
+    words = settled(settled(words).T)
+    return settled((words[..., None] >> np.array([[shifts]], np.int32)).astype(np.uint8))
+
+
+def _levels(total: Any, dtype: Any) -> jax.Array:
+    return jnp.clip((total + (1 << _BITS - 1)) >> _BITS, 0, np.iinfo(dtype).max)
 
 
 def _added(rows: jax.Array) -> jax.Array:
