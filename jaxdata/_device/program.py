@@ -365,7 +365,9 @@ class Program:
         text = {position: _on_host(leaves[leaf]) for position, leaf in self._passed.items()}
 
         def items(rows: Sequence[list[Any]]) -> list[Item]:
-            rows = [*map(self._checked, rows[:count])]
+            rows = rows[:count]
+            if len(self._outputs) > len(self._placed):
+                rows = [*map(self._checked, rows)]
             for position, column in text.items():
                 for row, arrays in enumerate(rows):
                     arrays.insert(position, column[row])
