@@ -93,7 +93,7 @@ class _Started(NamedTuple):
     place: Marks | None
     cut: bool
     chunk: Future
-    taken: Future
+    taken: Future | None
     """Once the consumer has the chunk, there is room on the devices for another."""
 
 
@@ -118,7 +118,7 @@ class Prefetcher:
             work = _stream_work(run, self.pool, held, pace.chunk, self._sizing)
         else:
             work = _indexed_work(run, pace)
-        started = _started(work, run, self._fetcher, Limiter(lambda: pace.device_depth))
+        started = _started(work, run, self._fetcher, pace)
         self._ahead = ReadAhead(
             self.pool, started, pace.device_depth, may_block=run.stage.is_stream
         )
@@ -146,7 +146,8 @@ class Prefetcher:
             run.progress.place, run.progress.cut = started.place, started.cut
         if not self._steady:
             self._measure()
-        started.taken.cancel()  # Unlike a result, this is harmless after another thread's `close`.
+        if started.taken:
+            started.taken.cancel()  # Unlike a result, harmless after another thread's `close`.
         self._ahead.fill()
         # Dispatch returns at once, so the devices can make the next chunk while this one is used.
         # Across hosts, the order of programs must not depend on what happens to be done.
@@ -173,19 +174,21 @@ class Prefetcher:
             self._sizing.saw(count, delivered)
         self._ahead.room = depth = concurrency.within_bytes(pace.depth, self._fetcher.request_bytes)
         pace.device_depth = concurrency.within_bytes(depth, delivered)
+        pace.waits_for_room = pace.device_depth < depth
         self._steady = count == pace.chunk > 1 and not pace.widths
 
 
-def _started(
-    work: Iterator[Work], run: Run, fetcher: Fetcher, on_devices: Limiter
-) -> Iterator[_Started]:
+def _started(work: Iterator[Work], run: Run, fetcher: Fetcher, pace: "Pace") -> Iterator[_Started]:
+    on_devices = Limiter(lambda: pace.device_depth)
     # Every host has all the rows of a stream.
     across_hosts = None if run.stage.is_stream else run.target.across_hosts
     for position, size, route, place, cut in work:
         inputs = fetcher.inputs(route, position, across_hosts)
         make = functools.partial(program.to_chunk, route.expr, size, run.target, run.stats)
-        taken = fetcher.pool.future()
-        chunk = fetcher.pool.submit(position, make, inputs, limiter=on_devices, until=taken)
+        taken = fetcher.pool.future() if pace.waits_for_room else None
+        chunk = fetcher.pool.submit(
+            position, make, inputs, limiter=on_devices if taken else None, until=taken
+        )
         yield _Started(size, place, cut, chunk, taken)
 
 
@@ -283,6 +286,8 @@ class Pace:
     """Records in one element."""
     widths: list[Width]
     remotes: list[Stage]
+    waits_for_room: bool = False
+    """Whether the host reads further ahead than the devices have room for."""
 
     @property
     def depth(self) -> int:
