@@ -462,7 +462,8 @@ class Dataset:
             jpeg_quality: From 1 to 100. The image is given as a JPEG file again, so that a cache
                 of it takes about a tenth of the disk. Masks stay exact.
             host: False makes the resizing part of the compiled program, and lets pixels that are
-                in memory or in a cache stay on the device. Only pixels differ, by 3 levels at most.
+                in memory or in a cache stay on the device. Only pixels differ: by 3 levels at most,
+                or with the extra `nvjpeg` by about a level on average.
 
         >>> import jaxdata as jd
         >>> files = jd.Dataset.from_tensor_slices({"image": [b"P5 2 1 255 ab"] * 3})

@@ -58,6 +58,10 @@ class DeviceTable:
         self.column, self._source = column, weakref.ref(source)
         self._copies, self._views = Memo(), Memo()
 
+    @property
+    def is_sent(self) -> bool:
+        return bool(self._copies.values())
+
     def on(self, everywhere: Any) -> jax.Array:
         """`everywhere` is a replicated sharding, or None for the default device."""
         if everywhere is None:
@@ -183,10 +187,29 @@ def decide(stage: Stage, target: sharding.Target) -> dict[BuiltinSource, Residen
     decided = {}
     for source, records in recipes.demand(stage).items():
         where = _decide(source, records, asked, devices) if source in direct else behind_host
+        if where.resident and not _is_gathered(source, stage):
+            where = _keep_on_host(source)
         if not where.held and source.keeps_records():
             where = Residency(f"{where.reason}; each record stays in host memory once read")
         decided[source] = where
     return decided
+
+
+def _is_gathered(source: BuiltinSource, stage: Stage) -> bool:
+    """Whether a copy on the devices would be used. Nothing is sent to find that out."""
+
+    def rows() -> Columns:
+        return HeldColumns(source, True).rows(np.zeros(1, np.int64))
+
+    return source in recipes.direct_sources(stage, lambda step: step.can_gather(rows))
+
+
+def _keep_on_host(source: BuiltinSource) -> Residency:
+    """Frees its room on the devices, unless another recipe has put it there."""
+    if not any(table and table.is_sent for table in HeldColumns(source, True).tables):
+        machine.leave_devices(source)
+    why = "since its images do not fit the canvas, in size, channels or dtype"
+    return Residency(f"in host memory and sent in batches, {why}", held=True)
 
 
 def _decide(

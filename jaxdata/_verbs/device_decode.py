@@ -8,7 +8,7 @@ that has to be turned, is resized on the host, and the program only copies it.
 import dataclasses
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -79,8 +79,10 @@ class _Sheet(NamedTuple):
     def note(self, row: int, frame: Size, window: Any, inner: Size) -> None:
         self.frames[row], self.windows[row], self.inners[row] = frame, window, inner
 
-    def fits(self, row: int) -> bool:
-        return bool(self.how.fits(self.windows[row], self.inners[row]))
+    def takes(self, row: int, frame: Size, window: Any, inner: Size) -> bool:
+        """Notes a window, and says whether the canvas can hold it."""
+        self.note(row, frame, window, inner)
+        return window[2] <= inner[0] * self.how.step and window[3] <= inner[1] * self.how.step
 
 
 class _Cutter(Decoder):
@@ -96,16 +98,17 @@ class _Cutter(Decoder):
         is_callers: bool,
     ) -> None:
         if batch[0].files is not None and placed[0].orientation is AS_STORED:
-            for sheet, (frame, _, layout) in zip(batch, placed, strict=True):
-                sheet.note(row, frame, layout.window, layout.inner)
-            if all(sheet.fits(row) for sheet in batch) and (data := picture.plain_jpeg()):
+            fits = all(
+                sheet.takes(row, frame, layout.window, layout.inner)
+                for sheet, (frame, _, layout) in zip(batch, placed, strict=True)
+            )
+            if fits and (data := picture.plain_jpeg()):
                 for sheet in batch:
                     sheet.files[row] = data
                 return
         if plan and placed[0].orientation is AS_STORED:
-            for sheet, window, (_, _, layout) in zip(batch, plan.windows, placed, strict=True):
-                sheet.note(row, plan.frame, window, layout.inner)
-            if all(sheet.fits(row) for sheet in batch):
+            views = zip(batch, plan.windows, placed, strict=True)
+            if all(s.takes(row, plan.frame, window, p.layout.inner) for s, window, p in views):
                 pixels = picture.pixels(plan.shrink, plan.rows)
                 for sheet in batch:
                     (top, left), (bottom, right) = sheet.how.regions(plan.frame, sheet.windows[row])
@@ -143,8 +146,12 @@ class DeviceDecode(Decode):
         whole = [source for source in recipes.sources(self) if source.nbytes() is not None]
         return not any(map(pages.is_image, jax.tree.leaves([source.spec() for source in whole])))
 
+    def can_gather(self, rows: Callable[[], Tree]) -> bool:
+        is_mapped = any(step.transforms for step in self.parent.walk())  # That map gathers them.
+        return is_mapped or any(map(self._is_resident, jax.tree.leaves(rows())))
+
     def role(self) -> str:
-        files = "checks JPEGs for nvJPEG" if self.uses_nvjpeg else "decodes any files"
+        files = "checks any JPEGs for nvJPEG" if self.uses_nvjpeg else "decodes any files"
         return f"on the device, in the program; the host chooses windows, and {files}"
 
     @property

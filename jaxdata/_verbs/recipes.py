@@ -112,12 +112,14 @@ def sources(stage: Stage, *, cached: bool = False) -> list[BuiltinSource]:
     return [s.source for s in stage.walk() if isinstance(s, Read)]
 
 
-def direct_sources(stage: Stage) -> list[BuiltinSource]:
-    """The sources whose records reach the delivering program with no host work on the way."""
+def direct_sources(
+    stage: Stage, passes: Callable[[Stage], bool] = lambda _: True
+) -> list[BuiltinSource]:
+    """The sources that reach the last program by stages that `passes`, with no host work."""
     if isinstance(stage, Read):
         return [stage.source]
-    parents = () if stage.needs_values else stage.parents
-    return [source for parent in parents for source in direct_sources(parent)]
+    parents = () if stage.needs_values or not passes(stage) else stage.parents
+    return [source for parent in parents for source in direct_sources(parent, passes)]
 
 
 def class_names(stage: Stage) -> tuple[str, ...] | None:

@@ -48,10 +48,6 @@ class Resampling(NamedTuple):
         height, width = (math.ceil(side * self.step) + 2 * self.margin + 1 for side in self.size)
         return height, width
 
-    def fits(self, windows: np.ndarray, inners: np.ndarray) -> np.ndarray:
-        """Which windows a canvas can hold."""
-        return (windows[..., 2:] <= inners * self.step).all(axis=-1)
-
     def regions(self, frames: Any, windows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The first (row, column) that each window needs, and the one past the last."""
         starts, stops = windows[..., :2], np.ceil(windows[..., :2] + windows[..., 2:])

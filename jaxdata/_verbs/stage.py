@@ -10,7 +10,7 @@ has a default that is safe, though it may be slow or refuse too much.
 import abc
 import dataclasses
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from typing import Any, ClassVar, NamedTuple, Protocol, dataclass_transform
 
@@ -256,6 +256,10 @@ class Stage(abc.ABC):
     def needs_values(self) -> bool:
         """Whether the host looks at its parents' values. If not, they may stay on the device."""
         return self.on_host or (self.is_stream and not self.in_order)
+
+    def can_gather(self, rows: Callable[[], Tree]) -> bool:
+        """Whether it can leave the `rows()` of a resident source on the device."""
+        return True
 
     @property
     def fetched_from(self) -> tuple["Stage", ...]:

@@ -50,10 +50,10 @@ def name(stage: Stage) -> str:
 
 
 def _may_open_relative_paths(stage: Stage) -> bool:
-    """Our readers make their paths absolute. What a function opens cannot be known."""
+    """Our readers make their paths absolute. What a function or a decoder opens is not known."""
     if isinstance(stage, Read):
         return not (stage.origin or is_reader(stage.source))
-    return stage.is_stream or hasattr(stage, "function")
+    return stage.is_stream or stage.transforms or hasattr(stage, "function")
 
 
 def payload(stage: Stage) -> bytes:

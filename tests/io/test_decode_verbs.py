@@ -169,6 +169,21 @@ def test_a_copy_for_another_process_draws_the_same_windows():
     np.testing.assert_array_equal(pickle.loads(pickle.dumps(ds))[0]["image"], ds[0]["image"])
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("host", [True, False])
+def test_workers_do_not_share_relative_paths_between_folders(host, tmp_path, monkeypatch):
+    packaging = pytest.importorskip("jaxdata._workers.packaging")
+    (tmp_path / "table.csv").write_text("image,label\nx.png,0\n")
+
+    def name(folder):
+        folder.mkdir(exist_ok=True)
+        monkeypatch.chdir(folder)
+        paths = jd.read_csv(tmp_path / "table.csv")
+        return packaging.name(paths.decode_images((8, 8), host=host)._stage)
+
+    assert name(tmp_path / "a") == name(tmp_path / "a") != name(tmp_path / "b")
+
+
 def test_each_view_is_cut_from_the_photograph_with_its_annotations():
     pixels = scene(300, 400)
     example = {"image": encode(pixels, "JPEG", quality=95), "keypoints": CORNERS, "label": 3}

@@ -217,10 +217,29 @@ def test_a_table_of_several_pages(monkeypatch):
     assert_close(training(small()), expected, None)
 
 
-def test_windows_too_large_for_a_canvas_leave_the_cache_on_the_host():
+@pytest.mark.parametrize("options", [{}, {"size": (200, 200), "channels": 1}])
+def test_images_that_do_not_fit_the_canvas_stay_on_the_host(options):
     ds = of([{"image": scene(side, side + 9, noise=40)} for side in (20, 300)]).cache().repeat(8)
-    assert_like_the_host(lambda host: cropped(ds, host).batch(16))
-    assert "gather" not in program(cropped(ds).batch(16))
+    assert_like_the_host(lambda host: cropped(ds, host, **options).batch(16))
+    sent = cropped(ds, **options).batch(16)
+    assert "gather" not in program(sent)
+    assert "do not fit the canvas" in sent.explain()
+    with pytest.warns(UserWarning, match="resident=True has no effect.*canvas"):
+        list(sent.prefetch_to_device(resident=True))
+    assert "resident on the device" in cropped(ds, size=(200, 200)).batch(16).explain()
+
+
+def test_pad_to_leaves_a_cache_on_the_device_only_if_it_comes_first():
+    boxes = np.float32([[0.1, 0.2, 0.6, 0.9]] * 3)
+    ds = of([{"image": file, "boxes": boxes[: n % 3 + 1]} for n, file in enumerate(FILES)])
+    ds = ds.decode_images(short_side=32)
+    before = cropped(ds.pad_to({"boxes": 4}).cache()).batch(8)
+    after = cropped(ds.cache()).pad_to({"boxes": 4}).batch(8)
+    assert "gather + resample" in program(before)
+    assert ["copied back" in each.explain() for each in (before, after)] == [False, True]
+    for ours, theirs in zip(before, after, strict=True):
+        np.testing.assert_array_equal(ours["image"], theirs["image"])
+        np.testing.assert_array_equal(ours["boxes_valid"], theirs["boxes_valid"])
 
 
 @pytest.mark.parametrize("source", [files, small])
