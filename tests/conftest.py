@@ -9,6 +9,8 @@ import hypothesis
 import jax
 import pytest
 
+from jaxdata._device import compiling
+
 ROOT = pathlib.Path(__file__).parents[1]
 
 jax.config.update("jax_num_cpu_devices", 8)
@@ -76,6 +78,12 @@ def _loopback_only(monkeypatch):
     monkeypatch.setenv("no_proxy", "*")
 
 
+@pytest.fixture(autouse=True)
+def _nothing_compiled_yet():
+    """Equal programs share an executable, so a count of compiles would depend on earlier tests."""
+    compiling.recent.cache_clear()
+
+
 @pytest.fixture(scope="session")
 def shared():
     """Real datasets that are too large to commit."""
@@ -87,9 +95,7 @@ def shared():
 
 @pytest.fixture
 def programs(monkeypatch):
-    """The HLO of each program that the loader compiles from now on, whatever came before."""
-    from jaxdata._device import compiling
-
+    """The HLO of each program that the loader compiles from now on."""
     texts, compile_ = [], jax.stages.Lowered.compile
 
     def noted(*arguments):
@@ -97,7 +103,6 @@ def programs(monkeypatch):
         texts.append(compiled.as_text())
         return compiled
 
-    compiling.recent.cache_clear()
     monkeypatch.setattr(jax.stages.Lowered, "compile", noted)
     return texts
 

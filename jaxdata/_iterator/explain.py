@@ -16,7 +16,6 @@ from jaxdata._iterator import prefetch, specs, streams
 from jaxdata._iterator.fetch import Fetcher
 from jaxdata._threads.stats import Stats
 from jaxdata._verbs import recipes
-from jaxdata._verbs.device_decode import DeviceDecode
 from jaxdata._verbs.map import DeviceMap
 from jaxdata._verbs.read import Read
 from jaxdata._verbs.route import Route, Rows
@@ -92,7 +91,7 @@ def _rows(
         role = f"{len(stage.source):,} records, {decided[stage.source].reason}"
     elif isinstance(stage, DeviceMap) and stage.function.beside:
         role = "on the device, and its answers choose the rows"
-    elif isinstance(stage, DeviceMap | DeviceDecode) and returns:
+    elif returns and stage.transforms and role and role.startswith("on the device"):
         role = "on the device, then copied back for the host work below (slow)"
     return [*above, (" " * indent + stage.describe(), role)] if role else above
 
