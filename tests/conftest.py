@@ -4,6 +4,7 @@ import os
 import pathlib
 import signal
 import socket
+import threading
 
 import hypothesis
 import jax
@@ -94,13 +95,21 @@ def shared():
 
 
 @pytest.fixture
-def programs(monkeypatch):
+def is_own_thread():
+    """An iterator that an earlier test dropped may still be compiling its next program."""
+    earlier = set(threading.enumerate()) - {threading.current_thread()}
+    return lambda: threading.current_thread() not in earlier
+
+
+@pytest.fixture
+def programs(monkeypatch, is_own_thread):
     """The HLO of each program that the loader compiles from now on."""
     texts, compile_ = [], jax.stages.Lowered.compile
 
     def noted(*arguments):
         compiled = compile_(*arguments)
-        texts.append(compiled.as_text())
+        if is_own_thread():
+            texts.append(compiled.as_text())
         return compiled
 
     monkeypatch.setattr(jax.stages.Lowered, "compile", noted)

@@ -17,12 +17,12 @@ PIXELS = np.random.default_rng(0).integers(0, 256, (70, 32, 32, 3), np.uint8)
 
 
 @pytest.fixture
-def compiles(programs):
+def compiles(is_own_thread):
     events = []
 
-    def listen(name, _, **__):
-        if "backend_compile" in name:
-            events.append(name)
+    def listen(name, _, fun_name=None, **__):
+        if "backend_compile" in name and is_own_thread():
+            events.append(fun_name)
 
     jax.monitoring.register_event_duration_secs_listener(listen)
     yield events
