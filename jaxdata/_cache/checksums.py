@@ -116,4 +116,4 @@ class CheckedArray:
                     "may write there.",
                 )
             self._verified[block] = True
-        self._is_sound = bool(self._verified[self._verified.argmin()])
+        self._is_sound = bool(self._verified.all())
