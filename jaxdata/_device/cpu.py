@@ -65,11 +65,10 @@ _LEAST_RECYCLED_BYTES = 1 << 19
 _MOST_SPARE_BYTES = 1 << 27
 # A chunk passes between three threads, each of which has to be woken. So resident data comes in
 # longer ones. Other data may arrive as views, each of which keeps its whole chunk.
-_RESIDENT_CHUNK_BYTES = 1 << 24
-_MOST_PAIRED_BYTES = 1 << 25
+_RESIDENT_CHUNK_BYTES = 1 << 25
 # A chunk of elements this large is several calls of one program, and no slower to compile.
 _LEAST_CALLED_BYTES = 1 << 16
-_FEWEST_CHUNKS = 12
+_FEWEST_CHUNKS, _LONGEST_CALLED_CHUNK = 12, 64
 # In JAX 0.10, several CPU devices deadlock once 32 programs with collectives are in flight.
 _LONGEST_MESH_CHUNK = 8
 # In `scan`, copying an element of this size costs more than calling the step for it.
@@ -86,9 +85,10 @@ def chunk_limits(
     if target.is_spread:
         return min(fit, _LONGEST_MESH_CHUNK), repaid
     if resident:
-        fit = max(_RESIDENT_CHUNK_BYTES // nbytes, 2 if nbytes <= _MOST_PAIRED_BYTES else 1)
-        if length and nbytes >= _LEAST_CALLED_BYTES:
-            repaid = max(repaid, length // _FEWEST_CHUNKS)
+        fit = max(_RESIDENT_CHUNK_BYTES // nbytes, 2 if nbytes <= _RESIDENT_CHUNK_BYTES else 1)
+        if nbytes >= _LEAST_CALLED_BYTES:
+            share = _LONGEST_CALLED_CHUNK if length is None else length // _FEWEST_CHUNKS
+            repaid = max(repaid, min(share, _LONGEST_CALLED_CHUNK))
     return fit, repaid
 
 

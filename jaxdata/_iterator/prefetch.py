@@ -373,6 +373,7 @@ def _chunk(stage: Stage, target: Target, nbytes: int, resident: bool) -> int:
         return min(fit, whole)
     # Each element of a chunk adds to the time to compile, which a short pass would not win back.
     repaid = _LONGEST_DEVICE_CHUNK if length is None else max(math.isqrt(length) // 2, 1)
+    repaid = min(repaid, _LONGEST_DEVICE_CHUNK)
     if target.is_cpu:
         fit, repaid = cpu.chunk_limits(fit, repaid, target, nbytes, length, resident)
-    return min(fit, repaid, _LONGEST_DEVICE_CHUNK)
+    return min(fit, repaid)
