@@ -18,6 +18,7 @@ if _typing.TYPE_CHECKING:
     from jaxdata._dataset import INFINITE_CARDINALITY as INFINITE_CARDINALITY
     from jaxdata._dataset import UNKNOWN_CARDINALITY as UNKNOWN_CARDINALITY
     from jaxdata._dataset import Dataset as Dataset
+    from jaxdata._elements.trees import Spec as Spec
     from jaxdata._inspect.keras_input import as_keras as as_keras
     from jaxdata._inspect.preview import show_examples as show_examples
     from jaxdata._iterator.iterator import Iterator as Iterator

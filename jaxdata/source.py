@@ -57,7 +57,7 @@ class Source(abc.ABC):
         """
 
     def spec(self) -> Any:
-        """One element, with a `jax.ShapeDtypeStruct` for each field. Every read is checked by it.
+        """One element, with a `jd.Spec` for each field. Every read is checked by it.
 
         A size that varies is None, and text has the dtype `str` or `bytes`. Python's numbers take
         the stated dtype, and an array must have it. With no spec, the first record is read to

@@ -108,7 +108,7 @@ def specs(signature: Tree, argument: str) -> Tree:
         if isinstance(leaf, type) or not (hasattr(leaf, "shape") and hasattr(leaf, "dtype")):
             raise TypeError(
                 f"{argument} needs a shape and a dtype for {name}, as in "
-                f"jax.ShapeDtypeStruct((None, 3), np.float32). Got {leaf!r}."
+                f"jd.Spec((None, 3), np.float32). Got {leaf!r}."
             )
         dtype = np.dtype(getattr(leaf.dtype, "as_numpy_dtype", leaf.dtype))
         shape = tuple(None if size is None or size < 0 else int(size) for size in leaf.shape)

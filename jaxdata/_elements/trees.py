@@ -16,10 +16,22 @@ _USUAL = {np.ndarray, int, float, str, bytes, list}
 
 @dataclasses.dataclass(frozen=True)
 class Spec:
-    """The shape and dtype of one field. None is a size that varies; text has dtype object."""
+    """The shape and dtype of one field. None is a size that varies.
+
+    Where no size varies, a `jax.ShapeDtypeStruct` does as well. Text may be stated as `str` or
+    `bytes`, and is reported with the dtype object.
+
+    >>> import jaxdata as jd
+    >>> jd.Spec((None, 4), "float32")
+    float32[?, 4]
+    """
 
     shape: tuple[int | None, ...]
-    dtype: np.dtype
+    dtype: Any
+
+    def __post_init__(self) -> None:
+        if isinstance(self.dtype, type | str):
+            object.__setattr__(self, "dtype", np.dtype(self.dtype))
 
     @property
     def nbytes(self) -> int:

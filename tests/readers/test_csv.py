@@ -416,7 +416,7 @@ def test_arguments(read):
 )
 def test_a_format_reads_dates_of_no_usual_form(read, cell, form, expected):
     days = whole(read(f"day,n\n{cell},1\n,2\n", dtypes={"day": form}))["day"]
-    np.testing.assert_array_equal(days, np.array([expected, "NaT"], "M8"))
+    np.testing.assert_array_equal(days, np.array([expected, "NaT"], "M8[s]"))
 
 
 def test_times_keep_their_nanoseconds(read):

@@ -117,7 +117,7 @@ def test_one_object_is_one_source_however_often_it_is_wrapped(given):
 
 
 def test_pythons_numbers_take_the_dtype_of_the_spec():
-    spec = {"x": Of((), np.float32), "boxes": Of((None, 2), np.int16), "name": Of((), str)}
+    spec = {"x": Of((), np.float32), "boxes": jd.Spec((None, 2), "i2"), "name": jd.Spec((), str)}
 
     def read(indices):
         numbers = indices.tolist()
