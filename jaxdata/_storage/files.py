@@ -134,13 +134,14 @@ class Pinned(str):
         if descriptor is None:
             with open(self, "rb", buffering=0) as file:
                 return self._judge(file.fileno(), may_grow)
+        before, host = self._status, self._host  # Another thread may note a later status meanwhile.
         digest = _digest(descriptor, self.stamp[1])
         status = _essence(os.fstat(descriptor))
-        grown = may_grow and status[0] > self._status[0]
+        grown = may_grow and status[0] > before[0]
         # A worker on another machine may have a copy of its own, with another time.
-        written = status[1] != self._status[1] and self._host == _HOST and not grown
+        written = status[1] != before[1] and host == _HOST and not grown
         proven = self._digest is not None and status[0] <= _WHOLE_BYTES
-        resized = status[0] != self._status[0] and not grown
+        resized = status[0] != before[0] and not grown
         if resized or self._digest not in (None, digest) or (written and not proven):
             return False
         self._status, self._digest, self._host = status, digest, _HOST

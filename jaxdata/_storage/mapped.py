@@ -42,7 +42,7 @@ class MappedFiles:
             if status.st_ino != inode:  # A mapping keeps a file that was replaced or deleted.
                 continue
             if name not in self._pinned:
-                self._pinned[name] = Pinned(name)
+                self._pinned.setdefault(name, Pinned(name))  # The first thread's version holds.
             if status.st_size < end:
                 raise faults.Changed(f"{name} has changed, and is shorter than its memmap.")
             self._pinned[name].check(may_grow=True)

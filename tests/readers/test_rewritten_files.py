@@ -186,6 +186,26 @@ def test_a_memmap_that_is_held_stays_as_it_was(tmp_path, resident):
         assert all((np.asarray(next(batches)) == ord("a")).all() for _ in range(300))
 
 
+def test_a_growing_memmap_is_read_on_when_another_thread_sees_it_longer(tmp_path, monkeypatch):
+    path, array = _mapped(tmp_path)
+    ds, fstat = D.from_windows(array, 4, 2), os.fstat
+
+    def append():
+        with path.open("ab") as file:
+            file.write(b"b")
+
+    def overtaken(descriptor):
+        status = fstat(descriptor)
+        monkeypatch.undo()
+        append()
+        source(ds).read(np.array([0]))
+        return status
+
+    append()
+    monkeypatch.setattr(os, "fstat", overtaken)
+    assert samples.letter(source(ds).read(np.array([0]))) == "a"
+
+
 @pytest.mark.parametrize("change", ["renamed over", "deleted", "appended to"])
 def test_a_memmap_whose_rows_stay_is_read_on(tmp_path, change):
     path, array = _mapped(tmp_path)
