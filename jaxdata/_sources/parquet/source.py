@@ -135,7 +135,7 @@ class ParquetSource(FileSource):
 
     def columns(self) -> Columns:
         whole = super().columns()
-        self._cache.recent.clear()
+        self._cache.forget_recent()
         return whole
 
     def sample(self, indices: np.ndarray) -> Columns:
@@ -229,6 +229,10 @@ class _RowGroupCache:
         self._jumps += int((np.diff(groups, prepend=self._last) < 0).sum())
         self._last, self._taken = int(groups[-1]), self._taken + len(groups)
         return bool(self._jumps > 2 + 2 * self._taken // self._starts[-1])
+
+    def forget_recent(self) -> None:
+        with self._decoding:
+            self.recent.clear()
 
     def get(self, group: int, decode: Callable[[int], pa.Table], scattered: bool) -> pa.Table:
         if group not in self._spooled:
