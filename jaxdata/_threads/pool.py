@@ -33,6 +33,7 @@ _PATIENCE_SECONDS = 1.0
 _POOLS: "weakref.WeakSet[Pool]" = weakref.WeakSet()
 T = TypeVar("T")
 _POLL_SECONDS = 0.05
+_local = threading.local()
 
 
 class Settings(NamedTuple):
@@ -269,6 +270,11 @@ def shut_down(pools: Sequence[Pool]) -> None:
 atexit.register(lambda: shut_down(list(_POOLS)))
 
 
+def next_item() -> threading.Event:
+    """It is set when this thread next finds an item for a `ReadAhead`, if it ever does."""
+    return vars(_local).setdefault("found", threading.Event())
+
+
 class ReadAhead(Generic[T]):
     """Stays at most `room` ahead, as measured by `weigh`, and not ahead at all while `paused()`.
 
@@ -315,8 +321,11 @@ class ReadAhead(Generic[T]):
                 self._ended, self._error = True, error
 
     def _work(self, items: Iterator[T]) -> None:
+        own = vars(_local)
         try:
             for item in items:
+                if "found" in own:
+                    own.pop("found").set()
                 with self._lock:
                     self._put(item)
                     self._change.notify_all()

@@ -1,3 +1,4 @@
+import threading
 import time
 
 import numpy as np
@@ -12,6 +13,33 @@ def test_an_endless_stream_that_stops_working_is_an_error():
     ds = Dataset.range(3).repeat().enumerate().map(lambda i, x: [x][i], host=True).ignore_errors()
     with pytest.raises(RuntimeError, match="in a row"):
         list(jd.as_numpy(ds))
+
+
+@pytest.mark.filterwarnings("ignore:ignore_errors")
+def test_errors_between_elements_that_are_read_ahead_are_not_in_a_row():
+    far_ahead = threading.Event()
+
+    def two_in_three_bad():
+        try:
+            for i in range(1800):
+                yield "bad" if i % 3 else i
+        finally:
+            far_ahead.set()
+
+    def held_up(x):
+        assert far_ahead.wait(30)
+        return x
+
+    ds = Dataset.from_generator(two_in_three_bad, output_signature=np.zeros((), np.int64))
+    ds = ds.repeat().map(held_up, 2, host=True).ignore_errors().take(600)
+    assert list(ds.as_numpy_iterator()) == list(range(0, 1800, 3))
+
+
+@pytest.mark.filterwarnings("ignore:ignore_errors")
+def test_sound_elements_read_ahead_do_not_hide_a_later_map_that_always_fails():
+    ds = Dataset.from_generator(lambda: [0, "bad"] * 50).repeat()
+    with pytest.raises(RuntimeError, match="All 1000 elements"):
+        next(ds.map(lambda x: [][x], host=True).ignore_errors().as_numpy_iterator())
 
 
 @pytest.mark.parametrize("shuffled", [False, True])
