@@ -30,7 +30,8 @@ _ARITHMETIC: tuple[Any, ...] = (
 )
 NAME = "jaxdata"
 _PATIENCE_SECONDS = 1.0
-_POOLS: "weakref.WeakSet[Pool]" = weakref.WeakSet()
+# Unlike a WeakSet, it can be listed in one step, while other threads add to it.
+_POOLS: "weakref.WeakKeyDictionary[Pool, None]" = weakref.WeakKeyDictionary()
 T = TypeVar("T")
 _POLL_SECONDS = 0.05
 _local = threading.local()
@@ -123,7 +124,7 @@ class Pool:
         self._finishing: set[int] = set()
         self._unfinished: set[Future] = set()
         self._spawned: set[threading.Thread] = set()
-        _POOLS.add(self)
+        _POOLS[self] = None
 
     def submit(
         self,
@@ -267,7 +268,9 @@ def shut_down(pools: Sequence[Pool]) -> None:
         pool.join(deadline)
 
 
-atexit.register(lambda: shut_down(list(_POOLS)))
+@atexit.register
+def _shut_down_all() -> None:
+    shut_down([pool for ref in _POOLS.keyrefs() if (pool := ref())])
 
 
 def next_item() -> threading.Event:

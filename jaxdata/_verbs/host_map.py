@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import CancelledError, Future
 from typing import Any
 
 import jax
@@ -126,7 +126,7 @@ class _Calls:
             for i, element in enumerate(elements):
                 turn.next_call()
                 if self._abandoned():
-                    break
+                    raise CancelledError  # Its future may be read before the pool cancels it.
                 try:
                     made, structure = _call(stage, rngs[i : i + 1], element)
                     kept = [self._keep(field, piece.start + i, x) for field, x in enumerate(made)]

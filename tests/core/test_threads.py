@@ -3,6 +3,7 @@
 import concurrent.futures
 import contextlib
 import queue
+import sys
 import threading
 import time
 
@@ -12,7 +13,9 @@ from recipes import values
 
 import jaxdata as jd
 from jaxdata._adapters import arrays
-from jaxdata._threads import concurrency, machine, user_lock
+from jaxdata._iterator.fetch import Fetcher
+from jaxdata._threads import concurrency, machine, pool, user_lock
+from jaxdata._verbs.route import Rows
 from jaxdata.io import _open
 
 D = jd.Dataset
@@ -310,3 +313,27 @@ def test_an_error_leaves_the_lock_free(monkeypatch):
         with pytest.raises((ZeroDivisionError, ValueError)):
             values(D.range(3).map(fails, host=True))
         assert within(30, lambda: values(D.range(2).map(int, host=True))) == [0, 1]
+
+
+def test_a_host_map_that_is_stopped_halfway_gives_no_rows():
+    fetcher = Fetcher.inline()
+
+    def closing(x):
+        fetcher.pool.closed = True  # As `close` does before it cancels the futures.
+        return np.full(1024, x)
+
+    stage = D.range(4).map(closing, host=True)._stage
+    with pytest.raises(concurrent.futures.CancelledError):
+        fetcher.submit(stage, Rows.at(np.arange(4)), 0).result()
+
+
+def test_pools_are_closed_at_exit_while_threads_make_more(monkeypatch):
+    monkeypatch.setattr(pool, "_POOLS", type(pool._POOLS)())
+    pools = [pool.Pool(0, pool.Settings.current()) for _ in range(3)]
+    first, profile = list(pools), sys.getprofile()
+    sys.setprofile(lambda *_: pools.append(pool.Pool(0, pool.Settings.current())))
+    try:
+        pool._shut_down_all()
+    finally:
+        sys.setprofile(profile)
+    assert all(each.closed for each in first)
