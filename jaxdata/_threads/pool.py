@@ -30,9 +30,11 @@ _ARITHMETIC: tuple[Any, ...] = (
 )
 NAME = "jaxdata"
 _PATIENCE_SECONDS = 1.0
-_POOLS: "weakref.WeakSet[Pool]" = weakref.WeakSet()
+# Unlike a WeakSet, it can be listed in one step, while other threads add to it.
+_POOLS: "weakref.WeakKeyDictionary[Pool, None]" = weakref.WeakKeyDictionary()
 T = TypeVar("T")
 _POLL_SECONDS = 0.05
+_local = threading.local()
 
 
 class Settings(NamedTuple):
@@ -122,7 +124,7 @@ class Pool:
         self._finishing: set[int] = set()
         self._unfinished: set[Future] = set()
         self._spawned: set[threading.Thread] = set()
-        _POOLS.add(self)
+        _POOLS[self] = None
 
     def submit(
         self,
@@ -266,7 +268,14 @@ def shut_down(pools: Sequence[Pool]) -> None:
         pool.join(deadline)
 
 
-atexit.register(lambda: shut_down(list(_POOLS)))
+@atexit.register
+def _shut_down_all() -> None:
+    shut_down([pool for ref in _POOLS.keyrefs() if (pool := ref())])
+
+
+def next_item() -> threading.Event:
+    """It is set when this thread next finds an item for a `ReadAhead`, if it ever does."""
+    return vars(_local).setdefault("found", threading.Event())
 
 
 class ReadAhead(Generic[T]):
@@ -315,8 +324,11 @@ class ReadAhead(Generic[T]):
                 self._ended, self._error = True, error
 
     def _work(self, items: Iterator[T]) -> None:
+        own = vars(_local)
         try:
             for item in items:
+                if "found" in own:
+                    own.pop("found").set()
                 with self._lock:
                     self._put(item)
                     self._change.notify_all()
