@@ -9,7 +9,7 @@ import numpy as np
 from jaxdata import _image_fields
 from jaxdata._image_fields import EDGE, Annotation, Kind, is_file
 from jaxdata.io import _open, _resize
-from jaxdata.io._decoder import Decoder, Placement, failure
+from jaxdata.io._decoder import DecodeError, Decoder, Placement, failure
 from jaxdata.io._layout import Layout
 from jaxdata.io._picture import AS_STORED, Orientation, Size, Unreadable
 
@@ -45,9 +45,13 @@ def moved(example: Mapping[str, Any], placed: Placement, decoder: Decoder) -> di
         elif moves or own not in (None, AS_STORED) or field.name == "mask" or is_file(field.value):
             view: Any = _SameLayout(layout.size, field.name, placed, example["image"])
             fill = decoder.mask_fill if field.holds_labels else 0
-            changes[field.name] = _pixels(
-                field, decoder._replace(views=(view,), mask_fill=fill), own
-            )
+            try:
+                changes[field.name] = _pixels(
+                    field, decoder._replace(views=(view,), mask_fill=fill), own
+                )
+            except (DecodeError, TypeError) as error:
+                error.add_note(f"It is in the field {field.name!r}.")
+                raise
     return changes
 
 
@@ -106,8 +110,13 @@ def _pixels(field: Annotation, decoder: Decoder, orientation: Orientation | None
         value = _open.normalize(given, repr(field.name))
         if not isinstance(value, np.ndarray):
             return decoder.one(value)
-        pixels = decoder._replace(channels=None).one(value)
-        return pixels[..., 0] if value.ndim == 2 else pixels
+        # As in `augment`, an array keeps its depth, and a further channel need not be alpha.
+        own = decoder._replace(channels=None, dtype=value.dtype)
+        if value.ndim == 2:
+            return own.one(value)[..., 0]
+        if value.shape[2] in (3, decoder.channels):
+            return own.one(value)
+        return np.dstack([own.one(plane) for plane in np.moveaxis(value, 2, 0)])
 
     if is_file(field.value):
         return one(field.value)

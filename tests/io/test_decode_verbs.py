@@ -104,6 +104,22 @@ def test_further_fields_are_moved_or_kept_on_request():
     np.testing.assert_array_equal(kept["labels"], labels[0])
 
 
+@pytest.mark.parametrize("pixel", [1000, [100], [100, 0], [9, 8, 7], [9, 8, 7, 0], [5, 4, 3, 2, 0]])
+@pytest.mark.parametrize("dtype", [np.uint8, np.uint16])
+def test_a_further_array_keeps_its_values(pixel, dtype):
+    pixel = np.array(pixel).astype(dtype)
+    ds = of([{"image": scene(), "bands": np.full((48, 64, *pixel.shape), pixel)}])
+    (x,) = listed(ds.decode_random_crops((6, 7), fields={"images": ["bands"]}))
+    np.testing.assert_array_equal(x["bands"], np.full((6, 7, *pixel.shape), pixel), strict=True)
+
+
+@pytest.mark.parametrize(("kind", "value"), [("masks", b"junk"), ("images", np.ones((48, 64)))])
+def test_a_field_that_cannot_be_decoded_is_named(kind, value):
+    ds = of([{"image": scene(), "extra": value}])
+    with pytest.raises((TypeError, ValueError), match="field 'extra'"):
+        ds.decode_images((8, 8), fields={kind: ["extra"]})[0]
+
+
 def window(x, frame):
     """(top, left, height, width), recovered from where the corners went."""
     extent = frame / np.diff(x["keypoints"], axis=-2)[..., 0, :]
