@@ -1,10 +1,11 @@
 """`decode_images` and `decode_random_crops`: the decoder of `jaxdata.io`, on whole columns."""
 
+import contextlib
 import copy
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
 from typing import Any
 
@@ -18,7 +19,7 @@ from jaxdata._elements.columns import Columns, LazyGather, Ragged
 from jaxdata._elements.trees import Spec, Tree
 from jaxdata._threads import concurrency
 from jaxdata._threads.concurrency import Width
-from jaxdata._verbs import hashing
+from jaxdata._verbs import hashing, recipes
 from jaxdata._verbs.executor import Request
 from jaxdata._verbs.map import batching
 from jaxdata._verbs.read import Read
@@ -58,6 +59,8 @@ class Decode(HostWork, Unary):
 
     def describe(self) -> str:
         sizes = [str(view.size) for view in self.decoder.views if view.size]
+        if side := getattr(self.decoder.views[0], "short_side", None):
+            sizes.append(f"short_side={side}")
         return f"{self.verb}({', '.join(sizes)})"
 
     def signature(self) -> str | None:
@@ -160,23 +163,20 @@ class Decode(HostWork, Unary):
         try:
             placements = self._fill(self._image(part), batch, randoms, start)
         except DecodeError as error:
-            raise self._named(error, rows.pick([start + error.row])) from None
+            with self._blaming(rows, start + error.row):
+                raise
         if self.jpeg_quality:
-            batch[0][start:stop] = [to_jpeg(x, self.jpeg_quality) for x in batch[0][start:stop]]
+            for row in range(start, stop):
+                with self._blaming(rows, row):
+                    batch[0][row] = to_jpeg(batch[0][row], self.jpeg_quality)
         moved: list[list[Moved]] = [[{}] * len(batch)] * len(placements)
         if self._has_annotations(part):
             move = _with_fields(self._moved, self.fields)
             others, images = _with_image(part, None), values(self._image(part))
             for row, placed in enumerate(placements):
                 example = _with_image(columns.row(others, row), images[row])
-                try:
+                with self._blaming(rows, start + row):
                     moved[row] = [move(example, each) for each in placed]
-                except ValueError as error:
-                    position = rows.positions[start + row]
-                    error.add_note(f"Raised by {self.describe()} at position {position}.")
-                    if "with_fields" in str(error):
-                        error.add_note("This verb takes with_fields' arguments as fields={...}.")
-                    raise
         self.width.saw(began, stop - start)
         return moved
 
@@ -227,17 +227,28 @@ class Decode(HostWork, Unary):
         others = {key: value for key, value in element.items() if key != "image"}
         return bool(self.fields) or _annotations.may_move(jax.tree.map(_spec, others))
 
-    def _named(self, error: DecodeError, row: Rows) -> ValueError:
-        """Bytes have no name, but the record that they came from has."""
-        stage: Stage = self
-        error.add_note(f"Raised by {self.describe()} at position {row.positions[0]}.")
-        while not stage.is_stream and (above := next(stage.above(row), None)):
-            stage, row = above
-        if error.path or not isinstance(stage, Read) or stage.origin or row.shape != (1,):
-            return error
-        reason = ValueError(f"the image cannot be decoded, as {error.reason}")
-        advice = "Replace it, or leave it out with ds.ignore_errors()."
-        return located(reason, stage.source.locate(int(row.positions[0])), advice)
+    @contextlib.contextmanager
+    def _blaming(self, rows: Rows, row: int) -> Iterator[None]:
+        """Says which element an error is of. Bytes have no name, but their record has."""
+        try:
+            yield
+        except (TypeError, ValueError) as error:
+            records = list(dict.fromkeys(_records(self, rows.pick([row]))))
+            where = "" if None in records else " or ".join(map(str, records))
+            if isinstance(error, DecodeError) and not error.path:
+                if where:
+                    reason = ValueError(f"the image cannot be decoded, as {error.reason}")
+                    advice = "Replace it, or leave it out with ds.ignore_errors()."
+                    notes = getattr(error, "__notes__", [])
+                    raise located(reason, where, " ".join([*notes, advice])) from None
+                error.add_note("To learn which file it is, decode straight after the reader.")
+            source = f", which is from {where}" if where else ""
+            error.add_note(
+                f"Raised by {self.describe()} at position {rows.positions[row]}{source}."
+            )
+            if "with_fields" in str(error):
+                error.add_note("This verb takes with_fields' arguments as fields={...}.")
+            raise
 
 
 def decode(
@@ -259,6 +270,22 @@ def decode(
     if batching(stage):
         raise ValueError(f"{decoded.verb} takes single examples. Call it before batch.")
     return decoded
+
+
+def _records(stage: Stage, row: Rows) -> Iterator[str | None]:
+    """Where each record is that one element is made from, or None for what cannot be traced."""
+    above = [] if stage.is_stream or row.shape != (1,) else list(stage.above(row))
+    if isinstance(stage, Read) and row.shape == (1,):
+        if not stage.origin:
+            yield stage.source.locate(int(row.positions[0]))
+            return
+        # Without its seeds, the order in which a cache was built is not known.
+        if all(random.given for random in recipes.randomness(stage.origin)):
+            above = [(stage.origin, Rows.at(row.positions))]
+    if not above:
+        yield None
+    for parent, own in above:
+        yield from _records(parent, own)
 
 
 def _with_fields(fn: Callable[..., Any], fields: Mapping[str, Any]) -> Callable[..., Any]:

@@ -234,6 +234,38 @@ def test_a_bad_file_is_named_and_can_be_left_out(tmp_path):
     assert listed(folder.decode_images((8, 8))["label"]) == [0] * 9
 
 
+def folder_of(path, contents):
+    (path / "a").mkdir(parents=True)
+    for n, file in enumerate(contents):
+        (path / f"a/{n}.jpg").write_bytes(file)
+    return jd.read_image_folder(path, decode=False)
+
+
+@pytest.mark.parametrize(
+    "recipe",
+    [
+        lambda good, bad, path: bad.cache().shuffle(seed=0),
+        lambda good, bad, path: bad.skip(1).cache(path / "cache"),
+        lambda good, bad, path: good.concatenate(bad).cache(),
+        lambda good, bad, path: D.zip((good, bad)).map(lambda _, x: x, host=True),
+    ],
+)
+def test_a_bad_file_is_traced_through_caches_and_joins(recipe, tmp_path):
+    good = folder_of(tmp_path / "good", FILES[:3])
+    bad = folder_of(tmp_path / "bad", [*FILES[:2], FILES[2][:-200]])
+    with pytest.raises(ValueError, match=r"bad.a.2\.jpg: .*cut short"):
+        listed(recipe(good, bad, tmp_path).decode_images((8, 8)))
+
+
+def test_other_errors_name_their_file(tmp_path):
+    ds = folder_of(tmp_path, [FILES[0], encode(scene(1, 700))])
+    with pytest.raises(ValueError, match=r"(?s)65500.*short_side=100.*1\.jpg"):
+        listed(ds.decode_images(short_side=100, jpeg_quality=90))
+    masked = ds.map(lambda x: x | {"mask": np.zeros(FRAMES[0], np.uint8)}, host=True)
+    with pytest.raises(ValueError, match=r"(?s)'mask' must have.*1\.jpg"):
+        listed(masked.decode_images((8, 8)))
+
+
 def test_a_cache_follows_the_files_and_the_options(tmp_path):
     path = tmp_path / "a.png"
 
