@@ -52,6 +52,15 @@ def test_errors_name_the_file_and_the_cause(tmp_path, monkeypatch, data, reason)
             decode_image(path, size)
 
 
+@pytest.mark.parametrize(
+    "data", [*OTHERS, b"P5 9 9 99 " + bytes(81), b"P2 9 9 99" + b" 1" * 81], ids=len
+)
+def test_no_format_is_read_cut_short(monkeypatch, data):
+    monkeypatch.setattr(ImageFile, "LOAD_TRUNCATED_IMAGES", True)
+    with pytest.raises(ValueError, match="Cannot decode"):
+        decode_image(data[: len(data) * 2 // 3])
+
+
 def test_what_is_no_file_is_named(tmp_path):
     with pytest.raises(FileNotFoundError, match=r"gone\.jpg"):
         decode_image(tmp_path / "gone.jpg")

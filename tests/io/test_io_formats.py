@@ -1,6 +1,8 @@
 import io
+import struct
 import subprocess
 import sys
+import zlib
 
 import fsspec
 import numpy as np
@@ -55,6 +57,53 @@ def test_sixteen_bits_are_scaled_and_not_clipped():
         assert decode_image(file, mask=True).tolist() == values.tolist()
     colour = raw_png(np.dstack([values] * 3), greyscale=False, bitdepth=16)
     assert decode_image(colour, channels=1).ravel().tolist() == [0, 1, 128, 255]
+
+
+def raw_tiff(values, planes=False, deflate=False, colours=2):
+    """(H, W, C) samples in their own dtype and byte order, written without Pillow."""
+    (height, width, channels), order = values.shape, ">" if values.dtype.str[0] == ">" else "<"
+    strips = [part.tobytes() for part in (np.moveaxis(values, 2, 0) if planes else [values])]
+    strips = [zlib.compress(strip) if deflate else strip for strip in strips]
+    sizes = [len(strip) for strip in strips]
+    tags = {256: [width], 257: [height], 258: [8 * values.itemsize] * channels}
+    tags |= {259: [8 if deflate else 1], 262: [colours], 273: np.cumsum([8, *sizes[:-1]])}
+    tags |= {277: [channels], 278: [height], 279: sizes, 284: [1 + planes]}
+    tags[339] = [1 + (values.dtype.kind == "i")] * channels
+    body, entries = b"".join(strips), b""
+    for tag, numbers in tags.items():
+        field = struct.pack(f"{order}{len(numbers)}I", *numbers)
+        if len(field) > 4:
+            field, body = struct.pack(f"{order}I", 8 + len(body)), body + field
+        entries += struct.pack(f"{order}HHI", tag, 4, len(numbers)) + field
+    head = (b"MM" if order == ">" else b"II") + struct.pack(f"{order}HI", 42, 8 + len(body))
+    return head + body + struct.pack(f"{order}H", len(tags)) + entries + bytes(4)
+
+
+@pytest.mark.parametrize("order", "<>")
+def test_sixteen_bits_of_colour_are_kept(order):
+    values = np.random.default_rng(0).integers(0, 65536, (5, 7, 3)).astype(f"{order}u2")
+    files = [raw_tiff(values, **how) for how in ({}, {"planes": True}, {"deflate": True})]
+    files.append(b"P6 7 5 65535 " + values.astype(">u2").tobytes())
+    for file in files:
+        np.testing.assert_array_equal(decode_image(file, dtype="uint16"), values)
+    for file in [*files, raw_tiff(values, planes=True, deflate=True)]:
+        np.testing.assert_array_equal(decode_image(file), values >> 8)
+
+
+def test_grey_tiffs_that_are_inverted_or_signed():
+    inverted = raw_tiff(np.array([[[0], [65535]]], "<u2"), colours=0)
+    assert decode_image(inverted, channels=1).ravel().tolist() == [255, 0]
+    with pytest.raises(ValueError, match="signed"):
+        decode_image(raw_tiff(np.array([[[-1], [1]]], np.int8), colours=1))
+
+
+@pytest.mark.parametrize("white", [20, 255, 1000, 65535])
+def test_a_ppm_is_scaled_as_an_image_and_not_as_a_mask(white):
+    values = np.array([[0, 1, white // 5, white]], np.uint8 if white < 256 else np.uint16)
+    binary = b"P5 4 1 %d " % white + values.astype(values.dtype.newbyteorder(">")).tobytes()
+    for file in binary, b"P2 4 1 %d %d %d # Two more.\n%d %d" % (white, *values[0]):
+        np.testing.assert_array_equal(decode_image(file, mask=True), values, strict=True)
+        assert decode_image(file, channels=1).ravel()[[0, 2, 3]].tolist() == [0, 51, 255]
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.int32])
