@@ -104,6 +104,22 @@ def test_further_fields_are_moved_or_kept_on_request():
     np.testing.assert_array_equal(kept["labels"], labels[0])
 
 
+@pytest.mark.parametrize("pixel", [1000, [100], [100, 0], [9, 8, 7], [9, 8, 7, 0], [5, 4, 3, 2, 0]])
+@pytest.mark.parametrize("dtype", [np.uint8, np.uint16])
+def test_a_further_array_keeps_its_values(pixel, dtype):
+    pixel = np.array(pixel).astype(dtype)
+    ds = of([{"image": scene(), "bands": np.full((48, 64, *pixel.shape), pixel)}])
+    (x,) = listed(ds.decode_random_crops((6, 7), fields={"images": ["bands"]}))
+    np.testing.assert_array_equal(x["bands"], np.full((6, 7, *pixel.shape), pixel), strict=True)
+
+
+@pytest.mark.parametrize(("kind", "value"), [("masks", b"junk"), ("images", np.ones((48, 64)))])
+def test_a_field_that_cannot_be_decoded_is_named(kind, value):
+    ds = of([{"image": scene(), "extra": value}])
+    with pytest.raises((TypeError, ValueError), match="field 'extra'"):
+        ds.decode_images((8, 8), fields={kind: ["extra"]})[0]
+
+
 def window(x, frame):
     """(top, left, height, width), recovered from where the corners went."""
     extent = frame / np.diff(x["keypoints"], axis=-2)[..., 0, :]
@@ -216,6 +232,38 @@ def test_a_bad_file_is_named_and_can_be_left_out(tmp_path):
         with pytest.warns(UserWarning, match=r"5\.jpg"):
             assert len(listed(crops.ignore_errors())) == 8
     assert listed(folder.decode_images((8, 8))["label"]) == [0] * 9
+
+
+def folder_of(path, contents):
+    (path / "a").mkdir(parents=True)
+    for n, file in enumerate(contents):
+        (path / f"a/{n}.jpg").write_bytes(file)
+    return jd.read_image_folder(path, decode=False)
+
+
+@pytest.mark.parametrize(
+    "recipe",
+    [
+        lambda good, bad, path: bad.cache().shuffle(seed=0),
+        lambda good, bad, path: bad.skip(1).cache(path / "cache"),
+        lambda good, bad, path: good.concatenate(bad).cache(),
+        lambda good, bad, path: D.zip((good, bad)).map(lambda _, x: x, host=True),
+    ],
+)
+def test_a_bad_file_is_traced_through_caches_and_joins(recipe, tmp_path):
+    good = folder_of(tmp_path / "good", FILES[:3])
+    bad = folder_of(tmp_path / "bad", [*FILES[:2], FILES[2][:-200]])
+    with pytest.raises(ValueError, match=r"bad.a.2\.jpg: .*cut short"):
+        listed(recipe(good, bad, tmp_path).decode_images((8, 8)))
+
+
+def test_other_errors_name_their_file(tmp_path):
+    ds = folder_of(tmp_path, [FILES[0], encode(scene(1, 700))])
+    with pytest.raises(ValueError, match=r"(?s)65500.*short_side=100.*1\.jpg"):
+        listed(ds.decode_images(short_side=100, jpeg_quality=90))
+    masked = ds.map(lambda x: x | {"mask": np.zeros(FRAMES[0], np.uint8)}, host=True)
+    with pytest.raises(ValueError, match=r"(?s)'mask' must have.*1\.jpg"):
+        listed(masked.decode_images((8, 8)))
 
 
 def test_a_cache_follows_the_files_and_the_options(tmp_path):
