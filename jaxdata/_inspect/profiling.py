@@ -290,7 +290,9 @@ def _advice(slowest: str, stage: Stage) -> Iterator[str]:
         if not all(verdict.resident for verdict in residency.decide(stage, target).values()):
             yield "If the data fits on the device, give prefetch_to_device `resident: true`."
     elif slowest == "device":
-        names = ", ".join(step.function.name for step in recipes.maps(stage, host=False))
+        crops = [step.verb for step in decodes if isinstance(step, DeviceDecode)]
+        maps = [step.function.name for step in recipes.maps(stage, host=False)]
+        names = ", ".join(crops + maps)
         yield f"The device program runs: {names or 'only the gather'}."
         if names:
             yield "Crop or shrink before costly ops, and `cache` after maps that are not random."
