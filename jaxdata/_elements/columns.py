@@ -110,6 +110,21 @@ def aligned_empty(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
     return raw[start : start + nbytes].view(dtype).reshape(shape)
 
 
+def empty_together(samples: dict[str, np.ndarray], count: int) -> dict[str, np.ndarray]:
+    """Columns of `count` rows like those of `samples`, in one block of memory.
+
+    glibc keeps free memory up to twice the largest block that it has seen. So three blocks that are
+    dropped together would go back to the system, and have to be faulted in again.
+    """
+    sizes = [sample[:1].nbytes * count for sample in samples.values()]
+    rooms = [size + -size % _ALIGNMENT for size in sizes]
+    parts = np.split(aligned_empty((sum(rooms),), np.uint8), np.cumsum(rooms[:-1]))
+    return {
+        name: part[:size].view(sample.dtype).reshape(count, *sample.shape[1:])
+        for (name, sample), part, size in zip(samples.items(), parts, sizes, strict=True)
+    }
+
+
 def objects(values: Sequence[Any]) -> np.ndarray:
     """A one-axis object array of exactly these values, whatever they are."""
     return np.fromiter(values, object, len(values))

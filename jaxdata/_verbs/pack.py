@@ -275,19 +275,37 @@ def _cut(
     row, document = row[filled], document[filled]
     begin = np.maximum(bounds[document], firsts[row])
     sizes = np.minimum(bounds[document + 1], lasts[row]) - begin
-    positions = _within(sizes)
-    taken = np.repeat(starts[document] + begin - bounds[document], sizes) + positions
-    flat = {name: np.asarray(field[taken]) for name, field in values.items()}
-    segments = _within(np.bincount(row)).astype(np.int32) + 1
-    flat |= {"segment_ids": np.repeat(segments, sizes), "positions": positions.astype(np.int32)}
+    origins = starts[document] + begin - bounds[document]
+    flat = _pieces(values, origins, sizes, _within(np.bincount(row)) + 1)
     shape = (len(firsts), size)
-    if len(taken) == len(firsts) * size:
+    if sizes.sum() == len(firsts) * size:
         return {name: field.reshape(shape + field.shape[1:]) for name, field in flat.items()}
     real = np.arange(size) < (lasts - firsts)[:, None]
     packed = {name: np.zeros(shape + field.shape[1:], field.dtype) for name, field in flat.items()}
     for name, field in flat.items():
         packed[name][real] = field
     return packed
+
+
+def _pieces(
+    values: dict[str, np.ndarray], origins: np.ndarray, sizes: np.ndarray, segments: np.ndarray
+) -> dict[str, np.ndarray]:
+    """Runs of `values`, joined. Temporaries are few, as new pages are most of the cost."""
+    samples = {name: field[origins[:1]] for name, field in values.items()}
+    samples |= dict.fromkeys(_ADDED, np.zeros(1, np.int32))
+    count = int(sizes.sum())
+    flat = columns.empty_together(samples, count)
+    flat["segment_ids"][:] = np.repeat(segments.astype(np.int32), sizes)
+    flat["positions"][:] = np.arange(count, dtype=np.int32)
+    flat["positions"] -= np.repeat((np.cumsum(sizes) - sizes).astype(np.int32), sizes)
+    taken = np.repeat(origins, sizes)
+    taken += flat["positions"]
+    for name, field in values.items():
+        if isinstance(field, np.ndarray) and field.flags.c_contiguous:
+            np.take(field, taken, axis=0, out=flat[name], mode="clip")
+        else:
+            flat[name][:] = field[taken]
+    return flat
 
 
 def _within(counts: np.ndarray) -> np.ndarray:
