@@ -12,7 +12,8 @@ from jaxdata.io._picture import Unreadable
 SIGNATURE = b"\x89PNG\r\n\x1a\n"
 # Above this many samples, opening an image costs little beside decoding it.
 _SMALL = 96 * 96 * 3
-_STRIP_SAMPLES = 1 << 20
+# A strip is copied several times, which is cheap only while it is small.
+_STRIP_SAMPLES = 1 << 17
 _COLOUR_TYPES = {1: 0, 2: 4, 3: 2, 4: 6}
 
 
