@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxdata._elements import columns, libraries, trees
+from jaxdata._elements import buffers, columns, libraries, trees
 from jaxdata._elements.columns import Column, Columns
 from jaxdata._elements.trees import Spec, Tree
 from jaxdata._threads import machine
@@ -79,9 +79,7 @@ def column(value: Any, name: str, advice: str) -> Column:
         raise ValueError(f"Rows lie along the first axis, and {name} ({kind}) has none. {advice}")
     if not trees.is_numeric(array.dtype):
         return _from_rows(array, name) if array.dtype == object and array.ndim == 1 else array
-    copy = columns.aligned_empty(array.shape, array.dtype)
-    copy[...] = array
-    return copy
+    return buffers.copy(array)
 
 
 def _from_rows(rows: Sequence[Any] | np.ndarray, name: str) -> Column:

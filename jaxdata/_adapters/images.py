@@ -5,7 +5,7 @@ from typing import Any
 
 from jaxdata._adapters.damage import SKIP_HINT
 from jaxdata._adapters.transformed import Transform
-from jaxdata._elements import columns
+from jaxdata._elements import buffers, columns
 from jaxdata._elements.columns import Column, Columns, Ragged
 from jaxdata._elements.trees import Spec, Tree
 from jaxdata.io._decoder import DecodeError, Decoder
@@ -13,7 +13,7 @@ from jaxdata.io._decoder import DecodeError, Decoder
 
 def decode_column(decoder: Decoder, files: Sequence[bytes]) -> Column:
     """The images of some files. The error for a bad one leaves it to the caller to say where."""
-    (images,) = batch = decoder.allocate(len(files), columns.aligned_empty)
+    (images,) = batch = decoder.allocate(len(files), buffers.empty)
     try:
         decoder.decode(files, batch)
     except DecodeError as error:

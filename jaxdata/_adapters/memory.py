@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from jaxdata._adapters.chunks import chunks, map_chunks
-from jaxdata._elements import columns
+from jaxdata._elements import buffers, columns
 from jaxdata._elements.columns import Column, Columns, Ragged
 from jaxdata._elements.trees import Spec, Tree
 from jaxdata._threads import machine
@@ -109,7 +109,7 @@ class _Slots:
         if self._is_ragged:
             self._rows = np.empty(length, object)
         else:
-            empty: Any = np.empty if spec.dtype.kind in "OMm" else columns.aligned_empty
+            empty: Any = np.empty if spec.dtype.kind in "OMm" else buffers.empty
             self._rows = empty((length, *spec.shape), spec.dtype)
 
     def put(self, indices: np.ndarray, column: Column) -> None:

@@ -16,7 +16,7 @@ from jaxdata._adapters.arrays import Arrays
 from jaxdata._adapters.base import BuiltinSource
 from jaxdata._cache import building, inputs
 from jaxdata._cache.folder import SavedCache
-from jaxdata._elements import columns
+from jaxdata._elements import buffers, columns
 from jaxdata._elements.columns import Columns
 from jaxdata._elements.trees import Spec, Tree
 from jaxdata._storage import paths
@@ -214,7 +214,7 @@ def _spec_of(rows: Columns) -> Tree:
 
 
 def _room_for(spec: Any, length: int) -> np.ndarray:
-    make = np.empty if spec.dtype.hasobject else columns.aligned_empty
+    make = np.empty if spec.dtype.hasobject else buffers.empty
     return make((length, *spec.shape), spec.dtype)
 
 

@@ -27,9 +27,10 @@ import numpy as np
 
 from jaxdata._device.sharding import Target
 from jaxdata._device.tracing import Operation, equations
-from jaxdata._elements import columns, narrowing, trees
+from jaxdata._elements import buffers, narrowing, trees
 from jaxdata._elements.trees import Spec
 from jaxdata._threads import pool
+from jaxdata._verbs.stage import Stage
 
 Arrays = Sequence[jax.Array]
 
@@ -63,9 +64,9 @@ _MOST_UNROLLED = 8
 # For a smaller output, a loan and a call of its own cost more than the page faults that they save.
 _LEAST_RECYCLED_BYTES = 1 << 19
 _MOST_SPARE_BYTES = 1 << 27
-# A chunk passes between three threads, each of which has to be woken. So resident data comes in
-# longer ones. Other data may arrive as views, each of which keeps its whole chunk.
-_RESIDENT_CHUNK_BYTES = 1 << 25
+# A chunk passes between three threads, each of which has to be woken. So gathered and recycled
+# data comes in longer ones. Other data may arrive as views, each of which keeps its whole chunk.
+_LONG_CHUNK_BYTES = 1 << 25
 # A chunk of elements this large is several calls of one program, and no slower to compile.
 _LEAST_CALLED_BYTES = 1 << 16
 _FEWEST_CHUNKS, _LONGEST_CALLED_CHUNK = 12, 64
@@ -78,16 +79,17 @@ _MOST_FUSED_EQUATIONS = 32
 
 
 def chunk_limits(
-    fit: int, repaid: int, target: Target, nbytes: int, length: int | None, resident: bool
+    fit: int, repaid: int, target: Target, nbytes: int, stage: Stage, resident: bool
 ) -> tuple[int, int]:
-    """Adjusts how many elements of `nbytes` fit in a chunk, and how many repay their compiling in
-    a pass of `length`."""
+    """Adjusts how many elements of `nbytes` fit in a chunk, and how many repay their compiling."""
     if target.is_spread:
         return min(fit, _LONGEST_MESH_CHUNK), repaid
-    if resident:
-        fit = max(_RESIDENT_CHUNK_BYTES // nbytes, 2 if nbytes <= _RESIDENT_CHUNK_BYTES else 1)
+    if resident or (stage.compiles and nbytes >= _LEAST_RECYCLED_BYTES):
+        fit = max(_LONG_CHUNK_BYTES // nbytes, 2 if resident and nbytes <= _LONG_CHUNK_BYTES else 1)
         if nbytes >= _LEAST_CALLED_BYTES:
-            share = _LONGEST_CALLED_CHUNK if length is None else length // _FEWEST_CHUNKS
+            share = (
+                _LONGEST_CALLED_CHUNK if stage.length is None else stage.length // _FEWEST_CHUNKS
+            )
             repaid = max(repaid, min(share, _LONGEST_CALLED_CHUNK))
     return fit, repaid
 
@@ -305,7 +307,7 @@ class _Recycler:
         with contextlib.suppress(IndexError):
             if not (array := spare.pop()).is_deleted():
                 return array
-        blank = columns.aligned_empty(self.spec.shape, self.spec.dtype)
+        blank = buffers.empty(self.spec.shape, self.spec.dtype)
         return jax.device_put(blank, self.spec.sharding)
 
     def lend(self, arrays: list[jax.Array], sharding: Any) -> list[jax.Array]:

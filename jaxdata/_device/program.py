@@ -18,7 +18,7 @@ from jaxdata._device.cpu import Arrays
 from jaxdata._device.hosts import LocalRows
 from jaxdata._device.sharding import Target
 from jaxdata._device.tracing import Graph, Operation, Value
-from jaxdata._elements import columns, narrowing, trees
+from jaxdata._elements import buffers, columns, narrowing, trees
 from jaxdata._elements.columns import Columns, LazyGather, Ragged
 from jaxdata._elements.pages import Canvases
 from jaxdata._elements.trees import Spec, Tree, TreeDef
@@ -355,7 +355,7 @@ class Program:
         if self.computes:
             calls = stats.timed("transfer_seconds", self.send, leaves, count)
             made = self._checked(stats.timed("device_seconds", self._launch, calls))
-            found.update(zip(self._placed, map(np.array, made), strict=True))
+            found.update(zip(self._placed, map(buffers.copy, made), strict=True))
         return [found[position] for position in range(len(found))]
 
     def elements(self, leaves: Sequence[Any], count: int, stats: Stats) -> Chunk:

@@ -5,7 +5,6 @@ rows. A leaf is a numeric array, an object array of text, or `Ragged` where rows
 """
 
 import dataclasses
-import math
 import os
 import sys
 from collections.abc import Sequence
@@ -14,11 +13,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxdata._elements import libraries, trees
+from jaxdata._elements import buffers, libraries, trees
 from jaxdata._elements.trees import Tree, TreeDef
 
 Columns = Any
-_ALIGNMENT = 64
 # A device copies fewer bytes than this in less time than it takes to align them.
 _LEAST_ALIGNED = 1 << 12
 _NUMBERS = (np.number, float)
@@ -102,29 +100,6 @@ def spec_of(column: Column | LazyGather, axes: int = 0) -> trees.Spec:
     return trees.Spec(column.shape[axes:] + shape, rows[0].dtype)
 
 
-def aligned_empty(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
-    """An uninitialised numeric array that a CPU device can use without a copy."""
-    nbytes = math.prod(shape) * np.dtype(dtype).itemsize
-    raw = np.empty(nbytes + _ALIGNMENT, np.uint8)
-    start = -raw.ctypes.data % _ALIGNMENT
-    return raw[start : start + nbytes].view(dtype).reshape(shape)
-
-
-def empty_together(samples: dict[str, np.ndarray], count: int) -> dict[str, np.ndarray]:
-    """Columns of `count` rows like those of `samples`, in one block of memory.
-
-    glibc keeps free memory up to twice the largest block that it has seen. So three blocks that are
-    dropped together would go back to the system, and have to be faulted in again.
-    """
-    sizes = [sample[:1].nbytes * count for sample in samples.values()]
-    rooms = [size + -size % _ALIGNMENT for size in sizes]
-    parts = np.split(aligned_empty((sum(rooms),), np.uint8), np.cumsum(rooms[:-1]))
-    return {
-        name: part[:size].view(sample.dtype).reshape(count, *sample.shape[1:])
-        for (name, sample), part, size in zip(samples.items(), parts, sizes, strict=True)
-    }
-
-
 def objects(values: Sequence[Any]) -> np.ndarray:
     """A one-axis object array of exactly these values, whatever they are."""
     return np.fromiter(values, object, len(values))
@@ -139,7 +114,7 @@ def stack_rows(rows: Sequence[np.ndarray]) -> Column:
         return np.stack(rows)
     if not shape or rows[0].nbytes * len(rows) < _LEAST_ALIGNED:
         return np.array(rows, rows[0].dtype)
-    out = aligned_empty((len(rows), *shape), rows[0].dtype)
+    out = buffers.empty((len(rows), *shape), rows[0].dtype)
     np.concatenate(rows, out=out.reshape(len(rows) * shape[0], *shape[1:]))
     return out
 
@@ -159,7 +134,7 @@ def take(column: Any, indices: np.ndarray) -> Any:
     small = column[:1].nbytes * indices.size < _LEAST_ALIGNED
     if small or not (trees.is_numeric(column.dtype) and column.flags.c_contiguous):
         return np.asarray(column[indices])  # np.take would first copy a strided column whole.
-    out = aligned_empty(indices.shape + column.shape[1:], column.dtype)
+    out = buffers.empty(indices.shape + column.shape[1:], column.dtype)
     return np.take(np.asarray(column), indices, axis=0, out=out, mode="clip")
 
 
@@ -295,7 +270,7 @@ def _joined(pieces: list[np.ndarray]) -> np.ndarray:
     if not trees.is_numeric(pieces[0].dtype):
         return np.concatenate(pieces)
     shape = (sum(map(len, pieces)), *pieces[0].shape[1:])
-    return np.concatenate(pieces, out=aligned_empty(shape, pieces[0].dtype))
+    return np.concatenate(pieces, out=buffers.empty(shape, pieces[0].dtype))
 
 
 def still_whole(made: Columns, inputs: Columns) -> Columns:

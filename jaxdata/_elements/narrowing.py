@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxdata._elements import columns, trees
+from jaxdata._elements import buffers, columns, trees
 
 
 def x64() -> bool:
@@ -23,7 +23,7 @@ def narrow(array: np.ndarray, name: str) -> np.ndarray:
     dtype = device_dtype(array.dtype)
     if dtype == array.dtype:
         return unmarked(array)
-    narrowed = columns.aligned_empty(array.shape, dtype)
+    narrowed = buffers.empty(array.shape, dtype)
     with np.errstate(over="ignore"):
         np.copyto(narrowed, array, casting="unsafe")
     if columns.is_whole(array.dtype):

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxdata._elements import columns, trees
+from jaxdata._elements import buffers, columns, trees
 from jaxdata._elements.columns import Column, Columns
 from jaxdata._elements.trees import Spec, Tree
 
@@ -25,7 +25,7 @@ def filled(shape: tuple[int, ...], rows: Sequence[np.ndarray], value: Any, name:
         return np.full(shape, value if isinstance(value, str | bytes) else blank, dtype)
     if not (value is None or trees.is_numeric(np.asarray(value).dtype)) or np.ndim(value):
         raise TypeError(f"The padding value for {name} must be one number. Got {value!r}.")
-    out = columns.aligned_empty(shape, dtype)
+    out = buffers.empty(shape, dtype)
     with np.errstate(all="ignore"):
         out[...] = fill = np.asarray(value or 0).astype(dtype)
     if dtype.kind in "biu" and fill != (value or 0):

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxdata._elements import columns
+from jaxdata._elements import buffers, columns
 from jaxdata._elements.columns import Column, LazyGather, Ragged
 from jaxdata._elements.trees import Spec
 
@@ -59,7 +59,7 @@ class Pages(ImageRows):
         return is_image(columns.spec_of(ragged, 1)) and all(sizes)
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
-        table = columns.aligned_empty(self.table_shape, self.dtype)
+        table = buffers.empty(self.table_shape, self.dtype)
         for row, page, start in zip(self.rows, self.page, self.start, strict=True):
             table[page, start : start + row.size] = row.ravel()
         return table

@@ -375,5 +375,5 @@ def _chunk(stage: Stage, target: Target, nbytes: int, resident: bool) -> int:
     repaid = _LONGEST_DEVICE_CHUNK if length is None else max(math.isqrt(length) // 2, 1)
     repaid = min(repaid, _LONGEST_DEVICE_CHUNK)
     if target.is_cpu:
-        fit, repaid = cpu.chunk_limits(fit, repaid, target, nbytes, length, resident)
+        fit, repaid = cpu.chunk_limits(fit, repaid, target, nbytes, stage, resident)
     return min(fit, repaid)

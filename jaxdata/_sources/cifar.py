@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxdata._adapters.damage import SKIP_HINT, SkipBad, located
 from jaxdata._dataset import Dataset
-from jaxdata._elements import columns
+from jaxdata._elements import buffers
 from jaxdata._elements.trees import Spec
 from jaxdata._sources import cifar_files
 from jaxdata._sources.base import FileSource, check_split, dataset
@@ -87,7 +87,7 @@ class Cifar(FileSource):
                 raise located(error, self.locate(int(indices[row])), SKIP_HINT)
         if has_image:
             planes = rows[:, -_PIXELS:].reshape(-1, 3, 32, 32)
-            made["image"] = image = columns.aligned_empty((len(rows), 32, 32, 3), np.uint8)
+            made["image"] = image = buffers.empty((len(rows), 32, 32, 3), np.uint8)
             for channel in range(3):  # Several times faster than one transposed copy.
                 image[..., channel] = planes[:, channel]
         return {field: made[field] for field in self._spec}

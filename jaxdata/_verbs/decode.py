@@ -14,7 +14,7 @@ import numpy as np
 
 from jaxdata import _image_fields
 from jaxdata._adapters.damage import located
-from jaxdata._elements import columns, pages, trees
+from jaxdata._elements import buffers, columns, pages, trees
 from jaxdata._elements.columns import Columns, LazyGather, Ragged
 from jaxdata._elements.trees import Spec, Tree
 from jaxdata._threads import concurrency
@@ -127,7 +127,7 @@ class Decode(HostWork, Unary):
     def _allocate(self, count: int) -> list[Any]:
         if self.jpeg_quality:
             return [[None] * count]
-        return self.decoder.allocate(count, columns.aligned_empty)
+        return self.decoder.allocate(count, buffers.empty)
 
     def _fill(self, images: Any, batch: Any, randoms: Any, start: int) -> list[list[Placement]]:
         return self.decoder.decode(values(images), batch, randoms, start)

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxdata._elements import columns, pages
+from jaxdata._elements import buffers, pages
 from jaxdata._elements.columns import LazyGather
 from jaxdata._elements.trees import Tree
 from jaxdata._threads.memo import cached_property
@@ -162,7 +162,7 @@ class DeviceDecode(Decode):
     def _allocate(self, count: int) -> list[Any]:
         sheets = []
         for how, shape in zip(self.resamplings, self.decoder.shapes, strict=True):
-            canvases = columns.aligned_empty((count, *how.canvas, shape[2]), self.decoder.dtype)
+            canvases = buffers.empty((count, *how.canvas, shape[2]), self.decoder.dtype)
             frames, inners = np.empty((2, count, 2), np.int64)
             files: Any = {} if self.uses_nvjpeg else None
             sheets.append(_Sheet(how, canvases, frames, np.empty((count, 4)), inners, files))

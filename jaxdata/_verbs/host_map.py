@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxdata._elements import columns, trees
+from jaxdata._elements import buffers, columns, trees
 from jaxdata._elements.columns import Column, Columns
 from jaxdata._elements.trees import Tree
 from jaxdata._threads import concurrency, machine, user_lock
@@ -146,9 +146,7 @@ class _Calls:
         ):
             return columns.to_array(value)
         if field not in self._wholes:
-            self._wholes.setdefault(
-                field, columns.aligned_empty((count, *value.shape), value.dtype)
-            )
+            self._wholes.setdefault(field, buffers.empty((count, *value.shape), value.dtype))
         place = self._wholes[field][row]
         if (place.shape, place.dtype) != (value.shape, value.dtype):
             return value.copy()

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxdata._elements import columns, sequences
+from jaxdata._elements import buffers, columns, sequences
 from jaxdata._elements.columns import Columns
 from jaxdata._elements.sequences import Sequences
 from jaxdata._elements.trees import Spec, Tree, is_numeric
@@ -290,11 +290,11 @@ def _cut(
 def _pieces(
     values: dict[str, np.ndarray], origins: np.ndarray, sizes: np.ndarray, segments: np.ndarray
 ) -> dict[str, np.ndarray]:
-    """Runs of `values`, joined. Temporaries are few, as new pages are most of the cost."""
+    """Runs of `values`, joined. Temporaries are few, as they cost more than the work."""
     samples = {name: field[origins[:1]] for name, field in values.items()}
     samples |= dict.fromkeys(_ADDED, np.zeros(1, np.int32))
     count = int(sizes.sum())
-    flat = columns.empty_together(samples, count)
+    flat = {name: buffers.empty((count, *x.shape[1:]), x.dtype) for name, x in samples.items()}
     flat["segment_ids"][:] = np.repeat(segments.astype(np.int32), sizes)
     flat["positions"][:] = np.arange(count, dtype=np.int32)
     flat["positions"] -= np.repeat((np.cumsum(sizes) - sizes).astype(np.int32), sizes)

@@ -8,7 +8,7 @@ from recipes import Counting, mesh, numbers, values
 
 import jaxdata as jd
 from jaxdata import Dataset
-from jaxdata._elements import columns
+from jaxdata._elements import buffers
 
 STAMPS = {"time": np.array([1_700_000_000_000, 1_700_000_000_001]), "x": np.array([0.1, 0.2])}
 RESIDENCY = pytest.mark.parametrize("resident", [True, False])
@@ -18,7 +18,7 @@ RESIDENCY = pytest.mark.parametrize("resident", [True, False])
 @pytest.mark.parametrize("mapped", [False, True])
 def test_kept_batches_survive_an_overwritten_source(resident, mapped, tmp_path):
     shape = (64, 4096)
-    array = columns.aligned_empty(shape, np.float32)
+    array = buffers.empty(shape, np.float32)
     if mapped:
         array = np.memmap(tmp_path / "data", np.float32, "w+", shape=shape)
     array[:] = 1

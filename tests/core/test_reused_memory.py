@@ -34,8 +34,8 @@ def expected(step):
 
 def test_dropped_batches_are_written_again(monkeypatch):
     fresh = []
-    empty = cpu.columns.aligned_empty
-    monkeypatch.setattr(cpu.columns, "aligned_empty", lambda *a: fresh.append(a[1]) or empty(*a))
+    empty = cpu.buffers.empty
+    monkeypatch.setattr(cpu.buffers, "empty", lambda *a: fresh.append(a[1]) or empty(*a))
     for step, batch in enumerate(batches().repeat(4)):
         assert (np.asarray(batch) == expected(step % 24)).all()
     assert 0 < fresh.count(np.float32) < 48

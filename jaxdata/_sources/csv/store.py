@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from jaxdata._elements import columns
+from jaxdata._elements import buffers
 from jaxdata._storage.content import Spool
 from jaxdata._threads import machine
 
@@ -28,7 +28,7 @@ class BufferStore:
         """Joins `parts`, of `size` bytes in all. Call the result only after the last `put`."""
         self._room -= size
         if self._room >= 0 or not size:
-            held = columns.aligned_empty((size,), np.dtype(np.uint8))
+            held = buffers.empty((size,), np.dtype(np.uint8))
             np.concatenate([held[:0], *(np.frombuffer(p, np.uint8) for p in parts)], out=held)
             return lambda: pa.py_buffer(held)
         start, _ = self.spool.append(self._name, parts)

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from jaxdata._adapters.base import Skipped
-from jaxdata._elements import columns
+from jaxdata._elements import buffers, columns
 from jaxdata._sources.formats.shards import Shards
 
 _ALL = slice(None)
@@ -44,7 +44,7 @@ def read_rows(shards: Shards, indices: np.ndarray, part: slice = _ALL) -> np.nda
     first: Any = shards.runs[0].file
     if len(shards.runs) == 1:
         return first.read(indices, part)
-    out = columns.aligned_empty((len(indices), len(range(first.width)[part])), np.uint8)
+    out = buffers.empty((len(indices), len(range(first.width)[part])), np.uint8)
     for file, inner, places in shards.visits(indices):
         out[places] = file.read(inner, part)
     return out

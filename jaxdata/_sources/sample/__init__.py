@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxdata._adapters.arrays import Arrays
 from jaxdata._adapters.base import Span
-from jaxdata._elements import columns
+from jaxdata._elements import buffers, columns
 from jaxdata._elements.columns import Columns
 from jaxdata._sources.splits import Part
 from jaxdata._sources.store import Store
@@ -78,7 +78,7 @@ class SplitDict(dict[str, SplitInfo]):
 
 def _join(pieces: list[np.ndarray], dtype: type[np.generic]) -> np.ndarray:
     shape = (sum(map(len, pieces)), *pieces[0].shape[1:])
-    return np.concatenate(pieces, out=columns.aligned_empty(shape, dtype))
+    return np.concatenate(pieces, out=buffers.empty(shape, dtype))
 
 
 class _SampleRecords(Arrays):
