@@ -23,11 +23,15 @@ class _Lease:
     def __init__(self, block: np.ndarray) -> None:
         self._block, self.__array_interface__ = block, block.__array_interface__
 
-    def __del__(self, most: int = _MOST_SPARE_BYTES) -> None:  # At exit, globals may be gone.
+    def __del__(self) -> None:
         self.spare[id(self._block)] = self._block
-        for key, block in reversed(self.spare.copy().items()):
+        self.trim()
+
+    @classmethod
+    def trim(cls, most: int = _MOST_SPARE_BYTES) -> None:
+        for key, block in reversed(cls.spare.copy().items()):
             if (most := most - len(block)) < 0:
-                self.spare.pop(key, None)
+                cls.spare.pop(key, None)
 
 
 def _block(nbytes: int) -> np.ndarray:
@@ -35,6 +39,7 @@ def _block(nbytes: int) -> np.ndarray:
     for key, block in reversed(_Lease.spare.copy().items()):
         if len(block) == nbytes and _Lease.spare.pop(key, None) is not None:
             return block
+    _Lease.trim(_MOST_SPARE_BYTES // 4)  # They are of little use if sizes keep changing.
     return np.empty(nbytes, np.uint8)
 
 
