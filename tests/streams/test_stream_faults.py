@@ -237,7 +237,7 @@ def test_a_longer_stream_needs_no_more_memory():
     try:
         for _ in ds.take(4000).shuffle(20).pack(1 << 16).as_numpy_iterator():
             pass
-        assert tracemalloc.get_traced_memory()[1] < 4000 * (1 << 17) / 3
+        assert tracemalloc.get_traced_memory()[1] < 4000 * (1 << 17) / 4
     finally:
         tracemalloc.stop()
 
