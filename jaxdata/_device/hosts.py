@@ -146,3 +146,8 @@ def _all_gather(by_device: NamedSharding, room: int) -> Any:
     to_all = jax.jit(lambda rows: rows, out_shardings=by_device.update(spec=PartitionSpec()))
     with jax.disable_jit(False):
         return compiling.without_call_stacks(to_all.lower(rows)).compile()
+
+
+def own_rows(leaf: Any) -> Any:
+    """The column that this process holds of an input, which may be a `LocalRows`."""
+    return leaf.column if isinstance(leaf, LocalRows) else leaf

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxdata._device import sharding
-from jaxdata._device.hosts import LocalRows
+from jaxdata._device.hosts import LocalRows, own_rows
 from jaxdata._elements.columns import LazyGather
 from jaxdata.io import _nvjpeg
 from jaxdata.io._nvjpeg import JpegCanvases
@@ -28,13 +28,13 @@ _trusted: set[Any] = set()
 
 
 def is_encoded(leaf: Any) -> bool:
-    rows = leaf.column if isinstance(leaf, LocalRows) else leaf
+    rows = own_rows(leaf)
     return isinstance(rows, LazyGather) and isinstance(rows.column, JpegCanvases)
 
 
 def put(leaf: Any, layout: Any) -> jax.Array:
     """The pixels of a leaf that `is_encoded`. A `layout` of None is the default device."""
-    rows: Any = leaf.column if isinstance(leaf, LocalRows) else leaf
+    rows = own_rows(leaf)
 
     def shard(device: Any, index: Any) -> jax.Array:
         index = leaf.share.local(index) if isinstance(leaf, LocalRows) else index

@@ -15,7 +15,7 @@ import numpy as np
 
 from jaxdata._device import compiling, coordinates, cpu, nvjpeg, ragged, sharding, tracing
 from jaxdata._device.cpu import Arrays
-from jaxdata._device.hosts import LocalRows
+from jaxdata._device.hosts import LocalRows, own_rows
 from jaxdata._device.sharding import Target
 from jaxdata._device.tracing import Graph, Operation, Value
 from jaxdata._elements import buffers, columns, narrowing, trees
@@ -131,7 +131,7 @@ def _kind(leaf: Any, number: int, firsts: dict[int, int]) -> Any:
 
 def _resident(leaf: Any) -> Any:
     """The `LazyGather` of an input whose rows are on the devices, or None."""
-    rows = leaf.column if isinstance(leaf, LocalRows) else leaf
+    rows = own_rows(leaf)
     return rows if isinstance(rows, LazyGather) and rows.table is not None else None
 
 

@@ -372,8 +372,9 @@ def _chunk(stage: Stage, target: Target, nbytes: int, resident: bool) -> int:
         whole = _LONGEST_HOST_CHUNK if length is None else 1 << max(length - 1, 0).bit_length()
         return min(fit, whole)
     # Each element of a chunk adds to the time to compile, which a short pass would not win back.
-    repaid = _LONGEST_DEVICE_CHUNK if length is None else max(math.isqrt(length) // 2, 1)
-    repaid = min(repaid, _LONGEST_DEVICE_CHUNK)
+    repaid = _LONGEST_DEVICE_CHUNK
+    if length is not None:
+        repaid = min(repaid, max(math.isqrt(length) // 2, 1))
     if target.is_cpu:
         fit, repaid = cpu.chunk_limits(fit, repaid, target, nbytes, stage, resident)
     return min(fit, repaid)

@@ -24,7 +24,7 @@ from jaxdata._verbs.executor import Request
 from jaxdata._verbs.map import batching
 from jaxdata._verbs.read import Read
 from jaxdata._verbs.route import Rows
-from jaxdata._verbs.stage import HostWork, Randomness, Specs, Stage, Unary
+from jaxdata._verbs.stage import Elementwise, HostWork, Randomness, Specs, Stage
 from jaxdata.io import _annotations
 from jaxdata.io._decoder import DecodeError, Decoder, Images, Placement
 from jaxdata.io._layout import MOST_DRAWS, Random
@@ -40,7 +40,7 @@ class _Owner:
     """What the copies of one stage share, so that what is learnt of its speed serves them all."""
 
 
-class Decode(HostWork, Unary):
+class Decode(HostWork, Elementwise):
     decoder: Decoder
     fields: Mapping[str, Any]
     """Arguments for `augment.with_fields`."""
@@ -51,7 +51,7 @@ class Decode(HostWork, Unary):
     """If set, the result is a JPEG file, and not pixels."""
     owner: _Owner = dataclasses.field(default_factory=_Owner, compare=False)
 
-    in_order = transforms = True
+    transforms = True
 
     @property
     def verb(self) -> str:
@@ -65,9 +65,6 @@ class Decode(HostWork, Unary):
 
     def signature(self) -> str | None:
         return self.verb if self.random else None
-
-    def count_elements(self) -> int | None:
-        return self.parent.length
 
     def spec(self, specs: Specs) -> Tree:
         element = specs.of(self.parent)

@@ -291,21 +291,13 @@ def _pieces(
     values: dict[str, np.ndarray], origins: np.ndarray, sizes: np.ndarray, segments: np.ndarray
 ) -> dict[str, np.ndarray]:
     """Runs of `values`, joined. Temporaries are few, as they cost more than the work."""
-    samples = {name: field[origins[:1]] for name, field in values.items()}
-    samples |= dict.fromkeys(_ADDED, np.zeros(1, np.int32))
-    count = int(sizes.sum())
-    flat = {name: buffers.empty((count, *x.shape[1:]), x.dtype) for name, x in samples.items()}
-    flat["segment_ids"][:] = np.repeat(segments.astype(np.int32), sizes)
-    flat["positions"][:] = np.arange(count, dtype=np.int32)
-    flat["positions"] -= np.repeat((np.cumsum(sizes) - sizes).astype(np.int32), sizes)
+    segment_ids = buffers.copy(np.repeat(segments.astype(np.int32), sizes))
+    positions = buffers.copy(np.arange(sizes.sum(), dtype=np.int32))
+    positions -= np.repeat((np.cumsum(sizes) - sizes).astype(np.int32), sizes)
     taken = np.repeat(origins, sizes)
-    taken += flat["positions"]
-    for name, field in values.items():
-        if isinstance(field, np.ndarray) and field.flags.c_contiguous:
-            np.take(field, taken, axis=0, out=flat[name], mode="clip")
-        else:
-            flat[name][:] = field[taken]
-    return flat
+    taken += positions
+    flat = {name: columns.take(field, taken) for name, field in values.items()}
+    return flat | {"segment_ids": segment_ids, "positions": positions}
 
 
 def _within(counts: np.ndarray) -> np.ndarray:
