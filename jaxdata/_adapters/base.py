@@ -1,12 +1,13 @@
 """What the engine asks of a source, beyond the public interface."""
 
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple, Self
 
 import jax
 import numpy as np
 
 from jaxdata._adapters.memory import Memory
+from jaxdata._adapters.stream import FileStream, Span
 from jaxdata._elements.columns import Columns
 from jaxdata._elements.trees import Tree
 from jaxdata._threads.memo import cached_property
@@ -18,14 +19,6 @@ class Skipped(NamedTuple):
 
     where: str
     reason: str
-
-
-class Span(NamedTuple):
-    """Records `start` up to `stop` of something stored."""
-
-    of: Hashable
-    start: int
-    stop: int
 
 
 class BuiltinSource(Source):
@@ -76,6 +69,13 @@ class BuiltinSource(Source):
     def read_lazily(self, indices: np.ndarray) -> Columns:
         """Like `read`, but images may come as a `LazyGather`, which spares a crop their copy."""
         return self.read(indices)
+
+    def by_file(self) -> Sequence[FileStream] | None:
+        """The same records, file by file, for lanes. None has them dealt by position.
+
+        Neither this nor `spec`, `name` or `files` may need the length, which may take an index.
+        """
+        return None
 
     def sequences(self) -> Tree | None:
         """Each field as `Sequences`, if every record's length is known without reading it."""
@@ -141,9 +141,17 @@ class Wrapper(BuiltinSource):
     def __init__(self, inner: BuiltinSource) -> None:
         self.inner, self.name = inner, inner.name
         self.class_names, self.in_class_order = inner.class_names, inner.in_class_order
-        self.spans, self.overlap, self.skipped = inner.spans, inner.overlap, inner.skipped
+        self.overlap, self.skipped = inner.overlap, inner.skipped
         self.max_readers, self.columnar = inner.max_readers, inner.columnar
-        self.can_be_held, self.is_mapped = inner.can_be_held, inner.is_mapped
+        self.is_mapped = inner.is_mapped
+
+    @cached_property
+    def spans(self) -> tuple[Span, ...]:
+        return self.inner.spans
+
+    @cached_property
+    def can_be_held(self) -> bool:  # type: ignore[override]
+        return self.inner.can_be_held
 
     def __len__(self) -> int:
         return len(self.inner)

@@ -7,6 +7,7 @@ import numpy as np
 
 from jaxdata._adapters.base import BuiltinSource, Skipped, Wrapper
 from jaxdata._adapters.chunks import chunks, map_chunks
+from jaxdata._adapters.stream import Span
 from jaxdata._elements.columns import Columns
 from jaxdata._storage import faults
 
@@ -103,7 +104,7 @@ class SkipBad(Wrapper):
         bad = dict(pair for pairs in found for pair in pairs)
         self.skipped += tuple(bad.values())
         if bad:  # Indices no longer mean the same records as they do in `inner`.
-            del self.spans
+            self.spans = (Span((self.name, kept := len(inner) - len(bad)), 0, kept),)
         # Sound record i is stored at i plus the count of these that are at most i.
         self._gaps = np.array(list(bad), np.int64) - np.arange(len(bad))
 

@@ -1,14 +1,17 @@
 """Keeps the records of a slow source as they are read, so that later epochs decode nothing."""
 
 import copy
+from collections.abc import Sequence
 
 import jax
 import numpy as np
 
 from jaxdata._adapters.base import BuiltinSource, Wrapper
 from jaxdata._adapters.memory import ARRAY_BYTES
+from jaxdata._adapters.stream import FileStream
 from jaxdata._elements.columns import Columns
 from jaxdata._threads import machine
+from jaxdata._threads.memo import cached_property
 
 _OBJECT_BYTES = 64
 
@@ -25,8 +28,13 @@ class InMemory(Wrapper):
     def __init__(self, inner: BuiltinSource, stored_bytes: int = 0, nested: bool = False) -> None:
         super().__init__(inner)
         self.stored_bytes, self.nested = stored_bytes, nested
-        self.can_be_held = self.nbytes() is not None
-        self._estimate = self._estimated_bytes()
+
+    @cached_property
+    def can_be_held(self) -> bool:  # type: ignore[override]
+        return self.nbytes() is not None
+
+    def by_file(self) -> Sequence[FileStream] | None:
+        return self.inner.by_file()
 
     def read(self, indices: np.ndarray) -> Columns:
         if not self.keeps_records():
@@ -42,21 +50,22 @@ class InMemory(Wrapper):
         return self.memory.has_room_for(self.inner) or self._claim()
 
     def nbytes(self) -> int | None:
-        return None if self.nested or self.fixed_bytes() is None else self._estimated_bytes()
+        return None if self.nested or self.fixed_bytes() is None else self._estimate
 
     def columns(self) -> Columns:
         return self.memory.whole(self.inner)
 
     def only(self, field: str) -> "InMemory":
         narrow: InMemory = super().only(field)
-        narrow.can_be_held = narrow.nbytes() is not None
-        narrow._estimate = narrow._estimated_bytes()
+        for name in ("can_be_held", "_estimate"):
+            vars(narrow).pop(name, None)
         return narrow
 
     def _claim(self) -> bool:
         return machine.claim(self, max(self._estimate, self.memory.ragged_bytes()), [machine.HOST])
 
-    def _estimated_bytes(self) -> int:
+    @cached_property
+    def _estimate(self) -> int:
         """Exact for numbers of fixed shape. Other fields count as the rest of what is stored."""
         exact = overhead = 0
         for spec in jax.tree.leaves(self.spec()):

@@ -2,13 +2,20 @@
 
 import abc
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from jaxdata._adapters.base import Span
 from jaxdata._elements.columns import Columns
 from jaxdata._elements.trees import Tree
 from jaxdata._threads.memo import cached_property
+
+
+class Span(NamedTuple):
+    """Records `start` up to `stop` of something stored."""
+
+    of: Hashable
+    start: int
+    stop: int
 
 
 class Piece(NamedTuple):
@@ -46,7 +53,44 @@ class Stream(abc.ABC):
         """As for a `Source`."""
         return None
 
+    def by_file(self) -> "Sequence[FileStream] | None":
+        """As for a `BuiltinSource`."""
+        return None
+
     @cached_property
     def spans(self) -> tuple[Span, ...]:
         """As for a `BuiltinSource`."""
         return (Span(self.name, 0, sys.maxsize),)
+
+
+class Turn(NamedTuple):
+    """One of `of` lanes that share a file. It takes the records numbered `first` modulo `of`."""
+
+    first: int = 0
+    of: int = 1
+
+    def among(self, start: int) -> slice:
+        """Its own among neighbouring records, of which the first has the number `start`."""
+        return slice((self.first - start) % self.of, None, self.of)
+
+
+EVERY_RECORD = Turn()
+
+
+class FileStream(Stream):
+    """The records of one file, front to back and with no index. Making one opens nothing.
+
+    Its `identity` is known from the listing, as a size is. Many threads may read it at once.
+    """
+
+    replay: str | None = "the file that it was in"
+
+    @abc.abstractmethod
+    def pieces(
+        self, mark: Any, report: Callable[[Exception], None], turn: Turn = EVERY_RECORD
+    ) -> Iterator[Piece]:
+        """Only the records of `turn`, which alone are parsed. Damaged ones are numbered too.
+
+        A mark comes back with the same turn. Damage to the rest of the file is reported, whatever
+        the turn, and ends it.
+        """

@@ -1,18 +1,23 @@
 """A source whose columns pass through a function, such as a decoder."""
 
 import abc
-from collections.abc import Collection
+import functools
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
 from jaxdata._adapters.base import BuiltinSource, Wrapper
-from jaxdata._adapters.damage import parse_or_locate
+from jaxdata._adapters.damage import find_bad, located, parse_or_locate
 from jaxdata._adapters.in_memory import InMemory
+from jaxdata._adapters.stream import EVERY_RECORD, FileStream, Piece, Turn
 from jaxdata._elements import columns, trees
 from jaxdata._elements.columns import Columns
 from jaxdata._elements.trees import Tree
+
+# Decoded images are many times the size of their records.
+_PIECE_ROWS = 32
 
 
 class Transform(abc.ABC):
@@ -78,6 +83,10 @@ class Transformed(Wrapper):
     def spec(self) -> Tree:
         return self._spec
 
+    def by_file(self) -> Sequence[FileStream] | None:
+        files = self.inner.by_file()
+        return files and [_TransformedFile(file, self.transform, self._spec) for file in files]
+
     def fingerprint(self) -> Any:
         inner = self.inner.fingerprint()
         return self.inner.ends() if inner is None else inner, self.transform.fingerprint()
@@ -102,3 +111,33 @@ class Transformed(Wrapper):
             return self.memory.whole(self.narrowed(transform=self.transform.for_loading()))
         # The fields that pass through are not copied.
         return self.memory.once(lambda: self.transform(self.inner.columns()))
+
+
+class _TransformedFile(FileStream):
+    def __init__(self, file: FileStream, transform: Transform, spec: Tree) -> None:
+        self.name, self.replay = file.name, file.replay
+        self._file, self._transform, self._spec = file, transform, spec
+
+    def spec(self) -> Tree:
+        return self._spec
+
+    def identity(self) -> Any:
+        return self._file.identity()
+
+    def pieces(
+        self, mark: Any, report: Callable[[Exception], None], turn: Turn = EVERY_RECORD
+    ) -> Iterator[Piece]:
+        for piece in self._file.pieces(mark, report, turn):
+            for start in range(0, len(piece.marks), _PIECE_ROWS):
+                rows = range(start, min(start + _PIECE_ROWS, len(piece.marks)))
+                for _, made in find_bad(functools.partial(self._make, piece), rows):
+                    if isinstance(made, ValueError):
+                        report(located(made, f"a record of {self.name}", self._transform.advice))
+                    elif isinstance(made, Exception):
+                        raise made
+                    else:
+                        yield made
+
+    def _make(self, piece: Piece, rows: range) -> Piece:
+        made = self._transform(columns.part(piece.rows, rows.start, rows.stop))
+        return Piece(made, piece.marks[rows.start : rows.stop], columns.nbytes(made))
