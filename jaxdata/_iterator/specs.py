@@ -93,7 +93,8 @@ def variants(stage: Stage, epoch: int | None = None, start: int = 0) -> list[Tre
 def checked(stage: Stage) -> Stage:
     """Raises what its `spec` does, if that is known without reading or running the user's code."""
     runs = stage.is_stream or any(step.transforms for step in stage.lineage())
-    if not runs and all(source.spec() is not None for source in recipes.sources(stage)):
+    counts = stage.has_files and recipes.batches(stage)  # The last batch's size takes an index.
+    if not (runs or counts) and all(source.spec() is not None for source in recipes.sources(stage)):
         of(stage)
     return stage
 

@@ -43,7 +43,7 @@ class Union(HostWork, Join, kind=True):
             yield self.parts[owner], mask, rows.moved(positions).pick(mask)
 
     def spec(self, specs: Specs) -> Tree:
-        parts = [part for part in self.parts if part.length != 0] or self.parts[:1]
+        parts = [part for part in self.parts if part.has_files or part.length != 0] or self.parts[:1]
         return columns.common_spec([specs.of(part) for part in parts], self.describe())
 
     def fetch(self, request: Request) -> Future:

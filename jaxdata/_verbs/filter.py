@@ -14,7 +14,7 @@ from jaxdata._elements.columns import Column, Ragged
 from jaxdata._elements.trees import Tree
 from jaxdata._verbs.blocks import Block, Context, EmptyRepeatGuard, Mark, Marks
 from jaxdata._verbs.map import answers
-from jaxdata._verbs.stage import Sequential, Specs, Unary
+from jaxdata._verbs.stage import Sequential, Specs, Stage, Unary
 
 
 class Filter(Sequential, Unary):
@@ -51,6 +51,9 @@ class Filter(Sequential, Unary):
             if self.stops and not keep.all():
                 return
             guard.read(block.size)
+
+    def dealt(self) -> Stage | None:
+        return None if self.stops else self
 
     def role(self) -> None:
         return None  # Its function is the stage above.

@@ -1,11 +1,11 @@
 """The root of a stream: the records of a `Stream`."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import jax
 
-from jaxdata._adapters.stream import Piece, Stream
+from jaxdata._adapters.stream import FileStream, Piece, Stream
 from jaxdata._elements import columns
 from jaxdata._elements.trees import Spec, Tree
 from jaxdata._threads.pool import ReadAhead
@@ -32,7 +32,7 @@ class Generate(Sequential):
         def weigh(piece: Piece) -> float:
             return max(piece.nbytes / BLOCK_BYTES, len(piece.marks) / BLOCK_ROWS)
 
-        pieces = self.stream.pieces(mark, context.report)
+        pieces = self.pieces(context, mark)
         ahead = ReadAhead(context.pool, pieces, 1, weigh=weigh, paused=context.one_by_one)
         for ready in ahead.drain(BLOCK_ROWS):
             rows = ready[0].rows
@@ -40,6 +40,12 @@ class Generate(Sequential):
                 rows = columns.merge([piece.rows for piece in ready], None, self.describe())
             marks = [mark for piece in ready for mark in piece.marks]
             yield Block(rows, len(marks), marks.__getitem__)
+
+    def pieces(self, context: Context, mark: Mark) -> Iterator[Piece]:
+        return self.stream.pieces(mark, context.report)
+
+    def by_file(self) -> Sequence[FileStream] | None:
+        return self.stream.by_file()
 
     def guesses(self, specs: Specs) -> bool:
         return self.stream.spec() is None

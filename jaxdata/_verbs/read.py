@@ -2,11 +2,13 @@
 
 import contextlib
 import functools
+from collections.abc import Sequence
 from concurrent.futures import Future
 
 import numpy as np
 
 from jaxdata._adapters.base import BuiltinSource
+from jaxdata._adapters.stream import FileStream
 from jaxdata._elements import columns
 from jaxdata._elements.columns import Columns
 from jaxdata._elements.trees import Tree
@@ -72,6 +74,9 @@ class Read(HostWork):
     @property
     def made_from(self) -> tuple[Stage, ...]:
         return (self.origin,) if self.origin else ()
+
+    def by_file(self) -> Sequence[FileStream] | None:
+        return None if self.origin else self.source.by_file()
 
     def only(self, field: str) -> Stage:
         if (source := self.source.only(field)) is self.source:

@@ -1,11 +1,14 @@
 """`repeat`. Each repetition has an epoch of its own, and so its own order and keys."""
 
+import dataclasses
 import itertools
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
+from jaxdata._adapters.stream import Turn
 from jaxdata._verbs import checks, hashing
 from jaxdata._verbs.blocks import Block, Context, Mark
 from jaxdata._verbs.route import Rows
@@ -18,21 +21,17 @@ _HOPELESS_DRAWS = 64
 def repeat(stage: Stage, count: int | None) -> Stage:
     if stage.endless:
         return Slice(stage, "take", stop=0) if count == 0 else stage
-    if stage.length == 0 and count is None:
-        empty = next(step for step in stage.walk() if step.length == 0)
-        why = f"The dataset is empty from {empty.describe()} on."
-        if empty.batch_size:
-            why = _too_few(empty.batch_size, empty.parents[0].length)
-        raise ValueError(f"repeat() would never give an element. {why}")
-    if count and count * (stage.length or 0) > checks.MOST_ELEMENTS:
-        raise ValueError(f"repeat({count}) makes over 2**62 elements. Use repeat() for no end.")
-    return Repeat(stage, count)
+    repeated = Repeat(stage, count)
+    if not repeated.has_files:
+        _ = repeated.length  # It refuses what cannot be repeated.
+    return repeated
 
 
 class Repeat(Reorder):
     """Its parent has an end."""
 
     count: int | None
+    lanes: int = dataclasses.field(default=1, compare=False)
 
     keeps_all = True
     needs_values = False
@@ -49,6 +48,16 @@ class Repeat(Reorder):
         return self.parent.length
 
     def count_elements(self) -> int | None:
+        if self.count is None and not self._period:
+            empty = next(step for step in self.parent.walk() if step.length == 0)
+            why = f"The dataset is empty from {empty.describe()} on."
+            if empty.batch_size:
+                why = _too_few(empty.batch_size, empty.parents[0].length)
+            raise ValueError(f"repeat() would never give an element. {why}")
+        if self.count and self.count * self._period > checks.MOST_ELEMENTS:
+            raise ValueError(
+                f"repeat({self.count}) makes over 2**62 elements. Use repeat() for no end."
+            )
         return None if self.count is None else self.count * self._period
 
     def never_ends(self) -> bool:
@@ -70,6 +79,8 @@ class Repeat(Reorder):
         first, inner = mark or (0, None)
         # Random draws may leave one repetition empty and not the next.
         random = any(step.redraws and not step.keeps_all for step in self.walk())
+        # The only record that is kept may go to other lanes for a long time.
+        hopeless = max(_HOPELESS_DRAWS, _HOPELESS_DRAWS // 2 * self.lanes) if random else 1
         empties = 0
         for number in itertools.count(first) if self.count is None else range(first, self.count):
             epoch = hashing.repetition_epochs(
@@ -79,12 +90,15 @@ class Repeat(Reorder):
             for block in context.at(epoch[0]).blocks(self.parent, inner, lazy=True):
                 empties = 0
                 yield block.within(number)
-            if self.count is None and empties >= (_HOPELESS_DRAWS if random else 1):
+            if self.count is None and empties >= hopeless:
                 raise ValueError(
                     f"repeat() would never give an element, since {self.parent.describe()} gave "
                     f"none in repetition {number}.{_why_empty(context.at(epoch[0]), self.parent)}"
                 )
             inner = None
+
+    def lane_fields(self, lane: Turn) -> dict[str, Any]:
+        return {"lanes": lane.of}
 
     def copies(self) -> str | None:
         return None if self.count in (0, 1) else "repeat"

@@ -39,6 +39,9 @@ class Slice(Reorder):
     def span(self, first: int, last: int) -> tuple[int, int]:
         return self.start + first * self.step, self.start + last * self.step
 
+    def dealt(self) -> None:
+        return None
+
     @property
     def shard(self) -> tuple[int, int] | None:
         """The number of shards and its own. The keys of a `random_map` below depend on them."""

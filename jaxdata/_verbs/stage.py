@@ -10,12 +10,13 @@ has a default that is safe, though it may be slow or refuse too much.
 import abc
 import dataclasses
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from typing import Any, ClassVar, NamedTuple, Protocol, dataclass_transform
 
 import numpy as np
 
+from jaxdata._adapters.stream import FileStream, Turn
 from jaxdata._elements.trees import Tree
 from jaxdata._threads.concurrency import Width
 from jaxdata._threads.memo import cached_property
@@ -184,7 +185,7 @@ class Stage(abc.ABC):
 
     @property
     def endless(self) -> bool:
-        return self.never_ends() if self.is_stream else self.length is None
+        return self.never_ends() if self.is_stream or self.has_files else self.length is None
 
     def never_ends(self) -> bool:
         """Whether a stream is known to have no end."""
@@ -234,6 +235,30 @@ class Stage(abc.ABC):
     def is_cut(self, rows: Rows) -> bool:
         """Whether one of these elements is short or padded, as its parent ended within it."""
         return False
+
+    # Lanes.
+
+    def by_file(self) -> Sequence[FileStream] | None:
+        """The files of a reader that lanes can deal."""
+        return None
+
+    def dealt(self) -> "Stage | None":
+        """The verb as each lane runs it, on its own share of its parents' elements, as streams.
+
+        None if it needs all the elements, or their positions.
+        """
+        return self if self.in_order or type(self).blocks is not Stage.blocks else None
+
+    def lane_fields(self, lane: Turn) -> dict[str, Any]:
+        """The fields that differ in one lane's copy, apart from seeds, which are hashed anyway."""
+        return {}
+
+    @cached_property
+    def has_files(self) -> bool:
+        """Whether lanes would deal files for it. Until it runs, nothing may ask for its length."""
+        if not self.parents:
+            return self.by_file() is not None
+        return any(parent.has_files for parent in self.parents) and self.dealt() is not None
 
     # What the engine plans by. None of it changes an element.
 

@@ -52,6 +52,9 @@ class Zip(Join):
             if not any(part is None for part in rows):
                 yield Block(self.treedef.unflatten(rows), size, functools.partial(_each, marks))
 
+    def dealt(self) -> None:
+        return None
+
     def placement(self, above: list[Tree]) -> Tree:
         return None if all(each is None for each in above) else self.treedef.unflatten(above)
 
