@@ -26,6 +26,7 @@ from jaxdata._storage.file_sets import matching
 from jaxdata._threads import concurrency
 from jaxdata._verbs import checks, recipes
 from jaxdata._verbs.batch import Batch, PaddedBatch
+from jaxdata._verbs.batched_map import BatchedMap
 from jaxdata._verbs.bucket import Buckets
 from jaxdata._verbs.concatenate import concatenate
 from jaxdata._verbs.decode import decode
@@ -214,6 +215,7 @@ class Dataset:
         deterministic: bool | None = None,
         *,
         host: bool = False,
+        batched: bool = False,
     ) -> Self:
         """Applies `fn` to each element. A tuple is spread over its arguments.
 
@@ -224,7 +226,21 @@ class Dataset:
         By default no two host functions run at once, except within `jaxdata.io`'s decoders, which
         use every core. `num_parallel_calls=1` is a plain loop. A higher number or `AUTOTUNE` runs
         `fn` on that many threads with no lock, so it must be thread-safe.
+
+        With `batched=True` a host function gets the columns of about a thousand elements, and
+        returns as many rows. Text and rows of unequal length are lists, and the rest are arrays.
+        Which elements come together varies, so a row's result must not depend on the others.
+
+        >>> texts = Dataset.from_tensor_slices(["a bc", "def"])
+        >>> lengths = lambda texts: [[len(word) for word in text.split()] for text in texts]
+        >>> [row.tolist() for row in texts.map(lengths, host=True, batched=True)]
+        [[1, 2], [3]]
         """
+        if checks.flag(batched, "batched"):
+            if not checks.flag(host, "host"):
+                raise ValueError("batched=True needs host=True. A device map is batched for you.")
+            function, threads = checks.function(fn, "map"), checks.threads(num_parallel_calls)
+            return self._with(BatchedMap(self._stage, Function(function), None, threads))
         return self._map("map", fn, host, None, num_parallel_calls)
 
     def random_map(

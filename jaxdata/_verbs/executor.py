@@ -13,6 +13,7 @@ from jaxdata._elements import columns
 from jaxdata._elements.columns import Columns
 from jaxdata._threads.pool import Limiter, Pool
 from jaxdata._threads.stats import Stats
+from jaxdata._verbs.gathering import Gathering, Make
 from jaxdata._verbs.route import Rows
 
 T = TypeVar("T")
@@ -34,6 +35,7 @@ class Threads(Executor):
 
     def __init__(self, pool: Pool, stats: Stats) -> None:
         self.pool, self.stats = pool, stats
+        self.gathering = Gathering(pool)
         self._kept: dict[Hashable, Any] = {}
         self.largest: dict[Hashable, int] = {}
         """The bytes of each step's largest result so far."""
@@ -67,6 +69,10 @@ class Request(NamedTuple):
     def ask(self, stage: Any, rows: Rows, lazy: bool = False) -> Future:
         """The columns of another stage."""
         return self.threads.submit(stage, rows, self.priority, lazy)
+
+    def gathered(self, owner: Hashable, make: Make, given: Future, ahead: int) -> Future:
+        """What `make` gives for these rows, perhaps in one call with the owner's next requests."""
+        return self.threads.gathering.ask(owner, make, self.rows, given, self.priority, ahead)
 
     def limiter(self, owner: Hashable, width: Callable[[], int]) -> Limiter:
         """The limit that the pass's tasks for `owner` share."""

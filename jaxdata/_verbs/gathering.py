@@ -1,0 +1,127 @@
+"""Joins small requests, for work that is quicker on many rows at once."""
+
+import collections
+import contextlib
+import functools
+from collections.abc import Callable, Hashable, Iterator
+from concurrent.futures import Future, InvalidStateError
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+
+from jaxdata._elements import columns
+from jaxdata._elements.columns import Columns
+from jaxdata._threads.pool import Pool
+from jaxdata._verbs.route import Rows
+
+T = TypeVar("T")
+ROWS = 1024
+Make = Callable[[Rows, Future], Future]
+"""From some rows, and the columns that they are made from, to their own columns."""
+
+
+class _Asked(NamedTuple):
+    rows: Rows
+    given: Future
+    priority: int
+    make: Make
+    answer: Future
+
+
+class Gathering:
+    """The requests of one pass that wait for others. They do so only within `started`."""
+
+    def __init__(self, pool: Pool) -> None:
+        self._pool = pool
+        self._waiting: dict[Hashable, list[_Asked]] = collections.defaultdict(list)
+        self._rows: collections.Counter[Hashable] = collections.Counter()
+        self._open, self._ahead = False, 0
+
+    def ask(
+        self, owner: Hashable, make: Make, rows: Rows, given: Future, priority: int, ahead: int
+    ) -> Future:
+        """`make` for these rows. `ahead` calls in flight keep the `owner` busy."""
+        if not self._open:
+            return make(rows, given)
+        answer = self._pool.future()
+        self._waiting[owner].append(_Asked(rows, given, priority, make, answer))
+        self._rows[owner] += len(rows.positions)
+        self._ahead = max(self._ahead, ahead)
+        return answer
+
+    def started(self, items: Iterator[T]) -> Iterator[T]:
+        """Taking an item makes its requests. It is passed on once they are under way."""
+        held: collections.deque[T] = collections.deque()
+        groups: collections.deque[int] = collections.deque()
+        self._open, passed, size = True, 0, 0
+        try:
+            # No name here may keep a batch alive.
+            for _ in map(held.append, items):
+                size += 1
+                if size >= ROWS or max(self._rows.values(), default=ROWS) >= ROWS:
+                    self._release()
+                    groups.append(size)
+                    size = 0
+                    # The first rows go on at once, and the lead then grows.
+                    if len(groups) > min((passed + 1) // 2, self._ahead):
+                        yield from (held.popleft() for _ in range(groups.popleft()))
+                    passed += 1
+        except Exception:
+            yield from self._rest(held)  # An error comes in its place.
+            raise
+        yield from self._rest(held)
+
+    def _rest(self, held: collections.deque[T]) -> Iterator[T]:
+        self._open = False
+        self._release()
+        while held:
+            yield held.popleft()
+
+    def _release(self) -> None:
+        while self._waiting:
+            _, asked = self._waiting.popitem()
+            if len(asked) == 1:
+                _alone(asked[0])
+            else:
+                self._together(asked)
+        self._rows.clear()
+
+    def _together(self, asked: list[_Asked]) -> None:
+        rows = Rows(*map(np.concatenate, zip(*(each.rows for each in asked), strict=True)))
+        first, bounds = asked[0], np.cumsum([len(each.rows.positions) for each in asked])
+
+        def join(*parts: Columns) -> Columns:
+            return columns.merge(parts, None, "a batched map's input")
+
+        def part(made: Columns) -> list[Columns]:
+            pieces = np.split(np.arange(bounds[-1]), bounds[:-1])
+            return [columns.take_all(made, piece) for piece in pieces]
+
+        given = self._pool.submit(first.priority, join, [each.given for each in asked])
+        parted = self._pool.submit(first.priority, part, [first.make(rows, given)])
+        parted.add_done_callback(functools.partial(_share, asked))
+
+
+def _share(asked: list[_Asked], parted: Future) -> None:
+    """After an error each request is made alone, so that only those at fault fail."""
+    while asked and not parted.cancelled():
+        if parted.exception() is None:
+            with contextlib.suppress(InvalidStateError):
+                asked.pop(0).answer.set_result(parted.result().pop(0))
+        else:
+            _alone(asked.pop(0))
+
+
+def _alone(asked: _Asked) -> None:
+    asked.make(asked.rows, asked.given).add_done_callback(functools.partial(_copy, [asked.answer]))
+
+
+def _copy(once: list[Future], made: Future) -> None:
+    answer = once.pop()
+    with contextlib.suppress(InvalidStateError):  # The pass has ended.
+        if made.cancelled():
+            answer.cancel()
+        elif (error := made.exception()) is not None:
+            answer.set_exception(error)
+        else:
+            answer.set_result(made.result())
