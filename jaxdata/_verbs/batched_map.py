@@ -21,7 +21,8 @@ from jaxdata._verbs.route import Rows
 
 
 class BatchedMap(HostMap):
-    gathers = gathering.ROWS
+    gathers: bool = True
+    """A field, so that a cache tells this from a plain map of the same function."""
 
     def describe(self) -> str:
         return f"map({self.function.name}, host=True, batched=True)"

@@ -3,9 +3,10 @@
 import collections
 import contextlib
 import functools
+import math
 from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import Future, InvalidStateError
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -18,6 +19,18 @@ T = TypeVar("T")
 ROWS = 1024
 Make = Callable[[Rows, Future], Future]
 """From some rows, and the columns that they are made from, to their own columns."""
+
+
+def is_wanted(stage: Any) -> bool:
+    """Whether the same request to a `Stage` reaches a step that `gathers`."""
+    above = stage.parents if stage.in_order or not stage.is_stream else ()
+    return getattr(stage, "gathers", False) or any(map(is_wanted, above))
+
+
+def first_rows(stage: Any) -> int:
+    """How many elements to ask for at first. A thousand requests for one would take long."""
+    each = math.prod(step.batch_size or 1 for step in stage.walk())
+    return 1 << (ROWS // each or 1).bit_length() - 1 if is_wanted(stage) else 1
 
 
 class _Asked(NamedTuple):
