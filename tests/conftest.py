@@ -1,15 +1,19 @@
 import collections
 import hashlib
+import importlib
 import os
 import pathlib
 import signal
 import socket
 import threading
+import types
+import uuid
 
 import hypothesis
 import jax
 import pytest
 
+from benchmarks.stores import proxy, server
 from jaxdata._device import compiling
 
 ROOT = pathlib.Path(__file__).parents[1]
@@ -27,6 +31,7 @@ for name, value in {
 
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="run the slow tests too")
+    parser.addoption("--stores", action="store_true", help="run only the tests of stores, all")
 
 
 def pytest_configure(config):
@@ -39,6 +44,11 @@ def pytest_configure(config):
 
 def pytest_collection_modifyitems(config, items):
     """Makes the run a quick one, unless `--slow`, `-m` or the name of a file asks for all."""
+    if config.getoption("stores"):
+        chosen = {item for item in items if {"s3fs", "gcsfs"} & set(item.fixturenames)}
+        config.hook.pytest_deselected(items=[item for item in items if item not in chosen])
+        items[:] = [item for item in items if item in chosen]
+        return
     if config.getoption("slow") or config.option.markexpr:
         return
     named = {(config.invocation_params.dir / arg.split("::")[0]).resolve() for arg in config.args}
@@ -92,6 +102,45 @@ def shared():
     if not folder.is_dir():
         pytest.skip("needs the real datasets in ../shared/data")
     return folder
+
+
+def _client(name, config):
+    return (importlib.import_module if config.getoption("stores") else pytest.importorskip)(name)
+
+
+@pytest.fixture(scope="session")
+def s3fs(pytestconfig):
+    """The module. `--stores` runs the tests that use it, and they then fail without it."""
+    return _client("s3fs", pytestconfig)
+
+
+@pytest.fixture(scope="session")
+def gcsfs(pytestconfig):
+    """The module, on the same terms as `s3fs`."""
+    return _client("gcsfs", pytestconfig)
+
+
+@pytest.fixture(scope="session")
+def s3_server(s3fs, pytestconfig):
+    """SeaweedFS on loopback."""
+    if not server.find_weed() and not pytestconfig.getoption("stores"):
+        pytest.skip("needs SeaweedFS's `weed` on the PATH or in $JAXDATA_WEED")
+    with server.Server() as started:
+        yield started
+
+
+@pytest.fixture
+def s3(s3_server):
+    """An empty folder at `url`, which `options` reach through `proxy`. `put` and `fs` do not."""
+    folder = f"bucket/{uuid.uuid4().hex}"
+    with proxy.Proxy(s3_server.url) as before:
+        yield types.SimpleNamespace(
+            url=f"s3://{folder}",
+            options=server.storage_options(before.url),
+            proxy=before,
+            put=lambda files: s3_server.put({f"{folder}/{k}": v for k, v in files.items()}),
+            fs=s3_server.fs,
+        )
 
 
 @pytest.fixture

@@ -151,8 +151,7 @@ def test_a_refusal_with_no_errno_is_a_permission_error(monkeypatch):
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::ResourceWarning")
 @pytest.mark.parametrize("name", ["a.jsonl.gz", "a.parquet"])
-def test_s3(store, name, monkeypatch):
-    s3fs = pytest.importorskip("s3fs")
+def test_s3(store, name, monkeypatch, s3fs):
     options = {"endpoint_url": store.url, "key": "made", "secret": "up"}
     options["config_kwargs"] = {"retries": {"total_max_attempts": 1}, "region_name": "none"}
     monkeypatch.setitem(fsspec.config.conf, "s3", options)

@@ -1,0 +1,1 @@
+"""Reading from an object store, measured on a real S3 server on loopback."""
