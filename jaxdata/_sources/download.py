@@ -9,8 +9,9 @@ import pathlib
 import posixpath
 import threading
 import urllib.parse
+import urllib.request
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from typing import Any
 
 import fsspec
@@ -20,6 +21,7 @@ from requests.adapters import HTTPAdapter, Retry
 from jaxdata._threads import progress
 
 ANSWER_SECONDS = 10.0
+_SLOW_ANSWER_SECONDS = 240.0
 _STALL_SECONDS = 60.0
 _BLOCK_BYTES = 1 << 15
 _RETRY = Retry(total=3, backoff_factor=0.2, status_forcelist=[500, 502, 503, 504])
@@ -32,16 +34,18 @@ def download(
     folder: pathlib.Path,
     stop: threading.Event | None = None,
     confirm: Confirm | None = None,
+    online: threading.Event | None = None,
 ) -> tuple[pathlib.Path, str]:
     """Saves a file in `folder`, under the name that its server gives. Returns path and SHA-256.
 
     Raises ConnectionError with the cause alone, also when another thread sets `stop`.
     `confirm` is for a server that may answer with a page to click on: it gives that page's link.
+    Downloads that share `online` wait longer for a slow server once any has had an answer.
     """
     digest = hashlib.sha256()
     try:
         with (
-            _open(url, confirm) as (name, size, blocks),
+            _open(url, confirm, online or threading.Event()) as (name, size, blocks),
             (folder / name).open("wb") as file,
             progress.Bar(total=size, desc=name, unit="B", unit_scale=True) as bar,
         ):
@@ -77,20 +81,24 @@ def in_background(fn: Callable[[], Any]) -> Future:
 
 
 @contextlib.contextmanager
-def _open(url: str, confirm: Confirm | None) -> Iterator[tuple[str, int | None, Iterator[bytes]]]:
+def _open(
+    url: str, confirm: Confirm | None, online: threading.Event
+) -> Iterator[tuple[str, int | None, Iterator[bytes]]]:
     """A file's name, its size if that is known, and its content."""
     if not url.startswith(("http://", "https://")):
-        with _answer(fsspec.open(url).open) as file:
+        # fsspec would list an FTP folder first, which not every server allows.
+        by_ftp = functools.partial(urllib.request.urlopen, url, timeout=_STALL_SECONDS)
+        with _answer(by_ftp if url.startswith("ftp:") else fsspec.open(url).open, online) as file:
             yield file_name(url), None, iter(lambda: file.read(_BLOCK_BYTES), b"")
         return
     with requests.Session() as session:
         for scheme in ("http://", "https://"):
             session.mount(scheme, HTTPAdapter(max_retries=_RETRY))
         get = functools.partial(session.get, stream=True, timeout=_STALL_SECONDS)
-        response = _answer(lambda: get(url))
+        response = _answer(lambda: get(url), online)
         if confirm and "Content-Disposition" not in response.headers:
             link = confirm(response.text)
-            response = _answer(lambda: get(link))
+            response = _answer(lambda: get(link), online)
         with response:
             response.raise_for_status()
             headers = email.message.Message()
@@ -99,8 +107,14 @@ def _open(url: str, confirm: Confirm | None) -> Iterator[tuple[str, int | None, 
             yield name, response.raw.length_remaining, response.iter_content(_BLOCK_BYTES)
 
 
-def _answer(request: Callable[[], Any]) -> Any:
+def _answer(request: Callable[[], Any], online: threading.Event) -> Any:
     """A socket's timeout does not bound a name look-up, and a short one breaks long downloads."""
-    with contextlib.suppress(TimeoutError):
-        return in_background(request).result(ANSWER_SECONDS)
-    raise TimeoutError(f"no answer in {ANSWER_SECONDS:g} seconds")
+    answer, waited = in_background(request), ANSWER_SECONDS
+    if wait([answer], waited).not_done and online.is_set():
+        wait([answer], _SLOW_ANSWER_SECONDS - waited)
+        waited = _SLOW_ANSWER_SECONDS
+    if not answer.done():
+        raise TimeoutError(f"no answer in {waited:g} seconds")
+    result = answer.result()
+    online.set()
+    return result

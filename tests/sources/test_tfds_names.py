@@ -5,6 +5,7 @@ import tensorflow_datasets as tfds
 import tfds_builders as toys
 
 import jaxdata as jd
+from jaxdata._sources.tfds import catalogue
 
 
 def maker(name, **options):
@@ -67,6 +68,23 @@ def test_a_bad_name_is_refused_in_one_line(name, message, data_dir):
         jd.load(name, download=False)
     assert "\n" not in str(caught.value)
     assert not data_dir.exists()
+
+
+def test_the_advice_for_a_community_name_works_where_the_catalogue_has_the_name(data_dir):
+    with pytest.raises(ValueError, match=r"as in 'name/config:1\.0\.0'"):
+        jd.load("community:mnist")
+    shutil.move(toys.write(toys.ToyConfigs, data_dir).parents[1], data_dir / "mnist")
+    assert maker("mnist/small:2.0.0", download=False) == "small:2.0.0"
+
+
+@pytest.mark.parametrize("name", ["bridge", "asimov_injury_val"])
+def test_prepared_robotics_data_asks_no_bucket(name, copy_toy, data_dir, tmp_path, monkeypatch):
+    monkeypatch.setattr(catalogue.builder_class(name), "_GCS_BUCKET", str(tmp_path / "absent"))
+    with pytest.raises(FileNotFoundError, match=f"{name} is not prepared"):
+        jd.load(name, download=False)
+    shutil.move(copy_toy().parent, data_dir / name)
+    ds, info = jd.load(name, "test", with_info=True)
+    assert (len(ds), info.splits["train"].num_examples) == (20, 103)
 
 
 def test_a_bad_data_dir(copy_toy):

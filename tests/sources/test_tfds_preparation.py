@@ -1,3 +1,4 @@
+import collections
 import concurrent.futures
 import functools
 import hashlib
@@ -6,10 +7,13 @@ import logging
 import os
 import pickle
 import random
+import shutil
 import signal
 import socket
+import socketserver
 import tarfile
 import threading
+import time
 
 import pytest
 import tensorflow_datasets as tfds
@@ -18,6 +22,7 @@ from tfds_builders import output_of, start_python, wait_until
 
 import jaxdata as jd
 from jaxdata._sources import download
+from jaxdata._sources.tfds import download_manager
 
 LOAD_GATED = """
     import jaxdata as jd, tfds_builders
@@ -48,8 +53,8 @@ def archive(tmp_path):
 
 @pytest.fixture
 def server(archive, monkeypatch):
-    """Serves the archive's folder. Gives the list of paths that were asked for."""
-    requests = []
+    """Serves the archive's folder. Gives the list of paths that were asked for, with its `url`."""
+    requests = collections.UserList()
 
     class Handler(http.server.SimpleHTTPRequestHandler):
         def log_request(self, *args):
@@ -62,7 +67,8 @@ def server(archive, monkeypatch):
 
     handler = functools.partial(Handler, directory=archive.parent)
     with http.server.HTTPServer(("127.0.0.1", 0), handler) as httpd:
-        monkeypatch.setenv("TOY_URL", f"http://127.0.0.1:{httpd.server_port}/toy.tar.gz")
+        requests.url = f"http://127.0.0.1:{httpd.server_port}/toy.tar.gz"
+        monkeypatch.setenv("TOY_URL", requests.url)
         thread = threading.Thread(target=httpd.serve_forever, args=[0.02])
         thread.start()
         yield requests
@@ -296,4 +302,75 @@ def test_a_split_too_large_to_shuffle_in_memory(data_dir, monkeypatch):
     in_memory = jd.load("toy", "train", batch_size=-1, data_dir=data_dir / "small")["index"]
     monkeypatch.setattr(tfds.core.shuffle, "MAX_MEM_BUFFER_SIZE", 1000)
     assert jd.load("toy", "train", batch_size=-1)["index"].tolist() == in_memory.tolist()
+    assert not litter(data_dir)
+
+
+def test_a_slow_answer_does_not_stop_the_other_downloads(server, dead_port, archive, monkeypatch):
+    monkeypatch.setattr(download, "ANSWER_SECONDS", 1)
+    monkeypatch.setattr(toys.ToyDownload, "MAX_SIMULTANEOUS_DOWNLOADS", 1)
+    monkeypatch.setenv("TOY_URL", f"{server.url} {os.environ['TOY_URL']}")
+    dead_port.listen()
+    dead_port.settimeout(120)
+
+    def answer_late():
+        with dead_port.accept()[0] as connection:
+            connection.recv(65536)
+            time.sleep(1.5)
+            connection.sendall(b"HTTP/1.0 200 OK\r\n\r\n" + archive.read_bytes())
+
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        pool.submit(answer_late)
+        assert indices("toy_download") == [3, 5, 8]
+
+
+def test_the_page_of_google_drive_is_clicked_through(server, archive, monkeypatch):
+    page = server.url.replace("toy.tar.gz", "uc")
+    archive.with_name("uc").write_text('<form action="toy.tar.gz"><input name="id" value="7">')
+    monkeypatch.setattr(download_manager, "_DRIVE", page)
+    monkeypatch.setenv("TOY_URL", page)
+    assert indices("toy_download") == [3, 5, 8]
+    assert server == ["/uc", "/toy.tar.gz?id=7"]
+
+
+def test_a_download_by_ftp(archive, monkeypatch):
+    content = archive.read_bytes()
+
+    class Handler(socketserver.StreamRequestHandler):
+        """It lists no folder."""
+
+        def handle(self):
+            self.wfile.write(b"220 Ready\r\n")
+            for line in self.rfile:
+                command, reply = line.split()[0], "200 OK"
+                if command == b"PASV":
+                    reply = "227 (127,0,0,1,{},{})".format(*divmod(data.getsockname()[1], 256))
+                elif command == b"RETR":
+                    self.wfile.write(b"150 Sending\r\n")
+                    with data.accept()[0] as connection:
+                        connection.sendall(content)
+                    reply = "226 Done"
+                elif command not in (b"USER", b"PASS", b"TYPE", b"CWD"):
+                    reply = "502 Not implemented"
+                self.wfile.write(f"{reply}\r\n".encode())
+
+    with (
+        socket.create_server(("127.0.0.1", 0)) as data,
+        socketserver.TCPServer(("127.0.0.1", 0), Handler) as ftp,
+    ):
+        threading.Thread(target=ftp.handle_request, daemon=True).start()
+        monkeypatch.setenv("TOY_URL", f"ftp://127.0.0.1:{ftp.server_address[1]}/cs/toy.tar.gz")
+        assert indices("toy_download") == [3, 5, 8]
+
+
+def test_a_host_that_shares_no_lock_finishes_first(toy_dirs, data_dir, monkeypatch):
+    theirs, example = data_dir / "toy" / "incomplete.jaxdata00000000_1.0.0", toys.Toy.example
+    shutil.copytree(toy_dirs["tfrecord"] / "toy" / "1.0.0", theirs)
+
+    def finish(self, index):
+        if index == 1000:
+            theirs.rename(theirs.with_name("1.0.0"))
+        return example(self, index)
+
+    monkeypatch.setattr(toys.Toy, "example", finish)
+    assert indices("toy") == EVERY_INDEX
     assert not litter(data_dir)

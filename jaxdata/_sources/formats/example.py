@@ -1,11 +1,11 @@
-"""Parses `tf.Example` records, a batch at a time.
+"""Parses `tf.Example` and `tf.SequenceExample` records, a batch at a time.
 
 Protobuf merges messages that are laid end to end, and appends their repeated fields. So with a
 schema that reads the same bytes as parallel lists of keys and values, one call into protobuf
 parses a whole batch, and Python never visits a record's features one by one.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -42,7 +42,8 @@ def _message_classes(*names: str) -> list[Any]:
     return [message_factory.GetMessageClass(pool.FindMessageTypeByName(name)) for name in names]
 
 
-_Example, _Feature = _message_classes("Example", "Feature")
+# Feature lists are laid out as `Features` are, and the steps of one as `Bytes`.
+_Example, _Feature, _Lists, _Steps = _message_classes("Example", "Feature", "Features", "Bytes")
 
 # An entry that marks where a record ends. Real keys are UTF-8, which never holds this byte.
 _END_KEY = b"\xff"
@@ -62,11 +63,15 @@ class Values(NamedTuple):
 
 
 class Examples:
-    """A batch of serialized `tf.Example`s. What is not one raises ValueError."""
+    """A batch of serialized records. A `SequenceExample` is an `Example` with feature lists too.
+
+    What is neither raises ValueError.
+    """
 
     def __init__(self, records: Sequence[bytes]) -> None:
         self._length = len(records)
-        keys, values = _entries(records)
+        keys, values, has_lists = _entries(records)
+        self._lists = list(map(_feature_lists, records)) if has_lists else []
         self._codes = {key: code for code, key in enumerate(dict.fromkeys(keys))}
         self._keys = np.fromiter(map(self._codes.__getitem__, keys), np.int64, len(keys))
         self._values = objects(values)
@@ -79,34 +84,55 @@ class Examples:
 
     def names(self) -> list[str]:
         """The features that any of the records has."""
-        try:
-            return [key.decode() for key in self._codes if key != _END_KEY]
-        except UnicodeDecodeError:
-            raise ValueError("it is not a tf.Example") from None
+        return _texts(self._codes.keys() - {_END_KEY})
+
+    def list_names(self) -> list[str]:
+        """The same for feature lists."""
+        return _texts(set().union(*self._lists))
 
     def empty_rows(self) -> list[int]:
-        """The records that have no feature at all."""
+        """The records that have no feature and no feature list."""
         ends = np.flatnonzero(self._keys == self._codes[_END_KEY])
-        return np.flatnonzero(np.diff(ends, prepend=-1) == 1).tolist()
+        rows = np.flatnonzero(np.diff(ends, prepend=-1) == 1).tolist()
+        return [row for row in rows if not (self._lists and self._lists[row])]
 
     def values(self, key: str) -> Values:
         found = np.flatnonzero(self._keys == self._codes.get(key.encode(), -1))
         aligned = np.empty(self._length, object)
         aligned.fill(b"")
         aligned[self._rows[found]] = self._values[found]
-        features = aligned.tolist()
-        sizes = list(map(len, features))
-        # A list with a value in it takes three bytes or more. If all have one, and there are as
-        # many values as records, each has exactly one.
-        if min(sizes) > 2 and sum(sizes) < _MOST_BYTES and len(_decode(features[0])) == 1:
-            flat = _decode(b"".join(features))
-            if len(flat) == self._length and not _hollow(features):
-                return Values(flat, np.ones(self._length, np.int64))
-        lists = [_decode(feature) for feature in features]
-        filled = [values for values in lists if len(values)] or lists[:1]
-        if len({values.dtype for values in filled}) > 1:
-            raise ValueError(f"the type of {key!r} differs between records")
-        return Values(np.concatenate(filled), np.array([len(values) for values in lists]))
+        return _values(key, aligned.tolist())
+
+    def steps(self, key: str) -> tuple[Values, np.ndarray]:
+        """The values of every step of a feature list, and how many steps each record has."""
+        stored = [lists.get(key.encode(), b"") for lists in self._lists or [{}] * self._length]
+        steps = [_parse(_Steps, each).value for each in stored]
+        values = _values(key, [step for own in steps for step in own])
+        return values, np.array(list(map(len, steps)))
+
+
+def _texts(keys: Iterable[bytes]) -> list[str]:
+    try:
+        return [key.decode() for key in keys]
+    except UnicodeDecodeError:
+        raise ValueError("it is not a tf.Example") from None
+
+
+def _values(key: str, features: list[bytes]) -> Values:
+    if not features:
+        return Values(np.empty(0, np.int64), np.empty(0, np.int64))
+    sizes = list(map(len, features))
+    # A list with a value in it takes three bytes or more. If all have one, and there are as
+    # many values as records, each has exactly one.
+    if min(sizes) > 2 and sum(sizes) < _MOST_BYTES and len(_decode(features[0])) == 1:
+        flat = _decode(b"".join(features))
+        if len(flat) == len(features) and not _hollow(features):
+            return Values(flat, np.ones(len(features), np.int64))
+    lists = [_decode(feature) for feature in features]
+    filled = [values for values in lists if len(values)] or lists[:1]
+    if len({values.dtype for values in filled}) > 1:
+        raise ValueError(f"the type of {key!r} differs between records")
+    return Values(np.concatenate(filled), np.array([len(values) for values in lists]))
 
 
 def _hollow(features: list[bytes]) -> bool:
@@ -114,19 +140,23 @@ def _hollow(features: list[bytes]) -> bool:
     return b"\x12\x02\n\x00" in features or b"\x1a\x02\n\x00" in features
 
 
-def _entries(records: Sequence[bytes]) -> tuple[list[bytes], list[bytes]]:
+def _entries(records: Sequence[bytes]) -> tuple[list[bytes], list[bytes], bool]:
+    """The keys and the values of all features, and whether there are feature lists too."""
     if len(records) > 1 and sum(map(len, records)) > _MOST_BYTES:
         half = len(records) // 2
-        (keys, values), (more_keys, more_values) = (
-            _entries(records[:half]),
-            _entries(records[half:]),
-        )
-        return keys + more_keys, values + more_values
+        first, second = _entries(records[:half]), _entries(records[half:])
+        return first[0] + second[0], first[1] + second[1], first[2] or second[2]
     merged = _parse(_Example, _END.join([*records, b""]))
-    if any(merged.feature_lists):
-        raise ValueError("it is a tf.SequenceExample or another message, not a tf.Example")
     entries = merged.features.entries
-    return entries.keys[:], entries.values[:]
+    return entries.keys[:], entries.values[:], any(merged.feature_lists)
+
+
+def _feature_lists(record: bytes) -> dict[bytes, bytes]:
+    stored = b"".join(_parse(_Example, record).feature_lists)
+    entries = _parse(_Lists, stored).entries
+    if len(entries.keys) != len(entries.values) or (stored and not entries.keys):
+        raise ValueError("it is not a tf.Example")
+    return dict(zip(entries.keys, entries.values, strict=True))
 
 
 def _decode(serialized: bytes) -> np.ndarray:

@@ -33,7 +33,7 @@ def parse_name(text: str) -> Name:
     if re.match(r"[\w-]+:[a-zA-Z]", text):
         raise ValueError(
             f"{text!r} names a community dataset, which jaxdata does not fetch. Prepare it with "
-            "tfds and pass its plain name and data_dir, or wrap it with Dataset.from_source."
+            "tfds, and pass data_dir and the name of its folders there, as in 'name/config:1.0.0'."
         )
     raise ValueError(
         f"Cannot read the dataset name {text!r}. Write it like 'mnist', 'mnist:3.*.*' or "
@@ -48,6 +48,11 @@ def builder_class(dataset: str) -> Any:
             return tfds.core.registered.imported_builder_cls(dataset)
         except tfds.core.registered.DatasetNotFoundError:
             return None
+
+
+def is_described_in_a_bucket(cls: Any) -> bool:
+    """Whether making the builder reads Google's bucket, as those of Open X-Embodiment do."""
+    return hasattr(cls, "_GCS_BUCKET")
 
 
 def dataset_names() -> list[str]:

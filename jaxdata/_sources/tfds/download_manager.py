@@ -21,6 +21,7 @@ from tensorflow_datasets.core.download import checksums, downloader, extractor
 from jaxdata._sources import download
 
 _MOST_AT_ONCE = 16
+_DRIVE = "https://drive.google.com/"
 
 
 class DownloadManager(tfds.download.DownloadManager):
@@ -84,7 +85,7 @@ class Downloader:
     def __init__(self, work: pathlib.Path, most_at_once: int) -> None:
         self.wanted: dict[str, str] = {}  # From each unfinished URL to its file's name.
         self.failure: str | None = None
-        self.stop = threading.Event()
+        self.stop, self._online = threading.Event(), threading.Event()
         self._work, self._room = work, threading.Semaphore(most_at_once)
 
     def download(self, url: str, folder: pathlib.Path, verify: bool) -> Any:
@@ -93,13 +94,13 @@ class Downloader:
         return promise.Promise.resolve(download.in_background(lambda: self._fetch(url)))
 
     def _fetch(self, url: str) -> Any:
-        on_drive = url.startswith("https://drive.google.com/")
-        confirm = functools.partial(downloader._process_gdrive_confirmation, url)
+        link = functools.partial(downloader._process_gdrive_confirmation, url)
+        confirm = link if url.startswith(_DRIVE) else None
         try:
             if self.stop.is_set():
                 raise ConnectionAbortedError("it was stopped")
             folder = pathlib.Path(tempfile.mkdtemp(dir=self._work))
-            path, sha256 = download.download(url, folder, self.stop, confirm if on_drive else None)
+            path, sha256 = download.download(url, folder, self.stop, confirm, self._online)
         except ConnectionError as error:
             if not self.stop.is_set():
                 self.failure = f"{url}: {error}"

@@ -26,8 +26,11 @@ def find_or_prepare(text: str, data_dir: Folder, download: bool, manual_dir: Fol
         return PreparedStore(text, folder)  # Nothing is left to decide, and tfds is slow to import.
     try:
         cls = catalogue.builder_class(name.dataset)
-        if found := _settled_by_files(cls, name, root):
+        in_bucket = catalogue.is_described_in_a_bucket(cls)
+        if found := _settled_by_files(None if in_bucket else cls, name, root):
             return PreparedStore(text, found)
+        if in_bucket and not download:
+            raise _not_prepared(text, root / name.dataset, root)
         builder = _builder(cls, name, root)
     except ImportError:
         # Prepared data describes itself, so it can be read where its builder cannot even load.
@@ -40,13 +43,17 @@ def find_or_prepare(text: str, data_dir: Folder, download: bool, manual_dir: Fol
 
         prepare.prepare(builder, root, manual)
     if not any(folder.glob("*")):
-        stored = _versions(folder.parent)
-        others = f" Prepared there: {messages.listing(stored)}." if stored else ""
-        raise FileNotFoundError(
-            f"{builder.info.full_name} is not prepared in {root}, and download=False.{others} "
-            "Pass download=True, or the data_dir that holds it."
-        )
+        raise _not_prepared(builder.info.full_name, folder.parent, root)
     return PreparedStore(text, folder, builder.info)
+
+
+def _not_prepared(name: str, parent: pathlib.Path, root: pathlib.Path) -> FileNotFoundError:
+    stored = _versions(parent)
+    others = f" Prepared there: {messages.listing(stored)}." if stored else ""
+    return FileNotFoundError(
+        f"{name} is not prepared in {root}, and download=False.{others} "
+        "Pass download=True, or the data_dir that holds it."
+    )
 
 
 def _settled_by_files(cls: Any, name: Name, root: pathlib.Path) -> pathlib.Path | None:

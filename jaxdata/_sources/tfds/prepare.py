@@ -13,7 +13,7 @@ import filelock
 from tensorflow_datasets.core.download import download_manager, extractor
 from tensorflow_datasets.core.utils import file_utils
 
-from jaxdata._sources.tfds import catalogue, tfds_import
+from jaxdata._sources.tfds import catalogue, metadata, tfds_import
 from jaxdata._sources.tfds.download_manager import DownloadManager
 from jaxdata._threads import progress
 
@@ -44,6 +44,8 @@ def prepare(described: Any, root: pathlib.Path, manual_dir: pathlib.Path | None)
         try:
             tfds_import.download_and_prepare(builder, manager, unfinished)
         except Exception as error:
+            if (folder / metadata.INFO_FILE).exists():
+                return  # A host that does not share the lock has finished first.
             _explain(error, builder, manager, manual_dir)
             raise
         finally:
