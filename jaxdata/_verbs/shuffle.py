@@ -1,6 +1,7 @@
 """`shuffle`: a keyed permutation of indexed data, or a buffer over a stream."""
 
 import collections
+import dataclasses
 import functools
 from collections.abc import Iterator
 from typing import Any
@@ -22,7 +23,7 @@ def shuffle(stage: Stage, size: int | None, seed: Any, reshuffle: bool) -> Stage
     if size == 0:
         raise ValueError("buffer_size must be at least 1. For a seed, write shuffle(seed=0).")
     if not stage.is_stream:
-        return Shuffle(stage, checks.randomness(seed), reshuffle)
+        return Shuffle(stage, checks.randomness(seed), reshuffle, buffer=size)
     if size is None:
         raise ValueError(
             "A stream is shuffled through a buffer, so pass its size, as in shuffle(10_000). "
@@ -35,6 +36,8 @@ class Shuffle(Reorder):
     random: Randomness
     reshuffle: bool
     tag: int = hashing.SHUFFLE
+    buffer: int | None = dataclasses.field(default=None, compare=False)
+    """The size that was asked for, which only lanes use."""
 
     keeps_all = distinct = True
     looks_ahead = False  # Each repetition is permuted on its own.
@@ -67,6 +70,11 @@ class Shuffle(Reorder):
                 positions[same], int(size), hashing.collapse(epochs[same])
             )
         return rows.moved(positions + start)
+
+    def dealt(self) -> Stage | None:
+        if self.buffer is None:
+            return None
+        return BufferedShuffle(self.parent, self.buffer, self.random, self.reshuffle)
 
     def _permute(self, positions: np.ndarray, length: int, epochs: np.ndarray) -> np.ndarray:
         keys = hashing.fold(self.tag, self.random.seed, length, epochs)
