@@ -40,6 +40,8 @@ def pytest_configure(config):
     # The other tests count on eight devices, which a GPU would displace as the default.
     if config.option.markexpr != "gpu":
         jax.config.update("jax_platforms", "cpu")
+    # By default the first process takes most of a card, which leaves none for `-n`'s others.
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 
 def pytest_collection_modifyitems(config, items):
@@ -49,6 +51,8 @@ def pytest_collection_modifyitems(config, items):
         config.hook.pytest_deselected(items=[item for item in items if item not in chosen])
         items[:] = [item for item in items if item in chosen]
         return
+    if config.option.markexpr != "gpu":
+        items[:] = [item for item in items if not item.get_closest_marker("gpu")]
     if config.getoption("slow") or config.option.markexpr:
         return
     named = {(config.invocation_params.dir / arg.split("::")[0]).resolve() for arg in config.args}

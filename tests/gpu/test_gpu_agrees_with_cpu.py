@@ -24,14 +24,13 @@ def disagreements(case, devices):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("group", cases.CASES)
-def test_a_gpu_agrees_with_one_cpu(group):
+@pytest.mark.parametrize(("group", "name"), [(g, n) for g in cases.CASES for n in cases.CASES[g]])
+def test_a_gpu_agrees_with_one_cpu(group, name):
     try:
         devices = jax.devices("gpu")[:1]
     except RuntimeError:
         pytest.skip("needs a GPU that JAX can use, and to be run as `pytest -m gpu`")
-    found = {name: disagreements(case, devices) for name, case in cases.CASES[group].items()}
-    assert not {name: why for name, why in found.items() if why}
+    assert not disagreements(cases.CASES[group][name], devices)
 
 
 @pytest.mark.parametrize(
