@@ -1,6 +1,7 @@
 """The Dataset. Each verb checks its arguments, and adds a stage to the recipe."""
 
 import builtins
+import copy
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal, Self, TypeVar
@@ -42,7 +43,8 @@ from jaxdata._verbs.ignore_errors import IgnoreErrors
 from jaxdata._verbs.interleave import Interleave
 from jaxdata._verbs.map import DeviceMap, batching
 from jaxdata._verbs.mixture import mix
-from jaxdata._verbs.pack import pack
+from jaxdata._verbs.pack.layout import RowLayout
+from jaxdata._verbs.pack.stored import pack
 from jaxdata._verbs.pad_to import PadTo
 from jaxdata._verbs.prefetch import Prefetch, PrefetchToDevice
 from jaxdata._verbs.read import Read
@@ -199,6 +201,9 @@ class Dataset:
 
         When one runs out, the mixture warns and goes on with the others, or with
         `stop_on_empty_dataset` ends. If all the parts are indexed, so is the mixture.
+
+        A schedule such as `{0: [9, 1], 50_000: [1, 1]}` changes the weights at those positions,
+        which count the mixture's elements. Each part goes on from where it was.
         """
         if not isinstance(datasets, list | tuple):
             raise TypeError(f"Pass a list of Datasets. Got {type(datasets).__name__}.")
@@ -630,23 +635,44 @@ class Dataset:
         )
         return self._with(stage)
 
-    def pack(self, length: int) -> Self:
-        """Joins token sequences end to end, and cuts them into rows of `length`. None is lost.
+    def pack(
+        self,
+        length: int | Mapping[str, int],
+        *,
+        whole: bool = False,
+        too_long: Literal["error", "cut", "drop"] = "error",
+        padding_values: Any = None,
+    ) -> Self:
+        """Fills rows of `length` with documents: end to end, or each kept `whole`.
 
-        Elements are sequences, which become the field `tokens`, or dicts of sequences of one
-        length. Each row gains `segment_ids`, which count its pieces from 1, and `positions`,
-        which count from 0 in each piece. The last row is padded with zeros in every field.
+        Elements are sequences, which become the field `tokens`, or dicts of sequences and numbers.
+        A number is repeated for each token of its document. Each row gains `segment_ids`, which
+        count its pieces from 1 and are 0 in padding, and `positions`, from 0 in each piece.
 
         The result is indexed if the sequences are stored, as by `cache`, with only `shuffle`,
         `repeat` and fixed subsets between. Otherwise it is a stream.
 
+        Args:
+            length: One for sequences that are equally long in each document. For others, a dict
+                with one for each: `"chosen"` then gains `chosen_segment_ids` and so on.
+            whole: True never divides a document. It reorders them to leave little padding.
+            too_long: With `whole`, `"cut"` keeps the start of a document that fits no row, and
+                `"drop"` leaves it out. The iterator's `stats()` counts them.
+            padding_values: One for all fields, or a dict such as `{"labels": -100}`. By default 0.
+
         >>> import jaxdata as jd
-        >>> first, last = jd.Dataset.from_tensor_slices([[1, 2], [3, 4, 5]]).pack(3)
-        >>> first["tokens"].tolist(), first["segment_ids"].tolist(), last["segment_ids"].tolist()
-        ([1, 2, 3], [1, 1, 2], [1, 1, 0])
+        >>> documents = jd.Dataset.from_tensor_slices([[1, 2], [3, 4, 5], [6]])
+        >>> [row["tokens"].tolist() for row in documents.pack(4)]
+        [[1, 2, 3, 4], [5, 6, 0, 0]]
+        >>> sorted(row["tokens"].tolist() for row in documents.pack(4, whole=True))
+        [[1, 2, 0, 0], [3, 4, 5, 6]]
         """
-        size = _length(length)
-        return self._with(pack(self._stage, size))
+        each = isinstance(length, Mapping) and {
+            name: _length(length[name]) for name in sorted(length)
+        }
+        whole = checks.flag(whole, "whole")
+        layout = RowLayout(each or _length(length), whole, too_long, copy.copy(padding_values))
+        return self._with(pack(self._stage, layout))
 
     # Verbs that make a stream.
 

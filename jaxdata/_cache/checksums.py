@@ -72,11 +72,13 @@ class CheckedArray:
         self._bytes = np.asarray(np.memmap(path, np.uint8, "r")) if size else np.empty(0, np.uint8)
         self._array, self._verified = self._bytes, np.zeros(len(self._sums), bool)
         self._is_sound = not len(self._sums)
+        self.dtype, self.shape = self._array.dtype, self._array.shape
 
     def view(self, dtype: Any, *shape: int) -> "CheckedArray":
         """What one view has verified, all have."""
         other = copy.copy(self)
         other._array = self._bytes.view(dtype).reshape(shape or -1)
+        other.dtype, other.shape = other._array.dtype, other._array.shape
         return other
 
     def __getitem__(self, indices: np.ndarray) -> Any:

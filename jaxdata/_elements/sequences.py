@@ -5,9 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from jaxdata._elements import columns
+from jaxdata._elements import buffers, columns
 from jaxdata._elements.columns import Column, Ragged
 from jaxdata._elements.trees import is_numeric
+
+# Shorter runs are copied sooner through an index for each item than through a slice for each run.
+_LEAST_SLICED = 48
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -15,19 +18,92 @@ class Sequences:
     """One field of all records, joined on its first axis. Record i is `bounds[i]:bounds[i + 1]`."""
 
     values: Any
-    """An array, or what gives one for an array of indices."""
-    bounds: np.ndarray
+    """An array, or what has its `dtype`, its `shape`, and `runs(starts, sizes)` for some slices."""
+    bounds: Any
+    """An int64 array, or what has its `len`, its indexing by arrays and slices, and `searchsorted`.
+
+    None if each record is one number. `values` is then indexed by an array of records.
+    """
+
+    def lengths(self, records: np.ndarray | slice) -> np.ndarray:
+        if isinstance(records, slice):
+            return np.diff(self.bounds[records.start : records.stop + 1])
+        return self.bounds[records + 1] - self.bounds[records]
+
+    def part(self, start: int, stop: int) -> "Sequences":
+        """Some neighbouring records of an array, as a view."""
+        if self.bounds is None:
+            return Sequences(self.values[start:stop], None)
+        bounds = self.bounds[start : stop + 1]
+        return Sequences(self.values[bounds[0] : bounds[-1]], bounds - bounds[0])
+
+    def joined(self, starts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+        """A copy of some runs of the values, end to end. Each lies within one record."""
+        values, total = self.values, int(sizes.sum())
+        starts, sizes = starts[sizes > 0], sizes[sizes > 0]
+        if not isinstance(values, np.ndarray):
+            runs = values.runs(starts, sizes) if total else []
+        elif total < _LEAST_SLICED * len(sizes):
+            return columns.take(values, ranges(starts, sizes))
+        else:
+            pairs, values = zip(starts.tolist(), sizes.tolist(), strict=True), np.asarray(values)
+            runs = [values[start : start + size] for start, size in pairs]
+        out = buffers.empty((total, *values.shape[1:]), values.dtype)
+        return np.concatenate(runs, out=out) if runs else out
+
+
+@dataclasses.dataclass(frozen=True)
+class Even:
+    """The bounds of `count` records that are all `step` long."""
+
+    count: int
+    step: int
+
+    def __len__(self) -> int:
+        return self.count + 1
+
+    def __getitem__(self, index: np.ndarray | slice) -> np.ndarray:
+        numbers = np.arange(*index.indices(len(self))) if isinstance(index, slice) else index
+        return numbers * self.step
+
+    def searchsorted(self, values: np.ndarray, side: str = "left") -> np.ndarray:
+        return np.clip((values - (side == "left")) // max(self.step, 1) + 1, 0, len(self))
 
 
 def join(column: Column) -> Sequences | None:
-    """None unless each row is a sequence of numbers."""
+    """None unless each row is a number, or a sequence whose other axes are the same in all."""
     found = columns.spec_of(column, 1)
-    if not (found.shape and is_numeric(found.dtype)):
+    if not is_numeric(found.dtype):
         return None
+    if not found.shape:
+        return Sequences(column, None)
     if not isinstance(column, Ragged):
         values = column.reshape(len(column) * column.shape[1], *column.shape[2:])
-        return Sequences(values, np.arange(len(column) + 1) * column.shape[1])
+        return Sequences(values, Even(len(column), column.shape[1]))
     rows = [row for row in column.rows if len(row)] or [column.rows[0]]
-    if len({row.shape[1:] for row in rows}) > 1:
+    if len(found.shape) > 1 and len({row.shape[1:] for row in rows}) > 1:
         return None
-    return Sequences(np.concatenate(rows), np.cumsum([0, *map(len, column.rows)]))
+    return Sequences(np.concatenate(rows), running(np.fromiter(map(len, column.rows), np.int64)))
+
+
+def end_to_end(parts: list[Sequences], name: str) -> Sequences:
+    """The records of several arrays."""
+    filled = [part.values for part in parts if len(part.values)] or [parts[0].values]
+    if len({(p.bounds is None) for p in parts}) > 1 or len({v.shape[1:] for v in filled}) > 1:
+        raise ValueError(f"The rows of {name} differ in other axes than the first.")
+    values = columns.merge(filled, None, name)
+    if parts[0].bounds is None:
+        return Sequences(values, None)
+    return Sequences(values, running(np.concatenate([np.diff(part.bounds[:]) for part in parts])))
+
+
+def running(sizes: np.ndarray) -> np.ndarray:
+    """The bounds of runs of these sizes, laid end to end."""
+    return np.concatenate([[0], np.cumsum(sizes, dtype=np.int64)])
+
+
+def ranges(starts: Any, sizes: np.ndarray) -> np.ndarray:
+    """`range(start, start + size)` for each, joined."""
+    numbers = np.repeat(starts + sizes - np.cumsum(sizes), sizes)
+    numbers += np.arange(len(numbers))
+    return numbers

@@ -30,7 +30,7 @@ class Stats:
 
     def add(self, name: str, amount: float) -> None:
         with self._lock:
-            self._totals[name] += amount
+            self._totals[name] = self._totals.get(name, 0) + amount
 
     def timed(self, name: str, fn: Callable[..., T], *arguments: Any) -> T:
         """Also a span in JAX's profiler, such as `jaxdata.read`."""

@@ -5,15 +5,19 @@ Each run of 1,024 positions holds every part in proportion to its weight, in a r
 
 import bisect
 import functools
+import itertools
+import json
+import re
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from fractions import Fraction
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxdata._threads.memo import cached_property
+from jaxdata._adapters.stream import Turn
+from jaxdata._threads.memo import Memo, cached_property
 from jaxdata._verbs import checks, hashing
 from jaxdata._verbs.blocks import BLOCK_ROWS, Block, Context, Mark, Marks, weave
 from jaxdata._verbs.concatenate import Union
@@ -24,20 +28,42 @@ from jaxdata._verbs.stage import Randomness, Rounds, Stage
 _RUN = 1024
 _SHUFFLED_TOGETHER = 1 << 20
 
+Weights = tuple[float, ...]
+
 
 def mix(parts: Sequence[Stage], weights: Any, seed: Any, stops: bool) -> Stage:
     if not parts:
         raise ValueError("sample_from_datasets needs at least one Dataset.")
-    scaled = checks.weights([1] * len(parts) if weights is None else weights, len(parts), "dataset")
-    shares = tuple(float(f"{weight:.12g}") for weight in scaled / scaled.sum())
-    return Mixture(tuple(parts), shares, checks.randomness(seed), stops)
+    given = weights if isinstance(weights, Mapping) else {0: weights}
+    schedule = {_position(key): _shares(each, len(parts)) for key, each in given.items()}
+    if 0 not in schedule or len(schedule) < len(given):
+        raise ValueError(
+            "A schedule of weights starts at position 0 and names each position once, as in "
+            f"{{0: [9, 1], 50_000: [1, 1]}}. Got the positions {list(given)}."
+        )
+    ordered = sorted(schedule.items())
+    changes = tuple(new for old, new in itertools.pairwise(ordered) if new[1] != old[1])
+    return Mixture(tuple(parts), schedule[0], checks.randomness(seed), stops, changes)
+
+
+def _position(key: Any) -> int:
+    """The keys of YAML and JSON are text."""
+    number = int(key) if isinstance(key, str) and re.fullmatch(r"\d+(_\d+)*", key) else key
+    return checks.integer(number, "A position in a schedule of weights", 0)
+
+
+def _shares(weights: Any, count: int) -> Weights:
+    scaled = checks.weights([1] * count if weights is None else weights, count, "dataset")
+    return tuple(float(f"{weight:.12g}") for weight in scaled / scaled.sum())
 
 
 class Phase(NamedTuple):
-    """Positions from `start` on, until a part runs out."""
+    """Positions from `start` up to `stop`, where a part runs out or the weights change."""
 
     start: int
+    stop: int | None
     length: int | None
+    """What it would be if the weights stayed, so that a change moves nothing before it."""
     used: tuple[int, ...]
     weights: tuple[Fraction, ...]
 
@@ -50,72 +76,131 @@ class Phase(NamedTuple):
             draws, total = draws - own, total - weight
         return counts
 
+    def run(self, first: int, key: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """How far each part has got before the run at position `first`, and that run's parts."""
+        draws = first - self.start
+        size = _RUN if self.length is None else min(_RUN, self.length - draws)
+        before = np.array(self.counts(draws))
+        counts = self.counts(draws + size) - before
+        order = hashing.permute(np.arange(size), size, key)
+        return before, np.repeat(np.arange(len(counts)), counts)[order]
+
 
 class Mixture(Union):
-    weights: tuple[float, ...]
+    weights: Weights
     random: Randomness
     stops: bool
     """Whether it ends as soon as one part does."""
+    changes: tuple[tuple[int, Weights], ...] = ()
+    """Later weights, each with the position from which they hold."""
+    lanes: int = 1
+    """How many copies of it run side by side. The positions of `changes` count them all."""
 
     def describe(self) -> str:
-        return f"sample_from_datasets(weights={list(self.weights)}, {self.random})"
+        schedule = {position: list(each) for position, each in ((0, self.weights), *self.changes)}
+        weights = schedule if self.changes else schedule[0]
+        return f"sample_from_datasets(weights={weights}, {self.random})"
 
     def signature(self) -> str:
-        return f"sample_from_datasets({list(self.weights)}, stops={self.stops})"
+        then = f" then {json.dumps(self.changes)}" if self.changes else ""
+        return f"sample_from_datasets({list(self.weights)}, stops={self.stops}){then}"
+
+    def lane_fields(self, lane: Turn) -> dict[str, Any]:
+        return {"lanes": lane.of}
+
+    def _at(self, position: int) -> tuple[Weights, int | None]:
+        """The weights at one of its own positions, and where they next change."""
+        passed = bisect.bisect_right(self.changes, position * self.lanes, key=lambda each: each[0])
+        until = -(-self.changes[passed][0] // self.lanes) if passed < len(self.changes) else None
+        return self.changes[passed - 1][1] if passed else self.weights, until
+
+    @property
+    def phases(self) -> list[Phase]:
+        return self._phases.get(self.random.seed, lambda: list(self._divided()))
 
     @cached_property
-    def phases(self) -> list[Phase]:
+    def _phases(self) -> Memo:
+        return Memo()
+
+    def _divided(self) -> Iterator[Phase]:
         lengths = [part.length for part in self.parts]
-        phases: list[Phase] = []
         start, used = 0, (0,) * len(lengths)
         while True:
+            shares, until = self._at(start)
             left = [None if n is None else n - u for n, u in zip(lengths, used, strict=True)]
-            pairs = list(zip(self.weights, left, strict=True))
+            pairs = list(zip(shares, left, strict=True))
             weights = tuple(Fraction(0 if rest == 0 else weight) for weight, rest in pairs)
-            if not any(weights) or (self.stops and any(w and rest == 0 for w, rest in pairs)):
-                return phases
-            phase = Phase(start, None, used, weights)
+            if self.stops and any(w and rest == 0 for w, rest in pairs):
+                return
+            if not any(weights):
+                self._check_end(start, [rest != 0 for rest in left])
+                return
+            phase = Phase(start, None, None, used, weights)
 
             def overdrawn(draws: int, phase: Phase = phase) -> bool:
                 counts = zip(phase.counts(draws), lengths, strict=True)
                 return any(n is not None and count > n for count, n in counts)
 
-            if not overdrawn(2**62):
-                return [*phases, phase]
-            length = bisect.bisect_left(range(2**62), True, key=overdrawn) - 1
-            phases.append(phase._replace(length=length))
-            start, used = start + length, tuple(phase.counts(length))
+            if overdrawn(2**62):
+                length = bisect.bisect_left(range(2**62), True, key=overdrawn) - 1
+                phase = phase._replace(stop=start + length, length=length)
+            if until is not None and (phase.stop is None or until < phase.stop):
+                phase = phase._replace(stop=until)
+                first = until - (until - start) % _RUN
+                before, drawn = phase.run(first, self._keys(0, first))
+                counts = before + np.bincount(drawn[: until - first], minlength=len(before))
+                used = tuple(counts.tolist())
+            elif phase.length is not None:
+                used = tuple(phase.counts(phase.length))
+            yield phase
+            if phase.stop is None:
+                return
+            start = phase.stop
+
+    def _check_end(self, position: int, remain: Sequence[bool]) -> None:
+        """All that has a weight has run out. That must not hide what is still to come."""
+        for start, weights in self.changes:
+            if start > position * self.lanes and any(itertools.compress(weights, remain)):
+                raise ValueError(
+                    f"The datasets that have a weight run out at position {position * self.lanes} "
+                    f"of sample_from_datasets, before the weights of position {start} begin. "
+                    "Repeat them, or change the weights sooner."
+                )
+
+    def _keys(self, epochs: Any, runs: Any) -> np.ndarray:
+        return hashing.fold(hashing.MIX, self.random.seed, epochs, runs)
 
     def count_elements(self) -> int | None:
-        if not self.phases:
-            return 0
-        last = self.phases[-1]
-        return None if last.length is None else last.start + last.length
+        return self.phases[-1].stop if self.phases else 0
 
     def never_ends(self) -> bool:
-        drawn = [part.endless for part, w in zip(self.parts, self.weights, strict=True) if w]
-        return all(drawn) if self.stops else any(drawn)
+        schedule = [self.weights, *(weights for _, weights in self.changes)]
+        endless = [part.endless for part in self.parts]
+        if not self.stops:
+            return any(itertools.compress(endless, schedule[-1]))
+        drawn = [all(itertools.compress(endless, weights)) for weights in schedule]
+        # A part with an end may last for as long as it has a weight.
+        return all(drawn) or (drawn[-1] and not self.is_stream and self.length is None)
 
     @property
     def rounds(self) -> Rounds | None:
         return Rounds(_SHUFFLED_TOGETHER) if self.length is None else None
 
     def owners(self, rows: Rows) -> tuple[np.ndarray, np.ndarray]:
-        starts = np.array([phase.start for phase in self.phases])
+        phases = self.phases
+        starts = np.array([phase.start for phase in phases])
         numbers = np.searchsorted(starts, rows.positions, side="right") - 1
         within = (rows.positions - starts[numbers]) % _RUN
-        runs = rows.positions - within
-        keys = hashing.fold(hashing.MIX, self.random.seed, hashing.collapse(rows.epochs), runs)
+        runs, epochs = rows.positions - within, hashing.collapse(rows.epochs)
+        if self.changes:  # A run that is cut short decides all that follows, so it is epoch 0's.
+            cuts = [p.stop if p.stop and p.stop - p.start != p.length else 2**62 for p in phases]
+            epochs = np.where(runs + _RUN > np.array(cuts)[numbers], np.uint64(0), epochs)
+        keys = self._keys(epochs, runs)
         owners, positions = np.empty_like(within), np.empty_like(within)
         for key in np.unique(keys):
             same = keys == key
-            phase = self.phases[numbers[same][0]]
-            first = int(runs[same][0]) - phase.start
-            size = _RUN if phase.length is None else min(_RUN, phase.length - first)
-            before = np.array(phase.counts(first))
-            counts = phase.counts(first + size) - before
-            order = hashing.permute(np.arange(size), size, key)
-            drawn = np.repeat(np.arange(len(counts)), counts)[order]
+            before, drawn = phases[numbers[same][0]].run(int(runs[same][0]), key)
+            counts = np.bincount(drawn, minlength=len(before))
             # Each part is still read in its own order.
             ranks = np.argsort(np.argsort(drawn, kind="stable"))
             own = ranks + (before - np.cumsum(counts) + counts)[drawn]
@@ -125,42 +210,56 @@ class Mixture(Union):
     def fetch(self, request: Request) -> Future:
         position = int(request.rows.positions.max())
         now = next(phase for phase in reversed(self.phases) if phase.start <= position)
-        for part, weight in enumerate(self.weights):
+        for part, weight in enumerate(self._at(position)[0]):
             if weight and not now.weights[part]:
                 request.threads.once((self, part), functools.partial(_warn_of_end, part))
         return super().fetch(request)
 
     def blocks(self, context: Context, mark: Mark) -> Iterator[Block]:
-        """Draws each element's part on its own. A part that has run out has the place False."""
+        """Draws each element's part on its own.
+
+        A part that has run out has the place False. One that starts with no weight has False until
+        it is opened, and True once it has run out. To find an end takes a step, but no position.
+        """
         step, places = mark or (0, [None] * len(self.parts))
         readers = {
             number: context.reader(self.parts[number], place)
             for number, place in enumerate(places)
-            if place is not False and self.weights[number]
+            if mark and not isinstance(place, bool)
         }
+        ended = {n for n, place in enumerate(places) if place is False and self.weights[n]}
+        ended |= {n for n, place in enumerate(places) if place is True}
+        position = step - len(ended)
 
-        def marks(first: int, woven: Marks, row: int) -> Mark:
+        def marks(first: int, closed: list[bool], woven: Marks, row: int) -> Mark:
             found = woven(row)
-            return first + row, tuple(found.get(number, False) for number in range(len(self.parts)))
+            return first + row, tuple(found.get(*each) for each in enumerate(closed))
 
         spent: list[int] = []
-        while readers:
-            steps = np.arange(step, step + BLOCK_ROWS)
+        while True:
+            weights, until = self._at(position)
+            drawn = [n for n, weight in enumerate(weights) if weight and n not in ended]
+            if not drawn:
+                self._check_end(position, [n not in ended for n in range(len(weights))])
+                return
+            readers |= {n: context.reader(self.parts[n]) for n in drawn if n not in readers}
+            count = BLOCK_ROWS if until is None else min(BLOCK_ROWS, until - position)
+            steps = np.arange(step, step + count)
             draws = hashing.fractions(hashing.MIX, self.random.seed, context.epoch, steps)
-            shares = np.cumsum([self.weights[number] for number in readers])
-            owners = np.array(list(readers))[
-                np.searchsorted(shares[:-1], draws * shares[-1], "right")
-            ]
+            shares = np.cumsum([weights[number] for number in drawn])
+            owners = np.array(drawn)[np.searchsorted(shares[:-1], draws * shares[-1], "right")]
             if readers[number := int(owners[0])].wait():
                 while spent:
                     _warn_of_end(spent.pop())
                 block = weave(readers, owners, self.describe())
-                yield block._replace(marks=functools.partial(marks, step, block.marks))
-                step += block.size
+                closed = [n in ended and not first for n, first in enumerate(self.weights)]
+                yield block._replace(marks=functools.partial(marks, step, closed, block.marks))
+                step, position = step + block.size, position + block.size
             elif self.stops:
                 return
             else:
                 del readers[number]
+                ended.add(number)
                 spent.append(number)
                 step += 1
 

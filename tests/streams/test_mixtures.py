@@ -102,3 +102,53 @@ def test_a_buffer_moves_no_element_forward_by_more_than_its_size():
     assert sorted(order) == list(range(3000))
     assert max(np.subtract(order, range(3000))) == 49
     assert numbers(ds, epoch=1) == order
+
+
+def thirds(make):
+    return [make(start, start + 10**6) for start in (0, 10**6, 2 * 10**6)]
+
+
+@pytest.mark.parametrize("epoch", [0, 1])
+@pytest.mark.parametrize("make", [D.range, counted])
+def test_weights_change_at_their_positions_and_no_part_starts_again(make, epoch):
+    schedule = {0: [1, 1, 0], 1500: [0, 1, 0], "1_507": [3, 0, 1]}
+    drawn = np.array(numbers(D.sample_from_datasets(thirds(make), schedule, 0).take(5000), epoch))
+    part, within = np.divmod(drawn, 10**6)
+    assert np.bincount(part[:1500]) == pytest.approx([750, 750], abs=60)
+    assert part[1500:1507].tolist() == [1] * 7
+    assert np.bincount(part[1507:]) == pytest.approx([2620, 0, 873], abs=80)
+    assert 1 not in part[1507:]
+    for number in range(3):
+        assert within[part == number].tolist() == list(range((part == number).sum()))
+
+
+@pytest.mark.filterwarnings("ignore:.* has run out")
+@pytest.mark.parametrize("make", [D.range, counted])
+def test_a_schedule_over_parts_that_end(make):
+    parts = [make(0, 30), make(100, 140), make(200, 203)]
+    mixed = D.sample_from_datasets(parts, {0: [1, 0, 0], 20: [1, 1, 9], 50: [1, 2, 1]}, seed=0)
+    expected = [*range(30), *range(100, 140), *range(200, 203)]
+    assert sorted(numbers(mixed, 0)) == sorted(numbers(mixed, 1)) == expected
+    iterator, unbroken = mixed.iterator(0), numbers(mixed)
+    for position in range(1, 73, 6):
+        resumed = mixed.iterator(0)
+        next(iterator)
+        resumed.set_state(iterator.get_state())
+        assert [int(n) for n in resumed] == unbroken[position:]
+        [next(iterator) for _ in range(5)]
+    with pytest.raises(ValueError, match=r"run out at position 30 .* position 31"):
+        numbers(D.sample_from_datasets(parts, {0: [1, 0, 0], 31: [1, 1, 1]}))
+
+
+@pytest.mark.parametrize(
+    ("schedule", "message"),
+    [
+        ({5: [1, 1]}, "starts at position 0"),
+        ({0: [1, 1], "0": [1, 2]}, "each position once"),
+        ({0: [1, 1], 2.5: [1, 2]}, "must be an integer"),
+        ({0: [1, 1], 2: [1]}, "must be 2 numbers"),
+    ],
+)
+def test_a_bad_schedule_is_refused(schedule, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        D.sample_from_datasets([D.range(3), D.range(3)], schedule)

@@ -1,8 +1,6 @@
-import hypothesis
 import jax
 import numpy as np
 import pytest
-from hypothesis import strategies as st
 
 import jaxdata as jd
 
@@ -17,58 +15,6 @@ each_way = pytest.mark.parametrize("make", WAYS.values(), ids=WAYS)
 
 def values(ds):
     return [jax.tree.map(lambda leaf: leaf.tolist(), e) for e in ds.as_numpy_iterator()]
-
-
-def packed(documents, size):
-    tokens = [(token, number) for number, document in enumerate(documents) for token in document]
-    rows = []
-    for start in range(0, len(tokens), size):
-        row, owners = zip(*tokens[start : start + size], strict=True)
-        fields = {
-            "tokens": row,
-            "segment_ids": [sorted(set(owners)).index(owner) + 1 for owner in owners],
-            "positions": [i - owners.index(owner) for i, owner in enumerate(owners)],
-        }
-        rows.append({name: [*field, *[0] * (size - len(row))] for name, field in fields.items()})
-    return rows
-
-
-@each_way
-@hypothesis.settings(derandomize=True, deadline=None, max_examples=25, database=None)
-@hypothesis.given(
-    st.lists(st.lists(st.integers(0, 99), max_size=12), min_size=1, max_size=8), st.integers(1, 9)
-)
-def test_pack_loses_no_token(make, documents, size):
-    assert values(make(documents).pack(size)) == packed(documents, size)
-
-
-def test_pack_stays_indexed_over_a_cache_and_follows_the_shuffle(tmp_path):
-    documents = [[i] * (i % 7) for i in range(40)]
-    for path in (None, tmp_path):
-        ds = WAYS["generated"](documents).cache(path).shuffle(seed=0).repeat(3)
-        expected = packed([x.tolist() for x in ds.iterator(0)], 8)
-        assert len(ds.pack(8)) == len(expected)
-        assert [jax.tree.map(lambda x: x.tolist(), e) for e in ds.pack(8).iterator(0)] == expected
-    assert ds.repeat().pack(8)[10**12]["segment_ids"].min() == 1
-
-
-def test_pack_cuts_all_fields_alike():
-    ds = D.from_tensor_slices({"ids": [[1, 2, 3], [4]], "loss": [[0.5, 1, 1], [2.0]]}).pack(2)
-    assert [(e["ids"], e["loss"]) for e in values(ds)] == [([1, 2], [0.5, 1]), ([3, 4], [1, 2])]
-
-
-@pytest.mark.parametrize(
-    ("tree", "message"),
-    [
-        (["text"], "Tokenize"),
-        ({"a": [[1]], "b": [[1, 2]]}, "differ in length"),
-        ({"a": [[1]], "label": [1]}, "'label'"),
-        ({"positions": [[1]]}, "Rename"),
-    ],
-)
-def test_pack_explains_what_it_cannot_take(tree, message):
-    with pytest.raises((TypeError, ValueError), match=message):
-        list(D.from_tensor_slices(tree).pack(2))
 
 
 @each_way

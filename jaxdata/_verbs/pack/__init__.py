@@ -1,0 +1,1 @@
+"""`pack`: rows of one length, each filled with several documents."""

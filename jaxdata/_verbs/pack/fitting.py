@@ -1,0 +1,149 @@
+"""Which whole documents share a row.
+
+A plan is made for the lengths alone, so it fits the documents in any order, and always has the same
+number of rows. It names each by its *slot*: its place once all are sorted by length.
+
+Users' runs depend on every choice here, and tests/streams/test_packing.py pins them.
+"""
+
+import collections
+import zlib
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxdata._elements import sequences
+from jaxdata._verbs import hashing
+from jaxdata._verbs.pack.layout import Pieces
+
+_CHUNK = 1 << 18
+_CANDIDATES = 256
+_HASHED = 4096
+
+
+class Order(NamedTuple):
+    """Documents in one order: the one in each slot, and a key that follows from that order."""
+
+    documents: np.ndarray
+    key: np.ndarray
+
+
+class RowPlan:
+    """Patterns, each for some rows. Row j of a pattern holds the slots `members + j`."""
+
+    def __init__(self, lengths: np.ndarray, limits: np.ndarray) -> None:
+        """`lengths` has an axis of fields, and one of documents. Empty ones get no row."""
+        self._size = int(limits.max())
+        if len(lengths) == 1 or (limits.min() == self._size and (lengths == lengths[0]).all()):
+            self._counts: np.ndarray | None = _histogram(lengths[0])
+            patterns = list(_by_length(self._counts, self._size))
+        else:
+            self._counts = None
+            patterns = [(1, row) for row in _by_fields(lengths[:, np.lexsort(lengths)], limits)]
+        self._rows = sequences.running(np.array([repeats for repeats, _ in patterns]))
+        self._bounds = sequences.running(np.array([len(slots) for _, slots in patterns]))
+        self._members = np.array([slot for _, slots in patterns for slot in slots], np.int64)
+        self.rows = int(self._rows[-1])
+
+    def order(self, lengths: np.ndarray) -> Order:
+        """For the same documents in any order."""
+        key = hashing.fold(zlib.crc32(lengths[:, :_HASHED].astype("<i8").tobytes()))
+        if self._counts is None:
+            return Order(np.lexsort(lengths), key)
+        return Order(_sorted(lengths[0], self._counts), key)
+
+    def pieces(self, order: Order, rows: np.ndarray) -> Pieces:
+        """The patterns go from long documents to short, so the rows are taken at random."""
+        rows = hashing.permute(rows, self.rows, order.key)
+        pattern = np.searchsorted(self._rows, rows, side="right") - 1
+        counts = self._bounds[pattern + 1] - self._bounds[pattern]
+        owners = np.repeat(np.arange(len(rows)), counts)
+        slots = self._members[sequences.ranges(self._bounds[pattern], counts)]
+        documents = order.documents[slots + (rows - self._rows[pattern])[owners]].astype(np.int64)
+        documents = documents[np.lexsort((documents, owners))]
+        return Pieces(owners, documents, np.zeros_like(owners), np.full_like(owners, self._size))
+
+
+def _chunks(sizes: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
+    return ((start, sizes[start : start + _CHUNK]) for start in range(0, len(sizes), _CHUNK))
+
+
+def _histogram(sizes: np.ndarray) -> np.ndarray:
+    bins = int(sizes.max()) + 1
+    each = (np.bincount(chunk, minlength=bins) for _, chunk in _chunks(sizes))
+    return sum(each, np.zeros(bins, np.int64))
+
+
+def _sorted(sizes: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """A stable argsort that needs no more memory than its narrow result."""
+    order = np.empty(len(sizes), np.min_scalar_type(len(sizes)))
+    free = np.cumsum(counts) - counts
+    for start, chunk in _chunks(sizes):
+        own = np.bincount(chunk, minlength=len(counts))
+        ranked = np.argsort(chunk.astype(np.min_scalar_type(len(counts))), kind="stable")
+        order[sequences.ranges(free, own)] = ranked + start
+        free += own
+    return order
+
+
+def _by_length(counts: np.ndarray, size: int) -> Iterator[tuple[int, list[int]]]:
+    """Fills a row with the longest documents that fit, until one or two more fill it exactly.
+
+    A pattern is used as often as the documents allow, so the time hardly depends on their number.
+    """
+    left, slots, top = counts.tolist(), (np.cumsum(counts) - counts).tolist(), len(counts) - 1
+    # Bit n is set while a document of length n is left. In the mirror, that is bit top - n.
+    present = int.from_bytes(np.packbits(counts > 0, bitorder="little").tobytes(), "little") & ~1
+    mirror = int(f"{present:0{top + 1}b}"[::-1], 2)
+
+    def use(length: int, copies: int) -> None:
+        nonlocal present, mirror
+        left[length] -= copies
+        if copies and not left[length]:
+            present, mirror = present ^ 1 << length, mirror ^ 1 << top - length
+
+    while present:
+        room, pattern = size, collections.Counter[int]()
+        while fitting := present & (2 << min(room, top)) - 1:
+            length = fitting.bit_length() - 1
+            if pattern and length < room <= 2 * length:
+                partners = mirror >> top - room if room <= top else mirror << room - top
+                shorter = room // 2 - (room % 2 == 0 and left[room // 2] < 2)
+                # The most even pair spares the short documents, which fill other gaps.
+                length = ((fitting & partners & (2 << shorter) - 1) or fitting).bit_length() - 1
+            copies = max(min(room // length - 2, left[length]), 1)
+            room -= length * copies
+            pattern[length] += copies
+            use(length, copies)
+        repeats, members = 1 + min(left[n] // copies for n, copies in pattern.items()), []
+        for length, copies in pattern.items():
+            use(length, (repeats - 1) * copies)
+            members += range(slots[length], slots[length] + copies * repeats, repeats)
+            slots[length] += copies * repeats
+        yield repeats, members
+
+
+def _by_fields(lengths: np.ndarray, limits: np.ndarray) -> Iterator[list[int]]:
+    """Fills a row from a few candidates, each time with the one most like the room that is left."""
+    slots = np.flatnonzero(lengths.any(axis=0))
+    mixed = slots[np.argsort(hashing.fold(slots))].tolist()
+    candidates, waiting = mixed[:_CANDIDATES], mixed[_CANDIDATES:]
+    sizes, weights = lengths[:, candidates].astype(np.int64), (limits.max() // limits)[:, None] ** 2
+    remaining = len(mixed)
+    while remaining:
+        room, row = limits[:, None].copy(), []
+        while remaining:
+            scores = (sizes * (room * weights)).sum(axis=0)
+            scores *= (sizes <= room).all(axis=0)
+            if not scores[best := scores.argmax()]:
+                break
+            room[:, 0] -= sizes[:, best]
+            row.append(candidates[best])
+            remaining -= 1
+            if waiting:
+                candidates[best] = waiting.pop()
+                sizes[:, best] = lengths[:, candidates[best]]
+            else:
+                sizes[:, best] = 0
+        yield row

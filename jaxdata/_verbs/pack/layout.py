@@ -1,0 +1,237 @@
+"""What packed rows look like: their fields, lengths and padding."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxdata._elements import buffers, columns, padding, sequences
+from jaxdata._elements.columns import Columns
+from jaxdata._elements.sequences import Sequences
+from jaxdata._elements.trees import Spec, Tree, is_numeric
+
+Documents = dict[str, Sequences]
+_ADDED = ("segment_ids", "positions")
+_BLOCK_TOKENS = 1 << 18
+
+
+class Pieces(NamedTuple):
+    """What fills some rows, in order: the stretch `begins:ends` of each of `documents`."""
+
+    rows: np.ndarray
+    documents: np.ndarray
+    begins: np.ndarray
+    ends: np.ndarray
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class RowLayout:
+    """The arguments of `pack`.
+
+    Fields with lengths of their own are measured in tokens of the longest row: a token of a field
+    whose rows are half as long counts twice.
+    """
+
+    length: int | dict[str, int]
+    whole: bool
+    too_long: str
+    padding: Any
+
+    def __post_init__(self) -> None:
+        if self.too_long not in ("error", "cut", "drop"):
+            raise ValueError(f"too_long must be 'error', 'cut' or 'drop'. Got {self.too_long!r}.")
+        if self.too_long != "error" and not self.whole:
+            raise ValueError(
+                "too_long needs whole=True. Without it, a long document goes on in the next row."
+            )
+
+    def __str__(self) -> str:
+        policy = "" if self.too_long == "error" else f", too_long={self.too_long!r}"
+        return f"pack({self.length}{', whole=True' * self.whole}{policy})"
+
+    @property
+    def limits(self) -> np.ndarray:
+        return np.array([*self.length.values()] if isinstance(self.length, dict) else [self.length])
+
+    @property
+    def size(self) -> int:
+        return int(self.limits.max())
+
+    @property
+    def block_rows(self) -> int:
+        return max(_BLOCK_TOKENS // self.size, 1)
+
+    def spec(self, element: Tree) -> Tree:
+        """It also checks the element and the arguments against each other."""
+        named = fields_of(element)
+        for name, field in named.items():
+            if not is_numeric(field.dtype):
+                raise TypeError(
+                    f"pack joins numbers, and {name!r} is {field}. "
+                    "Tokenize it or drop it in map(..., host=True)."
+                )
+        joined = [name for name, field in named.items() if field.shape]
+        if not joined:
+            raise TypeError(f"pack needs a sequence of tokens, but the elements are {element}.")
+        if isinstance(self.length, dict) and set(self.length) != set(joined):
+            raise ValueError(
+                f"pack has lengths for {list(self.length)}, but the sequences are {joined}. "
+                "Give a length for each, or one number for all."
+            )
+        if isinstance(self.padding, Mapping) and (unknown := set(self.padding) - set(named)):
+            raise ValueError(
+                f"padding_values names {sorted(unknown)}, but the fields are {list(named)}."
+            )
+        added = dict.fromkeys(_ADDED, Spec((), np.dtype(np.int32)))
+        numbers = {name: field for name, field in named.items() if not field.shape}
+        packed = {}
+        for prefix, size, names in self._groups(joined):
+            packed |= {n: Spec((size, *named[n].shape[1:]), named[n].dtype) for n in names}
+            for name, field in (*numbers.items(), *added.items()):
+                if prefix + name in (*packed, *joined):
+                    raise ValueError(
+                        f"pack adds a field {prefix + name!r}, but there is one. Rename yours."
+                    )
+                packed[prefix + name] = Spec((size,), field.dtype)
+        return packed
+
+    def _groups(self, joined: list[str]) -> list[tuple[str, int, list[str]]]:
+        """The sequences that share segments: the prefix of what is added for them, and a length."""
+        if isinstance(self.length, dict):
+            return [(f"{name}_", size, [name]) for name, size in self.length.items()]
+        return [("", self.length, joined)]
+
+    def documents(self, rows: Columns) -> Documents:
+        """Some elements of a stream."""
+        self.spec(jax.tree.map(lambda column: columns.spec_of(column, 1), rows))
+        named = {}
+        for name, column in fields_of(rows).items():
+            if (found := sequences.join(column)) is None:
+                raise ValueError(
+                    f"pack joins {name!r} on its first axis, but its other axes differ."
+                )
+            named[name] = found
+        return named
+
+    def lengths(self, documents: Documents, which: np.ndarray | slice) -> np.ndarray:
+        """Of some documents, with a first axis like that of `limits`."""
+        found = []
+        for _, _, (first, *others) in self._groups(_joined(documents)):
+            found.append(documents[first].lengths(which))
+            for other in others:
+                same = documents[other].bounds is documents[first].bounds
+                if not (same or np.array_equal(found[-1], documents[other].lengths(which))):
+                    raise self.unequal_error(documents, first, other)
+        return found[0][None] if len(found) == 1 else np.stack(found)
+
+    def unequal_error(self, documents: Documents, first: str, other: str) -> ValueError:
+        return ValueError(
+            f"{first!r} and {other!r} differ in length, so they cannot share segment_ids. Give "
+            f"each field its own row, as in pack({dict.fromkeys(_joined(documents), self.size)})."
+        )
+
+    def sizes(self, lengths: np.ndarray) -> np.ndarray:
+        """How much of a row each document takes, in the field where it takes most."""
+        if len(lengths) == 1:
+            return lengths[0]
+        return -(lengths.astype(np.int64) * -self.size // self.limits[:, None]).min(axis=0)
+
+    def fitted(self, lengths: np.ndarray, numbers: Any) -> tuple[np.ndarray, int]:
+        """For `whole`: lengths that fit, with 0 for what is left out, and how many were too long.
+
+        `numbers` are those of the documents.
+        """
+        limits = self.limits[:, None]
+        over = (lengths > limits).any(axis=0)
+        if not over.any():
+            return lengths, 0
+        if self.too_long == "error":
+            at = int(over.argmax())
+            field = int((lengths[:, at] > self.limits).argmax())
+            name = f" in {list(self.length)[field]!r}" if isinstance(self.length, dict) else ""
+            raise ValueError(
+                f"Document {numbers[at]} has {lengths[field, at]} tokens{name}, and a row of "
+                f"{self} holds {self.limits[field]}. Use longer rows, or pass too_long='cut' to "
+                "keep its start, or too_long='drop' to leave it out."
+            )
+        kept = np.minimum(lengths, limits) if self.too_long == "cut" else lengths * ~over
+        return kept, int(over.sum())
+
+    @property
+    def counter(self) -> str:
+        """The name in `stats()` for the documents that are too long."""
+        return "cut_documents" if self.too_long == "cut" else "dropped_documents"
+
+    def fill(self, documents: Documents, pieces: Pieces, count: int) -> Columns:
+        """`count` rows."""
+        segments = sequences.ranges(1, np.bincount(pieces.rows)).astype(np.int32)
+        numbers = {
+            name: field.values[pieces.documents]
+            for name, field in documents.items()
+            if field.bounds is None
+        }
+        groups, packed = self._groups(_joined(documents)), {}
+        lengths = self.lengths(documents, pieces.documents)
+        for (prefix, size, names), own in zip(groups, lengths, strict=True):
+            begins = np.minimum(pieces.begins * size // self.size, own)
+            sizes = np.minimum(pieces.ends * size // self.size, own) - begins
+            used = np.bincount(pieces.rows, sizes, count).astype(np.int32)
+            real = None if used.min() == size else np.arange(size, dtype=np.int32) < used[:, None]
+            for name in names:
+                field = documents[name]
+                flat = field.joined(field.bounds[pieces.documents] + begins, sizes)
+                packed[name] = _rows(flat, count, real, self._padding(name), name)
+            for name, each in numbers.items():
+                flat = np.repeat(each, sizes)
+                packed[prefix + name] = _rows(flat, count, real, self._padding(name), name)
+            # Temporaries are few, as they cost more than the work.
+            positions = buffers.copy(np.arange(sizes.sum(), dtype=np.int32))
+            positions -= np.repeat((np.cumsum(sizes) - sizes).astype(np.int32), sizes)
+            for name, flat in zip(_ADDED, (np.repeat(segments, sizes), positions), strict=True):
+                packed[prefix + name] = _rows(flat, count, real, 0, name)
+        return packed
+
+    def _padding(self, name: str) -> Any:
+        return self.padding.get(name) if isinstance(self.padding, Mapping) else self.padding
+
+
+def fields_of(element: Tree) -> dict[str, Any]:
+    """The fields of an element by name. A bare sequence is `tokens`."""
+    named = element if isinstance(element, dict) else {"tokens": element}
+    if not jax.tree_util.all_leaves(named.values()):
+        raise TypeError("pack takes a sequence of tokens, or a flat dict of sequences and numbers.")
+    return named
+
+
+def _joined(documents: Documents) -> list[str]:
+    return [name for name, field in documents.items() if field.bounds is not None]
+
+
+def _rows(flat: np.ndarray, count: int, real: np.ndarray | None, value: Any, name: str) -> Any:
+    """A padding value that does not fit is an error at once, and not only at the last row."""
+    shape = (0,) if real is None else real.shape
+    out = padding.filled((*shape, *flat.shape[1:]), [flat], value, repr(name))
+    if real is None:
+        return flat.reshape(count, len(flat) // count, *flat.shape[1:])
+    out[real] = flat
+    return out
+
+
+def cut(bounds: np.ndarray, firsts: np.ndarray, size: int) -> Pieces:
+    """The rows that begin at the tokens `firsts`, of documents that lie end to end at `bounds`."""
+    lasts = np.minimum(firsts + size, bounds[-1])
+    first = np.searchsorted(bounds, firsts, side="right") - 1
+    counts = np.searchsorted(bounds, lasts, side="left") - first
+    rows, documents = np.repeat(np.arange(len(firsts)), counts), sequences.ranges(first, counts)
+    starts = bounds[documents]
+    return clipped(rows, documents, firsts[rows] - starts, size, bounds[documents + 1] - starts)
+
+
+def clipped(
+    rows: np.ndarray, documents: np.ndarray, offsets: np.ndarray, room: Any, sizes: np.ndarray
+) -> Pieces:
+    """Of documents of `sizes`, what lies within rows that begin `offsets` after they do."""
+    begins, ends = np.maximum(offsets, 0), np.minimum(offsets + room, sizes)
+    return Pieces(*(array[begins < ends] for array in (rows, documents, begins, ends)))

@@ -1,0 +1,385 @@
+"""`pack` over documents whose lengths are stored, so that it can stay indexed."""
+
+import abc
+import functools
+import threading
+from collections.abc import Callable, Hashable, Iterator
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+
+from jaxdata._elements import sequences
+from jaxdata._elements.columns import Columns
+from jaxdata._elements.sequences import Sequences
+from jaxdata._elements.trees import Spec, Tree
+from jaxdata._storage.mapped import MappedFiles
+from jaxdata._threads.memo import Memo, cached_property
+from jaxdata._verbs.executor import Request
+from jaxdata._verbs.field import OneField
+from jaxdata._verbs.pack.fitting import Order, RowPlan
+from jaxdata._verbs.pack.layout import Documents, Pieces, RowLayout, clipped
+from jaxdata._verbs.pack.stream import PackStream
+from jaxdata._verbs.read import Read
+from jaxdata._verbs.route import Rows, pick_field
+from jaxdata._verbs.slice import Slice
+from jaxdata._verbs.stage import HostWork, Rounds, Specs, Stage, Unary
+
+T = TypeVar("T")
+_CHUNK = 1 << 16
+_STORED_CHUNK = 1 << 20
+_LEAST_LAP = 1 << 12
+_MOST_SUMS = 1 << 20
+_KEPT_DOCUMENTS, _MOST_KEPT = 1 << 22, 64
+
+
+def pack(parent: Stage, layout: RowLayout) -> Stage:
+    """Indexed if the number of rows is known, and the same in every epoch. Otherwise a stream."""
+    read, *chain = parent.walk()
+    stream = PackStream(parent, layout)
+    moves = all(stage.selects or isinstance(stage, OneField) for stage in chain)
+    if not (moves and isinstance(read, Read)) or parent.is_stream or not _documents(parent):
+        return stream
+    moving, period = False, read.length
+    for stage in chain:
+        if not (stage.keeps_all or stage.randomness or moving):
+            period = stage.length
+        elif not stage.keeps_all:
+            return stream
+        moving |= stage.redraws or stage.rounds is not None
+    if not period or parent.length == 0:
+        return stream
+    if layout.whole:
+        return Whole(parent, layout, period)
+    indexed = EndToEnd(parent, layout, period)
+    return indexed if indexed.tokens else stream
+
+
+def _documents(parent: Stage) -> Documents | None:
+    """None if a field is not stored as numbers. The stream then says what is wrong."""
+    read, *chain = parent.walk()
+    assert isinstance(read, Read)
+    element = read.source.sequences()
+    for stage in chain:
+        if isinstance(stage, OneField) and element is not None:
+            element = pick_field(element, stage.name)
+    named = element if isinstance(element, dict) else {"tokens": element}
+    return named if all(isinstance(field, Sequences) for field in named.values()) else None
+
+
+def _numbers(stage: Stage, positions: np.ndarray, epoch: int) -> np.ndarray:
+    """Which of its source's documents a stage has at some positions."""
+    rows = Rows.at(positions, epoch)
+    while isinstance(stage, Unary):
+        rows, stage = stage.locate(rows), stage.parent
+    return rows.positions
+
+
+def _spec_of(field: Sequences) -> Spec:
+    shape = () if field.bounds is None else (None, *field.values.shape[1:])
+    return Spec(shape, field.values.dtype)
+
+
+def _kept(method: Callable[[Any], T]) -> T:
+    """A property that is made once, and is not sent to workers."""
+    return property(lambda self: self._memo.get(method, lambda: method(self)))  # type: ignore[return-value]
+
+
+class Stored(HostWork, Unary, kind=True):
+    """Each repetition of its parent holds the same `period` documents."""
+
+    layout: RowLayout
+    period: int
+
+    regroups = distinct = True
+    looks_ahead = False
+    fetched_from = ()  # Its rows are cut straight from the stored tokens.
+
+    @abc.abstractmethod
+    def pieces(self, rows: Rows) -> list[Pieces]:
+        """With the documents' numbers in the source. Those of one row are in order."""
+
+    def describe(self) -> str:
+        return str(self.layout)
+
+    def with_parents(self, parents: tuple[Stage, ...], /, **fields: Any) -> Stage:
+        return self if parents == self.parents else pack(parents[0], self.layout)
+
+    def spec(self, specs: Specs) -> Tree:
+        return self.layout.spec(specs.of(self.parent))
+
+    def above(self, rows: Rows) -> Iterator[tuple[Stage, Rows]]:
+        return iter(())
+
+    def fetch(self, request: Request) -> Future:
+        return request.finish(
+            request.timed("read_seconds", functools.partial(self._read, request.rows))
+        )
+
+    def _read(self, rows: Rows) -> Columns:
+        pieces = Pieces(*map(np.concatenate, zip(*self.pieces(rows), strict=True)))
+        order = np.argsort(pieces.rows, kind="stable")
+        self._mapped.check()
+        made = self.layout.fill(self.stored, Pieces(*(p[order] for p in pieces)), rows.shape[0])
+        self._mapped.check()
+        return made
+
+    @cached_property
+    def _memo(self) -> Memo:
+        return Memo()
+
+    @_kept
+    def stored(self) -> Documents:
+        documents = _documents(self.parent)
+        assert documents is not None
+        self.layout.spec(jax.tree.map(_spec_of, documents))
+        return documents
+
+    @_kept
+    def _mapped(self) -> MappedFiles:
+        return MappedFiles(field.values for field in self.stored.values())
+
+    @cached_property
+    def _repetitions(self) -> int | None:
+        return None if self.parent.length is None else self.parent.length // self.period
+
+    @cached_property
+    def _first(self) -> int | None:
+        """The first document, if every repetition is the same stretch of the source, in order."""
+        _, *chain = self.parent.walk()
+        for stage in chain:
+            if stage.randomness or not (
+                stage.keeps_all or (type(stage) is Slice and stage.step == 1)
+            ):
+                return None
+        return int(_numbers(self.parent, np.zeros(1, np.int64), 0)[0])
+
+    @_kept
+    def _lengths(self) -> np.ndarray:
+        """Of all the source's documents, in a narrow dtype."""
+        out = np.empty((len(self.layout.limits), self._count), np.uint16)
+        for start in range(0, self._count, _STORED_CHUNK):
+            stop = min(start + _STORED_CHUNK, self._count)
+            lengths = self.layout.lengths(self.stored, slice(start, stop))
+            dtype = np.promote_types(np.min_scalar_type(lengths.max()), out.dtype)
+            if dtype != out.dtype:
+                narrow, out = out, np.empty(out.shape, dtype)
+                out[:, :start] = narrow[:, :start]
+            out[:, start:stop] = lengths
+        return out
+
+    @cached_property
+    def _count(self) -> int:
+        return next(self.parent.walk()).length or 0
+
+    @cached_property
+    def _moves(self) -> bool:
+        """Whether the order differs between epochs or repetitions."""
+        return any(s.redraws or (s.randomness and s.rounds) for s in self.parent.walk())
+
+    def _orders(self, epochs: np.ndarray, laps: np.ndarray) -> Iterator[tuple[int, int, Any]]:
+        """Each epoch and repetition that has an order of its own, with the rows that are in it."""
+        if not self._moves:
+            yield 0, 0, np.arange(len(laps))
+            return
+        order = np.lexsort((epochs, laps))
+        changes = np.flatnonzero((np.diff(laps[order]) != 0) | (np.diff(epochs[order]) != 0))
+        for own in np.split(order, changes + 1):
+            yield int(epochs[own[0]]), int(laps[own[0]]), own
+
+    def _recent(self, key: Hashable, make: Callable[[], T]) -> T:
+        """What was made for one of the last few orders."""
+        kept, lock = self._memo.get("recent", lambda: ({}, threading.Lock()))
+        key = (key, *(stage.randomness.seed for stage in self.parent.walk() if stage.randomness))
+        with lock:
+            if key not in kept:
+                if len(kept) >= min(max(_KEPT_DOCUMENTS // self.period, 2), _MOST_KEPT):
+                    del kept[next(iter(kept))]
+                kept[key] = make()
+            return kept[key]
+
+
+class EndToEnd(Stored):
+    """In the stored order, a row is found by a search of the stored bounds.
+
+    In any other, the lengths of the documents before it in its repetition must be added up.
+    """
+
+    def signature(self) -> str:
+        return f"{self.layout} of {self.tokens} tokens"
+
+    def count_elements(self) -> int | None:
+        return self._repetitions and -(-self._repetitions * self.tokens // self.layout.size)
+
+    @property
+    def rounds(self) -> Rounds | None:
+        return self.parent.rounds and Rounds(self.tokens, step=self.layout.size)
+
+    def is_cut(self, rows: Rows) -> bool:
+        uneven = (self._repetitions or 0) * self.tokens % self.layout.size
+        return bool(uneven and (rows.positions + 1 == self.length).any())
+
+    @_kept
+    def _bounds(self) -> Any:
+        """Those that all the fields share, if they are meant to."""
+        (first, lead), *others = ((n, f) for n, f in self.stored.items() if f.bounds is not None)
+        if isinstance(self.layout.length, dict):
+            return None
+        last = np.array([self._count])
+        for name, other in others:
+            if other.bounds[last] != lead.bounds[last]:
+                raise self.layout.unequal_error(self.stored, first, name)
+        return lead.bounds
+
+    @_kept
+    def _sizes(self) -> np.ndarray:
+        return self.layout.sizes(self._lengths)
+
+    @cached_property
+    def tokens(self) -> int:
+        """In one repetition."""
+        first = 0 if all(stage.keeps_all for stage in self.parent.walk()) else self._first
+        if self._bounds is not None and first is not None:
+            return int(np.diff(self._bounds[np.array([first, first + self.period])])[0])
+        return int(_Sums(self, 0, 0, self.period).upto(np.inf)[-1])
+
+    def pieces(self, rows: Rows) -> list[Pieces]:
+        """A *lap* is one repetition, or so many short ones that a row has few laps."""
+        searches = self._first is not None and self._bounds is not None
+        together = (
+            1 if searches else min(-(-_LEAST_LAP // self.period), self._repetitions or _CHUNK)
+        )
+        size, lap_tokens = self.layout.size, together * self.tokens
+        firsts = rows.positions * size
+        lasts = firsts + size
+        if self._repetitions is not None:
+            lasts = np.minimum(lasts, self._repetitions * self.tokens)
+        counts = (lasts - 1) // lap_tokens + 1 - firsts // lap_tokens
+        owners = np.repeat(np.arange(len(firsts)), counts)
+        laps = sequences.ranges(firsts // lap_tokens, counts)
+        firsts = np.maximum(firsts[owners] - laps * lap_tokens, 0)
+        lasts = np.minimum(lasts[owners] - laps * lap_tokens, lap_tokens)
+        found = []
+        for epoch, lap, own in self._orders(rows.epochs[owners], laps):
+            if searches:
+                made = self._searched(firsts[own], lasts[own])
+            else:
+                start, count = lap * together * self.period, together * self.period
+                count = min(count, (self.parent.length or start + count) - start)
+                sums = self._recent(
+                    (epoch, lap), functools.partial(_Sums, self, epoch, start, count)
+                )
+                made = sums.pieces(firsts[own], lasts[own])
+            found.append(made._replace(rows=owners[own][made.rows]))
+        return found
+
+    def _searched(self, firsts: np.ndarray, lasts: np.ndarray) -> Pieces:
+        bounds = self._bounds
+        base = bounds[np.array([self._first])]
+        # The documents that hold each row's first and last token.
+        ends = bounds.searchsorted(np.concatenate([firsts, lasts - 1]) + base, "right") - 1
+        first, counts = ends[: len(firsts)], ends[len(firsts) :] + 1 - ends[: len(firsts)]
+        rows, documents = np.repeat(np.arange(len(firsts)), counts), sequences.ranges(first, counts)
+        starts, stops = np.split(bounds[np.concatenate([documents, documents + 1])], 2)
+        offsets = firsts[rows] + base - starts
+        return clipped(rows, documents, offsets, (lasts - firsts)[rows], stops - starts)
+
+
+class _Sums:
+    """The tokens before every `stride`-th document of a lap, added up as far as they are needed."""
+
+    def __init__(self, stage: EndToEnd, epoch: int, start: int, count: int) -> None:
+        self._parent, self._sizes = stage.parent, stage._sizes
+        self._epoch, self._start, self._count = epoch, start, count
+        self._stride = -(-count // _MOST_SUMS)
+        self._sums, self._known = np.zeros(-(-count // self._stride) + 1, np.int64), 0
+        self._lock = threading.Lock()
+
+    def upto(self, token: float) -> np.ndarray:
+        with self._lock:
+            while self._known + 1 < len(self._sums) and self._sums[self._known] < token:
+                first = self._known * self._stride
+                stop = min(first + _CHUNK // self._stride * self._stride, self._count)
+                sizes = self._sizes.take(self._documents(np.arange(first, stop)))
+                added = np.add.reduceat(sizes, range(0, len(sizes), self._stride), dtype=np.int64)
+                sums = self._sums[self._known : self._known + len(added) + 1]
+                sums[1:] = sums[0] + np.cumsum(added)
+                self._known += len(added)
+            return self._sums[: self._known + 1]
+
+    def _documents(self, positions: np.ndarray) -> np.ndarray:
+        return _numbers(self._parent, self._start + positions, self._epoch)
+
+    def pieces(self, firsts: np.ndarray, lasts: np.ndarray) -> Pieces:
+        sums = self.upto(lasts.max())
+        first = np.searchsorted(sums, firsts, side="right") - 1
+        stop = np.minimum(np.searchsorted(sums, lasts) * self._stride, self._count)
+        counts = stop - first * self._stride
+        rows = np.repeat(np.arange(len(firsts)), counts)
+        documents = self._documents(sequences.ranges(first * self._stride, counts))
+        sizes = self._sizes[documents].astype(np.int64)
+        before = np.cumsum(sizes) - sizes
+        offsets = (firsts - sums[first] + before[np.cumsum(counts) - counts])[rows] - before
+        return clipped(rows, documents, offsets, (lasts - firsts)[rows], sizes)
+
+
+class Whole(Stored):
+    """Each repetition is fitted on its own, by one plan."""
+
+    def signature(self) -> str:
+        return f"{self.layout} of {self._plan.rows} rows"
+
+    def count_elements(self) -> int | None:
+        if self._repetitions is None and not self._plan.rows:
+            raise ValueError(f"{self.layout} keeps nothing of an endless repeat.")
+        return self._repetitions and self._repetitions * self._plan.rows
+
+    @property
+    def rounds(self) -> Rounds | None:
+        return self.parent.rounds and Rounds(max(self._plan.rows, 1))
+
+    def tally(self, rows: Rows) -> dict[str, int]:
+        """The documents that were too long are counted evenly over the rows of a repetition."""
+        (_, too_long), count = self._survey, self._plan.rows
+        within = rows.positions % count
+        share = (within + 1) * too_long // count - within * too_long // count
+        return {self.layout.counter: int(share.sum())}
+
+    def _fitted(self, epoch: int, lap: int) -> tuple[np.ndarray, int]:
+        """The lengths of one repetition in its order, and how many were too long."""
+        out = np.empty((len(self.layout.limits), self.period), np.min_scalar_type(self.layout.size))
+        too_long = 0
+        for start in range(0, self.period, _CHUNK):
+            stop = min(start + _CHUNK, self.period)
+            numbers: Any
+            if self._first is None:
+                numbers = _numbers(self.parent, lap * self.period + np.arange(start, stop), epoch)
+                lengths = self._lengths.take(numbers, axis=1)
+            else:
+                numbers = range(self._first + start, self._first + stop)
+                lengths = self.layout.lengths(self.stored, slice(numbers.start, numbers.stop))
+            out[:, start:stop], over = self.layout.fitted(lengths, numbers)
+            too_long += over
+        return out, too_long
+
+    @_kept
+    def _survey(self) -> tuple[np.ndarray, int]:
+        return self._fitted(0, 0)
+
+    @_kept
+    def _plan(self) -> RowPlan:
+        return RowPlan(self._survey[0], self.layout.limits)
+
+    def _order(self, epoch: int, lap: int) -> Order:
+        return self._plan.order((self._fitted(epoch, lap) if self._moves else self._survey)[0])
+
+    def pieces(self, rows: Rows) -> list[Pieces]:
+        plan, found = self._plan, []
+        laps, within = np.divmod(rows.positions, plan.rows)
+        for epoch, lap, own in self._orders(rows.epochs, laps):
+            order = self._recent((epoch, lap), functools.partial(self._order, epoch, lap))
+            made = plan.pieces(order, within[own])
+            documents = _numbers(self.parent, lap * self.period + made.documents, epoch)
+            found.append(made._replace(rows=own[made.rows], documents=documents))
+        return found
