@@ -26,7 +26,7 @@ from jaxdata._storage import paths
 from jaxdata._storage.file_sets import matching
 from jaxdata._threads import concurrency
 from jaxdata._verbs import checks, recipes
-from jaxdata._verbs.batch import Batch, PaddedBatch
+from jaxdata._verbs.batch import Batch, PaddedBatch, PadRows
 from jaxdata._verbs.batched_map import BatchedMap
 from jaxdata._verbs.bucket import Buckets
 from jaxdata._verbs.concatenate import concatenate
@@ -41,6 +41,7 @@ from jaxdata._verbs.generate import Generate
 from jaxdata._verbs.host_map import HostMap
 from jaxdata._verbs.ignore_errors import IgnoreErrors
 from jaxdata._verbs.interleave import Interleave
+from jaxdata._verbs.lanes import in_lanes
 from jaxdata._verbs.map import DeviceMap, batching
 from jaxdata._verbs.mixture import mix
 from jaxdata._verbs.pack.layout import RowLayout
@@ -287,12 +288,17 @@ class Dataset:
         deterministic: bool | None = None,
         *,
         pad_remainder: bool = False,
+        lanes: int | None = None,
     ) -> Self:
         """Stacks `batch_size` elements on a new first axis. The size counts all devices.
 
         The last batch may be short. `drop_remainder` leaves it out. `pad_remainder` fills it with
         copies of a real row, and adds to every batch a bool `valid` that is False for the copies:
         as a dict's key, or else as a tuple's last item.
+
+        With `lanes`, the recipe above runs that many times, each on its own share of the files or
+        records, and gives an equal part of every batch. A host runs only the lanes that its
+        devices need. The recipe must repeat for ever, unless `pad_remainder` is set.
 
         >>> import jaxdata as jd
         >>> x, valid = jd.Dataset.range(3).batch(4, pad_remainder=True)[0]
@@ -305,7 +311,9 @@ class Dataset:
         checks.threads(num_parallel_calls)
         if drop and pad:
             raise ValueError("Pass drop_remainder=True or pad_remainder=True, not both.")
-        return self._with(Batch(self._stage, size, drop, pad))
+        if lanes is None:
+            return self._with(Batch(self._stage, size, drop, pad))
+        return self._with(in_lanes(self._stage, size, drop, pad, checks.integer(lanes, "lanes", 1)))
 
     def repeat(self, count: int | None = None) -> Self:
         """Goes through the elements `count` times, or endlessly. Each time draws afresh."""
@@ -587,20 +595,24 @@ class Dataset:
         padded_shapes: Any = None,
         padding_values: Any = None,
         drop_remainder: bool = False,
+        *,
+        pad_remainder: bool = False,
+        lanes: int | None = None,
     ) -> Self:
         """Like `batch`, but pads each axis to the longest in the batch, or to `padded_shapes`.
 
         `padded_shapes` and `padding_values` are one for all fields, or shaped like an element.
         A shape is a list with a size or None for each axis. A longer row is an error.
+        `pad_remainder` and `lanes` are as in `batch`, and need a size for each axis that varies.
         """
         size = checks.integer(batch_size, "batch_size", 1)
         drop = checks.flag(drop_remainder, "drop_remainder")
         how = Padding(padded_shapes, padding_values)
-        return self._with(
-            PaddedBatch(
-                self._stage, size, drop, False, how, functools.partial(specs.likely, self._stage)
-            )
-        )
+        element = functools.partial(specs.likely, self._stage)
+        if lanes is None and not checks.flag(pad_remainder, "pad_remainder"):
+            return self._with(PaddedBatch(self._stage, size, drop, False, how, element))
+        padded = self._with(PadRows(self._stage, how, element))
+        return padded.batch(size, drop, pad_remainder=pad_remainder, lanes=lanes)
 
     def bucket_by_sequence_length(
         self,

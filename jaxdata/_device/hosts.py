@@ -8,10 +8,13 @@ import collections
 import dataclasses
 import functools
 import json
+import time
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import numpy as np
+from jax._src import distributed
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxdata._device import compiling, sharding
@@ -20,6 +23,7 @@ from jaxdata._elements.columns import Column, Columns, Ragged
 from jaxdata._elements.trees import Spec, Tree
 
 _MESSAGE_BYTES = 4096
+PATIENCE_SECONDS = 50
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -138,6 +142,40 @@ class Exchange:
         if max(ends) > room:
             return self.gather(value, 1 << max(ends).bit_length())
         return [json.loads(row[8:end].tobytes()) for row, end in zip(received, ends, strict=True)]
+
+
+class Mailbox:
+    """Passes values through JAX's coordinator, and not the devices.
+
+    So it never pairs with a training step's collectives, and a process that waits can give up.
+    """
+
+    def __init__(self, name: str, processes: Sequence[int]) -> None:
+        self._name, self._processes, self._posted = name, processes, list[str]()
+
+    def gather(self, topic: str, value: Any) -> list[Any]:
+        """The JSON-able `value` of each process. All take their topics in the same order."""
+        client, folder = distributed.global_state.client, f"jaxdata/{self._name}/{topic}"
+        if client is None:
+            raise RuntimeError("The hosts cannot talk. Call jax.distributed.initialize() first.")
+        if (own := f"{folder}/{jax.process_index()}") not in self._posted:
+            client.key_value_set(own, json.dumps(value))
+            self._posted.append(own)
+        deadline, found = time.monotonic() + PATIENCE_SECONDS, dict[str, str]()
+        for process in self._processes:
+            if (key := f"{folder}/{process}") not in found:
+                left = max(int(1000 * (deadline - time.monotonic())), 1)
+                try:
+                    client.blocking_key_value_get(key, left)
+                except jax.errors.JaxRuntimeError as error:
+                    if "DEADLINE_EXCEEDED" not in str(error):
+                        raise
+                    message = f"process {process} has given none in {PATIENCE_SECONDS} s"
+                    raise TimeoutError(message) from None
+                found = dict(client.key_value_dir_get(folder))
+        while self._posted[0] != own:  # Every process has got past them.
+            client.key_value_delete(self._posted.pop(0))
+        return [json.loads(found[f"{folder}/{process}"]) for process in self._processes]
 
 
 @functools.cache

@@ -22,6 +22,7 @@ from jaxdata._dataset import Dataset
 from jaxdata._device import residency, sharding
 from jaxdata._elements.trees import Tree
 from jaxdata._inspect import fields, provenance
+from jaxdata._iterator import lanes
 from jaxdata._threads import concurrency, machine, progress
 from jaxdata._threads.stats import Stats
 from jaxdata._verbs import recipes
@@ -255,6 +256,8 @@ def _advice(slowest: str, stage: Stage) -> Iterator[str]:
     on_cpu = target.is_cpu
     host_maps = recipes.maps(stage, host=True)
     decodes = [step for step in stage.walk() if isinstance(step, Decode)]
+    if across_hosts := lanes.advice(stage, target):
+        yield across_hosts
     if slowest == "read":
         yield "Put `cache: FOLDER` after the source, so that later epochs read a local file."
         if any(source.max_readers == 1 for source in recipes.sources(stage)):

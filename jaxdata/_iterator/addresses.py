@@ -1,7 +1,7 @@
 """Addresses of elements, which can be saved, and from which an element can be made again.
 
-An address has a step `[number of the stage, epoch as text, mark]` for each interleave that the
-element is inside, and a last one for the element itself.
+An address has a step `[number of the stage, epoch as text, mark]` for each interleave or lane that
+the element is inside, and a last one for the element itself.
 """
 
 import dataclasses
@@ -48,6 +48,8 @@ class Finder:
             return lambda: self._recipe
         *above, (number, epoch, where) = address
         stage = self._stage(above, number)
+        if stage.lane_count:
+            return lambda: stage.lane(where[1])
         reader = self._readers.get((stage, epoch))
         if reader is None or reader.ordinal > where[1] or not stage.parent.is_stream:
             reader = self._context.at(epoch).reader(stage.parent, where)
@@ -58,10 +60,10 @@ class Finder:
         element = columns.row(reader.some(1).columns, 0)
         return lambda: stage.inner_recipe(element, where[1], user_lock.Step())
 
-    def runs_generator(self, address: Address) -> bool:
-        """Whether `maker` would start a generator of the user's, which has no identity."""
+    def must_wait(self, address: Address) -> bool:
+        """Whether `maker` would start a user's generator, or a lane that may be another host's."""
         return any(
-            isinstance(step, Generate) and step.stream.identity() is None
+            step.lane_count or (isinstance(step, Generate) and step.stream.identity() is None)
             for depth, (number, *_) in enumerate(address)
             for step in self._stage(address[:depth], number).walk()
         )

@@ -4,12 +4,13 @@ Every exchange is a collective, so only the consumer's thread may start one, and
 must never depend on something that one process alone knows.
 """
 
+import uuid
 from collections.abc import Sequence
 from typing import Any
 
 from jaxdata._adapters.base import BuiltinSource
 from jaxdata._device import residency
-from jaxdata._device.hosts import Exchange
+from jaxdata._device.hosts import Exchange, Mailbox
 from jaxdata._device.residency import Residency
 from jaxdata._device.sharding import Target, replicated
 from jaxdata._iterator import record_digests, state
@@ -38,6 +39,30 @@ class Hosts:
         self._everywhere = replicated(sharding.mesh)
         self._row_specs: str | None = None
         self.resident: list[bool] | None = None
+        self._sure_until = -1
+        self._restores = 0
+        self._mailbox: Mailbox
+
+    def start_again(self) -> None:
+        self.resident, self._sure_until = None, -1
+        self._restores += 1
+
+    def share_marks(self, position: int, marks: Any) -> list[Any]:
+        """Those of each process's lanes. Any thread may ask."""
+        try:
+            return self._mailbox.gather(f"{self._restores}.{position}", marks)
+        except TimeoutError as error:
+            raise TimeoutError(
+                f"get_state() needs the marks of every host's lanes, and {error} at position "
+                f"{position}. With lanes, every process must call get_state() after the same "
+                "batch, even if only one saves the result."
+            ) from None
+
+    def agree_to_go_on(self, position: int, last_known: int) -> bool:
+        """Whether any host has a row for a batch, given the last one known to have one of ours."""
+        if position > self._sure_until:
+            self._sure_until = max(self.exchange(f"batch {position}", last_known))
+        return position <= self._sure_until
 
     def exchange(self, topic: str, value: Any) -> list[Any]:
         """The JSON-able `value` of each process. `topic` says what this one is doing."""
@@ -57,8 +82,9 @@ class Hosts:
         """Takes absent seeds from the first process, and compares recipes."""
         random = recipes.randomness(stage)
         # Seeds come first, since the length of a cache can depend on them.
-        own = [[*map(str, random)], [each.seed for each in random]]
-        words, seeds = zip(*self.exchange("iter()", own), strict=True)
+        own = [[*map(str, random)], [each.seed for each in random], uuid.uuid4().hex]
+        words, seeds, names = zip(*self.exchange("iter()", own), strict=True)
+        self._mailbox = Mailbox(names[0], self.processes)
         self._compare(words, _ONE_RECIPE)
         for each, seed in zip(random, seeds[0], strict=True):
             each.seed = seed

@@ -12,7 +12,7 @@ from jaxdata._device import program, residency
 from jaxdata._device.sharding import Target
 from jaxdata._elements import trees
 from jaxdata._elements.trees import Tree
-from jaxdata._iterator import prefetch, specs, streams
+from jaxdata._iterator import lanes, prefetch, specs, streams
 from jaxdata._iterator.fetch import Fetcher
 from jaxdata._threads.stats import Stats
 from jaxdata._verbs import recipes
@@ -33,6 +33,7 @@ class Text(str):
 
 def explain(stage: Stage) -> Text:
     target = Target.of(stage, numpy=False)
+    advice, stage = lanes.advice(stage, target), lanes.assigned(stage, target)
     decided = residency.decide(stage, target)
     rows = _rows(stage, decided, 0, False)
     if recipes.remotes(stage):
@@ -54,6 +55,7 @@ def explain(stage: Stage) -> Text:
         f"at most {pace.chunk * (pace.depth + 1)} ahead",
         f"Resume: {'; '.join(replays) or 'in constant time'}",
     ]
+    lines += [f"Hosts: {advice}"] if advice else []
     leaves, treedef = jax.tree.flatten(element)
     for spec, name in zip(leaves, trees.field_names(treedef), strict=True):
         if not trees.is_numeric(spec.dtype):
@@ -114,7 +116,7 @@ def _program(
     pace: prefetch.Pace,
 ) -> str:
     """Compiles for the first chunk, as iteration would."""
-    across_hosts = None if stage.is_stream else target.across_hosts
+    across_hosts = lanes.dividing(stage, target)
     if stage.is_stream:
         with streams.context(held=held) as context:
             job = next(streams.pulled_jobs(context, stage, None, lambda: 1), None)

@@ -29,6 +29,13 @@ class Fetcher(Threads):
         """One that works on the caller's thread."""
         return cls(Pool(0, Settings.current()), Stats(), held or {})
 
+    @classmethod
+    def for_lane(cls, pool: Pool, stats: Stats, held: Mapping[BuiltinSource, HeldColumns]) -> Self:
+        """One whose limits on threads are those of all the pool's lanes together."""
+        fetcher = cls(pool, stats, held)
+        fetcher.once = pool.shared.get  # type: ignore[assignment, method-assign]
+        return fetcher
+
     def submit(self, stage: Stage, rows: Rows, priority: int, lazy: bool = False) -> Future:
         route, count = Route.to(stage, rows), len(rows.positions)
         inputs = self.inputs(route, priority, lazy=lazy)

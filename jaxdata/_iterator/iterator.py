@@ -13,7 +13,7 @@ import jax
 from jaxdata._device import hosts, program, residency, sharding
 from jaxdata._device.sharding import Target
 from jaxdata._elements.trees import Tree
-from jaxdata._iterator import agreement, checkpoints, scan, specs, state, steady_dtypes
+from jaxdata._iterator import agreement, checkpoints, lanes, scan, specs, state, steady_dtypes
 from jaxdata._iterator.fetch import Fetcher
 from jaxdata._iterator.prefetch import Prefetcher, Run
 from jaxdata._threads import pool, user_lock
@@ -40,7 +40,8 @@ class Iterator(checkpoints.Checkpointable):
         if peers:
             peers.agree_on_recipe(stage, target)
         self._recipe = stage
-        self._run = Run(recipes.pinned(stage), target, Stats(), peers, state.Progress(epoch, start))
+        own = lanes.assigned(recipes.pinned(stage), target)
+        self._run = Run(own, target, Stats(), peers, state.Progress(epoch, start))
         varies = steady_dtypes.may_vary(stage)
         self._dtypes = steady_dtypes.SteadyDtypes(stage, numpy) if varies else None
         self._delivered = 0
@@ -120,9 +121,14 @@ class Iterator(checkpoints.Checkpointable):
             prefetcher.pool.close()
 
     def get_state(self) -> dict[str, Any]:
-        """A small JSON-able dict that counts what was delivered. It is the same on every host."""
+        """A small JSON-able dict that counts what was delivered. It is the same on every host.
+
+        With `lanes` on several hosts, every process must call it, after the same batch.
+        """
         with self._turn:
-            return state.encode(self._run.stage, self._run.progress)
+            stage, _, _, peers, progress = self._run
+            divided = peers and lanes.is_divided(stage)
+            return state.encode(stage, progress, peers.share_marks if peers and divided else None)
 
     def set_state(self, saved: Mapping[str, Any], *, allow_changed: bool = False) -> None:
         """Goes on from a state that `get_state` gave, on any number of hosts and devices.
@@ -138,10 +144,11 @@ class Iterator(checkpoints.Checkpointable):
             self._stop()
             for random, seed in zip(recipes.randomness(self._recipe), seeds, strict=True):
                 random.seed, random.next_epoch = seed, progress.epoch + 1
-            self._run = self._run._replace(stage=recipes.pinned(self._recipe), progress=progress)
+            own = lanes.assigned(recipes.pinned(self._recipe), self._run.target)
+            self._run = self._run._replace(stage=own, progress=progress)
             self._ended, self.host_fields = False, {}
             if self._run.hosts:
-                self._run.hosts.resident = None
+                self._run.hosts.start_again()
 
     def _spans_all_processes(self) -> bool:
         return bool(self._run.hosts and len(self._run.hosts.processes) == jax.process_count())

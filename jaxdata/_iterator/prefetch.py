@@ -21,7 +21,7 @@ from jaxdata._device.program import Item, Launch
 from jaxdata._device.residency import HeldColumns
 from jaxdata._device.sharding import Target
 from jaxdata._elements.trees import Tree
-from jaxdata._iterator import specs, state, streams
+from jaxdata._iterator import lanes, specs, state, streams
 from jaxdata._iterator.agreement import Hosts
 from jaxdata._iterator.fetch import Fetcher
 from jaxdata._iterator.state import Progress
@@ -86,12 +86,16 @@ class Work(NamedTuple):
     """From a position to where its stream stood, if it has one."""
     cut: bool = False
     """Whether the stream ended within it."""
+    has_rows: bool | None = None
+    """Whether this host's lanes are still going, if the hosts must agree on their end."""
 
 
 class _Started(NamedTuple):
     size: int
     place: Marks | None
     cut: bool
+    has_rows: bool | None
+    position: int
     chunk: Future
     taken: Future | None
     """Once the consumer has the chunk, there is room on the devices for another."""
@@ -135,7 +139,7 @@ class Prefetcher:
         """Waits until `ready` has an element, unless a stream has ended."""
         run, self.chunked = self._run, False
         started, chunk = run.stats.timed("wait_seconds", self._next)
-        if started is None:
+        if started is None or self._is_past_the_end(started):
             return
         if isinstance(chunk, Launch):
             if run.hosts and chunk.local_rows:
@@ -159,6 +163,12 @@ class Prefetcher:
         ):
             self._dispatched = dispatch_early(following.chunk.result())
 
+    def _is_past_the_end(self, started: _Started) -> bool:
+        if started.has_rows is None or self._run.hosts is None:
+            return False
+        known = (each.position for each in (started, *self._ahead.items()) if each.has_rows)
+        return not self._run.hosts.agree_to_go_on(started.position, max(known, default=-1))
+
     def _next(self) -> tuple[_Started | None, Any]:
         for started in self._ahead.get():
             self.chunked = started.size > 1
@@ -180,16 +190,15 @@ class Prefetcher:
 
 def _started(work: Iterator[Work], run: Run, fetcher: Fetcher, pace: "Pace") -> Iterator[_Started]:
     on_devices = Limiter(lambda: pace.device_depth)
-    # Every host has all the rows of a stream.
-    across_hosts = None if run.stage.is_stream else run.target.across_hosts
-    for position, size, route, place, cut in work:
+    across_hosts = lanes.dividing(run.stage, run.target)
+    for position, size, route, place, cut, has_rows in work:
         inputs = fetcher.inputs(route, position, across_hosts)
         make = functools.partial(program.to_chunk, route.expr, size, run.target, run.stats)
         taken = fetcher.pool.future() if pace.waits_for_room else None
         chunk = fetcher.pool.submit(
             position, make, inputs, limiter=on_devices if taken else None, until=taken
         )
-        yield _Started(size, place, cut, chunk, taken)
+        yield _Started(size, place, cut, has_rows, position, chunk, taken)
 
 
 def _succeeded(future: Future) -> bool:
@@ -259,12 +268,13 @@ def _stream_work(
         check = functools.partial(state.check_replayed, run.stage, progress.unchecked)
         context = dataclasses.replace(context, on_inner=check)
     mark, fixed = (progress.position, progress.where()), chunk > 1 and not run.target.numpy
+    pads = lanes.is_divided(run.stage) and not streams.base_of(run.stage).endless
 
     def work(job: streams.Job) -> Work:
         route = Route.to(job.stage, job.rows(progress.epoch, chunk if fixed else 1))
-        return Work(
-            job.start, job.size, route.pick([0]) if route.short else route, job.place, job.cut
-        )
+        route = route.pick([0]) if route.short else route
+        has_rows = lanes.has_rows(job) if pads else None
+        return Work(job.start, job.size, route, job.place, job.cut, has_rows)
 
     jobs = streams.pulled_jobs(
         context, run.stage, mark, (lambda: chunk) if fixed else sizing, fixed

@@ -67,7 +67,9 @@ def of_repeatable(stage: Stage) -> list[tuple[str, Digests]]:
     found = []
     for step in stage.walk():
         if isinstance(step, Generate):
-            found.append((step.describe(), _of_stream(step.stream, RECORDS)))
+            # A host opens only its own lanes' files, and the recipe has the sizes of all.
+            digests = {} if step.is_dealt else _of_stream(step.stream, RECORDS)
+            found.append((step.describe(), digests))
         elif isinstance(step, Read):
             known = _is_repeatable(step.source)
             found.append((step.describe(), _of_source(step.source, RECORDS) if known else {}))

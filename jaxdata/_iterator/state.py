@@ -1,6 +1,7 @@
 """An iterator's saved state. docs/sharding-and-resume.md describes the format."""
 
 import dataclasses
+import functools
 import itertools
 import json
 import re
@@ -9,7 +10,7 @@ import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from jaxdata._iterator import addresses, record_digests, streams
+from jaxdata._iterator import addresses, lanes, record_digests, streams
 from jaxdata._storage import faults
 from jaxdata._verbs import recipes
 from jaxdata._verbs.blocks import Inner
@@ -37,20 +38,25 @@ class Progress:
     records: list[record_digests.Digests] | None = None
     """Kept from the first state, since one may be taken at every step."""
     unchecked: list[dict[str, Any]] = dataclasses.field(default_factory=list)
-    """A restored state's inner Datasets below a generator, which only the replay may run."""
+    """A restored state's inner Datasets that only the replay may run, as below a generator."""
 
     def where(self) -> Any:
         return self.place(self.position - 1) if callable(self.place) else self.place
 
 
-def encode(stage: Stage, progress: Progress) -> dict[str, Any]:
+def encode(
+    stage: Stage, progress: Progress, share: Callable[[int, Any], list[Any]] | None = None
+) -> dict[str, Any]:
+    """If the hosts each run their own lanes, `share` exchanges their marks at a position."""
     repeat = recipes.outermost_repeat(stage)
     cut = progress.cut
     if progress.position and not stage.is_stream:
         cut = recipes.is_cut(stage, progress.position - 1)
     if progress.records is None:
         progress.records = record_digests.of(stage, record_digests.RECORDS)
-    where = json.dumps(progress.where(), default=lambda inner: _of_inner(inner, stage))
+    where = json.loads(json.dumps(progress.where(), default=lambda inner: _of_inner(inner, stage)))
+    if share and callable(progress.place):
+        where = lanes.joined(where, functools.partial(share, progress.position))
     state = {
         "version": VERSION,
         "epoch": progress.epoch,
@@ -60,7 +66,7 @@ def encode(stage: Stage, progress: Progress) -> dict[str, Any]:
         "seeds": [str(random.seed) for random in recipes.randomness(stage)],
         "repeats": repeat and repeat.count,
         "cut": cut,
-        "stream": json.loads(where),
+        "stream": where,
         "records": [dict(each) for each in progress.records],
     }
     return {**state, "check": _checksum(state)}
@@ -152,7 +158,7 @@ def _check_data(stage: Stage, state: dict[str, Any]) -> list[dict[str, Any]]:
     with streams.context() as context:
         finder = addresses.Finder(context, stage, _nests)
         for saved in _inners(state["stream"]):
-            if finder.runs_generator(saved["at"]):
+            if finder.must_wait(saved["at"]):
                 unchecked.append(saved)
             else:
                 make = finder.maker(saved["at"])

@@ -18,7 +18,7 @@ from jaxdata._elements import columns
 from jaxdata._elements.columns import Columns, LazyGather
 from jaxdata._elements.trees import Tree
 from jaxdata._iterator.fetch import Fetcher
-from jaxdata._threads import concurrency, user_lock
+from jaxdata._threads import concurrency, machine, user_lock
 from jaxdata._threads.pool import Pool, ReadAhead, Settings
 from jaxdata._threads.stats import Stats
 from jaxdata._verbs import checks, recipes
@@ -43,6 +43,9 @@ _DEPTH = 3
 _PARTS = 32
 # Rows that are not gathered cost only their indices, so their blocks are this much longer.
 _LAZY_FACTOR = 16
+# More lanes than this share the room of this many, and do not each work ahead.
+_FULL_LANES = 4
+_LEAST_LANE_ROWS = 32
 
 
 def start(
@@ -121,13 +124,18 @@ class _Pulled(HostWork):
         return (self.origin,)
 
 
-def _base(stage: Stage) -> Stage:
+def base_of(stage: Stage) -> Stage:
     """The stream under the last run of maps, batches and slices."""
-    return _base(stage.parents[0]) if stage.in_order else stage
+    return base_of(stage.parents[0]) if stage.in_order else stage
 
 
 def _over(stage: Stage, pulled: _Pulled) -> Stage:
     return stage.with_parents((_over(stage.parents[0], pulled),)) if stage.in_order else pulled
+
+
+def unended(stage: Stage) -> Stage:
+    """The last run of a stream, as indexed data that never ends."""
+    return _over(stage, _Pulled(base_of(stage)))
 
 
 def as_indexed(stage: Stage) -> Stage:
@@ -137,7 +145,7 @@ def as_indexed(stage: Stage) -> Stage:
         above = tuple(map(unfiltered, step.parents)) if step.is_stream else step.parents
         return above[0] if isinstance(step, Sequential) else step.with_parents(above)
 
-    base = _base(stage)
+    base = base_of(stage)
     return _over(stage, _Pulled(base, unfiltered(base).length))
 
 
@@ -151,8 +159,10 @@ def _span(stage: Stage, first: int, last: int) -> tuple[int, int]:
 class Sizing:
     """Grows jobs for as long as what they read and make stays within a block's bytes."""
 
-    def __init__(self, threads: Threads, first: int = 1, growth: int = 32) -> None:
-        self._threads, self._growth = threads, growth
+    def __init__(
+        self, threads: Threads, first: int = 1, growth: int = 32, in_lane: bool = False
+    ) -> None:
+        self._threads, self._growth, self._in_lane = threads, growth, in_lane
         self._size = self._longest = first
 
     def __call__(self) -> int:
@@ -161,7 +171,9 @@ class Sizing:
     def saw(self, size: int, nbytes: int, most: int = BLOCK_ROWS) -> None:
         self._longest = max(self._longest, size)
         each = max(nbytes // size, self._threads.request_bytes // self._longest, 1)
-        self._size = _rounded(min(self._longest * self._growth, BLOCK_BYTES // each, most))
+        crowd = max(self._threads.pool.lanes // _FULL_LANES, 1) if self._in_lane else 1
+        most = min(BLOCK_BYTES // each // crowd, max(most // crowd, _LEAST_LANE_ROWS))
+        self._size = _rounded(min(self._longest * self._growth, most))
 
 
 def pulled_jobs(
@@ -172,17 +184,17 @@ def pulled_jobs(
     A mark is a position, and a place at or before its rows.
     """
     position, where = mark or (0, None)
-    base = _base(stage)
-    reader, unended = context.reader(base, where, lazy=True), _over(stage, _Pulled(base))
-    limit = checks.MOST_ELEMENTS if unended.length is None else unended.length
+    base = base_of(stage)
+    reader, whole = context.reader(base, where, lazy=True), unended(stage)
+    limit = checks.MOST_ELEMENTS if whole.length is None else whole.length
     while position < limit:
-        first, _ = _span(unended, position, position)
+        first, _ = _span(whole, position, position)
         reader.skip_to(first)
         ready = first + reader.wait()
         others = range(position + 1, min(position + most(), limit))
-        size = 1 + bisect.bisect_left(others, ready, key=lambda p: _span(unended, p, p)[1])
+        size = 1 + bisect.bisect_left(others, ready, key=lambda p: _span(whole, p, p)[1])
         size = size if any_size else _rounded(size)
-        _, last = _span(unended, position, position + size - 1)
+        _, last = _span(whole, position, position + size - 1)
         rows, _, places = reader.take(last + 1 - first)
         ended = reader.ordinal <= last
         over = _over(stage, _Pulled(base, reader.ordinal if ended else None, first, rows))
@@ -190,7 +202,7 @@ def pulled_jobs(
             raise shorter_error(base.describe())
         if over.length == position:
             return
-        yield Job(over, position, size, functools.partial(_place, unended, first, places), ended)
+        yield Job(over, position, size, functools.partial(_place, whole, first, places), ended)
         position += size
 
 
@@ -210,12 +222,13 @@ def _indexed_jobs(stage: Stage, position: int, most: Callable[[], int]) -> Itera
 
 def _by_position(context: Context, stage: Stage, mark: Mark) -> Iterator[Block]:
     """Blocks start small, so that the first rows come soon."""
-    first = _first_size(stage)
-    fetcher = Fetcher(context.pool, context.stats, context.held)
-    if 0 < (stage.length or 0) < first:
+    lanes = context.pool.lanes if context.inside else 0
+    first = 1 if lanes else _first_size(stage)
+    fetcher = _fetcher(context)
+    if 0 < (stage.length or 0) < _first_size(stage):
         fetcher = Fetcher.inline()  # A small inner dataset takes less than passing it to a thread.
     slow = recipes.maps(stage, host=True) and not (stage.compiles or stage.is_stream)
-    sizing = Sizing(fetcher, first, 2 if slow else 32)
+    sizing = Sizing(fetcher, first, 2 if slow else 32, bool(lanes))
     alone = context.one_by_one if first == 1 else bool
 
     def most() -> int:
@@ -226,7 +239,9 @@ def _by_position(context: Context, stage: Stage, mark: Mark) -> Iterator[Block]:
     else:
         jobs = _indexed_jobs(stage, mark or 0, most)
     started = ((job, _start(fetcher, job, context)) for job in jobs)
-    ahead = ReadAhead(context.pool, started, _DEPTH, may_block=stage.is_stream, paused=alone)
+    works_ahead = lanes <= max(_FULL_LANES, machine.cores() // 2) and context.pool.may_spawn
+    threaded = works_ahead and stage.is_stream
+    ahead = ReadAhead(context.pool, started, _DEPTH * works_ahead, may_block=threaded, paused=alone)
     widths = recipes.widths(stage, context.held)
     for ((job, future),) in ahead.drain():
         for block in _finish(context, stage, job, future):
@@ -234,9 +249,15 @@ def _by_position(context: Context, stage: Stage, mark: Mark) -> Iterator[Block]:
             ungathered = sum(columns.spec_of(c).nbytes for c in lazy) // _LAZY_FACTOR
             longest = BLOCK_ROWS * (_LAZY_FACTOR if lazy else 1)
             sizing.saw(block.size, columns.nbytes(block.columns) + ungathered, longest)
-            wanted = max(_DEPTH, concurrency.requests(widths, sizing()))
-            ahead.room = concurrency.within_bytes(wanted, fetcher.request_bytes)
+            if works_ahead:
+                wanted = max(_DEPTH, concurrency.requests(widths, sizing()) // max(lanes, 1))
+                ahead.room = concurrency.within_bytes(wanted, fetcher.request_bytes * max(lanes, 1))
             yield block
+
+
+def _fetcher(context: Context) -> Fetcher:
+    in_lane = context.inside and context.inside.origin.stage.lane_count
+    return (Fetcher.for_lane if in_lane else Fetcher)(context.pool, context.stats, context.held)
 
 
 def _rounded(rows: int) -> int:
@@ -278,7 +299,7 @@ def _finish(context: Context, stage: Stage, job: Job, future: Future) -> Iterato
     else:
         yield Block(columns.part(made, 0, job.size), job.size, marks)
         return
-    fetcher = Fetcher(context.pool, context.stats, context.held)
+    fetcher = _fetcher(context)
     size = -(-job.size // _PARTS)
     starts = range(job.start, job.start + job.size, size)
     parts = [job._replace(start=at, size=min(size, starts.stop - at)) for at in starts]

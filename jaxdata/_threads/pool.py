@@ -20,6 +20,8 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import jax
 
+from jaxdata._threads.memo import Memo
+
 # Those that change a result. The checks, such as `numpy_rank_promotion`, only raise errors.
 _ARITHMETIC: tuple[Any, ...] = (
     jax.enable_x64,
@@ -34,6 +36,7 @@ _PATIENCE_SECONDS = 1.0
 _POOLS: "weakref.WeakKeyDictionary[Pool, None]" = weakref.WeakKeyDictionary()
 T = TypeVar("T")
 _POLL_SECONDS = 0.05
+_MOST_SPAWNED_FOR_LANES = 64
 _local = threading.local()
 
 
@@ -124,7 +127,16 @@ class Pool:
         self._finishing: set[int] = set()
         self._unfinished: set[Future] = set()
         self._spawned: set[threading.Thread] = set()
+        self.lanes = 0
+        """How many lanes work on it side by side. They share its threads and memory."""
+        self.shared = Memo()
+        """What those lanes have in common, such as the limit on the calls of a function."""
         _POOLS[self] = None
+
+    @property
+    def may_spawn(self) -> bool:
+        """Whether one more stream may read ahead on a thread of its own."""
+        return not self.lanes or len(self._spawned) < _MOST_SPAWNED_FOR_LANES
 
     def submit(
         self,

@@ -4,18 +4,24 @@ import dataclasses
 import functools
 from collections.abc import Callable
 from concurrent.futures import Future
+from typing import Any
 
 import jax
 import numpy as np
 
-from jaxdata._elements import columns, padding
+from jaxdata._elements import columns, padding, trees
 from jaxdata._elements.columns import Columns
 from jaxdata._elements.padding import Padding
 from jaxdata._elements.trees import Spec, Tree
 from jaxdata._threads.memo import cached_property
 from jaxdata._verbs.executor import Request
 from jaxdata._verbs.route import VALID, Expr, Fetch, Group, Route, Rows, with_valid
-from jaxdata._verbs.stage import HostWork, Rounds, Specs, Stage, Unary
+from jaxdata._verbs.stage import Elementwise, HostWork, Rounds, Specs, Stage, Unary
+
+_FIXED = (
+    "With lanes or pad_remainder, padded_batch needs fixed shapes. Give padded_shapes a size for "
+    "each axis that varies, as in padded_shapes={'tokens': [512]}."
+)
 
 
 class Batch(Unary):
@@ -61,13 +67,20 @@ class Batch(Unary):
     def locate(self, rows: Rows) -> Rows:
         """Adds an axis. Unless every batch asked for is the short one, short ones are padded."""
         size = self.short if self.short and self._is_short(rows).all() else self.size
-        positions = rows.positions[..., None] * self.size + np.arange(size)
+        positions = rows.positions[..., None] * self.size + self.order(size)
         epochs = np.broadcast_to(rows.epochs[..., None], positions.shape)
         live = np.broadcast_to(rows.live[..., None], positions.shape)
         available = self.parent.length
         if available is None:
             return Rows(positions, epochs, live)
         return Rows(np.minimum(positions, available - 1), epochs, live & (positions < available))
+
+    def order(self, size: int) -> np.ndarray:
+        """Which of a batch's elements each of its rows holds."""
+        return np.arange(size)
+
+    def valid(self, rows: Rows) -> Fetch | np.ndarray:
+        return rows.live
 
     def span(self, first: int, last: int) -> tuple[int, int]:
         stop, available = (last + 1) * self.size, self.parent.length
@@ -83,7 +96,7 @@ class Batch(Unary):
                 return route.feed(Fetch(self, rows))
         above = self.locate(rows)
         child = self.parent.route(above, route)
-        valid = route.feed(above.live) if self.pad else None
+        valid = route.feed(self.valid(above)) if self.pad else None
         return Group(child, len(rows.shape), valid, self.pad and self.parent.is_padded)
 
     def fetch(self, request: Request) -> Future:
@@ -156,3 +169,42 @@ class PaddedBatch(HostWork, Batch):
 
     def only(self, field: str) -> Stage:
         return self  # The padding may name the other fields.
+
+
+class PadRows(HostWork, Elementwise):
+    """The padding of `padded_batch`, where it needs no other row, as all shapes are fixed."""
+
+    padding: Padding
+    element: Callable[[], Tree] = dataclasses.field(compare=False)
+
+    def __post_init__(self) -> None:
+        shapes = jax.tree.leaves(self.padding.shapes, is_leaf=lambda node: isinstance(node, list))
+        if not shapes or any(isinstance(s, list) and {None, -1} & set(s) for s in shapes):
+            raise ValueError(_FIXED)
+
+    def describe(self) -> str:
+        return "the padding of padded_batch"
+
+    def spec(self, specs: Specs) -> Tree:
+        batch = self.padding.spec(specs.of(self.parent), 1)
+        return jax.tree.map(lambda spec: Spec(spec.shape[1:], spec.dtype), batch)
+
+    def fetch(self, request: Request) -> Future:
+        above = request.ask(self.parent, request.rows)
+        return request.finish(request.timed("host_map_seconds", self._padded), [above])
+
+    def _padded(self, rows: Columns) -> Columns:
+        rows = padding.informed(rows, self.element)
+        padded = self.padding.batch(rows)
+
+        def given(column: Any, made: np.ndarray) -> Spec:
+            same = not isinstance(column, columns.Ragged)
+            shapes = {made.shape[1:]} if same else {row.shape for row in column.rows} - {(0,)}
+            blank = not same and any(row.shape == (0,) for row in column.rows)
+            shape = trees.common_shape(shapes or {made.shape[1:]})
+            return Spec((None, *shape[1:]) if blank else shape, made.dtype)
+
+        specs = self.padding.spec(jax.tree.map(given, rows, padded), 1)
+        if any(None in spec.shape for spec in jax.tree.leaves(specs)):
+            raise ValueError(f"The padded rows would be {specs}. {_FIXED}")
+        return padded

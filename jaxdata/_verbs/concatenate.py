@@ -43,8 +43,8 @@ class Union(HostWork, Join, kind=True):
             yield self.parts[owner], mask, rows.moved(positions).pick(mask)
 
     def spec(self, specs: Specs) -> Tree:
-        parts = [part for part in self.parts if part.has_files or part.length != 0] or self.parts[:1]
-        return columns.common_spec([specs.of(part) for part in parts], self.describe())
+        parts = [part for part in self.parts if part.has_files or part.length != 0]
+        return columns.common_spec([*map(specs.of, parts or self.parts[:1])], self.describe())
 
     def fetch(self, request: Request) -> Future:
         return request.merge(self.divide(request.rows), self.describe())

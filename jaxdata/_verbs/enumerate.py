@@ -1,7 +1,11 @@
 """`enumerate`."""
 
+import dataclasses
+from typing import Any
+
 import numpy as np
 
+from jaxdata._adapters.stream import Turn
 from jaxdata._elements.trees import Spec, Tree
 from jaxdata._verbs.route import Expr, Nest, Route, Rows
 from jaxdata._verbs.stage import Elementwise, Specs
@@ -9,6 +13,7 @@ from jaxdata._verbs.stage import Elementwise, Specs
 
 class Enumerate(Elementwise):
     start: int
+    step: int = dataclasses.field(default=1, compare=False)
 
     def describe(self) -> str:
         return f"enumerate({self.start})"
@@ -18,7 +23,10 @@ class Enumerate(Elementwise):
 
     def route(self, rows: Rows, route: Route) -> Expr:
         child = self.parent.route(rows, route)
-        return Nest((route.feed(rows.positions + self.start), child), None)
+        return Nest((route.feed(rows.positions * self.step + self.start), child), None)
+
+    def lane_fields(self, lane: Turn) -> dict[str, Any]:
+        return {"start": self.start + lane.first, "step": lane.of}
 
     def placement(self, above: list[Tree]) -> Tree:
         return None if above[0] is None else (None, above[0])

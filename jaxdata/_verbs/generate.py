@@ -33,7 +33,10 @@ class Generate(Sequential):
             return max(piece.nbytes / BLOCK_BYTES, len(piece.marks) / BLOCK_ROWS)
 
         pieces = self.pieces(context, mark)
-        ahead = ReadAhead(context.pool, pieces, 1, weigh=weigh, paused=context.one_by_one)
+        pool, threaded = context.pool, context.pool.may_spawn
+        ahead = ReadAhead(
+            pool, pieces, int(threaded), may_block=threaded, weigh=weigh, paused=context.one_by_one
+        )
         for ready in ahead.drain(BLOCK_ROWS):
             rows = ready[0].rows
             if len(ready) > 1:

@@ -11,6 +11,7 @@ import numpy as np
 
 # Tags keep the uses of one seed unrelated.
 SHUFFLE, SPLIT, KEY, REPEAT, SAMPLE, MIX, BUFFER, INNER, CROP = range(1, 10)
+LANE, DEAL = 32, 33
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 _ODD_A = np.uint64(0xBF58476D1CE4E5B9)

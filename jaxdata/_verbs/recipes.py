@@ -123,7 +123,8 @@ def direct_sources(
 
 
 def class_names(stage: Stage) -> tuple[str, ...] | None:
-    named = {source.class_names for source in sources(stage) if source.class_names is not None}
+    readers = [*sources(stage), *(step for step in stage.walk() if step.is_dealt)]
+    named = {getattr(each, "class_names", None) for each in readers} - {None}
     return named.pop() if len(named) == 1 else None
 
 

@@ -93,6 +93,8 @@ class Stage(abc.ABC):
     """Its elements are those of recipes that its `inner_recipe` makes while it runs."""
     places = False
     """It puts elements on the devices of its `sharding`, and has a wish for `resident`."""
+    is_dealt = False
+    """It is where a lane's recipe starts, and has a `hand` that says which records are its own."""
     axes = 0
     """How many axes of batches it adds."""
 
@@ -252,6 +254,15 @@ class Stage(abc.ABC):
     def lane_fields(self, lane: Turn) -> dict[str, Any]:
         """The fields that differ in one lane's copy, apart from seeds, which are hashed anyway."""
         return {}
+
+    def in_one_lane(self) -> dict[str, Any]:
+        """The fields with which it gives elements of the same spec, from as little as will do."""
+        return {}
+
+    @property
+    def lane_count(self) -> int:
+        """How many copies of its parent it runs, as inner recipes. Its `lane(j)` makes one."""
+        return 0
 
     @cached_property
     def has_files(self) -> bool:

@@ -1,0 +1,217 @@
+"""Deals a recipe's sources among lanes, so that each record goes to one in each repetition."""
+
+import dataclasses
+import functools
+import json
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxdata._adapters.base import BuiltinSource
+from jaxdata._adapters.stream import EVERY_RECORD, FileStream, Piece, Stream, Turn
+from jaxdata._elements.trees import Tree
+from jaxdata._verbs import hashing, recipes
+from jaxdata._verbs.blocks import Block, Context, Mark, Report
+from jaxdata._verbs.generate import Generate
+from jaxdata._verbs.read import Read
+from jaxdata._verbs.repeat import Repeat
+from jaxdata._verbs.route import Rows
+from jaxdata._verbs.stage import Randomness, Reorder, Sequential, Specs, Stage, Unary
+
+
+class Hand(NamedTuple):
+    """What one lane is dealt. All lanes work it out from the same seed and epoch."""
+
+    lane: Turn = EVERY_RECORD
+    seed: int | None = None
+    """That of a shuffle below. Without one, a lane reads its files in their order."""
+    anew: bool = False
+    """Whether it changes with the epoch, as it does under a repeat."""
+
+    def key(self, epoch: int) -> np.ndarray:
+        return hashing.fold(hashing.DEAL, self.seed or 0, epoch * self.anew)
+
+    def files(self, count: int, epoch: int) -> tuple[list[int], Turn]:
+        """The numbers of its files, and its turn in each."""
+        (lane, lanes), key = self.lane, self.key(epoch)
+        offset = int(key[0]) * self.anew
+        if count >= lanes:
+            places, turn = np.arange((lane + offset) % lanes, count, lanes), EVERY_RECORD
+        else:  # Neighbours share a file, since they are mostly on one host.
+            place = lane * count // lanes
+            first, stop = -(-place * lanes // count), -(-(place + 1) * lanes // count)
+            places, turn = np.array([place]), Turn((lane + offset) % (stop - first), stop - first)
+        if self.anew or self.seed is not None:
+            places = hashing.permute(places, count, key)
+        return (np.sort(places) if self.seed is None else places).tolist(), turn
+
+
+class Files(Stream):
+    """A reader's files, end to end. A mark is a file's place among those read, and its own mark."""
+
+    def __init__(self, reader: BuiltinSource | Stream, files: Sequence[FileStream]) -> None:
+        self.name, self.reader, self.files = reader.name, reader, files
+        self.replay = next((file.replay for file in files if file.replay), None)
+
+    def pieces(
+        self, mark: Any, report: Report, hand: Hand | None = None, epoch: int = 0
+    ) -> Iterator[Piece]:
+        numbers, turn = (hand or Hand()).files(len(self.files), epoch) if self.files else ([], None)
+        first, inner = mark or (0, None)
+        for place in range(first, len(numbers)):
+            for piece in self.files[numbers[place]].pieces(inner, report, turn or EVERY_RECORD):
+                if len(piece.marks):
+                    yield piece._replace(marks=[(place, each) for each in piece.marks])
+            inner = None
+
+    def spec(self) -> Tree | None:
+        return self.reader.spec()
+
+    @functools.cached_property
+    def _checksum(self) -> int:
+        return zlib.crc32(json.dumps([file.identity() for file in self.files]).encode())
+
+    def identity(self) -> Any:
+        return f"{len(self.files)} files to deal, checksum {self._checksum:08x}"
+
+    def fingerprint(self) -> Any:
+        return self.reader.fingerprint()
+
+
+class ByFile(Generate):
+    """One lane's files of a reader."""
+
+    stream: Files
+    hand: Hand = dataclasses.field(default=Hand(), compare=False)
+
+    is_dealt = True
+
+    def pieces(self, context: Context, mark: Mark) -> Iterator[Piece]:
+        return self.stream.pieces(mark, context.report, self.hand, context.epoch)
+
+    @property
+    def redraws(self) -> bool:
+        return self.hand.lane.of > 1
+
+    @property
+    def class_names(self) -> tuple[str, ...] | None:
+        return getattr(self.stream.reader, "class_names", None)
+
+    def role(self) -> str:
+        return f"{len(self.stream.files):,} files, dealt among the lanes and read front to back"
+
+
+class ByPosition(Sequential, Unary):
+    """One lane's elements of indexed data: one of each run of as many as there are lanes."""
+
+    hand: Hand = dataclasses.field(default=Hand(), compare=False)
+
+    selects = distinct = is_dealt = True
+
+    def describe(self) -> str:
+        return "lanes"
+
+    def signature(self) -> str:
+        return "dealt by position"
+
+    def spec(self, specs: Specs) -> Tree:
+        return specs.of(self.parent)
+
+    def blocks(self, context: Context, mark: Mark) -> Iterator[Block]:
+        own = _Turns(self.parent, self.hand.lane, int(self.hand.key(context.epoch)[0]))
+        return context.blocks(own, mark)
+
+    @property
+    def redraws(self) -> bool:
+        return self.hand.lane.of > 1
+
+    def role(self) -> str:
+        return "the elements above are dealt by position"
+
+
+class _Turns(Reorder):
+    """Each run starts at a random lane, or a pattern in the data could favour some records."""
+
+    lane: Turn
+    key: int
+
+    def describe(self) -> str:
+        return self.parent.describe()
+
+    def signature(self) -> None:
+        return None
+
+    def count_elements(self) -> int | None:
+        if self.parent.length is None:
+            return None
+        runs = self.parent.length // self.lane.of
+        return runs + int(self._positions(np.array([runs]))[0] < self.parent.length)
+
+    def locate(self, rows: Rows) -> Rows:
+        return rows.moved(self._positions(rows.positions))
+
+    def _positions(self, runs: np.ndarray) -> np.ndarray:
+        lane, lanes = self.lane
+        offsets = (hashing.fold(self.key, runs) % lanes).astype(np.int64)
+        return runs * lanes + (lane + offsets) % lanes
+
+
+def streamed(stage: Stage) -> Stage:
+    """The recipe as streams, ready to be dealt. As it stands, it is a single lane."""
+    if not (stage.is_stream or stage.has_files):
+        return ByPosition(stage)
+    if isinstance(stage, Read | Generate) and (files := stage.by_file()) is not None:
+        return ByFile(Files(stage.source if isinstance(stage, Read) else stage.stream, files))
+    if not stage.parents or (dealt := stage.dealt()) is None:
+        raise ValueError(f"{stage.describe()} cannot be dealt among lanes. {_fix(stage)}")
+    parents = tuple(map(streamed, dealt.parents))
+    # A verb that looks at a few elements when it needs their specs must not index the files.
+    probes = {
+        name: functools.partial(value.func, streamed(value.args[0]))
+        for name, value in vars(dealt).items()
+        if isinstance(value, functools.partial) and value.args and isinstance(value.args[0], Stage)
+    }
+    return dealt.with_parents(parents, **probes)
+
+
+def _fix(stage: Stage) -> str:
+    if stage.lane_count:
+        return "Give lanes to one batch only."
+    if not stage.parents:
+        return (
+            "It can only be read from its start. List its parts and read each in flat_map, as in "
+            "Dataset.range(parts).flat_map(read_part), or cache() it first, or leave out lanes."
+        )
+    return (
+        "It needs the order of the whole stream, and a lane has only its share. Call it after "
+        "batch, or on indexed data: straight after a reader of plain files, or after cache()."
+    )
+
+
+def for_lane(stage: Stage, hand: Hand) -> Stage:
+    """One lane's copy of a recipe that is `streamed`."""
+    if stage.is_dealt:
+        return stage.with_parents(stage.parents, hand=hand)
+    fields = stage.lane_fields(hand.lane) | _salted(hand.lane.first, stage, inner=False)
+    if isinstance(stage, Repeat):
+        hand = hand._replace(anew=True)
+    elif stage.selects and stage.randomness:
+        hand = Hand(hand.lane, stage.randomness.seed, hand.anew or stage.redraws)
+    return stage.with_parents(tuple(for_lane(parent, hand) for parent in stage.parents), **fields)
+
+
+def _salted(lane: int, stage: Any, inner: bool = True) -> dict[str, Any]:
+    """An inner Dataset keeps the seeds of its fixed orders, such as that of a split."""
+    fields: dict[str, Any] = {}
+    if (random := stage.randomness) and (not inner or (random.given and stage.redraws)):
+        seed = int(hashing.fold(hashing.LANE, random.seed, lane)[0])
+        fields["random"] = Randomness(seed, given=True)
+    if stage.nests:
+        fields["recipe_of"] = functools.partial(_inner, lane, stage.recipe_of)
+    return fields
+
+
+def _inner(lane: int, recipe_of: Callable[[Any], Stage], result: Any) -> Stage:
+    return recipes.rebuilt(recipe_of(result), functools.partial(_salted, lane))
