@@ -21,7 +21,7 @@ from jaxdata._iterator.fetch import Fetcher
 from jaxdata._threads import concurrency, machine, user_lock
 from jaxdata._threads.pool import Pool, ReadAhead, Settings
 from jaxdata._threads.stats import Stats
-from jaxdata._verbs import checks, recipes
+from jaxdata._verbs import checks, gathering, recipes
 from jaxdata._verbs.blocks import (
     BLOCK_BYTES,
     BLOCK_ROWS,
@@ -159,10 +159,8 @@ def _span(stage: Stage, first: int, last: int) -> tuple[int, int]:
 class Sizing:
     """Grows jobs for as long as what they read and make stays within a block's bytes."""
 
-    def __init__(
-        self, threads: Threads, first: int = 1, growth: int = 32, in_lane: bool = False
-    ) -> None:
-        self._threads, self._growth, self._in_lane = threads, growth, in_lane
+    def __init__(self, threads: Threads, first: int = 1, growth: int = 32, lanes: int = 0) -> None:
+        self._threads, self._growth, self._crowd = threads, growth, max(lanes // _FULL_LANES, 1)
         self._size = self._longest = first
 
     def __call__(self) -> int:
@@ -171,8 +169,7 @@ class Sizing:
     def saw(self, size: int, nbytes: int, most: int = BLOCK_ROWS) -> None:
         self._longest = max(self._longest, size)
         each = max(nbytes // size, self._threads.request_bytes // self._longest, 1)
-        crowd = max(self._threads.pool.lanes // _FULL_LANES, 1) if self._in_lane else 1
-        most = min(BLOCK_BYTES // each // crowd, max(most // crowd, _LEAST_LANE_ROWS))
+        most = min(BLOCK_BYTES // each // self._crowd, max(most // self._crowd, _LEAST_LANE_ROWS))
         self._size = _rounded(min(self._longest * self._growth, most))
 
 
@@ -223,12 +220,12 @@ def _indexed_jobs(stage: Stage, position: int, most: Callable[[], int]) -> Itera
 def _by_position(context: Context, stage: Stage, mark: Mark) -> Iterator[Block]:
     """Blocks start small, so that the first rows come soon."""
     lanes = context.pool.lanes if context.inside else 0
-    first = 1 if lanes else _first_size(stage)
-    fetcher = _fetcher(context)
-    if 0 < (stage.length or 0) < _first_size(stage):
+    first, fetcher = _first_size(stage), _fetcher(context)
+    if 0 < (stage.length or 0) < first:
         fetcher = Fetcher.inline()  # A small inner dataset takes less than passing it to a thread.
     slow = recipes.maps(stage, host=True) and not (stage.compiles or stage.is_stream)
-    sizing = Sizing(fetcher, first, 2 if slow else 32, bool(lanes))
+    least = max(first, gathering.first_rows(stage)) // max(lanes, 1) or 1
+    sizing = Sizing(fetcher, _rounded(least), 2 if slow else 32, lanes)
     alone = context.one_by_one if first == 1 else bool
 
     def most() -> int:
@@ -238,11 +235,12 @@ def _by_position(context: Context, stage: Stage, mark: Mark) -> Iterator[Block]:
         jobs = pulled_jobs(context.without_holes(), stage, mark, most)
     else:
         jobs = _indexed_jobs(stage, mark or 0, most)
-    started = ((job, _start(fetcher, job, context)) for job in jobs)
+    started: Iterator[Any] = ((job, _start(fetcher, job, context)) for job in jobs)
     works_ahead = lanes <= max(_FULL_LANES, machine.cores() // 2) and context.pool.may_spawn
+    started = fetcher.gathering.started(started) if works_ahead else started
     threaded = works_ahead and stage.is_stream
     ahead = ReadAhead(context.pool, started, _DEPTH * works_ahead, may_block=threaded, paused=alone)
-    widths = recipes.widths(stage, context.held)
+    widths, remotes = recipes.widths(stage, context.held), recipes.remotes(stage)
     for ((job, future),) in ahead.drain():
         for block in _finish(context, stage, job, future):
             lazy = [c for c in jax.tree.leaves(block.columns) if isinstance(c, LazyGather)]
@@ -250,7 +248,9 @@ def _by_position(context: Context, stage: Stage, mark: Mark) -> Iterator[Block]:
             longest = BLOCK_ROWS * (_LAZY_FACTOR if lazy else 1)
             sizing.saw(block.size, columns.nbytes(block.columns) + ungathered, longest)
             if works_ahead:
-                wanted = max(_DEPTH, concurrency.requests(widths, sizing()) // max(lanes, 1))
+                busy = [concurrency.requests(widths, sizing())]
+                busy += [step.remote_requests or 0 for step in remotes]
+                wanted = max(_DEPTH, max(busy) // max(lanes, 1))
                 ahead.room = concurrency.within_bytes(wanted, fetcher.request_bytes * max(lanes, 1))
             yield block
 

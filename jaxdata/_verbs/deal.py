@@ -37,7 +37,7 @@ class Hand(NamedTuple):
         """The numbers of its files, and its turn in each."""
         (lane, lanes), key = self.lane, self.key(epoch)
         offset = int(key[0]) * self.anew
-        if count >= lanes:
+        if not 0 < count < lanes:
             places, turn = np.arange((lane + offset) % lanes, count, lanes), EVERY_RECORD
         else:  # Neighbours share a file, since they are mostly on one host.
             place = lane * count // lanes
@@ -48,6 +48,9 @@ class Hand(NamedTuple):
         return (np.sort(places) if self.seed is None else places).tolist(), turn
 
 
+EVERYTHING = Hand()
+
+
 class Files(Stream):
     """A reader's files, end to end. A mark is a file's place among those read, and its own mark."""
 
@@ -56,12 +59,12 @@ class Files(Stream):
         self.replay = next((file.replay for file in files if file.replay), None)
 
     def pieces(
-        self, mark: Any, report: Report, hand: Hand | None = None, epoch: int = 0
+        self, mark: Any, report: Report, hand: Hand = EVERYTHING, epoch: int = 0
     ) -> Iterator[Piece]:
-        numbers, turn = (hand or Hand()).files(len(self.files), epoch) if self.files else ([], None)
+        numbers, turn = hand.files(len(self.files), epoch)
         first, inner = mark or (0, None)
         for place in range(first, len(numbers)):
-            for piece in self.files[numbers[place]].pieces(inner, report, turn or EVERY_RECORD):
+            for piece in self.files[numbers[place]].pieces(inner, report, turn):
                 if len(piece.marks):
                     yield piece._replace(marks=[(place, each) for each in piece.marks])
             inner = None
@@ -84,7 +87,7 @@ class ByFile(Generate):
     """One lane's files of a reader."""
 
     stream: Files
-    hand: Hand = dataclasses.field(default=Hand(), compare=False)
+    hand: Hand = dataclasses.field(default=EVERYTHING, compare=False)
 
     is_dealt = True
 
@@ -106,7 +109,7 @@ class ByFile(Generate):
 class ByPosition(Sequential, Unary):
     """One lane's elements of indexed data: one of each run of as many as there are lanes."""
 
-    hand: Hand = dataclasses.field(default=Hand(), compare=False)
+    hand: Hand = dataclasses.field(default=EVERYTHING, compare=False)
 
     selects = distinct = is_dealt = True
 
