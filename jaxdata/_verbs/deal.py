@@ -123,7 +123,7 @@ class ByPosition(Sequential, Unary):
         return specs.of(self.parent)
 
     def blocks(self, context: Context, mark: Mark) -> Iterator[Block]:
-        own = _Turns(self.parent, self.hand.lane, int(self.hand.key(context.epoch)[0]))
+        own = _OneOfEachRun(self.parent, self.hand.lane, int(self.hand.key(context.epoch)[0]))
         return context.blocks(own, mark)
 
     @property
@@ -134,7 +134,7 @@ class ByPosition(Sequential, Unary):
         return "the elements above are dealt by position"
 
 
-class _Turns(Reorder):
+class _OneOfEachRun(Reorder):
     """Each run starts at a random lane, or a pattern in the data could favour some records."""
 
     lane: Turn
