@@ -63,7 +63,7 @@ class Stream(abc.ABC):
         return (Span(self.name, 0, sys.maxsize),)
 
 
-class Turn(NamedTuple):
+class LaneTurn(NamedTuple):
     """One of `of` lanes that share a file. It takes the records numbered `first` modulo `of`."""
 
     first: int = 0
@@ -74,7 +74,8 @@ class Turn(NamedTuple):
         return slice((self.first - start) % self.of, None, self.of)
 
 
-EVERY_RECORD = Turn()
+Turn = LaneTurn
+EVERY_RECORD = LaneTurn()
 
 
 class FileStream(Stream):
