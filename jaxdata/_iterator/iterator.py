@@ -16,6 +16,7 @@ from jaxdata._elements.trees import Tree
 from jaxdata._iterator import agreement, checkpoints, lanes, scan, specs, state, steady_dtypes
 from jaxdata._iterator.fetch import Fetcher
 from jaxdata._iterator.prefetch import Prefetcher, Run
+from jaxdata._iterator.tallies import Tallies
 from jaxdata._threads import pool, user_lock
 from jaxdata._threads.pool import Settings
 from jaxdata._threads.stats import Stats
@@ -44,7 +45,7 @@ class Iterator(checkpoints.Checkpointable):
         self._run = Run(own, target, Stats(), peers, state.Progress(epoch, start))
         varies = steady_dtypes.may_vary(stage)
         self._dtypes = steady_dtypes.SteadyDtypes(stage, numpy) if varies else None
-        self._delivered = 0
+        self._delivered, self._tallies = 0, Tallies(self._run.stats, start)
         self._prefetcher: Prefetcher | None = None
         self._closed = self._ended = False
         self._turn = threading.RLock()
@@ -147,6 +148,7 @@ class Iterator(checkpoints.Checkpointable):
             own = lanes.assigned(recipes.pinned(self._recipe), self._run.target)
             self._run = self._run._replace(stage=own, progress=progress)
             self._ended, self.host_fields = False, {}
+            self._tallies = Tallies(self._run.stats, progress.position)
             if self._run.hosts:
                 self._run.hosts.start_again()
 
@@ -194,12 +196,15 @@ class Iterator(checkpoints.Checkpointable):
 
         `wait_seconds` is how long the consumer waited. `read_`, `host_map_`, `transfer_`,
         `device_` and `compile_seconds` are summed over threads. `queued` elements are being made
-        ahead, and `ready` of them are done.
+        ahead, and `ready` of them are done. A mixture adds `mixture_part_0` and so on, and `pack`
+        with `too_long` adds `cut_documents` or `dropped_documents`.
         """
         prefetcher = self._prefetcher
         queued, ready = prefetcher.depths() if prefetcher else (0, 0)
         counts = {"delivered": self._delivered, "queued": queued, "ready": ready}
-        return counts | self._run.stats.totals()
+        stage, progress = self._run.stage, self._run.progress
+        tallies = self._tallies.report(stage, progress.epoch, progress.position)
+        return counts | self._run.stats.totals() | tallies
 
 
 def element_at(stage: Stage, position: int) -> Any:

@@ -10,7 +10,7 @@ import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from jaxdata._iterator import addresses, lanes, record_digests, streams
+from jaxdata._iterator import addresses, lanes, record_digests, schedules, streams
 from jaxdata._storage import faults
 from jaxdata._verbs import recipes
 from jaxdata._verbs.blocks import Inner
@@ -105,9 +105,8 @@ def decode(stage: Stage, state: Any, allow_changed: bool) -> tuple[Progress, lis
     if len(seeds) == len(recipes.randomness(recipe)):  # Lengths can depend on the seeds.
         saved_seeds = dict(zip(recipes.randomness(recipe), seeds, strict=True))
         stage = recipes.reseeded(recipe, saved_seeds.__getitem__)
-    _check_lines(
-        state["recipe"], recipes.signature(stage, recipes.outermost_repeat(stage)), allow_changed
-    )
+    lines = recipes.signature(stage, recipes.outermost_repeat(stage))
+    _check_lines(schedules.accepted(stage, state, lines), lines, allow_changed)
     taken: dict[Any, int] = {}
     for random, seed in zip(recipes.randomness(recipe), seeds, strict=True):
         if taken.setdefault(random, seed) != seed and not random.given:

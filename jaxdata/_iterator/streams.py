@@ -17,6 +17,7 @@ import numpy as np
 from jaxdata._elements import columns
 from jaxdata._elements.columns import Columns, LazyGather
 from jaxdata._elements.trees import Tree
+from jaxdata._iterator import tallies
 from jaxdata._iterator.fetch import Fetcher
 from jaxdata._threads import concurrency, machine, user_lock
 from jaxdata._threads.pool import Pool, ReadAhead, Settings
@@ -242,6 +243,8 @@ def _by_position(context: Context, stage: Stage, mark: Mark) -> Iterator[Block]:
     ahead = ReadAhead(context.pool, started, _DEPTH * works_ahead, may_block=threaded, paused=alone)
     widths, remotes = recipes.widths(stage, context.held), recipes.remotes(stage)
     for ((job, future),) in ahead.drain():
+        if stage.tallies and not stage.is_stream:
+            context.stats.tally(tallies.of(stage, job.start, job.start + job.size, context.epoch))
         for block in _finish(context, stage, job, future):
             lazy = [c for c in jax.tree.leaves(block.columns) if isinstance(c, LazyGather)]
             ungathered = sum(columns.spec_of(c).nbytes for c in lazy) // _LAZY_FACTOR

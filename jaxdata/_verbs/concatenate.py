@@ -1,7 +1,7 @@
 """`concatenate`, and what it shares with a mixture."""
 
 import abc
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 
 import numpy as np
@@ -51,6 +51,9 @@ class Union(HostWork, Join, kind=True):
 
     def above(self, rows: Rows) -> Iterator[tuple[Stage, Rows]]:
         return ((part, own) for part, _, own in self.divide(rows))
+
+    def uses(self, count: int) -> Sequence[float]:
+        return [count] * len(self.parts)
 
     @property
     def instant(self) -> bool:

@@ -4,12 +4,14 @@ Each run of 1,024 positions holds every part in proportion to its weight, in a r
 """
 
 import bisect
+import collections
+import dataclasses
 import functools
 import itertools
 import json
 import re
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from fractions import Fraction
 from typing import Any, NamedTuple
@@ -18,15 +20,17 @@ import numpy as np
 
 from jaxdata._adapters.stream import Turn
 from jaxdata._threads.memo import Memo, cached_property
+from jaxdata._threads.stats import Stats
 from jaxdata._verbs import checks, hashing
 from jaxdata._verbs.blocks import BLOCK_ROWS, Block, Context, Mark, Marks, weave
 from jaxdata._verbs.concatenate import Union
 from jaxdata._verbs.executor import Request
 from jaxdata._verbs.route import Rows
-from jaxdata._verbs.stage import Randomness, Rounds, Stage
+from jaxdata._verbs.stage import FenceError, Randomness, Rounds, Stage
 
 _RUN = 1024
 _SHUFFLED_TOGETHER = 1 << 20
+_TALLIED = 1 << 16
 
 Weights = tuple[float, ...]
 
@@ -95,6 +99,9 @@ class Mixture(Union):
     """Later weights, each with the position from which they hold."""
     lanes: int = 1
     """How many copies of it run side by side. The positions of `changes` count them all."""
+    fence: int | None = dataclasses.field(default=None, compare=False)
+    tag: object = dataclasses.field(default_factory=object, compare=False)
+    """What its copies share, so that they count together."""
 
     def describe(self) -> str:
         schedule = {position: list(each) for position, each in ((0, self.weights), *self.changes)}
@@ -104,6 +111,48 @@ class Mixture(Union):
     def signature(self) -> str:
         then = f" then {json.dumps(self.changes)}" if self.changes else ""
         return f"sample_from_datasets({list(self.weights)}, stops={self.stops}){then}"
+
+    def common_start(self, line: str, epoch: int) -> int | None:
+        (first, _, later), own = line.partition(" then "), self.signature().partition(" then ")[0]
+        if first != own:
+            return None
+        saved = {(position, tuple(weights)) for position, weights in json.loads(later or "[]")}
+        position, _ = min(saved.symmetric_difference(self.changes))
+        return position if self.is_stream or not epoch else max(position - _RUN + 1, 0)
+
+    def uses(self, count: int) -> Sequence[float]:
+        if self.is_stream:
+            return super().uses(count)
+        phase = next(phase for phase in reversed(self.phases) if phase.start < count)
+        draws = count - phase.start + (phase.start - count) % _RUN
+        return [min(used, count) for used in phase.counts(draws)]
+
+    @property
+    def counters(self) -> list[tuple[object, str]]:
+        return [(self.tag, f"part_{number}") for number in range(len(self.parts))]
+
+    def _tally(self, owners: np.ndarray) -> dict[Any, int]:
+        counts = np.bincount(owners, minlength=len(self.parts)).tolist()
+        return dict(zip(self.counters, counts, strict=True))
+
+    def tally(self, rows: Rows) -> dict[Any, int]:
+        return self._tally(self.owners(rows)[0])
+
+    def tally_stream(self, stats: Stats, start: int, stop: int, epoch: int) -> dict[Any, int]:
+        ends, counts = dict(stats.ends.get(self.tag, {})), collections.Counter[Any]()
+        counts.update(dict.fromkeys(self.counters, 0))
+        while start < stop:
+            ended = [part for part, position in ends.items() if position <= start]
+            most = (
+                min([stop, start + _TALLIED, *(end for end in ends.values() if end > start)])
+                - start
+            )
+            owners = self._drawn(start, ended, epoch, most)
+            if not len(owners) or (self.stops and ended):
+                break
+            counts.update(self._tally(owners))
+            start += len(owners)
+        return counts
 
     def lane_fields(self, lane: Turn) -> dict[str, Any]:
         return {"lanes": lane.of}
@@ -209,59 +258,75 @@ class Mixture(Union):
 
     def fetch(self, request: Request) -> Future:
         position = int(request.rows.positions.max())
+        if self._room(position) <= 0:
+            return request.finish(self._raise_at_fence)
         now = next(phase for phase in reversed(self.phases) if phase.start <= position)
         for part, weight in enumerate(self._at(position)[0]):
             if weight and not now.weights[part]:
                 request.threads.once((self, part), functools.partial(_warn_of_end, part))
         return super().fetch(request)
 
+    def _room(self, position: int) -> int:
+        return (
+            checks.MOST_ELEMENTS if self.fence is None else -(-self.fence // self.lanes) - position
+        )
+
+    def _raise_at_fence(self) -> None:
+        raise FenceError(self.fence)
+
+    def _drawn(self, position: int, ended: Collection[int], epoch: int, most: int) -> np.ndarray:
+        """The parts of a stream's next elements. To find that one has ended takes a draw too."""
+        weights, until = self._at(position)
+        live = [number for number, weight in enumerate(weights) if weight and number not in ended]
+        count = most if until is None else min(most, until - position)
+        steps = position + len(ended) + np.arange(count if live else 0)
+        draws = hashing.fractions(hashing.MIX, self.random.seed, epoch, steps)
+        shares = np.cumsum([weights[number] for number in live] or [0])
+        return np.array(live, int)[np.searchsorted(shares[:-1], draws * shares[-1], "right")]
+
     def blocks(self, context: Context, mark: Mark) -> Iterator[Block]:
-        """Draws each element's part on its own.
+        """Draws each element's part on its own. A mark is the number of draws, and the places.
 
         A part that has run out has the place False. One that starts with no weight has False until
-        it is opened, and True once it has run out. To find an end takes a step, but no position.
+        it is opened, and True once it has run out.
         """
-        step, places = mark or (0, [None] * len(self.parts))
+        step, places = mark or (0, [None if weight else False for weight in self.weights])
         readers = {
             number: context.reader(self.parts[number], place)
             for number, place in enumerate(places)
-            if mark and not isinstance(place, bool)
+            if not isinstance(place, bool)
         }
-        ended = {n for n, place in enumerate(places) if place is False and self.weights[n]}
-        ended |= {n for n, place in enumerate(places) if place is True}
-        position = step - len(ended)
+        ended = {n: 0 for n, place in enumerate(places) if place is (not self.weights[n])}
+        context.stats.ends[self.tag], position = ended, step - len(ended)
 
         def marks(first: int, closed: list[bool], woven: Marks, row: int) -> Mark:
             found = woven(row)
             return first + row, tuple(found.get(*each) for each in enumerate(closed))
 
         spent: list[int] = []
-        while True:
-            weights, until = self._at(position)
-            drawn = [n for n, weight in enumerate(weights) if weight and n not in ended]
-            if not drawn:
-                self._check_end(position, [n not in ended for n in range(len(weights))])
+        while (room := self._room(position)) > 0:
+            owners = self._drawn(position, ended, context.epoch, min(BLOCK_ROWS, room))
+            if not len(owners):
+                self._check_end(position, [n not in ended for n in range(len(self.parts))])
                 return
-            readers |= {n: context.reader(self.parts[n]) for n in drawn if n not in readers}
-            count = BLOCK_ROWS if until is None else min(BLOCK_ROWS, until - position)
-            steps = np.arange(step, step + count)
-            draws = hashing.fractions(hashing.MIX, self.random.seed, context.epoch, steps)
-            shares = np.cumsum([weights[number] for number in drawn])
-            owners = np.array(drawn)[np.searchsorted(shares[:-1], draws * shares[-1], "right")]
+            for number in set(np.unique(owners).tolist()).difference(readers):
+                readers[number] = context.reader(self.parts[number])
             if readers[number := int(owners[0])].wait():
                 while spent:
                     _warn_of_end(spent.pop())
                 block = weave(readers, owners, self.describe())
+                context.stats.tally(self._tally(owners[: block.size]))
                 closed = [n in ended and not first for n, first in enumerate(self.weights)]
+                step = position + len(ended)
                 yield block._replace(marks=functools.partial(marks, step, closed, block.marks))
-                step, position = step + block.size, position + block.size
-            elif self.stops:
+                position += block.size
+                continue
+            del readers[number]
+            ended[number] = position
+            spent.append(number)
+            if self.stops:
                 return
-            else:
-                del readers[number]
-                ended.add(number)
-                spent.append(number)
-                step += 1
+        self._raise_at_fence()
 
 
 def _warn_of_end(part: int) -> None:

@@ -10,7 +10,7 @@ has a default that is safe, though it may be slow or refuse too much.
 import abc
 import dataclasses
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any, ClassVar, NamedTuple, Protocol, dataclass_transform
 
@@ -20,6 +20,7 @@ from jaxdata._adapters.stream import FileStream, Turn
 from jaxdata._elements.trees import Tree
 from jaxdata._threads.concurrency import Width
 from jaxdata._threads.memo import cached_property
+from jaxdata._threads.stats import Stats
 from jaxdata._verbs.blocks import Block, Context, Mark
 from jaxdata._verbs.executor import Request
 from jaxdata._verbs.route import Expr, Fetch, Route, Rows
@@ -46,6 +47,10 @@ class Randomness:
 
     def __str__(self) -> str:
         return f"seed={self.seed}" if self.given else "no seed"
+
+
+class FenceError(Exception):
+    """A stage was asked for an element at or after its `fence`, which is the argument."""
 
 
 class Specs(Protocol):
@@ -212,6 +217,36 @@ class Stage(abc.ABC):
         """Whether it draws anew in each epoch."""
         return self.randomness is not None and getattr(self, "reshuffle", True)
 
+    def uses(self, count: int) -> Sequence[float]:
+        """For each parent, how many of its first elements are enough for `count` of these."""
+        return [math.inf] * len(self.parents)
+
+    def common_start(self, line: str, epoch: int) -> int | None:
+        """If `line` is its signature under another schedule: how many first elements are the same.
+
+        Such a stage has a field `fence`, a position from which it raises `FenceError`.
+        """
+        return None
+
+    # What `stats()` counts.
+
+    @property
+    def counters(self) -> Sequence[Hashable]:
+        """Each is a name, or a pair of something that the stage's copies share and a name."""
+        return ()
+
+    def tally(self, rows: Rows) -> Mapping[Any, int]:
+        """What some indexed elements add to its `counters`."""
+        return {}
+
+    def tally_stream(self, stats: Stats, start: int, stop: int, epoch: int) -> Mapping[Any, int]:
+        """The same for a stretch of a stream that has been made, if its positions tell."""
+        return {}
+
+    @cached_property
+    def tallies(self) -> bool:
+        return any(step.counters for step in self.walk())
+
     # Batches.
 
     @property
@@ -375,6 +410,17 @@ class Unary(Stage, kind=True):
     def span(self, first: int, last: int) -> tuple[int, int]:
         """If it is `in_order`: the first and last of the parent's rows for these elements."""
         return first, last
+
+    def uses(self, count: int) -> Sequence[float]:
+        if self.in_order:
+            return [self.span(0, count - 1)[1] + 1]
+        rounds = (
+            self.parent.rounds if self.keeps_all and self.distinct and not self.is_stream else None
+        )
+        if rounds:  # It moves elements within their repetitions.
+            number = (rounds.offset + (count - 1) * rounds.step) // rounds.period
+            return [int(rounds.start(np.array(number + 1)))]
+        return super().uses(count)
 
     def only(self, field: str) -> Stage:
         return self.with_parents((self.parent.only(field),)) if self.selects else self

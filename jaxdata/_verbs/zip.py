@@ -34,6 +34,9 @@ class Zip(Join):
             return max(filter(None, rounds), key=lambda r: r.period / r.step)
         return rounds[0] if len(set(rounds)) == 1 else None
 
+    def uses(self, count: int) -> list[float]:
+        return [count] * len(self.parts)
+
     def spec(self, specs: Specs) -> Tree:
         return self.treedef.unflatten([specs.of(part) for part in self.parts])
 

@@ -152,3 +152,99 @@ def test_a_schedule_over_parts_that_end(make):
 def test_a_bad_schedule_is_refused(schedule, message):
     with pytest.raises((TypeError, ValueError), match=message):
         D.sample_from_datasets([D.range(3), D.range(3)], schedule)
+
+
+def singly(numbers):
+    return np.atleast_1d(numbers)
+
+
+CHAINS = {
+    "batch": lambda ds: ds.batch(10),
+    "mixed again": lambda ds: D.sample_from_datasets([ds, D.range(-(10**6), 0)], seed=1).batch(20),
+    "filter": lambda ds: ds.filter(lambda n: n % 2 == 0, host=True).batch(5),
+    "buffer": lambda ds: ds.filter(lambda n: True, host=True).shuffle(20, seed=0).batch(10),
+    "pack": lambda ds: ds.map(singly, host=True).pack(5)["tokens"].batch(2),
+}
+
+
+def resumed_under(make, chain, saved, new, epoch=0):
+    """The 30 batches after the 30th, of a restored and of an unbroken run of the new schedule."""
+    old, new = (chain(D.sample_from_datasets(thirds(make), w, seed=0)) for w in (saved, new))
+    with old.iterator(epoch) as first, new.iterator(0) as second, new.iterator(epoch) as unbroken:
+        before = [next(first).tolist() for _ in range(30)]
+        second.set_state(first.get_state())
+        after = [next(second).tolist() for _ in range(30)]
+        return before + after, [next(unbroken).tolist() for _ in range(60)]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("chain", CHAINS)
+@pytest.mark.parametrize("make", [D.range, counted])
+def test_a_state_restores_under_a_schedule_with_the_same_past(make, chain):
+    saved, margin = {0: [1, 1, 0], 100: [1, 2, 0], 900: [1, 1, 1]}, 0 if chain == "batch" else 50
+    margin += 250 * (chain == "mixed again")
+    resumed, unbroken = resumed_under(make, CHAINS[chain], saved, saved | {300 + margin: [0, 1, 5]})
+    assert resumed == unbroken
+    with pytest.raises(ValueError, match="part at position 270"):
+        resumed_under(make, CHAINS[chain], saved, saved | {270: [0, 1, 5]})
+
+
+@pytest.mark.parametrize("make", [D.range, counted])
+def test_a_state_from_fixed_weights_takes_a_schedule(make):
+    new = {0: [1, 1, 0], 1400: [0, 0, 1]}
+    resumed, unbroken = resumed_under(make, CHAINS["batch"], [1, 1, 0], new, epoch=2)
+    assert resumed == unbroken
+    with pytest.raises(ValueError, match="another recipe"):
+        resumed_under(make, CHAINS["batch"], [1, 2, 0], new)
+    with pytest.raises(ValueError, match="another schedule"):  # It shuffles far ahead.
+        resumed_under(D.range, lambda ds: ds.shuffle(seed=0).batch(10), [1, 1, 0], new)
+
+
+def test_the_positions_of_a_schedule_count_all_lanes(tmp_path):
+    parts = []
+    for name in "ab":
+        (tmp_path / name).write_text("".join(f"{name}{n}\n" for n in range(40)))
+        parts.append(jd.read_text_lines(tmp_path / name).repeat())
+
+    def letters(schedule):
+        mixed = D.sample_from_datasets(parts, schedule, seed=0)
+        return mixed.map(lambda line: ord(line[0]) - 97, host=True).batch(8, lanes=4).iterator(0)
+
+    with letters([1, 0]) as first, letters({0: [1, 0], 16: [0, 1]}) as second:
+        assert [int(next(second).sum()) for _ in range(4)] == [0, 0, 8, 8]
+        next(first), next(first)
+        second.set_state(first.get_state())
+        assert int(next(second).sum()) == 8
+        next(first)
+        with pytest.raises(ValueError, match="part at position 16"):
+            second.set_state(first.get_state())
+
+
+def given(iterator, prefix="mixture"):
+    return [count for name, count in iterator.stats().items() if name.startswith(f"{prefix}_part")]
+
+
+@pytest.mark.filterwarnings("ignore:.* has run out")
+@pytest.mark.parametrize("make", [D.range, counted])
+def test_stats_count_what_each_part_has_given(make):
+    parts = [make(0, 50), make(1000, 1300), make(2000, 2040)]
+    mixed = D.sample_from_datasets(parts, {0: [3, 1, 0], 120: [1, 1, 1]}, seed=0).batch(32)
+    iterator, seen = mixed.iterator(1), np.zeros(3, int)
+    assert given(iterator) == [0, 0, 0]
+    for step, batch in enumerate(iterator):
+        seen += np.bincount(batch // 1000, minlength=3)
+        assert given(iterator) == seen.tolist()
+        if step == 4:
+            state, before = iterator.get_state(), seen.copy()
+    iterator.set_state(state)
+    list(iterator)
+    assert given(iterator) == (seen - before).tolist()
+
+
+@pytest.mark.filterwarnings("ignore:.* has run out")
+@pytest.mark.parametrize("make", [D.range, counted])
+def test_stats_count_mixtures_within_other_stages(make):
+    inner = D.sample_from_datasets([make(5), make(7)])
+    iterator = iter(D.sample_from_datasets([inner, make(9)]).filter(bool, host=True).repeat(2))
+    list(iterator)
+    assert (given(iterator, "mixture_1"), given(iterator)) == ([10, 14], [24, 18])

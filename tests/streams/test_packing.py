@@ -159,6 +159,10 @@ def test_a_document_that_is_too_long_is_an_error_or_counted(make):
     assert documents_in(values(ds.pack(4, whole=True, too_long="drop"))) == [[1, 1], [3]]
     cut = values(ds.pack(4, whole=True, too_long="cut"))
     assert documents_in(cut) == [[1, 1], [2] * 4, [3], [4] * 4]
+    for too_long, name in {"cut": "cut_documents", "drop": "dropped_documents"}.items():
+        iterator = iter(ds.pack(4, whole=True, too_long=too_long).repeat(3).shuffle(9).batch(2))
+        list(iterator)
+        assert iterator.stats()[name] == 6
     with pytest.raises(ValueError, match="keeps nothing"):
         next(iter(WAYS["stored"]([[1, 1]]).repeat().pack(1, whole=True, too_long="drop")))
 

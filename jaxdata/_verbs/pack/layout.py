@@ -160,9 +160,9 @@ class RowLayout:
         return kept, int(over.sum())
 
     @property
-    def counter(self) -> str:
-        """The name in `stats()` for the documents that are too long."""
-        return "cut_documents" if self.too_long == "cut" else "dropped_documents"
+    def counters(self) -> tuple[str, ...]:
+        """The name in `stats()` for the documents that are too long, unless they are an error."""
+        return {"cut": ("cut_documents",), "drop": ("dropped_documents",)}.get(self.too_long, ())
 
     def fill(self, documents: Documents, pieces: Pieces, count: int) -> Columns:
         """`count` rows."""

@@ -339,12 +339,16 @@ class Whole(Stored):
     def rounds(self) -> Rounds | None:
         return self.parent.rounds and Rounds(max(self._plan.rows, 1))
 
+    @property
+    def counters(self) -> tuple[str, ...]:
+        return self.layout.counters
+
     def tally(self, rows: Rows) -> dict[str, int]:
         """The documents that were too long are counted evenly over the rows of a repetition."""
         (_, too_long), count = self._survey, self._plan.rows
         within = rows.positions % count
         share = (within + 1) * too_long // count - within * too_long // count
-        return {self.layout.counter: int(share.sum())}
+        return dict.fromkeys(self.counters, int(share.sum()))
 
     def _fitted(self, epoch: int, lap: int) -> tuple[np.ndarray, int]:
         """The lengths of one repetition in its order, and how many were too long."""

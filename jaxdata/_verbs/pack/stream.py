@@ -46,6 +46,10 @@ class PackStream(Sequential, Unary):
     def spec(self, specs: Specs) -> Tree:
         return self.layout.spec(specs.of(self.parent))
 
+    @property
+    def counters(self) -> tuple[str, ...]:
+        return self.layout.counters
+
     def replay(self) -> str | None:
         return "reads the window of documents that it was in" if self.layout.whole else None
 
@@ -90,8 +94,7 @@ class PackStream(Sequential, Unary):
         """A mark is the place of a window's first document, and the number of a row."""
         layout = self.layout
         for (documents, lengths, places), too_long in self._windows(context, place):
-            if layout.too_long != "error":
-                context.stats.add(layout.counter, 0 if given else too_long)
+            context.stats.tally(dict.fromkeys(layout.counters, 0 if given else too_long))
             plan = RowPlan(lengths, layout.limits)
             order, start = plan.order(lengths), places(0)
             for first in range(given, plan.rows, layout.block_rows):
