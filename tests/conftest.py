@@ -1,10 +1,13 @@
+import atexit
 import collections
 import hashlib
 import importlib
 import os
 import pathlib
+import shutil
 import signal
 import socket
+import tempfile
 import threading
 import types
 import uuid
@@ -15,8 +18,15 @@ import pytest
 
 from benchmarks.stores import proxy, server
 from jaxdata._device import compiling
+from jaxdata._storage import ranges
 
 ROOT = pathlib.Path(__file__).parents[1]
+
+# Not even a doctest or a fixture of wide scope touches the user's cache folder.
+_CACHES = tempfile.TemporaryDirectory(prefix="jaxdata-", ignore_cleanup_errors=True)
+atexit.register(_CACHES.cleanup)
+os.environ["JAXDATA_CACHE_DIR"] = _CACHES.name
+os.environ.pop("JAXDATA_CACHE_BYTES", None)
 
 jax.config.update("jax_num_cpu_devices", 8)
 
@@ -91,6 +101,16 @@ def _loopback_only(monkeypatch):
 
     monkeypatch.setattr(socket, "getaddrinfo", guarded)
     monkeypatch.setenv("no_proxy", "*")
+
+
+@pytest.fixture(autouse=True)
+def cache_folder(monkeypatch):
+    """Each test has an empty folder for indexes and fetched bytes. It is made when needed."""
+    folder = pathlib.Path(_CACHES.name, uuid.uuid4().hex)
+    monkeypatch.setenv("JAXDATA_CACHE_DIR", str(folder))
+    monkeypatch.setattr(ranges, "_heads", collections.OrderedDict())
+    yield folder
+    shutil.rmtree(folder, ignore_errors=True)
 
 
 @pytest.fixture(autouse=True)

@@ -12,7 +12,7 @@ from collections.abc import Generator, Iterator
 from typing import IO, Any
 
 from jaxdata._storage import faults, limits, paths
-from jaxdata._storage.files import open_stream, pin, size_of
+from jaxdata._storage.files import is_ranged, open_stream, pin, size_of
 
 SUFFIX = r"(?:\.(?:gz|gzip|bz2|xz|zip|zlib|zst|zstd))?"
 """A pattern for the end of a name that may be compressed."""
@@ -62,12 +62,18 @@ def read(name: str) -> bytes:
     return b"".join(blocks(name, codec_of(head(name, 16))))
 
 
-def blocks(name: str, codec: str | None, size: int = _BLOCK, *, tried: bool = False) -> Blocks:
-    """Yields the content in pieces. Damage is a ValueError, after all that precedes it."""
+def blocks(
+    name: str, codec: str | None, size: int = _BLOCK, *, start: int = 0, tried: bool = False
+) -> Blocks:
+    """Yields the content in pieces. Damage is a ValueError, after all that precedes it.
+
+    A plain file may be read from `start`, and its first pieces are small.
+    """
     name = pin(name)
     with open_stream(name) as file:
         if codec is None:
-            yield from iter(lambda: file.read(size), b"")
+            file.seek(start)
+            yield from iter(lambda: file.read1(size), b"")  # type: ignore[attr-defined]
             return
         done, blank, stored = 0, 0, size_of(name)
         try:
@@ -161,7 +167,7 @@ def _streams(file: IO[bytes], codec: str, size: int) -> Iterator[bytes]:
 
 def open_zip(name: str, file: IO[bytes]) -> tuple[zipfile.ZipFile, list[zipfile.ZipInfo]]:
     """An archive and its files, without litter."""
-    archive = zipfile.ZipFile(io.BytesIO(file.read()) if paths.is_url(name) else file)
+    archive = zipfile.ZipFile(file if is_ranged(pin(name)) else io.BytesIO(file.read()))
     members = [
         member
         for member in archive.infolist()

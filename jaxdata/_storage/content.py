@@ -6,12 +6,12 @@ import mmap
 import tempfile
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import IO, Any
 
-from jaxdata._storage import compression, limits, paths
+from jaxdata._storage import compression, limits
 from jaxdata._storage.compression import Blocks
-from jaxdata._storage.files import pin, size_of
+from jaxdata._storage.files import is_ranged, open_stream, pin, read_at, read_ranges, size_of
 
 _BLOCK = 1 << 20
 
@@ -61,7 +61,7 @@ class Spool:
 
 
 class Content:
-    """A local, plain file is read in place. Any other goes to `spool` when first needed.
+    """A plain file is read in place. One that can only be read in order goes to `spool`.
 
     With `salvage`, what precedes damage in a compressed file is kept, and `damage` says why.
     All of it is from the version that `path` is pinned to, or has now.
@@ -73,22 +73,29 @@ class Content:
         self.path, self.codec = pin(path), codec
         self.damage: str | None = None
         self._salvage = salvage
-        self._spool = (spool or Spool()) if codec or paths.is_url(path) else None
+        self._spool = spool or Spool()
         self._span: tuple[int, int] | None = None
         self._lock = threading.Lock()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Content, (self.path, self.codec, self._spool, self._salvage)
 
+    @property
+    def is_in_place(self) -> bool:
+        return not self.codec and is_ranged(self.path)
+
     def size(self) -> int:
-        return self._unpacked()[1] if self.codec else size_of(self.path)
+        return self._unpacked()[1] if self.codec or self.path.size is None else size_of(self.path)
 
     def where(self, offset: int) -> str:
         return f"offset {offset}{f' of its {self.codec} content' if self.codec else ''}"
 
     def view(self) -> memoryview:
-        """All the bytes, mapped into memory until the view is dropped. `check` after using it."""
-        if self._spool:
+        """All the bytes, mapped into memory until the view is dropped. `check` after using it.
+
+        All of a remote file is fetched for this.
+        """
+        if self.codec or self.path.remote:
             return self._spool.view(*self._unpacked())
         with open(self.path, "rb", buffering=0) as file:
             self.path.check(file.fileno())  # To touch a page past the end would kill the process.
@@ -96,22 +103,30 @@ class Content:
 
     def check(self) -> None:
         """Raises if what a view showed so far may have been from another version."""
-        if not self._spool:
+        if not self.codec:
             self.path.check()
 
     @contextlib.contextmanager
-    def open(self) -> Iterator[Reader]:
-        """Trust what was read only after the `with`, whose end checks the version."""
-        if self._spool:
+    def open(self, scan: bool = False) -> Iterator[Reader]:
+        """Trust what was read only after the `with`, whose end checks the version.
+
+        Each read of a remote file is a request, unless this is a `scan` from front to back.
+        """
+        if self.codec or not (scan or self.is_in_place):
             view = self.view()
             yield lambda offset, size: bytes(view[offset : offset + size])
-        else:
+        elif not self.path.remote:
             with open(self.path, "rb", buffering=0) as file, self.path.checked(file.fileno()):
-                yield functools.partial(_read, file)
+                yield functools.partial(read_at, file)
+        elif scan:
+            with open_stream(self.path) as stream:
+                yield functools.partial(read_at, stream)
+        else:
+            yield lambda offset, size: read_ranges([(self.path, offset, offset + size)])[0]
 
     def blocks(self) -> Blocks:
         """All the bytes, in order."""
-        if not self._spool:
+        if not self.codec:
             yield from compression.blocks(self.path, None)
             return
         view = self.view()
@@ -119,7 +134,6 @@ class Content:
             yield bytes(view[offset : offset + _BLOCK])
 
     def _unpacked(self) -> tuple[int, int]:
-        assert self._spool is not None
         with self._lock:
             if self._span is None:
                 with contextlib.closing(self._blocks()) as blocks:
@@ -135,17 +149,18 @@ class Content:
             self.damage = str(error)
 
 
+def read_spans(requests: Sequence[tuple[Content, int, int]]) -> list[bytes]:
+    """As `files.read_ranges`, for each (content, start, stop)."""
+    direct = iter(read_ranges([(c.path, a, b) for c, a, b in requests if c.is_in_place]))
+    views = {c: c.view() for c in {c for c, _, _ in requests} if not c.is_in_place}
+    return [
+        bytes(views[c][start:stop]) if c in views else next(direct) for c, start, stop in requests
+    ]
+
+
 def _map(file: IO[bytes], start: int, size: int) -> memoryview:
     if not size:
         return memoryview(b"")
     lead = start % mmap.ALLOCATIONGRANULARITY
     mapped = mmap.mmap(file.fileno(), lead + size, access=mmap.ACCESS_READ, offset=start - lead)
     return memoryview(mapped)[lead:]
-
-
-def _read(file: IO[bytes], offset: int, size: int) -> bytes:
-    file.seek(offset)
-    data = file.read(size)
-    while len(data) < size and (more := file.read(size - len(data))):
-        data += more
-    return data

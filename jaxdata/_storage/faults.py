@@ -40,6 +40,11 @@ class Unreachable(OSError):
     """A store did not deliver, however often it was asked."""
 
 
+def changed(name: str, then: int | None, now: int | None) -> Changed:
+    sizes = f": it had {then} bytes then, and now has {now}" * (now != then)
+    return Changed(f"{name} has changed since it was opened{sizes}. Make the Dataset again.")
+
+
 def losing_rest(error: Exception) -> Exception:
     """Marks damage that takes an unknown number of elements with it, such as the rest of a file."""
     error._loses_rest = True  # type: ignore[attr-defined]
@@ -59,7 +64,12 @@ def is_damage(error: BaseException) -> bool:
 
 def noted(error: Exception) -> Exception:
     """Says so if it is no damage. The note outlasts pickling, which loses an error's causes."""
-    if _NOT_DAMAGE not in getattr(error, "__notes__", ()) and not is_damage(error):
+    return error if is_damage(error) else no_damage(error)
+
+
+def no_damage(error: Exception) -> Exception:
+    """Marks an error so that nothing leaves it out."""
+    if _NOT_DAMAGE not in getattr(error, "__notes__", ()):
         error.add_note(_NOT_DAMAGE)
     return error
 

@@ -7,7 +7,7 @@ import re
 from collections.abc import Sequence
 
 from jaxdata._storage import compression, paths
-from jaxdata._storage.files import Pinned
+from jaxdata._storage.files import pin_all
 
 _AS_A_LIST = "To read them as they are, pass a list of the files, as from sorted(glob.glob(...))."
 _SHARD = re.compile(r"(.*?)(\d+)([-_]of[-_](\d{1,6}))(?!\d)([^/\\]*)")
@@ -23,7 +23,7 @@ def find(pattern: paths.Paths, usual: str) -> list[str]:
     Files that are named one by one are taken as they are.
     """
     found: list[str] = []
-    for typed in paths.items(pattern):
+    for typed in paths.looked_up(paths.items(pattern), patterns=True):
         matches = paths.expand(typed)
         folders = set(filter(paths.is_folder, matches))
         names = [n for m in matches for n in (_inside(m, usual) if m in folders else [m])]
@@ -31,8 +31,8 @@ def find(pattern: paths.Paths, usual: str) -> list[str]:
             _check_copies(typed, names)
             check_shards(typed, names, "*" if folders else paths.base(typed))
             check_splits(typed, names)
-        found += map(Pinned, names)
-    return found
+        found += names
+    return list(pin_all(found))
 
 
 def matching(patterns: paths.Paths) -> list[str]:

@@ -5,50 +5,101 @@ ones. Use each file in a `with`: parsers turn the errors of a read into errors o
 leaving the block raises the true one.
 """
 
+import collections
 import contextlib
+import errno
 import hashlib
 import io
 import os
 import platform
 import stat
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import IO, Any
 
-from jaxdata._storage import faults, remote
+from jaxdata._storage import faults, paths, ranges, urls
 
 Stamp = tuple[str, int, Any]
 
-DATE_SECONDS = 1.0
-"""The step of a web server's dates."""
-
-_MARKS = ("etag", "blob_id", "mtime", "lastmodified", "last-modified", "updated", "created", "crc")
 _HOST = platform.node()
 _WHOLE_BYTES = 1 << 18
 _SAMPLES, _SAMPLE_BYTES = 4, 4096
-# A check costs a request, so a remote stream is read in blocks that grow.
-_FIRST_BLOCK, _GROWTH = 1 << 16, 16
-_LOCAL_BLOCK, _REMOTE_BLOCK = 1 << 18, 1 << 24
-# The Hub allows few calls a minute, so only the first block and the end are checked.
-_RATIONED = "hf://"
+_FIRST_BLOCK, _BLOCK = 1 << 16, 1 << 18
+_ALL_BYTES = 1 << 24
 
 
 def open_file(name: str) -> IO[bytes]:
-    """For reading and seeking. Trust what was read only after the `with`, whose end checks it."""
-    return _CheckedFile(_RawFile(pin(name), stream=False))
+    """For reading here and there. A store is asked for just what is read.
+
+    Trust what was read only after the `with`, whose end checks it.
+    """
+    name = pin(name)
+    if name.remote:  # A buffer would only round the ranges up.
+        return _CheckedFile(_RemoteFile(name, stream=not is_ranged(name)), 1)
+    return _CheckedFile(_LocalFile(name, stream=False))
 
 
 def open_stream(name: str) -> IO[bytes]:
-    """For reading in order, which even the simplest web server allows. Each read is checked."""
-    block = _REMOTE_BLOCK if remote.is_url(name) else _LOCAL_BLOCK
-    return _CheckedFile(_RawFile(pin(name), stream=True), block)
+    """For reading onward from any offset. A store is read ahead, and each read is checked."""
+    name = pin(name)
+    raw = _RemoteFile(name, stream=True) if name.remote else _LocalFile(name, stream=True)
+    return _CheckedFile(raw, _BLOCK)
+
+
+def read_ranges(requests: Sequence[tuple[str, int, int]]) -> list[bytes]:
+    """The bytes of each (name, start, stop), which are fewer only at the end of a file.
+
+    Those of remote files are all asked for at once, and neighbours in one request.
+    """
+    found: list[Any] = [None] * len(requests)
+    far, near = {}, collections.defaultdict(list)
+    for number, (name, start, stop) in enumerate(requests):
+        if (name := pin(name)).remote:
+            far[number] = name.remote, int(start), int(stop)
+        else:
+            near[name, name.stamp].append((number, start, stop))
+    for (name, _), spans in near.items():
+        with open(name, "rb", buffering=0) as file, name.checked(file.fileno()):
+            for number, start, stop in spans:
+                found[number] = read_at(file, start, stop - start)
+    for number, data in zip(far, ranges.read([*far.values()]) if far else (), strict=True):
+        found[number] = data
+    return found
+
+
+def read_at(file: IO[bytes], offset: int, size: int) -> bytes:
+    file.seek(offset)
+    data = file.read(size)
+    while len(data) < size and (more := file.read(size - len(data))):
+        data += more
+    return data
 
 
 def read_bytes(name: str) -> bytes:
-    if remote.is_url(name) and not isinstance(name, Pinned):
-        return remote.ask(name, lambda system, path: system.cat_file(path))
-    with open_stream(name) as file:
-        return file.read()
+    return read_all([name])[0]
+
+
+def read_all(names: Sequence[str]) -> list[bytes]:
+    """Whole files, remote ones all at once. A URL that was not listed or pinned is read anew."""
+    new = {n: urls.of(name) for n, name in enumerate(names) if urls.is_url(name)}
+    new = {n: url for n, url in new.items() if not url.found}
+    found = dict(zip(new, ranges.whole([*new.values()]), strict=True))
+    pinned = {n: pin(name) for n, name in enumerate(names) if n not in new}
+    far = {n: (name, 0, name.size) for n, name in pinned.items() if name.remote and name.size}
+    found |= zip(far, read_ranges([*far.values()]), strict=True)
+    for number in pinned.keys() - far:
+        with open_stream(pinned[number]) as file:
+            found[number] = file.read()
+    return [found[number] for number in range(len(names))]
+
+
+def is_ranged(name: "Pinned") -> bool:
+    """Whether a part can be read without all before it. Not every web server allows that."""
+    if not name.remote:
+        return True
+    assert name.url.found is not None
+    if name.url.found.ranged is None:
+        ranges.probe(name.url)
+    return bool(name.url.found.ranged)
 
 
 def size_of(name: str) -> int:
@@ -59,12 +110,24 @@ def size_of(name: str) -> int:
 
 
 def stamp(name: str) -> Stamp:
-    """A file's name, size and time of change as they are now, for `Source.fingerprint`."""
+    """A file's name, size and version as they are now, or as its store listed them."""
     return Pinned(name).stamp
 
 
 def pin(name: str | os.PathLike[str]) -> "Pinned":
     return name if isinstance(name, Pinned) else Pinned(os.fspath(name))
+
+
+def pin_known(name: str, size: int, version: str) -> "Pinned":
+    """Asks no store. For a file that never changes under its name, and whose reader checks it."""
+    return pin(
+        urls.like(name, name, urls.Found(False, size, (), not urls.is_web(name) or None, version))
+    )
+
+
+def pin_all(names: Iterable[str]) -> list["Pinned"]:
+    """A store is asked about all at once, and not at all about those that it listed."""
+    return list(map(pin, paths.looked_up(list(names))))
 
 
 class Pinned(str):
@@ -75,19 +138,30 @@ class Pinned(str):
     """
 
     size: int | None
+    url: urls.Url
+    remote: ranges.File | None = None
     _mark: Any
     _digest: bytes | None
     _host: str
     _status: tuple[Any, ...]
-    _unmarked = False
 
     def __new__(cls, name: str, *known: Any) -> "Pinned":
+        if urls.is_url(name):
+            url = urls.of(paths.looked_up([name])[0])
+            if url.found is None:
+                raise FileNotFoundError(f"{url} does not exist.")
+            self = super().__new__(cls, url)
+            self.url, self.remote = url, ranges.File(url)
+            self.size, self._mark = url.found.size, list(url.found.marks)
+            return self
         self = super().__new__(cls, name)
         self.size, self._mark, self._digest, self._host = known or (*_look(name), None, _HOST)
         self._status = self.size, self._mark
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
+        if self.remote:
+            return Pinned, (self.url,)
         return Pinned, (str(self), self.size, self._mark, self._digest, self._host)
 
     @property
@@ -96,18 +170,10 @@ class Pinned(str):
 
     def check(self, descriptor: int | None = None, *, may_grow: bool = False) -> None:
         """Raises `Changed`. An open file is judged as it is, even if its name now means another."""
-        if remote.is_url(self):
-            size, marks = _look(self)
-            same = size == self.size and self._has_mark(marks)
-        else:
+        if not self.remote:  # Each answer of a store is checked as it comes.
             status = _essence(os.stat(self if descriptor is None else descriptor))
-            size = status[0]
-            same = status == self._status or self._judge(descriptor, may_grow)
-        if not same:
-            sizes = f": it had {self.size} bytes then, and now has {size}" * (size != self.size)
-            raise faults.Changed(
-                f"{self} has changed since it was opened{sizes}. Make the Dataset again."
-            )
+            if status != self._status and not self._judge(descriptor, may_grow):
+                raise faults.changed(self, self.size, status[0])
 
     @contextlib.contextmanager
     def checked(self, descriptor: int | None = None) -> Iterator[None]:
@@ -119,15 +185,6 @@ class Pinned(str):
                 self.check(descriptor)
             raise
         self.check(descriptor)
-
-    def _has_mark(self, marks: list[str]) -> bool:
-        """A web server that makes a file for each request may date it anew, which tells nothing."""
-        if self._unmarked or marks[:1] == self._mark[:1]:
-            return True
-        if remote.is_web(self):
-            time.sleep(DATE_SECONDS)
-            self._unmarked = _look(self)[1][:1] != marks[:1]
-        return self._unmarked
 
     def _judge(self, descriptor: int | None, may_grow: bool) -> bool:
         """Whether the content is the same, as after a chmod, a new link or a touch."""
@@ -169,113 +226,50 @@ def _digest(descriptor: int, size: int) -> bytes:
 
 def _look(name: str) -> tuple[int | None, Any]:
     """The size, and what else changes with the content."""
-    if remote.is_url(name):
-        return remote.ask(name, _ask_store)
     status = os.stat(str(name))
     if stat.S_ISFIFO(status.st_mode):  # A second open would wait for ever.
         raise OSError(f"{name} is a pipe, which can be read only once. Save it as a file.")
     return status.st_size, status.st_mtime_ns
 
 
-def _ask_store(system: Any, path: str) -> tuple[int | None, list[str]]:
-    system.invalidate_cache(path)
-    info = {key.lower(): value for key, value in system.info(path).items()}
-    return info.get("size"), [str(info[key]) for key in _MARKS if key in info]
-
-
 class _RawFile(io.RawIOBase):
-    """After a fault of a store it opens the file again, and goes on where it was."""
+    """It notes a fault that is no damage, which a parser may hide."""
 
     def __init__(self, name: Pinned, stream: bool) -> None:
         self.name, self.stream = name, stream
         self.fault: Exception | None = None
-        self._position, self._most, self._failed = 0, _FIRST_BLOCK, False
-        self._is_local = not remote.is_url(name)
-        self._forward = stream and remote.is_web(name)  # The server need not serve parts of files.
-        self._file: Any = None
-        if self._is_local:
-            self._file = io.FileIO(str(name))
+        self._position = 0
 
     def readable(self) -> bool:
         return True
 
     def seekable(self) -> bool:
-        return not self._forward
+        return True
 
     def tell(self) -> int:
         return self._position
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        with self._noting_faults():
-            self._position = self._use(lambda: self._file.seek(offset, whence))
-        return self._position
+        offset += size_of(self.name) if whence == io.SEEK_END else self._position * whence
+        if offset < 0:
+            raise OSError(errno.EINVAL, os.strerror(errno.EINVAL))
+        self._position = offset
+        return offset
 
     def readinto(self, buffer: Any) -> int:
-        view, filled = memoryview(buffer)[: self._most if self.stream else None], 0
         with self._noting_faults():
-            while filled < len(view) and (count := self._use(self._read, view[filled:])):
-                filled, self._position = filled + count, self._position + count
-            rationed = self.name.startswith(_RATIONED) and _FIRST_BLOCK < filled == len(view)
-            # The end shows nothing that the check of the last bytes did not.
-            if self.stream and not rationed and (filled or self._position != self.name.size):
-                self.check()
-        self._most = min(self._most * _GROWTH, _REMOTE_BLOCK)
-        return filled
+            count = self._fill(memoryview(buffer))
+        self._position += count
+        return count
 
     def readall(self) -> bytes:
-        return b"".join(iter(lambda: self.read(_REMOTE_BLOCK), b""))
+        return b"".join(iter(lambda: self.read(_ALL_BYTES), b""))
 
     def check(self) -> None:
-        self.name.check(self._file.fileno() if self._is_local else None)
+        """Raises if what was read may be of another version."""
 
-    def close(self) -> None:
-        self._drop()
-        super().close()
-
-    def _read(self, view: memoryview) -> int:
-        if self._is_local:
-            return self._file.readinto(view)
-        data = self._file.read(len(view))
-        if not data and self._position < (self.name.size or 0):
-            raise ConnectionError(f"it ended after {self._position} of {self.name.size} bytes")
-        view[: len(data)] = data
-        return len(data)
-
-    def _use(self, request: Callable[..., int], *arguments: Any) -> int:
-        def attempt() -> int:
-            try:
-                if self._file is None:
-                    self._open_remote()
-                return request(*arguments)
-            except Exception:
-                self._drop()
-                self._failed = True
-                raise
-
-        return request(*arguments) if self._is_local else remote.retried(self.name, attempt)
-
-    def _open_remote(self) -> None:
-        if self._failed:
-            self.check()
-        # An archive's file system closes its files when it is collected, so it is kept.
-        self._system, path = remote.connect(self.name)
-        if self._forward:
-            self._file = self._system.open(path, "rb", block_size=0, size=self.name.size)
-            left = self._position
-            while left and (data := self._file.read(min(left, _REMOTE_BLOCK))):
-                left -= len(data)
-            return
-        if self._system.protocol == "memory":  # It would hand every thread the same open file.
-            self._file = io.BytesIO(self._system.cat_file(path))
-        else:
-            self._file = self._system.open(path, "rb")
-        self._file.seek(self._position)
-
-    def _drop(self) -> None:
-        file, self._file = self._file, None
-        if file is not None:
-            with contextlib.suppress(Exception):  # A broken connection may fail to close, too.
-                file.close()
+    def _fill(self, view: memoryview) -> int:
+        raise NotImplementedError
 
     @contextlib.contextmanager
     def _noting_faults(self) -> Iterator[None]:
@@ -285,6 +279,61 @@ class _RawFile(io.RawIOBase):
             if not faults.is_damage(error):
                 self.fault = error
             raise
+
+
+class _LocalFile(_RawFile):
+    _file: Any = None
+
+    def __init__(self, name: Pinned, stream: bool) -> None:
+        super().__init__(name, stream)
+        self._file, self._most = io.FileIO(str(name)), _FIRST_BLOCK if stream else None
+
+    def check(self) -> None:
+        self.name.check(self._file.fileno())
+
+    def close(self) -> None:
+        if self._file:
+            self._file.close()
+        super().close()
+
+    def _fill(self, view: memoryview) -> int:
+        self._file.seek(self._position)
+        count, self._most = self._file.readinto(view[: self._most]), None
+        # The end shows nothing that the check of the last bytes did not.
+        if self.stream and (count or self._position != self.name.size):
+            self.check()
+        return count
+
+
+class _RemoteFile(_RawFile):
+    _stream: ranges.Stream | None = None
+    _block = b""  # It ends where the stream is.
+
+    def close(self) -> None:
+        if self._stream:
+            self._stream.close()
+        super().close()
+
+    def _fill(self, view: memoryview) -> int:
+        at, data = self._position, memoryview(b"")
+        if not self.stream:
+            data = memoryview(read_ranges([(self.name, at, at + len(view))])[0])
+        elif (stream := self._stream_past(at)).at > at:
+            data = memoryview(self._block)[at - stream.at :][: len(view)]
+        view[: len(data)] = data
+        return len(data)
+
+    def _stream_past(self, at: int) -> ranges.Stream:
+        stream = self._stream
+        if not stream or not (0 < stream.at - at <= len(self._block) or stream.reaches(at)):
+            if stream:
+                stream.close()
+            assert self.name.remote is not None
+            stream = self._stream = ranges.Stream(self.name.remote, at)
+            self._block = b""
+        while stream.at <= at and (block := stream.next()):
+            self._block = block
+        return stream
 
 
 class _CheckedFile(io.BufferedReader):

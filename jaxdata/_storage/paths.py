@@ -1,30 +1,36 @@
 """From what a user typed to files: strings, Paths, globs, lists of them, and fsspec URLs.
 
-A *name* is a string: a local path, or a URL. Names can be pickled, and nothing here stays open.
+A *name* is a string: a local path, or a `Url`. Names can be pickled, and nothing here stays open.
 """
 
+import collections
+import contextlib
 import fnmatch
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from jaxdata._storage import faults, remote
-from jaxdata._storage.remote import is_url as is_url
+from jaxdata._storage import faults, remote, urls
+from jaxdata._storage.urls import Found
+from jaxdata._storage.urls import Options as Options
+from jaxdata._storage.urls import is_url as is_url
+from jaxdata._storage.urls import like as like
 
 Path = str | os.PathLike[str]
 Paths = Path | Iterable[Path]
 
 _WILDCARD = re.compile(r"[*?[]")
+_MANY = 32  # So many names in one folder are quicker to list than to ask for.
 # What desktops, archives and Spark leave beside data, apart from names that start with a dot.
 _LITTER = {"__macosx", "__pycache__", "thumbs.db", "desktop.ini", "@eadir"}
 _LITTER |= {"_success", "_temporary", "lost+found"}
 
 
-def items(paths: Any) -> list[str]:
-    """Each path, glob or URL as it was typed."""
+def items(paths: Any, storage_options: Options = None) -> list[str]:
+    """Each path, glob or URL that was typed. A URL hides its secrets, and carries the options."""
     if isinstance(paths, np.ndarray) and not paths.ndim:
         paths = paths.item()
     single = isinstance(paths, str | bytes | os.PathLike) or hasattr(paths, "read")
@@ -32,9 +38,10 @@ def items(paths: Any) -> list[str]:
     for item in given:
         if not isinstance(item, str | bytes | os.PathLike):
             raise TypeError(f"Expected a path, a glob, a URL or a list of them. Got {item!r}.")
-    names = [str(os.fsdecode(item)) for item in given]
+    names = [os.fsdecode(item) for item in given]
+    names = urls.with_options([n if is_url(n) else str(n) for n in names], storage_options)
     if not names or not all(names):
-        raise ValueError(f"Expected at least one path, and none empty. Got {paths!r}.")
+        raise ValueError(f"Expected at least one path, and none empty. Got {names!r}.")
     # These have no order of their own, or one that differs between machines.
     return sorted(names) if isinstance(paths, set | frozenset | Iterator) else names
 
@@ -45,11 +52,35 @@ def expand(paths: Paths, *, absolute: bool = True) -> list[str]:
     A name that exists is never a glob. `**` matches any depth, and no wildcard matches a hidden
     entry. Raises FileNotFoundError if any item matches nothing.
     """
-    names = [name for typed in items(paths) for name in _matches(typed)]
+    names = [name for typed in looked_up(items(paths), patterns=True) for name in _matches(typed)]
     if not absolute:
         return names
     here = os.getcwd()  # Not `abspath`, which takes `link/..` to be the link's own folder.
     return [name if is_url(name) else os.path.join(here, name) for name in names]
+
+
+def looked_up(names: Sequence[str], patterns: bool = False) -> list[str]:
+    """The names, of which each URL that exists now has `found`. `patterns` spares globs."""
+    names = [urls.of(name) if is_url(name) and not hasattr(name, "url") else name for name in names]
+    unknown = [n for n in names if isinstance(n, urls.Url) and not n.found]
+    unknown = [n for n in unknown if not (patterns and _WILDCARD.search(_pattern(n)))]
+    by_folder, found = collections.defaultdict(list), {}
+    for name in unknown:
+        if not urls.is_web(name) and "::" not in name:
+            by_folder[name.rpartition("/")[0], name.access].append(name)
+    for (folder, _), inside in by_folder.items():
+        if len(inside) >= _MANY:
+            with contextlib.suppress(PermissionError):  # One may be allowed to read, and not list.
+                entries = remote.ask([like(inside[0], folder)], "list")[0] or {}
+                found |= {id(name): entries.get(base(name)) for name in inside}
+    unknown = [name for name in unknown if not found.get(id(name))]
+    found |= zip(map(id, unknown), remote.ask(unknown, "look"), strict=True)
+    return [like(name, name, found[id(name)]) if id(name) in found else name for name in names]
+
+
+def join(folder: str, base_name: str, found: Found | None = None) -> str:
+    start, archive = _prefix(folder)
+    return like(folder, start + base_name + archive, found)
 
 
 def is_glob(typed: str, matches: list[str]) -> bool:
@@ -71,9 +102,7 @@ def files(paths: Paths) -> list[str]:
 
 def children(folder: str) -> list[tuple[str, bool]]:
     """Each entry's name, and whether it is a folder. Sorted, without litter; links are followed."""
-    start, archive = _prefix(folder)
-    entries = _entries(folder)
-    return sorted((start + name + archive, inner) for name, inner in entries if not is_litter(name))
+    return sorted(entry for name, entry in _entries(folder).items() if not is_litter(name))
 
 
 def base(name: str) -> str:
@@ -87,14 +116,14 @@ def base(name: str) -> str:
 
 def split_archive(name: str) -> tuple[str, str]:
     """`zip://a.csv::b.zip` gives `zip://a.csv` and `::b.zip`. Other names have no second part."""
-    end = name.find("::", name.index("://")) if is_url(name) and not remote.is_web(name) else -1
+    end = name.find("::", name.index("://")) if is_url(name) and not urls.is_web(name) else -1
     return (name, "") if end < 0 else (name[:end], name[end:])
 
 
 def is_folder(name: str) -> bool:
     if not is_url(name):
         return os.path.isdir(name)
-    if remote.is_web(name):  # A web server answers for a page as for a file.
+    if urls.is_web(name):  # A web server answers for a page as for a file.
         return name.endswith("/")
     return _kind(name) == "directory"
 
@@ -108,7 +137,8 @@ def _kind(name: str) -> str | None:
     """None if nothing has that name. A refusal or a dead server is raised, and is not a no."""
     try:
         if is_url(name):
-            return remote.ask(name, lambda system, path: system.info(path)["type"])
+            found = urls.of(looked_up([name])[0]).found
+            return found and ("directory" if found.is_folder else "file")
         os.stat(name)
     except OSError as error:
         if not faults.is_damage(error):
@@ -123,20 +153,18 @@ def _prefix(folder: str) -> tuple[str, str]:
     return inner if not inner or inner.endswith(("/", os.sep)) else inner + "/", archive
 
 
-def _entries(folder: str) -> list[tuple[str, bool]]:
-    """The base names in a folder, and whether each is a folder too."""
+def _entries(folder: str) -> dict[str, tuple[str, bool]]:
+    """For each base name in a folder: the whole name, and whether it is a folder too."""
     if not is_url(folder):
+        start = _prefix(folder)[0]
         with os.scandir(folder or os.curdir) as entries:
-            return [(entry.name, entry.is_dir()) for entry in entries]
-    url = _prefix(folder)[0] if remote.is_web(folder) else folder
-    own, listed = remote.ask(url, lambda system, path: (path, system.ls(path, detail=True)))
-    found = {entry["name"].strip("/"): entry["type"] == "directory" for entry in listed}
-    found.pop(own.strip("/"), None)
-    # A web page may link to files that lie deeper.
-    return [
-        (name.removeprefix(url) if name.startswith(url) else name.rpartition("/")[2], inner)
-        for name, inner in found.items()
-    ]
+            return {entry.name: (start + entry.name, entry.is_dir()) for entry in entries}
+    if (listed := remote.ask([folder], "list")[0]) is None:
+        raise FileNotFoundError(f"{folder} does not exist.")
+    return {
+        name: (join(folder, name, found), bool(found and found.is_folder))
+        for name, found in listed.items()
+    }
 
 
 def _tree(folder: str, above: frozenset[str] = frozenset()) -> Iterator[tuple[str, bool]]:
@@ -148,14 +176,20 @@ def _tree(folder: str, above: frozenset[str] = frozenset()) -> Iterator[tuple[st
             yield from _tree(name, above | {real}) if inner else [(name, False)]
 
 
+def _pattern(name: str) -> str:
+    """The part of a name in which a wildcard counts."""
+    return name.partition("?")[0] if urls.is_web(name) else split_archive(name)[0]
+
+
 def _matches(typed: str) -> list[str]:
-    name = remote.connect(typed)[1] if typed.startswith("file://") else typed
+    name = remote.call(typed, lambda _, path: path) if typed.startswith("file://") else typed
     name = name if is_url(name) or _kind(name) else os.path.expanduser(name)
-    pattern = name.partition("?")[0] if remote.is_web(name) else split_archive(name)[0]
-    wildcard = _WILDCARD.search(pattern)
+    wildcard = _WILDCARD.search(_pattern(name))
     try:
-        if _kind(name):
-            return [name]
+        if not (is_url(name) and "*" in _pattern(name) and not urls.of(name).found):
+            name = looked_up([name])[0]
+            if urls.of(name).found if is_url(name) else _kind(name):
+                return [name]
     except PermissionError:
         if not (wildcard and is_url(name)):  # Some servers forbid odd names.
             raise
@@ -168,14 +202,14 @@ def _matches(typed: str) -> list[str]:
 
 def _glob(name: str) -> list[str]:
     """Python's glob and fsspec's both pass over a folder that they fail to list."""
-    pattern, archive = split_archive(name)
+    pattern, archive = _pattern(name), split_archive(name)[1]
     *folders, last = re.split(rf"(?<=[/{re.escape(os.sep)}])", pattern)
     root = ""
     # The folders that exist are taken as they are, brackets and all.
     while folders and (not _WILDCARD.search(folders[0]) or os.path.isdir(root + folders[0])):
         root += folders.pop(0)
     parts = [part for part in (*(folder[:-1] for folder in folders), last) if part]
-    found = dict(_descend(root + archive, parts)) if parts else {}
+    found = dict(_descend(like(name, root + archive), parts)) if parts else {}
     # `**` can match both a folder and what is in it, which a reader would then read twice.
     kept = {name for name, inner in found.items() if name and (inner or last)}
     for folder in sorted(found) if "**" in parts and len(kept) > 1 else ():
@@ -183,23 +217,22 @@ def _glob(name: str) -> list[str]:
             below = dict(_tree(folder))
             whole = all(inner or name in kept for name, inner in below.items())
             kept -= {folder} if whole else below.keys() - {folder}
-    return sorted(name if last else "".join(_prefix(name)) for name in kept)
+    return sorted(name if last else join(name, "") for name in kept)
 
 
 def _descend(folder: str, parts: list[str]) -> Iterator[tuple[str, bool]]:
     """What matches the rest of a glob under a folder, and whether each is a folder."""
     part, *rest = parts
-    start, archive = _prefix(folder)
     try:
         if part == "**":
             found = list(_tree(folder))
         elif part in (".", ".."):
-            found = [(start + part + archive, True)]
+            found = [(join(folder, part), True)]
         else:
-            entries = dict(_entries(folder))
+            entries = _entries(folder)
             literal = "[" in part and part in entries
             found = [
-                (start + name + archive, entries[name])
+                entries[name]
                 for name in ([part] if literal else fnmatch.filter(entries, part))
                 if not is_litter(name) or name == part or part.startswith(".")
             ]

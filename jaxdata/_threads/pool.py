@@ -171,6 +171,7 @@ class Pool:
         """Runs code that may block on a thread of its own, which may wait for tasks."""
 
         def work() -> None:
+            _local.pool = self
             try:
                 with self._settings.applied():
                     fn()
@@ -211,6 +212,7 @@ class Pool:
 
     def _work(self) -> None:
         thread, thread_id = threading.current_thread(), threading.get_ident()
+        _local.pool = self
         with self._settings.applied():
             while task := self._next_task():
                 if task.may_block:
@@ -283,6 +285,12 @@ def shut_down(pools: Sequence[Pool]) -> None:
 @atexit.register
 def _shut_down_all() -> None:
     shut_down([pool for ref in _POOLS.keyrefs() if (pool := ref())])
+
+
+def raise_if_closed() -> None:
+    """Lets a long wait end once the pool that this thread works for is closed."""
+    if hasattr(_local, "pool") and _local.pool.closed:
+        raise CancelledError
 
 
 def next_item() -> threading.Event:

@@ -5,7 +5,7 @@ import threading
 import mock_store
 import pytest
 
-from jaxdata._storage import files, remote
+from jaxdata._storage import ranges, remote
 
 
 @pytest.fixture(autouse=True)
@@ -37,10 +37,18 @@ def server(tmp_path):
 
 
 @pytest.fixture
-def store(monkeypatch):
-    """A server that can fail, which is asked again without a pause."""
-    pytest.importorskip("aiohttp")
+def forgetful(monkeypatch):
+    """Nothing that is fetched is kept, and a store that fails is soon given up."""
+    monkeypatch.setenv("JAXDATA_CACHE_BYTES", "0")
+    monkeypatch.setattr(ranges, "_HEADS", 0)
     monkeypatch.setattr(remote, "PAUSES", (0, 0))
-    monkeypatch.setattr(files, "DATE_SECONDS", 0)
+    monkeypatch.setattr(remote, "PATIENCE_SECONDS", 0)
+    monkeypatch.setattr(remote, "DATE_SECONDS", 0)
+
+
+@pytest.fixture
+def store(forgetful):
+    """A server that can fail."""
+    pytest.importorskip("aiohttp")
     with mock_store.running() as running:
         yield running

@@ -19,7 +19,7 @@ from PIL import Image
 from reader_files import save
 
 import jaxdata as jd
-from jaxdata._storage import faults, remote
+from jaxdata._storage import clients, faults, remote, urls
 
 ALL = "a" * 16
 
@@ -64,13 +64,13 @@ def test_a_lasting_fault_is_raised_wherever_it_begins(store, name, fault):
 
 
 def test_a_body_that_stalls_is_asked_for_again(store, monkeypatch):
-    monkeypatch.setattr(remote, "SILENT_SECONDS", 0.2)
+    monkeypatch.setattr(clients, "SILENT_SECONDS", 0.2)
     store.files["a.txt.gz"] = samples.content("a.txt.gz")
     ds, stalls = jd.read_text_lines(store.url + "a.txt.gz"), iter(["stall"])
     store.fault = lambda _, request: next(stalls, None) if request.command == "GET" else None
     assert samples.letters(ds) == ALL
     assert not list(stalls)
-    assert remote.connect(store.url)[0].client_kwargs["timeout"].total is None
+    assert clients.of(urls.of(store.url)).system.client_kwargs["timeout"].total is None
 
 
 def test_a_long_stream_goes_on_where_it_was_cut(store):
@@ -129,9 +129,8 @@ class _BucketFile(AbstractBufferedFile):
 
 
 @pytest.mark.parametrize("name", samples.FORMATS)
-def test_an_error_with_no_errno_is_no_damage(name, monkeypatch):
+def test_an_error_with_no_errno_is_no_damage(name, monkeypatch, forgetful):
     fsspec.register_implementation("bucket", _Bucket, clobber=True)
-    monkeypatch.setattr(remote, "PAUSES", (0,))
     monkeypatch.setattr(_Bucket, "data", samples.content(name))
     monkeypatch.setattr(_Bucket, "fetches", 0)
     assert samples.letters(samples.lenient(name, "bucket://b/" + name)) == ALL

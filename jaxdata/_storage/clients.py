@@ -1,0 +1,348 @@
+"""One request to each kind of store. They run on fsspec's event loop, and retry nothing.
+
+fsspec's own files read far ahead and hide which version of a file answered. So the bytes of S3,
+GCS, the Hub and the web are asked for here, with the credentials of their fsspec file systems.
+"""
+
+import asyncio
+import contextlib
+import dataclasses
+import datetime
+import email.utils
+import functools
+import re
+import threading
+import time
+import uuid
+import weakref
+from collections.abc import Awaitable, Callable, Mapping
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+from jaxdata._storage import urls
+from jaxdata._storage.urls import Access, Found, Url
+
+T = TypeVar("T")
+
+IN_FLIGHT = 64
+"""Requests at once, in a process."""
+
+SILENT_SECONDS = 30.0
+"""How long a store may send nothing."""
+
+ARCHIVES = ("zip://", "tar://", "libarchive://")
+_CONNECT_SECONDS = 5.0
+_SETTLED_SECONDS = 60.0  # A date has whole seconds, and clocks differ.
+_MARKS = ("generation", "etag", "blob_id", "crc", "mtime", "lastmodified", "updated", "created")
+_CLIENTS: "weakref.WeakKeyDictionary[Access, dict[str, Client]]" = weakref.WeakKeyDictionary()
+
+
+@dataclasses.dataclass
+class Body:
+    """An answer whose next byte is the file's byte `at`."""
+
+    at: int
+    marks: tuple[str, ...]
+    read: Callable[[int], Awaitable[bytes]]
+    close: Callable[[], Any]
+    is_part: bool = True
+
+
+def of(url: Url) -> "Client":
+    """It may block, to import a package or to find credentials."""
+    if "::" in url and not urls.is_web(url):
+        return Client(url)
+    known, store = _CLIENTS.setdefault(url.access, {}), "/".join(url.split("/", 3)[:3])
+    if store not in known:
+        known[store] = _kind(url)(url)
+    return known[store]
+
+
+def _kind(url: Url) -> type["Client"]:
+    import fsspec  # Slow to import, and local files do not need it.
+
+    try:
+        module = fsspec.get_filesystem_class(url.partition("://")[0]).__module__
+    except ValueError as error:
+        raise ValueError(f"Cannot read {url}: {error}.") from None
+    kinds = {"s3fs.": _S3, "gcsfs.": _Gcs, "fsspec.implementations.http": _Web}
+    if not url.startswith("hf://buckets/"):
+        kinds["huggingface_hub."] = _Hub
+    return next((kind for start, kind in kinds.items() if module.startswith(start)), Client)
+
+
+async def in_thread(call: Callable[..., T], *arguments: Any, **options: Any) -> T:
+    """The threads of `asyncio.to_thread` would keep Python from exiting while a store stalls."""
+    future: Future[T] = Future()
+
+    def work() -> None:
+        if future.set_running_or_notify_cancel():
+            try:
+                future.set_result(call(*arguments, **options))
+            except BaseException as error:
+                future.set_exception(error)
+
+    threading.Thread(target=work, name="jaxdata-store", daemon=True).start()
+    return await asyncio.wrap_future(future)
+
+
+class Client:
+    """Any fsspec file system. Its answers show no version, so each read is followed by a look."""
+
+    def __init__(self, url: Url) -> None:
+        self._text, self._options = urls.revealed(url), url.access.options
+
+    @functools.cached_property
+    def system(self) -> Any:
+        import fsspec
+
+        return fsspec.url_to_fs(self._text, **self._options)[0]
+
+    def path(self, url: Url) -> str:
+        return self.system._strip_protocol(urls.revealed(url).partition("::")[0])
+
+    async def look(self, url: Url) -> Found:
+        return self._found(url, await in_thread(self._fresh, "info", url))
+
+    async def list(self, url: Url) -> dict[str, Found]:
+        """What is directly in a folder, by base name."""
+        listed = await in_thread(self._fresh, "ls", url, detail=True)
+        found = {entry["name"].strip("/"): self._found(url, entry) for entry in listed}
+        found.pop(self.path(url).strip("/"), None)
+        return {name.rpartition("/")[2]: entry for name, entry in found.items()}
+
+    async def open(self, url: Url, start: int, stop: int | None) -> Body:
+        """With no `stop`, all of the file may be sent."""
+
+        async def read(size: int) -> bytes:
+            data = await in_thread(take, size)
+            body.marks = (await self.look(url)).marks if url.found else ()
+            return data
+
+        def take(size: int) -> bytes:
+            if file is None:
+                end = None if stop is None else body.at + size
+                return self.system.cat_file(self.path(url), start=body.at, end=end)
+            file.seek(body.at)
+            return file.read(size)
+
+        # To reach the middle of an archive's member takes unpacking all before it.
+        in_order = url.found is not None and not url.found.ranged
+        file = await in_thread(lambda: self.system.open(self.path(url))) if in_order else None
+        body = Body(start, (), read, file.close if file else bool, is_part=not in_order)
+        return body
+
+    def _fresh(self, method: str, url: Url, **options: Any) -> Any:
+        self.system.invalidate_cache(self.path(url))
+        return getattr(self.system, method)(self.path(url), **options)
+
+    def _found(self, url: Url, info: Mapping[str, Any]) -> Found:
+        info = {key.lower(): value for key, value in info.items() if value is not None}
+        marks = tuple(_bare(info[key]) for key in _MARKS if key in info)[:1]
+        if "lfs" in info:  # The Hub lists the one, and answers a download with the other.
+            marks += (info["lfs"]["sha256"],)
+        size, ranged = info.get("size"), not url.startswith(ARCHIVES)
+        if info.get("contentencoding") == "gzip":  # GCS unpacks these, from the start.
+            size, ranged = None, False
+        is_sure = info.keys() & set(_MARKS[:4])
+        return Found(info["type"] == "directory", size, marks, ranged, "" if is_sure else _nonce())
+
+
+class _S3(Client):
+    def __init__(self, url: Url) -> None:
+        import fsspec
+
+        options = _configured(url)
+        options["config_kwargs"] = {
+            "max_pool_connections": IN_FLIGHT,
+            "connect_timeout": _CONNECT_SECONDS,
+            "read_timeout": SILENT_SECONDS,
+            "retries": {"total_max_attempts": 1},
+            **options.get("config_kwargs", {}),
+        }
+        self.system = fsspec.filesystem("s3", **options | {"use_listings_cache": False})
+        self.system.retries = 1
+
+    async def open(self, url: Url, start: int, stop: int | None) -> Body:
+        bucket, key, version = self.system.split_path(self.path(url))
+        more = _range(start, stop) | ({"VersionId": version} if version else {})
+        answer = await self.system._call_s3(
+            "get_object", self.system.kwargs, Bucket=bucket, Key=key, **more, **self.system.req_kw
+        )
+        marks = (_bare(answer["ETag"]),) if "ETag" in answer else ()
+        is_part = answer["ResponseMetadata"]["HTTPStatusCode"] == 206
+        return Body(start * is_part, marks, answer["Body"].read, answer["Body"].close, is_part)
+
+
+class _Web(Client):
+    def __init__(self, url: Url) -> None:
+        self.system = _web_system(_configured(url))
+
+    def path(self, url: Url) -> str:
+        return urls.revealed(url)
+
+    async def look(self, url: Url) -> Found:
+        answer = await _request(self.system, "HEAD", self.path(url), {}, raising=False)
+        answer.release()
+        if not answer.ok or answer.content_length is None:  # A signature may be for GET alone.
+            answer = await _request(self.system, "GET", self.path(url), _range(0, 1))
+            answer.close()
+        headers, size = answer.headers, answer.content_length
+        ranged = headers.get("Accept-Ranges") == "bytes" or None
+        if answer.status in (206, 416):
+            total = headers.get("Content-Range", "").rpartition("/")[2]
+            size, ranged = int(total) if total.isdigit() else None, True
+        if size is None or headers.get("Content-Encoding", "identity") != "identity":
+            size, ranged = None, False
+        nonce = "" if "ETag" in headers or _is_settled(headers) else _nonce()
+        return Found(url.endswith("/"), size, _web_marks(headers), ranged, nonce)
+
+    async def list(self, url: Url) -> dict[str, Found | None]:  # type: ignore[override]
+        """A page tells no sizes, and may link to files that lie deeper."""
+        folder = self.path(url).partition("?")[0].rstrip("/") + "/"
+        listed = await in_thread(self._fresh, "ls", urls.of(urls.like(url, folder)), detail=True)
+        found = {}
+        for entry in listed:
+            name = entry["name"].rstrip("/")
+            if name != folder[:-1]:
+                name = name.removeprefix(folder) if folder in name else name.rpartition("/")[2]
+                found[name] = Found(True) if entry["type"] == "directory" else None
+        return found
+
+    async def open(self, url: Url, start: int, stop: int | None) -> Body:
+        answer = await _request(self.system, "GET", self.path(url), _range(start, stop))
+        return _body(answer, start, _web_marks(answer.headers))
+
+
+class _Gcs(Client):
+    def __init__(self, url: Url) -> None:
+        # The class that gcsfs registers first asks another service about each bucket.
+        from gcsfs.core import GCSFileSystem
+
+        self.system = GCSFileSystem(**_configured(url) | {"use_listings_cache": False})
+        self._web = _web_system({"client_kwargs": self.system.session_kwargs, "encoded": True})
+
+    async def open(self, url: Url, start: int, stop: int | None) -> Body:
+        address = self.system.url(self.path(url))
+        address += "".join(f"&{key}={value}" for key, value in self.system._get_params({}).items())
+        headers = self.system._get_headers(_range(start, stop))
+        answer = await _request(self._web, "GET", address, headers)
+        return _body(answer, start, tuple(answer.headers.getall("x-goog-generation", ())))
+
+
+class _Hub(Client):
+    """The Hub allows few calls a minute. The address that it sends a download to has no limit."""
+
+    def __init__(self, url: Url) -> None:
+        import fsspec
+
+        self.system = fsspec.filesystem("hf", **url.access.options)
+        self._web = _web_system({"client_kwargs": {"trust_env": True}, "encoded": True})
+        self._downloads: dict[Any, tuple[str, tuple[str, ...]]] = {}
+
+    def _fresh(self, method: str, url: Url, **options: Any) -> Any:
+        """Without `expand_info`, it would list the whole folder for a file's `blob_id`."""
+        return getattr(self.system, method)(
+            self.path(url), refresh=True, expand_info=method == "info", **options
+        )
+
+    async def open(self, url: Url, start: int, stop: int | None) -> Body:
+        from huggingface_hub import hf_hub_url
+
+        key = url.found and (str(url), url.found.marks)
+        if known := self._downloads.get(key):
+            with contextlib.suppress(PermissionError, FileNotFoundError):  # It has expired.
+                answer = await _request(self._web, "GET", known[0], _range(start, stop))
+                return _body(answer, start, known[1])
+        at = await in_thread(self.system.resolve_path, self.path(url))
+        place = {"repo_type": at.repo_type, "revision": at.revision}
+        address = hf_hub_url(at.repo_id, at.path_in_repo, endpoint=self.system.endpoint, **place)
+        headers = self.system._api._build_hf_headers() | _range(start, stop)
+        answer = await _request(self._web, "GET", address, headers)
+        linked = [
+            tag for step in answer.history for tag in step.headers.getall("X-Linked-ETag", ())
+        ]
+        marks = tuple(map(_bare, linked or answer.headers.getall("ETag", ())))
+        if linked and key:
+            self._downloads[key] = str(answer.url), marks
+        return _body(answer, start, marks)
+
+
+def _configured(url: Url) -> dict[str, Any]:
+    """The options, over those that the user gave fsspec."""
+    import fsspec
+
+    protocols = fsspec.get_filesystem_class(url.partition("://")[0]).protocol
+    given = [fsspec.config.conf.get(protocol, {}) for protocol in protocols]
+    return {
+        key: value for options in (*given, url.access.options) for key, value in options.items()
+    }
+
+
+def _web_system(options: dict[str, Any]) -> Any:
+    """By default aiohttp allows five minutes for a whole body, which a stream may well outlast."""
+    import aiohttp
+    import fsspec
+
+    timeout = aiohttp.ClientTimeout(sock_connect=_CONNECT_SECONDS, sock_read=SILENT_SECONDS)
+    own = {"client_kwargs": {"timeout": timeout, **options.get("client_kwargs", {})}}
+    return fsspec.filesystem("http", **{"get_client": _session} | options | own)
+
+
+async def _session(**options: Any) -> Any:
+    """Each open stream holds a connection to a server that sends only whole files."""
+    import aiohttp
+
+    connector = options.pop("connector", None) or aiohttp.TCPConnector(limit=0)
+    return aiohttp.ClientSession(connector=connector, **options)
+
+
+async def _request(
+    system: Any, method: str, address: str, headers: dict[str, str], raising: bool = True
+) -> Any:
+    import yarl
+
+    options = {"allow_redirects": True, **system.kwargs}
+    options["headers"] = {"Accept-Encoding": "identity", **options.get("headers", {}), **headers}
+    # To encode a signed URL again would break its signature.
+    target = yarl.URL(address, encoded=True) if "?" in address else system.encode_url(address)
+    answer = await (await system.set_session()).request(method, target, **options)
+    if raising and not answer.ok and answer.status != 416:
+        answer.release()
+        kinds = {401: PermissionError, 403: PermissionError, 404: FileNotFoundError}
+        if kind := (kinds | {410: FileNotFoundError}).get(answer.status):
+            raise kind(f"{answer.status} {answer.reason}")
+        answer.raise_for_status()
+    return answer
+
+
+def _body(answer: Any, start: int, marks: tuple[str, ...]) -> Body:
+    if answer.status == 416:  # The file has become shorter.
+        answer.close()
+        return Body(start, ("shorter",), answer.content.read, answer.close)
+    is_part = answer.status == 206
+    told = re.match(r"bytes (\d+)", answer.headers.get("Content-Range", ""))
+    at = int(told[1]) if told else start * is_part
+    return Body(at, marks, answer.content.read, answer.release, is_part)
+
+
+def _range(start: int, stop: int | None) -> dict[str, str]:
+    return {} if stop is None else {"Range": f"bytes={start}-{stop - 1}"}
+
+
+def _web_marks(headers: Mapping[str, str]) -> tuple[str, ...]:
+    return tuple(_bare(headers[key]) for key in ("ETag", "Last-Modified") if key in headers)[:1]
+
+
+def _is_settled(headers: Mapping[str, str]) -> bool:
+    date = email.utils.parsedate_tz(headers.get("Last-Modified", ""))
+    return date is not None and time.time() - email.utils.mktime_tz(date) > _SETTLED_SECONDS
+
+
+def _bare(tag: Any) -> str:
+    tag = tag.timestamp() if isinstance(tag, datetime.datetime) else tag
+    return str(tag).removeprefix("W/").strip('"')
+
+
+def _nonce() -> str:
+    return uuid.uuid4().hex
