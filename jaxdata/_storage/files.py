@@ -306,7 +306,7 @@ class _LocalFile(_RawFile):
 
 
 class _RemoteFile(_RawFile):
-    _stream: ranges.Stream | None = None
+    _stream: ranges.Cursor | None = None
     _block = b""  # It ends where the stream is.
 
     def close(self) -> None:
@@ -323,13 +323,13 @@ class _RemoteFile(_RawFile):
         view[: len(data)] = data
         return len(data)
 
-    def _stream_past(self, at: int) -> ranges.Stream:
+    def _stream_past(self, at: int) -> ranges.Cursor:
         stream = self._stream
         if not stream or not (0 < stream.at - at <= len(self._block) or stream.reaches(at)):
             if stream:
                 stream.close()
             assert self.name.remote is not None
-            stream = self._stream = ranges.Stream(self.name.remote, at)
+            stream = self._stream = ranges.Cursor(self.name.remote, at)
             self._block = b""
         while stream.at <= at and (block := stream.next()):
             self._block = block

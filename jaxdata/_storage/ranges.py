@@ -29,7 +29,7 @@ Pieces = list[tuple[int, bytes]]
 
 # Readers look at the start of a file several times, and the lasting folder may be full.
 _heads: collections.OrderedDict[str, bytes] = collections.OrderedDict()
-_streams: "weakref.WeakSet[Stream]" = weakref.WeakSet()
+_streams: "weakref.WeakSet[Cursor]" = weakref.WeakSet()
 
 
 class File:
@@ -99,7 +99,7 @@ def probe(url: Url) -> None:
             remote.each([lambda: download.read(0, 1)])
 
 
-class Stream:
+class Cursor:
     """Reads on from an offset. It is as far ahead as thrice what it has given, within bounds."""
 
     def __init__(self, file: File, start: int) -> None:
