@@ -11,6 +11,7 @@ from typing import Any
 
 from jaxdata._elements import columns
 from jaxdata._threads import user_lock
+from jaxdata._verbs import rereading
 from jaxdata._verbs.blocks import BlockReader, Context, Mark, Place, shorter_error
 from jaxdata._verbs.generate import Generate
 from jaxdata._verbs.stage import Stage
@@ -51,7 +52,8 @@ class Finder:
         if stage.lane_count:
             return lambda: stage.lane(where[1])
         reader = self._readers.get((stage, epoch))
-        if reader is None or reader.ordinal > where[1] or not stage.parent.is_stream:
+        near = rereading.least_gap(stage.parent) if stage.parent.is_stream else 0
+        if reader is None or not 0 <= where[1] - reader.ordinal <= near:
             reader = self._context.at(epoch).reader(stage.parent, where)
             self._readers[stage, epoch] = reader
         reader.skip_to(where[1])

@@ -293,11 +293,6 @@ def raise_if_closed() -> None:
         raise CancelledError
 
 
-def next_item() -> threading.Event:
-    """It is set when this thread next finds an item for a `ReadAhead`, if it ever does."""
-    return vars(_local).setdefault("found", threading.Event())
-
-
 class ReadAhead(Generic[T]):
     """Stays at most `room` ahead, as measured by `weigh`, and not ahead at all while `paused()`.
 
@@ -344,11 +339,8 @@ class ReadAhead(Generic[T]):
                 self._ended, self._error = True, error
 
     def _work(self, items: Iterator[T]) -> None:
-        own = vars(_local)
         try:
             for item in items:
-                if "found" in own:
-                    own.pop("found").set()
                 with self._lock:
                     self._put(item)
                     self._change.notify_all()

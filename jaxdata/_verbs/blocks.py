@@ -4,13 +4,14 @@ A `stage` here is a `Stage`, whose module builds on this one.
 """
 
 import bisect
+import collections
 import dataclasses
 import functools
 import itertools
 import math
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -24,6 +25,7 @@ Mark = Any
 Marks = Callable[[int], Mark]
 """From a row of a block to its mark. Few are ever asked for. It must keep no rows alive."""
 Report = Callable[[Exception], None]
+T = TypeVar("T")
 BLOCK_ROWS = 1024
 BLOCK_BYTES = 1 << 22
 
@@ -75,6 +77,33 @@ def strict(error: Exception) -> None:
 
 
 @dataclasses.dataclass(frozen=True)
+class Tally:
+    """A `Report` that tells `take` how many errors its stage has met since its last sound element.
+
+    Each stage has its own count, since buffers and threads delay elements and not errors.
+    """
+
+    take: Callable[[Exception, int], None]
+    counts: collections.Counter = dataclasses.field(default_factory=collections.Counter)
+    stage: Hashable = None
+
+    def __call__(self, error: Exception) -> None:
+        self.counts[self.stage] += 1
+        self.take(error, self.counts[self.stage])
+
+    def sound(self, made: T) -> T:
+        self.counts[self.stage] = 0
+        return made
+
+
+def _role(inside: Inner | None, stage: Any) -> Hashable:
+    """The same for the stages that do one job in each of an interleave's Datasets."""
+    if inside is None:
+        return stage
+    return _role(inside.origin.inside, inside.origin.stage), type(stage), len([*stage.walk()])
+
+
+@dataclasses.dataclass(frozen=True)
 class Context:
     """What the stages of one pass share."""
 
@@ -101,13 +130,23 @@ class Context:
 
     def blocks(self, stage: Any, mark: Mark, lazy: bool = False) -> Iterator[Block]:
         """The elements of any stage from a mark on. With `lazy`, a column may be a `LazyGather`."""
+        own = self
+        if isinstance(self.report, Tally):
+            tally = dataclasses.replace(self.report, stage=_role(self.inside, stage))
+            own = dataclasses.replace(self, report=tally)
         if stage.in_order or not stage.is_stream:
-            blocks = self.by_position(self, stage, mark)
+            blocks = own.tallied(self.by_position(own, stage, mark))
         else:
-            blocks = stage.blocks(self.without_holes(), mark)
+            blocks = own.tallied(stage.blocks(own.without_holes(), mark))
         if lazy or not self.held:
             return blocks
         return (block._replace(columns=columns.gathered(block.columns)) for block in blocks)
+
+    def tallied(self, made: Iterator[T]) -> Iterator[T]:
+        """For what a stage makes, on the thread where it reports."""
+        if not isinstance(tally := self.report, Tally):
+            return made
+        return (tally.sound(each) for each in made)
 
     def reader(self, stage: Any, where: Any = None, lazy: bool = False) -> "BlockReader":
         open_ = functools.partial(self.blocks, stage, lazy=lazy)

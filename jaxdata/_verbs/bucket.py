@@ -11,8 +11,10 @@ from jaxdata._elements import columns, padding
 from jaxdata._elements.columns import Columns
 from jaxdata._elements.padding import Known, Padding
 from jaxdata._elements.trees import Tree
-from jaxdata._verbs.blocks import Block, Context, Mark, Where
+from jaxdata._verbs import rereading
+from jaxdata._verbs.blocks import Block, Context, Mark
 from jaxdata._verbs.map import answers
+from jaxdata._verbs.rereading import Rereader, Stretch
 from jaxdata._verbs.stage import Sequential, Specs, Unary
 
 
@@ -54,16 +56,17 @@ class Buckets(Sequential, Unary):
     def blocks(self, context: Context, mark: Mark) -> Iterator[Block]:
         """A mark says, for each bucket, the ordinal before which its rows have been delivered."""
         oldest, done = mark or (None, [0] * len(self.sizes))
-        reader, done = context.reader(self.parent, oldest), list(done)
+        reader, done = Rereader(context, self.parent, oldest), list(done)
         held: list[list[Tree]] = [[] for _ in done]
-        since: dict[int, Where] = {}
+        stretches: list[list[Stretch]] = [[] for _ in done]
+        least = rereading.least_gap(self.parent)
         known = self.known() if self.to_boundary else Known()
 
         def flush(bucket: int, ordinal: int) -> Block:
-            mark = (min(since.values(), key=lambda where: where.ordinal), tuple(done))
+            needed = [stretch for own in stretches for stretch in own]
+            mark = (rereading.place(needed, least), tuple(done))
             batch = self._batch(bucket, known, columns.stack(held[bucket], self.describe()))
-            held[bucket], done[bucket] = [], ordinal
-            del since[bucket]
+            held[bucket], stretches[bucket], done[bucket] = [], [], ordinal
             return Block(jax.tree.map(lambda array: array[None], batch), 1, lambda _: mark)
 
         while reader.wait():
@@ -79,12 +82,16 @@ class Buckets(Sequential, Unary):
                     )
                 if ordinal >= done[bucket]:
                     held[bucket].append(element)
-                    if bucket not in since:
-                        since[bucket] = places(ordinal - first)
+                    own = stretches[bucket]
+                    near = own and ordinal - own[-1].stop <= least
+                    start = own.pop().start if near else places(ordinal - first)
+                    own.append(Stretch(start, ordinal + 1))
                     if len(held[bucket]) == self.sizes[bucket]:
                         yield flush(bucket, ordinal + 1)
-        for bucket in [] if self.drop else sorted(since):
-            yield flush(bucket, reader.ordinal)
+        for bucket, rest in enumerate(held):
+            if rest and not self.drop:
+                stretches[bucket].append(Stretch(reader.where, reader.ordinal))
+                yield flush(bucket, reader.ordinal)
 
     def _batch(self, bucket: int, known: Known, rows: Columns) -> Tree:
         if self.padding is not None:
@@ -99,4 +106,4 @@ class Buckets(Sequential, Unary):
         return range(1, max(self.sizes) + 1)
 
     def replay(self) -> str:
-        return "replays from the oldest element that it held"
+        return "reads again the elements that it held"

@@ -1,14 +1,14 @@
 """`ignore_errors`."""
 
 import dataclasses
-import threading
 import warnings
 from collections.abc import Iterator
+from typing import Any
 
+from jaxdata._adapters.stream import Turn
 from jaxdata._elements.trees import Tree
 from jaxdata._storage import faults
-from jaxdata._threads import pool
-from jaxdata._verbs.blocks import Block, Context, Mark
+from jaxdata._verbs.blocks import Block, Context, Mark, Tally
 from jaxdata._verbs.stage import Sequential, Specs, Stage, Unary
 
 _MOST_WARNINGS = 5
@@ -16,31 +16,10 @@ _REST = "all or the rest of a file or an inner Dataset, an unknown number of ele
 _HOPELESS_ERRORS = 1000
 
 
-class _Streak:
-    """The errors since the last sound element.
-
-    Threads that read ahead report errors long before the sound elements between them arrive. So an
-    error counts only until its own thread has found one.
-    """
-
-    def __init__(self) -> None:
-        self._ends: list[threading.Event] = []
-        self._lock = threading.Lock()
-
-    def grows_to(self, length: int) -> bool:
-        """Counts one more error, on the thread that met it."""
-        with self._lock:
-            self._ends.append(pool.next_item())
-            if len(self._ends) >= length:
-                self._ends = [end for end in self._ends if not end.is_set()]
-            return len(self._ends) >= length
-
-    def end(self) -> None:
-        with self._lock:
-            self._ends = []
-
-
 class IgnoreErrors(Sequential, Unary):
+    in_lane: bool = dataclasses.field(default=False, compare=False)
+    """One lane of many may be dealt nothing but damage, and its count is not the pass's."""
+
     selects = distinct = True
     looks_ahead = False
 
@@ -56,7 +35,7 @@ class IgnoreErrors(Sequential, Unary):
     def blocks(self, context: Context, mark: Mark) -> Iterator[Block]:
         errors, rests, worked = 0, 0, mark is not None
         last: Exception | None = None
-        streak, endless = _Streak(), self.endless
+        endless, most = self.endless, 1 if self.in_lane else _MOST_WARNINGS
 
         def hopeless(count: int) -> RuntimeError:
             return RuntimeError(
@@ -64,7 +43,7 @@ class IgnoreErrors(Sequential, Unary):
                 f"The last: {last!r}"
             )
 
-        def report(error: Exception) -> None:
+        def report(error: Exception, in_a_row: int) -> None:
             nonlocal errors, rests, last
             if not faults.is_damage(error):
                 raise faults.noted(error)
@@ -72,23 +51,27 @@ class IgnoreErrors(Sequential, Unary):
             errors, rests, last = errors + 1, rests + rest, error
             context.stats.add("ignored_errors", 1)
             context.stats.add("ignored_rests", rest)
-            if (rests if rest else errors - rests) <= _MOST_WARNINGS:
+            if (rests if rest else errors - rests) <= most:
                 told = " ".join([repr(error), *getattr(error, "__notes__", [])])
                 what = _REST if rest else "an element"
                 warnings.warn(f"ignore_errors left out {what}: {told}", stacklevel=1)
-            if endless and streak.grows_to(_HOPELESS_ERRORS):
+            if endless and in_a_row >= _HOPELESS_ERRORS:
                 raise hopeless(_HOPELESS_ERRORS) from error
 
-        for block in dataclasses.replace(context, report=report).blocks(self.parent, mark):
+        for block in dataclasses.replace(context, report=Tally(report)).blocks(self.parent, mark):
             worked = True
-            streak.end()
             yield block
+        if self.in_lane:
+            return
         if errors and not worked:
             raise hopeless(errors) from last
         if errors > _MOST_WARNINGS:
             more = f", and {rests} times {_REST}" if rests else ""
             message = f"ignore_errors left out {errors - rests} elements in this pass{more}."
             warnings.warn(message, stacklevel=1)
+
+    def lane_fields(self, lane: Turn) -> dict[str, Any]:
+        return {"in_lane": lane.of > 1}
 
     def only(self, field: str) -> Stage:
         return self  # An element is left out if any of its fields fails.

@@ -10,7 +10,7 @@ from jaxdata._elements import columns
 from jaxdata._elements.trees import Tree
 from jaxdata._storage import faults
 from jaxdata._threads import user_lock
-from jaxdata._verbs import hashing, recipes
+from jaxdata._verbs import hashing, recipes, rereading
 from jaxdata._verbs.blocks import (
     BLOCK_ROWS,
     Block,
@@ -25,6 +25,7 @@ from jaxdata._verbs.blocks import (
     weave,
 )
 from jaxdata._verbs.function import Function
+from jaxdata._verbs.rereading import Rereader, Stretch
 from jaxdata._verbs.stage import Randomness, Sequential, Specs, Stage, Unary
 
 _WHOLE = 2**62
@@ -57,7 +58,7 @@ class Interleave(Sequential, Unary):
     def blocks(self, context: Context, mark: Mark) -> Iterator[Block]:
         """Takes turns among the slots. As in tf.data, one that ends is refilled at its turn."""
         oldest, read, turn, taken, saved = mark or (None, 0, 0, 0, ())
-        outer = context.reader(self.parent, oldest)
+        outer, least = Rereader(context, self.parent, oldest), rereading.least_gap(self.parent)
         cycle, run = self.cycle, self.block or _WHOLE
         readers: dict[int, BlockReader] = {}
         inners: dict[int, Inner] = {}
@@ -86,7 +87,7 @@ class Interleave(Sequential, Unary):
             woven: Marks,
             owners: np.ndarray,
             taken: int,
-            read: int,
+            reached: Marks,
             made: dict[int, Inner],
             row: int,
         ) -> Mark:
@@ -94,7 +95,10 @@ class Interleave(Sequential, Unary):
                 (made[slot].origin.mark.ordinal, slot, place, made[slot])
                 for slot, place in woven(row).items()
             )
-            return opened[0][3].origin.mark, read, int(owners[row]), (taken + row) % run, opened
+            now = reached(0)
+            origins = [Stretch(inner.origin.mark, ordinal + 1) for ordinal, *_, inner in opened]
+            oldest = rereading.place([*origins, Stretch(now, now.ordinal)], least)
+            return oldest, now.ordinal, int(owners[row]), (taken + row) % run, opened
 
         for ordinal, slot, place, *_ in saved:
             outer.skip_to(ordinal)
@@ -118,7 +122,7 @@ class Interleave(Sequential, Unary):
                     block.marks,
                     owners[: block.size].copy(),
                     taken,
-                    outer.ordinal,
+                    outer.places(),
                     dict(inners),
                 )
                 yield block._replace(marks=functools.partial(marks, *known))

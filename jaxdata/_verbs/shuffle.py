@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import functools
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -147,6 +148,11 @@ class BufferedShuffle(Sequential, Unary):
             out = [held.pop(slot)[1] for slot in order[start : start + largest].tolist()]
             yield block(out, lambda _: end)
             given += len(out)
+
+    @property
+    def rereads(self) -> float:
+        """About how long ago the buffer's oldest row was read."""
+        return self.size * (1 + math.log(self.size))
 
     def replay(self) -> str:
         return "replays from the oldest element that it held"

@@ -42,6 +42,33 @@ def test_sound_elements_read_ahead_do_not_hide_a_later_map_that_always_fails():
         next(ds.map(lambda x: [][x], host=True).ignore_errors().as_numpy_iterator())
 
 
+def _odd_ones_fail(x):
+    return [x][x % 2]
+
+
+@pytest.mark.filterwarnings("ignore:ignore_errors")
+@pytest.mark.parametrize("inner", [False, True])
+@pytest.mark.slow
+def test_errors_while_a_buffer_fills_are_not_in_a_row(inner):
+    def shuffled(_=None):
+        ds = Dataset.from_tensors(np.arange(2400)).unbatch().repeat()
+        return ds.map(_odd_ones_fail, host=True).shuffle(1100, seed=0)
+
+    ds = Dataset.range(1).repeat().flat_map(shuffled) if inner else shuffled()
+    assert next(ds.ignore_errors().as_numpy_iterator()) % 2 == 0
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:ignore_errors")
+def test_errors_in_a_row_are_counted_across_inner_datasets():
+    def failing(_):
+        return Dataset.from_tensors(np.ones(10, int)).unbatch().map(_odd_ones_fail, host=True)
+
+    ds = Dataset.range(10**9).repeat().flat_map(failing).ignore_errors()
+    with pytest.raises(RuntimeError, match="All 1000 elements"):
+        next(ds.as_numpy_iterator())
+
+
 @pytest.mark.parametrize("shuffled", [False, True])
 def test_large_results_are_not_made_far_ahead(shuffled):
     made = []
