@@ -77,7 +77,7 @@ def strict(error: Exception) -> None:
 
 
 @dataclasses.dataclass(frozen=True)
-class Tally:
+class Streak:
     """A `Report` that tells `take` how many errors its stage has met since its last sound element.
 
     Each stage has its own count, since buffers and threads delay elements and not errors.
@@ -131,22 +131,22 @@ class Context:
     def blocks(self, stage: Any, mark: Mark, lazy: bool = False) -> Iterator[Block]:
         """The elements of any stage from a mark on. With `lazy`, a column may be a `LazyGather`."""
         own = self
-        if isinstance(self.report, Tally):
-            tally = dataclasses.replace(self.report, stage=_role(self.inside, stage))
-            own = dataclasses.replace(self, report=tally)
+        if isinstance(self.report, Streak):
+            streak = dataclasses.replace(self.report, stage=_role(self.inside, stage))
+            own = dataclasses.replace(self, report=streak)
         if stage.in_order or not stage.is_stream:
-            blocks = own.tallied(self.by_position(own, stage, mark))
+            blocks = own.ending_streak(self.by_position(own, stage, mark))
         else:
-            blocks = own.tallied(stage.blocks(own.without_holes(), mark))
+            blocks = own.ending_streak(stage.blocks(own.without_holes(), mark))
         if lazy or not self.held:
             return blocks
         return (block._replace(columns=columns.gathered(block.columns)) for block in blocks)
 
-    def tallied(self, made: Iterator[T]) -> Iterator[T]:
+    def ending_streak(self, made: Iterator[T]) -> Iterator[T]:
         """For what a stage makes, on the thread where it reports."""
-        if not isinstance(tally := self.report, Tally):
+        if not isinstance(streak := self.report, Streak):
             return made
-        return (tally.sound(each) for each in made)
+        return (streak.sound(each) for each in made)
 
     def reader(self, stage: Any, where: Any = None, lazy: bool = False) -> "BlockReader":
         open_ = functools.partial(self.blocks, stage, lazy=lazy)

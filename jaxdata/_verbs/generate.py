@@ -32,7 +32,7 @@ class Generate(Sequential):
         def weigh(piece: Piece) -> float:
             return max(piece.nbytes / BLOCK_BYTES, len(piece.marks) / BLOCK_ROWS)
 
-        pieces = context.tallied(self.pieces(context, mark))
+        pieces = context.ending_streak(self.pieces(context, mark))
         pool, threaded = context.pool, context.pool.may_spawn
         ahead = ReadAhead(
             pool, pieces, int(threaded), may_block=threaded, weigh=weigh, paused=context.one_by_one

@@ -8,7 +8,7 @@ from typing import Any
 from jaxdata._adapters.stream import Turn
 from jaxdata._elements.trees import Tree
 from jaxdata._storage import faults
-from jaxdata._verbs.blocks import Block, Context, Mark, Tally
+from jaxdata._verbs.blocks import Block, Context, Mark, Streak
 from jaxdata._verbs.stage import Sequential, Specs, Stage, Unary
 
 _MOST_WARNINGS = 5
@@ -58,7 +58,7 @@ class IgnoreErrors(Sequential, Unary):
             if endless and in_a_row >= _HOPELESS_ERRORS:
                 raise hopeless(_HOPELESS_ERRORS) from error
 
-        for block in dataclasses.replace(context, report=Tally(report)).blocks(self.parent, mark):
+        for block in dataclasses.replace(context, report=Streak(report)).blocks(self.parent, mark):
             worked = True
             yield block
         if self.in_lane:

@@ -34,6 +34,7 @@ LAYERS = [
 # All of `_verbs` that the engine may know: the interface, and the kinds of stage.
 NOT_VERBS = {"blocks", "checks", "executor", "function", "hashing", "recipes", "route", "stage"}
 NOT_VERBS |= {"gathering"}  # Part of the executor.
+NOT_VERBS |= {"rereading"}  # Part of how streams move.
 KINDS = {"generate", "map", "read"}
 TREES = {
     ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts).removesuffix(".__init__"): (
