@@ -34,6 +34,7 @@ if _typing.TYPE_CHECKING:
     from jaxdata._sources.record_files import read_array_records as read_array_records
     from jaxdata._sources.record_files import read_tfrecords as read_tfrecords
     from jaxdata._sources.text_lines import read_text_lines as read_text_lines
+    from jaxdata._sources.tokens import read_tokens as read_tokens
     from jaxdata._sources.webdataset import read_webdataset as read_webdataset
     from jaxdata._verbs.checks import AUTOTUNE as AUTOTUNE
     from jaxdata.source import Source as Source

@@ -55,6 +55,7 @@ from jaxdata._verbs.shuffle import shuffle
 from jaxdata._verbs.slice import Slice
 from jaxdata._verbs.stage import Randomness, Stage
 from jaxdata._verbs.unbatch import Unbatch
+from jaxdata._verbs.windows import windows
 from jaxdata._verbs.zip import Zip
 from jaxdata._workers.verb import on_workers
 from jaxdata.io import _arguments as image_arguments
@@ -169,11 +170,14 @@ class Dataset:
         """Windows of `size` rows, one every `stride`, over an array or a tree of them.
 
         Arrays and memmaps are not copied, so leave them unchanged. Only whole windows are given.
+        Over a Dataset of stored arrays, as from `read_tokens`, each window lies within one of them.
 
         >>> [window.tolist() for window in Dataset.from_windows(np.arange(6), 3, 2)]
         [[0, 1, 2], [2, 3, 4]]
         """
         size, stride = checks.integer(size, "size", 1), checks.integer(stride, "stride", 1)
+        if isinstance(array, Dataset):
+            return Dataset(windows(array._stage, size, stride))
         return Dataset(Read(Windows(conversion.series(array, size), size, stride)))
 
     @staticmethod

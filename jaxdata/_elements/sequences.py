@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxdata._elements import buffers, columns
 from jaxdata._elements.columns import Column, Ragged
-from jaxdata._elements.trees import is_numeric
+from jaxdata._elements.trees import Spec, is_numeric
 
 # Shorter runs are copied sooner through an index for each item than through a slice for each run.
 _LEAST_SLICED = 48
@@ -18,12 +18,21 @@ class Sequences:
     """One field of all records, joined on its first axis. Record i is `bounds[i]:bounds[i + 1]`."""
 
     values: Any
-    """An array, or what has its `dtype`, its `shape`, and `runs(starts, sizes)` for some slices."""
+    """An array, or what has its `dtype`, its `shape`, and `runs(starts, sizes)` for some slices.
+
+    In place of `runs`, it may have a `joined` of its own.
+    """
     bounds: Any
     """An int64 array, or what has its `len`, its indexing by arrays and slices, and `searchsorted`.
 
     None if each record is one number. `values` is then indexed by an array of records.
     """
+
+    @property
+    def spec(self) -> Spec:
+        return Spec(
+            () if self.bounds is None else (None, *self.values.shape[1:]), self.values.dtype
+        )
 
     def lengths(self, records: np.ndarray | slice) -> np.ndarray:
         if isinstance(records, slice):
@@ -41,6 +50,8 @@ class Sequences:
         """A copy of some runs of the values, end to end. Each lies within one record."""
         values, total = self.values, int(sizes.sum())
         starts, sizes = starts[sizes > 0], sizes[sizes > 0]
+        if hasattr(values, "joined"):
+            return values.joined(starts, sizes)
         if not isinstance(values, np.ndarray):
             runs = values.runs(starts, sizes) if total else []
         elif total < _LEAST_SLICED * len(sizes):

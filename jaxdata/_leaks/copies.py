@@ -20,6 +20,7 @@ from jaxdata._verbs.read import Read
 from jaxdata._verbs.route import Rows
 from jaxdata._verbs.slice import Slice
 from jaxdata._verbs.stage import Join, Stage
+from jaxdata._verbs.windows import StoredWindows
 from jaxdata._verbs.zip import Zip
 
 _MOST_COMPARED = 1 << 24
@@ -42,6 +43,8 @@ def reach(stage: Stage) -> float:
     if isinstance(stage, Read) and stage.origin is None:
         return stage.source.overlap
     above = max(map(reach, inputs(stage)), default=0)
+    if isinstance(stage, StoredWindows):
+        return math.inf if above else stage.overlap
     one_after_another = (
         isinstance(stage, Interleave) and stage.cycle == 1 and not reach(stage.parent)
     )

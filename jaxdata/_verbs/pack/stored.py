@@ -4,27 +4,21 @@ import abc
 import functools
 import threading
 from collections.abc import Callable, Hashable, Iterator
-from concurrent.futures import Future
 from typing import Any, TypeVar
 
-import jax
 import numpy as np
 
 from jaxdata._elements import sequences
 from jaxdata._elements.columns import Columns
-from jaxdata._elements.sequences import Sequences
 from jaxdata._elements.trees import Spec, Tree
-from jaxdata._storage.mapped import MappedFiles
-from jaxdata._threads.memo import Memo, cached_property
-from jaxdata._verbs.executor import Request
-from jaxdata._verbs.field import OneField
+from jaxdata._threads.memo import cached_property
+from jaxdata._verbs.from_stored import FromStored, kept, source_rows, stored_sequences
 from jaxdata._verbs.pack.fitting import Order, RowPlan
-from jaxdata._verbs.pack.layout import Documents, Pieces, RowLayout, clipped
+from jaxdata._verbs.pack.layout import Pieces, RowLayout, clipped
 from jaxdata._verbs.pack.stream import PackStream
-from jaxdata._verbs.read import Read
-from jaxdata._verbs.route import Rows, pick_field
+from jaxdata._verbs.route import Rows
 from jaxdata._verbs.slice import Slice
-from jaxdata._verbs.stage import HostWork, Rounds, Specs, Stage, Unary
+from jaxdata._verbs.stage import Rounds, Specs, Stage
 
 T = TypeVar("T")
 _CHUNK = 1 << 16
@@ -38,8 +32,7 @@ def pack(parent: Stage, layout: RowLayout) -> Stage:
     """Indexed if the number of rows is known, and the same in every epoch. Otherwise a stream."""
     read, *chain = parent.walk()
     stream = PackStream(parent, layout)
-    moves = all(stage.selects or isinstance(stage, OneField) for stage in chain)
-    if not (moves and isinstance(read, Read)) or parent.is_stream or not _documents(parent):
+    if not stored_sequences(parent):
         return stream
     moving, period = False, read.length
     for stage in chain:
@@ -56,45 +49,14 @@ def pack(parent: Stage, layout: RowLayout) -> Stage:
     return indexed if indexed.tokens else stream
 
 
-def _documents(parent: Stage) -> Documents | None:
-    """None if a field is not stored as numbers. The stream then says what is wrong."""
-    read, *chain = parent.walk()
-    assert isinstance(read, Read)
-    element = read.source.sequences()
-    for stage in chain:
-        if isinstance(stage, OneField) and element is not None:
-            element = pick_field(element, stage.name)
-    named = element if isinstance(element, dict) else {"tokens": element}
-    return named if all(isinstance(field, Sequences) for field in named.values()) else None
-
-
-def _numbers(stage: Stage, positions: np.ndarray, epoch: int) -> np.ndarray:
-    """Which of its source's documents a stage has at some positions."""
-    rows = Rows.at(positions, epoch)
-    while isinstance(stage, Unary):
-        rows, stage = stage.locate(rows), stage.parent
-    return rows.positions
-
-
-def _spec_of(field: Sequences) -> Spec:
-    shape = () if field.bounds is None else (None, *field.values.shape[1:])
-    return Spec(shape, field.values.dtype)
-
-
-def _kept(method: Callable[[Any], T]) -> T:
-    """A property that is made once, and is not sent to workers."""
-    return property(lambda self: self._memo.get(method, lambda: method(self)))  # type: ignore[return-value]
-
-
-class Stored(HostWork, Unary, kind=True):
+class Stored(FromStored, kind=True):
     """Each repetition of its parent holds the same `period` documents."""
 
     layout: RowLayout
     period: int
 
-    regroups = distinct = True
+    regroups = True
     looks_ahead = False
-    fetched_from = ()  # Its rows are cut straight from the stored tokens.
 
     @abc.abstractmethod
     def pieces(self, rows: Rows) -> list[Pieces]:
@@ -109,36 +71,13 @@ class Stored(HostWork, Unary, kind=True):
     def spec(self, specs: Specs) -> Tree:
         return self.layout.spec(specs.of(self.parent))
 
-    def above(self, rows: Rows) -> Iterator[tuple[Stage, Rows]]:
-        return iter(())
-
-    def fetch(self, request: Request) -> Future:
-        return request.finish(
-            request.timed("read_seconds", functools.partial(self._read, request.rows))
-        )
-
-    def _read(self, rows: Rows) -> Columns:
+    def read(self, rows: Rows) -> Columns:
         pieces = Pieces(*map(np.concatenate, zip(*self.pieces(rows), strict=True)))
         order = np.argsort(pieces.rows, kind="stable")
-        self._mapped.check()
-        made = self.layout.fill(self.stored, Pieces(*(p[order] for p in pieces)), rows.shape[0])
-        self._mapped.check()
-        return made
+        return self.layout.fill(self.stored, Pieces(*(p[order] for p in pieces)), rows.shape[0])
 
-    @cached_property
-    def _memo(self) -> Memo:
-        return Memo()
-
-    @_kept
-    def stored(self) -> Documents:
-        documents = _documents(self.parent)
-        assert documents is not None
-        self.layout.spec(jax.tree.map(_spec_of, documents))
-        return documents
-
-    @_kept
-    def _mapped(self) -> MappedFiles:
-        return MappedFiles(field.values for field in self.stored.values())
+    def check(self, element: dict[str, Spec]) -> None:
+        self.layout.spec(element)
 
     @cached_property
     def _repetitions(self) -> int | None:
@@ -153,9 +92,9 @@ class Stored(HostWork, Unary, kind=True):
                 stage.keeps_all or (type(stage) is Slice and stage.step == 1)
             ):
                 return None
-        return int(_numbers(self.parent, np.zeros(1, np.int64), 0)[0])
+        return int(source_rows(self.parent, np.zeros(1, np.int64), 0)[0])
 
-    @_kept
+    @kept
     def _lengths(self) -> np.ndarray:
         """Of all the source's documents, in a narrow dtype."""
         out = np.empty((len(self.layout.limits), self._count), np.uint16)
@@ -173,11 +112,6 @@ class Stored(HostWork, Unary, kind=True):
     def _count(self) -> int:
         return next(self.parent.walk()).length or 0
 
-    @cached_property
-    def _moves(self) -> bool:
-        """Whether the order differs between epochs or repetitions."""
-        return any(s.redraws or (s.randomness and s.rounds) for s in self.parent.walk())
-
     def _orders(self, epochs: np.ndarray, laps: np.ndarray) -> Iterator[tuple[int, int, Any]]:
         """Each epoch and repetition that has an order of its own, with the rows that are in it."""
         if not self._moves:
@@ -190,14 +124,14 @@ class Stored(HostWork, Unary, kind=True):
 
     def _recent(self, key: Hashable, make: Callable[[], T]) -> T:
         """What was made for one of the last few orders."""
-        kept, lock = self._memo.get("recent", lambda: ({}, threading.Lock()))
+        recent, lock = self.memo.get("recent", lambda: ({}, threading.Lock()))
         key = (key, *(stage.randomness.seed for stage in self.parent.walk() if stage.randomness))
         with lock:
-            if key not in kept:
-                if len(kept) >= min(max(_KEPT_DOCUMENTS // self.period, 2), _MOST_KEPT):
-                    del kept[next(iter(kept))]
-                kept[key] = make()
-            return kept[key]
+            if key not in recent:
+                if len(recent) >= min(max(_KEPT_DOCUMENTS // self.period, 2), _MOST_KEPT):
+                    del recent[next(iter(recent))]
+                recent[key] = make()
+            return recent[key]
 
 
 class EndToEnd(Stored):
@@ -220,7 +154,7 @@ class EndToEnd(Stored):
         uneven = (self._repetitions or 0) * self.tokens % self.layout.size
         return bool(uneven and (rows.positions + 1 == self.length).any())
 
-    @_kept
+    @kept
     def _bounds(self) -> Any:
         """Those that all the fields share, if they are meant to."""
         (first, lead), *others = ((n, f) for n, f in self.stored.items() if f.bounds is not None)
@@ -232,7 +166,7 @@ class EndToEnd(Stored):
                 raise self.layout.unequal_error(self.stored, first, name)
         return lead.bounds
 
-    @_kept
+    @kept
     def _sizes(self) -> np.ndarray:
         return self.layout.sizes(self._lengths)
 
@@ -309,7 +243,7 @@ class _Sums:
             return self._sums[: self._known + 1]
 
     def _documents(self, positions: np.ndarray) -> np.ndarray:
-        return _numbers(self._parent, self._start + positions, self._epoch)
+        return source_rows(self._parent, self._start + positions, self._epoch)
 
     def pieces(self, firsts: np.ndarray, lasts: np.ndarray) -> Pieces:
         sums = self.upto(lasts.max())
@@ -358,7 +292,9 @@ class Whole(Stored):
             stop = min(start + _CHUNK, self.period)
             numbers: Any
             if self._first is None:
-                numbers = _numbers(self.parent, lap * self.period + np.arange(start, stop), epoch)
+                numbers = source_rows(
+                    self.parent, lap * self.period + np.arange(start, stop), epoch
+                )
                 lengths = self._lengths.take(numbers, axis=1)
             else:
                 numbers = range(self._first + start, self._first + stop)
@@ -367,11 +303,11 @@ class Whole(Stored):
             too_long += over
         return out, too_long
 
-    @_kept
+    @kept
     def _survey(self) -> tuple[np.ndarray, int]:
         return self._fitted(0, 0)
 
-    @_kept
+    @kept
     def _plan(self) -> RowPlan:
         return RowPlan(self._survey[0], self.layout.limits)
 
@@ -384,6 +320,6 @@ class Whole(Stored):
         for epoch, lap, own in self._orders(rows.epochs, laps):
             order = self._recent((epoch, lap), functools.partial(self._order, epoch, lap))
             made = plan.pieces(order, within[own])
-            documents = _numbers(self.parent, lap * self.period + made.documents, epoch)
+            documents = source_rows(self.parent, lap * self.period + made.documents, epoch)
             found.append(made._replace(rows=own[made.rows], documents=documents))
         return found
