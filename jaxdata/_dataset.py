@@ -404,13 +404,15 @@ class Dataset:
         return self._with(cache(self._stage, path, version))
 
     def on_workers(self, address: str | None = None, *, workers: int | None = None) -> Self:
-        """Runs the reads and host maps above on a Ray cluster. The batches stay the same.
+        """Runs the reads and host maps above in other processes. The batches stay the same.
 
-        Device maps still run on this process's devices. It needs the extra `ray`.
+        So a function in plain Python uses every core. Device maps still run on this process's
+        devices.
 
         Args:
             address: `host:port`, as `jaxdata serve` prints it, or that of any Ray cluster's head.
-                None uses the Ray that the program has joined, or starts a private one here.
+                That needs the extra `ray`. None uses processes on this machine, or the Ray that
+                the program has joined.
             workers: The most that work for this iterator at once. None is one for each core.
         """
         return self._with(on_workers(self._stage, address, workers))

@@ -13,7 +13,7 @@ from jaxdata._elements import columns
 from jaxdata._elements.columns import Columns
 from jaxdata._threads.pool import Limiter, Pool
 from jaxdata._threads.stats import Stats
-from jaxdata._verbs.gathering import Gathering, Make
+from jaxdata._verbs.gathering import Asked, Gathering, Make
 from jaxdata._verbs.route import Rows
 
 T = TypeVar("T")
@@ -25,6 +25,14 @@ class Executor(abc.ABC):
     @abc.abstractmethod
     def submit(self, stage: Any, rows: Rows, priority: int) -> Future:
         """The columns of a `Stage` at `rows`, which have one axis. Low priorities go first."""
+
+
+class Remote(Executor):
+    """The executor of other processes, for one pass."""
+
+    @abc.abstractmethod
+    def submit(self, stage: Any, rows: Rows, priority: int, given: Future | None = None) -> Future:
+        """`given` has the columns of the stage's root, if this process supplies them."""
 
 
 class Threads(Executor):
@@ -70,9 +78,15 @@ class Request(NamedTuple):
         """The columns of another stage."""
         return self.threads.submit(stage, rows, self.priority, lazy)
 
-    def gathered(self, owner: Hashable, make: Make, given: Future, ahead: int) -> Future:
-        """What `make` gives for these rows, perhaps in one call with the owner's next requests."""
-        return self.threads.gathering.ask(owner, make, self.rows, given, self.priority, ahead)
+    def gathered(
+        self, owner: Hashable, make: Make, given: Future, ahead: int, each: int = 1
+    ) -> Future:
+        """What `make` gives for these rows, perhaps in one call with the owner's next requests.
+
+        `ahead` calls in flight keep the owner busy, and a row stands for `each` records.
+        """
+        asked = Asked(self.rows, given, self.priority, make, self.threads.pool.future())
+        return self.threads.gathering.ask(owner, asked, ahead, each)
 
     def limiter(self, owner: Hashable, width: Callable[[], int]) -> Limiter:
         """The limit that the pass's tasks for `owner` share."""

@@ -3,7 +3,6 @@
 import collections
 import contextlib
 import functools
-import math
 from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import Future, InvalidStateError
 from typing import Any, NamedTuple, TypeVar
@@ -27,13 +26,18 @@ def is_wanted(stage: Any) -> bool:
     return getattr(stage, "gathers", False) or any(map(is_wanted, above))
 
 
+def records(stage: Any) -> int:
+    """How many records go into one element."""
+    above = stage.parents if stage.in_order or not stage.is_stream else ()
+    return (stage.batch_size or 1) * max(map(records, above), default=1)
+
+
 def first_rows(stage: Any) -> int:
     """How many elements to ask for at first. A thousand requests for one would take long."""
-    each = math.prod(step.batch_size or 1 for step in stage.walk())
-    return 1 << (ROWS // each or 1).bit_length() - 1 if is_wanted(stage) else 1
+    return 1 << (ROWS // records(stage) or 1).bit_length() - 1 if is_wanted(stage) else 1
 
 
-class _Asked(NamedTuple):
+class Asked(NamedTuple):
     rows: Rows
     given: Future
     priority: int
@@ -46,21 +50,18 @@ class Gathering:
 
     def __init__(self, pool: Pool) -> None:
         self._pool = pool
-        self._waiting: dict[Hashable, list[_Asked]] = collections.defaultdict(list)
+        self._waiting: dict[Hashable, list[Asked]] = collections.defaultdict(list)
         self._rows: collections.Counter[Hashable] = collections.Counter()
         self._open, self._ahead = False, 0
 
-    def ask(
-        self, owner: Hashable, make: Make, rows: Rows, given: Future, priority: int, ahead: int
-    ) -> Future:
-        """`make` for these rows. `ahead` calls in flight keep the `owner` busy."""
-        if not self._open:
-            return make(rows, given)
-        answer = self._pool.future()
-        self._waiting[owner].append(_Asked(rows, given, priority, make, answer))
-        self._rows[owner] += len(rows.positions)
-        self._ahead = max(self._ahead, ahead)
-        return answer
+    def ask(self, owner: Hashable, asked: Asked, ahead: int, each: int) -> Future:
+        if self._open:
+            self._waiting[owner].append(asked)
+            self._rows[owner] += len(asked.rows.positions) * each
+            self._ahead = max(self._ahead, ahead)
+        else:
+            _alone(asked)
+        return asked.answer
 
     def started(self, items: Iterator[T]) -> Iterator[T]:
         """Taking an item makes its requests. It is passed on once they are under way."""
@@ -99,7 +100,7 @@ class Gathering:
                 self._together(asked)
         self._rows.clear()
 
-    def _together(self, asked: list[_Asked]) -> None:
+    def _together(self, asked: list[Asked]) -> None:
         rows = Rows(*map(np.concatenate, zip(*(each.rows for each in asked), strict=True)))
         first, bounds = asked[0], np.cumsum([len(each.rows.positions) for each in asked])
 
@@ -115,7 +116,7 @@ class Gathering:
         parted.add_done_callback(functools.partial(_share, asked))
 
 
-def _share(asked: list[_Asked], parted: Future) -> None:
+def _share(asked: list[Asked], parted: Future) -> None:
     """After an error each request is made alone, so that only those at fault fail."""
     while asked and not parted.cancelled():
         if parted.exception() is None:
@@ -125,7 +126,7 @@ def _share(asked: list[_Asked], parted: Future) -> None:
             _alone(asked.pop(0))
 
 
-def _alone(asked: _Asked) -> None:
+def _alone(asked: Asked) -> None:
     asked.make(asked.rows, asked.given).add_done_callback(functools.partial(_copy, [asked.answer]))
 
 

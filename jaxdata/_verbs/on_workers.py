@@ -1,30 +1,40 @@
 """`on_workers`: which stages of a recipe are made by another `Executor`."""
 
+import copy
+import dataclasses
 import functools
-from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Protocol
 
+from jaxdata._elements.columns import Columns
 from jaxdata._elements.trees import Tree
-from jaxdata._verbs import recipes
-from jaxdata._verbs.executor import Executor, Request, Threads
+from jaxdata._threads import pool
+from jaxdata._verbs import gathering
+from jaxdata._verbs.executor import Remote, Request, Threads
+from jaxdata._verbs.host_map import HostMap
+from jaxdata._verbs.route import Rows
 from jaxdata._verbs.stage import Elementwise, HostWork, Specs, Stage
 
 
 class Workers(Protocol):
     """Where the workers are, and how many a pass may use."""
 
-    def connect(self, stage: Stage, threads: Threads) -> Executor:
-        """The executor that makes `stage` for one pass. It waits on the pass's threads."""
+    def spread(self, stage: Stage) -> Stage:
+        """The recipe with its host work on these workers."""
+
+    def connect(self, shared: tuple[object, ...], threads: Threads) -> Remote:
+        """The executor for one pass, whose workers get `shared` once, and not with each request."""
 
     def requests(self) -> int:
         """How many requests in flight keep them busy now."""
 
 
 class OnWorkers(HostWork, Elementwise):
-    """Its parent, a host stage of indexed data, is made by workers."""
+    """Its parent is made by workers."""
 
     workers: Workers
+    fed: bool = False
+    """Whether they run only the last host maps, on rows that this process sends them."""
 
     instant = False
 
@@ -34,13 +44,33 @@ class OnWorkers(HostWork, Elementwise):
     def spec(self, specs: Specs) -> Tree:
         return specs.of(self.parent)
 
+    def with_parents(self, parents: tuple[Stage, ...], /, **fields: object) -> Stage:
+        if parents[0].is_stream and not self.fed:  # Lanes read indexed data as a stream.
+            return self.workers.spread(parents[0])
+        return super().with_parents(parents, **fields)
+
     def fetch(self, request: Request) -> Future:
-        executor: Executor = request.threads
-        if not request.threads.pool.is_inline:  # One look at an element does not start a cluster.
-            connect = functools.partial(self.workers.connect, self.parent, request.threads)
-            executor = request.threads.once(self, connect)
-        made = executor.submit(self.parent, request.rows, request.priority)
-        return request.finish(lambda given: given, [made], self)
+        threads, maps = request.threads, last_maps(self.parent) if self.fed else []
+        if threads.pool.is_inline:  # One look at an element starts no process.
+            made = request.ask(self.parent, request.rows)
+            return request.finish(lambda rows: rows, [made], self.workers)
+        shared = tuple(step.function for step in maps) or (self.parent,)
+        stage = fed(self.parent, None) if maps else self.parent
+        given = request.ask(maps[0].parent, request.rows) if maps else pool.done(None)
+        submit = functools.partial(_submit, self.workers.connect(shared, threads), stage, request)
+        if gathering.is_wanted(stage):
+            owner = shared, tuple(step.random and step.random.seed for step in maps)
+            made = request.gathered(
+                owner, submit, given, self.remote_requests, gathering.records(stage)
+            )
+        else:
+            made = submit(request.rows, given)
+        return request.finish(lambda rows: rows, [made], shared)
+
+    @property
+    def steps(self) -> int:
+        """How many stages the workers run, or 0 for all."""
+        return len(last_maps(self.parent)) if self.fed else 0
 
     @property
     def remote_requests(self) -> int:
@@ -50,10 +80,41 @@ class OnWorkers(HostWork, Elementwise):
         return None
 
 
-def spread(stage: Stage, wrap: Callable[[Stage], Stage]) -> Stage:
-    """Wraps the host stages nearest to the end. Device maps below them stay with the trainer."""
-    if isinstance(stage, OnWorkers):
-        return stage
-    if stage.on_host and not stage.is_stream and not recipes.remotes(stage):
-        return wrap(stage)
-    return stage.with_parents(tuple(spread(parent, wrap) for parent in stage.parents))
+def _submit(executor: Remote, stage: Stage, request: Request, rows: Rows, given: Future) -> Future:
+    return executor.submit(stage, rows, request.priority, given=given)
+
+
+class Given(HostWork):
+    """Stands for what is above a run of host maps. It holds the rows of one request."""
+
+    rows: Columns = dataclasses.field(compare=False)
+    is_padded: bool = False
+
+    def describe(self) -> str:
+        return "the trainer's rows"
+
+    def signature(self) -> None:
+        return None
+
+    def count_elements(self) -> None:
+        return None
+
+    def spec(self, specs: Specs) -> Tree:
+        return specs.probe(self)
+
+    def fetch(self, request: Request) -> Future:
+        return pool.done(self.rows)
+
+
+def last_maps(stage: Stage) -> list[HostMap]:
+    """The host maps that a recipe ends with, in order."""
+    return [*last_maps(stage.parent), stage] if isinstance(stage, HostMap) else []
+
+
+def fed(stage: Stage, rows: Columns) -> Stage:
+    """The last host maps alone, over `rows`. They draw as they do in the whole recipe."""
+    if not isinstance(stage, HostMap):
+        return Given(rows, stage.is_padded)
+    alone = copy.copy(stage)
+    vars(alone).update(parent=fed(stage.parent, rows), _salt=stage._salt)
+    return alone

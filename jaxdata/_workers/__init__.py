@@ -1,5 +1,5 @@
-"""Host work on a Ray cluster. Ray is imported only when a pass first needs it.
+"""Host work in other processes: local ones, or those of a Ray cluster.
 
-A trainer's executor asks the cluster's one coordinator for some rows of a recipe. The coordinator
-starts a Ray task for them, or hands out the result of one that it started for another trainer.
+Both get a recipe from `packaging`, and run it with `worker`. `local` and `process_main` are all
+that one machine needs. The rest is for Ray, which is imported only when a pass first needs it.
 """

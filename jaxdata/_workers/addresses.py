@@ -16,7 +16,7 @@ _REACH_SECONDS = 5
 
 def check_installed() -> None:
     if importlib.util.find_spec("ray") is None:
-        raise ImportError("Workers run on Ray. Install jaxdata with its extra, as in '.[ray]'.")
+        raise ImportError("A service runs on Ray. Install jaxdata with its extra, as in '.[ray]'.")
 
 
 def split(address: Any) -> tuple[str, int]:

@@ -29,11 +29,11 @@ class Connection:
     trainer joins through a node of its own, and leaves as soon as the head is gone.
     """
 
-    def __init__(self, node: RayNode | None, shares: bool = True) -> None:
+    def __init__(self, node: RayNode | None) -> None:
         if node:
             _attach(node)
         self.address = node.address if node else ray.get_runtime_context().gcs_address
-        self._node, self._shares = node, shares
+        self._node = node
         self.ended = threading.Event()
         self._users, self._change = 0, threading.Condition()
         self._leaving, self._finding = threading.Lock(), threading.Lock()
@@ -65,7 +65,7 @@ class Connection:
         with self._finding:
             if self._coordinator is dead or self._coordinator is None:
                 self.check(probe=True)
-                self._coordinator = coordinator.find(self._shares)
+                self._coordinator = coordinator.find()
             return self._coordinator
 
     @contextlib.contextmanager
@@ -93,16 +93,15 @@ class Connection:
 
 
 def connect(address: str | None) -> Connection:
-    """To `address`; with None, to the Ray that the program has joined, or else a private one."""
+    """To `address`; with None, to the Ray that the program has joined."""
     global _current
     with _LOCK:
         if _current and (_current.ended.is_set() or not ray.is_initialized()):
             _current.close()
             _current = None
         if not _current:
-            cpus = 0 if address else None
-            node = None if ray.is_initialized() else RayNode(cpus, join=address or "")
-            _current = Connection(node, shares=bool(address or not node))
+            node = RayNode(0, join=address) if address and not ray.is_initialized() else None
+            _current = Connection(node)
         if address and addresses.resolve(address) != addresses.resolve(_current.address):
             raise ValueError(
                 f"This process has joined the Ray at {_current.address}, and cannot also use "

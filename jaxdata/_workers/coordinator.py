@@ -9,15 +9,17 @@ job, and Ray ends the workers of a finished job whenever they are idle.
 
 import collections
 import dataclasses
-import importlib.metadata
+import os
 import threading
 import time
 from typing import Any
 
+import jax
 import numpy as np
 import ray
 
-from jaxdata._workers import worker
+import jaxdata
+from jaxdata._workers import nodes, worker
 
 NAMESPACE = "jaxdata"
 HEAD = "node:__internal_head__"
@@ -32,6 +34,14 @@ _RATE_SECONDS = 10
 # A worker changes its folder and hides the GPUs. Ray reuses a process only for tasks with the same
 # runtime environment, so one of our own keeps that from the user's other tasks.
 _APART = {"env_vars": {"JAXDATA_WORKER": "1"}}
+
+
+def run(key: str, payload: np.ndarray, task: bytes) -> tuple[Any, worker.TaskReport]:
+    os.environ.update(worker.NO_ACCELERATORS)
+    jax.config.update("jax_platforms", "cpu")
+    if nodes.REAL_HOME in os.environ:
+        os.environ["HOME"] = os.environ[nodes.REAL_HOME]
+    return worker.run(key, lambda: payload.data, task)
 
 
 @dataclasses.dataclass
@@ -60,11 +70,11 @@ class _Trainer:
 class Coordinator:
     """Ray runs its methods one at a time, so it needs no lock."""
 
-    def __init__(self, shares: bool) -> None:
+    def __init__(self) -> None:
         remote = ray.remote(num_returns=2, max_retries=RETRIES, runtime_env=_APART)
-        self._run: Any = remote(worker.run)
+        self._run: Any = remote(run)
         store = ray.cluster_resources().get("object_store_memory", 0) / len(ray.nodes())
-        self._room = int(min(store // 4, _MOST_KEPT_BYTES)) if shares else 0
+        self._room = int(min(store // 4, _MOST_KEPT_BYTES))
         self._cpus = ray.cluster_resources().get("CPU", 0)
         self._recipes: dict[str, Any] = {}
         self._results: collections.OrderedDict[str, _Result] = collections.OrderedDict()
@@ -74,7 +84,7 @@ class Coordinator:
         threading.Thread(target=_tidy_every_second, args=[itself], daemon=True).start()
 
     def request(
-        self, trainer: tuple[str, ...], key: str, rows: Any, workers: int | None, payload: bytes
+        self, trainer: tuple[str, ...], key: str, task: bytes, workers: int | None, payload: bytes
     ) -> tuple[list[Any], bool, float] | None:
         """References to the rows and to a report, whether they are shared, and the cluster's cores.
 
@@ -93,7 +103,7 @@ class Coordinator:
         self.forget(key)
         # With more workers than cores, as for slow storage, each claims a part of one.
         cpus = min(max(self._cpus * 100 // workers, 1) / 100, 1) if workers else 1
-        references = self._run.options(num_cpus=cpus).remote(recipe, self._recipes[recipe], rows)
+        references = self._run.options(num_cpus=cpus).remote(recipe, self._recipes[recipe], task)
         self._results[key] = _Result(references, now, self._typical, {identity})
         self._nbytes += self._typical
         self._evict()
@@ -140,15 +150,15 @@ def _tidy_every_second(actor: Any) -> None:
         actor.tidy.remote(ray.cluster_resources().get("CPU", 0))
 
 
-def find(shares: bool) -> Any:
+def find() -> Any:
     """The cluster's coordinator, which is started if there is none. Its starter must hold it."""
     # Programs with other code or another Ray runtime environment get a coordinator each.
     environment = worker.digest(ray.get_runtime_context().get_runtime_env_string().encode())
     options = {
-        "name": f"coordinator-{importlib.metadata.version('jaxdata')}-{environment[:8]}",
+        "name": f"coordinator-{jaxdata.__version__}-{environment[:8]}",
         "namespace": NAMESPACE,
         "get_if_exists": True,
         "num_cpus": 0,
         "resources": {HEAD: 0.001},  # Other nodes may come and go.
     }
-    return ray.remote(Coordinator).options(**options).remote(shares)
+    return ray.remote(Coordinator).options(**options).remote()

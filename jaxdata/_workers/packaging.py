@@ -2,7 +2,6 @@
 
 import contextlib
 import hashlib
-import importlib.metadata
 import io
 import itertools
 import json
@@ -14,16 +13,18 @@ import types
 import weakref
 from typing import Any
 
+import cloudpickle
 import numpy as np
-from ray import cloudpickle
 
+import jaxdata
 from jaxdata._adapters.base import BuiltinSource
 from jaxdata._cache import digests, packages
 from jaxdata._cache.fingerprint import Fingerprint, is_reader
+from jaxdata._elements.columns import Columns
 from jaxdata._threads.pool import Settings
 from jaxdata._verbs import recipes
-from jaxdata._verbs.prefetch import PrefetchToDevice
 from jaxdata._verbs.read import Read
+from jaxdata._verbs.route import Rows
 from jaxdata._verbs.stage import Stage
 from jaxdata._workers import worker
 
@@ -56,25 +57,50 @@ def _may_open_relative_paths(stage: Stage) -> bool:
     return stage.is_stream or stage.transforms or hasattr(stage, "function")
 
 
-def payload(stage: Stage) -> bytes:
-    unplaced = recipes.rebuilt(
-        stage, lambda s: {"sharding": None} if type(s) is PrefetchToDevice else {}
-    )
-    file = io.BytesIO()
-    try:
-        _dump(worker.Payload(unplaced, Settings(Settings.current().arithmetic), os.getcwd()), file)
-    except Exception as error:
-        culprit = next(itertools.filterfalse(_is_picklable, unplaced.walk()), unplaced)
-        raise TypeError(
-            f"{culprit.describe()} cannot be sent to workers: {error}. Make locks, connections and "
-            "open files inside the function, or move that step below on_workers."
-        ) from error
-    return pickle.dumps((importlib.metadata.version("jaxdata"), file.getvalue()))
+class Parcel:
+    """What a pass sends each worker once: a whole recipe, or the functions of some host maps."""
+
+    def __init__(self, shared: tuple[Any, ...]) -> None:
+        self.shared = shared
+        sent = tuple(_unplaced(each) if isinstance(each, Stage) else each for each in shared)
+        file = io.BytesIO()
+        try:
+            _dump(worker.Payload(sent, Settings(Settings.current().arithmetic), os.getcwd()), file)
+        except Exception as error:
+            steps = list(sent[0].walk() if isinstance(sent[0], Stage) else sent)
+            culprit = next(itertools.filterfalse(_is_picklable, steps), steps[-1])
+            what = culprit.describe() if isinstance(culprit, Stage) else culprit.name
+            raise TypeError(
+                f"{what} cannot be sent to workers: {error}. Make locks, connections and open "
+                "files inside the function, or move that step below on_workers."
+            ) from error
+        self.payload = pickle.dumps((jaxdata.__version__, file.getvalue()))
+        self.digest = worker.digest(self.payload)
+
+    def task(self, stage: Stage, rows: Rows, given: Columns) -> bytes:
+        file = io.BytesIO()
+        _TaskWriter(file, self.shared).dump((stage, rows, worker.packed(given)))
+        return file.getvalue()
 
 
-def _is_picklable(stage: Stage) -> bool:
+class _TaskWriter(cloudpickle.Pickler):
+    def __init__(self, file: io.BytesIO, shared: tuple[Any, ...]) -> None:
+        super().__init__(file)
+        self._numbers = {id(each): number for number, each in enumerate(shared)}
+
+    def reducer_override(self, value: Any) -> Any:
+        if id(value) in self._numbers:
+            return worker.shared, (self._numbers[id(value)],)
+        return super().reducer_override(value)
+
+
+def _unplaced(stage: Stage) -> Stage:
+    return recipes.rebuilt(stage, lambda s: {"sharding": None} if s.places else {})
+
+
+def _is_picklable(value: Any) -> bool:
     with contextlib.suppress(Exception):
-        _dump(stage, io.BytesIO())
+        _dump(value, io.BytesIO())
         return True
     return False
 

@@ -1,64 +1,111 @@
 """The verb `on_workers`."""
 
 import dataclasses
+import functools
+import sys
 import warnings
+import weakref
+from collections.abc import Callable
 from typing import Any
 
 from jaxdata._adapters.arrays import Arrays
 from jaxdata._cache.cached import Cached
-from jaxdata._verbs import checks
-from jaxdata._verbs.executor import Executor, Threads
-from jaxdata._verbs.on_workers import OnWorkers, spread
+from jaxdata._elements.trees import Tree
+from jaxdata._threads import machine
+from jaxdata._threads.memo import Memo
+from jaxdata._threads.pool import Pool
+from jaxdata._verbs import checks, recipes
+from jaxdata._verbs.executor import Remote, Threads
+from jaxdata._verbs.host_map import HostMap
+from jaxdata._verbs.on_workers import OnWorkers, last_maps
 from jaxdata._verbs.read import Read
 from jaxdata._verbs.stage import Stage
 from jaxdata._workers import addresses
 
 _MOST_WORKERS = 1024
+# A pass pickles each recipe once, for all its lanes and inner Datasets.
+_PACKED: weakref.WeakKeyDictionary[Pool, Memo] = weakref.WeakKeyDictionary()
 
 
-@dataclasses.dataclass
-class RayWorkers:
+@dataclasses.dataclass(eq=False)
+class Cluster:
+    """Ray's at `address`. With none, the Ray that the program has joined, or local processes."""
+
     address: str | None
     workers: int | None
     cores: float = 0
-    """The cluster's, as last heard. Nodes may join at any time."""
+    """As last heard. Nodes may join at any time."""
 
-    def connect(self, stage: Stage, threads: Threads) -> Executor:
-        addresses.import_ray(self.address)
-        from jaxdata._workers.executor import RayExecutor
+    @property
+    def is_local(self) -> bool:
+        ray = sys.modules.get("ray")
+        return not (self.address or (ray and ray.is_initialized()))
 
-        return RayExecutor(stage, self, threads)
+    def connect(self, shared: tuple[object, ...], threads: Threads) -> Remote:
+        from jaxdata._workers import local, packaging
+
+        def connected() -> Remote:
+            packed = _PACKED.setdefault(threads.pool, Memo())
+            parcel = packed.get(shared, lambda: packaging.Parcel(shared))
+            if self.is_local:
+                self.cores = machine.cores()
+                return local.LocalExecutor(parcel, self, self.workers or machine.cores(), threads)
+            addresses.import_ray(self.address)
+            from jaxdata._workers.executor import RayExecutor
+
+            return RayExecutor(parcel, self, threads)
+
+        return threads.once((self, shared), connected)
 
     def requests(self) -> int:
         return 2 * min(self.workers or int(self.cores), _MOST_WORKERS)
+
+    def spread(self, stage: Stage) -> Stage:
+        """Wraps the host stages nearest to the end. Device maps below stay with the trainer."""
+        if isinstance(stage, OnWorkers):
+            return stage
+        if isinstance(stage, Read) and isinstance(stage.source, Cached) and stage.origin:
+            origin = self.spread(stage.origin)
+            return stage if origin is stage.origin else Read(stage.source.of(origin), origin)
+        if self._takes_whole(stage):
+            return OnWorkers(stage, self)
+        if maps := last_maps(stage):
+            above = self.spread(maps[0].parent)
+            for step in maps:
+                above = step.with_parents((above,))
+            return OnWorkers(above, self, fed=True)
+        inner: Any = getattr(stage, "recipe_of", None)
+        fields = {"recipe_of": functools.partial(self._inner, inner)} if stage.nests else {}
+        return stage.with_parents(tuple(map(self.spread, stage.parents)), **fields)
+
+    def _takes_whole(self, stage: Stage) -> bool:
+        """Local workers are fed what is in memory, rather than each given a copy of it all."""
+        if not stage.on_host or stage.is_stream or recipes.remotes(stage):
+            return False
+        reads = [s.source for s in stage.walk() if isinstance(s, Read) and s.origin is None]
+        if not all(isinstance(source, Arrays) or source.instant for source in reads):
+            return True
+        if self.is_local:
+            return not isinstance(stage, Read | HostMap) and stage.width is not None
+        return any(not isinstance(step, Read) and step.width for step in stage.walk())
+
+    def _inner(self, recipe_of: Callable[[Tree], Stage], returned: Tree) -> Stage:
+        stage = recipe_of(returned)
+        return self.spread(stage) if recipes.maps(stage, host=True) else stage
 
 
 def on_workers(stage: Stage, address: Any, workers: Any) -> Stage:
     if address is not None:
         addresses.split(address)
+        addresses.check_installed()
     count = checks.count(workers, "workers")
     if count is not None and not 1 <= count <= _MOST_WORKERS:
         raise ValueError(f"workers must be from 1 to {_MOST_WORKERS}, or None. Got {count}.")
-    addresses.check_installed()
-
-    def wrap(step: Stage) -> Stage:
-        if isinstance(step, Read) and isinstance(step.source, Cached) and step.origin:
-            origin = spread(step.origin, wrap)
-            return step if origin is step.origin else Read(step.source.of(origin), origin)
-        return OnWorkers(step, RayWorkers(address, count)) if _has_work(step) else step
-
-    made = spread(stage, wrap)
+    made = Cluster(address, count).spread(stage)
     if made is stage:
         warnings.warn(
-            "on_workers finds nothing to spread. Workers take the reads and host maps of indexed "
-            "data above it, but not a stream's, nor arrays that are already in memory.",
+            "on_workers finds nothing to spread. Workers take the host maps above it, and the "
+            "reads of indexed data that is not in memory.",
             stacklevel=3,
         )
     return made
-
-
-def _has_work(stage: Stage) -> bool:
-    """Whether making it takes more than copying from memory or from a cache."""
-    reads = [s.source for s in stage.walk() if isinstance(s, Read) and s.origin is None]
-    slow = [source for source in reads if not (isinstance(source, Arrays) or source.instant)]
-    return bool(slow) or any(not isinstance(s, Read) and s.width for s in stage.walk())

@@ -1,38 +1,40 @@
-"""What a Ray worker does: it makes some rows of a recipe, as a trainer's own threads would."""
+"""What a worker does: it makes some rows of a recipe, as a trainer's own threads would."""
 
 import collections
 import contextlib
 import hashlib
-import importlib.metadata
+import itertools
+import math
 import os
 import pickle
 import socket
 import time
 import traceback
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
+import cloudpickle
 import jax
 import numpy as np
-from ray import cloudpickle
 
+import jaxdata
 from jaxdata._elements import columns
-from jaxdata._elements.columns import Columns
+from jaxdata._elements.columns import Columns, Ragged
 from jaxdata._iterator.fetch import Fetcher
 from jaxdata._storage import faults
 from jaxdata._threads.pool import Pool, Settings
 from jaxdata._threads.stats import Stats
-from jaxdata._verbs import recipes
-from jaxdata._verbs.route import Rows
-from jaxdata._verbs.stage import Stage
-from jaxdata._workers import nodes
+from jaxdata._verbs import on_workers
 
+NO_ACCELERATORS = {"JAX_PLATFORMS": "cpu", "CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": ""}
 _KEPT_RECIPES = 8
-# A worker has one core, so these are for reads and maps that wait.
-_THREADS = 32
+# Threads start on demand, for reads and maps that wait. Each of those limits its own.
+_THREADS = 4096
 
 
 class Payload(NamedTuple):
-    stage: Stage
+    shared: tuple[Any, ...]
+    """What tasks refer to by number: a whole recipe, or the functions of some host maps."""
     settings: Settings
     folder: str
     """The trainer's working folder, for relative paths."""
@@ -43,69 +45,123 @@ class TaskReport(NamedTuple):
     seconds: dict[str, float]
     error: bytes | None = None
 
+    def check(self) -> None:
+        if self.error:
+            error, error.__notes__ = pickle.loads(self.error)
+            raise error
+
 
 _RECIPES: collections.OrderedDict[str, tuple[Payload, Pool]] = collections.OrderedDict()
 
 
 def digest(*pieces: bytes) -> str:
-    return hashlib.sha256(b"".join(len(p).to_bytes(8) + p for p in pieces)).hexdigest()[:32]
+    found = hashlib.sha256()
+    for piece in pieces:
+        found.update(len(piece).to_bytes(8))
+        found.update(piece)
+    return found.hexdigest()[:32]
 
 
-def run(key: str, payload: np.ndarray, rows: Rows) -> tuple[Columns, TaskReport]:
-    """An error comes back as a value, so that Ray neither retries nor logs it."""
-    stats, start = Stats(), time.perf_counter()
+def run(key: str, payload: Callable[[], Any], task: bytes) -> tuple[Columns, TaskReport]:
+    """An error comes back as a value, so that it is not taken for the worker's own."""
+    stats = Stats()
     try:
         recipe, pool = _opened(key, payload)
+        start = time.perf_counter()
         os.chdir(recipe.folder if os.path.isdir(recipe.folder) else "/")
+        stage, rows, given = pickle.loads(task)
+        stage = stage if given is None else on_workers.fed(stage, unpacked(given))
         with recipe.settings.applied():
-            made = Fetcher(pool, stats, {}).submit(recipe.stage, rows, 0).result()
-    except Exception as error:
+            made = Fetcher(pool, stats, {}).submit(stage, rows, 0).result()
+    except BaseException as error:
         return None, TaskReport(0, {}, _portable(error))
     seconds = {name: stats.totals()[name] for name in ("read_seconds", "host_map_seconds")}
     seconds["worker_seconds"] = time.perf_counter() - start
-    return made, TaskReport(columns.nbytes(made), seconds)
+    return packed(made), TaskReport(columns.nbytes(made), seconds)
 
 
-def _opened(key: str, payload: np.ndarray) -> tuple[Payload, Pool]:
+def sent(made: Columns, report: TaskReport) -> bytes:
+    try:
+        return cloudpickle.dumps((made, report))
+    except Exception as error:
+        error.add_note("What a function returns on a worker must be picklable.")
+        return pickle.dumps((None, TaskReport(0, {}, _portable(error))))
+
+
+def shared(number: int) -> Any:
+    """A task is unpickled once its recipe has been opened, and so is the latest."""
+    return next(reversed(_RECIPES.values()))[0].shared[number]
+
+
+def _opened(key: str, payload: Callable[[], Any]) -> tuple[Payload, Pool]:
     if key not in _RECIPES:
-        _prepare_process()
-        version, pickled = pickle.loads(payload.data)
-        if version != (own := importlib.metadata.version("jaxdata")):
+        version, pickled = pickle.loads(payload())
+        if version != jaxdata.__version__:
             raise RuntimeError(
-                f"The trainer has jaxdata {version}, and this worker {own}. Install the same."
+                f"The trainer has jaxdata {version}, and this worker {jaxdata.__version__}. "
+                "Install the same."
             )
         try:
             recipe = pickle.loads(pickled)
-        except (ImportError, AttributeError) as error:
+        except Exception as error:
             error.add_note("Workers need the packages that the recipe uses, in the same versions.")
-            raise
-        asked = sum(max(step.threads or 0, 0) for step in recipes.maps(recipe.stage, host=True))
-        _RECIPES[key] = recipe, Pool(_THREADS + asked, recipe.settings)
+            raise faults.no_damage(error)  # noqa: B904
+        _RECIPES[key] = recipe, Pool(_THREADS, recipe.settings)
         if len(_RECIPES) > _KEPT_RECIPES:
             _RECIPES.popitem(last=False)[1][1].close()
     _RECIPES.move_to_end(key)
     return _RECIPES[key]
 
 
-def _prepare_process() -> None:
-    """The coordinator sees to it that this process runs nobody else's tasks."""
-    os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    jax.config.update("jax_platforms", "cpu")
-    if nodes.REAL_HOME in os.environ:
-        os.environ["HOME"] = os.environ[nodes.REAL_HOME]
+class _Flat:
+    """Ragged rows as one array, which is pickled many times as quickly."""
+
+    def __init__(self, rows: list[np.ndarray]) -> None:
+        self.values = np.concatenate([row.ravel() for row in rows]).view(rows[0].dtype)
+        self.shapes = [row.shape for row in rows]
+
+    def column(self) -> Ragged:
+        bounds = itertools.pairwise([0, *itertools.accumulate(map(math.prod, self.shapes))])
+        rows = [self.values[a:b].reshape(s) for (a, b), s in zip(bounds, self.shapes, strict=True)]
+        return Ragged(columns.objects(rows))
 
 
-def _portable(error: Exception) -> bytes:
-    faults.noted(error)  # Pickling loses the causes that show a fault of the network.
+def packed(rows: Columns) -> Columns:
+    return jax.tree.map(lambda c: _Flat(list(c.rows)) if isinstance(c, Ragged) else c, rows)
+
+
+def unpacked(rows: Columns) -> Columns:
+    return jax.tree.map(lambda c: c.column() if isinstance(c, _Flat) else c, rows)
+
+
+def _portable(error: BaseException) -> bytes:
+    if isinstance(error, Exception):
+        faults.noted(error)  # Pickling loses the causes that show a fault of the network.
     notes = getattr(error, "__notes__", [])
     error.__notes__ = []
     told = "".join(traceback.format_exception(error)).rstrip()
     notes = [*notes, f"On a worker on {socket.gethostname()}:\n{told}"]
     if isinstance(error, FileNotFoundError | PermissionError):
         notes.append("Workers read files themselves, so each node needs them at the same path.")
-    pickled = pickle.dumps((RuntimeError(f"{type(error).__name__}: {error}"), notes))
-    with contextlib.suppress(Exception):  # Not every exception survives pickling.
-        exact = cloudpickle.dumps((error, notes))
-        pickle.loads(exact)
-        pickled = exact
-    return pickled
+    # Pickle calls the class with `args`, which suits no exception with arguments of its own.
+    for copy in (error, _Bare(error, error.args, vars(error)), _Bare(error, (str(error),), {})):
+        with contextlib.suppress(Exception):
+            pickled = cloudpickle.dumps((copy, notes))
+            back, _ = pickle.loads(pickled)
+            if copy is not error or (type(back), str(back)) == (type(error), str(error)):
+                return pickled
+    return pickle.dumps((RuntimeError(f"{type(error).__name__}: {error}"), notes))
+
+
+class _Bare:
+    """It is unpickled as an exception of the same class, whose `__init__` does not run."""
+
+    def __init__(self, error: BaseException, args: tuple[Any, ...], state: dict[str, Any]) -> None:
+        self._reduced = _blank, (type(error),), state | {"args": args}
+
+    def __reduce__(self) -> Any:
+        return self._reduced
+
+
+def _blank(kind: type[BaseException]) -> BaseException:
+    return kind.__new__(kind)

@@ -1,0 +1,56 @@
+"""A local worker. It answers on its standard output, and ends when its standard input closes."""
+
+import ctypes
+import gc
+import os
+import pickle
+import queue
+import signal
+import sys
+import threading
+from typing import Any
+
+_PR_SET_PDEATHSIG = 1
+
+
+def main() -> None:
+    if sys.platform == "linux":  # This also ends a function that never lets the GIL go.
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
+    incoming, outgoing = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)  # What a function prints must not mix with the answers.
+    sys.stdout = sys.stderr
+    messages: queue.SimpleQueue[Any] = queue.SimpleQueue()
+
+    def listen() -> None:
+        try:
+            while True:
+                messages.put(pickle.load(incoming))
+        finally:
+            os._exit(0)
+
+    def send(message: bytes | None) -> None:
+        pickle.dump(message, outgoing, pickle.HIGHEST_PROTOCOL)
+        outgoing.flush()
+
+    def payload() -> bytes:
+        send(None)
+        surroundings, recipe = messages.get()
+        environment, sys.path[:] = pickle.loads(surroundings)
+        os.environ.clear()
+        os.environ.update(environment)
+        return recipe
+
+    threading.Thread(target=listen, daemon=True).start()
+    gc.disable()  # Imports make little garbage, and looking for it takes a tenth of their time.
+    from jaxdata._workers import worker
+
+    gc.freeze()
+    gc.enable()
+    while True:
+        key, task = messages.get()
+        send(worker.sent(*worker.run(key, payload, task)))
+
+
+if __name__ == "__main__":
+    main()
