@@ -22,13 +22,13 @@ Make = Callable[[Rows, Future], Future]
 
 def is_wanted(stage: Any) -> bool:
     """Whether the same request to a `Stage` reaches a step that `gathers`."""
-    above = stage.parents if stage.in_order or not stage.is_stream else ()
+    above = stage.fetched_from if stage.in_order or not stage.is_stream else ()
     return getattr(stage, "gathers", False) or any(map(is_wanted, above))
 
 
 def records(stage: Any) -> int:
     """How many records go into one element."""
-    above = stage.parents if stage.in_order or not stage.is_stream else ()
+    above = stage.fetched_from if stage.in_order or not stage.is_stream else ()
     return (stage.batch_size or 1) * max(map(records, above), default=1)
 
 

@@ -210,7 +210,7 @@ def _search_path() -> str:
 
 
 class _Crew:
-    """All of this process's workers. No more are busy than there are cores, or an owner asks for."""
+    """This process's workers. No more are busy than there are cores, or an owner asks for."""
 
     def __init__(self) -> None:
         self.closed = False

@@ -1,6 +1,7 @@
 """Turns a recipe into bytes for the workers, and into a name that equal recipes share."""
 
 import contextlib
+import functools
 import hashlib
 import io
 import itertools
@@ -79,7 +80,8 @@ class Parcel:
 
     def task(self, stage: Stage, rows: Rows, given: Columns) -> bytes:
         file = io.BytesIO()
-        _TaskWriter(file, self.shared).dump((stage, rows, worker.packed(given)))
+        sent = None if given is None else worker.packed(given, _structure)
+        _TaskWriter(file, self.shared).dump((stage, rows, sent))
         return file.getvalue()
 
 
@@ -92,6 +94,13 @@ class _TaskWriter(cloudpickle.Pickler):
         if id(value) in self._numbers:
             return worker.shared, (self._numbers[id(value)],)
         return super().reducer_override(value)
+
+
+@functools.lru_cache(64)
+def _structure(treedef: Any) -> bytes:
+    file = io.BytesIO()
+    _dump(treedef, file)
+    return file.getvalue()
 
 
 def _unplaced(stage: Stage) -> Stage:

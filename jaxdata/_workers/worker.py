@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 import hashlib
 import itertools
 import math
@@ -62,7 +63,7 @@ def digest(*pieces: bytes) -> str:
     return found.hexdigest()[:32]
 
 
-def run(key: str, payload: Callable[[], Any], task: bytes) -> tuple[Columns, TaskReport]:
+def run(key: str, payload: Callable[[], Any], task: bytes) -> tuple[Any, TaskReport]:
     """An error comes back as a value, so that it is not taken for the worker's own."""
     stats = Stats()
     try:
@@ -80,7 +81,7 @@ def run(key: str, payload: Callable[[], Any], task: bytes) -> tuple[Columns, Tas
     return packed(made), TaskReport(columns.nbytes(made), seconds)
 
 
-def sent(made: Columns, report: TaskReport) -> bytes:
+def sent(made: Any, report: TaskReport) -> bytes:
     try:
         return cloudpickle.dumps((made, report))
     except Exception as error:
@@ -126,12 +127,19 @@ class _Flat:
         return Ragged(columns.objects(rows))
 
 
-def packed(rows: Columns) -> Columns:
-    return jax.tree.map(lambda c: _Flat(list(c.rows)) if isinstance(c, Ragged) else c, rows)
+Packed = tuple[bytes, list[Any]]
+# A structure may hold a class of the user's, such as a namedtuple, which takes long to send.
+_dumps = functools.lru_cache(64)(cloudpickle.dumps)
+_loads = functools.lru_cache(64)(pickle.loads)
 
 
-def unpacked(rows: Columns) -> Columns:
-    return jax.tree.map(lambda c: c.column() if isinstance(c, _Flat) else c, rows)
+def packed(rows: Columns, dumps: Callable[[Any], bytes] = _dumps) -> Packed:
+    leaves, treedef = jax.tree.flatten(rows)
+    return dumps(treedef), [_Flat(list(c.rows)) if isinstance(c, Ragged) else c for c in leaves]
+
+
+def unpacked(rows: Packed) -> Columns:
+    return _loads(rows[0]).unflatten([c.column() if isinstance(c, _Flat) else c for c in rows[1]])
 
 
 def _portable(error: BaseException) -> bytes:

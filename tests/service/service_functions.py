@@ -1,8 +1,17 @@
 """A module of the user's own, which workers cannot import."""
 
+import collections
 import time
 
 import numpy as np
+
+Pair = collections.namedtuple("Pair", "first second")
+
+
+class OddError(Exception):
+    def __init__(self, row, *, why):
+        super().__init__(f"row {row}: {why}")
+        self.row = row
 
 
 def draw(rng, index):

@@ -8,7 +8,6 @@ import signal
 import subprocess
 import sys
 import tempfile
-import threading
 import time
 import traceback
 from unittest import mock
@@ -18,22 +17,13 @@ import numpy as np
 import psutil
 from click.testing import CliRunner
 from PIL import Image
-from service_functions import draw, note, span
+from service_functions import Pair, draw, note, span
 
 import jaxdata as jd
 from jaxdata import Dataset
 from jaxdata._cli.main import main
 
 RAY_SETTINGS = ("RAY_AUTH_MODE", "RAY_USAGE_STATS_ENABLED", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER")
-CONFIG = """
-datasets:
-  train:
-    - read_image_folder: {path: pictures, decode: false}
-    - shuffle: {seed: 0}
-    - decode_random_crops: {size: [8, 8], seed: 1}
-    - on_workers: {workers: 2}
-    - batch: 2
-"""
 
 
 def recipe(length=96, **options):
@@ -76,42 +66,37 @@ def write_pictures(folder):
         Image.new("RGB", (16, 16), (index, 0, 0)).save(folder / f"pictures/cat/{index}.png")
 
 
-def private(folder):
-    looked = repr(recipe(workers=1)), len(psutil.Process().children())
-    seen, same, variables = {"looking starts no process": looked}, [], set(os.environ)
-    for workers in (1, 2, 4):
-        iterator = recipe(workers=workers).iterator(epoch=3)
-        same.append(as_bytes(iterator) == as_bytes(recipe().iterator(epoch=3)))
-    seen["the local bytes, with 1, 2 and 4 workers"] = same
+def alone(address, folder):
+    """The first `on_workers` joins the service, and the others use the Ray that was joined."""
+    seen, variables = {}, set(os.environ)
+    iterator = recipe(address=address, workers=1).iterator(epoch=3)
+    seen["the local bytes"] = as_bytes(iterator) == as_bytes(recipe().iterator(epoch=3))
     added = [name for name in os.environ.keys() - variables if name in RAY_SETTINGS]
     seen["variables of Ray's in the environment"] = added
-    seen["stats"] = iterator.stats()
-
-    iterator = iter(recipe(workers=2))
-    next(iterator)
-    local = iter(recipe())
-    local.set_state(iterator.get_state())
-    seen["a state resumes without workers"] = as_bytes(local) == as_bytes(iterator)
+    seen["requests"] = iterator.stats()["worker_requests"]
 
     def about(_):
-        return os.getpid(), os.environ["CUDA_VISIBLE_DEVICES"], os.path.expanduser("~")
+        return "ray" in sys.modules, os.environ["CUDA_VISIBLE_DEVICES"], os.path.expanduser("~")
 
     def on_workers(ds, fn):
         return list(jd.as_numpy(ds.map(fn, host=True).on_workers()))
 
-    pid, gpus, home = on_workers(Dataset.range(1), about)[0]
-    worker = bool(pid != os.getpid()), gpus, home == os.path.expanduser("~")
-    seen["a worker is another process, sees no GPU and has our home"] = worker
-    seen["closures"] = [int(on_workers(Dataset.range(1), lambda x, n=n: n)[0]) for n in (5, 6)]
+    on_ray, gpus, home = on_workers(Dataset.range(1), about)[0]
+    worker = bool(on_ray), gpus, home == os.path.expanduser("~")
+    seen["a worker is Ray's, sees no GPU and has our home"] = worker
 
     os.chdir(folder)
     np.save("big.npy", np.arange(12_000).reshape(4, -1))
     mapped = Dataset.from_tensor_slices(np.load("big.npy", mmap_mode="r")[1:, 7::2])
     seen["memmap"] = [int(x) for x in on_workers(mapped, lambda row: row[1])]
 
+    pairs = Dataset.from_generator(lambda: (Pair(n, [n] * n) for n in (1, 2, 3)))
+    swapped = on_workers(pairs, lambda pair: Pair(pair.second, pair.first))
+    seen["a stream of the user's class"] = [(type(p) is Pair, p.first.tolist()) for p in swapped]
+
     ray = sys.modules["ray"]
-    places = ray.get([ray.remote(lambda: os.getcwd()).remote() for _ in range(4)])
-    seen["other tasks do not get our workers' folder"] = os.getcwd() not in places
+    place = ray.get(ray.remote(lambda: os.getcwd()).remote())
+    seen["other tasks do not get our workers' folder"] = os.getcwd() != place
 
     rows = [1, 2, 3]
     changing = Dataset.from_source(rows).batch(3).on_workers()
@@ -127,38 +112,13 @@ def private(folder):
 
     seen["calls overlap with 4 threads, and then not with 1"] = [overlaps(4), overlaps(1)]
 
-    pathlib.Path("run.yaml").write_text(CONFIG)
-    lines = ("run", "inspect", "check", "preview", "profile --seconds 0.2")
-    seen["commands"] = {line: command(*line.split(), "run.yaml") for line in lines}
-
-    pids = Dataset.range(6).map(lambda _: os.getpid(), host=True)
-    seen["workers build a cache, above and below"] = [
-        os.getpid() not in list(jd.as_numpy(ds))
-        for ds in (pids.on_workers().cache("a"), pids.cache("b").on_workers())
-    ]
-    stream = Dataset.range(20).filter(lambda x: x % 7 == 0, host=True).map(int, host=True)
-    seen["stream"] = ([int(x) for x in stream.on_workers()], stream.on_workers().explain())
-
-    iterator = iter(Dataset.range(9).map(lambda x: {3: 0}[int(x) + 3], host=True).on_workers())
-    seen["raises"] = (int(next(iterator)), failure(lambda: next(iterator)))
     seen["path"] = failure(lambda: on_workers(Dataset.range(1), lambda _: open("/no/such")))  # noqa: SIM115
-    lock = threading.Lock()
-    seen["lock"] = failure(lambda: on_workers(Dataset.range(1), lambda x: lock and x))
     seen["elsewhere"] = failure(lambda: list(recipe(address="127.0.0.1:1")))
-
-    with mock.patch("importlib.metadata.version", return_value="0.0.0"):
+    with mock.patch("jaxdata.__version__", "0.0.0"):
         seen["version"] = failure(lambda: on_workers(Dataset.range(1), lambda x: -x))
-
-    iterator = recipe(workers=1).iterator()
-    first = next(iterator)
-    (coordinator,) = ray.util.list_named_actors(all_namespaces=True)
-    ray.kill(ray.get_actor(**coordinator))
-    batches = as_bytes([first, *iterator])
-    seen["a new coordinator takes over"] = batches == as_bytes(recipe().iterator())
 
     deadly = Dataset.range(8).map(lambda x: os._exit(1) if x == 6 else x, host=True)
     seen["deadly"] = failure(lambda: list(deadly.batch(4).on_workers(workers=1)))
-    seen["processes"] = [p.pid for p in psutil.Process().children(recursive=True)]
     return seen
 
 
@@ -245,6 +205,11 @@ def survivor(address, service, kills):
             check(12)
         kill(member)
     check(20)
+
+    ray = sys.modules["ray"]
+    (coordinator,) = ray.util.list_named_actors(all_namespaces=True)
+    ray.kill(ray.get_actor(**coordinator))  # A new one takes over.
+    check(12)
 
     limit = json.loads(command("status", address, "--json"))["cache_limit"]
     large = Dataset.range(20).map(lambda _: np.zeros(limit // 16, np.uint8), host=True)

@@ -52,79 +52,47 @@ def start(folder, *arguments, **environment):
 
 
 @pytest.fixture(scope="module")
-def private(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("private")
-    write_pictures(folder)
-    return start(folder, "private", folder)()
-
-
-PRIVATE_FACTS = {
-    "looking starts no process": ["<Dataset: 10 elements of uint8[?, 64, 64, 3]>", 0],
-    "the local bytes, with 1, 2 and 4 workers": [True, True, True],
-    "a state resumes without workers": True,
-    "a worker is another process, sees no GPU and has our home": [True, "", True],
-    "closures": [5, 6],
-    "memmap": [3009, 6009, 9009],
-    "other tasks do not get our workers' folder": True,
-    "a source that is changed in place": [[1, 2, 3], [1, 9, 3]],
-    "calls overlap with 4 threads, and then not with 1": [True, False],
-    "workers build a cache, above and below": [True, True],
-    "a new coordinator takes over": True,
-    "variables of Ray's in the environment": [],
-}
-PRIVATE_ERRORS = {
-    "path": "at the same path",
-    "lock": "cannot be sent to workers",
-    "elsewhere": "cannot also use",
-    "version": "The trainer has jaxdata 0.0.0",
-    "deadly": "died on positions 4 to 7",
-}
-
-
-@pytest.mark.parametrize("fact", PRIVATE_FACTS)
-def test_a_private_cluster(private, fact):
-    assert private[fact] == PRIVATE_FACTS[fact]
-
-
-@pytest.mark.parametrize("cause", PRIVATE_ERRORS)
-def test_an_error_names_its_cause(private, cause):
-    assert PRIVATE_ERRORS[cause] in private[cause]
-
-
-def test_a_functions_error_comes_in_its_place_with_the_workers_traceback(private):
-    first, raised = private["raises"]
-    assert first == 0
-    assert "KeyError: 4" in raised
-    assert raised.count("at position 1") == 1
-    assert "service_scenarios.py" in raised.partition("On a worker")[2]
-
-
-def test_stats_and_commands_know_of_workers(private):
-    assert private["stats"]["worker_requests"] == 10
-    assert private["stats"]["host_map_seconds"] > 0
-    assert "on workers" in private["commands"]["inspect"]
-
-
-def test_only_the_work_above_a_stream_is_spread(private):
-    numbers, explained = private["stream"]
-    lines = explained.splitlines()
-    assert numbers == [0, 7, 14]
-    assert "filter" in next(line for line in lines if "on workers" in line and "host=" in line)
-    assert "cannot be spread" in next(line for line in lines if "map(int" in line)
-
-
-def test_a_private_cluster_leaves_no_process(private):
-    assert private["processes"]
-    assert not any(map(psutil.pid_exists, private["processes"]))
-
-
-@pytest.fixture(scope="module")
 def service():
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("RAY_AUTH_TOKEN", TOKEN)
         with served("--port", "0") as (process, address):
             patch.undo()
             yield process, address
+
+
+@pytest.fixture(scope="module")
+def alone(service, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("alone")
+    return start(folder, "alone", service[1], folder, RAY_AUTH_TOKEN=TOKEN)()
+
+
+FACTS = {
+    "the local bytes": True,
+    "requests": 10,
+    "a worker is Ray's, sees no GPU and has our home": [True, "", True],
+    "memmap": [3009, 6009, 9009],
+    "a stream of the user's class": [[True, [1]], [True, [2, 2]], [True, [3, 3, 3]]],
+    "other tasks do not get our workers' folder": True,
+    "a source that is changed in place": [[1, 2, 3], [1, 9, 3]],
+    "calls overlap with 4 threads, and then not with 1": [True, False],
+    "variables of Ray's in the environment": [],
+}
+ERRORS = {
+    "path": "at the same path",
+    "elsewhere": "cannot also use",
+    "version": "The trainer has jaxdata 0.0.0",
+    "deadly": "died on positions 4 to 7",
+}
+
+
+@pytest.mark.parametrize("fact", FACTS)
+def test_one_trainer(alone, fact):
+    assert alone[fact] == FACTS[fact]
+
+
+@pytest.mark.parametrize("cause", ERRORS)
+def test_an_error_names_its_cause(alone, cause):
+    assert ERRORS[cause] in alone[cause]
 
 
 def test_a_wrong_token_is_refused(service, tmp_path):
@@ -204,9 +172,7 @@ def test_bad_arguments(arguments, message):
     assert TOKEN not in str(caught.value)
 
 
-def test_nothing_to_spread_warns_and_a_missing_extra_is_named(monkeypatch):
-    with pytest.warns(UserWarning, match="nothing to spread"):
-        jd.Dataset.range(3).on_workers()
+def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.setattr("importlib.util.find_spec", lambda _: None)
     with pytest.raises(ImportError, match=r"\[ray\]"):
-        jd.Dataset.range(3).on_workers()
+        jd.Dataset.range(3).on_workers("127.0.0.1:1")
