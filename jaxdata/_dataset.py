@@ -14,6 +14,7 @@ from jaxdata._adapters.adapt import adapt
 from jaxdata._adapters.arrays import Arrays, Range, Windows
 from jaxdata._adapters.base import Skipped
 from jaxdata._adapters.generator import Generator
+from jaxdata._adapters.stream import Stream
 from jaxdata._cache.cached import cache
 from jaxdata._device.sharding import Target, normalize
 from jaxdata._elements import libraries, trees
@@ -130,8 +131,9 @@ class Dataset:
         object is thread-safe, raise `num_parallel_calls`, or a Source's `max_readers`.
         A pandas Series is read by position, and a DataFrame gives a dict for each row.
 
-        A Hugging Face dataset with no format or transform gives its records as `read_parquet`
-        does, and takes its `dtypes` and `fill`. Its images and sound are decoded as usual.
+        A Hugging Face dataset with no transform gives its records as `read_parquet` does, and
+        takes its `dtypes` and `fill`. Its images and sound are decoded as usual. An iterable one
+        is a stream.
         """
         if isinstance(source, Dataset):
             return source
@@ -139,7 +141,8 @@ class Dataset:
             return Dataset.from_tensor_slices(dict(source))
         readers = checks.threads(num_parallel_calls) or checks.AUTOTUNE
         readers = concurrency.most_threads() if readers == checks.AUTOTUNE else readers
-        return Dataset(Read(adapt(source, readers, dtypes, fill)))
+        adapted = adapt(source, readers, dtypes, fill)
+        return Dataset(Generate(adapted) if isinstance(adapted, Stream) else Read(adapted))
 
     @staticmethod
     def list_files(
