@@ -3,9 +3,6 @@
 from typing import Any
 
 import jax.numpy as jnp
-import numpy as np
-
-END_OF_LINE = 257
 
 
 def features_and_label(row: dict[str, Any], target: str) -> dict[str, Any]:
@@ -17,7 +14,17 @@ def features_and_label(row: dict[str, Any], target: str) -> dict[str, Any]:
     return {"features": jnp.stack(features), "label": row[target]}
 
 
-def byte_tokens(line: str | bytes) -> np.ndarray:
-    """Each byte plus one, since 0 is padding, and then `END_OF_LINE`."""
-    data = line.encode() if isinstance(line, str) else line
-    return np.append(np.frombuffer(data, np.uint8).astype(np.int32) + 1, np.int32(END_OF_LINE))
+def line_bytes(lines: list[str]) -> list[list[int]]:
+    """For a batched map: the bytes of each line, with its end."""
+    return [list(f"{line}\n".encode()) for line in lines]
+
+
+def chat_bytes(chat: dict[str, Any]) -> dict[str, list[Any]]:
+    """Each turn as `role: text`, and a mask of the bytes that the assistant wrote."""
+    tokens: list[int] = []
+    mask: list[bool] = []
+    for role, content in zip(chat["messages"]["role"], chat["messages"]["content"], strict=True):
+        name, text = f"{role}: ".encode(), f"{content}\n".encode()
+        tokens += name + text
+        mask += [False] * len(name) + [role == "assistant"] * len(text)
+    return {"tokens": tokens, "loss_mask": mask}

@@ -4,7 +4,9 @@ import itertools
 import json
 import pathlib
 import runpy
+import sys
 from functools import partial
+from unittest import mock
 
 import jax
 import jsonschema
@@ -19,7 +21,8 @@ from jaxdata._cli.options import QUICKSTART
 from jaxdata._config.schema import schema
 
 CONFIGS = pathlib.Path(__file__).parents[2] / "configs"
-STEPS = runpy.run_path(CONFIGS / "steps.py")
+EXAMPLES = CONFIGS.parent / "examples"
+ROLES = ["user", "assistant"] * 2
 JITTER = partial(
     augment.random_color_jitter, brightness=0.3, contrast=0.3, saturation=0.3, hue=0.02
 )
@@ -120,11 +123,27 @@ def csv():
     return ["path=t.csv", "target=y"], {"train": train, "test": test.batch(8, pad_remainder=True)}
 
 
-def packed_text():
-    lines = "".join(f"línea {i} {'x' * i}\n" for i in range(99))
-    pathlib.Path("a.txt").write_text(lines, encoding="utf-8")
-    ds = jd.read_text_lines("a.txt").map(STEPS["byte_tokens"], host=True).cache()
-    return ["path=*.txt"], {"train": trained(ds.shuffle(seed=0).pack(256))}
+def example_rows(script, files, *more):
+    pytest.importorskip("flax")
+    with mock.patch.object(sys, "path", [str(EXAMPLES), *sys.path]):
+        example = runpy.run_path(EXAMPLES / script)
+    tokenize, _ = example["load_tokenizer"](None)
+    return placed(example["make_dataset"](files, tokenize, pathlib.Path(), 256, *more).batch(8))
+
+
+def scheduled_mixture():
+    for name in "ab":
+        lines = "".join(f"línea {i} {name * i}\n" for i in range(99))
+        pathlib.Path(f"{name}.txt").write_text(lines, encoding="utf-8")
+    rows = example_rows("language_model.py", ["a.txt", "b.txt"], 1600)
+    return ["web=a.txt", "books=b.txt"], {"train": rows}
+
+
+def packed_chats():
+    turns = ([{"role": role, "content": "é" * i} for role in ROLES[: 2 + i % 3]] for i in range(30))
+    chats = ({"messages": messages} for messages in turns)
+    pathlib.Path("c.jsonl").write_text("\n".join(map(json.dumps, chats)))
+    return ["path=c.jsonl"], {"train": example_rows("finetune_chats.py", "c.jsonl")}
 
 
 @pytest.mark.slow(keep=1)

@@ -110,5 +110,5 @@ def test_a_tokenizer_through_a_cache(tmp_path):
             str(pathlib.Path(__file__).parents[2] / "examples/language_model.py")
         )
         tokenize, size = example["load_tokenizer"](str(tmp_path / "tokenizer.json"))
-        row = example["make_dataset"]([tmp_path / "a.txt"], tokenize, tmp_path / "example", 64)[0]
+        row = example["make_dataset"]([tmp_path / "a.txt"] * 2, tokenize, tmp_path, 64, 9)[0]
         assert 0 < row["tokens"].max() < size

@@ -1,6 +1,8 @@
+import json
 import pathlib
 import re
 import runpy
+import subprocess
 import sys
 
 import numpy as np
@@ -22,11 +24,36 @@ def run(monkeypatch, capsys):
     return run
 
 
-def test_the_language_model_learns(run, tmp_path):
-    (tmp_path / "a.txt").write_text("the cat sat on the mat\n\na dog ate the log\n" * 9)
-    printed = run("language_model.py", tmp_path / "a.txt", "--steps=30", "--length=32")
-    first, last = map(float, re.findall(r"loss ([\d.]+)", printed))
-    assert first > 5 > 1 > last
+def killed_and_resumed(run, tmp_path, script, *arguments):
+    """The losses of an unbroken run, whose weights a killed one must reach."""
+    arguments += ("--steps=40", "--save-every=10", "--length=48")
+    unbroken = run(script, tmp_path / "unbroken", *arguments)
+    command = [sys.executable, EXAMPLES / script, tmp_path / "killed", *arguments, "--steps=9999"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        assert any(line.startswith("step 10:") for line in process.stdout)
+        process.kill()
+    resumed = run(script, tmp_path / "killed", *arguments)
+    assert re.match("starting after step [123]0\n", resumed)
+    assert resumed.split()[-2:] == ["weights", unbroken.split()[-1]]
+    return [float(loss) for loss in re.findall(r"loss ([\d.]+)", unbroken)]
+
+
+def test_pretraining_and_fine_tuning_learn_and_survive_a_kill(run, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(EXAMPLES)
+    for name, text in ("web", "the cat sat on mat"), ("books", "a dog ate log"):
+        (tmp_path / f"{name}.txt").write_text("".join(f"{text} {n % 3}\n" for n in range(90)))
+    corpora = [f"--{name}={tmp_path / name}.txt" for name in ("web", "books")]
+    losses = killed_and_resumed(run, tmp_path / "pre", "language_model.py", *corpora, "--change=25")
+    assert losses[0] > 5 > 1 > losses[-1]
+
+    # The questions cannot be learnt, so the loss falls only if they are masked.
+    questions = np.random.default_rng(0).integers(10**8, size=400)
+    turns = ([("user", f"{n}"[: 2 + n % 7]), ("assistant", "cat")] for n in questions)
+    chats = ({"messages": [{"role": r, "content": c} for r, c in chat]} for chat in turns)
+    (tmp_path / "chats.jsonl").write_text("\n".join(map(json.dumps, chats)))
+    arguments = tmp_path / "chats.jsonl", f"--start={tmp_path / 'pre/unbroken'}"
+    tuned = killed_and_resumed(run, tmp_path / "fine", "finetune_chats.py", *arguments)
+    assert losses[0] > tuned[0] > 0.1 > tuned[-1]
 
 
 def test_the_language_model_does_not_look_across_documents():
