@@ -159,13 +159,13 @@ class _Hand:
         if deaths + 1 < _MOST_DEATHS:
             return self._make(order, deaths + 1)
         how = signal.strsignal(-code) if code < 0 else f"exit status {code}"
-        raise faults.no_damage(
-            RuntimeError(
-                f"{_MOST_DEATHS} workers in a row died ({how}) on position "
-                f"{np.ravel(order.rows.positions)[0]} of {order.stage.describe()}. That element "
-                "may crash the function, or take all the memory."
-            )
+        error = RuntimeError(
+            f"{_MOST_DEATHS} workers in a row died ({how}) on position {order.rows.positions[0]} "
+            f"of {order.stage.describe()}. That element may crash the function, or take all the "
+            "memory."
         )
+        error.add_note(faults._NOT_DAMAGE)
+        raise error
 
     def _exchange(self, message: Any) -> Any:
         pickle.dump(message, self._process.stdin, pickle.HIGHEST_PROTOCOL)

@@ -6,6 +6,7 @@ import hashlib
 import io
 import itertools
 import json
+import marshal
 import os
 import pickle
 import sys
@@ -29,6 +30,8 @@ from jaxdata._verbs.route import Rows
 from jaxdata._verbs.stage import Stage
 from jaxdata._workers import worker
 
+# The bytes of later versions depend on reference counts.
+_STEADY_MARSHAL = 2
 _LOCK = threading.Lock()
 _DIGESTS: "weakref.WeakKeyDictionary[BuiltinSource, Any]" = weakref.WeakKeyDictionary()
 _HELD: "weakref.WeakKeyDictionary[BuiltinSource, bytes]" = weakref.WeakKeyDictionary()
@@ -118,6 +121,8 @@ class _Pickler(cloudpickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if place := isinstance(value, np.memmap) and digests.place_in_file(value):
             return _mapped, (*place, value.dtype)
+        if isinstance(value, types.CodeType):  # cloudpickle drops the file, which tracebacks show.
+            return marshal.loads, (marshal.dumps(value, _STEADY_MARSHAL),)
         return super().reducer_override(value)
 
 

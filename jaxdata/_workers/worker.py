@@ -106,7 +106,8 @@ def _opened(key: str, payload: Callable[[], Any]) -> tuple[Payload, Pool]:
             recipe = pickle.loads(pickled)
         except Exception as error:
             error.add_note("Workers need the packages that the recipe uses, in the same versions.")
-            raise faults.no_damage(error)  # noqa: B904
+            error.add_note(faults._NOT_DAMAGE)
+            raise
         _RECIPES[key] = recipe, Pool(_THREADS, recipe.settings)
         if len(_RECIPES) > _KEPT_RECIPES:
             _RECIPES.popitem(last=False)[1][1].close()

@@ -64,7 +64,7 @@ def workers():
 
 
 def listed(ds):
-    batches = jd.as_numpy(ds.iterator(epoch=3))
+    batches = ds.iterator(epoch=3)
     return [jax.tree.map(lambda x: (str(x.dtype), x.tolist()), batch) for batch in batches]
 
 
