@@ -45,7 +45,8 @@ class OnWorkers(HostWork, Elementwise):
         return specs.of(self.parent)
 
     def with_parents(self, parents: tuple[Stage, ...], /, **fields: object) -> Stage:
-        if parents[0].is_stream and not self.fed:  # Lanes read indexed data as a stream.
+        # Lanes read indexed data as a stream, and move steps past each other.
+        if parents != self.parents and parents[0].is_stream:
             return self.workers.spread(parents[0])
         return super().with_parents(parents, **fields)
 
@@ -84,7 +85,7 @@ def _submit(executor: Remote, stage: Stage, request: Request, rows: Rows, given:
     return executor.submit(stage, rows, request.priority, given=given)
 
 
-class Given(HostWork):
+class Supplied(HostWork):
     """Stands for what is above a run of host maps. It holds the rows of one request."""
 
     rows: Columns = dataclasses.field(compare=False)
@@ -114,7 +115,7 @@ def last_maps(stage: Stage) -> list[HostMap]:
 def fed(stage: Stage, rows: Columns) -> Stage:
     """The last host maps alone, over `rows`. They draw as they do in the whole recipe."""
     if not isinstance(stage, HostMap):
-        return Given(rows, stage.is_padded)
+        return Supplied(rows, stage.is_padded)
     alone = copy.copy(stage)
     vars(alone).update(parent=fed(stage.parent, rows), _salt=stage._salt)
     return alone

@@ -17,8 +17,6 @@ from collections.abc import Hashable
 from concurrent.futures import CancelledError, Future, InvalidStateError
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from jaxdata._elements import columns
 from jaxdata._elements.columns import Columns
 from jaxdata._storage import faults

@@ -17,6 +17,7 @@ from jaxdata._threads.pool import Pool
 from jaxdata._verbs import checks, recipes
 from jaxdata._verbs.executor import Remote, Threads
 from jaxdata._verbs.host_map import HostMap
+from jaxdata._verbs.interleave import Interleave
 from jaxdata._verbs.on_workers import OnWorkers, last_maps
 from jaxdata._verbs.read import Read
 from jaxdata._verbs.stage import Stage
@@ -74,8 +75,9 @@ class Cluster:
             for step in maps:
                 above = step.with_parents((above,))
             return OnWorkers(above, self, fed=True)
-        inner: Any = getattr(stage, "recipe_of", None)
-        fields = {"recipe_of": functools.partial(self._inner, inner)} if stage.nests else {}
+        fields = {}
+        if isinstance(stage, Interleave) and getattr(stage.recipe_of, "func", None) != self._inner:
+            fields["recipe_of"] = functools.partial(self._inner, stage.recipe_of)
         return stage.with_parents(tuple(map(self.spread, stage.parents)), **fields)
 
     def _takes_whole(self, stage: Stage) -> bool:

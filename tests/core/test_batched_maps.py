@@ -50,6 +50,7 @@ def test_a_thousand_texts_come_at_once_and_give_what_a_plain_map_does(source, en
     ds, end = SOURCES[source](), ENDINGS[ending]
     assert listed(end(batched(ds, tokenize))) == listed(end(ds.map(tokens, host=True)))
     assert max(sizes) <= 1536
+    assert sum(size for size in sizes if size >= 700) >= 2000
     assert sum(sizes) <= 3100
 
 

@@ -22,6 +22,7 @@ from jaxdata import Dataset
 from jaxdata._cli.main import main
 from jaxdata._workers import local
 
+TRAINER = os.getpid()
 CONFIG = """
 datasets:
   train:
@@ -74,6 +75,10 @@ def values(ds):
 
 def jitter(rng, x):
     return x + rng.integers(0, 1000)
+
+
+def drawn(rng, line):
+    return jitter(rng, int(line)), os.getpid() == TRAINER
 
 
 def numbers(count):
@@ -159,6 +164,28 @@ class TestWorkers:
         assert len(told) >= 2
         assert {line.partition(" ")[2] for line in told} == {"['cpu', '', 'yes']"}
         assert str(os.getpid()) not in {line.partition(" ")[0] for line in told}
+
+    @pytest.mark.parametrize("place", range(4))
+    @pytest.mark.parametrize("source", ["reader", "flat_map"])
+    def test_lanes_are_spread_wherever_workers_are_asked_for(self, source, place, tmp_path):
+        for part in range(4):
+            (tmp_path / f"{part}.txt").write_text("".join(f"{part}{n}\n" for n in range(40)))
+        steps = [
+            lambda ds: ds.random_map(drawn, seed=1, host=True),
+            lambda ds: ds.map(lambda x, here: (-x, here), host=True),
+            lambda ds: ds.shuffle(8, seed=0).repeat(),
+            lambda ds: ds.batch(8, lanes=4).take(20),
+        ]
+        listing = Dataset.list_files(tmp_path / "*.txt", shuffle=False).flat_map(jd.read_text_lines)
+        plain = spread = jd.read_text_lines(tmp_path / "*.txt") if source == "reader" else listing
+        for number, step in enumerate(steps):
+            plain, spread = step(plain), step(spread)
+            spread = spread.on_workers() if number == place else spread
+        for (got, here), (wanted, _) in zip(listed(spread), listed(plain), strict=True):
+            assert (got, any(here[1])) == (wanted, False)
+        with spread.iterator(start=5) as first, plain.iterator(start=5) as second:
+            next(first), next(second)
+            assert first.get_state() == second.get_state()
 
     @pytest.mark.parametrize("source", [Dataset.range(3000), Dataset.from_source(range(3000))])
     def test_a_batched_map_gets_a_thousand_rows(self, source):

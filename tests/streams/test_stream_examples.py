@@ -1,10 +1,12 @@
 import json
+import os
 import pathlib
 import re
 import runpy
 import subprocess
 import sys
 
+import jax
 import numpy as np
 import pytest
 
@@ -29,7 +31,8 @@ def killed_and_resumed(run, tmp_path, script, *arguments):
     arguments += ("--steps=40", "--save-every=10", "--length=48")
     unbroken = run(script, tmp_path / "unbroken", *arguments)
     command = [sys.executable, EXAMPLES / script, tmp_path / "killed", *arguments, "--steps=9999"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+    alike = os.environ | {"JAX_NUM_CPU_DEVICES": str(jax.device_count())}
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=alike) as process:
         assert any(line.startswith("step 10:") for line in process.stdout)
         process.kill()
     resumed = run(script, tmp_path / "killed", *arguments)
