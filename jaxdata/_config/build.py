@@ -71,7 +71,7 @@ class ConfigBuilder:
         for stage in dataset._stage.lineage():
             if isinstance(stage, DeviceMap) and stage.length != 0:
                 specs.of(stage.parent)
-                with errors_at(self._steps[stage]):
+                with errors_at(self._steps[stage.function]):
                     specs.of(stage)
                     coordinates.check(stage)
 
@@ -120,6 +120,7 @@ class ConfigBuilder:
                 self.drawn.setdefault(stage.randomness, node)
             if stage not in self._steps:
                 self._steps[stage] = node
+                self._steps.setdefault(getattr(stage, "function", None), node)  # Lanes copy a map.
                 if stage.transforms and not (stage.is_stream or coordinates.has_cache(stage)):
                     with errors_at(node):
                         specs.declared(stage)  # It traces a map, if that needs no read.

@@ -8,7 +8,6 @@ from jaxdata._elements.trees import Tree
 from jaxdata._iterator import specs, streams
 from jaxdata._verbs import recipes
 from jaxdata._verbs.map import DeviceMap, Map
-from jaxdata._verbs.slice import Slice
 from jaxdata._verbs.stage import Stage
 
 _EXAMPLES = 4
@@ -30,6 +29,6 @@ def _first(stage: Stage) -> list[Tree]:
     """A few elements, if they have coordinates, and no cache or worker must start for them."""
     with contextlib.suppress(Exception):  # Iteration reports it, when it gets there.
         if not (has_cache(stage) or recipes.remotes(stage)) and coordinates.fields(specs.of(stage)):
-            with streams.blocks(Slice(stage, "take", stop=_EXAMPLES)) as blocks:
+            with streams.blocks(recipes.head(stage, _EXAMPLES)) as blocks:
                 return [columns.row(b.columns, i) for b in blocks for i in range(b.size)]
     return []

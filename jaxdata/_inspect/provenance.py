@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxdata._adapters.base import BuiltinSource
 from jaxdata._elements.trees import Tree
-from jaxdata._verbs.batch import Batch
+from jaxdata._verbs.batch import Batch, PaddedBatch
 from jaxdata._verbs.function import Function
 from jaxdata._verbs.host_map import HostMap
 from jaxdata._verbs.read import Read
@@ -79,6 +79,7 @@ def unboxed(row: Tree) -> Tree:
 def _replay(stage: Stage, device_maps: int) -> Stage | None:
     """Each example is put in a box, and only what orders and batches the boxes follows."""
     passes = is_one_to_one(stage) or stage.ahead is not None
+    passes &= not any(parent.lane_count for parent in stage.parents)
     ignores_values = isinstance(stage, Reorder | BufferedShuffle | Join | Batch)
     work = [step for step in stage.walk() if step.transforms and step.in_order]
     if not (batch_axes(stage) or any(step.randomness for step in work)):
@@ -90,7 +91,7 @@ def _replay(stage: Stage, device_maps: int) -> Stage | None:
     parents = [replay for parent in stage.parents if (replay := _replay(parent, device_maps))]
     if len(parents) < len(stage.parents):
         return None
-    if isinstance(stage, Batch):  # Boxes take no padding of their shapes.
+    if isinstance(stage, PaddedBatch):  # Boxes take no padding of their shapes.
         return Batch(parents[0], stage.size, stage.drop, stage.pad)
     return parents[0] if passes else stage.with_parents(tuple(parents))
 

@@ -53,7 +53,7 @@ def stored(stage: Stage) -> Stage:
         if parts == stage.parents:
             return stage
         return Concatenate(parts) if isinstance(stage, Union) else parts[0]
-    prepares = isinstance(stage, Map | Repeat | Sample) or stage.axes > 0
+    prepares = isinstance(stage, Map | Repeat | Sample) or stage.axes > 0 or stage.lane_count
     if prepares or (stage.on_host and not stage.is_stream):
         return parts[0]
     # A split below a map still counts, if each example has the place that it has in the source.

@@ -201,8 +201,7 @@ def _ends(stage: Stage, short: bool) -> list[Columns]:
 
 
 def _first(stage: Stage, count: int) -> list[Columns]:
-    stage = recipes.rebuilt(stage, lambda step: step.in_one_lane())
-    with streams.blocks(recipes.between(stage, 0, count)) as blocks:
+    with streams.blocks(recipes.head(stage, count)) as blocks:
         return [block.columns for block in blocks]
 
 

@@ -37,7 +37,7 @@ class Progress:
     """Whether a stream's end made the last element short or padded."""
     records: list[record_digests.Digests] | None = None
     """Kept from the first state, since one may be taken at every step."""
-    unchecked: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+    unchecked: dict[Any, dict[str, Any]] = dataclasses.field(default_factory=dict)
     """A restored state's inner Datasets that only the replay may run, as below a generator."""
 
     def where(self) -> Any:
@@ -149,16 +149,16 @@ def _check_lines(saved: list[str], own: list[str], allow_changed: bool) -> None:
         )
 
 
-def _check_data(stage: Stage, state: dict[str, Any]) -> list[dict[str, Any]]:
-    """Returns the inner Datasets that it had to leave unchecked."""
+def _check_data(stage: Stage, state: dict[str, Any]) -> dict[Any, dict[str, Any]]:
+    """Returns the inner Datasets that it had to leave unchecked, by their `_ordinals`."""
     if change := record_digests.difference(state["records"], record_digests.RECORDS, lambda: stage):
         raise _changed_error(change)
-    unchecked = []
+    unchecked = {}
     with streams.context() as context:
         finder = addresses.Finder(context, stage, _nests)
         for saved in _inners(state["stream"]):
             if finder.must_wait(saved["at"]):
-                unchecked.append(saved)
+                unchecked[_ordinals(saved["at"])] = saved
             else:
                 make = finder.maker(saved["at"])
                 _check_inner(saved, make(), make)
@@ -166,16 +166,15 @@ def _check_data(stage: Stage, state: dict[str, Any]) -> list[dict[str, Any]]:
 
 
 def check_replayed(
-    stage: Stage, unchecked: list[dict[str, Any]], inner: Inner, make: Callable[[], Stage]
+    stage: Stage, unchecked: dict[Any, dict[str, Any]], inner: Inner, make: Callable[[], Stage]
 ) -> None:
-    at = _ordinals(addresses.address(inner.origin, stage, _nests))
-    if saved := next((each for each in unchecked if _ordinals(each["at"]) == at), None):
+    if saved := unchecked.get(_ordinals(addresses.address(inner.origin, stage, _nests))):
         _check_inner(saved, inner.recipe, make)
 
 
-def _ordinals(address: addresses.Address) -> list[Any]:
+def _ordinals(address: addresses.Address) -> tuple[Any, ...]:
     """An element's mark depends on where its block began, and its ordinal does not."""
-    return [(number, epoch, ordinal) for number, epoch, (_, ordinal) in address]
+    return tuple((number, epoch, ordinal) for number, epoch, (_, ordinal) in address)
 
 
 def _check_inner(saved: dict[str, Any], inner: Stage, make: Callable[[], Stage]) -> None:

@@ -45,7 +45,7 @@ _PARTS = 32
 # Rows that are not gathered cost only their indices, so their blocks are this much longer.
 _LAZY_FACTOR = 16
 # More lanes than this share the room of this many, and do not each work ahead.
-_FULL_LANES = 4
+_FULL_LANES = 8
 _LEAST_LANE_ROWS = 32
 
 

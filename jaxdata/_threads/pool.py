@@ -36,6 +36,7 @@ _PATIENCE_SECONDS = 1.0
 _POOLS: "weakref.WeakKeyDictionary[Pool, None]" = weakref.WeakKeyDictionary()
 T = TypeVar("T")
 _POLL_SECONDS = 0.05
+_LANES_POLL_SECONDS = 0.25  # Their many threads would otherwise keep waking the interpreter.
 _MOST_SPAWNED_FOR_LANES = 64
 _local = threading.local()
 
@@ -366,7 +367,7 @@ class ReadAhead(Generic[T]):
         while not (self._closed or self._pool.closed):
             if ready():
                 return
-            self._change.wait(_POLL_SECONDS)
+            self._change.wait(_LANES_POLL_SECONDS if self._pool.lanes else _POLL_SECONDS)
         raise CancelledError
 
     def get(self, most: int = 1) -> list[T]:

@@ -9,9 +9,10 @@ import collections
 import dataclasses
 import functools
 import itertools
+import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -19,7 +20,7 @@ from jaxdata._adapters.stream import Turn
 from jaxdata._elements import columns
 from jaxdata._elements.columns import Columns
 from jaxdata._elements.trees import Tree
-from jaxdata._threads.pool import Limiter
+from jaxdata._threads.pool import Limiter, Pool
 from jaxdata._verbs import deal
 from jaxdata._verbs.batch import Batch
 from jaxdata._verbs.blocks import Block, BlockReader, Context, Inner, Mark, Marks, Where, chained
@@ -29,9 +30,11 @@ from jaxdata._verbs.stage import Elementwise, HostWork, Sequential, Specs, Stage
 
 _LANES_AT_ONCE = 64
 _ROUNDS_AHEAD = 3
-# Going round the lanes has a cost, so a round grows to this many rows of each, or bytes of all.
+# Going round the lanes has a cost, so a round grows to this many rows of each or bytes of all,
+# unless it keeps the batch waiting this long.
 _ROUND_ROWS = 128
 _ROUND_BYTES = 1 << 24
+_ROUND_SECONDS = 0.1
 
 
 def in_lanes(stage: Stage, size: int, drop: bool, pad: bool, lanes: int) -> Stage:
@@ -157,6 +160,10 @@ class _Taken(NamedTuple):
     places: Marks
     error: Exception | None
 
+    @property
+    def nbytes(self) -> int:
+        return sum(map(columns.nbytes, self.parts))
+
 
 class _Lane:
     def __init__(self, context: Context, recipe: Stage, where: Any) -> None:
@@ -183,6 +190,27 @@ class _Lane:
             return _Taken([block.columns for block in blocks], size, places, self._error)
         last = [columns.part(block.columns, block.size - 1, block.size) for block in self._last]
         return _Taken(last, 0, reader.places(), self._error)
+
+
+def _rounds(pool: Pool, lanes: list[_Lane], rows: int) -> Iterator[tuple[int, list[_Taken]]]:
+    """A number of batches, and their `rows` from each lane. One that waits holds up no other."""
+    limiter, pending = Limiter(lambda: _LANES_AT_ONCE), collections.deque[Any]()
+    batches, latest = 1, [list[Future]()] * len(lanes)
+    for number in itertools.count():
+        while len(pending) < (_ROUNDS_AHEAD if number else 1):
+            tasks = (functools.partial(lane.take, batches * rows) for lane in lanes)
+            latest = [
+                [pool.submit(number, task, before, limiter=limiter, may_block=True)]
+                for task, before in zip(tasks, latest, strict=True)
+            ]
+            pending.append((batches, latest))
+        asked, futures = pending.popleft()
+        start = time.perf_counter()
+        taken = [future.result() for (future,) in futures]
+        is_quick = time.perf_counter() - start < _ROUND_SECONDS * (1 + len(lanes) / _LANES_AT_ONCE)
+        fitting = _ROUND_BYTES * asked // max(sum(each.nbytes for each in taken), 1)
+        batches = max(min(batches * (1 + is_quick), _ROUND_ROWS // rows, fitting), 1)
+        yield asked, taken
 
 
 class Lanes(Sequential, Unary):
@@ -229,40 +257,25 @@ class Lanes(Sequential, Unary):
         context.pool.lanes = max(context.pool.lanes, len(own))
         lanes = [self._open(context, number, places[number]) for number in own]
         spare = functools.cache(functools.partial(self._any_row, context))
-        limiter, pending = Limiter(lambda: _LANES_AT_ONCE), collections.deque[Any]()
-        steps, before = 1, [list[Future]()] * len(lanes)
-        while True:
-            while len(pending) < (_ROUNDS_AHEAD if first > position else 1):
-                tasks = (functools.partial(lane.take, steps * self.rows) for lane in lanes)
-                before = [
-                    [context.pool.submit(first, task, needs, limiter=limiter, may_block=True)]
-                    for task, needs in zip(tasks, before, strict=True)
-                ]
-                pending.append((steps, before))
-            asked, futures = pending.popleft()
-            taken: list[_Taken] = [future.result() for (future,) in futures]
-            failed = min((t for t in taken if t.error), key=lambda t: t.size, default=None)
-            if failed and failed.size < asked * self.rows:  # The batches before it are still due.
-                given = failed.size // self.rows
+        for asked, taken in _rounds(context.pool, lanes, self.rows):
+            failed = [each for each in taken if each.error and each.size < asked * self.rows]
+            if failed:  # The batches before the error are still due.
+                given = min(each.size for each in failed) // self.rows
             else:
                 given = asked if self.own else -(-max(each.size for each in taken) // self.rows)
-            if given:
-                parts = [each.parts or spare() for each in taken]
-                if not all(parts):
-                    return
+            if given and all(parts := [each.parts or spare() for each in taken]):
                 made = self._round(first, own, taken, parts)
                 skipped, count = max(position - first, 0), given * size
                 where = {n: (each.places, each.size) for n, each in zip(own, taken, strict=True)}
-                marks = functools.partial(self._mark, first, skipped, where)
                 column = np.broadcast_to(columns.objects([made]), count - skipped)
-                yield Block(column, count - skipped, marks)
-                fitting = _ROUND_BYTES * given // max(columns.nbytes(made.rows), 1)
-                steps = max(min(2 * steps, _ROUND_ROWS // self.rows, fitting), 1)
+                yield Block(
+                    column, len(column), functools.partial(self._mark, first, skipped, where)
+                )
                 first += count
-            if given < asked:
-                if failed and failed.error:
-                    raise failed.error
+            elif not failed:
                 return
+            if failed:
+                raise cast(Exception, min(failed, key=lambda each: each.size).error)
 
     def _open(self, context: Context, number: int, where: Any) -> _Lane:
         recipe = self.lane(number)

@@ -81,6 +81,11 @@ def between(stage: Stage, start: int, stop: int) -> Stage:
     return Slice(stage, "take", start, stop)
 
 
+def head(stage: Stage, count: int) -> Stage:
+    """The recipe of a few elements to look at. With lanes they are not those that a pass gives."""
+    return between(rebuilt(stage, lambda step: step.in_one_lane()), 0, count)
+
+
 def maps(stage: Stage, *, host: bool) -> list[Map]:
     return [step for step in stage.walk() if isinstance(step, Map) and step.on_host == host]
 

@@ -11,6 +11,7 @@ import warnings
 import host_recipes as recipes
 import jax
 import jax.numpy as jnp
+import lane_scenarios
 import numpy as np
 from host_recipes import Counting, D, everywhere, keyed, pieces
 from jax.sharding import NamedSharding
@@ -239,6 +240,10 @@ def orbax_save():
     ocp.load_checkpointables(FOLDER / "orbax", {"own": again})
     assert everything(again) == everything(own)
     return everything(shared)
+
+
+def lanes(name):
+    return getattr(lane_scenarios, name)(FOLDER)
 
 
 def fail(how):

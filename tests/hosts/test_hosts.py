@@ -41,10 +41,12 @@ IN_TWO = [
         "one_host_looks",
     ],
     *["different_speeds", "scanning", "retried", "unlike_memory", "orbax_save"],
+    "lanes:alone",
 ]
 IN_FOUR = [
     *(f"layout:{name}" for name in ["data_first", "model_first", "both_axes"]),
     *(f"resume:{name}" for name in RESUMED),
+    *["lanes:save", "lanes:evaluation", "lanes:layouts"],
 ]
 
 

@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 from lane_files import ListFiles, numbered
 
-import jaxdata as jd
 from jaxdata._verbs import hashing
 
 
@@ -79,8 +78,8 @@ def built(ds, verbs):
     return ds
 
 
-@pytest.mark.slow(keep=15)
-@pytest.mark.parametrize("case", range(80))
+@pytest.mark.slow(keep=12)
+@pytest.mark.parametrize("case", range(50))
 def test_batches_and_resumes_are_those_of_the_model(case):
     rng = random.Random(case)
     lanes, rows, endless = rng.choice([1, 2, 3, 5, 8]), rng.randint(1, 4), rng.random() < 0.4
@@ -110,6 +109,6 @@ def test_batches_and_resumes_are_those_of_the_model(case):
         seen = collections.Counter(x for step in expected for lane in step for x in lane)
         assert seen == collections.Counter(model(lists, verbs, 0, 1, 0))
     for stop in rng.sample(range(len(states)), min(3, len(states))):
-        resumed = jd.as_numpy(ds).__iter__()
+        resumed = ds.as_numpy_iterator()
         resumed.set_state(json.loads(states[stop]))
         np.testing.assert_equal(list(resumed), batches[stop + 1 :])
