@@ -16,13 +16,14 @@ from jax.experimental import mesh_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxdata import augment
-from jaxdata._config import compose, signatures, yaml_text
+from jaxdata._config import compose, nodes, signatures, yaml_text
 from jaxdata._config.nodes import Node, errors_at
 from jaxdata._config.signatures import ANYTHING, Callee, Role, Syntax
 from jaxdata._dataset import Dataset
 from jaxdata._inspect import coordinates
 from jaxdata._iterator import specs
 from jaxdata._sources import messages
+from jaxdata._storage import urls
 from jaxdata._verbs import checks
 from jaxdata._verbs.map import DeviceMap
 from jaxdata._verbs.stage import Randomness, Stage
@@ -187,10 +188,11 @@ class ConfigBuilder:
         pathlib.Path(path).expanduser().write_text(text, encoding="utf-8")
 
     def _written(self, node: Node) -> Any:
+        if callee := node.callee:
+            given = {key: _without_secrets(callee, key, each) for key, each in node.value.items()}
+            arguments = node.holding(given).each(self._written) | self._seed(node, callee)
+            return {callee.name: arguments} if arguments else callee.name
         value = node.each(self._written)
-        if node.callee:
-            arguments = value | self._seed(node, node.callee)
-            return {node.callee.name: arguments} if arguments else node.callee.name
         if isinstance(value, str):
             return value.replace("${", "$${")
         if isinstance(value, np.generic) and value.dtype.kind in "biuf":
@@ -216,6 +218,28 @@ class ConfigBuilder:
                 stacklevel=1,
             )
         return {}
+
+
+def _without_secrets(callee: Callee, key: str, argument: Node) -> Node:
+    """Of storage options, flags stay, and what says where the store is."""
+
+    def redacted(node: Node) -> Node:
+        value = node.each(redacted)
+        return node.holding(urls.redacted(value) if isinstance(value, str) else value)
+
+    def public(node: Node) -> Node:
+        kept = {
+            name: public(each) if isinstance(each.value, dict) else each
+            for name, each in node.value.items()
+            if isinstance(each.value, dict | bool)
+            or (type(each.value) in (str, int) and urls.Access({name: each.value}).place())
+        }
+        return node.holding({name: each for name, each in kept.items() if each.value != {}})
+
+    if key == nodes.OPTIONS and isinstance(argument.value, dict):
+        return redacted(public(argument))
+    is_path = callee.arguments.get(key, ANYTHING).syntax is Syntax.PATH
+    return redacted(argument) if is_path else argument
 
 
 def _in_order(fns: list[Any], random: bool) -> Callable[..., Any]:
@@ -276,7 +300,7 @@ class Datasets(dict[str, Dataset]):
         """A config that stands alone and gives these batches again.
 
         Extensions, overrides and variables are applied, paths are absolute, and the seeds that
-        were drawn are written in.
+        were drawn are written in. Credentials are left out.
         """
         return self._builder.resolved()
 

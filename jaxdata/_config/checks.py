@@ -66,6 +66,8 @@ def _check_step(step: Node, callee: Callee, axes: Collection[str]) -> list[Node]
             given[key] = _sharding(node, what, axes)
         elif argument.syntax is Syntax.DATASET:
             used += _dataset_names(node)
+        elif key == nodes.OPTIONS and type(node.value) in (str, list):
+            raise node.error(f"{what} must be a mapping, such as {{anon: true}}.")
         elif argument.syntax is not Syntax.FUNCTION:
             node = _as_type(node, argument.schema, what)
             given[key] = _absolute(node) if argument.syntax is Syntax.PATH else node

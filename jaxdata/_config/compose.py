@@ -9,6 +9,7 @@ from typing import Any
 from jaxdata._config import checks, nodes, steps, yaml_text
 from jaxdata._config.nodes import ConfigError, Location, Node
 from jaxdata._sources import messages
+from jaxdata._storage import urls
 
 VERSION = 2
 MOST_FILES = 32
@@ -16,6 +17,7 @@ _REMOVE = object()
 _SECTIONS = ("vars", "mesh", "datasets")
 _KEYS = (*_SECTIONS, "extends", "version")
 _IN_TEXT = re.compile(rf"\$\$\{{|{steps.VARIABLE.pattern}")
+_SECRET_NAME = re.compile(rf"{nodes.OPTIONS}|(secret|token|key|password)$", re.IGNORECASE)
 
 
 class Config:
@@ -200,8 +202,10 @@ def _parse_overrides(given: Any) -> Iterator[tuple[str, Node]]:
 
 
 def _parse_override(text: Any) -> tuple[str, Node]:
-    place = Location(f"override {text}", pathlib.Path.cwd())
     path, equals, value = map(str.strip, text.partition("=") if isinstance(text, str) else [""] * 3)
+    is_secret = _SECRET_NAME.search(path) or nodes.OPTIONS in value
+    shown = f"{path}=***" if is_secret else urls.redacted(str(text))
+    place = Location(f"override {shown}", pathlib.Path.cwd())
     if path.startswith("~") and not equals:
         return path[1:], Node(_REMOVE, place, text)
     if not (path and equals):

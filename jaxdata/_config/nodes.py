@@ -7,12 +7,15 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from jaxdata._config.signatures import Callee
+from jaxdata._storage import urls
 
 MOST_BYTES = 1 << 20
 MOST_DEPTH = 64
 MOST_VALUES = 100_000
 TOO_DEEP = f"Values are nested over {MOST_DEPTH} deep."
 TOO_MANY = f"This expands to over {MOST_VALUES:,} values. Keep data in files of its own."
+OPTIONS = "storage_options"
+"""The argument whose values may be secret."""
 _LONGEST_SHOWN = 60
 
 
@@ -67,11 +70,16 @@ class Node:
         return self.each(Node.plain)
 
     def shown(self) -> str:
-        text = self.typed or repr(self.plain()).replace("None", "null")
+        def public(node: Node) -> Any:
+            value = node.each(public)
+            has_options = isinstance(value, dict) and OPTIONS in value
+            return value | {OPTIONS: "***"} if has_options else value
+
+        text = urls.redacted(self.typed or repr(public(self)).replace("None", "null"))
         return text if len(text) <= _LONGEST_SHOWN else f"{text[:_LONGEST_SHOWN]}..."
 
     def error(self, message: str) -> ConfigError:
-        return ConfigError(f"{self.place.label}: {message}")
+        return ConfigError(f"{self.place.label}: {urls.redacted(message)}")
 
 
 def from_python(value: Any, label: str, depth: int = 1) -> Node:
