@@ -15,7 +15,7 @@ from jaxdata._adapters.arrays import Arrays, Range, Windows
 from jaxdata._adapters.base import Skipped
 from jaxdata._adapters.generator import Generator
 from jaxdata._adapters.stream import Stream
-from jaxdata._cache.cached import cache
+from jaxdata._cache.cached import cache, load, save
 from jaxdata._device.sharding import Target, normalize
 from jaxdata._elements import libraries, trees
 from jaxdata._elements.padding import Known, Padding
@@ -143,6 +143,14 @@ class Dataset:
         readers = concurrency.most_threads() if readers == checks.AUTOTUNE else readers
         adapted = adapt(source, readers, dtypes, fill)
         return Dataset(Generate(adapted) if isinstance(adapted, Stream) else Read(adapted))
+
+    @staticmethod
+    def load(path: paths.Path, *, storage_options: paths.Options = None) -> "Dataset":
+        """What `save` wrote to a folder or a URL, as indexed data. It needs no other file.
+
+        From a store, only the rows that are asked for are fetched.
+        """
+        return Dataset(load(path, storage_options))
 
     @staticmethod
     def list_files(
@@ -405,6 +413,21 @@ class Dataset:
                 for what is not, such as the later rows of a remote database.
         """
         return self._with(cache(self._stage, path, version))
+
+    def save(
+        self, path: paths.Path, *, version: Any = None, storage_options: paths.Options = None
+    ) -> "Dataset":
+        """Writes the elements as Arrow files now, and returns them as `Dataset.load` would.
+
+        Only the parts that the folder lacks are built, so a killed call goes on where it stopped.
+        Processes that make the same call share the work.
+
+        Args:
+            path: A folder or a URL that is new or empty, or was written by `save`.
+            version: As for `cache`.
+            storage_options: For a URL, as in fsspec.
+        """
+        return Dataset(save(self._stage, path, version, storage_options))
 
     def on_workers(self, address: str | None = None, *, workers: int | None = None) -> Self:
         """Runs the reads and host maps above in other processes. The batches stay the same.

@@ -1,11 +1,15 @@
-"""The verb `cache`, and the source that it puts in place of a recipe, built when first needed."""
+"""The verbs `save` and `cache`, and the source that stands for a cache until it is needed."""
 
 import contextlib
+import hashlib
+import json
 import os
 import pathlib
+import shutil
 import threading
 import warnings
-from collections.abc import Iterable
+import zlib
+from collections.abc import Generator, Iterable
 from typing import Any
 
 import jax
@@ -14,26 +18,40 @@ import psutil
 
 from jaxdata._adapters.arrays import Arrays
 from jaxdata._adapters.base import BuiltinSource
-from jaxdata._cache import building, inputs
-from jaxdata._cache.folder import SavedCache
+from jaxdata._cache import building, inputs, parts, saved
+from jaxdata._cache.fingerprint import is_reader
+from jaxdata._cache.folder import Folder
 from jaxdata._elements import buffers, columns
 from jaxdata._elements.columns import Columns
 from jaxdata._elements.trees import Spec, Tree
+from jaxdata._iterator import streams
 from jaxdata._storage import paths
-from jaxdata._threads import machine, user_lock
+from jaxdata._threads import machine, progress, user_lock
 from jaxdata._verbs import recipes
-from jaxdata._verbs.interleave import Interleave
+from jaxdata._verbs.generate import Generate
 from jaxdata._verbs.read import Read
+from jaxdata._verbs.select import Select
+from jaxdata._verbs.slice import Slice
 from jaxdata._verbs.stage import Randomness, Stage
 
 
+def save(stage: Stage, path: Any, version: Any, storage_options: Any) -> Stage:
+    _check(stage, version, "save")
+    folder = Folder(path, storage_options)
+    inputs.install_hook()
+    with user_lock.released(), inputs.unwatched():
+        _builder(recipes.pinned(stage), folder, "save", version, inputs.Watch()).open_or_build()
+    return Read(saved.load(folder))
+
+
+def load(path: Any, storage_options: Any) -> Stage:
+    return Read(saved.load(Folder(path, storage_options)))
+
+
 def cache(stage: Stage, path: Any, version: Any) -> Stage:
-    if not (version is None or type(version) in (int, float, str)):
-        raise TypeError(f"version must be a number or text. Got {version!r}.")
+    _check(stage, version, "cache")
     folder = _folder(path)
-    if stage.endless:
-        raise ValueError("cache needs a dataset that ends. Call it before repeat().")
-    if stage.length == 0:
+    if not stage.has_files and stage.length == 0:
         return stage
     if frozen := [step.describe() for step in stage.walk() if step.redraws]:
         warnings.warn(
@@ -44,13 +62,26 @@ def cache(stage: Stage, path: Any, version: Any) -> Stage:
     return Read(Cached(stage, folder, version), origin=stage)
 
 
+def _check(stage: Stage, version: Any, verb: str) -> None:
+    if not (version is None or type(version) in (int, float, str)):
+        raise TypeError(f"version must be a number or text. Got {version!r}.")
+    if stage.endless:
+        raise ValueError(f"{verb} needs a dataset that ends. Call it before repeat().")
+
+
+def _builder(origin: Stage, folder: Folder, verb: str, *rest: Any) -> building.Builder:
+    above = (getattr(step, "source", None) for step in origin.lineage())
+    unseen = [c._origin for c in above if isinstance(c, Cached) and c._current()._was_unwatched]
+    return building.Builder(origin, folder, verb, *rest, unseen)  # type: ignore[call-arg]
+
+
 def _folder(path: Any) -> pathlib.Path | None:
     if not (path is None or isinstance(path, str | os.PathLike)):
         raise TypeError(f"cache takes the path of a folder, or nothing. Got {path!r}.")
     if path is None or path == "":
         return None
     if paths.is_url(os.fspath(path)):
-        raise ValueError(f"A cache is memory-mapped, so it needs a local folder. Got {path}.")
+        raise ValueError("A cache needs a local folder. To keep the elements in a store, use save.")
     return pathlib.Path(path).expanduser().absolute()
 
 
@@ -122,28 +153,29 @@ class Cached(BuiltinSource):
 
     def _on_disk(self) -> BuiltinSource:
         assert self._path is not None
-        above = (getattr(step, "source", None) for step in self._origin.lineage())
-        unseen = [c._origin for c in above if isinstance(c, Cached) and c._current()._was_unwatched]
-        builder = building.Builder(self._origin, self._path, self._version, self._watch, unseen)
-        saved = builder.open_or_build()
-        self._inputs = saved.inputs
-        return saved
+        if self._path.is_file():
+            raise NotADirectoryError(f"cache takes a folder, and {self._path} is a file.")
+        path = self._path / _folder_name(self._origin)
+        builder = _builder(self._origin, Folder(path), "cache", self._version, self._watch)
+        if not path.exists():
+            _borrow(path, builder.shard_keys)
+        built, self._inputs = builder.open_or_build()
+        return built
 
     def frozen_seeds(self) -> list[str]:
         """The drawn seeds in a folder, which are those of the run that happened to build it."""
-        steps = (s for s in self._origin.lineage() if not isinstance(s, Interleave))
-        if not (self._path and any(s.randomness and not s.randomness.given for s in steps)):
+        if not (self._path and parts.has_drawn_seed(self._origin)):
             return []
         built = self.build()
-        assert isinstance(built, SavedCache)
+        assert isinstance(built, saved.Saved)
         return built.manifest.get("first", {}).get("seeds", [])
 
     def _in_memory(self) -> BuiltinSource:
         self._was_unwatched = not inputs.is_hooked
-        blocks = building.blocks(self._origin, self.name)
+        blocks = _blocks(self._origin, self.name)
         with self.watched(), contextlib.closing(blocks):
             whole = Arrays(_gathered(blocks, self._origin.length), self.name)
-        self._inputs = self._watch.inputs(building.known_files(self._origin), "")
+        self._inputs = self._watch.news(building.known_files(self._origin), "")
         return whole
 
     @property
@@ -184,13 +216,51 @@ class Cached(BuiltinSource):
         return self.build().columns()
 
 
+def _folder_name(stage: Stage) -> str:
+    """From what tells two recipes under one path apart. Any other change replaces a cache."""
+    kind = []
+    for step in stage.lineage():
+        if isinstance(step, Read):
+            nameless = isinstance(step.source, Arrays) and not is_reader(step.source)
+            length = f" of {step.length}" if nameless else ""
+            kind.append("cache" if step.origin else step.source.name + length)
+        elif isinstance(step, Select):
+            kind.append(f"select({zlib.crc32(step.indices.astype('<i8').tobytes())})")
+        elif isinstance(step, Slice | Generate):
+            kind.append(step.describe())
+    return f"cache-{hashlib.sha256(json.dumps(kind).encode()).hexdigest()[:12]}"
+
+
+def _borrow(path: pathlib.Path, keys: set[str]) -> None:
+    """A recipe with other shards has another folder. It starts with links to the nearest one's."""
+    others = sorted(path.parent.glob("cache-*/parts"), key=lambda other: -other.stat().st_mtime)
+    shared = {other: len(keys.intersection(os.listdir(other))) for other in others}
+    if any(shared.values()):
+        Folder(path).adopt()
+        nearest, spare = max(shared, key=shared.__getitem__), shutil.ignore_patterns("lock", ".*")
+        with contextlib.suppress(OSError):  # Whatever is missing is built.
+            shutil.copytree(nearest, path / "parts", ignore=spare, copy_function=os.link)
+            os.link(nearest.parent / saved.MANIFEST, path / saved.MANIFEST)
+
+
+def _blocks(origin: Stage, name: str) -> Generator[Columns, None, None]:
+    bar, count = progress.Bar(total=origin.length, desc=f"Building {name}", unit=" elements"), 0
+    with bar, streams.blocks(origin) as blocks:
+        for block in blocks:
+            yield block.columns
+            bar.update(block.size)
+            count += block.size
+    if not count:
+        raise building.no_element(origin)
+
+
 def _seeds(randoms: Iterable[Randomness]) -> list[int]:
     return [random.seed for random in randoms]
 
 
 def _gathered(blocks: Iterable[Columns], length: int | None) -> Columns:
     """Rows go straight into their place while they are alike, since joining doubles the memory."""
-    free, parts, whole, count, nbytes = psutil.virtual_memory().available, [], None, 0, 0
+    free, pieces, whole, count, nbytes = psutil.virtual_memory().available, [], None, 0, 0
     for rows in blocks:
         size, spec = len(jax.tree.leaves(rows)[0]), _spec_of(rows)
         if length and not count and not any(None in s.shape for s in jax.tree.leaves(spec)):
@@ -198,14 +268,14 @@ def _gathered(blocks: Iterable[Columns], length: int | None) -> Columns:
             whole = jax.tree.map(lambda each: _room_for(each, length), spec)
         _check_room(nbytes := nbytes + columns.nbytes(rows), free)
         if whole is not None and spec != _spec_of(whole):
-            parts, whole = [columns.part(whole, 0, count)], None
+            pieces, whole = [columns.part(whole, 0, count)], None
         if whole is None:
-            parts.append(rows)
+            pieces.append(rows)
         else:
             for target, column in zip(*map(jax.tree.leaves, (whole, rows)), strict=True):
                 target[count : count + size] = column
         count += size
-    return columns.merge(parts, None, "cache") if parts else whole
+    return columns.merge(pieces, None, "cache") if pieces else whole
 
 
 def _spec_of(rows: Columns) -> Tree:

@@ -1,121 +1,220 @@
-"""Files with a CRC-32C for each block, which is verified when the block is first read.
+"""The bytes of a saved set's files. Each block's CRC-32C is verified before it is first used."""
 
-The checksums of `name` are in `name.sums`, as little-endian uint32.
-"""
-
-import copy
+import contextlib
 import errno
-import math
-import os
-import pathlib
-from collections.abc import Callable
+import itertools
+import json
+import zlib
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import google_crc32c
 import numpy as np
 
-from jaxdata._elements import columns
+from jaxdata._cache import inputs
+from jaxdata._cache.folder import Folder
+from jaxdata._elements import buffers
+from jaxdata._storage.files import pin_known, read_ranges
 
-BLOCK_BYTES = 1 << 16
+Json = dict[str, Any]
+BLOCK_BYTES = 1 << 14
+DAMAGED = ".damaged"
+"""A reader leaves a file with this suffix beside one that fails, so that it is built again."""
 _SUM = np.dtype("<u4")
+_MOST_MAPS = 1 << 14
+# Rows are copied one by one if they are this wide, or if a file has fewer than this many of them.
+_WIDE_BYTES, _FEW_ROWS = 1 << 15, 4
 
 
 class ChecksumError(OSError):
-    """A block fails its checksum. As an error of the disk, `ignore_errors` passes it on."""
+    """Damage to a saved set. As an error of the disk, `ignore_errors` passes it on."""
 
 
-def write(path: pathlib.Path, data: Any, *, sync: bool = True) -> None:
-    """Appends to a file. With `sync`, all of it has then reached the disk."""
-    with path.open("ab") as file:
-        file.write(data)
-        if sync:
-            file.flush()
-            os.fsync(file.fileno())
+def sums_of(data: np.ndarray, blocks: Iterable[int] | None = None) -> np.ndarray:
+    blocks = range(-(-len(data) // BLOCK_BYTES)) if blocks is None else blocks
+    pieces = (data[n * BLOCK_BYTES : (n + 1) * BLOCK_BYTES] for n in blocks)
+    return np.fromiter(map(google_crc32c.value, pieces), _SUM)
 
 
-class SummingFile:
-    """It is open only while it is written to, since a table may have thousands of fields."""
-
-    def __init__(self, path: pathlib.Path) -> None:
-        self._path, self._size = path, 0
-        self._sums: list[int] = []
-
-    def write(self, data: np.ndarray) -> None:
-        """Takes contiguous uint8."""
-        write(self._path, data.data, sync=False)
-        while len(data):
-            used = self._size % BLOCK_BYTES
-            piece, data = data[: BLOCK_BYTES - used], data[BLOCK_BYTES - used :]
-            self._sums.append(google_crc32c.extend(self._sums.pop() if used else 0, piece))
-            self._size += len(piece)
-
-    def finish(self) -> int:
-        """Flushes to the disk, and returns the size."""
-        write(self._path, b"")
-        write(pathlib.Path(f"{self._path}.sums"), np.array(self._sums, _SUM).tobytes())
-        return self._size
+def sealed(fields: Json) -> bytes:
+    return json.dumps(fields | {"check": _check(fields)}).encode()
 
 
-class CheckedArray:
-    """A memory map that gives out only what it has verified. It starts as one axis of bytes.
+def unsealed(data: bytes | None) -> Json | None:
+    """None if it is missing or damaged."""
+    with contextlib.suppress(ValueError, TypeError, AttributeError, KeyError):
+        fields = json.loads(data or b"")
+        return fields if fields.pop("check") == _check(fields) else None
+    return None
 
-    Raises OSError or ValueError if a file is missing or has the wrong size.
+
+def _check(fields: Json) -> int:
+    return zlib.crc32(json.dumps(fields, sort_keys=True).encode())
+
+
+def groups(owners: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
+    """Each distinct number, with the places at which it stands."""
+    order = np.argsort(owners, kind="stable")
+    cuts = np.flatnonzero(np.diff(owners[order])) + 1
+    for first, stop in itertools.pairwise([0, *cuts.tolist(), len(order)]):
+        yield int(owners[order[first]]), order[first:stop]
+
+
+class CheckedFiles:
+    """Many files as one range of addresses, in which file `i` begins at `bases[i]`.
+
+    Local files are mapped at once, and so stay readable if the set is replaced. Of others, the
+    blocks that are needed are fetched at each read.
     """
 
-    def __init__(
-        self, path: pathlib.Path, size: int, has_sums: bool, on_damage: Callable[[], None]
-    ) -> None:
-        self._path, self._on_damage = path, on_damage
-        self._sums = np.fromfile(f"{path}.sums", _SUM) if has_sums else np.empty(0, _SUM)
-        if path.stat().st_size != size or len(self._sums) != -(-size // BLOCK_BYTES) * has_sums:
-            raise ValueError(f"{path.name} or its checksums have the wrong size")
-        self._bytes = np.asarray(np.memmap(path, np.uint8, "r")) if size else np.empty(0, np.uint8)
-        self._array, self._verified = self._bytes, np.zeros(len(self._sums), bool)
-        self._is_sound = not len(self._sums)
-        self.dtype, self.shape = self._array.dtype, self._array.shape
+    def __init__(self, folder: Folder, entries: list[Json]) -> None:
+        self._folder, self._entries = folder, entries
+        rooms = [entry["bytes"] // BLOCK_BYTES + 1 for entry in entries]
+        self.bases = np.cumsum([0, *rooms]) * BLOCK_BYTES
+        # Version 1 has no checksums.
+        self._is_sound = not all("sums" in entry for entry in entries)
+        self._verified = np.zeros(sum(rooms), bool)
+        self._sums: dict[int, np.ndarray] = {}
+        can_map = folder.is_local and (self._is_sound or len(entries) <= _MOST_MAPS)
+        self.maps = [self._map(file) for file in range(len(entries)) if can_map]
 
-    def view(self, dtype: Any, *shape: int) -> "CheckedArray":
-        """What one view has verified, all have."""
-        other = copy.copy(self)
-        other._array = self._bytes.view(dtype).reshape(shape or -1)
-        other.dtype, other.shape = other._array.dtype, other._array.shape
-        return other
+    def __reduce__(self) -> tuple[Any, ...]:
+        return CheckedFiles, (self._folder, self._entries)
 
-    def __getitem__(self, indices: np.ndarray) -> Any:
-        self._verify(indices, 1)
-        return columns.take(self._array, indices)
+    def _map(self, file: int) -> np.ndarray:
+        import pyarrow as pa  # Python's own maps would each keep a file open.
 
-    def lazily(self, indices: np.ndarray) -> columns.LazyGather:
-        self._verify(indices, 1)
-        return columns.LazyGather(self._array, indices, None)
+        try:
+            with pa.memory_map(self._folder.at(self._entries[file]["name"])) as opened:
+                data = np.frombuffer(opened.read_buffer(), np.uint8)
+        except FileNotFoundError:
+            raise self._damage(file, "is missing", note=False) from None
+        if len(data) != self._entries[file]["bytes"]:
+            raise self._damage(file, "has the wrong size", note=False)
+        return data
 
-    def runs(self, starts: np.ndarray, sizes: np.ndarray) -> list[np.ndarray]:
-        self._verify(starts, sizes)
-        pairs = zip(starts.tolist(), (starts + sizes).tolist(), strict=True)
-        return [self._array[start:stop] for start, stop in pairs]
+    def runs(self, starts: np.ndarray, sizes: Any, mapped: bool = True) -> list[np.ndarray]:
+        """Views of bytes. Without `mapped`, they leave no page in this process's memory."""
+        return _slices(*self._located(starts, sizes, mapped), sizes)
 
-    def whole(self) -> np.ndarray:
-        self._verify(0, len(self._array))
-        return self._array
+    def rows(self, starts: np.ndarray, width: int) -> np.ndarray:
+        """A copy of `width` bytes at each address."""
+        out = buffers.empty((len(starts), width), np.uint8)
+        if not out.size:
+            return out
+        order = starts.argsort()
+        arrays, owners, offsets = self._located(starts[order], width, True)
+        cuts = (np.flatnonzero(owners[1:] != owners[:-1]) + 1).tolist()
+        if width >= _WIDE_BYTES or len(starts) < _FEW_ROWS * len(cuts):
+            for row, run in zip(
+                order.tolist(), _slices(arrays, owners, offsets, width), strict=True
+            ):
+                out[row] = run
+            return out
+        items = out.view(f"V{width}")[:, 0]
+        for first, stop in itertools.pairwise([0, *cuts, len(starts)]):
+            data = arrays[owners[first]]
+            windows = np.ndarray(len(data) - width + 1, items.dtype, data, strides=(1,))
+            items[order[first:stop]] = windows[offsets[first:stop]]
+        return out
 
-    def _verify(self, starts: Any, sizes: Any) -> None:
-        if self._is_sound:
+    def verify(self, starts: np.ndarray, sizes: Any) -> None:
+        """For what is read through `maps`."""
+        if self._is_sound or self._verified[blocks := _blocks(starts, sizes)].all():
             return
-        unit = self._array.itemsize * math.prod(self._array.shape[1:])
-        starts = np.asarray(starts, np.int64).ravel()
-        first, stop = starts * unit // BLOCK_BYTES, -(-(starts + sizes) * unit // BLOCK_BYTES)
-        counts = stop - first
-        if (counts != 1).any():
-            first = np.repeat(stop - counts.cumsum(), counts) + np.arange(counts.sum())
-        for block in np.unique(first[~self._verified[first]]).tolist():
-            data = self._bytes[block * BLOCK_BYTES : (block + 1) * BLOCK_BYTES]
-            if google_crc32c.value(data) != self._sums[block]:
-                self._on_damage()
-                raise ChecksumError(
-                    errno.EIO,
-                    f"The cache {self._path.parent} is damaged: block {block} of "
-                    f"{self._path.name} fails its checksum. The next run builds it again, if it "
-                    "may write there.",
-                )
-            self._verified[block] = True
-        self._is_sound = bool(self._verified.all())
+        blocks = np.unique(blocks[~self._verified[blocks]])
+        for file, own in groups(self.bases.searchsorted(blocks * BLOCK_BYTES, "right") - 1):
+            numbers = blocks[own] - self.bases[file] // BLOCK_BYTES
+            data = self.maps[file][: self._entries[file]["summed"]]
+            self._check(file, numbers, sums_of(data, numbers.tolist()))
+        self._verified[blocks] = True
+
+    def _located(self, starts: np.ndarray, sizes: Any, mapped: bool) -> tuple[Any, Any, Any]:
+        """Verified arrays, and for each run its array and its start there."""
+        if self.maps and (mapped or self._is_sound):
+            self.verify(starts, sizes)
+            owners = self.bases.searchsorted(starts, "right") - 1
+            return self.maps, owners, starts - self.bases[owners]
+        spans = self._spans(np.unique(_blocks(starts, sizes)))
+        if unknown := sorted({file for file, _, _ in spans} - self._sums.keys()):
+            spans = [(file, *self._sums_span(file)) for file in unknown] + spans
+        arrays = self._fetch(spans)
+        for file in unknown:
+            self._keep_sums(file, arrays.pop(0))
+        for (file, start, _), data in zip(spans := spans[len(unknown) :], arrays, strict=True):
+            found = sums_of(data)
+            self._check(file, start // BLOCK_BYTES + np.arange(len(found)), found)
+        firsts = np.array([-1, *(self.bases[file] + start for file, start, _ in spans)])
+        owners = firsts.searchsorted(starts, "right") - 1
+        return [np.empty(0, np.uint8), *arrays], owners, starts - firsts[owners]
+
+    def _spans(self, blocks: np.ndarray) -> list[tuple[int, int, int]]:
+        """The file, start and stop of each run of neighbours among some rising blocks."""
+        starts = blocks * BLOCK_BYTES
+        files = self.bases.searchsorted(starts, "right") - 1
+        cuts = np.flatnonzero(np.diff(blocks + files, prepend=-2) != 1)
+        sizes = np.diff(cuts, append=len(blocks)) * BLOCK_BYTES
+        found = np.stack([files[cuts], starts[cuts] - self.bases[files[cuts]], sizes], 1).tolist()
+        return [(f, at, min(at + size, self._entries[f]["summed"])) for f, at, size in found]
+
+    def _fetch(self, spans: list[tuple[int, int, int]]) -> list[np.ndarray]:
+        entries = {file: self._entries[file] for file, _, _ in spans}
+        try:
+            with inputs.unwatched():  # A set's fingerprint stands for its files.
+                at = self._folder.at
+                names = {
+                    f: pin_known(at(e["name"]), e["bytes"], "saved") for f, e in entries.items()
+                }
+                fetched = read_ranges([(names[file], start, stop) for file, start, stop in spans])
+        except FileNotFoundError as error:
+            raise ChecksumError(
+                errno.EIO,
+                f"A file of {self._folder} is gone, so the set was replaced or is damaged. Load it "
+                "again, or save it again.",
+            ) from error
+        for (file, start, stop), data in zip(spans, fetched, strict=True):
+            if len(data) != stop - start:
+                raise self._damage(file, "has the wrong size")
+        return [np.frombuffer(data, np.uint8) for data in fetched]
+
+    def _sums_span(self, file: int) -> tuple[int, int]:
+        summed = self._entries[file]["summed"]
+        return summed, summed + -(-summed // BLOCK_BYTES) * _SUM.itemsize
+
+    def _keep_sums(self, file: int, data: np.ndarray) -> None:
+        if zlib.crc32(data.data) != self._entries[file]["sums"]:
+            raise self._damage(file, "has other checksums than were written")
+        self._sums[file] = data.view(_SUM)
+
+    def _check(self, file: int, blocks: np.ndarray, found: np.ndarray) -> None:
+        if file not in self._sums:
+            self._keep_sums(file, self.maps[file][slice(*self._sums_span(file))])
+        if (found != self._sums[file][blocks]).any():
+            raise self._damage(file, "fails a checksum")
+
+    def _damage(self, file: int, what: str, note: bool = True) -> ChecksumError:
+        name = self._entries[file]["name"]
+        with contextlib.suppress(OSError):  # It may be read-only.
+            if note:
+                self._folder.write(name + DAMAGED, b"")
+        return ChecksumError(
+            errno.EIO,
+            f"{self._folder} is damaged: {name} {what}. The next run of the save or cache that "
+            "made it builds that file again.",
+        )
+
+
+def _blocks(starts: np.ndarray, sizes: Any) -> np.ndarray:
+    """Those that some runs touch."""
+    first = starts // BLOCK_BYTES
+    if isinstance(sizes, int) and 0 < sizes <= BLOCK_BYTES:
+        return np.concatenate([first, (starts + (sizes - 1)) // BLOCK_BYTES])
+    counts = ((starts + sizes - 1) // BLOCK_BYTES - first + 1) * (sizes > 0)
+    if (counts == 1).all():
+        return first
+    return np.repeat(first + counts - counts.cumsum(), counts) + np.arange(counts.sum())
+
+
+def _slices(arrays: list[np.ndarray], owners: Any, offsets: Any, sizes: Any) -> list[np.ndarray]:
+    places = zip(owners.tolist(), offsets.tolist(), (offsets + sizes).tolist(), strict=True)
+    return [arrays[owner][start:stop] for owner, start, stop in places]

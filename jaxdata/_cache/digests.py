@@ -89,7 +89,7 @@ class Digests:
                 return repr(value).encode(), []
             return type(value).__name__.encode(), list(value)
         if isinstance(value, set | frozenset):
-            return b"set", sorted(map(self.digest, value))
+            return b"set", sorted(map(self.digest, tuple(value)))
         if type(value).__module__.startswith("absl.flags"):
             is_all = hasattr(type(value), "flag_values_dict")
             return b"flags", [value.flag_values_dict() if is_all else getattr(value, "value", None)]

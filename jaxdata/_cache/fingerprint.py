@@ -85,6 +85,12 @@ class Fingerprint(Digests):
         names = sorted((before.keys() | self.parts.keys()) - set(recorded["counters"]))
         return [n for n in names if self._past(n).isdisjoint((before.get(n), after.get(n)))]
 
+    def has_learnt(self, since: "Fingerprint") -> bool:
+        """Whether a function keeps something of the elements, beyond counting them, or noting
+        that it has warned as Hugging Face's tokenizers do."""
+        moved = (name for name in self._differing(since) if name not in self.tallies)
+        return any(not (name.endswith("the source") or "warn" in name) for name in moved)
+
     def changes_from_version_1(self, recorded: Recorded, stage: Stage, built: float) -> list[str]:
         """It had other names for verbs, and other digests of readers, whose files' ages tell."""
         shared = recorded["before"].keys() & self.parts.keys()

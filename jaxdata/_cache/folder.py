@@ -1,184 +1,139 @@
-"""The folder of one cache: writes, opens and deletes it. docs/cache.md describes the format."""
+"""The folder of a saved set, on a disk or in a store, and the claims by which hosts share work."""
 
 import contextlib
-import functools
-import json
 import os
-import pathlib
-import shutil
+import threading
+import time
 import uuid
-import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-import jax
-import numpy as np
+import filelock
 
-from jaxdata._adapters.base import BuiltinSource, top_field
-from jaxdata._cache import checksums, field_files, inputs
-from jaxdata._cache.inputs import Inputs
-from jaxdata._elements import columns, pages, trees
-from jaxdata._elements.columns import Columns
-from jaxdata._elements.trees import Tree, TreeDef
+from jaxdata._storage import files, paths, remote, writing
 
-Manifest = dict[str, Any]
-VERSION = 2
-MANIFEST = "manifest.json"
-_INPUTS = "inputs.json"
-_MARKER = "made-by-jaxdata"
+MARKER = "made-by-jaxdata"
+_BEAT_SECONDS = 2.0
+_SILENT_BEATS = 5
+_DELETED_AT_ONCE = 16
 
 
-class StaleError(Exception):
-    """Says why a folder cannot be served."""
+class Folder:
+    """Names are relative to it, with `/` between their steps."""
 
+    def __init__(self, path: Any, storage_options: paths.Options = None) -> None:
+        if not (isinstance(path, str | os.PathLike) and os.fspath(path)):
+            raise TypeError(f"Expected the path or URL of a folder. Got {path!r}.")
+        (path,) = paths.items(path, storage_options)
+        self.is_local = not paths.is_url(path) or path.startswith("file://")
+        local = os.path.abspath(os.path.expanduser(path.removeprefix("file://")))
+        self.path: str = local if self.is_local else paths.like(path, path.rstrip("/"))
+        self._beats: dict[str, tuple[bytes | None, float]] = {}
 
-class SavedCache(BuiltinSource):
-    """A whole cache, opened. It stays readable even if the folder is replaced afterwards."""
+    def __str__(self) -> str:
+        return str(self.path)
 
-    name = "cache"
+    def at(self, name: str) -> str:
+        return paths.join(self.path, name)
 
-    def __init__(
-        self, folder: pathlib.Path, manifest: Manifest, structure: Callable[[], TreeDef]
-    ) -> None:
-        """`structure` is asked for a tree that JSON could not hold."""
-        self.manifest, self.inputs = manifest, Inputs({}, {}, {}, {})
-        plain, has_sums = manifest["structure"], "inputs" in manifest
-        treedef = structure() if plain is None else jax.tree.structure(_from_json(plain))
-        condemn = functools.partial(_condemn, folder, manifest["build"])
-        open_ = functools.partial(checksums.CheckedArray, has_sums=has_sums, on_damage=condemn)
-        try:
-            fields = [
-                field_files.FieldReader(folder / str(number), entry, len(self), open_)
-                for number, entry in enumerate(manifest["fields"])
-            ]
-            if has_sums:
-                if zlib.crc32(data := (folder / _INPUTS).read_bytes()) != manifest["inputs"]:
-                    raise ValueError(f"{_INPUTS} fails its checksum")
-                self.inputs = Inputs(**json.loads(data))
-        except (FileNotFoundError, ValueError) as error:
-            raise StaleError(f"it is damaged ({error})") from error
-        self._fields = treedef.unflatten(fields)
-        self.instant = all(None not in field.spec.shape for field in fields)
-        self.can_be_held = self.instant or any(pages.is_image(field.spec) for field in fields)
-
-    def __len__(self) -> int:
-        return self.manifest["length"]
-
-    def read(self, indices: np.ndarray) -> Columns:
-        return jax.tree.map(lambda field: field.read(indices), self._fields)
-
-    def read_lazily(self, indices: np.ndarray) -> Columns:
-        return jax.tree.map(lambda field: field.read_lazily(indices), self._fields)
-
-    def spec(self) -> Tree:
-        return jax.tree.map(lambda field: field.spec, self._fields)
-
-    def only(self, field: str) -> "SavedCache":
-        name = top_field(field, self._fields) if isinstance(self._fields, dict) else None
-        return self if name is None else self.narrowed(_fields={name: self._fields[name]})
-
-    def nbytes(self) -> int | None:
-        return sum(f.nbytes for f in jax.tree.leaves(self._fields)) if self.can_be_held else None
-
-    def columns(self) -> Columns:
-        return self.memory.once(lambda: jax.tree.map(lambda field: field.whole(), self._fields))
-
-    def sequences(self) -> Tree:
-        return jax.tree.map(lambda field: field.sequences(), self._fields)
-
-
-def _condemn(folder: pathlib.Path, build: str) -> None:
-    """Has the next start build a damaged cache again, unless that has happened already."""
-    with contextlib.suppress(OSError), inputs.unwatched():
-        if build in (folder / MANIFEST).read_text():
-            (folder / MANIFEST).unlink()
-
-
-def read_manifest(folder: pathlib.Path) -> Manifest:
-    try:
-        manifest = json.loads((folder / MANIFEST).read_bytes())
-        version, check = int(manifest["version"]), manifest.get("check")
-    except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError) as error:
-        raise StaleError("its manifest is missing or damaged") from error
-    if version > VERSION:
-        raise ValueError(
-            f"The cache {folder} has format version {version}, and this jaxdata reads up "
-            f"to {VERSION}. Upgrade jaxdata, or pass another path."
-        )
-    if check != _checksum(manifest):
-        raise StaleError("its manifest is damaged")
-    return manifest
-
-
-def write(folder: pathlib.Path, blocks: Iterable[Columns]) -> Manifest:
-    """Makes the folder and the files of all fields. It is served only once it is sealed."""
-    folder.mkdir()
-    (folder / _MARKER).touch()
-    first, structure, writers, length = None, None, [], 0
-    for rows in blocks:
-        if first is None:
-            first = jax.tree.map(lambda _: 0, rows)
-            names = enumerate(trees.field_names(jax.tree.structure(rows)))
-            writers = [field_files.FieldWriter(folder / str(n), name) for n, name in names]
-        _, fields = columns.by_field([first, rows], "cache")
-        for writer, (_, (_, column)) in zip(writers, fields, strict=True):
-            writer.append(column)
-        length += len(column)
-    entries = [writer.finish() for writer in writers]
-    with contextlib.suppress(TypeError):
-        structure = _to_json(first)
-    return {"build": uuid.uuid4().hex, "length": length, "structure": structure, "fields": entries}
-
-
-def seal(folder: pathlib.Path, manifest: Manifest, read: Inputs) -> Manifest:
-    data = json.dumps(read._asdict()).encode()
-    manifest = {"version": VERSION, **manifest, "inputs": zlib.crc32(data)}
-    sealed = json.dumps({**manifest, "check": _checksum(manifest)}, indent=1)
-    checksums.write(folder / _INPUTS, data)
-    checksums.write(folder / MANIFEST, sealed.encode())
-    return manifest
-
-
-def contents(folder: pathlib.Path) -> list[pathlib.Path]:
-    """The files of a cache that may be deleted. Raises if the folder holds anything else."""
-    if not os.path.lexists(folder):
+    def entries(self) -> list[str]:
+        """Those at its top, but for hidden ones."""
+        with contextlib.suppress(FileNotFoundError):
+            return [paths.base(name) for name, _ in paths.children(self.path)]
         return []
-    ours = folder.is_dir() and not folder.is_symlink()
-    if not (ours and ((folder / _MARKER).exists() or not any(folder.iterdir()))):
-        raise FileExistsError(f"cache needs the name {folder}, but did not make it. Move it away.")
-    files = [f for f in folder.iterdir() if not (f.name.startswith(".") or f.name == _MARKER)]
-    if not all(f.name in (MANIFEST, _INPUTS) or f.name.split(".")[0].isdigit() for f in files):
-        raise FileExistsError(f"{folder} holds files that cache did not make. Move them away.")
-    return files
 
+    def sizes(self, under: str) -> dict[str, int]:
+        """Of all the files in a subfolder, some of which others may be deleting."""
 
-def remove(folder: pathlib.Path) -> None:
-    # The manifest goes first and the marker last, so that a kill here leaves nothing to serve.
-    for file in sorted(contents(folder), key=lambda file: file.name != MANIFEST):
-        file.unlink(missing_ok=True)
-    if folder.exists():
-        shutil.rmtree(folder)
+        def find(system: Any, path: str) -> dict[str, int]:
+            system.invalidate_cache()
+            listed = system.find(path, detail=True).items()
+            return {under + name[len(path) :]: info["size"] for name, info in listed}
 
+        found: dict[str, int] = {}
+        if not self.is_local:
+            with contextlib.suppress(FileNotFoundError):
+                found = remote.call(self.at(under), find)
+        for folder, _, names in os.walk(self.at(under)) if self.is_local else ():
+            inner = os.path.relpath(folder, self.path).replace(os.sep, "/")
+            for name in names:
+                with contextlib.suppress(FileNotFoundError):
+                    found[f"{inner}/{name}"] = os.path.getsize(os.path.join(folder, name))
+        return found
 
-def _checksum(manifest: Manifest) -> int:
-    fields = {name: value for name, value in manifest.items() if name != "check"}
-    return zlib.crc32(json.dumps(fields, sort_keys=True).encode())
+    def read(self, names: Sequence[str]) -> list[Any]:
+        """None for each that is not there."""
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            return files.read_all(list(map(self.at, names)))
+        return [None] if len(names) == 1 else [self.read([name])[0] for name in names]
 
+    def write(self, name: str, data: bytes) -> None:
+        writing.put(self.at(name), data)
 
-def _to_json(tree: Tree) -> Any:
-    """Raises TypeError for a class, such as a namedtuple's, which the recipe has to supply."""
-    if type(tree) is dict and all(type(key) is str for key in tree):
-        return {key: _to_json(value) for key, value in tree.items()}
-    if type(tree) is tuple:
-        return list(map(_to_json, tree))
-    if tree is None or type(tree) is int:
-        return "none" if tree is None else "array"
-    raise TypeError(type(tree))
+    def delete(self, names: Sequence[str]) -> None:
+        with ThreadPoolExecutor(_DELETED_AT_ONCE) as pool:
+            list(pool.map(writing.delete, map(self.at, names)))
 
+    def adopt(self) -> None:
+        """Marks a new or empty folder as ours, and refuses any other that is not."""
+        if os.path.isfile(self.path):
+            raise NotADirectoryError(f"Expected a folder, and {self} is a file.")
+        if MARKER not in (names := self.entries()):
+            if names:
+                raise FileExistsError(
+                    f"{self} holds files that jaxdata did not make, such as {names[0]}. "
+                    "Pass a new or empty folder, or move them away."
+                )
+            self.write(MARKER, b"")
 
-def _from_json(plain: Any) -> Tree:
-    if isinstance(plain, dict):
-        return {key: _from_json(value) for key, value in plain.items()}
-    if isinstance(plain, list):
-        return tuple(map(_from_json, plain))
-    return None if plain == "none" else 0
+    @contextlib.contextmanager
+    def claim(self, under: str) -> Iterator[bool]:
+        """Whether this process alone now works on a subfolder. It never waits.
+
+        A claim only saves work: if two hold one, each writes files of other names.
+        """
+        if not self.is_local:
+            yield from self._lease(under)
+            return
+        lock = filelock.FileLock(self.at(f"{under}/lock"))
+        with contextlib.suppress(filelock.Timeout, FileNotFoundError):  # It was just swept.
+            lock.acquire(blocking=False)
+        try:
+            yield lock.is_locked
+        finally:
+            lock.release()
+
+    def _lease(self, under: str) -> Iterator[bool]:
+        """A store has no locks. Each writes a file, steps back if it then sees another's, and
+        otherwise keeps rewriting it. One that has stopped changing is a dead process's."""
+        own, done = f"{under}/{uuid.uuid4().hex}.claim", threading.Event()
+
+        def is_free() -> bool:
+            names = [n for n in self.sizes(under) if n.endswith(".claim") and n != own]
+            return not any([*map(self._is_alive, names, self.read(names))])
+
+        def beat() -> None:
+            while not done.wait(_BEAT_SECONDS):
+                with contextlib.suppress(OSError):
+                    self.write(own, uuid.uuid4().bytes)
+
+        if not is_free():
+            yield False
+            return
+        self.write(own, b"")
+        heart = threading.Thread(target=beat, name="jaxdata claim", daemon=True)
+        heart.start()
+        try:
+            yield is_free()
+        finally:
+            done.set()
+            heart.join()
+            self.delete([own])
+
+    def _is_alive(self, name: str, beat: bytes | None) -> bool:
+        """By this host's clock alone."""
+        if name not in self._beats or self._beats[name][0] != beat:
+            self._beats[name] = beat, time.monotonic()
+        silence = time.monotonic() - self._beats[name][1]
+        return beat is not None and silence < _SILENT_BEATS * _BEAT_SECONDS

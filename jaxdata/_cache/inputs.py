@@ -7,6 +7,7 @@ function starts. Threads that were there before may read what they like.
 import contextlib
 import hashlib
 import importlib.util
+import itertools
 import os
 import re
 import sys
@@ -19,6 +20,7 @@ import jax
 import jaxdata
 from jaxdata._adapters.arrays import stamp
 from jaxdata._cache import packages
+from jaxdata._storage import cache as lasting
 from jaxdata._storage import paths
 
 _HASHED_FILES = 256
@@ -38,7 +40,7 @@ is_hooked = False
 
 
 class Inputs(NamedTuple):
-    """What a build read. A cache's `inputs.json` holds these fields."""
+    """What a build read. Its records hold these fields."""
 
     files: dict[str, str | None]
     """The size and time of each, or None for one that was missing."""
@@ -49,18 +51,33 @@ class Inputs(NamedTuple):
     folders: dict[str, tuple[list[str], str]]
     """The suffixes that count, and a digest of the names that have them."""
 
-    def change(self, cache: str) -> str | None:
+    @staticmethod
+    def joined(many: Iterable[Iterable[dict[str, Any]]]) -> "Inputs":
+        found = Inputs({}, {}, {}, {})
+        for other in many:
+            for own, more in zip(found, other, strict=True):
+                own.update(more)  # type: ignore[attr-defined]
+        return found
+
+    def gone(self) -> list[str]:
+        """At the end of a build, these were temporary files of another program."""
+        files = [name for name, was in self.files.items() if was and not stamp(name)]
+        return files + [name for name in self.folders if not os.path.exists(name)]
+
+    def change(self, cache: str, gone: Container[str]) -> str | None:
         """The first that is no longer as it was. `cache` is left out of listings."""
         for name, (path, digest) in self.modules.items():
             found = filter(os.path.isfile, (os.path.join(root, name) for root in sys.path))
             if packages.content(next(found, path)) != digest:
                 return name
         for name, (suffixes, digest) in self.folders.items():
-            if _listing_digest(name, _names(name), suffixes, cache) != digest:
+            counts = name not in gone or os.path.exists(name)
+            if counts and _listing_digest(name, _names(name), suffixes, cache) != digest:
                 return name
         for name, was in self.files.items():
-            content = self.contents.get(name)
-            if stamp(name) != was and not (content and content == packages.content(name)):
+            content, now = self.contents.get(name), stamp(name)
+            differs = now != was and (now or name not in gone)
+            if differs and not (content and content == packages.content(name)):
                 return name
         return None
 
@@ -74,6 +91,9 @@ class Watch:
         self._folders: dict[str, list[str]] = {}
         self._written: set[str] = set()
         self._adopted: dict[int, Inputs] = {}
+        self._suffixes: dict[str, set[str]] = {}
+        self._told: set[Any] = set()
+        self._files_told = 0
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
@@ -100,16 +120,17 @@ class Watch:
         elif caller != "tokenize" and name not in self._files:  # That is for a traceback.
             self._files[name] = stamp(name)
 
-    def inputs(self, known: Container[str], cache: str) -> Inputs:
-        """Without the files that are `known` to the fingerprint, and what the build made itself."""
-        found, room = Inputs({}, {}, {}, {}), _HASHED_BYTES
-        for other in tuple(self._adopted.values()):
-            for own, more in zip(found, other, strict=True):
-                own.update(more)  # type: ignore[attr-defined]
+    def news(self, known: Container[str], cache: str) -> Inputs:
+        """Since the last call, without the files that are `known` to the fingerprint, and what
+        the build made itself."""
+        adopted = [each for key, each in tuple(self._adopted.items()) if self._is_new(key)]
+        found, room = Inputs.joined(adopted), 0 if self._files_told else _HASHED_BYTES
+        files = tuple(itertools.islice(self._files.items(), self._files_told, None))
+        self._files_told += len(files)
         counts = _can_be_input()
         read = {
             name: was
-            for name, was in tuple(self._files.items())
+            for name, was in files
             if counts(whole := os.path.abspath(name)) and whole not in self._written
         }
         for name, was in read.items():
@@ -119,15 +140,22 @@ class Watch:
                 size = int(now.partition(" ")[0]) if now and now == was else room
                 if size < room and len(found.contents) < _HASHED_FILES:
                     found.contents[name], room = packages.content(name), room - size
-        for name in filter(counts, filter(os.path.isfile, tuple(self._modules))):
+        for name in filter(
+            counts, filter(os.path.isfile, filter(self._is_new, tuple(self._modules)))
+        ):
             found.modules[packages.import_name(name)] = name, packages.content(name)
-        suffixes = _suffixes_by_folder(read if self._folders else ())
+        _add_suffixes(self._suffixes, read if self._folders else ())
         for name, listed in tuple(self._folders.items()):
-            is_temporary = listed and not os.path.isdir(name)
-            if counts(os.path.abspath(name) + os.sep) and not is_temporary:
-                wanted = sorted(suffixes.get(os.path.abspath(name), ()))
+            wanted = sorted(self._suffixes.get(os.path.abspath(name), ()))
+            is_input = self._is_new((name, *wanted)) and counts(os.path.abspath(name) + os.sep)
+            if is_input and (os.path.isdir(name) or not listed):  # Otherwise it was temporary.
                 found.folders[name] = wanted, _listing_digest(name, listed, wanted, cache)
         return found
+
+    def _is_new(self, key: Any) -> bool:
+        was_told = key in self._told
+        self._told.add(key)
+        return not was_told
 
 
 def unwatched() -> contextlib.AbstractContextManager[None]:
@@ -188,6 +216,7 @@ def _hook(event: str, arguments: tuple[Any, ...]) -> None:
 def _can_be_input() -> Callable[[str], bool]:
     """Makes a test of an absolute path."""
     own = [os.path.dirname(jaxdata.__file__), jax.config.values["jax_compilation_cache_dir"]]
+    own.append(lasting.folder())
     folders = (os.path.join(os.path.abspath(folder), "") for folder in own if folder)
     ignored = (*_SYSTEM, *(os.path.expanduser(f"~/{name}") for name in _LOGINS), *folders)
 
@@ -212,9 +241,8 @@ def _suffix(name: str) -> str:
     return re.sub(r"\d", "", os.path.splitext(name)[1].lower()).rstrip(".")
 
 
-def _suffixes_by_folder(files: Iterable[str]) -> dict[str, set[str]]:
-    """Of the entries that the build read, or read something within."""
-    suffixes: dict[str, set[str]] = {}
+def _add_suffixes(suffixes: dict[str, set[str]], files: Iterable[str]) -> None:
+    """By folder, those of the entries that the build read, or read something within."""
     for name in map(os.path.abspath, files):
         while (folder := os.path.dirname(name)) != name:
             known, suffix = suffixes.setdefault(folder, set()), _suffix(name)
@@ -222,7 +250,6 @@ def _suffixes_by_folder(files: Iterable[str]) -> dict[str, set[str]]:
                 break
             known.add(suffix)
             name = folder
-    return suffixes
 
 
 def _listing_digest(folder: str, names: Iterable[str], suffixes: list[str], cache: str) -> str:

@@ -1,15 +1,15 @@
 """Makes a few elements of a cache again, to notice a change whatever its cause."""
 
 import contextlib
+import functools
 import math
 import random
 import time
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from jaxdata._adapters.base import BuiltinSource
 from jaxdata._cache.fingerprint import is_step
 from jaxdata._elements import columns
 from jaxdata._elements.columns import Columns
@@ -18,7 +18,7 @@ from jaxdata._iterator import addresses, streams
 from jaxdata._storage import faults
 from jaxdata._threads.pool import Pool, Settings
 from jaxdata._verbs import recipes
-from jaxdata._verbs.blocks import Block
+from jaxdata._verbs.blocks import Block, Mark
 from jaxdata._verbs.on_workers import OnWorkers
 from jaxdata._verbs.read import Read
 from jaxdata._verbs.stage import Stage
@@ -62,32 +62,41 @@ class Head:
         self.count += self()
 
 
-def plan(origin: Stage, cache: BuiltinSource, count: int, took: float) -> dict[str, Any]:
-    """Right after a build: which fields of its first `count` elements come out the same again."""
-    seeds = [str(each.seed) for each in recipes.randomness(origin)]
-    stored, fields = cache.read(np.arange(min(count, len(cache)))), []
+class FirstRows(NamedTuple):
+    """What was `stored` of the `count` elements of a stage from a mark on."""
+
+    stage: Stage
+    mark: Mark
+    count: int  # type: ignore[assignment]
+    stored: Columns
+
+    @property
+    def fields(self) -> list[str]:
+        return sorted(field_names(jax.tree.structure(self.stored)))
+
+
+def repeated_fields(sample: FirstRows, took: float) -> list[str]:
+    """Those that come out the same again."""
     # Some generators can be read only once, and then fail or block. And after a large shuffle
     # buffer, each start would be like a build.
     with contextlib.closing(Pool(1, Settings.current())) as pool, contextlib.suppress(Exception):
-        again = pool.submit(0, lambda: _first(origin, count), may_block=True)
+        again = pool.submit(0, lambda: _first(sample), may_block=True)
         made = again.result(max(_LONGEST_SECONDS, _SHARE_OF_BUILD * took))
-        fields = sorted(_equal_fields(stored, made))
-    return {"count": count, "fields": fields, "seeds": seeds}
+        return sorted(_equal_fields(sample.stored, made))
+    return []
 
 
-def difference(origin: Stage, cache: BuiltinSource, planned: dict[str, Any] | None) -> str | None:
+def difference(sample: FirstRows, planned: dict[str, Any] | None) -> str | None:
     """What the recipe now makes otherwise. A cache of version 1 has no plan."""
     if planned:
-        origin = _seeded(origin, planned)
-    elif not all(each.given for each in recipes.randomness(origin)):  # Its seeds are not known.
+        sample = sample._replace(stage=seeded(sample.stage, planned["seeds"]))
+    elif not all(each.given for each in recipes.randomness(sample.stage)):  # They are not known.
         return None
-    count = planned["count"] if planned else min(len(cache), Head.of(origin).most)
-    stored = cache.read(np.arange(min(count, len(cache))))
-    fields = set(planned["fields"] if planned else field_names(jax.tree.structure(stored)))
+    stored, fields = sample.stored, set(planned["fields"] if planned else sample.fields)
     if not fields:
         return None
     try:
-        made = _first(origin, count)
+        made = _first(sample)
         if jax.tree.structure(made) == jax.tree.structure(stored):
             fields -= _equal_fields(stored, made)
         elif made is None:
@@ -96,7 +105,7 @@ def difference(origin: Stage, cache: BuiltinSource, planned: dict[str, Any] | No
             fields = set(field_names(jax.tree.structure(made)))
         for _ in range(_CONFIRMATIONS):
             if fields:
-                fields &= _equal_fields(made, _first(origin, count))
+                fields &= _equal_fields(made, _first(sample))
     except Exception as error:
         # A cache may well be made to be used where its data cannot be reached.
         is_fault = planned and faults.is_damage(error)
@@ -104,16 +113,16 @@ def difference(origin: Stage, cache: BuiltinSource, planned: dict[str, Any] | No
     return f"its first elements now differ in {min(fields)}" if fields else None
 
 
-def _seeded(origin: Stage, planned: dict[str, Any]) -> Stage:
-    seeds = dict(zip(recipes.randomness(origin), map(int, planned["seeds"]), strict=True))
-    return recipes.reseeded(origin, seeds.__getitem__)
+def seeded(origin: Stage, seeds: list[str]) -> Stage:
+    by_draw = dict(zip(recipes.randomness(origin), map(int, seeds), strict=True))
+    return recipes.reseeded(origin, by_draw.__getitem__)
 
 
-def _first(origin: Stage, count: int) -> Columns:
-    head = Head(count)
+def _first(sample: FirstRows) -> Columns:
+    head = Head(count := sample.count)
     with streams.context(one_by_one=lambda: head() or head.count == count) as context:
         parts, total = [], 0
-        for block in context.blocks(_here(origin, uncached=True), None):
+        for block in context.blocks(_here(sample.stage, uncached=True), sample.mark):
             head.saw(block)
             parts.append(columns.part(block.columns, 0, count - total))
             if (total := total + block.size) >= count:
@@ -161,18 +170,15 @@ def _is_close(stored: np.ndarray, made: np.ndarray) -> bool:
     return np.array_equal(stored, made, equal_nan=stored.dtype.kind in "mM")
 
 
-def success(origin: Stage, manifest: dict[str, Any]) -> str | None:
-    """Tries what was left out, in random order, so that each gets its turn if time is short."""
-    if not (left_out := manifest.get("left_out")):
-        return None
-    origin = _here(_seeded(origin, manifest["first"]), uncached=False)
-    deadline = time.monotonic() + max(_LEAST_RETRY_SECONDS, _SHARE_OF_BUILD * manifest["seconds"])
+def any_succeeds(left_out: list[tuple[Stage, addresses.Address]], took: float) -> bool:
+    """Tries them in random order, so that each gets its turn if time is short."""
+    deadline = time.monotonic() + max(_LEAST_RETRY_SECONDS, _SHARE_OF_BUILD * took)
     with streams.context(one_by_one=lambda: True) as context:
-        finder = addresses.Finder(context, origin, is_step)
-        for address in random.Random().sample(left_out, len(left_out)):
+        finder = functools.cache(lambda s: addresses.Finder(context, _here(s, False), is_step))
+        for stage, address in random.Random().sample(left_out, len(left_out)):
             with contextlib.suppress(Exception):
-                if finder.succeeds(address):
-                    return "an element that it left out now succeeds"
+                if finder(stage).succeeds(address):
+                    return True
             if time.monotonic() > deadline:
                 break
-    return None
+    return False

@@ -99,7 +99,7 @@ def _public_functions(role: Role) -> dict[str, Any]:
             returns = str(fn.__annotations__.get("return"))
             gives_dataset = name in ("apply", "load") or re.search(r"\b(Self|Dataset)\b", returns)
             if gives_dataset and is_verb == (role is Role.VERB) and not name.startswith("_"):
-                found[name] = fn
+                found["Dataset.load" if fn is Dataset.load else name] = fn
     return found
 
 

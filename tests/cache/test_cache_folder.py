@@ -18,7 +18,8 @@ import pytest
 
 import jaxdata as jd
 from jaxdata import Dataset
-from jaxdata._cache import checksums
+from jaxdata._cache import arrow_files, checksums
+from jaxdata._cache.folder import Folder
 
 SAMPLES = [pathlib.Path(__file__).parent / name for name in ("version_1", "version_2")]
 SAMPLE = SAMPLES[-1]
@@ -48,9 +49,7 @@ def test_a_stored_cache_is_served_as_it_is(sample, tmp_path):
     assert files(copy) == files(sample)
 
 
-@pytest.mark.parametrize(
-    "name", ["manifest.json", "1.values", "2.bounds", "3.ends.sums", "inputs.json"]
-)
+@pytest.mark.parametrize("name", ["manifest.json", "parts/*/*.arrow", "parts/*/*.json"])
 @pytest.mark.parametrize("damage", ["delete", "cut", "empty"])
 def test_a_damaged_cache_is_built_again(tmp_path, name, damage, caplog):
     (file,) = shutil.copytree(SAMPLE, tmp_path / "cache").glob(f"*/{name}")
@@ -68,36 +67,45 @@ def flip(file, at):
         opened.write(bytes([byte ^ 4]))
 
 
+def flip_in(folder, field, at):
+    """A bit of the values of one field, in a cache of one file."""
+    (manifest,) = folder.glob("*/manifest.json")
+    (file,) = json.loads(manifest.read_text())["files"]
+    flip(manifest.parent / file["name"], file["fields"][field]["at"]["values"] + at)
+
+
 @pytest.mark.slow
-def test_a_flipped_bit_in_any_file_is_never_served(tmp_path, caplog):
-    stored = [path.relative_to(SAMPLE) for path in SAMPLE.glob("*/*") if path.stat().st_size]
-    assert len(stored) == 16
-    for number, name in enumerate(stored):
-        copy = shutil.copytree(SAMPLE, tmp_path / str(number))
-        flip(copy / name, (copy / name).stat().st_size - 2)
-        caplog.clear()
-        with contextlib.suppress(checksums.ChecksumError):
+def test_a_flipped_bit_in_any_file_is_never_served(tmp_path):
+    stored = [path for path in SAMPLE.rglob("*") if path.is_file() and path.stat().st_size]
+    assert len(stored) == 3
+    for file in stored:
+        for at in range(5, file.stat().st_size, file.stat().st_size // 12):
+            copy = shutil.copytree(SAMPLE, tmp_path / f"{file.name}{at}")
+            flip(copy / file.relative_to(SAMPLE), at)
             assert contents(sample_recipe(copy)) == EXPECTED
-        assert contents(sample_recipe(copy)) == EXPECTED
-        assert "damaged" in caplog.text
 
 
-@pytest.mark.parametrize("seed", range(5))
-def test_a_read_fails_exactly_if_it_touches_a_damaged_block(seed, tmp_path):
+@pytest.mark.parametrize("mapped", [True, False])
+@pytest.mark.parametrize("seed", range(3))
+def test_a_read_fails_exactly_if_it_touches_a_damaged_block(seed, mapped, tmp_path):
     rng, block = np.random.default_rng(seed), checksums.BLOCK_BYTES
-    data = rng.integers(0, 256, rng.integers(4 * block, 6 * block), np.uint8)
-    writer = checksums.SummingFile(tmp_path / "file")
-    for piece in np.split(data, np.sort(rng.integers(0, len(data), 9))):
-        writer.write(piece)
-    size, at = writer.finish(), int(rng.integers(len(data)))
-    flip(tmp_path / "file", at)
-    reader, outcomes = checksums.CheckedArray(tmp_path / "file", size, True, lambda: None), set()
-    for _ in range(100):
+    pending = arrow_files.Pending("a test")
+    pending.add(rng.integers(0, 256, rng.integers(4 * block, 6 * block), np.uint8))
+    data, entry = pending.encode()
+    (tmp_path / "file").write_bytes(data)
+    size = entry["summed"]
+    flip(tmp_path / "file", at := int(rng.integers(size)))
+    reader, outcomes = (
+        checksums.CheckedFiles(Folder(str(tmp_path)), [entry | {"name": "file"}]),
+        set(),
+    )
+    for _ in range(50):
         starts = rng.integers(0, size, 2)
         sizes = np.minimum(rng.integers(1, 2 * block, 2), size - starts)
         touched = (starts // block <= at // block) & (at // block <= (starts + sizes - 1) // block)
         with pytest.raises(OSError, match="damaged") if touched.any() else contextlib.nullcontext():
-            reader.runs(starts, sizes)
+            found = [run.tobytes() for run in reader.runs(starts, sizes, mapped)]
+            assert found == [data[a : a + n] for a, n in zip(starts, sizes, strict=True)]
         outcomes.add(touched.any())
     assert len(outcomes) == 2
 
@@ -108,11 +116,10 @@ def documents(path):
 
 
 @pytest.mark.slow(keep=1)
-@pytest.mark.parametrize("name", ["0.values", "1.values"])
-def test_blocks_are_verified_only_when_they_are_read_and_then_built_again(name, tmp_path, caplog):
+@pytest.mark.parametrize("field", [0, 1])
+def test_blocks_are_verified_only_when_they_are_read_and_then_built_again(field, tmp_path, caplog):
     documents(tmp_path)[0]
-    (file,) = tmp_path.glob(f"*/{name}")
-    flip(file, file.stat().st_size - 100)
+    flip_in(tmp_path, field, 150_000 if field else 400_000)
     assert len(list(jd.as_numpy(documents(tmp_path).take(100)))) == 100
     assert not caplog.text
     with pytest.raises(OSError, match="damaged"):
@@ -130,7 +137,7 @@ def test_one_field_is_read_without_the_files_of_the_others(tmp_path):
     labels = make()["label"].map(lambda x: x + 1).batch(200)
     assert labels.element_spec.shape == (200,)
     assert np.concatenate(list(labels)).tolist() == list(range(1, 601))
-    flip(next(tmp_path.glob("*/0.values")), 400_000)
+    flip_in(tmp_path, 0, 400_000)
     assert list(jd.as_numpy(make()["label"].filter(lambda x: x > 597))) == [598, 599]
     with pytest.raises(OSError, match="damaged"):
         list(make()["image"])
@@ -142,7 +149,7 @@ def test_pack_serves_no_damaged_token(tmp_path):
         return np.concatenate([row["tokens"] for row in jd.as_numpy(ds.pack(1000))]).tolist()
 
     expected = tokens()
-    flip(next(tmp_path.glob("*/0.values")), 400_000)
+    flip_in(tmp_path, 0, 400_000)
     with pytest.raises(OSError, match="damaged"):
         tokens()
     assert tokens() == expected
@@ -154,16 +161,16 @@ def test_damage_is_an_error_even_under_ignore_errors(tmp_path):
         return list(jd.as_numpy(ds.cache(tmp_path).ignore_errors()))
 
     drawn()
-    flip(next(tmp_path.glob("*/0.values")), 150_000)
+    flip_in(tmp_path, 0, 100_000)
     with pytest.raises(OSError, match="damaged"):
         drawn()
     assert len(drawn()) == 200
 
 
-def test_a_wide_table_needs_only_one_open_file_for_each_field(tmp_path):
+def test_a_wide_table_keeps_no_file_open(tmp_path):
     table = {f"x{i}": np.arange(3) + i for i in range(100)}
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (psutil.Process().num_fds() + 150, limits[1]))
+    resource.setrlimit(resource.RLIMIT_NOFILE, (psutil.Process().num_fds() + 20, limits[1]))
     try:
         row = next(iter(jd.as_numpy(Dataset.from_tensor_slices(table).cache(tmp_path))))
     finally:
@@ -206,7 +213,7 @@ def test_a_full_disk_leaves_nothing(tmp_path):
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
         signal.signal(signal.SIGXFSZ, handler)
-    assert [entry.suffix for entry in tmp_path.iterdir()] in ([], [".lock"])
+    assert not any(files(tmp_path).values())
     assert int(ds[-1]) == 99_999
 
 

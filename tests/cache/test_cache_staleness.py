@@ -20,12 +20,14 @@ import time
 import warnings
 import zlib
 
+import jax
 import numpy as np
 import pyarrow as pa
 import pytest
 
 import jaxdata as jd
 from jaxdata import Dataset as D
+from jaxdata._cache.fingerprint import Fingerprint
 
 pytestmark = pytest.mark.filterwarnings("ignore:ignore_errors left out", "ignore:cache runs")
 
@@ -431,10 +433,19 @@ def test_a_function_may_refer_to_its_own_dataset():
 
 
 def as_version_1(**digests):
+    """Writes a cache of single numbers again, as that version would have."""
     (path,) = pathlib.Path("cache").glob("*/manifest.json")
-    kept = ["build", "length", "structure", "fields", "fingerprint"]
-    old = {"version": 1} | {name: json.loads(path.read_text())[name] for name in kept}
+    new, fields = json.loads(path.read_text()), []
+    whole = next(iter(jd.as_numpy(D.load(path.parent).batch(new["length"]))))
+    for number, column in enumerate(jax.tree.leaves(whole)):
+        column.tofile(path.parent / f"{number}.values")
+        fields.append(
+            {"dtype": column.dtype.name, "shape": [], "bytes": {".values": column.nbytes}}
+        )
+    old = {"version": 1, "fields": fields} | {n: new[n] for n in ("build", "length", "structure")}
+    old["fingerprint"] = json.loads((path.parent / new["records"][0]).read_text())["fingerprint"]
     old["fingerprint"]["before"] |= digests
+    shutil.rmtree(path.parent / "parts")
     check = zlib.crc32(json.dumps(old, sort_keys=True).encode())
     path.write_text(json.dumps(old | {"check": check}))
     return [old["build"]]
@@ -460,6 +471,7 @@ def test_a_cache_of_version_1_is_served_until_something_changes(change, monkeypa
     monkeypatch.setenv("SETTING", "2" if change == "setting" else "1")
     build(change)
     assert len(builds()) == 1
+    assert not list(pathlib.Path("cache").glob("*/*.values"))
     assert builds() != old
 
 
@@ -469,7 +481,8 @@ def test_files_that_are_older_than_a_cache_of_version_1_are_as_they_were():
 
     write("lines.txt", "1\n" * 30)
     served(make())
-    old = as_version_1(**{"step 1, the source": "as another release digested it"})
+    order = Fingerprint.of(make()._stage, {}).parts["the order"]
+    old = as_version_1(**{"step 1, the source": "as another release had it", "the order": order})
     assert served(make())[-1] == 1
     assert builds() == old
     write("lines.txt", "1\n" * 29 + "2\n")

@@ -1,0 +1,174 @@
+"""Writes elements as one Arrow file, and says where in it each field's buffers lie.
+
+A field of rank 0 is a plain column. Any other is a list of each row's items, and from rank 2 on
+has a second column of shapes. So the schema does not depend on whether rows happen to be alike.
+"""
+
+import contextlib
+import hashlib
+import io
+import zlib
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxdata._cache import checksums
+from jaxdata._cache.checksums import Json
+from jaxdata._elements import columns, trees
+from jaxdata._elements.columns import Column, Columns, Ragged
+from jaxdata._storage import limits
+
+FILE_BYTES = 1 << 26
+INDEX = np.dtype("<i4")
+STRIDE = 4096
+"""An entry has the bounds of every so many rows, so that a search reads only one stretch."""
+
+
+class Pending:
+    """The rows of the next file. They are flat, since an array for each takes far more memory."""
+
+    def __init__(self, origin: str) -> None:
+        self.rows = self.nbytes = 0
+        self.element: Any = None
+        self._origin = origin
+        self._fields: dict[str, list[tuple[np.ndarray, np.ndarray]]] = {}
+
+    def add(self, block: Columns) -> None:
+        self.element = self.element if self.rows else jax.tree.map(lambda _: 0, block)
+        for name, (_, column) in columns.by_field([self.element, block], self._origin)[1]:
+            items, shapes = _flat(column, name)
+            self._fields.setdefault(name, []).append((items, shapes))
+            self.nbytes += columns.nbytes(items) + shapes.nbytes
+        self.rows += len(shapes)
+
+    def encode(self) -> tuple[bytes, Json]:
+        """The file, and its entry in a manifest. It can be called only once."""
+        import pyarrow as pa
+
+        limits.check_record(self._origin, self.nbytes)
+        names, arrays, fields = [], [], []
+        paths = [path for path, _ in jax.tree.leaves_with_path(self.element)]
+        for path, name in zip(paths, list(self._fields), strict=True):
+            entry, own = _columns(self._fields.pop(name), name)
+            title = jax.tree_util.keystr(path, simple=True, separator="/") or "value"
+            names += [title, f"{title}.shape"][: len(own)]
+            arrays += own
+            fields.append(entry)
+        sink, batch = io.BytesIO(), pa.record_batch(arrays, names=names)
+        with pa.ipc.new_file(sink, batch.schema) as writer:
+            writer.write_batch(batch)
+        del arrays, own, batch
+        data = sink.getvalue()
+        written = iter(pa.ipc.open_file(whole := pa.py_buffer(data)).get_batch(0).columns)
+        for entry in fields:
+            for name, buffer in _buffers(entry, written).items():
+                if buffer is not None and buffer.size:
+                    entry["at"][name] = buffer.address - whole.address
+        # Arrow's readers go from the footer straight to the batch, and so pass over the checksums.
+        summed, view = len(data) - 10 - int.from_bytes(data[-10:-6], "little"), memoryview(data)
+        sums = checksums.sums_of(np.frombuffer(data, np.uint8, summed)).tobytes()
+        data = b"".join([view[:summed], sums, bytes(-len(sums) % 8), view[summed:]])
+        entry = {"bytes": len(data), "summed": summed, "sums": zlib.crc32(sums)}
+        return data, entry | {"rows": self.rows, "fields": fields}
+
+
+def rank_error(name: str) -> ValueError:
+    return ValueError(f"The rows of {name} differ in rank. Reshape them in a map.")
+
+
+def _flat(column: Column, name: str) -> tuple[np.ndarray, np.ndarray]:
+    """The items of all rows, and the shape of each."""
+    if not isinstance(column, Ragged):
+        items, shapes = column.ravel(), np.tile(np.array(column.shape[1:], INDEX), (len(column), 1))
+    else:
+        rows = column.rows.tolist()
+        if len({row.ndim for row in rows}) > 1:
+            raise rank_error(name)
+        if rows[0].ndim == 1:
+            items, shapes = np.concatenate(rows), np.fromiter(map(len, rows), INDEX)[:, None]
+        else:
+            items, shapes = np.concatenate(rows, None), np.array([r.shape for r in rows], INDEX)
+        items = items.view(columns.WHOLE) if columns.is_whole(rows[0].dtype) else items
+    for kind in set(map(type, items)) if items.dtype == object else ():
+        if not issubclass(kind, str | bytes | None):
+            raise TypeError(
+                f"Files hold numbers, text and bytes, but {name} has a {kind.__name__}. "
+                "Convert or drop it in a map, or use cache() in memory."
+            )
+    return items, shapes
+
+
+def _columns(pieces: list[tuple[np.ndarray, np.ndarray]], name: str) -> tuple[Json, list[Any]]:
+    import pyarrow as pa
+
+    if len({shapes.shape[1] for _, shapes in pieces}) > 1:
+        raise rank_error(name)
+    shapes = np.concatenate([shapes for _, shapes in pieces])
+    # An empty Python list has no dtype of its own.
+    filled = [items for items, _ in pieces if items.size] or [pieces[0][0]]
+    dtype = columns.common_dtype({items.dtype for items in filled}, name)
+    filled = [columns.promote(items, dtype, name) for items in filled]
+    items = np.concatenate(filled)
+    entry: Json = {"items": len(items), "at": {}}
+    entry["shape"] = list(
+        trees.common_shape([(*shapes.min(0).tolist(),), (*shapes.max(0).tolist(),)])
+    )
+    entry["dtype"], values = _texts(items) if dtype == np.dtype(object) else _numbers(items)
+    if dtype == columns.WHOLE and any(columns.is_whole(items.dtype) for items in filled):
+        entry["dtype"] = "whole"
+    if dtype == np.dtype(object):
+        entry["text_bytes"] = values.nbytes
+    if dtype == np.int64 and len(items):  # Another file may have floats in this field.
+        entry["range"] = [int(items.min()), int(items.max())]
+    if not (rank := shapes.shape[1]):
+        return entry, [values]
+    bounds = np.append(0, shapes.prod(axis=1).cumsum()).astype(INDEX)
+    entry["strides"] = bounds[:-1:STRIDE].tolist()
+    entry["lengths"] = hashlib.sha256(shapes[:, 0].tobytes()).hexdigest()[:24]
+    lists = pa.ListArray.from_arrays(_numbers(bounds)[1], values)
+    sizes = [pa.FixedSizeListArray.from_arrays(_numbers(shapes.ravel())[1], rank)] * (rank > 1)
+    return entry, [lists, *sizes]
+
+
+def _numbers(items: np.ndarray) -> tuple[str, Any]:
+    """Arrow's own booleans are bits, and it has no type for some dtypes."""
+    import pyarrow as pa
+
+    dtype = items.dtype
+    if dtype.kind in "iuf" and dtype.itemsize <= 8 and dtype.isbuiltin != 2:
+        kind = pa.from_numpy_dtype(dtype)
+    else:
+        kind = {"b": pa.uint8(), "m": pa.int64(), "M": pa.int64()}.get(dtype.kind)
+    data = [None, pa.py_buffer(items.view(np.uint8))]
+    return dtype.name, pa.Array.from_buffers(kind or pa.binary(dtype.itemsize), len(items), data)
+
+
+def _texts(items: np.ndarray) -> tuple[str, Any]:
+    """What is neither all UTF-8 nor all bytes has a tag before each item."""
+    import pyarrow as pa
+
+    kinds = set(map(type, items)) - {type(None)}
+    with contextlib.suppress(UnicodeEncodeError):
+        for name, kind in (("string", str), ("binary", bytes)):
+            if all(issubclass(each, kind) for each in kinds):
+                return name, pa.array(items.tolist(), name)
+    tagged = [
+        b"s" + x.encode("utf-8", "surrogatepass")
+        if isinstance(x, str)
+        else None
+        if x is None
+        else b"b" + x
+        for x in items
+    ]
+    return "text", pa.array(tagged, "binary")
+
+
+def _buffers(entry: Json, written: Any) -> dict[str, Any]:
+    values, found = next(written), {}
+    if entry["shape"]:
+        found["bounds"], values = values.buffers()[1], values.values
+    if len(entry["shape"]) > 1:
+        found["shapes"] = next(written).values.buffers()[1]
+    valid, *ends, found["values"] = values.buffers()
+    return found | {"valid": valid, "ends": ends[0].slice(INDEX.itemsize) if ends else None}

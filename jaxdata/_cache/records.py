@@ -1,0 +1,231 @@
+"""Judges what a folder holds: which of its files the recipe would still make the same.
+
+Each Arrow file has a *record* beside it, written after it: its place in its part, and what it
+was made from. One process's records are a *run*, and are numbered. Each lists what the run has read
+since the last, and so holds only if all before it do.
+"""
+
+import collections
+import functools
+import os
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxdata._adapters.base import BuiltinSource
+from jaxdata._cache import checksums, inputs, saved, spot_checks
+from jaxdata._cache.checksums import Json
+from jaxdata._cache.fingerprint import Fingerprint
+from jaxdata._cache.folder import Folder
+from jaxdata._cache.inputs import Inputs
+from jaxdata._cache.parts import SavedPart
+from jaxdata._iterator import specs
+from jaxdata._verbs.stage import Stage
+
+_RECORD = re.compile(r"parts/\w+/\w+-\d+\.json")
+
+
+class StaleError(Exception):
+    """Says why a folder cannot be served."""
+
+
+def name_of(record: Json, suffix: str = ".json") -> str:
+    return f"parts/{record['part']}/{record['run']}-{record['number']}{suffix}"
+
+
+def by_run(records: Iterable[Json]) -> dict[str, list[Json]]:
+    runs = collections.defaultdict(list)
+    for record in sorted(records, key=lambda record: record["number"]):
+        runs[record["run"]].append(record)
+    return runs
+
+
+def chain(key: str, records: dict[tuple[str, int], Json]) -> list[Json]:
+    """The records of a part from its start on, for as long as each has a next one."""
+    found: list[Json] = []
+    while not ends(found) and (record := records.get((key, found[-1]["stop"] if found else 0))):
+        found.append(record)
+    return found
+
+
+def ends(records: list[Json]) -> bool:
+    return bool(records) and records[-1]["is_last"]
+
+
+class Judge:
+    """Each check is made once, since it may run the user's functions."""
+
+    def __init__(
+        self, folder: Folder, origin: Stage, outline: Stage, version: Any, watch: inputs.Watch
+    ) -> None:
+        self._folder, self._origin, self._outline = folder, origin, outline
+        self._version, self._watch = version, watch
+        self._sources: dict[BuiltinSource, Any] = {}
+        self.now = self.fingerprint()
+        self.sizes: dict[str, int] = {}
+        self.records: dict[str, Json] = {}
+        self.manifest: Json | None = None
+        self._verdicts: dict[Any, Any] = {}
+
+    def fingerprint(self, stage: Stage | None = None) -> Fingerprint:
+        with inputs.unwatched():
+            found = Fingerprint.of(stage or self._outline, self._sources)
+        found.name("the version", repr(self._version))
+        return found
+
+    def look(self) -> None:
+        """The manifest is read first, since it is written last."""
+        self.manifest, self.sizes = saved.read_manifest(self._folder), self._folder.sizes("parts")
+        self.records = {name: r for name, r in self.records.items() if name in self.sizes}
+        new = [n for n in self.sizes if _RECORD.fullmatch(n) and n not in self.records]
+        for name, record in zip(new, map(checksums.unsealed, self._folder.read(new)), strict=True):
+            if record:
+                self.records[name] = record
+
+    def opened(self, manifest: Json) -> saved.Saved:
+        return saved.Saved(
+            self._folder,
+            manifest,
+            "cache",
+            lambda: jax.tree.structure(specs.of(self._origin, False)),
+        )
+
+    def served(self, divisions: Sequence[list[SavedPart]]) -> tuple[saved.Saved, Inputs]:
+        """The set and what it was made from, or a StaleError. The cheapest checks come first."""
+        if not (manifest := self.manifest):
+            raise StaleError("it is unfinished or damaged")
+        try:
+            if manifest["version"] == 1:
+                reason = self._once(manifest["build"], self._fault_of_version_1, manifest)
+            else:
+                reason = self._fault(manifest, divisions)
+            if reason:
+                raise StaleError(reason)
+            runs = by_run(map(self.records.__getitem__, manifest.get("records", ())))
+            read = (r["inputs"] for r in self.records.values() if r["run"] in runs)
+            return self.opened(manifest), Inputs.joined(read)
+        except checksums.ChecksumError:
+            raise StaleError("it is damaged") from None
+
+    def _fault(self, manifest: Json, divisions: Sequence[list[SavedPart]]) -> str | None:
+        faults = self.faults()
+        for name in manifest["records"]:
+            if reason := faults.get(name, "it is damaged"):
+                return reason
+        records = [self.records[name] for name in manifest["records"]]
+        keys = [record["part"] for record in records if not record["start"]]
+        for parts in divisions:
+            if keys == [part.key for part in parts]:
+                return self.difference(records, parts) or self.success(records, parts)
+        return "this changed: the source"
+
+    def _fault_of_version_1(self, manifest: Json) -> str | None:
+        built = os.path.getmtime(self._folder.at(saved.MANIFEST))
+        now = self.fingerprint(self._origin)
+        if names := now.changes_from_version_1(manifest["fingerprint"], self._origin, built):
+            return f"this changed: {'; '.join(names[:3])}"
+        count = min(manifest["length"], spot_checks.Head.of(self._origin).most)
+        stored = self.opened(manifest).read(np.arange(count))
+        sample = spot_checks.FirstRows(self._origin, None, count, stored)
+        return self.run(spot_checks.difference, sample, None)
+
+    def faults(self) -> dict[str, str | None]:
+        """By the name of each record, as far as can be told without making an element."""
+        found, gone = {}, set((self.manifest or {}).get("gone", ()))
+        for run in by_run(self.records.values()).values():
+            names = self.now.changes(run[-1]["fingerprint"])
+            lasting = f"this changed: {'; '.join(names[:3])}" if names else None
+            for number, record in enumerate(run):
+                if not lasting and number != record["number"]:
+                    lasting = "it is damaged"
+                elif not lasting:
+                    change = functools.partial(Inputs(*record["inputs"]).change, self._folder.path)
+                    name = self._once(name_of(record), change, gone)
+                    lasting = name and f"this changed: {name}"
+                found[name_of(record)] = lasting or (None if self.has(record) else "it is damaged")
+        return found
+
+    def has(self, record: Json) -> bool:
+        return all(
+            self.sizes.get(file["name"]) == file["bytes"]
+            and file["name"] + checksums.DAMAGED not in self.sizes
+            for file in record["files"]
+        )
+
+    def sample(self, records: list[Json], parts: list[SavedPart]) -> spot_checks.FirstRows | None:
+        """Of the first record that has elements."""
+        for record in (record for record in records if record["files"]):
+            stage = next(part.stage for part in parts if part.key == record["part"])
+            rows, count = record["stop"] - record["start"], record["first"]
+            stored = self.opened({"version": saved.VERSION} | record).read(
+                np.arange(min(rows, count))
+            )
+            count = count if record["is_last"] else min(rows, count)
+            return spot_checks.FirstRows(stage, record["from"], count, stored)
+        return None
+
+    def difference(self, records: list[Json], parts: list[SavedPart]) -> str | None:
+        """For records of the manifest, which says what can be compared."""
+        manifest: Any = self.manifest
+
+        def check() -> str | None:
+            sample = self.sample(records, parts)
+            return sample and self.run(spot_checks.difference, sample, manifest["first"])
+
+        return self._once((manifest["build"], "first"), check)
+
+    def repeats(self, records: list[Json], parts: list[SavedPart]) -> bool:
+        """Whether the first elements of a run come out the same here, twice and in every field."""
+
+        def check() -> bool:
+            sample, took = self.sample(records, parts), sum(r["seconds"] for r in records)
+            again = functools.partial(self.run, spot_checks.repeated_fields, sample, took)
+            return sample is None or again() == sample.fields == again()
+
+        return self._once((records[0]["run"], any(r["files"] for r in records)), check)
+
+    def success(self, records: list[Json], parts: list[SavedPart]) -> str | None:
+        if not (records := [record for record in records if record["left_out"]]):
+            return None
+
+        def check() -> bool:
+            stages = {part.key: part.stage for part in parts}
+            seeded = (spot_checks.seeded(stages[r["part"]], r["seeds"]) for r in records)
+            left_out = [(s, a) for s, r in zip(seeded, records, strict=True) for a in r["left_out"]]
+            took = sum(record["seconds"] for record in self.records.values())
+            return self.run(spot_checks.any_succeeds, left_out, took)
+
+        found = self._once(frozenset(map(name_of, records)), check)
+        return "an element that it left out now succeeds" if found else None
+
+    def run(self, check: Callable[..., Any], *arguments: Any) -> Any:
+        """A build may follow, and would not see what a function loads at its first call."""
+        moves = any(record["fingerprint"]["after"] for record in self.records.values())
+        before = self.fingerprint() if moves or not self.records else None
+        with self._watch.active():
+            result = check(*arguments)
+        if before:
+            before.excuse(self.fingerprint())
+        return result
+
+    def _once(self, key: Any, check: Callable[..., Any], *arguments: Any) -> Any:
+        if key not in self._verdicts:
+            self._verdicts[key] = check(*arguments)
+        return self._verdicts[key]
+
+    def usable(self, parts: list[SavedPart], own: str) -> Iterator[tuple[list[Json], bool]]:
+        """What other runs have made of these parts: the manifest's records, then each other run's.
+
+        With each, whether it is steady.
+        """
+        faults, keys = self.faults(), {part.key for part in parts}
+        sound = {n: r for n, r in self.records.items() if r["part"] in keys and not faults[n]}
+        sound = {name: record for name, record in sound.items() if record["run"] != own}
+        unsteady = {record["run"] for record in self.records.values() if not record["is_steady"]}
+        named = (self.manifest or {}).get("records", ())
+        sealed = [sound.pop(name) for name in dict.fromkeys(named) if name in sound]
+        for records in filter(None, [sealed, *by_run(sound.values()).values()]):
+            yield records, unsteady.isdisjoint(record["run"] for record in records)
