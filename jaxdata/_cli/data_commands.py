@@ -231,21 +231,40 @@ def check(selection: Selection, as_json: bool) -> None:
 
 @click.command
 @takes_config
+@click.option(
+    "--indexes", is_flag=True, help="Write the indexes of record files into their folders too."
+)
 @output.json_option
-def prepare(selection: Selection, as_json: bool) -> None:
-    """Download, prepare and build caches ahead of a job.
+def prepare(selection: Selection, indexes: bool, as_json: bool) -> None:
+    """Download, prepare, index and build caches ahead of a job.
 
     It needs none of the job's devices.
     """
     builder, facts, lines = selection.open(sharded=False), {}, []
     for name in selection.names(builder.config.names):
         start, ds = time.perf_counter(), builder.dataset(name)
+        written = list(_index(ds._stage, indexes))
         caches, sources = list(_build_caches(ds._stage)), _sources(ds)
-        facts[name] = {"sources": sources, "caches": caches, "seconds": time.perf_counter() - start}
+        facts[name] = {"sources": sources, "caches": caches, "indexes": written}
+        facts[name]["seconds"] = time.perf_counter() - start
         lines.append(f"{name}: ready, after {facts[name]['seconds']:.1f} s")
         lines += [f"  {s['name']}: {s['records']:,} records" for s in sources]
         lines += [f"  cache in {c['path']}: {c['elements']:,} elements" for c in caches]
+        lines += [f"  index in {path}" for path in written]
     output.report({"datasets": facts}, lines, as_json)
+
+
+def _index(stage: Any, beside: bool) -> Iterator[str]:
+    """Indexes all record files, and yields what it writes `beside` them."""
+    from jaxdata._sources.formats import indexing
+    from jaxdata._verbs import recipes
+
+    for source in recipes.sources(stage, cached=True):
+        while hasattr(source, "inner"):
+            source = source.inner
+        files = getattr(source, "record_files", list)()
+        indexing.index_all(files)
+        yield from indexing.write_beside(files) if beside else ()
 
 
 def _build_caches(stage: Any) -> Iterator[dict[str, Any]]:

@@ -67,7 +67,7 @@ def check_split(split: str) -> str:
     return split
 
 
-def dataset(source: BuiltinSource) -> Dataset:
+def dataset(source: BuiltinSource, stacklevel: int = 3) -> Dataset:
     """Called by a public reader, whose caller the warning about skipped records points to."""
     if source.skipped:
         first = source.skipped[0]
@@ -79,6 +79,6 @@ def dataset(source: BuiltinSource) -> Dataset:
         warnings.warn(
             f"{source.name} skipped {len(source.skipped)} as damaged, and kept {len(source)} "
             f"records.{many if parts else ''} {example} ds.skipped lists all.",
-            stacklevel=3,
+            stacklevel=stacklevel,
         )
     return Dataset(Read(source))

@@ -10,16 +10,14 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.json
 
+from jaxdata._adapters import damage
 from jaxdata._dataset import Dataset
 from jaxdata._elements.arrow import arrow_columns, arrow_types, json_fields
 from jaxdata._elements.columns import Columns
-from jaxdata._sources import column_names, messages, text_lines
-from jaxdata._sources.base import dataset
-from jaxdata._sources.record_format import open_files
+from jaxdata._sources import column_names, messages, record_sets, text_lines
 from jaxdata._storage import compression
-from jaxdata._storage.paths import Paths
+from jaxdata._storage.paths import Options, Paths
 
-_SEEN_AT_ONCE = 256
 # Python parses this much before Arrow has started.
 _FEW_BYTES = 1024
 _PLAIN, _AS_WRITTEN = json.JSONDecoder(), json.JSONDecoder(parse_float=json_fields.WrittenFloat)
@@ -33,6 +31,7 @@ def read_json_lines(
     fill: Mapping[str, Any] | None = None,
     encoding: str | None = None,
     skip_bad: bool = False,
+    storage_options: Options = None,
 ) -> Dataset:
     """One element for each line of JSON. Objects become dicts, and lists become arrays.
 
@@ -40,10 +39,8 @@ def read_json_lines(
     absent is NaN, `""` or an empty array. A list of objects is a dict of arrays of one length, and
     what fits no array there, such as the tool calls of a chat's messages, is JSON text.
 
-    The fields are learned at the start from all lines, or past 100,000 lines or 64 MiB from a
-    sample; in plain files, any that it leaves open are then looked for in the other lines. A
-    stream's sample is its first 100,000 lines or 16 MiB, and a field that is always null there is
-    text. A line that contradicts the sample is an error that names the argument to pass.
+    The fields are learned at the start, from all lines or from a sample of large or remote files.
+    A line that contradicts the sample is an error that names the argument to pass.
 
     Args:
         pattern: As in `read_text_lines`, like `encoding`.
@@ -52,10 +49,10 @@ def read_json_lines(
             gives JSON text.
         fill: A value for the missing cells of some fields. Integers then stay integers.
         skip_bad: Learns the fields from every line, and leaves out the lines that are damaged.
+        storage_options: As in `read_text_lines`.
     """
     form = JsonLines(column_names.check(columns), dtypes, fill, encoding, skip_bad)
-    found = open_files(form, pattern, skip_bad)
-    return found if isinstance(found, Dataset) else dataset(found)
+    return record_sets.read(form, pattern, skip_bad, storage_options)
 
 
 class JsonLines(text_lines.TextLines):
@@ -78,69 +75,54 @@ class JsonLines(text_lines.TextLines):
         self.options = (encoding, chosen, {name: dtype.str for name, dtype in dtypes.items()})
         self.options += (repr(fill),) if fill else ()
         self._rules = json_fields.JsonRules(chosen, dtypes, fill)
-        self._root = json_fields.JsonField(self._rules)
+        self.learned = json_fields.JsonField(self._rules), self._rules.stats, list[str]()
+        self._named = [*(chosen or ()), *dtypes, *fill]
         self._thorough = thorough
-        self._pending: list[Any] = []
-        self._first_keys: list[str] = []
         self._only: str | None = None
 
-    def learn(self, record: bytes) -> None:
-        value = _parsed(record)
-        self._first_keys = self._first_keys or (list(value) if type(value) is dict else [])
-        self._pending.append(value)
-        if len(self._pending) >= _SEEN_AT_ONCE or len(record) > 1 << 16:
-            self._see_pending()
+    def learn(self, records: list[bytes]) -> None:
+        values, (root, _, first_keys) = list(map(_parsed, records)), self.learned
+        first_keys += () if first_keys else next((x for x in values if type(x) is dict), ())
+        root.see(values)
 
-    def _see_pending(self) -> None:
-        pending, self._pending = self._pending, []
-        self._root.see(pending)
+    def search(self, rest: Iterable[list[bytes]]) -> None:
+        """The sample leaves open what a field is if it was always null or empty, or never there."""
+        fields = list(self.learned[0].walk())
+        sought = {f.path for f in fields if not f.votes and f.path not in self._rules.dtypes}
+        sought |= set(self._named) - {field.path for field in fields}
+        keys = [""] if self._thorough else [path.rpartition("/")[2] for path in sought]
+        plain = all(re.fullmatch(r"[\w -]+", key, re.ASCII) for key in keys)
+        valued = rf'"(?:{"|".join(keys)})"\s*:\s*+(?!null|\[\])' if plain else ""
+        wanted = re.compile(valued.encode()).search
+        for records in rest if keys else ():
+            for _ in damage.find_bad(self.learn, list(filter(wanted, records))):
+                pass
 
-    def settle(self, name: str, rest: Iterable[list[bytes]] | None) -> None:
-        rules, root = self._rules, self._root
-        self._see_pending()
-        named = [*(rules.chosen or ()), *rules.dtypes, *rules.fill]
-        # The sample leaves open what a field is if it was always null or empty, or never there.
+    def settle(self, name: str, more: bool) -> None:
+        rules, (root, stats, first_keys) = self._rules, self.learned
+        self._root = root
         known = {field.path for field in root.walk()}
-        open_ = {f.path for f in root.walk() if not f.votes and f.path not in rules.dtypes}
-        open_ |= set(named) - known
-        if rest is not None and (open_ or self._thorough):
-            self._search(rest, {""} if self._thorough else open_)
-        known = {field.path for field in root.walk()}
-        for key in named:
+        for key in self._named:
             if key in known:
                 continue
-            if key not in rules.dtypes or not (rest is None or key in (rules.chosen or ())):
-                listed = sorted(known.union(self._first_keys) - {""})
-                late = f" If it comes later, add dtypes={{{key!r}: str}} or float." * (rest is None)
+            if key not in rules.dtypes or not (more or key in (rules.chosen or ())):
+                listed = sorted(known.union(first_keys) - {""})
+                late = f" If it comes later, add dtypes={{{key!r}: str}} or float." * more
                 raise ValueError(messages.unknown("field", key, name, listed) + late)
             root.add(key.split("/"))
-        self._kind = root.settle(root.seen, rest is None)
+        self._kind = root.settle(root.seen, more)
         # Arrow can pass over the keys that were not chosen only if it may do so at every depth.
         self._skips = rules.chosen and not any(f.keys for f in root.walk() if f is not root)
-        self._converter = arrow_columns.RecordConverter(
-            self._kind, rules.stats, rules.dtypes, rules.fill
-        )
+        self._converter = arrow_columns.RecordConverter(self._kind, stats, rules.dtypes, rules.fill)
         self.spec = self._converter.spec
         if not self._converter.cells:
             raise ValueError(f"The lines of {name} hold no fields.")
 
-    def _search(self, rest: Iterable[list[bytes]], sought: set[str]) -> None:
-        """Learns from the lines that may give one of the fields `sought` a value."""
-        keys = [path.rpartition("/")[2] for path in sought]
-        plain = all(re.fullmatch(r"[\w -]+", key, re.ASCII) for key in keys)
-        valued = rf'"(?:{"|".join(keys)})"\s*:\s*+(?!null|\[\])' if plain else ""
-        wanted = re.compile(valued.encode()).search
-        for records in rest:
-            for record in filter(wanted, records):
-                with contextlib.suppress(ValueError):
-                    self.learn(record)
-        self._see_pending()
-
-    def only(self, field: str, indexes: list[Any]) -> tuple["JsonLines", list[Any]]:
+    def only(self, field: str, files: list[Any]) -> tuple["JsonLines", list[Any]]:
         narrow = copy.copy(self)
         if pa.types.is_struct(self._kind):
             narrow._only, narrow.spec = field, {field: self.spec[field]}
-        return narrow, indexes
+        return narrow, files
 
     def parse(self, records: list[bytes]) -> Columns:
         array = None

@@ -1,23 +1,24 @@
 """`read_text_lines`."""
 
-from collections.abc import Iterator, Sequence
-from typing import Any
-
 import numpy as np
 
 from jaxdata._dataset import Dataset
 from jaxdata._elements import columns
 from jaxdata._elements.columns import Columns
 from jaxdata._elements.trees import Spec, Tree
-from jaxdata._sources.base import dataset
+from jaxdata._sources import record_sets
 from jaxdata._sources.formats import encodings, lines
-from jaxdata._sources.record_format import RecordFormat, open_files
+from jaxdata._sources.record_format import RecordFormat
 from jaxdata._storage.content import Spool
-from jaxdata._storage.paths import Paths
+from jaxdata._storage.paths import Options, Paths
 
 
 def read_text_lines(
-    pattern: Paths, *, encoding: str | None = None, skip_bad: bool = False
+    pattern: Paths,
+    *,
+    encoding: str | None = None,
+    skip_bad: bool = False,
+    storage_options: Options = None,
 ) -> Dataset:
     """Each line of text files as a `str`, without its line end. Empty lines are kept.
 
@@ -27,9 +28,9 @@ def read_text_lines(
         pattern: A file, a folder, a glob, an fsspec URL, or a list of them.
         encoding: For files with no byte order mark. None is UTF-8.
         skip_bad: Checks every line now, and leaves out those that are not UTF-8.
+        storage_options: Arguments for the store's fsspec file system, such as its credentials.
     """
-    found = open_files(TextLines(encoding), pattern, skip_bad)
-    return found if isinstance(found, Dataset) else dataset(found)
+    return record_sets.read(TextLines(encoding), pattern, skip_bad, storage_options)
 
 
 class TextLines(RecordFormat):
@@ -41,17 +42,14 @@ class TextLines(RecordFormat):
         encodings.check(encoding)
         self._encoding = self.options = encoding
 
-    def index(self, name: str, spool: Spool) -> lines.LineIndex:
-        return lines.LineIndex(lines.TextFile(name, None, self._encoding), self.keep_blank, spool)
-
-    def stream(self, name: str, codec: str | None) -> Iterator[tuple[Sequence[int], list[Any]]]:
-        return lines.stream(lines.TextFile(name, codec, self._encoding), self.keep_blank)
-
-    def where(self, name: str, number: int, record: Any) -> str:
-        return lines.where(name, number)
+    def file(self, name: str, salvage: bool, spool: Spool) -> lines.LineFile:
+        return lines.LineFile(name, salvage, spool, self._encoding, self.keep_blank)
 
     def parse(self, records: list[bytes]) -> Columns:
-        return columns.objects([decoded(record) for record in records])
+        try:
+            return columns.objects(list(map(bytes.decode, records)))
+        except UnicodeDecodeError:
+            return columns.objects(list(map(decoded, records)))
 
 
 def decoded(line: bytes) -> str:

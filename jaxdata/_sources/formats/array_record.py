@@ -1,105 +1,128 @@
-"""ArrayRecord files, through the `array_record` package, which checks their checksums."""
+"""ArrayRecord files: groups of records, then a footer that lists them, then a postscript."""
 
-import collections
-import contextlib
-import errno
-import functools
-import os
-import pathlib
-import re
-import shutil
-import tempfile
-import threading
-import weakref
-from collections.abc import Callable
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
 from jaxdata._adapters.damage import find_bad
-from jaxdata._storage import paths
-from jaxdata._storage.files import open_stream, pin
+from jaxdata._adapters.stream import Turn
+from jaxdata._sources.formats import riegeli, signatures
+from jaxdata._sources.formats.fetching import Fetching, Needed
+from jaxdata._sources.formats.file_stream import by_index
+from jaxdata._sources.formats.index import Scan
+from jaxdata._sources.formats.record_file import Mark, RecordFile, Runs
+from jaxdata._storage import compression, faults, limits
+from jaxdata._storage.content import read_spans
 
-# Opening a file parses its whole index, so readers are kept. Each holds a file descriptor.
-_MOST_IDLE = 128
-_idle: collections.OrderedDict[int, Any] = collections.OrderedDict()
+_FOOTER_TAGS = [8, 16, 24]  # A group's offset, decoded size and count of records.
 
 
-class ArrayRecordFile:
-    """Random access to one file, from any thread."""
+class _Fetched(NamedTuple):
+    path: str
+    number: int
+    chunk: bytes
+    size: int
+    """How many records the chunk has."""
+    row: int
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = pin(path)
-        self._length: int | None = None
-        self._lock = threading.Lock()
-        weakref.finalize(self, _idle.pop, id(self), None)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return ArrayRecordFile, (self.path,)
+class ArrayRecordFile(RecordFile):
+    """Its index has the offset of each group, and then the end. The fact `group` is their size."""
 
-    def __len__(self) -> int:
-        if self._length is None:
-            self._length = self._call(lambda reader: reader.num_records())
-        return self._length
+    kind = "array_record"
 
-    def read(self, indices: np.ndarray) -> list[bytes]:
-        def read(some: list[int]) -> list[bytes]:
-            # The library does not say which record is damaged.
-            place = f" at record {some[0]}" if len(some) == 1 else ""
-            return self._call(lambda reader: reader.read(some), place)
+    def codec(self) -> None:
+        return None
 
+    def stream(self, mark: Mark | None, turn: Turn) -> Runs:
+        yield from by_index(self, mark, turn, self.entry.facts["group"])
+
+    def _scan(self) -> Scan:
+        try:
+            offsets, sizes, counts, end = self._footer()
+        except (ValueError, IndexError) as error:
+            if isinstance(error, faults.Refused):
+                raise
+            head = compression.head(self.path, signatures.HEAD)
+            signatures.refuse_others(self.path, head, self.kind)
+            if codec := compression.codec_of(head):
+                raise ValueError(
+                    f"{self.path} is compressed as a whole, with {codec}. Decompress it first."
+                ) from None
+            raise ValueError(f"{self.path} is damaged, or cut short: {error}.") from None
+        bounds = np.append(offsets, end)
+        for at in np.flatnonzero(sizes > _least_limit()).tolist():
+            stored = bounds[at + 1] - bounds[at]
+            _check_size(self.path, int(bounds[at]), int(stored), int(sizes[at]), int(counts[at]))
+        group = int(counts[0]) if len(counts) else 1
+        return Scan(int(counts.sum()), {"group": group}, bounds.astype("<i8").tobytes())
+
+    def _footer(self) -> tuple[np.ndarray, np.ndarray, np.ndarray, int]:
+        def records(start: int, stop: int) -> list[bytes]:
+            [data] = read_spans([(content, start, stop)]) if 0 <= start < stop else [b""]
+            chunk = riegeli.chunk_at(start, data)
+            if not riegeli.has_sound_header(chunk):
+                raise ValueError(f"its footer is not at offset {max(start, 0)}")
+            count = riegeli.HEADER.unpack_from(chunk)[2]
+            chunk = _checked(self.path, start, chunk, count)
+            return riegeli.decode([chunk], [count], [0] * count, range(count))
+
+        content, last = self._content(), self._content().size() - riegeli.BLOCK
+        end = int(riegeli.varints(records(last, last + 256)[0])[1])
+        table = riegeli.varints(b"".join(records(end, last)[1:])).reshape(-1, 6)
+        offsets, sizes, counts = table[:, 1::2].T
+        uneven = (counts[:-1] != counts[:1]).any() or (counts > counts[:1]).any()
+        if (table[:, ::2] != _FOOTER_TAGS).any() or uneven:
+            raise ValueError("its footer is of an unknown form")
+        return offsets, sizes, counts, end
+
+    def fetch(self, indices: np.ndarray) -> Fetching[list[_Fetched]]:
+        size, total, numbers = self.entry.facts["group"], len(self), indices.tolist()
+        groups = sorted({number // size for number in numbers})
+        starts, stops = yield from self._bounds(np.array(groups))
+        chunks, found = {}, (yield Needed(self._content(), starts, stops))
+        for group, start, data in zip(groups, starts, found, strict=True):
+            count = min(size, total - group * size)
+            chunks[group] = _checked(self.path, start, riegeli.chunk_at(start, data), count), count
+        return [_Fetched(self.path, n, *chunks[n // size], n % size) for n in numbers]
+
+    @staticmethod
+    def unpack(fetched: list[_Fetched]) -> list[bytes]:
         records = []
-        for _, outcome in find_bad(read, indices.tolist()):
+        for row, outcome in find_bad(_decoded, fetched):
             if isinstance(outcome, Exception):
-                raise outcome
+                path, number, *_ = fetched[row]
+                raise ValueError(f"{path} is damaged at record {number}: {outcome}.")
             records += outcome
         return records
 
-    @functools.cached_property
-    def local_path(self) -> str:
-        """The package opens only local paths, so a URL's is that of a temporary copy."""
-        if not paths.is_url(self.path):
-            return self.path
-        descriptor, copy = tempfile.mkstemp(prefix="jaxdata-")
-        weakref.finalize(self, pathlib.Path(copy).unlink, missing_ok=True)
-        with open(descriptor, "wb") as target, open_stream(self.path) as file:
-            shutil.copyfileobj(file, target)
-        return copy
 
-    def _call(self, fn: Callable[[Any], Any], place: str = "") -> Any:
-        # A copy was checked as it was made.
-        checked = contextlib.nullcontext() if paths.is_url(self.path) else self.path.checked()
-        with self._lock, checked:
-            try:
-                reader = _idle.pop(id(self), None) or self._open()
-                result = fn(reader)
-            except RuntimeError as error:
-                cause = str(error).rstrip(".")
-                if re.search(r"\b(p?read|open|fstat|lseek)\(\) failed", cause):
-                    raise OSError(errno.EIO, f"Cannot read {self.path}: {cause}.") from None
-                raise ValueError(f"{self.path} is damaged{place}: {cause}.") from None
-            # A reader closes when its last reference goes. One that failed is never put back.
-            _idle[id(self)] = reader
-        while len(_idle) > _MOST_IDLE:
-            with contextlib.suppress(KeyError):  # Other threads took them meanwhile.
-                _idle.popitem(last=False)
-        return result
+def _decoded(fetched: list[_Fetched]) -> list[bytes]:
+    groups = {id(each.chunk): each for each in fetched}
+    places = {key: place for place, key in enumerate(groups)}
+    _, _, chunks, counts, _ = zip(*groups.values(), strict=True)
+    which = [places[id(each.chunk)] for each in fetched]
+    return riegeli.decode(chunks, counts, which, [each.row for each in fetched])
 
-    def _open(self) -> Any:
-        try:
-            from array_record.python import array_record_module
-        except ImportError as error:
-            raise ImportError(
-                f"Reading {self.path} needs the array_record package: pip install array-record."
-            ) from error
-        # The package reports a missing or forbidden file as it does a damaged one.
-        open(self.local_path, "rb").close()
-        reader = array_record_module.ArrayRecordReader(
-            self.local_path,
-            options="readahead_buffer_size:0,max_parallelism:0",
-            file_reader_buffer_size=32768,
+
+def _checked(name: str, offset: int, chunk: bytes, count: int) -> bytes:
+    """The chunk without its padding. The package would allocate any size that a header gives."""
+    stored, _, _, decoded = riegeli.HEADER.unpack_from(chunk.ljust(riegeli.HEADER.size))
+    if decoded > _least_limit() and riegeli.has_sound_header(chunk):
+        _check_size(name, offset, stored, decoded, count)
+    return chunk[: riegeli.HEADER.size + stored]
+
+
+def _least_limit() -> int:
+    return min(limits.RECORD_BYTES, limits.FREE_EXPANSION_BYTES, limits.ROW_GROUP_BYTES)
+
+
+def _check_size(name: str, offset: int, stored: int, decoded: int, count: int) -> None:
+    where = f"{name}, at offset {offset},"
+    limits.check_record(where, decoded // max(count, 1))
+    most = max(limits.FREE_EXPANSION_BYTES, limits.EXPANSION * stored)
+    if decoded > min(limits.ROW_GROUP_BYTES, most):
+        raise limits.Refused(
+            f"{where} has a group of records that would grow from {stored:,} to {decoded:,} "
+            "bytes, which is past the limit. Write the file with a smaller group_size."
         )
-        if not reader.ok():
-            reader.close()  # Raises with the cause.
-            raise RuntimeError("its index cannot be read")
-        return reader

@@ -109,10 +109,10 @@ def recoded(path: str, blocks: Blocks, encoding: str, line_feeds: bool = False) 
 
 
 def whole_lines(
-    path: str, blocks: Blocks, limit: int, returns: bool = False
+    path: str, blocks: Blocks, limit: int, returns: bool = False, first: int = 0
 ) -> Iterator[tuple[range, bytes]]:
     """Pieces of whole lines, after those lines' numbers. With `returns`, a lone CR ends one."""
-    begun, first = bytearray(), 0
+    begun = bytearray()
     with contextlib.closing(blocks):
         for block in blocks:
             end = block.rfind(b"\n") + 1

@@ -1,110 +1,160 @@
 """Files of lines. A record is a line in UTF-8, without its end."""
 
 import codecs
-from collections.abc import Iterator, Sequence
+import contextlib
+from collections.abc import Iterator
 from itertools import compress
+from typing import Any
 
 import numpy as np
 
+from jaxdata._adapters.stream import EVERY_RECORD, Turn
 from jaxdata._sources.formats import encodings
+from jaxdata._sources.formats.fetching import Fetching, Needed, alone
+from jaxdata._sources.formats.index import Scan
+from jaxdata._sources.formats.record_file import (
+    RUN_RECORDS,
+    Mark,
+    RecordFile,
+    RecordRun,
+    Runs,
+    skipping,
+)
 from jaxdata._storage import compression, limits
 from jaxdata._storage.compression import Blocks
 from jaxdata._storage.content import Content, Spool
 
 _HEAD_BYTES = 1 << 16
+# A line that begins with any other byte is not blank.
+_MAY_BE_BLANK = np.isin(np.arange(256), list(b" \t\n\r\v\f" + codecs.BOM_UTF8[:1]))
 
 
-class TextFile:
-    """A file as UTF-8 in which a line feed ends each line, whatever it is stored as."""
+class LineFile(RecordFile):
+    """Its content is UTF-8 in which a line feed ends each line, whatever it is stored as.
 
-    def __init__(self, path: str, codec: str | None, encoding: str | None) -> None:
-        self.path, self._codec = path, codec
-        head = _head(path, codec)
-        self._encoding = encodings.of_lines(path, head, encoding)
-        start = head.decode(self._encoding, "ignore")
-        self._returns_only = "\r" in start[:-1] and "\n" not in start
-        self.is_stored_as_is = self._encoding == "utf-8" and not self._returns_only
+    The index has the offset of each record, then the end, and then, for each blank line that is no
+    record, how many records precede it. A mark is a line's number, offset and number as a record.
+    """
 
-    def blocks(self) -> Blocks:
-        blocks = compression.blocks(self.path, self._codec)
-        if self.is_stored_as_is:
-            return blocks
-        return encodings.recoded(self.path, blocks, self._encoding, self._returns_only)
+    def __init__(
+        self, path: str, salvage: bool, spool: Spool, encoding: str | None, keep_blank: bool
+    ) -> None:
+        self.kind = f"{'lines' if keep_blank else 'filled lines'} in {encoding or 'unicode'}"
+        self._encoding, self._keep_blank = encoding, keep_blank
+        super().__init__(path, salvage, spool)
+
+    def where(self, mark: Mark, record: Any) -> str:
+        return f"line {mark[0] + 1} of {self.path}"
+
+    def locate(self, index: int) -> str:
+        blank = len(self) + 1 + np.arange(self.entry.facts.get("blank", 0))
+        before = alone(self._numbers(blank)).searchsorted(index, "right") if len(blank) else 0
+        return self.where([index + int(before)], None)
+
+    def stream(self, mark: Mark | None, turn: Turn) -> Runs:
+        line, offset, number = mark or (0, 0, 0)
+        with contextlib.closing(self._blocks(offset)) as blocks:
+            for piece, bounds, kept in self._pieces(blocks, line):
+                own = kept[turn.among(number)]
+                records = _split(piece)
+                if len(own) < len(records):
+                    records = [records[row] for row in own.tolist()]
+                numbers = range(number, number + len(kept))[turn.among(number)]
+                lines, offsets = (line + own).tolist(), (offset + bounds[own]).tolist()
+                marks = list(zip(lines, offsets, numbers, strict=True))
+                for start in range(0, len(records), RUN_RECORDS):
+                    some = records[start : start + RUN_RECORDS]
+                    yield RecordRun(marks[start : start + RUN_RECORDS], some, sum(map(len, some)))
+                line, offset = line + len(bounds) - 1, offset + len(piece)
+                number += len(kept)
+
+    def stream_near(self, offset: int) -> Runs | None:
+        if not self._content().is_in_place:
+            return None
+        with self._content().open() as read:
+            found = read(offset, _HEAD_BYTES).find(b"\n")
+        return None if found < 0 else self.stream((0, offset + found + 1, 0), EVERY_RECORD)
+
+    def _pieces(self, blocks: Blocks, line: int) -> Iterator[tuple[bytes, np.ndarray, np.ndarray]]:
+        """Whole lines, with their bounds in the piece, and which of them are records."""
+        for _, piece in encodings.whole_lines(self.path, blocks, limits.LINE_BYTES, first=line):
+            codes = np.frombuffer(piece, np.uint8)
+            feeds = np.flatnonzero(codes == ord("\n"))
+            bounds = np.append(0, feeds + 1 if len(feeds) else len(piece))
+            kept = np.arange(len(bounds) - 1)
+            if not self._keep_blank and _MAY_BE_BLANK[codes[bounds[:-1]]].any():
+                filled = () if piece.isspace() else map(bytes.strip, _split(piece))
+                kept = np.fromiter(compress(range(len(kept)), filled), np.int64)
+            yield piece, bounds, kept
+
+    def _scan(self) -> Scan:
+        starts, blank, size, count = [], [], 0, 0
+        with contextlib.closing(self._blocks(0)) as blocks:
+            for piece, bounds, kept in self._pieces(blocks, 0):
+                starts.append(size + bounds[kept])
+                if len(kept) < len(bounds) - 1:
+                    others = np.delete(np.arange(len(bounds) - 1), kept)
+                    blank.append(count + np.searchsorted(kept, others))
+                size, count = size + len(piece), count + len(kept)
+        facts = {"codec": self.codec(), "recode": self._recoding(), "blank": sum(map(len, blank))}
+        body = np.concatenate([*starts, [size], *blank], dtype="<i8").tobytes()
+        return Scan(count, {name: fact for name, fact in facts.items() if fact}, body)
+
+    def fetch(self, indices: np.ndarray) -> Fetching[list[bytes]]:
+        has_blank = "blank" in self.entry.facts
+        starts, stops = yield from self._bounds(indices)
+        if not has_blank and starts[1:] == stops[:-1]:
+            return _split((yield Needed(self._content(), starts[:1], stops[-1:]))[0])
+        found = yield Needed(self._content(), starts, stops)
+        return [_bare(data.partition(b"\n")[0]) for data in found]
+
+    def _recoding(self) -> Any:
+        """The encoding, and whether lone returns end the lines. None if it is stored as it is."""
+
+        def find() -> Any:
+            try:
+                head = compression.head(self.path, _HEAD_BYTES, self.codec())
+            except ValueError:  # Damage further on is reported when the reader gets there.
+                head = compression.head(self.path, 4, self.codec())
+            encoding = encodings.of_lines(self.path, head, self._encoding)
+            start = head.decode(encoding, "ignore")
+            returns = "\r" in start[:-1] and "\n" not in start
+            return (encoding, returns) if returns or encoding != "utf-8" else None
+
+        known = self.index.entry
+        return known.facts.get("recode") if known else self._memo.get("recode", find)
+
+    def _blocks(self, offset: int) -> Blocks:
+        if recoding := self._recoding():
+            return skipping(encodings.recoded(self.path, super()._blocks(0), *recoding), offset)
+        return super()._blocks(offset)
+
+    def _content(self) -> Content:
+        if not (recoding := self._recoding()):
+            return super()._content()
+        return self._memo.get(
+            "content", lambda: _Recoded(self.path, self.codec(), self._spool, recoding)
+        )
 
 
-def _head(path: str, codec: str | None) -> bytes:
-    try:
-        return compression.head(path, _HEAD_BYTES, codec)
-    except ValueError:  # Damage further on is reported when the reader gets there.
-        return compression.head(path, 4, codec)
+class _Recoded(Content):
+    def __init__(self, path: str, codec: str | None, spool: Spool | None, recoding: Any) -> None:
+        super().__init__(path, "text", spool)
+        self._stored_as, self._recoding = codec, recoding
+
+    def _blocks(self) -> Blocks:
+        blocks = compression.blocks(self.path, self._stored_as)
+        return encodings.recoded(self.path, blocks, *self._recoding)
 
 
 def _split(piece: bytes) -> list[bytes]:
-    lines = piece.removesuffix(b"\n").split(b"\n")
+    lines = piece.split(b"\n")
+    if not lines[-1]:
+        lines.pop()
     # Joined files have a byte order mark in the middle too.
-    return list(map(_bare, lines)) if b"\r" in piece or codecs.BOM_UTF8 in piece else lines
+    odd = b"\r" in piece or (b"\xef" in piece and codecs.BOM_UTF8 in piece)
+    return list(map(_bare, lines)) if odd else lines
 
 
 def _bare(line: bytes) -> bytes:
-    return line.rstrip(b"\r\n").removeprefix(codecs.BOM_UTF8)
-
-
-def stream(text: TextFile, keep_blank: bool) -> Iterator[tuple[Sequence[int], list[bytes]]]:
-    """Some lines at a time, after their numbers, which count from 0."""
-    for span, piece in encodings.whole_lines(text.path, text.blocks(), limits.LINE_BYTES):
-        if keep_blank:
-            yield span, _split(piece)
-        elif not piece.isspace():
-            filled = list(map(bytes.strip, lines := _split(piece)))
-            yield list(compress(span, filled)), list(compress(lines, filled))
-
-
-class _RecodedContent(Content):
-    def __init__(self, text: TextFile, spool: Spool) -> None:
-        super().__init__(text.path, "text", spool)
-        self._text = text
-
-    def __reduce__(self) -> tuple[type, tuple[TextFile, Spool | None]]:
-        return _RecodedContent, (self._text, self._spool)
-
-    def _blocks(self) -> Blocks:
-        return self._text.blocks()
-
-
-class LineIndex:
-    """Any line of a file, from an index of 8 bytes for each."""
-
-    damage = None
-
-    def __init__(self, text: TextFile, keep_blank: bool, spool: Spool) -> None:
-        self.path, as_is = text.path, text.is_stored_as_is
-        self._content = Content(text.path, None, spool) if as_is else _RecodedContent(text, spool)
-        bounds, blank, size = [np.zeros(1, np.int64)], list[int](), 0
-        for span, piece in encodings.whole_lines(
-            self.path, self._content.blocks(), limits.LINE_BYTES
-        ):
-            feeds = np.flatnonzero(np.frombuffer(piece, np.uint8) == ord("\n"))
-            bounds.append(size + (feeds + 1 if len(feeds) else np.array([len(piece)])))
-            size += len(piece)
-            if not keep_blank:
-                blank += compress(span, (not line.strip() for line in _split(piece)))
-        self._bounds = np.concatenate(bounds)
-        self._filled = np.delete(np.arange(len(self._bounds) - 1), blank) if blank else None
-
-    def __len__(self) -> int:
-        return len(self._bounds) - 1 if self._filled is None else len(self._filled)
-
-    def where(self, index: int) -> str:
-        return where(self.path, index if self._filled is None else self._filled[index])
-
-    def read(self, indices: np.ndarray) -> list[bytes]:
-        numbers = indices if self._filled is None else self._filled[indices]
-        starts, ends = self._bounds[numbers].tolist(), self._bounds[numbers + 1].tolist()
-        with self._content.open() as read:
-            if starts[1:] == ends[:-1]:
-                return _split(read(starts[0], ends[-1] - starts[0]))
-            return [_bare(read(at, end - at)) for at, end in zip(starts, ends, strict=True)]
-
-
-def where(path: str, number: int) -> str:
-    return f"line {number + 1} of {path}"
+    return line.rstrip(b"\r").removeprefix(codecs.BOM_UTF8)

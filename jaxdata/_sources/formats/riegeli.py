@@ -1,75 +1,123 @@
-"""Checks the sizes that an ArrayRecord file declares, since its library allocates any of them.
+"""The container under ArrayRecord: a run of chunks, each a header and a group of records.
 
-The file is a run of chunks, each a header and a group of records. Every 64 KiB, a block header
-interrupts whatever lies there. Positions here leave the block headers out.
+Every 64 KiB, a block header interrupts whatever lies there. An *offset* counts those, and a
+*position* does not.
+
+The `array_record` package opens only local files, and holds a descriptor and the whole index of
+each. So chunks are fetched like any other bytes, and laid into a small file of their own, which
+the package checks and decodes.
 """
 
-import os
+import errno
+import re
 import struct
-from typing import IO
+import tempfile
+from collections.abc import Sequence
 
-from jaxdata._storage import limits
+import numpy as np
 
-_BLOCK, _BLOCK_HEADER = 1 << 16, 24
-_USABLE = _BLOCK - _BLOCK_HEADER
-_HEADER = struct.Struct("<8xQ8xQQ")  # The stored size, the type and count, and the decoded size.
+from jaxdata._sources.formats.highway import digest
 
+BLOCK = 1 << 16
+FIRST = 64
+"""The offset of the first chunk after the signature."""
+HEADER = struct.Struct("<8xQ8xBIxxxQ")
+"""A chunk's stored size, type, count of records and decoded size."""
 
-def check_sizes(name: str, path: str) -> None:
-    """Raises `limits.Refused` for a group that is too large. Damage is left to the library."""
-    with open(path, "rb") as file:
-        position, end = 0, _position(os.fstat(file.fileno()).st_size)
-        while position + _HEADER.size <= end:
-            stored, tagged, decoded = _HEADER.unpack(_read(file, position, _HEADER.size))
-            data, count = position + _HEADER.size, tagged >> 8
-            offset = position + _BLOCK_HEADER * -(-position // _USABLE)
-            if data + stored > end:
-                return
-            try:
-                _check(name, offset, stored, decoded, count)
-            except limits.Refused:
-                if tagged & 0xFF == ord("t") or _decoded_size(file, data, stored) == decoded:
-                    raise
-            # A chunk is padded to at least one byte for each record.
-            position = max(data + stored, _position(offset + count))
+_BLOCK_HEADER = 24
+_USABLE = BLOCK - _BLOCK_HEADER
+_MAGIC = 0x71930E704FDAE05E
 
 
-def _check(name: str, offset: int, stored: int, decoded: int, count: int) -> None:
-    if decoded > min(limits.RECORD_BYTES, limits.FREE_EXPANSION_BYTES, limits.ROW_GROUP_BYTES):
-        where = f"{name}, at offset {offset},"
-        limits.check_record(where, decoded // max(count, 1))
-        if decoded > min(
-            limits.ROW_GROUP_BYTES, max(limits.FREE_EXPANSION_BYTES, limits.EXPANSION * stored)
-        ):
-            raise limits.Refused(
-                f"{where} has a group of records that would grow from {stored:,} to {decoded:,} "
-                "bytes, which is past the limit. Write the file with a smaller group_size."
-            )
+def chunk_at(offset: int, data: bytes) -> bytes:
+    """The bytes that were read from `offset` on, without block headers."""
+    first = -offset % BLOCK
+    if len(data) <= first:
+        return data
+    view, blocks = memoryview(data), range(first, len(data), BLOCK)
+    return b"".join([view[:first], *(view[at + _BLOCK_HEADER : at + BLOCK] for at in blocks)])
 
 
-def _decoded_size(file: IO[bytes], data: int, stored: int) -> int:
-    """The size as the data itself gives it. If the header differs, one of them is damaged."""
-    head = _read(file, data, 11)
-    sizes, used = _varint(head[1:])
-    values = 1 + used + sizes
-    if values > stored or not head[0]:
-        return stored - values
-    return _varint(_read(file, data + values, 10))[0]
+def has_sound_header(chunk: bytes) -> bool:
+    return digest(chunk[8 : HEADER.size]) == chunk[:8]
 
 
-def _varint(data: bytes) -> tuple[int, int]:
-    used = next((at + 1 for at, byte in enumerate(data) if byte < 128), len(data))
-    return sum((byte & 127) << 7 * at for at, byte in enumerate(data[:used])), used
+def varints(data: bytes) -> np.ndarray:
+    """All the numbers of protobuf messages that hold nothing else, with their tags."""
+    codes = np.frombuffer(data, np.uint8)
+    starts = np.flatnonzero(np.append(True, codes < 128))
+    shifts = np.arange(len(codes)) - np.repeat(starts[:-1], np.diff(starts))
+    return np.add.reduceat((codes & 127).astype(np.int64) << 7 * shifts, starts[:-1])
+
+
+def decode(
+    chunks: Sequence[bytes], counts: Sequence[int], which: Sequence[int], rows: Sequence[int]
+) -> list[bytes]:
+    """For each i, record `rows[i]` of `chunks[which[i]]`. Damage is a ValueError."""
+    try:
+        from array_record.python.array_record_module import ArrayRecordReader
+    except ImportError as error:
+        raise ImportError("ArrayRecord needs its package: pip install array-record.") from error
+    group, parts, offset = max(counts), [bytes(FIRST)], FIRST
+    # The package takes the size of every group from the first, and reads only what it is asked.
+    about = b"\x08\x01\x10" + _varint(len(chunks)) + b"\x18" + _varint(len(chunks) * group)
+    footer = [b"\n" + _varint(len(about)) + about]
+    for chunk, count in zip(chunks, counts, strict=True):
+        footer.append(b"\x08" + _varint(offset))
+        offset = _lay(parts, offset, chunk, count)
+    footer[1] += b"\x18" + _varint(group)
+    last = -(-_lay(parts, offset, _chunk_of(footer), len(footer)) // BLOCK) * BLOCK
+    postscript = _chunk_of([b"\x08" + _varint(offset) + b"\x10" + _varint(_MAGIC)])
+    with tempfile.TemporaryFile() as file:
+        file.writelines(parts)
+        file.seek(last)
+        _lay(parts := [], last, postscript, 1)
+        file.writelines(parts)
+        file.truncate(last + BLOCK)
+        try:
+            options = "readahead_buffer_size:0,max_parallelism:0"
+            reader = ArrayRecordReader(f"/dev/fd/{file.fileno()}", options)
+            if not reader.ok():
+                reader.close()  # Raises with the cause.
+            return reader.read([at * group + row for at, row in zip(which, rows, strict=True)])
+        except RuntimeError as error:
+            if re.search(r"\b(p?read|open|fstat|lseek)\(\) failed", str(error)):
+                raise OSError(errno.EIO, f"Cannot read a temporary file: {error}") from None
+            raise ValueError(re.split(r"[;(]", str(error))[0].strip(". ")) from None
+
+
+def _lay(parts: list[bytes], offset: int, chunk: bytes, count: int) -> int:
+    """Adds the chunk as it is stored at `offset`, and returns where it ends."""
+    room = -offset % BLOCK
+    if count <= len(chunk) <= room:
+        parts.append(chunk)
+        return offset + len(chunk)
+    # A chunk is padded to at least one byte for each record.
+    start = _position(offset)
+    stop = max(start + len(chunk), _position(offset + count))
+    chunk, end = chunk.ljust(stop - start, b"\0"), stop + _BLOCK_HEADER * -(-stop // _USABLE)
+    parts.append(chunk[:room])
+    for at, block in enumerate(range(offset + room, end, BLOCK)):
+        header = struct.pack("<QQ", block - offset, end - block)
+        parts += digest(header) + header, chunk[room + at * _USABLE : room + (at + 1) * _USABLE]
+    return end
+
+
+def _chunk_of(records: list[bytes]) -> bytes:
+    """Not compressed. Each record is shorter than 128 bytes."""
+    data = b"".join([b"\0", _varint(len(records)), bytes(map(len, records)), *records])
+    kind, size = len(records) << 8 | ord("r"), sum(map(len, records))
+    header = struct.pack("<Q8sQQ", len(data), digest(data), kind, size)
+    return digest(header) + header + data
+
+
+def _varint(number: int) -> bytes:
+    found = []
+    while number > 127:
+        found.append(number & 127 | 128)
+        number >>= 7
+    return bytes([*found, number])
 
 
 def _position(offset: int) -> int:
-    return offset // _BLOCK * _USABLE + max(offset % _BLOCK - _BLOCK_HEADER, 0)
-
-
-def _read(file: IO[bytes], position: int, size: int) -> bytes:
-    block, inside = divmod(position, _USABLE)
-    file.seek(block * _BLOCK + _BLOCK_HEADER + inside)
-    if inside + size <= _USABLE:
-        return file.read(size)
-    data, cut = file.read(size + _BLOCK_HEADER), _USABLE - inside
-    return data[:cut] + data[cut + _BLOCK_HEADER :]
+    return offset // BLOCK * _USABLE + max(offset % BLOCK - _BLOCK_HEADER, 0)

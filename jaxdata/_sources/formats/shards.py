@@ -1,42 +1,36 @@
 """Runs of records in many files, read as one sequence."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple, Protocol, Self
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from jaxdata._sources.formats import beside, fetching, indexing
+from jaxdata._sources.formats.file_stream import RecordStream
+from jaxdata._sources.formats.record_file import RecordFile as RecordFile
 from jaxdata._storage.files import stamp
-
-
-class RecordFile(Protocol):
-    """A container of records. Damage is a ValueError that names the file."""
-
-    @property
-    def path(self) -> str: ...
-
-    def __len__(self) -> int: ...
-
-    def read(self, indices: np.ndarray) -> Any: ...
+from jaxdata._threads.memo import Memo
 
 
 class FileRange(NamedTuple):
     """Records `start` up to `stop` of a file that should hold `total`."""
 
-    file: RecordFile
+    file: Any
+    """A `RecordFile`, or anything with a `path`, a length and `read`."""
     start: int
     stop: int
     total: int
 
 
 class Shards:
-    """Runs of records, end to end. A file is first touched when one of its records is read."""
+    """Runs of records, end to end. A file is indexed when one of its records is first read."""
 
     def __init__(self, runs: Sequence[FileRange]) -> None:
-        self.runs = runs
+        self.runs, self._memo = runs, Memo()
         self._starts = np.cumsum([0, *(run.stop - run.start for run in runs)])
 
     @classmethod
-    def of(cls, files: Iterable[RecordFile]) -> Self:
+    def of(cls, files: Iterable[Any]) -> Self:
         """All the records of each file."""
         return cls([FileRange(file, 0, len(file), len(file)) for file in files])
 
@@ -49,6 +43,10 @@ class Shards:
         rising = indices[order]
         owners = np.searchsorted(self._starts, rising, side="right") - 1
         cuts = (np.flatnonzero(np.diff(owners)) + 1).tolist()
+        touched = _with_indexes(self.runs[owner] for owner in owners[[0, *cuts]].tolist())
+        if any(file.index.entry is None for file in touched):
+            self._memo.get("beside", self._look_beside)
+            indexing.build(touched)
         for first, last in zip([0, *cuts], [*cuts, len(rising)], strict=True):
             owner = owners[first]
             file, start, _, total = self.runs[owner]
@@ -58,11 +56,23 @@ class Shards:
 
     def read(self, indices: np.ndarray) -> list[Any]:
         """The records at `indices`, in that order."""
-        found, places = [], []
-        for file, inner, own in self.visits(indices):
-            found += file.read(inner)
-            places.append(own)
+        files, inner, places = zip(*self.visits(indices), strict=True)
+        if isinstance(files[0], RecordFile):
+            parts = fetching.together([f.fetch(own) for f, own in zip(files, inner, strict=True)])
+            found = files[0].unpack([each for part in parts for each in part])
+        else:
+            found = [x for file, own in zip(files, inner, strict=True) for x in file.read(own)]
         return [found[at] for at in np.argsort(np.concatenate(places)).tolist()]
+
+    def streams(self, parse: Callable[[list[Any]], Any], spec: Any) -> list[RecordStream]:
+        """For `by_file`."""
+        return [RecordStream(file, parse, spec, repr(spec), *rest) for file, *rest in self.runs]
+
+    def record_files(self) -> list[RecordFile]:
+        return _with_indexes(self.runs)
+
+    def _look_beside(self) -> None:
+        beside.use(file.index for file in self.record_files() if file.index.entry is None)
 
     def find(self, index: int) -> tuple[Any, int]:
         """The file of a record, and its index there."""
@@ -77,3 +87,7 @@ class Shards:
 
     def fingerprint(self) -> list[Any]:
         return [(stamp(run.file.path), int(run.start), int(run.stop)) for run in self.runs]
+
+
+def _with_indexes(runs: Iterable[FileRange]) -> list[RecordFile]:
+    return [run.file for run in runs if isinstance(run.file, RecordFile)]

@@ -2,7 +2,7 @@
 
 import re
 
-from jaxdata._sources.formats import tfrecord
+import google_crc32c
 
 HEAD = 32
 _KINDS = {
@@ -17,9 +17,19 @@ _KINDS = {
 }
 
 
+def masked_crc(data: bytes) -> bytes:
+    """A CRC-32C, as TFRecord stores it."""
+    crc = google_crc32c.value(data)
+    return ((((crc >> 15) | (crc << 17)) + 0xA282EAD8) & 0xFFFFFFFF).to_bytes(4, "little")
+
+
+def begins_tfrecord(data: bytes) -> bool:
+    return masked_crc(data[:8]) == data[8:12]
+
+
 def refuse_others(name: str, head: bytes, expected: str) -> None:
     """Raises if `head` is the start of a known format other than the `expected` one."""
-    if tfrecord.begins_record(head):
+    if begins_tfrecord(head):
         if expected != "tfrecord":
             raise ValueError(f"{name} is a TFRecord file. Use read_tfrecords.")
         return

@@ -1,181 +1,238 @@
 """Tar files in the WebDataset layout: the files `a.jpg` and `a.cls` are the sample `a`."""
 
-import collections
 import contextlib
 import functools
-import io
+import itertools
 import re
 import tarfile
-from collections.abc import Callable, Collection, Iterator
+import zlib
+from collections.abc import Callable, Collection, Generator, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxdata._adapters.stream import Turn
+from jaxdata._sources.formats.fetching import Fetching, Needed, alone
+from jaxdata._sources.formats.index import Scan
+from jaxdata._sources.formats.index_file import PAGE
+from jaxdata._sources.formats.record_file import Mark, RecordFile, Runs, forward, in_runs
 from jaxdata._storage import compression, faults, limits, paths
-from jaxdata._storage.content import Content, Reader, Spool
+from jaxdata._storage.content import Reader
 
+_BLOCK = 512
 _LONGEST_HEADER = 1 << 20
+_ZEROS = bytes(_BLOCK)
+_FILE, _HARD_LINK, _LINK, _SPARSE = b"0\0007", ord("1"), ord("2"), ord("S")
+_WITHOUT_DATA, _EXTENSIONS = b"123456", b"xXgLK"
+_PAX = re.compile(rb"(\d+) ([^=]+)=")
+_PAX_OF_NOTE = re.compile(rb" (path|size|GNU\.sparse\.\w+)=")
+MAKE_AGAIN = "Make the archive again with `tar --dereference --hard-dereference`."
+_LINKED = -1  # Stands for the size of a hard link.
 
 
 class TarSample(NamedTuple):
     key: str
-    files: dict[str, bytes]
-    """By their suffixes. One that is not wanted is empty."""
+    files: dict[str, bytes | None]
+    """By their suffixes. One that is not wanted is empty, and a hard link is None."""
 
 
-class _Cursor:
-    """A `Reader` as a file for `tarfile`, which does not tell why it stops. The last read does."""
+def _members(path: str, read: Reader, offset: int = 0) -> Iterator[tuple[str, int, int, int, int]]:
+    """The name, type, first header's offset, offset and size of each, in archives laid end to end.
 
-    def __init__(self, read: Reader) -> None:
-        self._read, self._offset = read, 0
-        self.last, self.at_end = b"", False
-
-    def read(self, size: int) -> bytes:
-        if not 0 <= size <= _LONGEST_HEADER:
-            raise tarfile.ReadError
-        self.last = self._read(self._offset, size)
-        self._offset, self.at_end = self._offset + len(self.last), len(self.last) < size
-        return self.last
-
-    def seek(self, offset: int) -> None:
-        self._offset = offset
-
-    def tell(self) -> int:
-        return self._offset
-
-
-def _members(path: str, read: Reader) -> Iterator[tarfile.TarInfo]:
-    """Of archives laid end to end. `tarfile` alone would take a cut one for a shorter one."""
-    cursor: Any = _Cursor(read)
-    while True:
-        start = offset = cursor.tell()
-        with contextlib.suppress(tarfile.TarError, RecursionError):
-            archive: Any = tarfile.TarFile(fileobj=cursor, encoding="utf-8")
-            while (member := archive.next()) and member.size >= 0:
-                limits.check_record(f"{path}, at offset {offset},", member.size)
-                yield member
-                archive.members.clear()  # It would keep them all.
-                offset = archive.offset
-            if not member and not cursor.last.strip(b"\0"):
-                if not cursor.at_end:  # A block of zeros ends an archive.
-                    continue
-                if offset == start:
-                    return
-        what = "cut short" if cursor.at_end else "damaged"
-        raise ValueError(f"{path} is {what}, or is no tar file: see the header at offset {offset}.")
-
-
-def _sample_files(path: str, read: Reader) -> Iterator[tuple[str, str, int, int]]:
-    """The key, suffix, offset and size of each file that belongs to a sample."""
-    for member in _members(path, read):
-        *folders, base = [part for part in member.name.split("/") if part not in ("", ".")] or [""]
-        stem, _, suffix = base.partition(".")
-        litter = any(paths.is_litter(part) for part in (*folders, base) if part != "..")
-        metadata = re.fullmatch("__.*__", [*folders, base][0])  # WebDataset's place for it.
-        if member.isdir() or not suffix or litter or metadata:
+    `tarfile` takes ten times as long, and would take a cut archive for a shorter one.
+    """
+    start, extended, has_ended = offset, dict[bytes, bytes](), False
+    while len(header := read(offset, _BLOCK)) == _BLOCK:
+        offset += _BLOCK
+        if has_ended := header == _ZEROS and start == offset - _BLOCK:
+            start = offset
             continue
-        if not member.isreg() or member.issparse():
-            raise faults.Refused(
-                f"{member.name} in {path} is a link, a sparse file or a device. Make the archive "
-                "again with `tar --dereference --hard-dereference`."
-            )
-        yield "/".join([*folders, stem]), suffix.lower(), member.offset_data, member.size
+        try:
+            kind, size = header[156], _size(header)
+            if kind in _EXTENSIONS:
+                if not 0 <= size <= _LONGEST_HEADER:
+                    raise ValueError
+                data = read(offset, size)
+                if kind == ord("L"):
+                    extended[b"path"] = data.partition(b"\0")[0]
+                elif kind in b"xX" and len(data) == size and _PAX_OF_NOTE.search(data):
+                    extended |= _pax_records(data)
+                offset += size + -size % _BLOCK
+                continue
+            name = header[:100].partition(b"\0")[0]
+            if header[345] and header[257:263] == b"ustar\0":
+                name = header[345:500].partition(b"\0")[0] + b"/" + name
+            if extended:
+                name, size = extended.get(b"path", name), int(extended.get(b"size", size))
+                kind = _SPARSE if any(key.startswith(b"GNU.sparse") for key in extended) else kind
+                extended = {}
+            if size < 0:
+                raise ValueError
+        except (ValueError, tarfile.TarError):
+            raise _damaged(path, "damaged", start) from None
+        if size > limits.RECORD_BYTES:
+            limits.check_record(f"{path}, at offset {start},", size)
+        yield name.decode("utf-8", "surrogateescape"), kind, start, offset, size
+        start = offset = offset + (0 if kind in _WITHOUT_DATA else size + -size % _BLOCK)
+    if not has_ended or header.strip(b"\0"):
+        raise _damaged(path, "cut short", start)
 
 
-class _Forward:
-    """A `Reader` over blocks, for offsets that never go back before the last byte read."""
+def _size(header: bytes) -> int:
+    """Raises unless the header is sound."""
+    field = header[148:156]
+    with contextlib.suppress(ValueError):
+        # Adler-32 is a quick sum of bytes, plus 1. The checksum's own place counts as spaces.
+        total = (zlib.adler32(header) & 0xFFFF) - (zlib.adler32(field) & 0xFFFF) + 256
+        if (total - int(field.rstrip(b" \0"), 8)) % 65521 == 0:
+            return int(header[124:136].rstrip(b" \0"), 8)
+    return tarfile.TarInfo.frombuf(header, "utf-8", "surrogateescape").size  # Has the rare forms.
 
-    def __init__(self, blocks: Iterator[bytes]) -> None:
-        self._blocks, self._block, self._start = blocks, b"", 0
 
-    def __call__(self, offset: int, size: int) -> bytes:
-        if (inner := offset - self._start) + size <= len(self._block):
-            return self._block[inner : inner + size]
-        out = io.BytesIO()
-        while True:
-            inner = max(offset - self._start, 0)
-            out.write(memoryview(self._block)[inner : inner + size - out.tell()])
-            if out.tell() == size or not (block := next(self._blocks, b"")):
-                return out.getvalue()
-            self._start, self._block = self._start + len(self._block), block
+def _pax_records(data: bytes) -> dict[bytes, bytes]:
+    found, at = {}, 0
+    while at < len(data):
+        match = _PAX.match(data, at)
+        if not match or data[(at := at + int(match[1])) - 1 : at] != b"\n" or at <= match.end():
+            raise ValueError
+        found[match[2]] = data[match.end() : at - 1]
+    return found
+
+
+def _damaged(path: str, what: str, offset: int) -> ValueError:
+    return ValueError(f"{path} is {what}, or is no tar file: see the header at offset {offset}.")
+
+
+def _sample_files(
+    path: str, read: Reader, offset: int = 0
+) -> Iterator[tuple[str, str, int, int, int]]:
+    """As `_members`, with a key and a suffix, for each file that belongs to a sample."""
+    link, is_empty = None, not offset
+    for name, kind, start, data, size in _members(path, read, offset):
+        folder, _, base = name.rpartition("/")
+        stem, _, suffix = base.partition(".")
+        if (prefix := _prefix(folder)) is None or not suffix or paths.is_litter(base):
+            continue
+        if not prefix and base.startswith("__") and base.endswith("__"):
+            continue
+        if kind in _FILE or kind == _HARD_LINK:
+            is_empty = False
+            yield prefix + stem, suffix.lower(), start, data, size if kind in _FILE else _LINKED
+        elif kind == _SPARSE:
+            raise faults.Refused(f"{name} in {path} is a sparse file. Make it without `--sparse`.")
+        elif kind == _LINK:  # It holds nothing, and the WebDataset library passes over it too.
+            link = name
+    if link and is_empty:
+        raise faults.Refused(f"{link} in {path} is a link, and there are no files. {MAKE_AGAIN}")
+
+
+@functools.lru_cache(256)
+def _prefix(folder: str) -> str | None:
+    """What the keys in a folder begin with. None for litter, and WebDataset's own `__meta__`."""
+    parts = [part for part in folder.split("/") if part not in ("", ".")]
+    litter = any(paths.is_litter(part) for part in parts if part != "..")
+    return None if litter or re.match("__[^/]*__/", own := "/".join([*parts, ""])) else own
 
 
 def regular_files(path: str, codec: str | None) -> Iterator[tuple[str, int, Callable[[], bytes]]]:
     """Of any tar, each file's name and size, and what reads it until the next is asked for."""
     with contextlib.closing(compression.blocks(path, codec)) as blocks:
-        read = _Forward(blocks)
-        for file in filter(tarfile.TarInfo.isreg, _members(path, read)):
-            yield file.name, file.size, functools.partial(read, file.offset_data, file.size)
+        read = forward(blocks)
+        for name, kind, _, offset, size in _members(path, read):
+            if kind in _FILE:
+                yield name, size, functools.partial(read, offset, size)
 
 
-def stream(path: str, codec: str | None, wanted: Collection[str] | None) -> Iterator[TarSample]:
-    """Samples, whose files must be neighbours. `wanted` has suffixes, and None means all."""
-    with contextlib.closing(compression.blocks(path, codec)) as blocks:
-        read, sample = _Forward(blocks), None
-        for key, suffix, offset, size in _sample_files(path, read):
-            if sample is None or key != sample.key or suffix in sample.files:
-                if sample is not None:
-                    yield sample
-                sample = TarSample(key, {})
-            sample.files[suffix] = read(offset, size) if wanted is None or suffix in wanted else b""
-    if sample is not None:
-        yield sample
+class TarFile(RecordFile):
+    """In a stream a sample's files must be neighbours, and a mark is a number and an offset.
 
-
-class TarIndex:
-    """Any sample of a tar, whose files may lie anywhere in it.
-
-    What precedes damage can be read, and `damage` says why there is no more.
+    By index they may lie anywhere. It has where each sample's description begins in it, then the
+    end, and then those: the key, and each file's suffix, offset and size, joined by zero bytes.
     """
 
-    def __init__(self, path: str, wanted: Collection[str] | None, spool: Spool) -> None:
-        self.path, self.wanted = path, wanted
-        self.damage: str | None = None
-        self._content = Content(path, None, spool)
-        keys: list[bytes] = []
-        latest: dict[str, tuple[int, set[str]]] = {}
-        codes: dict[str, int] = collections.defaultdict(lambda: len(codes))
-        table = []
-        with self._content.open() as read:
+    kind = "tar"
+    wanted: Collection[str] | None = None
+    """The suffixes to read. None means all."""
+
+    def where(self, mark: Mark, record: Any) -> str:
+        return f"sample {record.key!r} of {self.path}"
+
+    def locate(self, index: int) -> str:
+        return self.where([index], TarSample(alone(self._described(np.array([index])))[0][0], {}))
+
+    def stream(self, mark: Mark | None, turn: Turn) -> Runs:
+        number, offset = mark or (0, 0)
+        return in_runs(self._samples(number, offset, turn))
+
+    def _samples(self, number: int, offset: int, turn: Turn) -> Generator[Any, None, None]:
+        wanted, (first, of), sample, own, nbytes = self.wanted, turn, TarSample("", {}), False, 0
+        mark, files = (number - 1, 0), None
+        with contextlib.closing(self._blocks(offset)) as blocks:
+            read = forward(blocks, offset)
+            for key, suffix, start, data, size in _sample_files(self.path, read, offset):
+                if files is None or key != sample.key or suffix in files:
+                    if own:
+                        yield mark, sample, nbytes
+                    mark, sample, nbytes = (mark[0] + 1, start), TarSample(key, files := {}), 0
+                    own = mark[0] % of == first
+                if own and (wanted is None or suffix in wanted):
+                    files[suffix] = None if size == _LINKED else read(data, size)
+                    nbytes += size + _BLOCK
+                else:
+                    files[suffix] = b""
+        if own:
+            yield mark, sample, nbytes
+
+    def _scan(self) -> Scan:
+        samples: list[list[str]] = []
+        latest: dict[str, list[str]] = {}
+        facts: dict[str, Any] = {"codec": self.codec()} if self.codec() else {}
+        block, base, own = b"", 0, None
+
+        def read(offset: int, size: int) -> bytes:
+            nonlocal block, base
+            if (inner := offset - base) + size > len(block):
+                block, base, inner = read_on(offset, max(size, 2048), inner - len(block)), offset, 0
+            return block[inner : inner + size]
+
+        with self._scanning() as read_on:
             try:
-                for key, suffix, offset, size in _sample_files(path, read):
-                    if key not in latest or suffix in latest[key][1]:
-                        latest[key] = len(keys), set()
-                        keys.append(key.encode("utf-8", "surrogateescape"))
-                    latest[key][1].add(suffix)
-                    table.append((latest[key][0], codes[suffix], offset, size))
-            except faults.Refused:
-                raise
+                for key, suffix, _, offset, size in _sample_files(self.path, read):
+                    if (own := latest.get(key)) is None or suffix in own[1::3]:
+                        samples.append(own := [key])
+                        latest[key] = own
+                    own += suffix, str(offset), str(size)
             except ValueError as error:
-                self.damage = str(error)
-                # The last sample may be cut, or lack files.
-                table = [row for row in table if row[0] != table[-1][0]]
-        members = np.array(sorted(table), np.int64).reshape(-1, 4)
-        samples, starts = np.unique(members[:, 0], return_index=True)
-        self._keys, self._suffixes = np.array(keys, "S")[samples], list(codes)
-        self._members, self._bounds = members[:, 1:].copy(), np.append(starts, len(members))
+                if not self._salvage or isinstance(error, faults.Refused):
+                    raise
+                facts["damage"] = str(error)
+                samples = [each for each in samples if each is not own]  # It may lack files.
+        texts = ["\0".join(each).encode("utf-8", "surrogateescape") for each in samples]
+        bounds = np.cumsum([8 * (len(texts) + 1), *map(len, texts)], dtype="<i8")
+        return Scan(len(texts), facts, b"".join([bounds.tobytes(), *texts]))
 
-    def __len__(self) -> int:
-        return len(self._keys)
+    def _described(self, indices: np.ndarray) -> Fetching[list[list[str]]]:
+        spans = list(zip(*(yield from self._bounds(indices)), strict=True))
+        numbers = sorted(
+            {n for start, stop in spans for n in range(start // PAGE, -(-stop // PAGE))}
+        )
+        data = b"".join((yield from self.pages(numbers)))
+        shifts = {number: (number - place) * PAGE for place, number in enumerate(numbers)}
+        texts = (data[a - shifts[a // PAGE] : b - shifts[a // PAGE]] for a, b in spans)
+        return [text.decode("utf-8", "surrogateescape").split("\0") for text in texts]
 
-    def _key(self, index: int) -> str:
-        return self._keys[index].decode("utf-8", "surrogateescape")
-
-    def where(self, index: int) -> str:
-        return where(self.path, self._key(index))
-
-    def read(self, indices: np.ndarray) -> list[TarSample]:
-        samples, wanted = [], self._suffixes if self.wanted is None else self.wanted
-        with self._content.open() as read:
-            for index in indices.tolist():
-                files = {}
-                own = self._members[self._bounds[index] : self._bounds[index + 1]]
-                for code, offset, size in own.tolist():
-                    suffix = self._suffixes[code]
-                    files[suffix] = read(offset, size) if suffix in wanted else b""
-                samples.append(TarSample(self._key(index), files))
+    def fetch(self, indices: np.ndarray) -> Fetching[list[TarSample]]:
+        samples, places, starts, stops = [], [], [], []
+        for key, *fields in (yield from self._described(indices)):
+            samples.append(TarSample(key, files := dict[str, Any].fromkeys(fields[::3], b"")))
+            for suffix, offset, size in zip(*itertools.repeat(iter(fields), 3), strict=True):
+                if int(size) == _LINKED:
+                    files[suffix] = None
+                elif self.wanted is None or suffix in self.wanted:
+                    places.append((files, suffix))
+                    starts.append(start := int(offset))
+                    stops.append(start + int(size))
+        found = yield Needed(self._content(), starts, stops)
+        for (files, suffix), data in zip(places, found, strict=True):
+            files[suffix] = data
         return samples
-
-
-def where(path: str, key: str) -> str:
-    return f"sample {key!r} of {path}"

@@ -1,0 +1,135 @@
+"""A file of records as a stream of its own, for lanes."""
+
+import bisect
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxdata._adapters import damage
+from jaxdata._adapters.stream import EVERY_RECORD, FileStream, Piece, Turn
+from jaxdata._elements.columns import Columns
+from jaxdata._elements.trees import Tree
+from jaxdata._sources.formats.record_file import (
+    RUN_BYTES,
+    RUN_RECORDS,
+    Mark,
+    RecordRun,
+    Runs,
+    is_named_compressed,
+)
+from jaxdata._storage import faults
+
+_HINT = "To leave out what is damaged, add ignore_errors()."
+Report = Callable[[Exception], None]
+
+
+class RecordStream(FileStream):
+    """Records `start` up to `stop` of a file, which should hold `total` if that is given.
+
+    Args:
+        file: A `RecordFile`, or anything with a pinned `path`, a length and `read`.
+        parse: From records to columns. It raises ValueError for damage.
+        options: Whatever else decides the elements, for the fingerprint.
+    """
+
+    def __init__(
+        self,
+        file: Any,
+        parse: Callable[[list[Any]], Columns],
+        spec: Tree,
+        options: Any = None,
+        start: int = 0,
+        stop: int | None = None,
+        total: int | None = None,
+    ) -> None:
+        self.name, self._file, self._parse, self._spec = file.path, file, parse, spec
+        self._options, self._start, self._stop, self._total = options, start, stop, total
+
+    @property
+    def replay(self) -> str | None:  # type: ignore[override]
+        return FileStream.replay if is_named_compressed(self.name) else None
+
+    def spec(self) -> Tree:
+        return self._spec
+
+    def identity(self) -> Any:
+        size, whole = self._file.path.size, not self._start and self._stop == self._total
+        return size if whole else [size, self._start, self._stop]
+
+    def fingerprint(self) -> Any:
+        return self._options, self._file.path.stamp, self._start, self._stop
+
+    def pieces(self, mark: Any, report: Report, turn: Turn = EVERY_RECORD) -> Iterator[Piece]:
+        stop = None if self._stop == self._total else self._stop
+        with contextlib.closing(self._runs(mark, report, turn)) as runs:
+            for marks, records, nbytes in runs:
+                first, last = _place(marks, self._start), _place(marks, stop)
+                if first < last:
+                    yield from self._parsed(marks[first:last], records[first:last], nbytes, report)
+                if last < len(marks):
+                    return
+
+    def _runs(self, mark: Any, report: Report, turn: Turn) -> Runs:
+        file, last = self._file, []
+        own = getattr(file, "stream", None)
+        runs = own(mark, turn) if own else by_index(file, mark or [self._start], turn)
+        try:
+            with contextlib.closing(runs):
+                for run in runs:
+                    last = [run.marks[-1][0]] if run.marks else last
+                    yield run
+            if self._total is not None and last != [*range(self._total)[turn.among(0)][-1:]]:
+                raise ValueError(f"{self.name} does not hold the {self._total} records it should.")
+            return
+        except faults.Refused:
+            raise
+        except ValueError as error:
+            cause = f"{error} To leave out the rest of the file, add ignore_errors()."
+        report(faults.losing_rest(ValueError(cause)))
+
+    def _parsed(
+        self, marks: Sequence[Mark], records: list[Any], nbytes: int, report: Report
+    ) -> Iterator[Piece]:
+        def piece(rows: range) -> Piece:
+            some = slice(rows.start, rows.stop)
+            return Piece(self._parse(records[some]), marks[some], nbytes * len(rows) // len(marks))
+
+        if isinstance(records[0], ValueError):
+            report(ValueError(f"{records[0]} {_HINT}"))
+            return
+        for row, outcome in damage.find_bad(piece, range(len(records))):
+            if isinstance(outcome, ValueError):
+                where = getattr(self._file, "where", self._where)(marks[row], records[row])
+                report(damage.located(outcome, where, _HINT))
+            elif isinstance(outcome, Exception):
+                raise outcome
+            else:
+                yield outcome
+
+    def _where(self, mark: Mark, record: Any) -> str:
+        return f"record {mark[0]} of {self.name}"
+
+
+def by_index(file: Any, mark: Mark | None, turn: Turn, group: int = 1) -> Runs:
+    """The stream of a file that has an index of its own, and is read in groups of records."""
+    start, total = mark[0] if mark else 0, len(file)
+    mean, most = max((file.path.size or 0) // max(total, 1), 1), 1 << 14
+    while start < total:
+        count = min(max(most // mean, 1), RUN_RECORDS) * turn.of
+        stop = min(-(-(start + count) // group) * group, total)
+        own = np.arange(start, stop)[turn.among(start)]
+        for row, outcome in damage.find_bad(file.read, own) if len(own) else ():
+            if isinstance(outcome, faults.Refused):
+                raise outcome
+            records = [outcome] if isinstance(outcome, Exception) else outcome
+            for at in range(0, len(records), RUN_RECORDS):
+                some = records[at : at + RUN_RECORDS]
+                marks = list(zip(own[row + at :][: len(some)].tolist()))
+                yield RecordRun(marks, some, mean * len(some))
+        start, most = stop, min(4 * most, RUN_BYTES)
+
+
+def _place(marks: Sequence[Mark], number: int | None) -> int:
+    return len(marks) if number is None else bisect.bisect_left(marks, number, key=lambda m: m[0])
