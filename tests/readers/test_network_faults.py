@@ -111,7 +111,7 @@ class _Bucket(AbstractFileSystem):
     """It fails as gcsfs does, with no errno."""
 
     protocol, cachable = "bucket", False
-    data, fetches, good = b"", 0, 10**9
+    name, data, fetches, good = "", b"", 0, 10**9
 
     def info(self, path, **_):
         return {"name": path, "size": len(self.data), "type": "file"}
@@ -122,7 +122,8 @@ class _Bucket(AbstractFileSystem):
 
 class _BucketFile(AbstractBufferedFile):
     def _fetch_range(self, start, end):
-        _Bucket.fetches += 1
+        # An earlier case's requests may still be in flight.
+        _Bucket.fetches += self.path.endswith(_Bucket.name)
         if _Bucket.fetches > _Bucket.good:
             raise OSError("no")
         return _Bucket.data[start:end]
@@ -132,6 +133,7 @@ class _BucketFile(AbstractBufferedFile):
 def test_an_error_with_no_errno_is_no_damage(name, monkeypatch, forgetful):
     fsspec.register_implementation("bucket", _Bucket, clobber=True)
     monkeypatch.setattr(_Bucket, "data", samples.content(name))
+    monkeypatch.setattr(_Bucket, "name", name)
     monkeypatch.setattr(_Bucket, "fetches", 0)
     assert samples.letters(samples.lenient(name, "bucket://b/" + name)) == ALL
     for good in range(_Bucket.fetches):
