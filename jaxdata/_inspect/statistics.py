@@ -6,13 +6,16 @@ from typing import Any
 
 import numpy as np
 
+from jaxdata._adapters.base import BuiltinSource
 from jaxdata._dataset import Dataset
 from jaxdata._elements import columns, trees
 from jaxdata._inspect import fields
 from jaxdata._iterator import streams
 from jaxdata._threads import progress
 from jaxdata._verbs.concatenate import Concatenate, Union
+from jaxdata._verbs.deal import ByFile
 from jaxdata._verbs.map import Map
+from jaxdata._verbs.read import Read
 from jaxdata._verbs.repeat import Repeat
 from jaxdata._verbs.sample import Sample
 from jaxdata._verbs.stage import Join, Stage
@@ -48,6 +51,8 @@ class Moments:
 
 def stored(stage: Stage) -> Stage:
     """The examples as they are stored: the recipe up to its first map, repeat or batch."""
+    if isinstance(stage, ByFile) and isinstance(stage.stream.reader, BuiltinSource):
+        return Read(stage.stream.reader)
     parts = tuple(map(stored, stage.made_from))
     if len(parts) != 1 or isinstance(stage, Join):
         if parts == stage.parents:

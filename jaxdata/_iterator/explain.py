@@ -37,7 +37,7 @@ def explain(stage: Stage) -> Text:
     decided = residency.decide(stage, target)
     rows = _rows(stage, decided, 0, False)
     if recipes.remotes(stage):
-        rows = [(name, _beside_workers(role, stage)) for name, role in rows]
+        rows = [(name, _beside_workers(role)) for name, role in rows]
     width = max(len(name) for name, _ in rows)
     lines = [f"{name:{width}}  {role}" for name, role in rows]
     if stage.length == 0:
@@ -87,7 +87,8 @@ def _rows(
     inner = indent + 2 * isinstance(stage, Join)
     above = [row for parent in stage.parents for row in _rows(parent, decided, inner, returning)]
     if stage.remote_requests is not None:
-        above = [(name, _on_workers(role)) for name, role in above]
+        last = slice(-getattr(stage, "steps", 0), None)
+        above[last] = [(name, _on_workers(role)) for name, role in above[last]]
     role = stage.role()
     if isinstance(stage, Read):
         role = f"{len(stage.source):,} records, {decided[stage.source].reason}"
@@ -102,11 +103,10 @@ def _on_workers(role: str) -> str:
     return role if role.startswith(("chooses", "changes", "sets")) else f"on workers: {role}"
 
 
-def _beside_workers(role: str, stage: Stage) -> str:
+def _beside_workers(role: str) -> str:
     if "host" not in role or role.startswith(("on workers", "on the device")):
         return role
-    why = "a stream goes in order, so it cannot be spread" if stage.is_stream else "not on workers"
-    return f"{role}; {why}"
+    return f"{role}; not on workers"
 
 
 def _program(

@@ -2,23 +2,42 @@
 
 import dataclasses
 import functools
+import itertools
 import json
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxdata._adapters import damage
 from jaxdata._adapters.base import BuiltinSource
-from jaxdata._adapters.stream import EVERY_RECORD, FileStream, Piece, Stream, Turn
+from jaxdata._adapters.in_memory import InMemory
+from jaxdata._adapters.stream import EVERY_RECORD, Piece, Stream, Turn
+from jaxdata._adapters.transformed import Transform, Transformed
+from jaxdata._elements import columns
+from jaxdata._elements.columns import Columns
 from jaxdata._elements.trees import Tree
+from jaxdata._threads import concurrency
+from jaxdata._threads.concurrency import Width
 from jaxdata._verbs import hashing, recipes
 from jaxdata._verbs.blocks import Block, Context, Mark, Report
+from jaxdata._verbs.executor import Request
 from jaxdata._verbs.generate import Generate
 from jaxdata._verbs.read import Read
 from jaxdata._verbs.repeat import Repeat
 from jaxdata._verbs.route import Rows
-from jaxdata._verbs.stage import Randomness, Reorder, Sequential, Specs, Stage, Unary
+from jaxdata._verbs.stage import (
+    Elementwise,
+    HostWork,
+    Randomness,
+    Reorder,
+    Sequential,
+    Specs,
+    Stage,
+    Unary,
+)
 
 
 class Hand(NamedTuple):
@@ -54,9 +73,11 @@ EVERYTHING = Hand()
 class Files(Stream):
     """A reader's files, end to end. A mark is a file's place among those read, and its own mark."""
 
-    def __init__(self, reader: BuiltinSource | Stream, files: Sequence[FileStream]) -> None:
-        self.name, self.reader, self.files = reader.name, reader, files
-        self.replay = next((file.replay for file in files if file.replay), None)
+    def __init__(self, reader: BuiltinSource | Stream, stored: BuiltinSource | Stream) -> None:
+        """`stored` is the reader without its transforms."""
+        self.name, self.reader, self._stored = reader.name, reader, stored
+        self.files = stored.by_file() or ()
+        self.replay = next((file.replay for file in self.files if file.replay), None)
 
     def pieces(
         self, mark: Any, report: Report, hand: Hand = EVERYTHING, epoch: int = 0
@@ -70,7 +91,7 @@ class Files(Stream):
             inner = None
 
     def spec(self) -> Tree | None:
-        return self.reader.spec()
+        return self._stored.spec()
 
     @functools.cached_property
     def _checksum(self) -> int:
@@ -104,6 +125,49 @@ class ByFile(Generate):
 
     def role(self) -> str:
         return f"{len(self.stream.files):,} files, dealt among the lanes and read front to back"
+
+
+class _Transforming(HostWork, Elementwise):
+    transform: Transform = dataclasses.field(compare=False)
+
+    keeps_all = True
+
+    def describe(self) -> str:
+        return self.transform.suffix.removeprefix(".") or "the reader's decoding"
+
+    def spec(self, specs: Specs) -> Tree:
+        return self.transform.spec(specs.of(self.parent))
+
+    def fetch(self, request: Request) -> Future:
+        count, width = len(request.rows.positions), self.width
+        above, limiter = (
+            request.ask(self.parent, request.rows),
+            request.limiter(self.transform, width),
+        )
+        apply = request.timed("read_seconds", self._apply)
+        ways = 1 if request.threads.pool.is_inline else width.pieces(count)
+        pieces = [
+            request.piece(functools.partial(apply, *ends), [above], limiter)
+            for ends in itertools.pairwise(count * i // ways for i in range(ways + 1))
+        ]
+        return request.finish(self._joined, pieces, self.transform)
+
+    def _apply(self, start: int, stop: int, rows: Columns) -> Columns:
+        began = concurrency.clocks()
+        try:
+            made = self.transform(columns.part(rows, start, stop))
+        except ValueError as error:
+            where = f"a record of {next(self.lineage()).describe()}"
+            raise damage.located(error, where, self.transform.advice) from None
+        self.width.saw(began, stop - start)
+        return made
+
+    def _joined(self, *parts: Columns) -> Columns:
+        return parts[0] if len(parts) == 1 else columns.merge(parts, None, self.describe())
+
+    @property
+    def width(self) -> Width:
+        return concurrency.width_of(self.transform, 1, concurrency.most_threads())
 
 
 class ByPosition(Sequential, Unary):
@@ -165,8 +229,10 @@ def streamed(stage: Stage) -> Stage:
     """The recipe as streams, ready to be dealt. As it stands, it is a single lane."""
     if not (stage.is_stream or stage.has_files):
         return ByPosition(stage)
-    if isinstance(stage, Read | Generate) and (files := stage.by_file()) is not None:
-        return ByFile(Files(stage.source if isinstance(stage, Read) else stage.stream, files))
+    if isinstance(stage, Read):
+        return _by_file(stage.source, stage.source)
+    if isinstance(stage, Generate) and stage.has_files:
+        return ByFile(Files(stage.stream, stage.stream))
     if not stage.parents or (dealt := stage.dealt()) is None:
         raise ValueError(f"{stage.describe()} cannot be dealt among lanes. {_fix(stage)}")
     parents = tuple(map(streamed, dealt.parents))
@@ -177,6 +243,15 @@ def streamed(stage: Stage) -> Stage:
         if isinstance(value, functools.partial) and value.args and isinstance(value.args[0], Stage)
     }
     return dealt.with_parents(parents, **probes)
+
+
+def _by_file(reader: BuiltinSource, source: BuiltinSource) -> Stage:
+    """A reader's decoding becomes a stage, so that all cores share it, and buffers stay small."""
+    if isinstance(source, InMemory):
+        return _by_file(reader, source.inner)
+    if isinstance(source, Transformed):
+        return _Transforming(_by_file(reader, source.inner), source.transform)
+    return ByFile(Files(reader, source))
 
 
 def _fix(stage: Stage) -> str:
