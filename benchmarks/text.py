@@ -10,10 +10,12 @@ each figure is the median of the rounds. Only two cores are used.
 """
 
 import argparse
+import concurrent.futures
 import contextlib
 import functools
 import itertools
 import json
+import multiprocessing
 import os
 import pathlib
 import statistics
@@ -118,6 +120,18 @@ def steady_rate(batches: Iterable[Any], seconds: float) -> float:
         return count / (time.perf_counter() - start)
 
 
+def loop_rate(texts: list[str], seconds: float) -> float:
+    endless = itertools.cycle(texts)
+    rows = ([shingles(next(endless)) for _ in range(MAP_BATCH)] for _ in itertools.count())
+    return steady_rate((np.stack(each) for each in rows), seconds)
+
+
+def two_loops_rate(texts: list[str], seconds: float) -> float:
+    """What this machine's two cores can do, which is less than twice one if they share a core."""
+    with concurrent.futures.ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
+        return sum(pool.map(loop_rate, [texts] * 2, [seconds] * 2))
+
+
 def grain_sides(texts: list[str], seconds: float) -> dict[str, Side]:
     import grain
     from absl import flags
@@ -156,18 +170,14 @@ def mapping(texts: list[str], rounds: int, seconds: float) -> Iterator[list[str]
             seen.add(int(next(made)))
         started = time.perf_counter() - start
 
-    def loop() -> Iterator[np.ndarray]:
-        endless = itertools.cycle(texts)
-        while True:
-            yield np.stack([shingles(next(endless)) for _ in range(MAP_BATCH)])
-
     def ours(ds: jd.Dataset) -> Side:
         return lambda: steady_rate(ds.as_numpy_iterator(), seconds)
 
     tried = grain_sides(texts, seconds)
     trials = medians(tried, 1)
     best = max(trials, key=trials.__getitem__)
-    sides = {"loop": lambda: steady_rate(loop(), seconds), "grain": tried[best]}
+    sides = {"loop": lambda: loop_rate(texts, seconds), "grain": tried[best]}
+    sides["two loops"] = lambda: two_loops_rate(texts, seconds)
     sides |= {"plain": ours(plain), "indexed": ours(spread), "a stream": ours(streamed)}
     rates = medians(sides, rounds)
     one = max(rates["loop"], rates["plain"])
@@ -176,6 +186,8 @@ def mapping(texts: list[str], rounds: int, seconds: float) -> Iterator[list[str]
         yield [case, own, f"{one:,.0f}, one core", f"{rates[kind] / one:.2f}x", "1.7x"]
         peer = f"{rates['grain']:,.0f}, Grain's mp_prefetch ({best})"
         yield [case, own, peer, f"{rates[kind] / rates['grain']:.2f}x", "over 1x"]
+    both = f"{rates['two loops']:,.0f}, two bare processes"
+    yield ["The most that two cores give", "", both, f"{rates['two loops'] / one:.2f}x", ""]
     yield ["Two workers start, and each answers", f"{started:.2f} s", "", "", "2 s"]
 
 
@@ -185,7 +197,7 @@ def main() -> None:
     parser.add_argument("--tokenizer", help="a tokenizer.json")
     parser.add_argument("--parts", nargs="+", choices=["tokens", "map"], default=["tokens", "map"])
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--seconds", type=float, default=2.5, help="for each timing of the map")
+    parser.add_argument("--seconds", type=float, default=2.0, help="for each timing of the map")
     args = parser.parse_args()
     if hasattr(os, "sched_setaffinity"):
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])

@@ -5,6 +5,8 @@ rows. A leaf is a numeric array, an object array of text, or `Ragged` where rows
 """
 
 import dataclasses
+import itertools
+import operator
 import os
 import sys
 from collections.abc import Sequence
@@ -15,6 +17,7 @@ import numpy as np
 
 from jaxdata._elements import buffers, libraries, trees
 from jaxdata._elements.trees import Tree, TreeDef
+from jaxdata._threads.memo import cached_property
 
 Columns = Any
 # A device copies fewer bytes than this in less time than it takes to align them.
@@ -52,6 +55,51 @@ class Ragged:
 
     def __getitem__(self, index: Any) -> np.ndarray:
         return self.rows[index]
+
+
+class Runs(Ragged):
+    """Ragged rows of one axis, end to end in one array. Row i is `bounds[i]:bounds[i + 1]`."""
+
+    values: np.ndarray
+    bounds: np.ndarray
+
+    def __init__(self, values: np.ndarray, sizes: np.ndarray) -> None:
+        vars(self).update(values=values, bounds=np.concatenate([[0], np.cumsum(sizes)]))
+
+    @classmethod
+    def of(cls, rows: Sequence[np.ndarray]) -> "Runs | None":
+        """A copy of the rows, if all have one axis and the same plain dtype."""
+        (rank, dtype), *others = set(map(operator.attrgetter("ndim", "dtype"), rows))
+        if others or rank != 1 or not is_plain(rows[0]) or dtype == WHOLE:
+            return None
+        return cls(np.concatenate(rows), np.fromiter(map(len, rows), np.int64, len(rows)))
+
+    @cached_property
+    def rows(self) -> np.ndarray:  # type: ignore[override]
+        return objects([self.values[a:b] for a, b in itertools.pairwise(self.bounds.tolist())])
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (len(self),)
+
+    @property
+    def nbytes(self) -> int:
+        return self.values.nbytes
+
+    def __len__(self) -> int:
+        return len(self.bounds) - 1
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Runs, (self.values, np.diff(self.bounds))
+
+    def part(self, start: int, stop: int) -> "Runs":
+        bounds = self.bounds[start : stop + 1]
+        return Runs(self.values[bounds[0] : bounds[-1]], np.diff(bounds))
+
+    def stacked(self) -> "Column":
+        """One array, if the rows are equally long."""
+        sizes = np.diff(self.bounds)
+        return self if (sizes != sizes[0]).any() else self.values.reshape(len(sizes), sizes[0])
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -95,6 +143,10 @@ def spec_of(column: Column | LazyGather, axes: int = 0) -> trees.Spec:
     """The shape and dtype of a column, without its first `axes` axes."""
     if not isinstance(column, Ragged):
         return trees.Spec(column.shape[axes:], column.dtype)
+    if isinstance(column, Runs):
+        sizes = np.unique(np.diff(column.bounds)).tolist()
+        size = sizes[0] if len(sizes) == 1 else None
+        return trees.Spec((*column.shape[axes:], size), column.values.dtype)
     rows = column.rows.ravel()
     shape = trees.common_shape(row.shape for row in rows)
     return trees.Spec(column.shape[axes:] + shape, rows[0].dtype)
@@ -168,9 +220,13 @@ def elements(rows: Columns) -> list[Tree]:
 
 def part(columns: Columns, start: int, stop: int) -> Columns:
     """Some neighbouring rows, as views."""
-    return jax.tree.map(
-        lambda c: Ragged(c.rows[start:stop]) if isinstance(c, Ragged) else c[start:stop], columns
-    )
+
+    def cut(column: Any) -> Any:
+        if isinstance(column, Runs) and start < len(column) and start < stop:
+            return column.part(start, stop)
+        return Ragged(column.rows[start:stop]) if isinstance(column, Ragged) else column[start:stop]
+
+    return jax.tree.map(cut, columns)
 
 
 def take_all(columns: Columns, indices: np.ndarray) -> Columns:

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import struct
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from typing import Any
 
@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from jaxdata._elements import columns, trees
-from jaxdata._elements.columns import Column, Columns, Ragged
+from jaxdata._elements.columns import Column, Columns, Ragged, Runs
 from jaxdata._storage import faults
 from jaxdata._threads import user_lock
 from jaxdata._verbs import gathering, route
@@ -56,9 +56,9 @@ class BatchedMap(HostMap):
 
     def _located(self, positions: np.ndarray, given: Columns) -> Columns:
         """After an error, halves are tried, to name the first row that fails alone."""
-        count, before = len(positions), jax.tree.map(_as_argument, given)
+        count = len(positions)
         try:
-            return self._call(before, given, count)
+            return self._call(given, count)
         except Exception as error:
             failure = error
         if count > 1 and faults.is_damage(failure):
@@ -68,8 +68,8 @@ class BatchedMap(HostMap):
         failure.add_note(f"Raised by {self.describe()} {where}.")
         raise failure
 
-    def _call(self, arguments: Columns, given: Columns, count: int) -> Columns:
-        name = self.function.name
+    def _call(self, given: Columns, count: int) -> Columns:
+        name, arguments = self.function.name, jax.tree.map(_as_argument, given)
         before = jax.tree.map(lambda leaf: leaf, arguments) if self.parent.is_padded else None
         try:
             result = self.function.fn(*trees.arguments(arguments))
@@ -106,26 +106,30 @@ def _as_column(value: Any, count: int, field: str, name: str) -> Columns:
             "returns a list or an array with one row for each. To leave rows out use filter, "
             "and to make more use flat_map or unbatch."
         )
-        error.add_note(faults._NOT_DAMAGE)
-        raise error
+        raise faults.no_damage(error)
     if not isinstance(value, list):
         return value
     if isinstance(value[0], Mapping):
         return columns.stack([columns.capture(row) for row in value], name)
-    if (tokens := _token_rows(value)) is not None:
-        return tokens
+    if (runs := _as_runs(value)) is not None:
+        return runs.stacked()
     return columns.stack_field([columns.to_array(row) for row in value], f"{field} of {name}")
 
 
-def _token_rows(rows: list[Any]) -> Column | None:
-    """Lists of Python's integers, several times as quickly as NumPy converts them."""
-    if set(map(type, rows)) != {list} or {type(row[0]) for row in rows if row} != {int}:
+def _as_runs(rows: list[Any]) -> Runs | None:
+    """Rows of tokens are converted together, which is several times as quick."""
+    kinds = set(map(type, rows))
+    if kinds == {np.ndarray}:
+        return Runs.of(rows)
+    if kinds != {list} or {type(row[0]) for row in rows if row} != {int}:
         return None
     try:
-        packed = bytearray().join([struct.pack(f"{len(row)}q", *row) for row in rows])
-    except struct.error:
+        packed = bytearray().join([_packer(len(row))(*row) for row in rows])
+    except struct.error:  # It takes nothing but integers of 64 bits.
         return None
-    values, bounds = np.frombuffer(packed, np.int64), [0, *itertools.accumulate(map(len, rows))]
-    if len(set(map(len, rows))) == 1:
-        return values.reshape(len(rows), -1)
-    return Ragged(columns.objects([values[a:b] for a, b in itertools.pairwise(bounds)]))
+    return Runs(np.frombuffer(packed, np.int64), np.fromiter(map(len, rows), np.int64, len(rows)))
+
+
+@functools.lru_cache(1 << 12)
+def _packer(count: int) -> Callable[..., bytes]:
+    return struct.Struct(f"{count}q").pack

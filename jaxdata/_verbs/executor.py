@@ -30,6 +30,9 @@ class Executor(abc.ABC):
 class Remote(Executor):
     """The executor of other processes, for one pass."""
 
+    least_rows = 1
+    """A request for fewer costs too much beside the work in it."""
+
     @abc.abstractmethod
     def submit(self, stage: Any, rows: Rows, priority: int, given: Future | None = None) -> Future:
         """`given` has the columns of the stage's root, if this process supplies them."""

@@ -53,6 +53,8 @@ class Gathering:
         self._waiting: dict[Hashable, list[Asked]] = collections.defaultdict(list)
         self._rows: collections.Counter[Hashable] = collections.Counter()
         self._open, self._ahead = False, 0
+        self.steady = False
+        """Whether requests neither grow by themselves nor wait for a stream."""
 
     def ask(self, owner: Hashable, asked: Asked, ahead: int, each: int) -> Future:
         if self._open:
@@ -63,11 +65,11 @@ class Gathering:
             _alone(asked)
         return asked.answer
 
-    def started(self, items: Iterator[T]) -> Iterator[T]:
+    def started(self, items: Iterator[T], steady: bool = False) -> Iterator[T]:
         """Taking an item makes its requests. It is passed on once they are under way."""
         held: collections.deque[T] = collections.deque()
         groups: collections.deque[int] = collections.deque()
-        self._open, passed, size = True, 0, 0
+        self._open, self.steady, passed, size = True, steady, 0, 0
         try:
             # No name here may keep a batch alive.
             for _ in map(held.append, items):

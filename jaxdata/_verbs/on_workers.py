@@ -3,12 +3,14 @@
 import copy
 import dataclasses
 import functools
+import math
 from concurrent.futures import Future
 from typing import Protocol
 
 from jaxdata._elements.columns import Columns
 from jaxdata._elements.trees import Tree
 from jaxdata._threads import pool
+from jaxdata._threads.memo import cached_property
 from jaxdata._verbs import gathering
 from jaxdata._verbs.executor import Remote, Request, Threads
 from jaxdata._verbs.host_map import HostMap
@@ -52,21 +54,31 @@ class OnWorkers(HostWork, Elementwise):
 
     def fetch(self, request: Request) -> Future:
         threads, maps = request.threads, last_maps(self.parent) if self.fed else []
-        if threads.pool.is_inline:  # One look at an element starts no process.
+        # One look at an element starts no process.
+        if threads.pool.is_inline or (self.fed and not maps):
             made = request.ask(self.parent, request.rows)
             return request.finish(lambda rows: rows, [made], self.workers)
         shared = tuple(step.function for step in maps) or (self.parent,)
-        stage = fed(self.parent, None) if maps else self.parent
         given = request.ask(maps[0].parent, request.rows) if maps else pool.done(None)
-        submit = functools.partial(_submit, self.workers.connect(shared, threads), stage, request)
-        if gathering.is_wanted(stage):
+        executor = self.workers.connect(shared, threads)
+        submit = functools.partial(_submit, executor, self._sent, request.priority)
+        if each := self._weight(request, executor.least_rows):
             owner = shared, tuple(step.random and step.random.seed for step in maps)
-            made = request.gathered(
-                owner, submit, given, self.remote_requests, gathering.records(stage)
-            )
+            made = request.gathered(owner, submit, given, self.remote_requests, each)
         else:
             made = submit(request.rows, given)
         return request.finish(lambda rows: rows, [made], shared)
+
+    def _weight(self, request: Request, least: int) -> int:
+        """What a row counts for in joining small requests, or 0 to send this one at once."""
+        if gathering.is_wanted(self._sent):
+            return gathering.records(self._sent)
+        joins = request.threads.gathering.steady and 2 * len(request.rows.positions) <= least
+        return math.ceil(gathering.ROWS / least) if joins else 0
+
+    @cached_property
+    def _sent(self) -> Stage:
+        return fed(self.parent, None) if self.fed else self.parent
 
     @property
     def steps(self) -> int:
@@ -81,8 +93,8 @@ class OnWorkers(HostWork, Elementwise):
         return None
 
 
-def _submit(executor: Remote, stage: Stage, request: Request, rows: Rows, given: Future) -> Future:
-    return executor.submit(stage, rows, request.priority, given=given)
+def _submit(executor: Remote, stage: Stage, priority: int, rows: Rows, given: Future) -> Future:
+    return executor.submit(stage, rows, priority, given=given)
 
 
 class Supplied(HostWork):

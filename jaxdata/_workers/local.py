@@ -28,8 +28,9 @@ from jaxdata._verbs.stage import Stage
 from jaxdata._workers import worker
 from jaxdata._workers.packaging import Parcel
 
-# A request that takes longer is shared among workers.
-_PIECE_SECONDS = 0.1
+# Quicker requests are joined, up to so many bytes, and slower ones are shared among workers.
+_LEAST_SECONDS, _PIECE_SECONDS = 0.04, 0.1
+_JOINED_BYTES = 1 << 20
 _IDLE_SECONDS = 300
 # A worker that is still on a task so long after its pass has ended is replaced.
 _ABANDONED_SECONDS = 2
@@ -76,6 +77,8 @@ class LocalExecutor(Remote):
 
     def saw(self, report: worker.TaskReport, rows: int) -> None:
         self._row_seconds = report.seconds["worker_seconds"] / rows
+        share = max(self._row_seconds / _LEAST_SECONDS, report.nbytes / rows / _JOINED_BYTES, 1e-6)
+        self.least_rows = int(1 / share)
         for name, seconds in report.seconds.items():
             self._stats.add(name, seconds)
 
@@ -162,8 +165,7 @@ class _Hand:
             f"of {order.stage.describe()}. That element may crash the function, or take all the "
             "memory."
         )
-        error.add_note(faults._NOT_DAMAGE)
-        raise error
+        raise faults.no_damage(error)
 
     def _exchange(self, message: Any) -> Any:
         pickle.dump(message, self._process.stdin, pickle.HIGHEST_PROTOCOL)

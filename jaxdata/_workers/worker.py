@@ -4,8 +4,6 @@ import collections
 import contextlib
 import functools
 import hashlib
-import itertools
-import math
 import os
 import pickle
 import socket
@@ -16,11 +14,10 @@ from typing import Any, NamedTuple
 
 import cloudpickle
 import jax
-import numpy as np
 
 import jaxdata
 from jaxdata._elements import columns
-from jaxdata._elements.columns import Columns, Ragged
+from jaxdata._elements.columns import Columns, Ragged, Runs
 from jaxdata._iterator.fetch import Fetcher
 from jaxdata._storage import faults
 from jaxdata._threads.pool import Pool, Settings
@@ -106,26 +103,13 @@ def _opened(key: str, payload: Callable[[], Any]) -> tuple[Payload, Pool]:
             recipe = pickle.loads(pickled)
         except Exception as error:
             error.add_note("Workers need the packages that the recipe uses, in the same versions.")
-            error.add_note(faults._NOT_DAMAGE)
+            faults.no_damage(error)
             raise
         _RECIPES[key] = recipe, Pool(_THREADS, recipe.settings)
         if len(_RECIPES) > _KEPT_RECIPES:
             _RECIPES.popitem(last=False)[1][1].close()
     _RECIPES.move_to_end(key)
     return _RECIPES[key]
-
-
-class _Flat:
-    """Ragged rows as one array, which is pickled many times as quickly."""
-
-    def __init__(self, rows: list[np.ndarray]) -> None:
-        self.values = np.concatenate([row.ravel() for row in rows]).view(rows[0].dtype)
-        self.shapes = [row.shape for row in rows]
-
-    def column(self) -> Ragged:
-        bounds = itertools.pairwise([0, *itertools.accumulate(map(math.prod, self.shapes))])
-        rows = [self.values[a:b].reshape(s) for (a, b), s in zip(bounds, self.shapes, strict=True)]
-        return Ragged(columns.objects(rows))
 
 
 Packed = tuple[bytes, list[Any]]
@@ -135,12 +119,13 @@ _loads = functools.lru_cache(64)(pickle.loads)
 
 
 def packed(rows: Columns, dumps: Callable[[Any], bytes] = _dumps) -> Packed:
+    """Ragged rows are pickled many times as quickly in one array."""
     leaves, treedef = jax.tree.flatten(rows)
-    return dumps(treedef), [_Flat(list(c.rows)) if isinstance(c, Ragged) else c for c in leaves]
+    return dumps(treedef), [(type(c) is Ragged and Runs.of(list(c.rows))) or c for c in leaves]
 
 
 def unpacked(rows: Packed) -> Columns:
-    return _loads(rows[0]).unflatten([c.column() if isinstance(c, _Flat) else c for c in rows[1]])
+    return _loads(rows[0]).unflatten(rows[1])
 
 
 def _portable(error: BaseException) -> bytes:

@@ -1,6 +1,7 @@
 """`map(..., host=True, batched=True)`."""
 
 import collections
+import pickle
 
 import jax
 import numpy as np
@@ -8,6 +9,7 @@ import pytest
 
 import jaxdata as jd
 from jaxdata import Dataset
+from jaxdata._elements import columns
 
 TEXTS = [" ".join(["w" * (1 + i % 7)] * (i % 5)) + f" {i}" for i in range(3000)]
 SOURCES = {
@@ -66,7 +68,7 @@ def test_a_state_resumes_within_a_call(source):
 def test_columns_come_as_lists_and_arrays():
     seen = {}
     ds = Dataset.from_tensor_slices({"n": [1, 2], "ids": [[1], [2, 3]], "words": [["a"], []]})
-    listed(batched(ds, lambda columns: seen.update(columns) or columns["n"]).batch(2))
+    listed(batched(ds, lambda given: seen.update(given) or given["n"]).batch(2))
     assert seen["n"].tolist() == [1, 2]
     assert [row.tolist() for row in seen["ids"]] == [[1], [2, 3]]
     assert seen["words"] == [["a"], []]
@@ -151,6 +153,20 @@ def test_a_function_may_change_its_columns_in_place():
 
     ds = batched(Dataset.from_tensor_slices(np.arange(4)), doubled).batch(4)
     assert listed(ds) == listed(ds) == [[0, 2, 4, 6]]
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_rows_held_end_to_end_act_as_ragged_ones(seed):
+    rng = np.random.default_rng(seed)
+    rows = [rng.integers(9, size=size, dtype=np.int16) for size in rng.integers(3, size=6)]
+    start, stop = sorted(rng.choice(8, 2, replace=False))
+
+    def facts(column):
+        column = pickle.loads(pickle.dumps(columns.part(column, min(start, 5), stop)))
+        values = [row.tolist() for row in columns.rows_of(column)]
+        return values, columns.spec_of(column), columns.spec_of(column, 1), column.nbytes
+
+    assert facts(columns.Runs.of(rows)) == facts(columns.Ragged(columns.objects(rows)))
 
 
 def test_it_needs_the_host():
