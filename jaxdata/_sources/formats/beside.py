@@ -100,5 +100,5 @@ def _entry(index: Index) -> Entry:
     return index.entry
 
 
-def _file_of(key: str) -> list[str]:
-    return key.split("/")[:2]
+def _file_of(key: str) -> str:
+    return "/".join(key.split("/")[:2])

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import hashlib
 import json
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -22,14 +23,14 @@ _bars: list[progress.Bar] = []  # The one bar, once for each call that shows on 
 
 def index_all(files: Sequence[RecordFile]) -> None:
     """A note in the cache has all their counts, so that a later start opens no index."""
-    if not (indexes := [file.index for file in files if file.index.entry is None]):
+    indexes = [file.index for file in files]
+    if all(index.entry for index in indexes):
         return
-    key = set_key("counts", files) if len(indexes) == len(files) else None
-    if noted := recall(key):
+    if noted := recall(key := set_key("counts", files)):
         for index, (entry, place) in zip(indexes, json.loads(noted), strict=True):
             index.use(place[0], Entry(*entry), place[1])
         return
-    beside.use(indexes)
+    beside.use(index for index in indexes if index.entry is None)
     build(files)
     # A remote index file has all the counts in one place already.
     if all(index.place and not getattr(index.place[0], "remote", None) for index in indexes):
@@ -75,19 +76,20 @@ def write_beside(files: Sequence[RecordFile]) -> list[str]:
 def set_key(topic: Any, files: Sequence[RecordFile]) -> str | None:
     """For a note that holds as long as all these files stay the same."""
     names: list[Any] = [file.index.name() for file in files]
-    return "\n".join([ascii(topic), *names]) if all(names) else None
+    return hashlib.sha256(ascii([topic, names]).encode()).hexdigest() if all(names) else None
 
 
 def recall(key: str | None) -> bytes | None:
     with contextlib.suppress(OSError):
         if key and (path := cache.get(key)):
-            return index_file.unsealed(path.read_bytes())
+            own, _, payload = (index_file.unsealed(path.read_bytes()) or b"").partition(b" ")
+            return payload if own == key.encode() else None
     return None
 
 
 def note(key: str | None, payload: bytes) -> None:
     if key:
-        cache.put(key, [index_file.sealed(payload)])
+        cache.put(key, [index_file.sealed(f"{key} ".encode() + payload)])
 
 
 def threads_for(files: Sequence[RecordFile]) -> int:
