@@ -115,3 +115,16 @@ def test_only_long_reading_shows_a_bar(toy_dirs, capsys, monkeypatch):
     out, err = capsys.readouterr()
     assert not out
     assert "load('toy', 'train')" in err
+
+
+@pytest.mark.parametrize("file_format", FORMATS)
+def test_lanes_deal_a_split_and_decode_below_the_shuffle(toy_dirs, file_format):
+    ds = jd.load("toy", "train", data_dir=toy_dirs[file_format]).shuffle(8, seed=0)
+    ds = ds.batch(12, pad_remainder=True, lanes=6)
+    seen = {
+        int(batch["index"][row]): batch["image"][row]
+        for batch in ds.as_numpy_iterator()
+        for row in np.flatnonzero(batch["valid"])
+    }
+    np.testing.assert_equal(seen, {n: toys.pixels(n, (6, 5, 3)) for n in range(103)})
+    assert ds.class_names == list(toys.SHAPES)
