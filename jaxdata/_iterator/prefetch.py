@@ -122,7 +122,9 @@ class Prefetcher:
             work = _stream_work(run, self.pool, held, pace.chunk, self._sizing)
         else:
             work = _indexed_work(run, pace)
-        started = self._fetcher.gathering.started(_started(work, run, self._fetcher, pace))
+        started = self._fetcher.gathering.started(
+            _started(work, run, self._fetcher, pace), steady=not run.stage.is_stream
+        )
         self._ahead = ReadAhead(
             self.pool, started, pace.device_depth, may_block=run.stage.is_stream
         )

@@ -38,6 +38,7 @@ T = TypeVar("T")
 _POLL_SECONDS = 0.05
 _LANES_POLL_SECONDS = 0.25  # Their many threads would otherwise keep waking the interpreter.
 _MOST_SPAWNED_FOR_LANES = 64
+_ROOMY_LANES, _MOST_SHRINKING = 32, 32
 _local = threading.local()
 
 
@@ -286,6 +287,12 @@ def shut_down(pools: Sequence[Pool]) -> None:
 @atexit.register
 def _shut_down_all() -> None:
     shut_down([pool for ref in _POOLS.keyrefs() if (pool := ref())])
+
+
+def crowd() -> int:
+    """By how much a stream on this thread should shrink its buffers, as many lanes each have one."""
+    lanes = _local.pool.lanes if hasattr(_local, "pool") else 0
+    return min(max(lanes // _ROOMY_LANES, 1), _MOST_SHRINKING)
 
 
 def raise_if_closed() -> None:
