@@ -25,7 +25,7 @@ from jaxdata._verbs import gathering
 from jaxdata._verbs.executor import Remote, Threads
 from jaxdata._verbs.route import Rows
 from jaxdata._verbs.stage import Stage
-from jaxdata._workers import worker
+from jaxdata._workers import watching, worker
 from jaxdata._workers.packaging import Parcel
 
 # Quicker requests are joined, up to so many bytes, and slower ones are shared among workers.
@@ -46,7 +46,9 @@ class LocalExecutor(Remote):
     def __init__(self, parcel: Parcel, owner: Hashable, limit: int, threads: Threads) -> None:
         self.parcel, self.owner, self.limit = parcel, owner, limit
         self._pool, self._stats = threads.pool, threads.stats
-        self.surroundings = pickle.dumps((_environment(), sys.path))
+        # Each build gets fresh copies of the functions, which then load their files again.
+        self.builds = watching.Builds()
+        self.surroundings = pickle.dumps((_environment(), sys.path, self.builds.names))
         self.key = worker.digest(parcel.digest.encode(), self.surroundings)
         self._requests, self._row_seconds = itertools.count(1), 0.0
         _crew.grow(limit)
@@ -150,7 +152,8 @@ class _Hand:
         except (EOFError, OSError, pickle.UnpicklingError):
             code = self._stop()
         else:
-            made, report = pickle.loads(reply)
+            (made, report), events = pickle.loads(reply[0]), reply[1]
+            order.executor.builds.tell(events)
             report.check()
             order.executor.saw(report, count)
             return worker.unpacked(made)

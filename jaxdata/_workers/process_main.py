@@ -29,27 +29,29 @@ def main() -> None:
         finally:
             os._exit(0)
 
-    def send(message: bytes | None) -> None:
+    def send(message: Any) -> None:
         pickle.dump(message, outgoing, pickle.HIGHEST_PROTOCOL)
         outgoing.flush()
 
     def payload() -> bytes:
         send(None)
         surroundings, recipe = messages.get()
-        environment, sys.path[:] = pickle.loads(surroundings)
+        environment, sys.path[:], builds = pickle.loads(surroundings)
         os.environ.clear()
         os.environ.update(environment)
+        if builds:
+            watching.start()
         return recipe
 
     threading.Thread(target=listen, daemon=True).start()
     gc.disable()  # Imports make little garbage, and looking for it takes a tenth of their time.
-    from jaxdata._workers import worker
+    from jaxdata._workers import watching, worker
 
     gc.freeze()
     gc.enable()
     while True:
         key, task = messages.get()
-        send(worker.sent(*worker.run(key, payload, task)))
+        send((worker.sent(*worker.run(key, payload, task)), watching.news()))
 
 
 if __name__ == "__main__":

@@ -52,8 +52,8 @@ list(jd.Dataset.range(1).map(spin, host=True).on_workers(workers=1))
 @pytest.fixture(scope="module", autouse=True)
 def no_workers_afterwards():
     yield
-    for process in workers():
-        process.kill()
+    for hand in local._crew._hands:
+        hand.kill()
 
 
 def workers():
@@ -204,6 +204,23 @@ class TestWorkers:
         for ds in pids.on_workers().cache(tmp_path / "a"), pids.cache(tmp_path / "b").on_workers():
             assert os.getpid() not in values(ds)
 
+    def test_a_cache_sees_a_change_in_a_file_that_only_workers_read(self, tmp_path):
+        def cached():
+            ds = Dataset.range(200).map(lambda x: (tmp_path / f"{x // 100}").read_text(), host=True)
+            return values(ds.on_workers().cache(tmp_path / "cache"))[100]
+
+        (tmp_path / "0").touch()
+        for text in "a", "bb":
+            (tmp_path / "1").write_text(text)
+            assert cached() == text
+
+    def test_workers_build_the_parts_of_a_saved_set(self, tmp_path):
+        for part in "abc":
+            (tmp_path / f"{part}.txt").write_text(f"{part}\n" * 3)
+        ds = jd.read_text_lines(tmp_path / "*.txt")
+        ds = ds.map(lambda line: (line, os.getpid() == TRAINER), host=True).on_workers()
+        assert list(jd.as_numpy(ds.save(tmp_path / "saved"))) == [(n, False) for n in "aaabbbccc"]
+
     @pytest.mark.parametrize("source", [Dataset.range(9), numbers(9)], ids=["indexed", "stream"])
     def test_an_error_keeps_its_place_type_and_traceback(self, source):
         def fussy(x):
@@ -290,6 +307,13 @@ def wait_for(condition):
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.05)
+
+
+@pytest.mark.slow
+def test_explain_marks_what_workers_run():
+    ds = numbers(9).filter(bool, host=True).shuffle(4, seed=0).map(int, host=True)
+    lines = ds.on_workers().map(abs, host=True).explain().splitlines()[:5]
+    assert ["  on workers" in line for line in lines] == [False, True, False, True, False]
 
 
 def test_a_look_starts_no_process(monkeypatch):
