@@ -154,13 +154,19 @@ class Dataset:
 
     @staticmethod
     def list_files(
-        file_pattern: paths.Paths, shuffle: bool | None = None, seed: Any = None
+        file_pattern: paths.Paths,
+        shuffle: bool | None = None,
+        seed: Any = None,
+        *,
+        storage_options: paths.Options = None,
     ) -> "Dataset":
         """The names that match a glob, a URL or a list of them, as text. They are listed once.
 
         As in tf.data, they are shuffled in each epoch. With `shuffle=False` a glob's are sorted.
+        A name takes `storage_options` along to the reader or the decoder that it is given to.
         """
-        listed = Dataset(Read(Arrays(conversion.slices(matching(file_pattern)), "list_files")))
+        names = matching(file_pattern, storage_options)
+        listed = Dataset(Read(Arrays(conversion.slices(names), "list_files")))
         wanted = shuffle is None or checks.flag(shuffle, "shuffle")
         return listed.shuffle(seed=seed) if wanted else listed
 

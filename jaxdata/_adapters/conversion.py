@@ -9,6 +9,7 @@ import numpy as np
 from jaxdata._elements import buffers, columns, libraries, trees
 from jaxdata._elements.columns import Column, Columns
 from jaxdata._elements.trees import Spec, Tree
+from jaxdata._storage.urls import Url
 from jaxdata._threads import machine
 
 
@@ -89,7 +90,7 @@ def _from_rows(rows: Sequence[Any] | np.ndarray, name: str) -> Column:
             f"A list is one array, and {name} is a list of dicts. Pass a dict of lists, "
             "or use Dataset.from_source(the_list)."
         )
-    if kinds and kinds <= {str, bytes}:
+    if kinds and kinds <= {str, bytes, Url}:
         return columns.objects(list(rows))
     if kinds <= {int, float} or kinds == {bool}:
         return columns.to_array(list(rows))

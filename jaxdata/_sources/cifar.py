@@ -19,7 +19,7 @@ from jaxdata._sources.base import FileSource, check_split, dataset
 from jaxdata._sources.formats import pickles, signatures
 from jaxdata._sources.formats.fixed import FixedFile, read_rows
 from jaxdata._sources.formats.shards import Shards
-from jaxdata._storage import compression
+from jaxdata._storage import compression, paths
 from jaxdata._storage.content import Content, Spool
 from jaxdata._storage.paths import Paths
 from jaxdata._verbs import checks
@@ -34,7 +34,13 @@ _CIFAR10 = "airplane automobile bird cat deer dog frog horse ship truck"
 _HEAD = 64 * (_PIXELS + 2)
 
 
-def read_cifar(path: Paths, split: str = "train", *, skip_bad: bool = False) -> Dataset:
+def read_cifar(
+    path: Paths,
+    split: str = "train",
+    *,
+    skip_bad: bool = False,
+    storage_options: paths.Options = None,
+) -> Dataset:
     """CIFAR-10 or CIFAR-100, as `{"image": uint8 (32, 32, 3), "label": int64}`.
 
     As in tfds, CIFAR-100 also has `"coarse_label"`.
@@ -43,7 +49,9 @@ def read_cifar(path: Paths, split: str = "train", *, skip_bad: bool = False) -> 
         path: Binary files or Python pickles, a folder of them, or the archive as downloaded.
         split: `"train"` or `"test"`. It chooses among the files of a folder, glob or archive.
         skip_bad: Leaves out cut records, impossible labels and unreadable files.
+        storage_options: Arguments for the store's fsspec file system, such as its credentials.
     """
+    path = paths.items(path, storage_options)
     source = Cifar(path, check_split(split), checks.flag(skip_bad, "skip_bad"))
     return dataset(SkipBad(source, source.only("label").read) if skip_bad else source)
 

@@ -94,7 +94,7 @@ def class_name_files(batch: str) -> Iterator[bytes]:
     for base in NAME_FILES:
         # A bucket that cannot be listed answers "forbidden" for a name that it lacks.
         with contextlib.suppress(*faults.ABSENT, *[PermissionError] * paths.is_url(batch)):
-            yield read_bytes(base.join(batch.rsplit(paths.base(batch), 1)))
+            yield read_bytes(paths.like(batch, base.join(batch.rsplit(paths.base(batch), 1))))
 
 
 def is_archive(name: str, codec: str | None) -> bool:

@@ -10,18 +10,26 @@ from jaxdata._sources.base import FileSource, dataset
 from jaxdata._sources.formats.fixed import FixedFile, read_rows
 from jaxdata._sources.formats.shards import Shards
 from jaxdata._storage import compression, file_sets, limits, paths
-from jaxdata._storage.content import Content, Spool
+from jaxdata._storage.content import Content, Spool, read_spans
 from jaxdata._storage.paths import Paths
 from jaxdata._verbs import checks
 
+_COPIED_BYTES = 1 << 28  # To copy a remote set as small is quicker than a request for each record.
+
 
 def read_fixed_length_records(
-    pattern: Paths, record_bytes: int, *, skip_bad: bool = False
+    pattern: Paths,
+    record_bytes: int,
+    *,
+    skip_bad: bool = False,
+    storage_options: paths.Options = None,
 ) -> Dataset:
     """One uint8 row of shape (record_bytes,) for each record. Files named `.gz` are decompressed.
 
     A file that ends inside a record is an error. `skip_bad` leaves that record out instead.
+    `storage_options` go to the store's fsspec file system.
     """
+    pattern = paths.items(pattern, storage_options)
     width = checks.integer(record_bytes, "record_bytes", 1)
     limits.check_record("record_bytes says that the file", width)
     return dataset(FixedLength(pattern, width, checks.flag(skip_bad, "skip_bad")))
@@ -31,20 +39,27 @@ class FixedLength(FileSource):
     def __init__(self, pattern: Paths, width: int, skip_bad: bool) -> None:
         names = file_sets.find(pattern, "")
         super().__init__("read_fixed_length_records", names, (width, skip_bad), skip_bad)
-        spool, files = Spool(), []
+        spool, files, contents = Spool(), [], []
         for name in names:
             # The records have no checksums, so no part of a damaged stream can be trusted.
             with self.opening(name):
-                files.append(FixedFile(Content(name, _codec(name), spool), width))
+                files.append(FixedFile(content := Content(name, _codec(name), spool), width))
+                contents.append(content)
         for rest in filter(None, map(FixedFile.remainder, files)):
             self.report(rest, "Check record_bytes. ")
         self._shards, self._width = Shards.of(files), width
+        is_far = sum(content.size() for content in contents if content.path.remote) > _COPIED_BYTES
+        self._far = dict(zip(files, contents, strict=True)) if is_far else None
 
     def __len__(self) -> int:
         return len(self._shards)
 
     def read(self, indices: np.ndarray) -> np.ndarray:
-        return read_rows(self._shards, indices)
+        if not self._far:
+            return read_rows(self._shards, indices)
+        far, width, places = self._far, self._width, map(self._shards.find, indices.tolist())
+        rows = read_spans([(far[file], at * width, (at + 1) * width) for file, at in places])
+        return np.frombuffer(bytearray().join(rows), np.uint8).reshape(len(indices), width)
 
     def spec(self) -> Spec:
         return Spec((self._width,), np.dtype(np.uint8))

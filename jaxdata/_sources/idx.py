@@ -27,14 +27,22 @@ _SPLITS = {"train": r"train", "test": r"t10k|test"}
 _MOST_CLASSES = 100_000
 
 
-def read_idx(path: Paths, split: str = "train", *, skip_bad: bool = False) -> Dataset:
+def read_idx(
+    path: Paths,
+    split: str = "train",
+    *,
+    skip_bad: bool = False,
+    storage_options: paths.Options = None,
+) -> Dataset:
     """MNIST and its relatives, as `{"image": (H, W, 1) in the file's dtype, "label": int64}`.
 
     Args:
         path: A folder of IDX files, gzipped or not; a file of images; or a list of two files.
         split: `"train"` or `"test"`. It chooses among the files of a folder or glob.
         skip_bad: Leaves out the records that a cut file lacks.
+        storage_options: Arguments for the store's fsspec file system, such as its credentials.
     """
+    path = paths.items(path, storage_options)
     return dataset(Idx(_find(path, check_split(split)), checks.flag(skip_bad, "skip_bad")))
 
 
@@ -170,7 +178,9 @@ def _partner(images: str) -> str:
     if match and match[2] == "images":
         if paths.is_url(images):  # A web server may not list its folders.
             usual = [f"labels{gap}idx1-ubyte{end}" for end in ("", ".gz") for gap in "-."]
-            beside = [before + base[: match.start(2)] + name + after for name in usual]
+            beside = [
+                paths.like(images, before + base[: match.start(2)] + n + after) for n in usual
+            ]
         else:
             beside = sorted((name for name, inner in paths.children(before) if not inner), key=len)
         for name in beside:

@@ -41,7 +41,8 @@ def find(path: paths.Paths, class_names: Any) -> tuple[list[str], list[list[str]
     """The class names, and the sorted files of each."""
     given = None if class_names is None else _checked(class_names)
     found: dict[str, list[str]] = {}
-    names, roots = [name for typed in paths.items(path) for name in _matches(typed)], set()
+    typed = paths.looked_up(paths.items(path), patterns=True)
+    names, roots = [name for each in typed for name in _matches(each)], set()
     for name in names:
         if paths.is_folder(name):
             roots.add(_above(name, 0))
@@ -126,14 +127,15 @@ def _training_folder(root: str) -> str | None:
     start, parts, end = _divided(root)
     for depth, word in itertools.product((1, 2), ("train", "training", "Train", "Training")):
         renamed = [*parts[:-depth], *(_HELD_OUT.sub(word, part) for part in parts[-depth:])]
-        if renamed != parts and paths.is_folder(folder := start + "/".join(renamed) + end):
+        folder = paths.like(root, start + "/".join(renamed) + end)
+        if renamed != parts and paths.is_folder(folder):
             return folder
     return None
 
 
 def _above(name: str, levels: int) -> str:
     start, parts, end = _divided(name)
-    return start + "/".join(parts[: max(len(parts) - levels, 0)]) + end
+    return paths.like(name, start + "/".join(parts[: max(len(parts) - levels, 0)]) + end)
 
 
 def _divided(name: str) -> tuple[str, list[str], str]:
@@ -147,6 +149,7 @@ def _divided(name: str) -> tuple[str, list[str], str]:
 
 def _classes_in(root: str, guessing: bool) -> list[tuple[str, list[str]]]:
     folders, loose = _entries(root)
+    paths.list_ahead(folders)
     if not folders and loose:
         raise ValueError(
             f"{root} holds images, but no folder for each class. If it is one class, pass the "
@@ -192,6 +195,7 @@ def _images_under(folder: str, seen: set[str]) -> Iterator[str]:
         return
     seen.add(identity)
     folders, files = _entries(folder)
+    paths.list_ahead(folders)
     yield from files
     for inner in folders:
         yield from _images_under(inner, seen)

@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+import json
 import os
 from collections.abc import Sequence
 
@@ -16,8 +17,8 @@ from jaxdata._elements import columns
 from jaxdata._elements.columns import Columns
 from jaxdata._elements.trees import Spec, Tree
 from jaxdata._sources import base, image_classes
-from jaxdata._storage import paths
-from jaxdata._storage.files import stamp
+from jaxdata._storage import paths, urls
+from jaxdata._storage.files import read_all, stamp
 from jaxdata._threads import concurrency
 from jaxdata.io import _arguments, _open
 from jaxdata.io._decoder import Decoder
@@ -37,6 +38,7 @@ def read_image_folder(
     crop_fraction: float = 1.0,
     decode: bool = True,
     skip_bad: bool = False,
+    storage_options: paths.Options = None,
 ) -> Dataset:
     """The images in a folder that has one folder for each class, as `{"image", "label"}`.
 
@@ -54,6 +56,7 @@ def read_image_folder(
         decode: With False, "image" is the file's bytes, for the decoders of `jaxdata.io`.
         skip_bad: Decode everything once now, and leave out what is damaged. A warning gives the
             count, and `ds.skipped` the files.
+        storage_options: Arguments for the store's fsspec file system, such as its credentials.
     """
     decoder = _arguments.fitting(size, channels=channels, fit=fit, crop_fraction=crop_fraction)
     decode, skip_bad = _arguments.flag(decode, "decode"), _arguments.flag(skip_bad, "skip_bad")
@@ -62,7 +65,7 @@ def read_image_folder(
             "With decode=False, size, channels and fit have no effect. Pass them to the function "
             "of jaxdata.io that decodes the bytes."
         )
-    folder = ImageFolder(paths.items(path), class_names)
+    folder = ImageFolder(paths.items(path, storage_options), class_names)
     source: BuiltinSource = folder
     if skip_bad:
         stored_bytes = len(folder) * _FILE_BYTES
@@ -80,7 +83,8 @@ class ImageFolder(BuiltinSource):
         more = f" and {len(typed) - 1} more" if len(typed) > 1 else ""
         self.name, self.class_names = f"read_image_folder({typed[0]!r}{more})", tuple(names)
         self.in_class_order = sum(map(bool, groups)) > 1
-        self._files = _Paths(list(itertools.chain(*groups)))
+        found = list(itertools.chain(*groups))
+        self._files = _Urls(found) if any(map(paths.is_url, typed)) else _Paths(found)
         self._labels = np.repeat(np.arange(len(groups), dtype=np.int64), list(map(len, groups)))
         self._fields = {"image": Spec((), np.dtype(object)), "label": Spec((), self._labels.dtype)}
 
@@ -117,21 +121,26 @@ class ImageFolder(BuiltinSource):
 
     def check(self, indices: np.ndarray) -> None:
         """Raises ValueError for damage, which a lost permission or connection is not."""
-        for index in indices.tolist():
-            try:
-                picture = _open.open_image(self._files[index], None)
-            except FileNotFoundError as error:
-                raise Unreadable("it does not exist, or is a broken link") from error
-            picture.pixels(picture.shrinks[0])
+        try:
+            for content in self._stored(indices):
+                picture = _open.open_image(content, None)
+                picture.pixels(picture.shrinks[0])
+        except FileNotFoundError as error:
+            raise Unreadable("it does not exist, or is a broken link") from error
 
     def _contents(self, indices: np.ndarray) -> np.ndarray:
         contents = []
-        for file in map(self._files.__getitem__, indices.tolist()):
+        for file in self._stored(indices):
             try:
-                contents.append(_open.read(file))
+                contents.append(file if isinstance(file, bytes) else _open.read(file))
             except Unreadable as error:
                 raise located(error, file, DecodeImages.advice) from None
         return columns.objects(contents)
+
+    def _stored(self, indices: np.ndarray) -> Sequence[str | bytes]:
+        """Local files' names, or the bytes of remote ones, which are asked for all at once."""
+        names = [self._files[index] for index in indices.tolist()]
+        return read_all(names) if isinstance(self._files, _Urls) else names
 
 
 class _Paths(Sequence[str]):
@@ -148,3 +157,21 @@ class _Paths(Sequence[str]):
 
     def __getitem__(self, index: int) -> str:  # type: ignore[override]
         return self._prefix + os.fsdecode(self._text[self._bounds[index] : self._bounds[index + 1]])
+
+
+class _Urls(_Paths):
+    """With the credentials of each, and the size and version that its listing told."""
+
+    def __init__(self, names: Sequence[str]) -> None:
+        super().__init__(names)
+        self._accesses = [getattr(name, "access", None) for name in names]
+        found = (getattr(name, "found", None) for name in names)
+        self._found = _Paths(
+            [json.dumps(f and (f.size, f.ranged, f.nonce, *f.marks)) for f in found]
+        )
+
+    def __getitem__(self, index: int) -> str:  # type: ignore[override]
+        name, access = super().__getitem__(index), self._accesses[index]
+        told = json.loads(self._found[index])
+        found = told and urls.Found(False, told[0], tuple(told[3:]), told[1], told[2])
+        return urls.Url(name, access, found) if access else name

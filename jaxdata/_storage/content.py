@@ -73,7 +73,7 @@ class Content:
         self.path, self.codec = pin(path), codec
         self.damage: str | None = None
         self._salvage = salvage
-        self._spool = spool or Spool()
+        self._spool, self._is_spooled = spool or Spool(), bool(codec)
         self._span: tuple[int, int] | None = None
         self._lock = threading.Lock()
 
@@ -82,7 +82,12 @@ class Content:
 
     @property
     def is_in_place(self) -> bool:
-        return not self.codec and is_ranged(self.path)
+        return not self._is_spooled and is_ranged(self.path)
+
+    def copied(self) -> "Content":
+        """From now on a remote file is fetched only once, for a reader that goes over it often."""
+        self._is_spooled = bool(self.codec or self.path.remote)
+        return self
 
     def size(self) -> int:
         return self._unpacked()[1] if self.codec or self.path.size is None else size_of(self.path)
@@ -112,7 +117,7 @@ class Content:
 
         Each read of a remote file is a request, unless this is a `scan` from front to back.
         """
-        if self.codec or not (scan or self.is_in_place):
+        if self._is_spooled or not (scan or self.is_in_place):
             view = self.view()
             yield lambda offset, size: bytes(view[offset : offset + size])
         elif not self.path.remote:
@@ -126,7 +131,7 @@ class Content:
 
     def blocks(self) -> Blocks:
         """All the bytes, in order."""
-        if not self.codec:
+        if not self._is_spooled:
             yield from compression.blocks(self.path, None)
             return
         view = self.view()

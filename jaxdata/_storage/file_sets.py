@@ -6,7 +6,7 @@ import itertools
 import re
 from collections.abc import Sequence
 
-from jaxdata._storage import compression, paths
+from jaxdata._storage import compression, paths, urls
 from jaxdata._storage.files import pin_all
 
 _AS_A_LIST = "To read them as they are, pass a list of the files, as from sorted(glob.glob(...))."
@@ -35,15 +35,18 @@ def find(pattern: paths.Paths, usual: str) -> list[str]:
     return list(pin_all(found))
 
 
-def matching(patterns: paths.Paths) -> list[str]:
+def matching(patterns: paths.Paths, options: paths.Options) -> list[str]:
     """The names for `list_files`, each once, and relative where the pattern is."""
     found = []
-    for typed in paths.items(patterns):
+    for typed in paths.looked_up(paths.items(patterns, options), patterns=True):
         names = paths.expand(typed, absolute=False)
         if paths.is_glob(typed, names):
             check_shards(typed, names, paths.base(typed))
         found += names
-    return list(dict.fromkeys(found))
+    # These are the user's data, and may go to a client that needs the whole of a signed URL.
+    return [
+        n if options or urls.revealed(n) == n else urls.revealed(n) for n in dict.fromkeys(found)
+    ]
 
 
 def _inside(folder: str, usual: str) -> list[str]:

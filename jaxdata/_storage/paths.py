@@ -105,6 +105,14 @@ def children(folder: str) -> list[tuple[str, bool]]:
     return sorted(entry for name, entry in _entries(folder).items() if not is_litter(name))
 
 
+def list_ahead(folders: Iterable[str]) -> None:
+    """Asks a store for all these listed folders at once, so that `children` need not wait."""
+    known = ((folder, getattr(folder, "found", None)) for folder in folders)
+    wanted = [(folder, found) for folder, found in known if found and found.inside is None]
+    for (_, found), inside in zip(wanted, remote.ask([f for f, _ in wanted], "list"), strict=True):
+        found.inside = inside
+
+
 def base(name: str) -> str:
     """The last part of a name."""
     if not is_url(name):
@@ -159,7 +167,8 @@ def _entries(folder: str) -> dict[str, tuple[str, bool]]:
         start = _prefix(folder)[0]
         with os.scandir(folder or os.curdir) as entries:
             return {entry.name: (start + entry.name, entry.is_dir()) for entry in entries}
-    if (listed := remote.ask([folder], "list")[0]) is None:
+    listed = (found := urls.of(folder).found) and found.inside
+    if listed is None and (listed := remote.ask([folder], "list")[0]) is None:
         raise FileNotFoundError(f"{folder} does not exist.")
     return {
         name: (join(folder, name, found), bool(found and found.is_folder))
@@ -172,7 +181,9 @@ def _tree(folder: str, above: frozenset[str] = frozenset()) -> Iterator[tuple[st
     real = folder if is_url(folder) else os.path.realpath(folder)
     if real not in above:
         yield folder, True
-        for name, inner in children(folder):
+        inside = children(folder)
+        list_ahead(name for name, inner in inside if inner)
+        for name, inner in inside:
             yield from _tree(name, above | {real}) if inner else [(name, False)]
 
 
@@ -238,6 +249,7 @@ def _descend(folder: str, parts: list[str]) -> Iterator[tuple[str, bool]]:
             ]
     except faults.ABSENT:
         return
+    list_ahead(name for name, inner in found if inner and rest)
     for name, inner in found:
         if not rest:
             yield name, inner

@@ -7,7 +7,6 @@ import functools
 import hashlib
 import itertools
 import sys
-import time
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future
@@ -37,7 +36,7 @@ class File:
 
     def __init__(self, url: Url) -> None:
         assert url.found is not None
-        self.url, self.size, self._since = url, url.found.size, time.time()
+        self.url, self.size = url, url.found.size
         version = str(url), url.access.place(), self.size, url.found.marks, url.found.nonce
         self.key = hashlib.sha256(ascii(version).encode()).hexdigest()
         self._lasts = self.size is not None and not url.startswith("memory://")
@@ -54,7 +53,7 @@ class File:
             if len(_heads) > _HEADS:
                 _heads.popitem(last=False)
         if self._lasts:
-            fetched.put(self.key, self.size or 0, pieces, self._since)
+            fetched.put(self.key, self.size or 0, pieces, self.url.access.made)
 
 
 def read(requests: Sequence[tuple[File, int, int]]) -> list[bytes]:

@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import re
+import time
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -29,6 +30,7 @@ class Access:
     options: dict[str, Any] = dataclasses.field(default_factory=dict)
     login: str = ""
     query: str = ""
+    made: float = dataclasses.field(default_factory=time.time)
 
     def place(self) -> list[str]:
         """The options that say where the store is."""
@@ -45,7 +47,7 @@ class Access:
         return redacted(text)
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(slots=True)
 class Found:
     """What a store told of a name.
 
@@ -53,6 +55,7 @@ class Found:
         marks: What changes with the content. An answer must show one of them, if it shows any.
         ranged: Whether parts of the file can be asked for. None until an answer tells.
         nonce: Set where the marks cannot vouch for the content in a later run.
+        inside: The listing of a subfolder, if it was asked for along with its siblings'.
     """
 
     is_folder: bool
@@ -60,6 +63,7 @@ class Found:
     marks: tuple[str, ...] = ()
     ranged: bool | None = True
     nonce: str = ""
+    inside: "dict[str, Found | None] | None" = None
 
 
 class Url(str):
@@ -68,6 +72,7 @@ class Url(str):
     Operations on strings give plain strings: use `like` to make another name from it.
     """
 
+    __slots__ = ("access", "found")
     access: Access
     found: Found | None
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxdata import _image_fields
 from jaxdata._image_fields import EDGE, Annotation, Kind, is_file
+from jaxdata._storage import urls
 from jaxdata.io import _open, _resize
 from jaxdata.io._decoder import DecodeError, Decoder, Placement, failure
 from jaxdata.io._layout import Layout
@@ -93,7 +94,7 @@ class _SameLayout(NamedTuple):
         if frame == expected[::-1]:
             fix = "If it was drawn on pixels that EXIF turns, pass upright=False."
         image = _open.normalize(self.image, "The image")
-        path = image if isinstance(image, str) else "its image"
+        path = urls.redacted(image) if isinstance(image, str) else "its image"
         raise ValueError(
             f"{name!r} must have the height and width of {path}, {expected}, but has {frame}. {fix}"
         )

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxdata._storage import urls
 from jaxdata.io import _open, _png, _resize
 from jaxdata.io._layout import Fit, KnownSize, Layout, Random, View, Window
 from jaxdata.io._picture import AS_STORED, Orientation, Picture, Size, Unreadable, to_depth
@@ -29,6 +30,7 @@ class DecodeError(ValueError):
 def failure(value: _open.Input, error: Unreadable, row: int = 0) -> DecodeError:
     """The error for the user, which says whose bytes they were."""
     if isinstance(value, str):
+        value = urls.redacted(value) if urls.is_url(value) else value
         fix = "Replace the file, or leave it out with ds.ignore_errors()."
         failed = DecodeError(f"Cannot decode {value}: {error}. {fix}")
     else:

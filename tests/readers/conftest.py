@@ -1,7 +1,9 @@
 import functools
 import http.server
+import importlib.util
 import threading
 
+import mock_clouds
 import mock_store
 import pytest
 
@@ -51,4 +53,22 @@ def store(forgetful):
     """A server that can fail."""
     pytest.importorskip("aiohttp")
     with mock_store.running() as running:
+        yield running
+
+
+@pytest.fixture
+def cloud(monkeypatch):
+    pytest.importorskip("aiohttp")
+    monkeypatch.setattr(remote, "PAUSES", (0.001,) * 5)
+    monkeypatch.setattr(remote, "PATIENCE_SECONDS", 5)
+    monkeypatch.setattr(remote, "DATE_SECONDS", 0)
+    with mock_clouds.running() as running:
+        if importlib.util.find_spec("huggingface_hub"):
+            template = running.url + "/{repo_id}/resolve/{revision}/{filename}"
+            for name, value in {
+                "ENDPOINT": running.url,
+                "HUGGINGFACE_CO_URL_TEMPLATE": template,
+                "HF_HUB_DISABLE_TELEMETRY": True,
+            }.items():
+                monkeypatch.setattr(f"huggingface_hub.constants.{name}", value)
         yield running

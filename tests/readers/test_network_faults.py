@@ -19,7 +19,7 @@ from PIL import Image
 from reader_files import save
 
 import jaxdata as jd
-from jaxdata._storage import clients, faults, remote, urls
+from jaxdata._storage import clients, faults, urls
 
 ALL = "a" * 16
 

@@ -29,7 +29,9 @@ class CsvText:
         self, path: str, encoding: str | None, skip: int | tuple[int, ...] | None, spool: Spool
     ) -> None:
         self._path = path
-        self._content = Content(path, compression.codec_of(compression.head(path, 16)), spool)
+        self._content = Content(
+            path, compression.codec_of(compression.head(path, 16)), spool
+        ).copied()
         with self._content.open() as read:
             signatures.refuse_others(path, read(0, signatures.HEAD), "csv")
         with contextlib.closing(self._content.blocks()) as blocks:

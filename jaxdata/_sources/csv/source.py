@@ -19,7 +19,7 @@ from jaxdata._sources.csv.dtypes import ColumnParser, dtype_name
 from jaxdata._sources.csv.file import CsvFile, CsvOptions
 from jaxdata._sources.csv.store import BufferStore, in_threads
 from jaxdata._sources.formats import encodings
-from jaxdata._storage import compression, file_sets
+from jaxdata._storage import compression, file_sets, paths
 from jaxdata._storage.paths import Paths
 from jaxdata._verbs import checks
 
@@ -39,6 +39,7 @@ def read_csv(
     encoding: str | None = None,
     skip_rows: int | Sequence[int] | None = None,
     keep_all: bool = False,
+    storage_options: paths.Options = None,
 ) -> Dataset:
     """A dict of cells for each row: int64, float64, bool, datetime64 or text.
 
@@ -69,6 +70,7 @@ def read_csv(
         skip_rows: How many lines precede the header; or a list of all lines to leave out of each
             file, counted from 0, or from -1 at the end. `[]` keeps a row that looks like a footer.
         keep_all: Keeps such a row though `skip_rows` leaves out other lines under the header.
+        storage_options: Arguments for the store's fsspec file system, such as its credentials.
     """
     if delimiter is not None:
         if not isinstance(delimiter, str) or not delimiter or set(delimiter) & set('"\r\n'):
@@ -88,7 +90,7 @@ def read_csv(
     options = CsvOptions(
         column_names.check(columns), delimiter, encoding, skip_rows, bool(keep_all)
     )
-    files = file_sets.find(path, rf"\.[ct]sv{compression.SUFFIX}$")
+    files = file_sets.find(paths.items(path, storage_options), rf"\.[ct]sv{compression.SUFFIX}$")
     try:
         source = CsvSource(files, options, dtypes, fill, decimal)
     except ValueError as error:

@@ -1,0 +1,321 @@
+"""What is asked of a store, with the real clients: little, once, and with no secret shown."""
+
+import gzip
+import io
+import json
+import pickle
+import random
+import socket
+import threading
+import time
+import traceback
+
+import numpy as np
+import pytest
+from mock_clouds import TOKEN
+from PIL import Image
+
+import jaxdata as jd
+from jaxdata._sources import fixed_length
+from jaxdata._storage import compression, faults, files, paths, ranges, remote, urls, writing
+from jaxdata._storage.content import Content, read_spans
+
+DATA = np.random.default_rng(0).bytes(1 << 20)
+
+
+def _png(shade):
+    sink = io.BytesIO()
+    Image.fromarray(np.full((4, 4), shade, np.uint8)).save(sink, "PNG")
+    return sink.getvalue()
+
+
+def _pinned(url, options):
+    return files.pin_all(paths.files(paths.items(url, options)))
+
+
+def _streamed(name, start=0):
+    return b"".join(compression.blocks(name, None, start=start))
+
+
+def _lists_once(cloud, root, options):
+    cloud.files = {f"d/part-{n:02}.raw": DATA[n : n + 200 * (n + 1)] for n in range(40)}
+    for pattern in ["d/part-*.raw", list(cloud.files)]:
+        cloud.log.clear()
+        typed = root + pattern if isinstance(pattern, str) else [root + n for n in pattern]
+        ds = jd.read_fixed_length_records(typed, 200, storage_options=options)
+        assert len(cloud.log) <= 2
+        assert next(iter(jd.as_numpy(ds.batch(820)))).tobytes() == b"".join(cloud.files.values())
+    assert len(cloud.log) <= 2  # The second reader found all in the lasting folder.
+
+
+def _reads_only_what_is_asked_for(cloud, root, options):
+    cloud.files = {"d/a b": DATA, "d/c": DATA[::-1], "d/empty": b""}
+    a, c, empty = _pinned(root + "d/", options)
+    spans = [(at, at + 1000) for at in range(0, len(DATA), 50_000)]
+    wanted = [DATA[i:j] for i, j in spans] + [DATA[::-1][-10:], b""]
+    asked = [(a, *span) for span in spans] + [(c, len(DATA) - 10, len(DATA) + 10), (empty, 0, 5)]
+    assert files.read_ranges(asked) == wanted
+    assert cloud.sent() == sum(map(len, wanted))
+    assert _streamed(a) == DATA
+    assert cloud.sent() < 1.03 * len(DATA)
+    cloud.log.clear()
+    assert _streamed(pickle.loads(pickle.dumps(a)), 5) == DATA[5:]
+    assert not cloud.log
+
+
+def _outlasts_faults(cloud, root, options):
+    cloud.files, chance = {"d/a": DATA}, random.Random(0)
+    [name] = _pinned(root + "d/", options)
+    cloud.fault = lambda _: chance.choice([None, None, 503, 429, "cut"])
+    spans = [(at, at + 9000) for at in range(0, len(DATA), 30_000)]
+    assert files.read_ranges([(name, *s) for s in spans]) == [DATA[i:j] for i, j in spans]
+    cloud.fault = lambda request: 403 if "Range" in request.headers else None
+    with pytest.raises(PermissionError, match="d/a"):
+        _streamed(name)
+
+
+def _mixes_no_versions(cloud, root, options):
+    for size in (4000, len(DATA)):
+        cloud.files = {"d/a": DATA[:size]}
+        [old] = _pinned(root + "d/a", options)
+        assert files.read_ranges([(old, 0, 100)]) == [DATA[:100]]
+        cloud.files = {"d/a": DATA[::-1][:size]}
+        [new] = _pinned(root + "d/a", options)
+        assert new.stamp != old.stamp
+        assert _streamed(new) == cloud.files["d/a"]
+        if root.startswith("hf") and size > 4096:  # The old bytes are still where they were.
+            assert _streamed(old) == DATA
+        else:
+            with pytest.raises(faults.Changed):
+                _streamed(old)
+
+
+def _reads_images_on_demand(cloud, root, options):
+    cloud.files = {f"d/{'abc'[n % 3]}/{n:02}.png": _png(n) for n in range(30)}
+    ds = jd.read_image_folder(root + "d/", channels=1, storage_options=options)
+    assert (ds.class_names, cloud.sent()) == (["a", "b", "c"], 0)
+    [batch] = jd.as_numpy(ds.shuffle(seed=0).batch(30))
+    assert sorted(batch["image"][:, 0, 0, 0]) == list(range(30))
+    assert (batch["image"][:, 0, 0, 0] % 3 == batch["label"]).all()
+    names = jd.Dataset.list_files(root + "d/b/*.png", shuffle=False, storage_options=options)
+    images = jd.as_numpy(names.map(jd.io.decode_image, host=True))
+    assert [image[0, 0, 0] for image in images] == list(range(1, 30, 3))
+    if options:
+        assert cloud.sent() == sum(map(len, cloud.files.values()))
+
+
+def _tells_of_a_wrong_name(cloud, root, options):
+    cloud.files = {"d/a.csv": b"a\n1\n"}
+    for wrong in ["d/b.csv", "e/*.csv", "d/*.tsv"]:
+        with pytest.raises(FileNotFoundError, match=wrong[-4:]):
+            jd.read_csv(root + wrong, storage_options=options)
+
+
+CHECKS = [
+    _reads_only_what_is_asked_for,
+    _outlasts_faults,
+    _mixes_no_versions,
+    _reads_images_on_demand,
+    _tells_of_a_wrong_name,
+]
+
+
+@pytest.mark.parametrize("check", CHECKS)
+def test_the_web(cloud, check):
+    check(cloud, *cloud.place("web"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("check", [*CHECKS, _lists_once])
+def test_gcs(cloud, gcsfs, check):
+    check(cloud, *cloud.place("gs"))
+
+
+@pytest.mark.slow(keep=1)
+@pytest.mark.parametrize("check", [*CHECKS, _lists_once])
+def test_the_hub(cloud, check):
+    pytest.importorskip("huggingface_hub")
+    check(cloud, *cloud.place("hf"))
+    assert not any("Authorization" in r.headers for r in cloud.log if "/blobs/" in r.path)
+
+
+@pytest.mark.slow
+def test_the_hub_is_asked_once_where_a_file_is_until_that_expires(cloud):
+    pytest.importorskip("huggingface_hub")
+    cloud.files, (root, options) = {"a": DATA}, cloud.place("hf")
+    [name] = _pinned(root + "a", options)
+    files.read_ranges([(name, at, at + 9) for at in range(100, 90_000, 1000)])
+    expired = iter([403])
+    cloud.fault = lambda _: next(expired, None)
+    assert files.read_ranges([(name, 0, 9)]) == [DATA[:9]]
+    assert sum("/resolve/" in request.path for request in cloud.log) == 2
+    with pytest.raises(PermissionError) as caught:
+        files.read_bytes(paths.items(root + "a", options | {"token": "a-wrong-token"})[0])
+    assert "a-wrong-token" not in _told(caught)
+
+
+def test_a_server_without_ranges_sends_a_file_once(cloud, monkeypatch):
+    monkeypatch.setenv("JAXDATA_CACHE_BYTES", "0")
+    cloud.files, cloud.ranges = {"a": DATA}, False
+    [name] = _pinned(cloud.url + "/web/a", None)
+    assert _streamed(name, 7) == DATA[7:]
+    content = Content(name)
+    for at in range(0, len(DATA), 100_000):
+        assert read_spans([(content, at, at + 5)]) == [DATA[at : at + 5]]
+    assert sum(request.method == "GET" for request in cloud.log) <= 3
+
+
+def test_a_broken_read_goes_on_where_it_stopped(cloud):
+    cloud.files, cuts = {"a": DATA}, iter([None, "cut", "cut", "cut"])
+    cloud.fault = lambda _: next(cuts, None)
+    assert files.read_ranges([(cloud.url + "/web/a", 0, len(DATA))]) == [DATA]
+    assert not list(cuts)
+    assert cloud.sent() < 1.5 * len(DATA)  # To start again would take 2.5 times.
+
+
+def test_many_requests_are_in_flight_and_neighbours_share_one(cloud):
+    cloud.files = {f"d/{n}": DATA[n:] for n in range(20)}
+    names, meeting = _pinned(cloud.url + "/web/d/", None), threading.Barrier(20, timeout=30)
+    cloud.log.clear()
+    cloud.fault = lambda _: None if meeting.wait() >= 0 else 500
+    asked = [(name, at, at + 990) for name in names for at in range(0, 9000, 1000)]
+    assert files.read_ranges(asked) == [DATA[int(paths.base(n)) :][i:j] for n, i, j in asked]
+    assert len(cloud.log) == 20
+
+
+def test_streams_share_one_bound_on_what_they_read_ahead(cloud, monkeypatch):
+    monkeypatch.setattr(ranges, "AHEAD_BYTES", 4 << 19)
+    cloud.files = {f"d/{n}": DATA * 8 for n in range(4)}
+    streams = [compression.blocks(name, None) for name in _pinned(cloud.url + "/web/d/", None)]
+    given = sum(len(next(stream)) for stream in streams)
+    assert cloud.sent() == given == 4 << 16
+    given += sum(len(next(stream)) for _ in range(12) for stream in streams)
+    deadline = time.monotonic() + 30
+    while cloud.sent() == given and time.monotonic() < deadline:
+        time.sleep(0.01)
+    assert given < cloud.sent() <= given + ranges.AHEAD_BYTES
+    for stream in streams:
+        stream.close()
+
+
+def test_a_large_set_of_fixed_records_is_read_on_demand(cloud, monkeypatch):
+    monkeypatch.setattr(fixed_length, "_COPIED_BYTES", 0)
+    cloud.files = {"d/a": DATA, "d/b": DATA[::-1]}
+    ds = jd.read_fixed_length_records(cloud.url + "/web/d/", 1024)
+    [rows] = jd.as_numpy(ds.shard(64, 3).batch(32))
+    whole = np.frombuffer(DATA + DATA[::-1], np.uint8).reshape(-1, 1024)
+    np.testing.assert_array_equal(rows, whole[3::64])
+    assert cloud.sent() == rows.nbytes
+
+
+def test_a_table_is_fetched_once_though_nothing_can_be_kept(cloud, monkeypatch):
+    monkeypatch.setenv("JAXDATA_CACHE_BYTES", "0")
+    cloud.files = {"a.csv": b"x\n" + b"".join(b"%d\n" % n for n in range(50_000))}
+    assert len(jd.read_csv(cloud.url + "/web/a.csv")) == 50_000
+    assert cloud.sent() == len(cloud.files["a.csv"])
+
+
+def _told(caught):
+    return "".join(traceback.format_exception(caught.value, limit=0))
+
+
+def test_a_signed_url_shows_no_secret(cloud):
+    cloud.files = {"a.txt.gz": gzip.compress(b"a\nb\n"), "bad.png": b"<html>", "a.csv": b"x\n1\n"}
+    root = cloud.url.replace("//", "//me:HUSH1@") + "/web/"
+    signed = lambda name: f"{root}{name}?X-Amz-Signature=HUSH2%2F&key=HUSH3"  # noqa: E731
+
+    def guard(request):
+        is_whole = request.query == {"X-Amz-Signature": "HUSH2/", "key": "HUSH3"}
+        allowed = is_whole and "Authorization" in request.headers and request.method == "GET"
+        return None if allowed else 403
+
+    cloud.fault = guard
+    for ds in [jd.read_text_lines(signed("a.txt.gz")), jd.read_csv(signed("a.csv"))]:
+        elements = iter(jd.as_numpy(ds))
+        assert next(elements) in ("a", {"x": 1})
+        assert "HUSH" not in f"{ds!r} {ds.explain()} {json.dumps(elements.get_state())}"
+    for name, fault in [("bad.png", guard), ("absent", guard), ("a", 403), ("a", 500)]:
+        cloud.fault = fault if callable(fault) else lambda _, status=fault: status
+        for read in (jd.io.decode_image, jd.read_tfrecords):
+            with pytest.MonkeyPatch.context() as patch:
+                patch.setattr(remote, "PATIENCE_SECONDS", 0)
+                with pytest.raises((OSError, ValueError), match=name) as caught:
+                    len(read(signed(name)))
+            assert "HUSH" not in _told(caught)
+
+
+def test_a_name_keeps_what_chooses_the_file_and_forgets_its_signature():
+    one, other, again = paths.items([f"https://h/a?id={n}&sig={s}" for n, s in ("1x", "2x", "1y")])
+    assert one == again != other
+    assert urls.revealed(paths.like(again, "https://h/b")) == "https://h/b?id=1&sig=y"
+    assert urls.revealed(paths.like(one, "https://other/b")) == "https://other/b"
+    for plain in ["hf://datasets/a/b@main/c", "abfs://box@account/a", "s3://b/a:1@2", "s3://b/a?"]:
+        assert paths.items(plain) == [plain] == [urls.revealed(plain)]
+    for typed in ["zip://a.csv::https://me:pw@h/b.zip?sig=pw", "ftp://me:pw@h/a::b"]:
+        [name] = paths.items(typed)
+        assert "pw" not in name
+        assert urls.revealed(name) == typed
+
+
+def test_two_readers_of_one_place_keep_their_own_credentials(cloud, monkeypatch):
+    monkeypatch.setenv("JAXDATA_CACHE_BYTES", "0")
+    cloud.files, url = {"a": DATA}, cloud.url + "/web/a"
+    [one], [other] = (_pinned(url, {"headers": {"X-Key": key}}) for key in (TOKEN, "other"))
+    for at, (name, key) in enumerate([(one, TOKEN), (other, "other")] * 2, 1):
+        files.read_ranges([(pickle.loads(pickle.dumps(name)), at, at + 1)])
+        assert cloud.log[-1].headers["X-Key"] == key
+    assert TOKEN not in f"{one!r} {one.stamp} {one.url.access!r}"
+    with pytest.raises(TypeError, match="storage_options must be a dict"):
+        jd.read_csv(url, storage_options="anon")
+
+
+def test_only_a_store_that_has_answered_is_waited_for(cloud):
+    with socket.socket() as unheard:
+        unheard.bind(("127.0.0.1", 0))
+        with pytest.raises(faults.Unreachable, match="after 6 attempts"):
+            jd.read_csv(f"http://127.0.0.1:{unheard.getsockname()[1]}/a.csv")
+    cloud.files, away = {"a": DATA}, iter([None] + [503] * 40)
+    cloud.fault = lambda _: next(away, None)
+    assert _streamed(files.pin(cloud.url + "/web/a")) == DATA
+
+
+def test_closing_an_iterator_ends_its_retries(cloud):
+    cloud.files, asked = {"d/a/0.png": _png(0), "d/b/1.png": _png(1)}, threading.Event()
+    elements = iter(jd.read_image_folder(cloud.url + "/web/d/", decode=False).repeat().batch(2))
+    next(elements)
+    cloud.fault = lambda _: asked.set() or 503
+    before = {thread for thread in threading.enumerate() if thread.name == "jaxdata"}
+
+    def drain():
+        with pytest.raises(BaseException):  # noqa: B017, PT011
+            sum(1 for _ in elements)
+
+    (consumer := threading.Thread(target=drain)).start()
+    assert asked.wait(30)
+    elements.close()
+    for thread in (consumer, *before):
+        thread.join(30)
+        assert not thread.is_alive()
+
+
+@pytest.mark.slow
+def test_s3(s3, monkeypatch):
+    s3.put({f"d/{n:02}": DATA[n : n + 300_000] for n in range(40)})
+    names = _pinned(s3.url + "/d/*", s3.options)
+    assert s3.proxy.counts(reset=True).requests == 1
+    s3.proxy.set(fail=0.05, cut=0.05)
+    s3.proxy.go_away(4)
+    asked = [(name, at, at + 1000) for name in names for at in (0, 100_000, 200_000)]
+    assert files.read_ranges(asked) == [DATA[int(n[-2:]) :][i:j] for n, i, j in asked]
+    assert [_streamed(name) for name in names[:20]] == [DATA[n : n + 300_000] for n in range(20)]
+    assert s3.proxy.counts().bytes < 1.1 * 20 * 300_000
+    s3.proxy.set()
+    writing.put(names[30], DATA[:300_000])
+    with pytest.raises(faults.Changed):
+        _streamed(names[30])
+    assert files.read_bytes(paths.like(names[30], str(names[30]))) == DATA[:300_000]
+    writing.delete(names[30])
+    assert len(_pinned(s3.url + "/d", s3.options)) == 39
+    with pytest.raises(PermissionError) as caught:
+        _pinned(s3.url + "/d/*", s3.options | {"secret": "a-wrong-secret"})
+    assert "a-wrong-secret" not in _told(caught)
