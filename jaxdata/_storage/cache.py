@@ -21,9 +21,11 @@ KEPT, FETCHED = "kept", "fetched"
 """What took work to make, and what is only a copy and so goes first."""
 
 _PAGE = 4096
-_CHECKED_SECONDS = 60.0
+_LOCK_SECONDS = 0.25
+_FULL_SECONDS = 60.0
 _lock = threading.Lock()
-# For a folder and a limit that had no room: when that was, and since when all in it had been used.
+# For a folder and a limit that had no room: until when that is believed, and since
+# when all in it had been used.
 _full: dict[tuple[str, int], tuple[float, float]] = {}
 
 
@@ -99,18 +101,20 @@ def reserve(size: int, since: float) -> bool:
     if size > limit:
         return False
     ledger = os.path.join(root, "used")
-    with _lock, contextlib.suppress(OSError), filelock.FileLock(ledger + ".lock", timeout=1):
+    shared = filelock.FileLock(ledger + ".lock")
+    with _lock, contextlib.suppress(OSError), shared.acquire(_LOCK_SECONDS, poll_interval=0.001):
         try:
             used = int(Path(ledger).read_bytes())
         except (FileNotFoundError, ValueError):
             used = sum(size for _, _, size, _ in _entries(root))
         room = limit if given else min(limit, (used + shutil.disk_usage(root).free) // 2)
-        when, all_used = _full.get((root, limit), (0.0, 0.0))
-        if used + size > room and (since > all_used or time.time() - when > _CHECKED_SECONDS):
+        until, all_used = _full.get((root, limit), (0.0, 0.0))
+        now = time.time()
+        if used + size > room and (since > all_used or now > until):
             # A count takes long in a large folder, so it makes room for many writes.
             used = _emptied(root, room - size - room // 20, since)
             if used + size > room - room // 50:
-                _full[root, limit] = time.time(), since
+                _full[root, limit] = now + max(_FULL_SECONDS, 100 * (time.time() - now)), since
         fits = used + size <= room
         with open(os.open(ledger, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
             file.write(b"%20d" % (used + size * fits))

@@ -5,7 +5,7 @@ GCS, the Hub and the web are asked for here, with the credentials of their fsspe
 """
 
 import asyncio
-import contextlib
+import collections
 import dataclasses
 import datetime
 import email.utils
@@ -46,6 +46,7 @@ class Body:
     read: Callable[[int], Awaitable[bytes]]
     close: Callable[[], Any]
     is_part: bool = True
+    size: int | None = None
 
 
 def of(url: Url) -> "Client":
@@ -211,7 +212,7 @@ class _Web(Client):
 
     async def open(self, url: Url, start: int, stop: int | None) -> Body:
         answer = await _request(self.system, "GET", self.path(url), _range(start, stop))
-        return _body(answer, start, _web_marks(answer.headers))
+        return _body(answer, start, _web_marks(answer.headers)[:1])
 
 
 class _Gcs(Client):
@@ -238,7 +239,8 @@ class _Hub(Client):
 
         self.system = fsspec.filesystem("hf", **url.access.options)
         self._web = _web_system({"client_kwargs": {"trust_env": True}, "encoded": True})
-        self._downloads: dict[Any, tuple[str, tuple[str, ...]]] = {}
+        self._downloads: dict[Any, tuple[str, tuple[str, ...]] | None] = {}
+        self._turns: dict[Any, asyncio.Lock] = collections.defaultdict(asyncio.Lock)
 
     def _fresh(self, method: str, url: Url, **options: Any) -> Any:
         """Without `expand_info`, it would list the whole folder for a file's `blob_id`."""
@@ -247,13 +249,22 @@ class _Hub(Client):
         )
 
     async def open(self, url: Url, start: int, stop: int | None) -> Body:
-        from huggingface_hub import hf_hub_url
-
         key = url.found and (str(url), url.found.marks)
+        if key and key not in self._downloads:
+            async with self._turns[key]:
+                if key not in self._downloads:
+                    return await self._resolve(url, start, stop, key)
         if known := self._downloads.get(key):
-            with contextlib.suppress(PermissionError, FileNotFoundError):  # It has expired.
+            try:
                 answer = await _request(self._web, "GET", known[0], _range(start, stop))
                 return _body(answer, start, known[1])
+            except (PermissionError, FileNotFoundError):  # The address has expired.
+                self._downloads.pop(key, None)
+        return await self._resolve(url, start, stop, key)
+
+    async def _resolve(self, url: Url, start: int, stop: int | None, key: Any) -> Body:
+        from huggingface_hub import hf_hub_url
+
         at = await in_thread(self.system.resolve_path, self.path(url))
         place = {"repo_type": at.repo_type, "revision": at.revision}
         address = hf_hub_url(at.repo_id, at.path_in_repo, endpoint=self.system.endpoint, **place)
@@ -263,8 +274,8 @@ class _Hub(Client):
             tag for step in answer.history for tag in step.headers.getall("X-Linked-ETag", ())
         ]
         marks = tuple(map(_bare, linked or answer.headers.getall("ETag", ())))
-        if linked and key:
-            self._downloads[key] = str(answer.url), marks
+        if key:
+            self._downloads[key] = (str(answer.url), marks) if linked else None
         return _body(answer, start, marks)
 
 
@@ -317,13 +328,14 @@ async def _request(
 
 
 def _body(answer: Any, start: int, marks: tuple[str, ...]) -> Body:
-    if answer.status == 416:  # The file has become shorter.
-        answer.close()
-        return Body(start, ("shorter",), answer.content.read, answer.close)
-    is_part = answer.status == 206
-    told = re.match(r"bytes (\d+)", answer.headers.get("Content-Range", ""))
-    at = int(told[1]) if told else start * is_part
-    return Body(at, marks, answer.content.read, answer.release, is_part)
+    is_part = answer.status != 200
+    told = re.fullmatch(r"bytes (\d*)\S*/(\d+)", answer.headers.get("Content-Range", ""))
+    at, size = (int(told[1] or start), int(told[2])) if told else (start * is_part, None)
+    if answer.status == 416:  # The file has become shorter, and the body is the server's words.
+        size = min(start, size or 0)
+    elif not (is_part or "Content-Encoding" in answer.headers):
+        size = answer.content_length
+    return Body(at, marks, answer.content.read, answer.release, is_part, size)
 
 
 def _range(start: int, stop: int | None) -> dict[str, str]:
@@ -331,7 +343,7 @@ def _range(start: int, stop: int | None) -> dict[str, str]:
 
 
 def _web_marks(headers: Mapping[str, str]) -> tuple[str, ...]:
-    return tuple(_bare(headers[key]) for key in ("ETag", "Last-Modified") if key in headers)[:1]
+    return tuple(_bare(headers[key]) for key in ("ETag", "Last-Modified") if key in headers)
 
 
 def _is_settled(headers: Mapping[str, str]) -> bool:

@@ -51,7 +51,7 @@ def codec_of(head: bytes) -> str | None:
 def head(name: str, size: int, codec: str | None = None) -> bytes:
     """Up to `size` bytes from the start."""
     found = b""
-    with contextlib.closing(blocks(name, codec, size)) as stream:
+    with contextlib.closing(blocks(name, codec, size, glance=True)) as stream:
         while len(found) < size and (block := next(stream, b"")):
             found += block
     return found[:size]
@@ -63,14 +63,20 @@ def read(name: str) -> bytes:
 
 
 def blocks(
-    name: str, codec: str | None, size: int = _BLOCK, *, start: int = 0, tried: bool = False
+    name: str,
+    codec: str | None,
+    size: int = _BLOCK,
+    *,
+    start: int = 0,
+    glance: bool = False,
+    tried: bool = False,
 ) -> Blocks:
     """Yields the content in pieces. Damage is a ValueError, after all that precedes it.
 
     A plain file may be read from `start`, and its first pieces are small.
     """
     name = pin(name)
-    with open_stream(name) as file:
+    with open_stream(name, glance) as file:
         if codec is None:
             file.seek(start)
             yield from iter(lambda: file.read1(size), b"")  # type: ignore[attr-defined]

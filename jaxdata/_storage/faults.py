@@ -8,6 +8,7 @@ import errno
 import re
 import traceback
 from collections.abc import Iterator
+from concurrent.futures import CancelledError
 from typing import Any
 
 _NOT_DAMAGE = "This is no damage in the data, so ignore_errors and skip_bad do not leave it out."
@@ -80,6 +81,7 @@ def is_denial(error: BaseException) -> bool:
         isinstance(link, PermissionError)
         or _status(link) in (401, 403)
         or str(link).startswith("Forbidden")  # gcsfs says no more.
+        or type(link).__name__ == "NoCredentialsError"
         for link in _with_causes(error)
     )
 
@@ -103,7 +105,9 @@ def _handled_within(error: BaseException) -> BaseException | None:
 
 def _is_outside(error: BaseException) -> bool:
     certain = Changed | Unreachable | MemoryError | PermissionError | ConnectionError | TimeoutError
-    if isinstance(error, certain) or _NOT_DAMAGE in getattr(error, "__notes__", ()):
+    if isinstance(error, certain | CancelledError) or _NOT_DAMAGE in getattr(
+        error, "__notes__", ()
+    ):
         return True
     if isinstance(error, ABSENT) or _status(error) in (404, 410):
         return False

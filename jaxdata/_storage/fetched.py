@@ -97,5 +97,7 @@ def _write(path: str, key: str, base: int, end: int, start: int, data: bytes) ->
         file.write(data)
         file.seek(end)
         file.write(b"\n")  # Rows are appended after it.
-    with open(os.open(path, os.O_WRONLY | os.O_APPEND | _BINARY), "wb") as file:
+    with open(os.open(path, os.O_WRONLY | os.O_APPEND | _BINARY), "ab") as file:
+        if torn := (file.tell() - end - 1) % _ROW.itemsize:  # As a full disk leaves a row.
+            file.truncate(file.tell() - torn)
         file.write(np.array(rows, _ROW).tobytes())

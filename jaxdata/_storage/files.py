@@ -38,11 +38,14 @@ def open_file(name: str) -> IO[bytes]:
     return _CheckedFile(_LocalFile(name, stream=False))
 
 
-def open_stream(name: str) -> IO[bytes]:
-    """For reading onward from any offset. A store is read ahead, and each read is checked."""
+def open_stream(name: str, glance: bool = False) -> IO[bytes]:
+    """For reading onward from any offset. Each read is checked.
+
+    A store is read ahead, unless this is only a `glance` at the first bytes.
+    """
     name = pin(name)
-    raw = _RemoteFile(name, stream=True) if name.remote else _LocalFile(name, stream=True)
-    return _CheckedFile(raw, _BLOCK)
+    raw = _RemoteFile(name, True, glance) if name.remote else _LocalFile(name, stream=True)
+    return _CheckedFile(raw, _FIRST_BLOCK if glance else _BLOCK)
 
 
 def read_ranges(requests: Sequence[tuple[str, int, int]]) -> list[bytes]:
@@ -309,6 +312,10 @@ class _RemoteFile(_RawFile):
     _stream: ranges.Cursor | None = None
     _block = b""  # It ends where the stream is.
 
+    def __init__(self, name: Pinned, stream: bool, glance: bool = False) -> None:
+        super().__init__(name, stream)
+        self._glance = glance
+
     def close(self) -> None:
         if self._stream:
             self._stream.close()
@@ -318,20 +325,20 @@ class _RemoteFile(_RawFile):
         at, data = self._position, memoryview(b"")
         if not self.stream:
             data = memoryview(read_ranges([(self.name, at, at + len(view))])[0])
-        elif (stream := self._stream_past(at)).at > at:
+        elif (stream := self._stream_past(at, len(view))).at > at:
             data = memoryview(self._block)[at - stream.at :][: len(view)]
         view[: len(data)] = data
         return len(data)
 
-    def _stream_past(self, at: int) -> ranges.Cursor:
+    def _stream_past(self, at: int, wanted: int) -> ranges.Cursor:
         stream = self._stream
         if not stream or not (0 < stream.at - at <= len(self._block) or stream.reaches(at)):
             if stream:
                 stream.close()
             assert self.name.remote is not None
-            stream = self._stream = ranges.Cursor(self.name.remote, at)
+            stream = self._stream = ranges.Cursor(self.name.remote, at, self._glance)
             self._block = b""
-        while stream.at <= at and (block := stream.next()):
+        while stream.at <= at and (block := stream.next(wanted)):
             self._block = block
         return stream
 

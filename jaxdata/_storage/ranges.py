@@ -7,6 +7,7 @@ import functools
 import hashlib
 import itertools
 import sys
+import threading
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future
@@ -22,12 +23,13 @@ _FIRST_BYTES = 1 << 16
 _REQUEST_BYTES = 1 << 22
 _LEAST_AHEAD, _MOST_AHEAD = 1 << 19, 1 << 25
 _WASTE = 0.05  # The share of bytes that may be fetched only to save requests.
-_HEADS = 256
+_HEAD_BYTES, _HEADS_BYTES, _HEADS = 1 << 20, 1 << 25, 512
 
 Pieces = list[tuple[int, bytes]]
 
 # Readers look at the start of a file several times, and the lasting folder may be full.
 _heads: collections.OrderedDict[str, bytes] = collections.OrderedDict()
+_heads_lock = threading.Lock()
 _streams: "weakref.WeakSet[Cursor]" = weakref.WeakSet()
 
 
@@ -48,12 +50,15 @@ class File:
         return sorted(head + fetched.get(self.key, self.size or 0, spans))
 
     def keep(self, pieces: Pieces) -> None:
-        if pieces and pieces[0][0] == 0 and len(pieces[0][1]) <= _FIRST_BYTES:
-            _heads[self.key] = pieces[0][1]
-            if len(_heads) > _HEADS:
-                _heads.popitem(last=False)
         if self._lasts:
             fetched.put(self.key, self.size or 0, pieces, self.url.access.made)
+
+    def keep_head(self, start: int, data: bytes) -> None:
+        with _heads_lock:
+            if start == len(head := _heads.get(self.key, b"")) <= _HEAD_BYTES - len(data):
+                _heads[self.key] = head + data
+                while len(_heads) > _HEADS or sum(map(len, _heads.values())) > _HEADS_BYTES:
+                    _heads.popitem(last=False)
 
 
 def read(requests: Sequence[tuple[File, int, int]]) -> list[bytes]:
@@ -99,9 +104,13 @@ def probe(url: Url) -> None:
 
 
 class Cursor:
-    """Reads on from an offset. It is as far ahead as thrice what it has given, within bounds."""
+    """Reads on from an offset. It is as far ahead as thrice what it has given, within bounds.
 
-    def __init__(self, file: File, start: int) -> None:
+    A `glance` at the start of a file reads nothing ahead.
+    """
+
+    def __init__(self, file: File, start: int, glance: bool) -> None:
+        self._glance = glance
         self._file, self._asked, self._given = file, start, 0
         self._end = sys.maxsize if file.size is None else file.size
         self._download: remote.Download | None = None
@@ -110,11 +119,13 @@ class Cursor:
         self.at = start
         _streams.add(self)
 
-    def next(self) -> bytes:
+    def next(self, wanted: int) -> bytes:
         """The next bytes, and none at the end."""
         most = min(max(AHEAD_BYTES // max(len(_streams), 1), _LEAST_AHEAD), _MOST_AHEAD)
         window = max(min(3 * self._given, most), _FIRST_BYTES)
         step = min(max(window // 4, min(window, 4 * _FIRST_BYTES)), _REQUEST_BYTES)
+        if self._glance:
+            window = step = min(max(wanted, _FIRST_BYTES), _REQUEST_BYTES)
         while self._asked < self._end and self._asked + step <= self.at + window:
             if not self._ask(min(self._asked + step, self._end)):
                 break  # What is kept takes no time to get.
@@ -124,6 +135,8 @@ class Cursor:
         self._file.keep(new := list(zip(futures, remote.results([*futures.values()]), strict=True)))
         self._ahead.popleft()
         data = _cut(_disjoint(sorted(kept + new)), start, stop)
+        if self._glance or not start:
+            self._file.keep_head(start, data)
         self.at, self._given = start + len(data), self._given + len(data)
         if self.at < stop:
             self.close()

@@ -124,7 +124,8 @@ async def retried(
         if denials := faults.is_denial(error) and denials + 1:
             if denials > 2:  # Another attempt may renew a token.
                 raise PermissionError(
-                    f"No permission to {verb} {url} ({told}). Check the credentials."
+                    f"No permission to {verb} {url} ({told}). Check the credentials, which "
+                    "storage_options may give."
                 )
         elif done() != reached:
             failures, reached, since = 0, done(), time.monotonic()
@@ -195,11 +196,11 @@ class Download:
                     in_part = found.size is not None and found.ranged is not False
                     bodies.append(await self._client.open(self._url, at, stop if in_part else None))
                     found.ranged = found.ranged or bodies[0].is_part
-                    await self._check(bodies[0].marks)
+                    await self._check(bodies[0])
                 body = bodies[0]
                 while at < stop and body.at <= at:
                     data = await body.read(min(stop - body.at, _READ_BYTES))
-                    await self._check(body.marks)
+                    await self._check(body)
                     if not data:
                         break
                     body.at += len(data)
@@ -217,8 +218,10 @@ class Download:
         await retried(self._url, attempt, done=lambda: at if self._url.found else 0)
         return b"".join(parts)
 
-    async def _check(self, marks: tuple[str, ...]) -> None:
-        found = self._found
+    async def _check(self, body: clients.Body) -> None:
+        found, marks = self._found, body.marks
+        if found.size is not None and body.size not in (None, found.size):
+            raise faults.changed(self._url, found.size, body.size)
         if not (marks and found.marks) or not set(marks).isdisjoint(found.marks):
             return
         now = await self._client.look(self._url)

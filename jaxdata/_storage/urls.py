@@ -120,7 +120,10 @@ def like(name: str, text: str, found: Found | None = None) -> str:
     """`text`, to be opened with the credentials of `name`."""
     if not (is_url(name) and is_url(text)):
         return text
-    url = _parsed(text, of(name).access)
+    access = of(name).access
+    if (access.login or access.query) and _server(name) != _server(text):
+        access = Access(access.options)
+    url = _parsed(text, access)
     url.found = found
     return url
 
@@ -139,6 +142,10 @@ def revealed(name: str) -> str:
 def redacted(text: str) -> str:
     """Any text, without the logins and queries of the URLs in it."""
     return _QUERY.sub(lambda url: url[1] + _shown(url[2]), _LOGIN.sub("", text))
+
+
+def _server(name: str) -> str:
+    return re.split("[/?]", redacted(name).rpartition("://")[2])[0]
 
 
 def _parsed(text: str, access: Access) -> Url:

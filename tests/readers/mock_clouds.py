@@ -106,6 +106,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         self._file(data, {"ETag": f'"{_tag(data)}"'})
 
     def _file(self, data, headers):
+        headers["Accept-Ranges"] = "bytes" if self.server.ranges else "none"
         part = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
         if not (part and self.server.ranges):
             return self._send(200, data, headers, True)
