@@ -4,9 +4,11 @@ import re
 
 import numpy as np
 
+from jaxdata._adapters.stream import FileStream
 from jaxdata._dataset import Dataset
 from jaxdata._elements.trees import Spec
 from jaxdata._sources.base import FileSource, dataset
+from jaxdata._sources.formats.file_stream import RecordStream
 from jaxdata._sources.formats.fixed import FixedFile, read_rows
 from jaxdata._sources.formats.shards import Shards
 from jaxdata._storage import compression, file_sets, limits, paths
@@ -39,33 +41,53 @@ class FixedLength(FileSource):
     def __init__(self, pattern: Paths, width: int, skip_bad: bool) -> None:
         names = file_sets.find(pattern, "")
         super().__init__("read_fixed_length_records", names, (width, skip_bad), skip_bad)
-        spool, files, contents = Spool(), [], []
+        spool, files = Spool(), []
         for name in names:
             # The records have no checksums, so no part of a damaged stream can be trusted.
             with self.opening(name):
-                files.append(FixedFile(content := Content(name, _codec(name), spool), width))
-                contents.append(content)
+                files.append(FixedFile(Content(name, _codec(name), spool), width))
         for rest in filter(None, map(FixedFile.remainder, files)):
             self.report(rest, "Check record_bytes. ")
-        self._shards, self._width = Shards.of(files), width
-        is_far = sum(content.size() for content in contents if content.path.remote) > _COPIED_BYTES
-        self._far = dict(zip(files, contents, strict=True)) if is_far else None
+        self._shards, self._width, self._fixed = Shards.of(files), width, files
+        self._is_far = sum(f.path.size or 0 for f in files if f.path.remote) > _COPIED_BYTES
 
     def __len__(self) -> int:
         return len(self._shards)
 
     def read(self, indices: np.ndarray) -> np.ndarray:
-        if not self._far:
-            return read_rows(self._shards, indices)
-        far, width, places = self._far, self._width, map(self._shards.find, indices.tolist())
-        rows = read_spans([(far[file], at * width, (at + 1) * width) for file, at in places])
-        return np.frombuffer(bytearray().join(rows), np.uint8).reshape(len(indices), width)
+        if self._is_far:
+            return _fetched([self._shards.find(index) for index in indices.tolist()], self._width)
+        return read_rows(self._shards, indices)
+
+    def by_file(self) -> list[FileStream]:
+        lanes = (_LaneFile(file) for file in self._fixed)
+        return [RecordStream(file, np.asarray, self.spec(), self._options) for file in lanes]
 
     def spec(self) -> Spec:
         return Spec((self._width,), np.dtype(np.uint8))
 
     def locate(self, index: int) -> str:
         return self._shards.locate(index)
+
+
+class _LaneFile:
+    """No remote file is copied whole for a lane, which may share it with other hosts' lanes."""
+
+    def __init__(self, file: FixedFile) -> None:
+        self.path, self._file = file.path, file
+
+    def __len__(self) -> int:
+        return len(self._file)
+
+    def read(self, indices: np.ndarray) -> np.ndarray:
+        if not self.path.remote:
+            return self._file.read(indices)
+        return _fetched([(self._file, index) for index in indices.tolist()], self._file.width)
+
+
+def _fetched(records: list[tuple[FixedFile, int]], width: int) -> np.ndarray:
+    rows = read_spans([(file._content, at * width, (at + 1) * width) for file, at in records])
+    return np.frombuffer(bytearray().join(rows), np.uint8).reshape(len(records), width)
 
 
 def _codec(name: str) -> str | None:

@@ -13,6 +13,7 @@ from typing import IO, Any
 
 from jaxdata._storage import faults, limits, paths
 from jaxdata._storage.files import is_ranged, open_stream, pin, size_of
+from jaxdata._threads import pool
 
 SUFFIX = r"(?:\.(?:gz|gzip|bz2|xz|zip|zlib|zst|zstd))?"
 """A pattern for the end of a name that may be compressed."""
@@ -75,7 +76,7 @@ def blocks(
 
     A plain file may be read from `start`, and its first pieces are small.
     """
-    name = pin(name)
+    name, size = pin(name), min(size, _BLOCK // pool.crowd())
     with open_stream(name, glance) as file:
         if codec is None:
             file.seek(start)

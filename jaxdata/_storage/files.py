@@ -17,6 +17,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import IO, Any
 
 from jaxdata._storage import faults, paths, ranges, urls
+from jaxdata._threads import pool
 
 Stamp = tuple[str, int, Any]
 
@@ -45,7 +46,7 @@ def open_stream(name: str, glance: bool = False) -> IO[bytes]:
     """
     name = pin(name)
     raw = _RemoteFile(name, True, glance) if name.remote else _LocalFile(name, stream=True)
-    return _CheckedFile(raw, _FIRST_BLOCK if glance else _BLOCK)
+    return _CheckedFile(raw, _FIRST_BLOCK if glance else _BLOCK // pool.crowd())
 
 
 def read_ranges(requests: Sequence[tuple[str, int, int]]) -> list[bytes]:
@@ -290,9 +291,11 @@ class _LocalFile(_RawFile):
     def __init__(self, name: Pinned, stream: bool) -> None:
         super().__init__(name, stream)
         self._file, self._most = io.FileIO(str(name)), _FIRST_BLOCK if stream else None
+        # A process may have only about a thousand files open, and more lanes than that.
+        self._closes = stream and pool.crowd() > 2
 
     def check(self) -> None:
-        self.name.check(self._file.fileno())
+        self.name.check(None if self._file.closed else self._file.fileno())
 
     def close(self) -> None:
         if self._file:
@@ -300,11 +303,15 @@ class _LocalFile(_RawFile):
         super().close()
 
     def _fill(self, view: memoryview) -> int:
+        if self._file.closed:
+            self._file = io.FileIO(str(self.name))
         self._file.seek(self._position)
         count, self._most = self._file.readinto(view[: self._most]), None
         # The end shows nothing that the check of the last bytes did not.
         if self.stream and (count or self._position != self.name.size):
             self.check()
+        if self._closes:
+            self._file.close()
         return count
 
 

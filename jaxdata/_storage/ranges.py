@@ -21,7 +21,7 @@ AHEAD_BYTES = 1 << 28
 
 _FIRST_BYTES = 1 << 16
 _REQUEST_BYTES = 1 << 22
-_LEAST_AHEAD, _MOST_AHEAD = 1 << 19, 1 << 25
+_LEAST_AHEAD, _MOST_AHEAD = 1 << 17, 1 << 25
 _WASTE = 0.05  # The share of bytes that may be fetched only to save requests.
 _HEAD_BYTES, _HEADS_BYTES, _HEADS = 1 << 20, 1 << 25, 512
 

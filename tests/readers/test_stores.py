@@ -208,6 +208,23 @@ def test_a_large_set_of_fixed_records_is_read_on_demand(cloud, monkeypatch):
     assert cloud.sent() == rows.nbytes
 
 
+def test_lanes_take_whole_files_of_fixed_records(cloud):
+    cloud.files = {f"d/{n}": bytes([n]) * 3000 for n in range(4)}
+    ds = jd.read_fixed_length_records(cloud.url + "/web/d/", 100).repeat().batch(120, lanes=4)
+    lanes = next(iter(jd.as_numpy(ds))).reshape(4, -1)
+    assert sorted(map(bytes, lanes)) == list(cloud.files.values())
+
+
+def test_a_file_with_no_version_is_judged_by_its_size(cloud):
+    cloud.files = {"a": DATA}
+    [name] = _pinned(cloud.url + "/web/a", None)
+    name.url.found.marks = ()
+    for size in (10, len(DATA) - 1):
+        cloud.files = {"a": DATA[:size]}
+        with pytest.raises(faults.Changed, match=f"now has {size}"):
+            files.read_ranges([(name, 100, 200)])
+
+
 def test_a_table_is_fetched_once_though_nothing_can_be_kept(cloud, monkeypatch):
     monkeypatch.setenv("JAXDATA_CACHE_BYTES", "0")
     cloud.files = {"a.csv": b"x\n" + b"".join(b"%d\n" % n for n in range(50_000))}
