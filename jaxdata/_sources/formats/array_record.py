@@ -7,7 +7,7 @@ import numpy as np
 from jaxdata._adapters.damage import find_bad
 from jaxdata._adapters.stream import Turn
 from jaxdata._sources.formats import riegeli, signatures
-from jaxdata._sources.formats.fetching import Fetching, Needed
+from jaxdata._sources.formats.fetching import Fetching
 from jaxdata._sources.formats.file_stream import by_index
 from jaxdata._sources.formats.index import Scan
 from jaxdata._sources.formats.record_file import Mark, RecordFile, Runs
@@ -80,7 +80,7 @@ class ArrayRecordFile(RecordFile):
         size, total, numbers = self.entry.facts["group"], len(self), indices.tolist()
         groups = sorted({number // size for number in numbers})
         starts, stops = yield from self._bounds(np.array(groups))
-        chunks, found = {}, (yield Needed(self._content(), starts, stops))
+        chunks, found = {}, (yield from self._ranges(starts, stops))
         for group, start, data in zip(groups, starts, found, strict=True):
             count = min(size, total - group * size)
             chunks[group] = _checked(self.path, start, riegeli.chunk_at(start, data), count), count

@@ -18,6 +18,7 @@ from jaxdata._sources.formats.record_file import (
     RecordFile,
     RecordRun,
     Runs,
+    joined,
     skipping,
 )
 from jaxdata._storage import compression, limits
@@ -53,7 +54,7 @@ class LineFile(RecordFile):
 
     def stream(self, mark: Mark | None, turn: Turn) -> Runs:
         line, offset, number = mark or (0, 0, 0)
-        with contextlib.closing(self._blocks(offset)) as blocks:
+        with contextlib.closing(joined(self._blocks(offset))) as blocks:
             for piece, bounds, kept in self._pieces(blocks, line):
                 own = kept[turn.among(number)]
                 records = _split(piece)
@@ -105,7 +106,7 @@ class LineFile(RecordFile):
         starts, stops = yield from self._bounds(indices)
         if not has_blank and starts[1:] == stops[:-1]:
             return _split((yield Needed(self._content(), starts[:1], stops[-1:]))[0])
-        found = yield Needed(self._content(), starts, stops)
+        found = yield from self._ranges(starts, stops)
         return [_bare(data.partition(b"\n")[0]) for data in found]
 
     def _recoding(self) -> Any:

@@ -3,6 +3,7 @@
 import abc
 import contextlib
 import io
+import itertools
 import os
 import re
 from collections.abc import Callable, Generator, Iterator, Sequence
@@ -12,7 +13,7 @@ import numpy as np
 
 from jaxdata._adapters.stream import Turn
 from jaxdata._sources.formats import beside
-from jaxdata._sources.formats.fetching import Fetching, alone
+from jaxdata._sources.formats.fetching import Fetching, Needed, alone
 from jaxdata._sources.formats.index import Index, Scan
 from jaxdata._sources.formats.index_file import PAGE, Entry
 from jaxdata._storage import compression, faults, paths
@@ -157,6 +158,21 @@ class RecordFile(abc.ABC):
             "content", lambda: Content(self.path, self.codec(), self._spool, self._salvage)
         )
 
+    def _ranges(self, starts: list[int], stops: list[int]) -> Fetching[list[bytes]]:
+        """Of the content. Neighbours are read as one, and a store is asked for no more than them."""
+        most, firsts = 0 if self.path.remote else _SKIPPABLE, [0] * bool(starts)
+        firsts += [i for i in range(1, len(starts)) if not 0 <= starts[i] - stops[i - 1] <= most]
+        if len(firsts) == len(starts):
+            return (yield Needed(self._content(), starts, stops))
+        runs = list(itertools.pairwise([*firsts, len(starts)]))
+        bases = [starts[first] for first in firsts]
+        found = yield Needed(self._content(), bases, [stops[last - 1] for _, last in runs])
+        return [
+            data[starts[i] - base : stops[i] - base]
+            for run, base, data in zip(runs, bases, found, strict=True)
+            for i in range(*run)
+        ]
+
     def _blocks(self, offset: int) -> Blocks:
         """The content from `offset` on."""
         if codec := self.codec():
@@ -180,6 +196,22 @@ def skipping(blocks: Blocks, size: int) -> Blocks:
             if size < len(block):
                 yield block[size:]
             size = max(size - len(block), 0)
+
+
+def joined(blocks: Blocks) -> Blocks:
+    """A decompressor gives small pieces, which are slow to parse. The first come soon."""
+    parts, size, most = list[bytes](), 0, 1 << 14
+    with contextlib.closing(blocks):
+        try:
+            for block in blocks:
+                parts.append(block)
+                if (size := size + len(block)) >= most:
+                    yield b"".join(parts)
+                    parts, size, most = [], 0, min(2 * most, RUN_BYTES)
+        except ValueError:
+            yield b"".join(parts)
+            raise
+    yield b"".join(parts)
 
 
 def in_runs(records: Generator[tuple[Mark, Any, int], None, None]) -> Runs:

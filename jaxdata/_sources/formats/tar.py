@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxdata._adapters.stream import Turn
-from jaxdata._sources.formats.fetching import Fetching, Needed, alone
+from jaxdata._sources.formats.fetching import Fetching, alone
 from jaxdata._sources.formats.index import Scan
 from jaxdata._sources.formats.index_file import PAGE
 from jaxdata._sources.formats.record_file import Mark, RecordFile, Runs, forward, in_runs
@@ -232,7 +232,7 @@ class TarFile(RecordFile):
                     places.append((files, suffix))
                     starts.append(start := int(offset))
                     stops.append(start + int(size))
-        found = yield Needed(self._content(), starts, stops)
+        found = yield from self._ranges(starts, stops)
         for (files, suffix), data in zip(places, found, strict=True):
             files[suffix] = data
         return samples

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from jaxdata._adapters.stream import EVERY_RECORD, Turn
-from jaxdata._sources.formats.fetching import Fetching, Needed, alone
+from jaxdata._sources.formats.fetching import Fetching, alone
 from jaxdata._sources.formats.index import Scan
 from jaxdata._sources.formats.record_file import Mark, RecordFile, Runs, forward, in_runs
 from jaxdata._sources.formats.signatures import begins_tfrecord, masked_crc, refuse_others
@@ -95,7 +95,7 @@ class TFRecordFile(RecordFile):
         starts, stops = yield from self._bounds(indices)
         for offset in broken.keys() & starts if broken else ():
             raise faults.losing_rest(self._damaged(offset, broken[offset]))
-        frames = yield Needed(self._content(), starts, stops)
+        frames = yield from self._ranges(starts, stops)
         payloads = [data[_HEADER:-_FOOTER] for data in frames]
         for offset, data, payload in zip(starts, frames, payloads, strict=True):
             if masked_crc(payload) != data[-_FOOTER:]:
