@@ -32,16 +32,17 @@ from jaxdata._verbs import checks
 from jaxdata._verbs.generate import Generate
 
 _BRACES = re.compile(r"\{(?:(\d+)\.\.(\d+)|([^{}]*,[^{}]*))\}")
-_NAMES_AT_ONCE = 1 << 16
+_NAMES_AT_ONCE = 1 << 14
+_SPOOLS = 8  # Each unpacks one file at a time.
 
 
 def read(
     form: RecordFormat, pattern: paths.Paths, skip_bad: bool, storage_options: paths.Options
 ) -> Dataset:
     """Called by a public reader. What it learns of the files is remembered for later runs."""
-    skip_bad, spool = checks.flag(skip_bad, "skip_bad"), Spool()
+    skip_bad, spools = checks.flag(skip_bad, "skip_bad"), [Spool() for _ in range(_SPOOLS)]
     names = _find(paths.items(pattern, storage_options), form.usual)
-    files = [form.file(name, skip_bad, spool) for name in names]
+    files = [form.file(name, skip_bad, spools[n % _SPOOLS]) for n, name in enumerate(names)]
     topic = jaxdata.__version__, form.reader, form.options, form.sample_size, form.survey_bytes
     learns_all = skip_bad and form.is_strict
     key = None if learns_all else indexing.set_key((topic, skip_bad), files)
@@ -81,7 +82,7 @@ def _find(patterns: list[str], usual: str) -> list[str]:
     """A mistyped range may be huge, so it is taken in parts, and fails at its first absent name."""
     names = (paths.like(typed, name) for typed in patterns for name in _expand_braces(typed))
     found: list[str] = []
-    while some := list(itertools.islice(names, min(16 * len(found) + 4096, _NAMES_AT_ONCE))):
+    while some := list(itertools.islice(names, _NAMES_AT_ONCE)):
         found += file_sets.find(some, usual)
     return found
 

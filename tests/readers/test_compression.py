@@ -39,7 +39,7 @@ def test_only_blank_lines_in_a_row_count_towards_their_limit(tmp_path, monkeypat
         jd.read_json_lines(save(tmp_path / "a", part + gzip.compress(b"\n" * (1 << 22))))
 
 
-@pytest.mark.parametrize("level", [1, 3, 6, 9])
+@pytest.mark.parametrize("level", range(10))
 def test_tfrecords_at_every_level_of_zlib(tmp_path, level):
     path = save(tmp_path / "a", zlib.compress(files.tfrecords([b"x"]), level))
     assert lists(jd.read_tfrecords(path, parse=False)) == [b"x"]

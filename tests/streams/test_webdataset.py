@@ -1,23 +1,28 @@
 import gzip
 import io
+import random
 import tarfile
+import zipfile
 
+import fsspec
 import hypothesis
 import numpy as np
 import pytest
 from hypothesis import strategies as st
 
 import jaxdata as jd
+from jaxdata._sources.formats import tar
+from jaxdata._storage import limits
 
 
 def archive(files, form=tarfile.PAX_FORMAT):
     data = io.BytesIO()
-    with tarfile.open(fileobj=data, mode="w", format=form) as tar:
+    with tarfile.open(fileobj=data, mode="w", format=form) as out:
         for name, content in files.items():
             member = tarfile.TarInfo(name)
             member.size = len(content or b"")
             member.type = tarfile.DIRTYPE if content is None else tarfile.REGTYPE
-            tar.addfile(member, io.BytesIO(content or b""))
+            out.addfile(member, io.BytesIO(content or b""))
     return data.getvalue()
 
 
@@ -158,3 +163,70 @@ def test_a_huge_range_in_braces_stops_at_the_first_absent_shard(save, tmp_path):
         jd.read_webdataset(f"{tmp_path}/s-{{0..{10**12}}}.tar")
     with pytest.raises(ValueError, match="must rise"):
         jd.read_webdataset(f"{tmp_path}/s-{{1..0}}.tar")
+
+
+def with_link(files, name, kind):
+    link = tarfile.TarInfo(name)
+    link.type, link.linkname = kind, "0.jpg"
+    data = archive(files).rstrip(b"\0")
+    return data + bytes(-len(data) % 512) + link.tobuf() + bytes(1024)
+
+
+def test_links(save):
+    assert labels(jd.read_webdataset(save(with_link(samples(0), "last.jpg", tarfile.SYMTYPE)))) == [
+        0
+    ]
+    # A hard link stands for a file that tar met twice, so to pass over it would lose a sample.
+    path = save(with_link(samples(0, 1) | {"2.cls": b"2"}, "2.jpg", tarfile.LNKTYPE))
+    with pytest.raises(ValueError, match=r"sample '2' .* is a link.*hard-dereference"):
+        labels(jd.read_webdataset(path))
+    assert labels(jd.read_webdataset(path, columns=["cls"])) == [0, 1, 2]
+
+
+def test_compressed_files_in_a_tar(save, monkeypatch):
+    packed = {"cls.gz": b"7", "txt.gz": "é".encode(), "bin.gz": bytes(9000)}
+    path = save(archive({f"a.{name}": gzip.compress(data) for name, data in packed.items()}))
+    [sample] = jd.read_webdataset(path)
+    assert sample == {"__key__": "a", "cls.gz": 7, "txt.gz": "é", "bin.gz": bytes(9000)}
+    [sample] = jd.read_webdataset(path, parse=False)
+    assert gzip.decompress(sample["cls.gz"]) == b"7"
+    with pytest.raises(ValueError, match=r"\.txt\.gz cannot be parsed"):
+        jd.read_webdataset(save(archive({"a.txt.gz": gzip.compress(b"abc")[:-3]})))
+    monkeypatch.setattr(limits, "FREE_EXPANSION_BYTES", 1 << 16)
+    with pytest.raises(ValueError, match=r"its \.gz would grow"):
+        jd.read_webdataset(save(archive({"a.gz": gzip.compress(bytes(1 << 20))})))
+
+
+def test_lists_joined_by_colons(save, tmp_path):
+    for n in range(3):
+        save(archive(samples(n)), f"s{n}.tar")
+    assert labels(jd.read_webdataset(f"{tmp_path}/s2.tar::{tmp_path}/s{{0..1}}.tar")) == [2, 0, 1]
+    with zipfile.ZipFile(tmp_path / "all.zip", "w") as both:
+        both.write(tmp_path / "s1.tar", "s1.tar")
+    assert labels(jd.read_webdataset(f"zip://s1.tar::{tmp_path}/all.zip")) == [1]
+    for n in range(2):
+        fsspec.filesystem("memory").pipe(f"/colons/{n}.tar", archive(samples(n)))
+    assert labels(jd.read_webdataset("memory://colons/1.tar::memory://colons/0.tar")) == [1, 0]
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_headers_are_read_as_tarfile_reads_them(tmp_path, seed):
+    rng, form = random.Random(seed), seed % 3
+    with tarfile.open(tmp_path / "a", "w", format=form, pax_headers={"comment": "x"}) as out:
+        for _ in range(40):
+            folders = [
+                "".join(rng.choices("aé =\n\udcff", k=9))
+                for _ in range(rng.randrange(1, 9 + 9 * form))
+            ]
+            member = tarfile.TarInfo("/".join(folders))
+            member.type = rng.choice(
+                [tarfile.REGTYPE, tarfile.REGTYPE, tarfile.DIRTYPE, tarfile.SYMTYPE]
+            )
+            member.size = rng.choice([0, 511, 512, 513]) * member.isreg()
+            if form:
+                member.mtime, member.uid, member.linkname = 1.5, 8**8, "x" * rng.choice([0, 200])
+            out.addfile(member, io.BytesIO(rng.randbytes(member.size)))
+    with tarfile.open(tmp_path / "a", encoding="utf-8") as made:
+        expected = [(x.name, made.extractfile(x).read()) for x in made if x.isreg()]
+    found = [(name, read()) for name, _, read in tar.regular_files(str(tmp_path / "a"), None)]
+    assert found == expected

@@ -8,12 +8,12 @@ from jaxdata._adapters.damage import find_bad
 from jaxdata._adapters.stream import Turn
 from jaxdata._sources.formats import riegeli, signatures
 from jaxdata._sources.formats.fetching import Fetching
-from jaxdata._sources.formats.file_stream import by_index
 from jaxdata._sources.formats.index import Scan
-from jaxdata._sources.formats.record_file import Mark, RecordFile, Runs
+from jaxdata._sources.formats.record_file import RUN_RECORDS, Mark, RecordFile, RecordRun, Runs
 from jaxdata._storage import compression, faults, limits
 from jaxdata._storage.content import read_spans
 
+_STREAM_BYTES = 1 << 21
 _FOOTER_TAGS = [8, 16, 24]  # A group's offset, decoded size and count of records.
 
 
@@ -35,7 +35,22 @@ class ArrayRecordFile(RecordFile):
         return None
 
     def stream(self, mark: Mark | None, turn: Turn) -> Runs:
-        yield from by_index(self, mark, turn, self.entry.facts["group"])
+        """A mark is a number alone, since the footer is an index."""
+        start, total, group = mark[0] if mark else 0, len(self), self.entry.facts["group"]
+        mean, most = max(self._content().size() // max(total, 1), 1), 1 << 14
+        while start < total:
+            count = min(max(most // mean, 1), RUN_RECORDS) * turn.of
+            stop = min(-(-(start + count) // group) * group, total)
+            own = np.arange(start, stop)[turn.among(start)]
+            for row, outcome in find_bad(self.read, own) if len(own) else ():
+                if isinstance(outcome, Exception) and type(outcome) is not ValueError:
+                    raise outcome
+                records = [outcome] if isinstance(outcome, Exception) else outcome
+                for at in range(0, len(records), RUN_RECORDS):
+                    some = records[at : at + RUN_RECORDS]
+                    marks = list(zip(own[row + at :][: len(some)].tolist()))
+                    yield RecordRun(marks, some, mean * len(some))
+            start, most = stop, min(4 * most, _STREAM_BYTES)
 
     def _scan(self) -> Scan:
         try:

@@ -5,17 +5,13 @@ import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import numpy as np
-
 from jaxdata._adapters import damage
 from jaxdata._adapters.stream import EVERY_RECORD, FileStream, Piece, Turn
 from jaxdata._elements.columns import Columns
 from jaxdata._elements.trees import Tree
 from jaxdata._sources.formats.record_file import (
-    RUN_BYTES,
-    RUN_RECORDS,
     Mark,
-    RecordRun,
+    RecordFile,
     Runs,
     is_named_compressed,
 )
@@ -29,14 +25,14 @@ class RecordStream(FileStream):
     """Records `start` up to `stop` of a file, which should hold `total` if that is given.
 
     Args:
-        file: A `RecordFile`, or anything with a pinned `path`, a length and `read`.
+        file: The file.
         parse: From records to columns. It raises ValueError for damage.
         options: Whatever else decides the elements, for the fingerprint.
     """
 
     def __init__(
         self,
-        file: Any,
+        file: RecordFile,
         parse: Callable[[list[Any]], Columns],
         spec: Tree,
         options: Any = None,
@@ -72,11 +68,9 @@ class RecordStream(FileStream):
                     return
 
     def _runs(self, mark: Any, report: Report, turn: Turn) -> Runs:
-        file, last = self._file, []
-        own = getattr(file, "stream", None)
-        runs = own(mark, turn) if own else by_index(file, mark or [self._start], turn)
+        last = []
         try:
-            with contextlib.closing(runs):
+            with contextlib.closing(self._file.stream(mark, turn)) as runs:
                 for run in runs:
                     last = [run.marks[-1][0]] if run.marks else last
                     yield run
@@ -101,34 +95,12 @@ class RecordStream(FileStream):
             return
         for row, outcome in damage.find_bad(piece, range(len(records))):
             if isinstance(outcome, ValueError):
-                where = getattr(self._file, "where", self._where)(marks[row], records[row])
+                where = self._file.where(marks[row], records[row])
                 report(damage.located(outcome, where, _HINT))
             elif isinstance(outcome, Exception):
                 raise outcome
             else:
                 yield outcome
-
-    def _where(self, mark: Mark, record: Any) -> str:
-        return f"record {mark[0]} of {self.name}"
-
-
-def by_index(file: Any, mark: Mark | None, turn: Turn, group: int = 1) -> Runs:
-    """The stream of a file that has an index of its own, and is read in groups of records."""
-    start, total = mark[0] if mark else 0, len(file)
-    mean, most = max((file.path.size or 0) // max(total, 1), 1), 1 << 14
-    while start < total:
-        count = min(max(most // mean, 1), RUN_RECORDS) * turn.of
-        stop = min(-(-(start + count) // group) * group, total)
-        own = np.arange(start, stop)[turn.among(start)]
-        for row, outcome in damage.find_bad(file.read, own) if len(own) else ():
-            if isinstance(outcome, faults.Refused):
-                raise outcome
-            records = [outcome] if isinstance(outcome, Exception) else outcome
-            for at in range(0, len(records), RUN_RECORDS):
-                some = records[at : at + RUN_RECORDS]
-                marks = list(zip(own[row + at :][: len(some)].tolist()))
-                yield RecordRun(marks, some, mean * len(some))
-        start, most = stop, min(4 * most, RUN_BYTES)
 
 
 def _place(marks: Sequence[Mark], number: int | None) -> int:

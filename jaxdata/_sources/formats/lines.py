@@ -56,16 +56,16 @@ class LineFile(RecordFile):
         line, offset, number = mark or (0, 0, 0)
         with contextlib.closing(joined(self._blocks(offset))) as blocks:
             for piece, bounds, kept in self._pieces(blocks, line):
-                own = kept[turn.among(number)]
-                records = _split(piece)
-                if len(own) < len(records):
-                    records = [records[row] for row in own.tolist()]
+                own, lines = kept[turn.among(number)], _split(piece)
                 numbers = range(number, number + len(kept))[turn.among(number)]
-                lines, offsets = (line + own).tolist(), (offset + bounds[own]).tolist()
-                marks = list(zip(lines, offsets, numbers, strict=True))
-                for start in range(0, len(records), RUN_RECORDS):
-                    some = records[start : start + RUN_RECORDS]
-                    yield RecordRun(marks[start : start + RUN_RECORDS], some, sum(map(len, some)))
+                for start in range(0, len(own), RUN_RECORDS):
+                    rows = own[some := slice(start, start + RUN_RECORDS)]
+                    whole = len(own) == len(lines)
+                    records = lines[some] if whole else [lines[row] for row in rows.tolist()]
+                    places = (line + rows).tolist(), (offset + bounds[rows]).tolist(), numbers[some]
+                    yield RecordRun(
+                        list(zip(*places, strict=True)), records, sum(map(len, records))
+                    )
                 line, offset = line + len(bounds) - 1, offset + len(piece)
                 number += len(kept)
 

@@ -159,7 +159,7 @@ class RecordFile(abc.ABC):
         )
 
     def _ranges(self, starts: list[int], stops: list[int]) -> Fetching[list[bytes]]:
-        """Of the content. Neighbours are read as one, and a store is asked for no more than them."""
+        """Of the content. Neighbours are read as one, but a store is asked for nothing more."""
         most, firsts = 0 if self.path.remote else _SKIPPABLE, [0] * bool(starts)
         firsts += [i for i in range(1, len(starts)) if not 0 <= starts[i] - stops[i - 1] <= most]
         if len(firsts) == len(starts):

@@ -81,11 +81,13 @@ def _members(path: str, read: Reader, offset: int = 0) -> Iterator[tuple[str, in
 def _size(header: bytes) -> int:
     """Raises unless the header is sound."""
     field = header[148:156]
-    with contextlib.suppress(ValueError):
+    try:
         # Adler-32 is a quick sum of bytes, plus 1. The checksum's own place counts as spaces.
         total = (zlib.adler32(header) & 0xFFFF) - (zlib.adler32(field) & 0xFFFF) + 256
         if (total - int(field.rstrip(b" \0"), 8)) % 65521 == 0:
             return int(header[124:136].rstrip(b" \0"), 8)
+    except ValueError:
+        pass
     return tarfile.TarInfo.frombuf(header, "utf-8", "surrogateescape").size  # Has the rare forms.
 
 
