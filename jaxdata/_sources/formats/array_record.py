@@ -9,11 +9,17 @@ from jaxdata._adapters.stream import Turn
 from jaxdata._sources.formats import riegeli, signatures
 from jaxdata._sources.formats.fetching import Fetching
 from jaxdata._sources.formats.index import Scan
-from jaxdata._sources.formats.record_file import RUN_RECORDS, Mark, RecordFile, RecordRun, Runs
+from jaxdata._sources.formats.record_file import (
+    RUN_RECORDS,
+    Mark,
+    RecordFile,
+    RecordRun,
+    Runs,
+    longer,
+)
 from jaxdata._storage import compression, faults, limits
 from jaxdata._storage.content import read_spans
 
-_STREAM_BYTES = 1 << 21
 _FOOTER_TAGS = [8, 16, 24]  # A group's offset, decoded size and count of records.
 
 
@@ -50,7 +56,7 @@ class ArrayRecordFile(RecordFile):
                     some = records[at : at + RUN_RECORDS]
                     marks = list(zip(own[row + at :][: len(some)].tolist()))
                     yield RecordRun(marks, some, mean * len(some))
-            start, most = stop, min(4 * most, _STREAM_BYTES)
+            start, most = stop, longer(4 * most)
 
     def _scan(self) -> Scan:
         try:

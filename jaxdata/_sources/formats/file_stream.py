@@ -11,7 +11,6 @@ from jaxdata._elements.columns import Columns
 from jaxdata._elements.trees import Tree
 from jaxdata._sources.formats.record_file import (
     Mark,
-    RecordFile,
     Runs,
     is_named_compressed,
 )
@@ -25,14 +24,14 @@ class RecordStream(FileStream):
     """Records `start` up to `stop` of a file, which should hold `total` if that is given.
 
     Args:
-        file: The file.
+        file: A `RecordFile`, or anything with its `path`, `stream` and `where`.
         parse: From records to columns. It raises ValueError for damage.
         options: Whatever else decides the elements, for the fingerprint.
     """
 
     def __init__(
         self,
-        file: RecordFile,
+        file: Any,
         parse: Callable[[list[Any]], Columns],
         spec: Tree,
         options: Any = None,

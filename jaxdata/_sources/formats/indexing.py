@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from jaxdata._sources.formats import beside, fetching, index_file, sharing
 from jaxdata._sources.formats.index_file import Entry
-from jaxdata._sources.formats.record_file import RecordFile
+from jaxdata._sources.formats.record_file import IndexedFile
 from jaxdata._storage import cache
 from jaxdata._threads import machine, pool, progress
 
@@ -21,7 +21,7 @@ _bar_lock = threading.Lock()
 _bars: list[progress.Bar] = []  # The one bar, once for each call that shows on it.
 
 
-def index_all(files: Sequence[RecordFile]) -> None:
+def index_all(files: Sequence[IndexedFile]) -> None:
     """A note in the cache has all their counts, so that a later start opens no index."""
     indexes = [file.index for file in files]
     if all(index.entry for index in indexes):
@@ -37,13 +37,13 @@ def index_all(files: Sequence[RecordFile]) -> None:
         note(key, json.dumps([(index.entry, index.place) for index in indexes]).encode())
 
 
-def build(files: Sequence[RecordFile]) -> None:
+def build(files: Sequence[IndexedFile]) -> None:
     """From the cache, from another process of this run, or else by a scan."""
     if not (files := [file for file in files if file.index.entry is None]):
         return
     (rank, count), theirs = sharing.rank(), []
 
-    def begin(file: RecordFile) -> None:
+    def begin(file: IndexedFile) -> None:
         with file.index.lock:
             if file.index.entry is None and not file.index.load():
                 if count == 1 or not (name := file.index.name()):
@@ -52,7 +52,7 @@ def build(files: Sequence[RecordFile]) -> None:
                     return theirs.append((file, name))
         return advance()
 
-    def finish(pair: tuple[RecordFile, str]) -> None:
+    def finish(pair: tuple[IndexedFile, str]) -> None:
         file, name = pair
         with file.index.lock:
             if file.index.entry is None and not file.index.adopt(sharing.received(name)):
@@ -65,7 +65,7 @@ def build(files: Sequence[RecordFile]) -> None:
         in_parallel(finish, theirs, threads_for(files))
 
 
-def write_beside(files: Sequence[RecordFile]) -> list[str]:
+def write_beside(files: Sequence[IndexedFile]) -> list[str]:
     """The names of the index files. The files must have been indexed."""
     owners = {file.index: file for file in files}
     return beside.write(
@@ -73,7 +73,7 @@ def write_beside(files: Sequence[RecordFile]) -> list[str]:
     )
 
 
-def set_key(topic: Any, files: Sequence[RecordFile]) -> str | None:
+def set_key(topic: Any, files: Sequence[IndexedFile]) -> str | None:
     """For a note that holds as long as all these files stay the same."""
     names: list[Any] = [file.index.name() for file in files]
     return hashlib.sha256(ascii([topic, names]).encode()).hexdigest() if all(names) else None
@@ -92,7 +92,7 @@ def note(key: str | None, payload: bytes) -> None:
         cache.put(key, [index_file.sealed(f"{key} ".encode() + payload)])
 
 
-def threads_for(files: Sequence[RecordFile]) -> int:
+def threads_for(files: Sequence[IndexedFile]) -> int:
     return _REMOTE_THREADS if files[0].path.remote else min(machine.cores(), _LOCAL_THREADS)
 
 

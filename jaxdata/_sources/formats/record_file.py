@@ -20,6 +20,7 @@ from jaxdata._storage import compression, faults, paths
 from jaxdata._storage.compression import Blocks
 from jaxdata._storage.content import Content, Reader, Spool
 from jaxdata._storage.files import pin
+from jaxdata._threads import pool
 from jaxdata._threads.memo import Memo
 
 RUN_RECORDS, RUN_BYTES = 1024, 1 << 20
@@ -43,7 +44,7 @@ class RecordRun(NamedTuple):
 Runs = Generator[RecordRun, None, None]
 
 
-class RecordFile(abc.ABC):
+class IndexedFile(abc.ABC):
     """One file, for any thread. It is open only during a call, and indexed when first it must be.
 
     Damage is a ValueError that names the file. With `salvage`, the index has what can be read, and
@@ -60,35 +61,7 @@ class RecordFile(abc.ABC):
         self.index, self._memo = Index(self.kind, self.path), Memo()
 
     @abc.abstractmethod
-    def stream(self, mark: Mark | None, turn: Turn) -> Runs:
-        """The records of `turn` from `mark` on. A ValueError ends it, after all that is sound."""
-
-    @abc.abstractmethod
     def _scan(self) -> Scan: ...
-
-    @abc.abstractmethod
-    def fetch(self, indices: np.ndarray) -> Fetching[list[Any]]:
-        """What `unpack` needs for the records at rising `indices`."""
-
-    @staticmethod
-    def unpack(fetched: list[Any]) -> list[Any]:
-        """It takes what was fetched of any number of files."""
-        return fetched
-
-    def stream_near(self, offset: int) -> Runs | None:
-        """A stream from some record after `offset`, with wrong marks, if one can be found."""
-        return None
-
-    def where(self, mark: Mark, record: Any) -> str:
-        return f"record {mark[0]} of {self.path}"
-
-    def locate(self, index: int) -> str:
-        return self.where([index], None)
-
-    def read(self, indices: np.ndarray) -> list[Any]:
-        return self.unpack(alone(self.fetch(indices)))
-
-    # The index.
 
     def __len__(self) -> int:
         return self.entry.records
@@ -128,22 +101,6 @@ class RecordFile(abc.ABC):
         assert found is not None
         return found
 
-    def _numbers(self, places: np.ndarray) -> Fetching[np.ndarray]:
-        """The int64 at each of some places in the index."""
-        own = places // _WORDS
-        numbers = sorted(set(own.tolist()))
-        words = np.frombuffer(b"".join((yield from self.pages(numbers))), "<i8")
-        if len(numbers) == 1:
-            return words[places % _WORDS]
-        return words[places + (np.searchsorted(numbers, own) - own) * _WORDS]
-
-    def _bounds(self, indices: np.ndarray) -> Fetching[tuple[list[int], list[int]]]:
-        """The numbers at those places in the index, and at the next ones."""
-        both = (yield from self._numbers(np.concatenate([indices, indices + 1]))).tolist()
-        return both[: len(indices)], both[len(indices) :]
-
-    # The bytes.
-
     def codec_of(self, head: bytes) -> str | None:
         return compression.codec_of(head)
 
@@ -157,6 +114,50 @@ class RecordFile(abc.ABC):
         return self._memo.get(
             "content", lambda: Content(self.path, self.codec(), self._spool, self._salvage)
         )
+
+
+class RecordFile(IndexedFile):
+    """Its records can be read front to back, or by its index."""
+
+    @abc.abstractmethod
+    def stream(self, mark: Mark | None, turn: Turn) -> Runs:
+        """The records of `turn` from `mark` on. A ValueError ends it, after all that is sound."""
+
+    @abc.abstractmethod
+    def fetch(self, indices: np.ndarray) -> Fetching[list[Any]]:
+        """What `unpack` needs for the records at rising `indices`."""
+
+    @staticmethod
+    def unpack(fetched: list[Any]) -> list[Any]:
+        """It takes what was fetched of any number of files."""
+        return fetched
+
+    def stream_near(self, offset: int) -> Runs | None:
+        """A stream from some record after `offset`, with wrong marks, if one can be found."""
+        return None
+
+    def where(self, mark: Mark, record: Any) -> str:
+        return f"record {mark[0]} of {self.path}"
+
+    def locate(self, index: int) -> str:
+        return self.where([index], None)
+
+    def read(self, indices: np.ndarray) -> list[Any]:
+        return self.unpack(alone(self.fetch(indices)))
+
+    def _numbers(self, places: np.ndarray) -> Fetching[np.ndarray]:
+        """The int64 at each of some places in the index."""
+        own = places // _WORDS
+        numbers = sorted(set(own.tolist()))
+        words = np.frombuffer(b"".join((yield from self.pages(numbers))), "<i8")
+        if len(numbers) == 1:
+            return words[places % _WORDS]
+        return words[places + (np.searchsorted(numbers, own) - own) * _WORDS]
+
+    def _bounds(self, indices: np.ndarray) -> Fetching[tuple[list[int], list[int]]]:
+        """The numbers at those places in the index, and at the next ones."""
+        both = (yield from self._numbers(np.concatenate([indices, indices + 1]))).tolist()
+        return both[: len(indices)], both[len(indices) :]
 
     def _ranges(self, starts: list[int], stops: list[int]) -> Fetching[list[bytes]]:
         """Of the content. Neighbours are read as one, but a store is asked for nothing more."""
@@ -198,6 +199,11 @@ def skipping(blocks: Blocks, size: int) -> Blocks:
             size = max(size - len(block), 0)
 
 
+def longer(nbytes: int) -> int:
+    """The size of a stream's next run. Runs stay short where many lanes share the memory."""
+    return min(2 * nbytes, RUN_BYTES // pool.crowd())
+
+
 def joined(blocks: Blocks) -> Blocks:
     """A decompressor gives small pieces, which are slow to parse. The first come soon."""
     parts, size, most = list[bytes](), 0, 1 << 14
@@ -207,7 +213,7 @@ def joined(blocks: Blocks) -> Blocks:
                 parts.append(block)
                 if (size := size + len(block)) >= most:
                     yield b"".join(parts)
-                    parts, size, most = [], 0, min(2 * most, RUN_BYTES)
+                    parts, size, most = [], 0, longer(most)
         except ValueError:
             yield b"".join(parts)
             raise
@@ -228,7 +234,7 @@ def in_runs(records: Generator[tuple[Mark, Any, int], None, None]) -> Runs:
                 found.append(record)
                 if (nbytes := nbytes + size) >= most or len(found) == RUN_RECORDS:
                     yield RecordRun(marks, found, nbytes)
-                    marks, found, nbytes, most = [], [], 0, min(2 * most, RUN_BYTES)
+                    marks, found, nbytes, most = [], [], 0, longer(most)
         except ValueError:
             yield RecordRun(marks, found, nbytes)
             raise

@@ -1,12 +1,11 @@
 """Runs of records in many files, read as one sequence."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from jaxdata._sources.formats import beside, fetching, indexing
-from jaxdata._sources.formats.file_stream import RecordStream
 from jaxdata._sources.formats.record_file import RecordFile as RecordFile
 from jaxdata._storage.files import stamp
 from jaxdata._threads.memo import Memo
@@ -63,10 +62,6 @@ class Shards:
         else:
             found = [x for file, own in zip(files, inner, strict=True) for x in file.read(own)]
         return [found[at] for at in np.argsort(np.concatenate(places)).tolist()]
-
-    def streams(self, parse: Callable[[list[Any]], Any], spec: Any) -> list[RecordStream]:
-        """For `by_file`."""
-        return [RecordStream(file, parse, spec, repr(spec), *rest) for file, *rest in self.runs]
 
     def record_files(self) -> list[RecordFile]:
         return _with_indexes(self.runs)
