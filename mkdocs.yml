@@ -15,6 +15,7 @@ nav:
       - Photographs at full speed: photographs.md
       - Records and tables: files.md
       - Streams, text and mixtures: streams.md
+      - Indexes of record files: indexes.md
       - Caching: cache.md
   - Augmentation: augment.md
   - Sharding and resume: sharding-and-resume.md
