@@ -184,8 +184,8 @@ class Tokens:
     def joined(self, starts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
         numbers = np.searchsorted(self.starts, starts, side="right") - 1
         at = starts * self.dtype.itemsize + self._shifts[numbers]
-        data = self._runs.read(numbers, at, at + sizes * self.dtype.itemsize)
-        return np.frombuffer(data, self._stored).astype(self.dtype, copy=False)
+        data = self._runs.read(numbers, at, sizes * self.dtype.itemsize)
+        return data.view(self._stored).astype(self.dtype, copy=False)
 
 
 class TokenFiles(FileSource):

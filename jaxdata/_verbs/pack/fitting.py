@@ -7,6 +7,7 @@ Users' runs depend on every choice here, and tests/streams/test_packing.py pins 
 """
 
 import collections
+import operator
 import zlib
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -18,7 +19,7 @@ from jaxdata._verbs import hashing
 from jaxdata._verbs.pack.layout import Pieces
 
 _CHUNK = 1 << 18
-_CANDIDATES = 256
+_CANDIDATES, _PAIRED = 512, 4
 _HASHED = 4096
 
 
@@ -125,25 +126,55 @@ def _by_length(counts: np.ndarray, size: int) -> Iterator[tuple[int, list[int]]]
 
 
 def _by_fields(lengths: np.ndarray, limits: np.ndarray) -> Iterator[list[int]]:
-    """Fills a row from a few candidates, each time with the one most like the room that is left."""
+    """Fills rows whose fields differ in length.
+
+    A row begins with the largest of a few candidates, goes on with documents that are long where
+    it has most room, and ends with the pair of candidates that fills it best.
+    """
     slots = np.flatnonzero(lengths.any(axis=0))
-    mixed = slots[np.argsort(hashing.fold(slots))].tolist()
-    candidates, waiting = mixed[:_CANDIDATES], mixed[_CANDIDATES:]
-    sizes, weights = lengths[:, candidates].astype(np.int64), (limits.max() // limits)[:, None] ** 2
-    remaining = len(mixed)
-    while remaining:
-        room, row = limits[:, None].copy(), []
-        while remaining:
-            scores = (sizes * (room * weights)).sum(axis=0)
-            scores *= (sizes <= room).all(axis=0)
-            if not scores[best := scores.argmax()]:
+    slots, own = slots[np.argsort(hashing.fold(slots))], lengths[:, slots].astype(np.int64)
+    if not len(slots):
+        return
+    typical = np.maximum(own.sum(axis=1) // len(slots), 1)
+    spare, least = (typical * 3 // 2).tolist(), own.min(axis=1).tolist()
+    kinds = (lengths[:, slots] / typical[:, None]).argmax(axis=0)
+    queues = [slots[kinds == field].tolist() for field in range(len(limits))]
+    # The first candidate is empty, so that a pair may be one document. A spent one fits nowhere.
+    candidates, sizes = [0] * _CANDIDATES, np.zeros((len(limits), _CANDIDATES), np.int32)
+    worth, weights = np.zeros(_CANDIDATES, np.int64), (limits.max() * 16 // limits).tolist()
+    apart, each = np.triu(np.ones((_PAIRED, _CANDIDATES), bool), 1), lengths.T
+
+    def take(number: int, room: list[int]) -> list[int]:
+        """Gives the room that is left, and puts another in the candidate's place."""
+        rest, queue = list(map(operator.sub, room, sizes[:, number].tolist())), max(queues, key=len)
+        if queue:
+            candidates[number] = queue.pop()
+            sizes[:, number] = size = each[candidates[number]].tolist()
+            worth[number] = sum(map(operator.mul, size, weights))
+        else:
+            sizes[:, number], worth[number] = limits + 1, 0
+        return rest
+
+    for number in range(1, _CANDIDATES):
+        take(number, spare)
+    units = typical.tolist()
+    while worth[largest := int(worth.argmax())]:
+        row, room = [candidates[largest]], take(largest, limits.tolist())
+        while True:
+            relative = list(map(operator.truediv, room, units))
+            queue = queues[relative.index(max(relative))] or max(queues, key=len)
+            rest = queue and list(map(operator.sub, room, each[queue[-1]].tolist()))
+            if not rest or any(map(operator.lt, rest, spare)):
                 break
-            room[:, 0] -= sizes[:, best]
-            row.append(candidates[best])
-            remaining -= 1
-            if waiting:
-                candidates[best] = waiting.pop()
-                sizes[:, best] = lengths[:, candidates[best]]
-            else:
-                sizes[:, best] = 0
+            row.append(queue.pop())
+            room = rest
+        while all(map(operator.ge, room, least)):
+            fits = apart.copy()
+            for field, free in zip(sizes, room, strict=True):
+                fits &= field <= free - field[:_PAIRED, None]
+            if not (best := int(((worth + worth[:_PAIRED, None]) * fits).argmax())):
+                break
+            for number in filter(None, divmod(best, _CANDIDATES)):
+                row.append(candidates[number])
+                room = take(number, room)
         yield row
