@@ -130,8 +130,40 @@ def one_step(folder: str, recipe: str, step: int) -> tuple[float, int]:
         return time.perf_counter() - start, peak_megabytes()
 
 
+class Corpus(jd.Source):
+    """Documents of 1 to 16 tokens. Neighbours are equally long, so that saving takes a minute."""
+
+    def __init__(self, count: int) -> None:
+        self._count = count
+
+    def __len__(self) -> int:
+        return self._count
+
+    def spec(self) -> jd.Spec:
+        return jd.Spec((None,), np.dtype(np.uint16))
+
+    def read(self, indices: np.ndarray) -> Any:
+        lengths = (indices >> 18) * 7 % 16 + 1
+        if lengths.min() == lengths.max():
+            return np.ones((len(indices), lengths[0]), np.uint16)
+        return [np.ones(length, np.uint16) for length in lengths]
+
+
 def saved(arguments: argparse.Namespace) -> None:
-    pass
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = str(arguments.folder or pathlib.Path(scratch, "corpus"))
+        documents = jd.Dataset.from_source(Corpus(arguments.documents)).save(folder)
+        steps = len(documents.pack(2048)) // BATCH
+        print(f"\n{len(documents):,} saved documents, from `Dataset.load` to a batch of {BATCH}.")
+        print("Each step is in a new process. The last is at the end of the tenth repetition.")
+        chosen = (0, steps // 2, 10 * steps - 1)
+        table("Recipe", *(f"Step {step:,}" for step in chosen), "Peak memory")
+        spawn = multiprocessing.get_context("spawn")
+        with concurrent.futures.ProcessPoolExecutor(1, spawn, max_tasks_per_child=1) as pool:
+            for recipe in RECIPES:
+                runs = [pool.submit(one_step, folder, recipe, step).result() for step in chosen]
+                times = (f"{seconds:.2f} s" for seconds, _ in runs)
+                line(f"`{recipe}`", *times, f"{max(peak for _, peak in runs)} MB")
 
 
 # Windows over many files.
@@ -171,6 +203,7 @@ def main() -> None:
     parser.add_argument("--data", type=pathlib.Path, help="a folder with GSM8K's JSON Lines")
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
     parser.add_argument("--documents", type=int, default=100_000_000, help="in the saved corpus")
+    parser.add_argument("--folder", type=pathlib.Path, help="keeps that corpus for later runs")
     arguments = parser.parse_args()
     for name in arguments.only:
         parts[name](arguments)

@@ -77,20 +77,27 @@ def _feistel(values: np.ndarray, length: int, keys: np.ndarray) -> np.ndarray:
     height = -(-length // width)
     left = values // width
     right = values - left * width
+    # For many values under one key, a table of every step is sooner made than all the steps.
+    tabled = keys.size == 1 and values.size > 4 * width
+    if tabled:
+        narrow = np.min_scalar_type(2 * width)
+        left, right = left.astype(narrow), right.astype(narrow)
     for _ in range(_ROUNDS):
         keys = _mix(keys + _GOLDEN)
-        step = right ^ keys
+        step = (np.arange(width, dtype=np.uint64) if tabled else right) ^ keys
         step *= _ODD_A
         step ^= step >> 32
         step *= _ODD_B
         step >>= 32
         step *= height
         step >>= 32
+        if tabled:
+            step = step.astype(narrow).take(right)
         step += left
         # Unsigned subtraction wraps, so the minimum is the sum modulo the height.
         left, right = right, np.minimum(step, step - height)
         height, width = width, height
-    return left * width + right
+    return left.astype(np.uint64, copy=False) * width + right
 
 
 def repetition_epochs(epochs: np.ndarray, repetitions: np.ndarray) -> np.ndarray:
