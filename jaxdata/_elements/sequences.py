@@ -37,7 +37,12 @@ class Sequences:
     def lengths(self, records: np.ndarray | slice) -> np.ndarray:
         if isinstance(records, slice):
             return np.diff(self.bounds[records.start : records.stop + 1])
-        return self.bounds[records + 1] - self.bounds[records]
+        return self.spans(records)[1]
+
+    def spans(self, records: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Where some records start, and their lengths."""
+        ends = self.bounds[np.concatenate([records, records + 1])]
+        return ends[: len(records)], ends[len(records) :] - ends[: len(records)]
 
     def part(self, start: int, stop: int) -> "Sequences":
         """Some neighbouring records of an array, as a view."""

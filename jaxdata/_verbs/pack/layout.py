@@ -115,8 +115,8 @@ class RowLayout:
             named[name] = found
         return named
 
-    def lengths(self, documents: Documents, which: np.ndarray | slice) -> np.ndarray:
-        """Of some documents, with a first axis like that of `limits`."""
+    def lengths(self, documents: Documents, which: slice) -> np.ndarray:
+        """Of some neighbouring documents, with a first axis like that of `limits`."""
         found = []
         for _, _, (first, *others) in self._groups(_joined(documents)):
             found.append(documents[first].lengths(which))
@@ -144,9 +144,9 @@ class RowLayout:
         `numbers` are those of the documents.
         """
         limits = self.limits[:, None]
-        over = (lengths > limits).any(axis=0)
-        if not over.any():
+        if (lengths.max(axis=1) <= self.limits).all():
             return lengths, 0
+        over = (lengths > limits).any(axis=0)
         if self.too_long == "error":
             at = int(over.argmax())
             field = int((lengths[:, at] > self.limits).argmax())
@@ -172,16 +172,20 @@ class RowLayout:
             for name, field in documents.items()
             if field.bounds is None
         }
-        groups, packed = self._groups(_joined(documents)), {}
-        lengths = self.lengths(documents, pieces.documents)
-        for (prefix, size, names), own in zip(groups, lengths, strict=True):
+        packed = {}
+        for prefix, size, names in self._groups(_joined(documents)):
+            lead = documents[names[0]]
+            starts, own = lead.spans(pieces.documents)
             begins = np.minimum(pieces.begins * size // self.size, own)
             sizes = np.minimum(pieces.ends * size // self.size, own) - begins
             used = np.bincount(pieces.rows, sizes, count).astype(np.int32)
             real = None if used.min() == size else np.arange(size, dtype=np.int32) < used[:, None]
             for name in names:
                 field = documents[name]
-                flat = field.joined(field.bounds[pieces.documents] + begins, sizes)
+                spans = () if field.bounds is lead.bounds else field.spans(pieces.documents)
+                if not all(map(np.array_equal, spans, (starts, own))):
+                    raise self.unequal_error(documents, names[0], name)
+                flat = field.joined(starts + begins, sizes)
                 packed[name] = _rows(flat, count, real, self._padding(name), name)
             for name, each in numbers.items():
                 flat = np.repeat(each, sizes)

@@ -176,7 +176,8 @@ class EndToEnd(Stored):
         first = 0 if all(stage.keeps_all for stage in self.parent.walk()) else self._first
         if self._bounds is not None and first is not None:
             return int(np.diff(self._bounds[np.array([first, first + self.period])])[0])
-        return int(_Sums(self, 0, 0, self.period).upto(np.inf)[-1])
+        chunks = (np.arange(n, min(n + _CHUNK, self.period)) for n in range(0, self.period, _CHUNK))
+        return sum(int(self._sizes[source_rows(self.parent, own, 0)].sum()) for own in chunks)
 
     def pieces(self, rows: Rows) -> list[Pieces]:
         """A *lap* is one repetition, or so many short ones that a row has few laps."""
@@ -221,34 +222,51 @@ class EndToEnd(Stored):
 
 
 class _Sums:
-    """The tokens before every `stride`-th document of a lap, added up as far as they are needed."""
+    """The tokens before every `stride`-th document of a lap.
+
+    They are added up as they are needed, from the nearer end of those that are still unknown.
+    """
 
     def __init__(self, stage: EndToEnd, epoch: int, start: int, count: int) -> None:
         self._parent, self._sizes = stage.parent, stage._sizes
         self._epoch, self._start, self._count = epoch, start, count
         self._stride = -(-count // _MOST_SUMS)
-        self._sums, self._known = np.zeros(-(-count // self._stride) + 1, np.int64), 0
+        self._sums = np.zeros(-(-count // self._stride) + 1, np.int64)
+        self._sums[-1] = count // stage.period * stage.tokens
+        self._front, self._back = 0, len(self._sums) - 1
         self._lock = threading.Lock()
 
-    def upto(self, token: float) -> np.ndarray:
+    def _strides(self, tokens: np.ndarray) -> np.ndarray:
+        """The stride that holds each token."""
+        sums, step = self._sums, _CHUNK // self._stride
         with self._lock:
-            while self._known + 1 < len(self._sums) and self._sums[self._known] < token:
-                first = self._known * self._stride
-                stop = min(first + _CHUNK // self._stride * self._stride, self._count)
-                sizes = self._sizes.take(self._documents(np.arange(first, stop)))
-                added = np.add.reduceat(sizes, range(0, len(sizes), self._stride), dtype=np.int64)
-                sums = self._sums[self._known : self._known + len(added) + 1]
-                sums[1:] = sums[0] + np.cumsum(added)
-                self._known += len(added)
-            return self._sums[: self._known + 1]
+            while self._back - self._front > 1:
+                low, high = sums[self._front], sums[self._back]
+                if not (unknown := tokens[(low <= tokens) & (tokens < high)]).size:
+                    break
+                if unknown.min() - low <= high - unknown.max():
+                    first, stop = self._front, min(self._front + step, self._back - 1)
+                    sums[first + 1 : stop + 1] = low + np.cumsum(self._added(first, stop))
+                    self._front = stop
+                else:
+                    first, stop = max(self._back - step, self._front + 1), self._back
+                    sums[first:stop] = high - np.cumsum(self._added(first, stop)[::-1])[::-1]
+                    self._back = first
+            early = np.searchsorted(sums[: self._front + 1], tokens, side="right")
+            late = np.searchsorted(sums[self._back :], tokens, side="right")
+            return np.where(late, self._back + late, early) - 1
+
+    def _added(self, first: int, stop: int) -> np.ndarray:
+        positions = np.arange(first * self._stride, min(stop * self._stride, self._count))
+        sizes = self._sizes.take(self._documents(positions))
+        return np.add.reduceat(sizes, np.arange(0, len(sizes), self._stride), dtype=np.int64)
 
     def _documents(self, positions: np.ndarray) -> np.ndarray:
         return source_rows(self._parent, self._start + positions, self._epoch)
 
     def pieces(self, firsts: np.ndarray, lasts: np.ndarray) -> Pieces:
-        sums = self.upto(lasts.max())
-        first = np.searchsorted(sums, firsts, side="right") - 1
-        stop = np.minimum(np.searchsorted(sums, lasts) * self._stride, self._count)
+        first, last = np.split(self._strides(np.concatenate([firsts, lasts - 1])), 2)
+        stop, sums = np.minimum((last + 1) * self._stride, self._count), self._sums
         counts = stop - first * self._stride
         rows = np.repeat(np.arange(len(firsts)), counts)
         documents = self._documents(sequences.ranges(first * self._stride, counts))
