@@ -11,6 +11,8 @@ from jaxdata._elements.trees import Spec, is_numeric
 
 # Shorter runs are copied sooner through an index for each item than through a slice for each run.
 _LEAST_SLICED = 48
+# A saved set may read a whole block for each record that it is asked for.
+_AT_ONCE = 1024
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -20,7 +22,7 @@ class Sequences:
     values: Any
     """An array, or what has its `dtype`, its `shape`, and `runs(starts, sizes)` for some slices.
 
-    In place of `runs`, it may have a `joined` of its own.
+    In place of `runs`, it may have a `joined` of its own. If reads may wait, its `instant` is False.
     """
     bounds: Any
     """An int64 array, or what has its `len`, its indexing by arrays and slices, and `searchsorted`.
@@ -41,8 +43,10 @@ class Sequences:
 
     def spans(self, records: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Where some records start, and their lengths."""
-        ends = self.bounds[np.concatenate([records, records + 1])]
-        return ends[: len(records)], ends[len(records) :] - ends[: len(records)]
+        pairs = np.stack([records, records + 1], axis=1)
+        for own in _chunks(len(records)):
+            pairs[own] = self.bounds[pairs[own]]
+        return pairs[:, 0], pairs[:, 1] - pairs[:, 0]
 
     def part(self, start: int, stop: int) -> "Sequences":
         """Some neighbouring records of an array, as a view."""
@@ -57,15 +61,22 @@ class Sequences:
         starts, sizes = starts[sizes > 0], sizes[sizes > 0]
         if hasattr(values, "joined"):
             return values.joined(starts, sizes)
-        if not isinstance(values, np.ndarray):
-            runs = values.runs(starts, sizes) if total else []
-        elif total < _LEAST_SLICED * len(sizes):
+        if isinstance(values, np.ndarray) and total < _LEAST_SLICED * len(sizes):
             return columns.take(values, ranges(starts, sizes))
-        else:
-            pairs, values = zip(starts.tolist(), sizes.tolist(), strict=True), np.asarray(values)
-            runs = [values[start : start + size] for start, size in pairs]
-        out = buffers.empty((total, *values.shape[1:]), values.dtype)
-        return np.concatenate(runs, out=out) if runs else out
+        out, ends = buffers.empty((total, *values.shape[1:]), values.dtype), running(sizes)
+        for own in _chunks(len(sizes)):
+            if isinstance(values, np.ndarray):
+                pairs = zip(starts[own].tolist(), sizes[own].tolist(), strict=True)
+                values = np.asarray(values)
+                runs = [values[start : start + size] for start, size in pairs]
+            else:
+                runs = values.runs(starts[own], sizes[own])
+            np.concatenate(runs, out=out[ends[own.start] : ends[own.stop]])
+        return out
+
+
+def _chunks(count: int) -> list[slice]:
+    return [slice(first, min(first + _AT_ONCE, count)) for first in range(0, count, _AT_ONCE)]
 
 
 @dataclasses.dataclass(frozen=True)

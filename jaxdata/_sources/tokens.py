@@ -179,6 +179,7 @@ class Tokens:
         self.starts = sequences.running(np.array([file.tokens for file in opened]))
         self._stored, self._runs = opened[0].dtype, FileRuns([file.data for file in opened])
         self.dtype, self.shape = self._stored.newbyteorder("="), (int(self.starts[-1]),)
+        self.instant = not any(file.data.remote for file in opened)
         self._shifts = [file.offset for file in opened] - self.starts[:-1] * self.dtype.itemsize
 
     def joined(self, starts: np.ndarray, sizes: np.ndarray) -> np.ndarray:

@@ -74,7 +74,7 @@ class FromStored(HostWork, Unary, kind=True):
 
     def fetch(self, request: Request) -> Future:
         read = request.timed("read_seconds", functools.partial(self._checked, request.rows))
-        return request.finish(read, may_block=not self._in_memory)
+        return request.finish(read, may_block=not self.instant)
 
     def _checked(self, rows: Rows) -> Columns:
         self._mapped.check()
@@ -94,8 +94,8 @@ class FromStored(HostWork, Unary, kind=True):
         return named
 
     @kept
-    def _in_memory(self) -> bool:
-        return all(isinstance(field.values, np.ndarray) for field in self.stored.values())
+    def instant(self) -> bool:  # type: ignore[override]
+        return all(getattr(field.values, "instant", True) for field in self.stored.values())
 
     @kept
     def _mapped(self) -> MappedFiles:

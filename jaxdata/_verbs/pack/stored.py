@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxdata._elements import sequences
 from jaxdata._elements.columns import Columns
+from jaxdata._elements.sequences import Sequences
 from jaxdata._elements.trees import Spec, Tree
 from jaxdata._threads.memo import cached_property
 from jaxdata._verbs.from_stored import FromStored, kept, source_rows, stored_sequences
@@ -22,7 +23,7 @@ from jaxdata._verbs.stage import Rounds, Specs, Stage
 
 T = TypeVar("T")
 _CHUNK = 1 << 16
-_STORED_CHUNK = 1 << 20
+_STORED_CHUNK = 1 << 18
 _LEAST_LAP = 1 << 12
 _MOST_SUMS = 1 << 20
 _KEPT_DOCUMENTS, _MOST_KEPT = 1 << 22, 64
@@ -216,9 +217,9 @@ class EndToEnd(Stored):
         ends = bounds.searchsorted(np.concatenate([firsts, lasts - 1]) + base, "right") - 1
         first, counts = ends[: len(firsts)], ends[len(firsts) :] + 1 - ends[: len(firsts)]
         rows, documents = np.repeat(np.arange(len(firsts)), counts), sequences.ranges(first, counts)
-        starts, stops = np.split(bounds[np.concatenate([documents, documents + 1])], 2)
+        starts, sizes = Sequences(None, bounds).spans(documents)
         offsets = firsts[rows] + base - starts
-        return clipped(rows, documents, offsets, (lasts - firsts)[rows], stops - starts)
+        return clipped(rows, documents, offsets, (lasts - firsts)[rows], sizes)
 
 
 class _Sums:
@@ -297,7 +298,7 @@ class Whole(Stored):
 
     def tally(self, rows: Rows) -> dict[str, int]:
         """The documents that were too long are counted evenly over the rows of a repetition."""
-        (_, too_long), count = self._survey, self._plan.rows
+        too_long, count = self._survey[1], self._plan.rows
         within = rows.positions % count
         share = (within + 1) * too_long // count - within * too_long // count
         return dict.fromkeys(self.counters, int(share.sum()))
@@ -305,9 +306,9 @@ class Whole(Stored):
     def _fitted(self, epoch: int, lap: int) -> tuple[np.ndarray, int]:
         """The lengths of one repetition in its order, and how many were too long."""
         out = np.empty((len(self.layout.limits), self.period), np.min_scalar_type(self.layout.size))
-        too_long = 0
-        for start in range(0, self.period, _CHUNK):
-            stop = min(start + _CHUNK, self.period)
+        too_long, step = 0, _CHUNK if self._first is None else _STORED_CHUNK
+        for start in range(0, self.period, step):
+            stop = min(start + step, self.period)
             numbers: Any
             if self._first is None:
                 numbers = source_rows(
@@ -322,15 +323,18 @@ class Whole(Stored):
         return out, too_long
 
     @kept
-    def _survey(self) -> tuple[np.ndarray, int]:
-        return self._fitted(0, 0)
+    def _survey(self) -> tuple[RowPlan, int, list[np.ndarray]]:
+        """The plan, how many documents are too long, and for a fixed order their lengths."""
+        lengths, too_long = self._fitted(0, 0)
+        return RowPlan(lengths, self.layout.limits), too_long, [] if self._moves else [lengths]
 
-    @kept
+    @property
     def _plan(self) -> RowPlan:
-        return RowPlan(self._survey[0], self.layout.limits)
+        return self._survey[0]
 
     def _order(self, epoch: int, lap: int) -> Order:
-        return self._plan.order((self._fitted(epoch, lap) if self._moves else self._survey)[0])
+        plan, _, lengths = self._survey
+        return plan.order(lengths.pop() if lengths else self._fitted(epoch, lap)[0])
 
     def pieces(self, rows: Rows) -> list[Pieces]:
         plan, found = self._plan, []
