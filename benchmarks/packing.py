@@ -80,18 +80,31 @@ def compare(label: str, fields: Fields, lengths: dict[str, int]) -> None:
     def theirs(bins: int) -> Any:
         ds = grain.MapDataset.source(elements).to_iter_dataset(grain.ReadOptions(0, 0))
         fit = grain.experimental.BestFitPackIterDataset
-        return fit(ds, length_struct=lengths, num_packing_bins=bins, shuffle_bins=False).batch(BATCH)
+        return fit(ds, length_struct=lengths, num_packing_bins=bins, shuffle_bins=False).batch(
+            BATCH
+        )
 
     def ours(stream: bool) -> Any:
-        ds = jd.Dataset.from_tensor_slices(fields) if not stream else source.map(dict, host=True, batched=True)
+        ds = (
+            jd.Dataset.from_tensor_slices(fields)
+            if not stream
+            else source.map(dict, host=True, batched=True)
+        )
         return ds.pack(lengths, whole=True).batch(BATCH).as_numpy_iterator()
 
     def share(rows: int) -> str:
         tokens = sum(len(row) for field in fields.values() for row in field)
         return f"{tokens / rows / sum(lengths.values()):.1%}"
 
-    rows, seconds = map(min, zip(*(timed_rows(lambda b=b: theirs(b), name) for b in GRAIN_BINS), strict=True))
-    cells = [label, "+".join(map(str, lengths.values())), share(rows), f"{len(elements) / seconds:,.0f}"]
+    rows, seconds = map(
+        min, zip(*(timed_rows(lambda b=b: theirs(b), name) for b in GRAIN_BINS), strict=True)
+    )
+    cells = [
+        label,
+        "+".join(map(str, lengths.values())),
+        share(rows),
+        f"{len(elements) / seconds:,.0f}",
+    ]
     for stream in (False, True):
         own, taken = min(timed_rows(lambda s=stream: ours(s), name) for _ in range(ROUNDS))
         cells += [share(own), f"{seconds / taken:.1f}x"]
@@ -100,7 +113,16 @@ def compare(label: str, fields: Fields, lengths: dict[str, int]) -> None:
 
 def whole(arguments: argparse.Namespace) -> None:
     print(f"\nWhole documents. Grain's share and its rate are each its best of {GRAIN_BINS} bins.")
-    table("Input", "Row", "Grain: real", "documents/s", "Indexed: real", "rate", "Stream: real", "rate")
+    table(
+        "Input",
+        "Row",
+        "Grain: real",
+        "documents/s",
+        "Indexed: real",
+        "rate",
+        "Stream: real",
+        "rate",
+    )
     for case in inputs(arguments.data):
         compare(*case)
 

@@ -22,7 +22,8 @@ class Sequences:
     values: Any
     """An array, or what has its `dtype`, its `shape`, and `runs(starts, sizes)` for some slices.
 
-    In place of `runs`, it may have a `joined` of its own. If reads may wait, its `instant` is False.
+    In place of `runs`, it may have a `joined` of its own. If reads may wait, its `instant`
+    is False.
     """
     bounds: Any
     """An int64 array, or what has its `len`, its indexing by arrays and slices, and `searchsorted`.

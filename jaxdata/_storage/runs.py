@@ -48,7 +48,9 @@ class FileRuns:
             size = int(sizes[0])
             joined = np.ndarray((len(view) - size, size), np.uint8, view, 0, (1, 1))[starts].ravel()
         else:
-            runs = [view[a:b] for a, b in zip(starts.tolist(), (starts + sizes).tolist(), strict=True)]
+            runs = [
+                view[a:b] for a, b in zip(starts.tolist(), (starts + sizes).tolist(), strict=True)
+            ]
             joined = np.frombuffer(bytearray().join(runs), np.uint8)
         self._check(numbers)
         return joined

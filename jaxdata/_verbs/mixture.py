@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxdata._adapters.stream import Turn
+from jaxdata._adapters.stream import LaneTurn
 from jaxdata._threads.memo import Memo, cached_property
 from jaxdata._threads.stats import Stats
 from jaxdata._verbs import checks, hashing
@@ -154,7 +154,7 @@ class Mixture(Union):
             start += len(owners)
         return counts
 
-    def lane_fields(self, lane: Turn) -> dict[str, Any]:
+    def lane_fields(self, lane: LaneTurn) -> dict[str, Any]:
         return {"lanes": lane.of}
 
     def _at(self, position: int) -> tuple[Weights, int | None]:

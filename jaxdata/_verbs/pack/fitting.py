@@ -20,6 +20,7 @@ from jaxdata._verbs.pack.layout import Pieces
 
 _CHUNK = 1 << 18
 _CANDIDATES, _PAIRED = 512, 4
+_RARE = 64
 _HASHED = 4096
 
 
@@ -92,34 +93,49 @@ def _by_length(counts: np.ndarray, size: int) -> Iterator[tuple[int, list[int]]]
     """Fills a row with the longest documents that fit, until one or two more fill it exactly.
 
     A pattern is used as often as the documents allow, so the time hardly depends on their number.
+    A row takes a rare length twice only if nothing else fits: in a stream that repeats, the two may
+    be one document.
     """
     left, slots, top = counts.tolist(), (np.cumsum(counts) - counts).tolist(), len(counts) - 1
     # Bit n is set while a document of length n is left. In the mirror, that is bit top - n.
     present = int.from_bytes(np.packbits(counts > 0, bitorder="little").tobytes(), "little") & ~1
     mirror = int(f"{present:0{top + 1}b}"[::-1], 2)
 
-    def use(length: int, copies: int) -> None:
+    is_rare = (counts <= _RARE).tolist()
+
+    def flip(length: int) -> None:
         nonlocal present, mirror
-        left[length] -= copies
-        if copies and not left[length]:
-            present, mirror = present ^ 1 << length, mirror ^ 1 << top - length
+        present, mirror = present ^ 1 << length, mirror ^ 1 << top - length
 
     while present:
-        room, pattern = size, collections.Counter[int]()
-        while fitting := present & (2 << min(room, top)) - 1:
+        room, pattern, resting = size, collections.Counter[int](), []
+        while True:
+            if not (fitting := present & (2 << min(room, top)) - 1):
+                for length in resting:
+                    flip(length)
+                if not any(length <= room for length in resting):
+                    break
+                resting = []
+                continue
             length = fitting.bit_length() - 1
             if pattern and length < room <= 2 * length:
                 partners = mirror >> top - room if room <= top else mirror << room - top
-                shorter = room // 2 - (room % 2 == 0 and left[room // 2] < 2)
+                half = room // 2
+                shorter = half - (room % 2 == 0 and (left[half] < 2 or is_rare[half]))
                 # The most even pair spares the short documents, which fill other gaps.
                 length = ((fitting & partners & (2 << shorter) - 1) or fitting).bit_length() - 1
-            copies = max(min(room // length - 2, left[length]), 1)
+            copies = 1 if is_rare[length] else max(min(room // length - 2, left[length]), 1)
             room -= length * copies
             pattern[length] += copies
-            use(length, copies)
+            left[length] -= copies
+            if is_rare[length] or not left[length]:
+                flip(length)
+                resting += [length] * bool(left[length])
         repeats, members = 1 + min(left[n] // copies for n, copies in pattern.items()), []
         for length, copies in pattern.items():
-            use(length, (repeats - 1) * copies)
+            left[length] -= (repeats - 1) * copies
+            if repeats > 1 and not left[length]:
+                flip(length)
             members += range(slots[length], slots[length] + copies * repeats, repeats)
             slots[length] += copies * repeats
         yield repeats, members

@@ -2,10 +2,11 @@
 
 import functools
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxdata._adapters.stream import LaneTurn
 from jaxdata._elements import columns, sequences
 from jaxdata._elements.trees import Tree
 from jaxdata._verbs.blocks import Block, Context, EmptyRepeatGuard, Mark, Marks, chained
@@ -34,6 +35,8 @@ class _Read(NamedTuple):
 
 class PackStream(Sequential, Unary):
     layout: RowLayout
+    lanes: int = 1
+    """How many copies run side by side. They share one window's memory, as far as they can."""
 
     distinct = True
 
@@ -49,6 +52,9 @@ class PackStream(Sequential, Unary):
     @property
     def counters(self) -> tuple[str, ...]:
         return self.layout.counters
+
+    def lane_fields(self, lane: LaneTurn) -> dict[str, Any]:
+        return {"lanes": lane.of}
 
     def replay(self) -> str | None:
         return "reads the window of documents that it was in" if self.layout.whole else None
@@ -107,7 +113,7 @@ class PackStream(Sequential, Unary):
     def _windows(self, context: Context, place: Mark) -> Iterator[tuple[_Read, int]]:
         """Each with how many of its documents were too long. Only lengths decide where one ends."""
         layout, reader = self.layout, context.reader(self.parent, place)
-        rows = max(min(_WINDOW_TOKENS // layout.size, _WINDOW_ROWS), _LEAST_WINDOW_ROWS)
+        rows = max(min(_WINDOW_TOKENS // layout.size, _WINDOW_ROWS) // self.lanes, _LEAST_WINDOW_ROWS)
         rounds = None if self.parent.is_stream else self.parent.rounds
         first, rest = reader.ordinal, None
         while rest or reader.wait():
