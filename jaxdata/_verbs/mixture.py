@@ -118,14 +118,14 @@ class Mixture(Union):
             return None
         saved = {(position, tuple(weights)) for position, weights in json.loads(later or "[]")}
         position, _ = min(saved.symmetric_difference(self.changes))
-        return position if self.is_stream or not epoch else max(position - _RUN + 1, 0)
+        return max(position - _RUN + 1, 0) if epoch and self._pins_cuts else position
 
     def uses(self, count: int) -> Sequence[float]:
         if self.is_stream:
             return super().uses(count)
         phase = next(phase for phase in reversed(self.phases) if phase.start < count)
         draws = count - phase.start + (phase.start - count) % _RUN
-        return [min(used, count) for used in phase.counts(draws)]
+        return [min(used + _RUN * len(self.changes), count) for used in phase.counts(draws)]
 
     @property
     def counters(self) -> list[tuple[object, str]]:
@@ -165,13 +165,23 @@ class Mixture(Union):
 
     @property
     def phases(self) -> list[Phase]:
-        return self._phases.get(self.random.seed, lambda: list(self._divided()))
+        return self._phases_in(0)
+
+    def _phases_in(self, epoch: int) -> list[Phase]:
+        """Only their `used` depends on the epoch."""
+        epoch = epoch if self.changes and not self._pins_cuts else 0
+        return self._phases.get((self.random.seed, epoch), lambda: list(self._divided(epoch)))
+
+    @cached_property
+    def _pins_cuts(self) -> bool:
+        """Whether a run in which the weights change is drawn as in epoch 0, to keep one length."""
+        return not self.is_stream and any(part.length is not None for part in self.parts)
 
     @cached_property
     def _phases(self) -> Memo:
         return Memo()
 
-    def _divided(self) -> Iterator[Phase]:
+    def _divided(self, epoch: int) -> Iterator[Phase]:
         lengths = [part.length for part in self.parts]
         start, used = 0, (0,) * len(lengths)
         while True:
@@ -196,7 +206,7 @@ class Mixture(Union):
             if until is not None and (phase.stop is None or until < phase.stop):
                 phase = phase._replace(stop=until)
                 first = until - (until - start) % _RUN
-                before, drawn = phase.run(first, self._keys(0, first))
+                before, drawn = phase.run(first, self._keys(np.uint64(epoch), first))
                 counts = before + np.bincount(drawn[: until - first], minlength=len(before))
                 used = tuple(counts.tolist())
             elif phase.length is not None:
@@ -241,14 +251,15 @@ class Mixture(Union):
         numbers = np.searchsorted(starts, rows.positions, side="right") - 1
         within = (rows.positions - starts[numbers]) % _RUN
         runs, epochs = rows.positions - within, hashing.collapse(rows.epochs)
-        if self.changes:  # A run that is cut short decides all that follows, so it is epoch 0's.
+        if self.changes and self._pins_cuts:
             cuts = [p.stop if p.stop and p.stop - p.start != p.length else 2**62 for p in phases]
             epochs = np.where(runs + _RUN > np.array(cuts)[numbers], np.uint64(0), epochs)
         keys = self._keys(epochs, runs)
         owners, positions = np.empty_like(within), np.empty_like(within)
         for key in np.unique(keys):
             same = keys == key
-            before, drawn = phases[numbers[same][0]].run(int(runs[same][0]), key)
+            phase = self._phases_in(int(rows.epochs[same][0]))[numbers[same][0]]
+            before, drawn = phase.run(int(runs[same][0]), key)
             counts = np.bincount(drawn, minlength=len(before))
             # Each part is still read in its own order.
             ranks = np.argsort(np.argsort(drawn, kind="stable"))

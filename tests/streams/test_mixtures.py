@@ -191,9 +191,15 @@ def test_a_state_restores_under_a_schedule_with_the_same_past(make, chain):
 
 @pytest.mark.parametrize("make", [D.range, counted])
 def test_a_state_from_fixed_weights_takes_a_schedule(make):
-    new = {0: [1, 1, 0], 1400: [0, 0, 1]}
-    resumed, unbroken = resumed_under(make, CHAINS["batch"], [1, 1, 0], new, epoch=2)
-    assert resumed == unbroken
+    def endless(*bounds):
+        return make(*bounds).repeat()
+
+    for parts, position in ((make, 1400), (endless, 300)):
+        new = {0: [1, 1, 0], position: [1, 0, 1]}
+        resumed, unbroken = resumed_under(parts, CHAINS["batch"], [1, 1, 0], new, epoch=2)
+        assert resumed == unbroken
+        first = [n for batch in resumed for n in batch if n < 10**6]
+        assert first == list(range(len(first)))
     with pytest.raises(ValueError, match="another recipe"):
         resumed_under(make, CHAINS["batch"], [1, 2, 0], new)
     with pytest.raises(ValueError, match="another schedule"):  # It shuffles far ahead.
@@ -248,3 +254,12 @@ def test_stats_count_mixtures_within_other_stages(make):
     iterator = iter(D.sample_from_datasets([inner, make(9)]).filter(bool, host=True).repeat(2))
     list(iterator)
     assert (given(iterator, "mixture_1"), given(iterator)) == ([10, 14], [24, 18])
+
+
+def test_a_config_takes_a_schedule(tmp_path):
+    (tmp_path / "mix.yaml").write_text(
+        "datasets:\n  train:\n    - sample_from_datasets:\n"
+        "        datasets: [[range: 1000], [range: [1000, 2000]]]\n"
+        "        weights: {0: [1, 0], 1_0: [0, 1]}\n    - take: 12\n"
+    )
+    assert numbers(jd.from_config(tmp_path / "mix.yaml")["train"]) == [*range(10), 1000, 1001]

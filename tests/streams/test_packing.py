@@ -1,6 +1,7 @@
 """`pack`, end to end and with documents kept whole. Its orders are a promise."""
 
 import json
+import zlib
 
 import hypothesis
 import jax
@@ -273,3 +274,29 @@ def test_sums_that_skip_documents_find_the_same_rows(chain, lap, monkeypatch):
     assert (
         ds.pack(7)[len(expected) // 2]["tokens"].tolist() == expected[len(expected) // 2]["tokens"]
     )
+
+
+def test_the_rows_of_many_whole_documents_never_change():
+    lengths = np.arange(3000) ** 2 % 211 % 47 + 1
+    fields = {"a": numbered(lengths), "b": numbered(lengths[::-1])}
+    found = [
+        zlib.crc32(ds.batch(4096)[0]["a"].tobytes())
+        for ds in (
+            WAYS["stored"]({"a": fields["a"]}).pack(100, whole=True),
+            WAYS["stored"](fields).pack({"a": 100, "b": 90}, whole=True),
+        )
+    ]
+    assert found == [4078053816, 3147734986]
+
+
+def test_a_repeated_stream_seldom_has_one_document_twice_in_a_row():
+    documents = numbered(np.random.default_rng(0).integers(20, 90, 100))
+    rows = pieces(values(WAYS["generated"](documents).repeat(4).pack(300, whole=True)))
+    assert sum(len(row) - len({piece[0] for piece in row}) for row in rows) < 10
+
+
+def test_the_manuals_recipe_reads_no_lengths_and_spreads_a_long_document(tmp_path, monkeypatch):
+    ds = WAYS["stored"](numbered([4000, *[10] * 800])).save(tmp_path)
+    monkeypatch.setattr(stored.Stored, "_lengths", None)
+    batches = values(ds.pack(20).shuffle(seed=0).repeat().batch(32).skip(10**9).take(20))
+    assert all(len(np.unique(batch["tokens"])) > 10 for batch in batches)

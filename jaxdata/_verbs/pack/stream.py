@@ -113,7 +113,9 @@ class PackStream(Sequential, Unary):
     def _windows(self, context: Context, place: Mark) -> Iterator[tuple[_Read, int]]:
         """Each with how many of its documents were too long. Only lengths decide where one ends."""
         layout, reader = self.layout, context.reader(self.parent, place)
-        rows = max(min(_WINDOW_TOKENS // layout.size, _WINDOW_ROWS) // self.lanes, _LEAST_WINDOW_ROWS)
+        rows = max(
+            min(_WINDOW_TOKENS // layout.size, _WINDOW_ROWS) // self.lanes, _LEAST_WINDOW_ROWS
+        )
         rounds = None if self.parent.is_stream else self.parent.rounds
         first, rest = reader.ordinal, None
         while rest or reader.wait():
