@@ -4,9 +4,10 @@
 
 FOLDER holds GSM8K's `test.jsonl`, or a folder `gsm8k` that does. The other input is the source
 of Python's own library, a file for each document. The tokenizer is GPT-2's, from the Hugging Face
-hub unless a file is given. The bare side calls the same function on lists of 1,024 texts that are
-in memory, and drops the result. Grain gets the best of several settings. Sides take turns, and
-each figure is the median of the rounds. Only two cores are used.
+hub unless a file is given. Its ids are taken as lists, and from tokenizers 1.0 on as arrays too.
+The bare side calls the same function on lists of 1,024 texts that are in memory, and drops the
+result. Grain gets the best of several settings. Sides take turns, and each figure is the median
+of the rounds. Only two cores are used.
 """
 
 import argparse
@@ -60,42 +61,54 @@ def medians(sides: dict[str, Side], rounds: int) -> dict[str, float]:
 
 
 def tokenizing(name: str, texts: list[str], tokenizer: Any, rounds: int) -> Iterator[list[str]]:
-    def tokenize(texts: list[str]) -> list[list[int]]:
+    def lists(texts: list[str]) -> list[list[int]]:
         return [encoding.ids for encoding in tokenizer.encode_batch(texts)]
 
-    copies = max(CHARACTERS // sum(map(len, texts)), 1)
-    tokens, texts = copies * sum(map(len, tokenize(texts))), texts * copies
+    def arrays(texts: list[str]) -> list[np.ndarray]:
+        return [np.from_dlpack(encoding.ids_dlpack) for encoding in tokenizer.encode_batch(texts)]
 
-    def bare() -> float:
+    functions = [lists, arrays] if hasattr(tokenizer.encode(""), "ids_dlpack") else [lists]
+    start = time.perf_counter()
+    tokens = sum(map(len, lists(texts)))
+    copies = max(min(CHARACTERS // sum(map(len, texts)), int(3 / (time.perf_counter() - start))), 1)
+    tokens, texts = tokens * copies, texts * copies
+
+    def bare(tokenize: Callable[[list[str]], Any]) -> float:
         start = time.perf_counter()
         for at in range(0, len(texts), TEXTS_AT_ONCE):
             tokenize(texts[at : at + TEXTS_AT_ONCE])
         return tokens / (time.perf_counter() - start)
 
-    def packed(source: jd.Dataset) -> float:
-        ds = source.map(tokenize, host=True, batched=True).pack(LENGTH).batch(ROWS)
+    def packed(documents: jd.Dataset) -> float:
+        batches = documents.pack(LENGTH).batch(ROWS)
         start = time.perf_counter()
-        rows = sum(len(batch["tokens"]) for batch in ds.as_numpy_iterator())
+        rows = sum(len(batch["tokens"]) for batch in batches.as_numpy_iterator())
         assert rows == -(-tokens // LENGTH)
         return tokens / (time.perf_counter() - start)
 
     with tempfile.TemporaryDirectory() as folder:
         file = pathlib.Path(folder, "texts.jsonl")
         file.write_text("".join(f"{json.dumps({'text': text})}\n" for text in texts))
-        sources = {
-            "in memory": jd.Dataset.from_tensor_slices(texts),
-            "from JSON Lines": jd.read_json_lines(file)["text"],
-        }
-        sides = {where: functools.partial(packed, source) for where, source in sources.items()}
-        rates = medians({"bare": bare, **sides}, rounds)
-    for where in sources:
-        yield [
-            f"Text to packed batches, with the GPT-2 tokenizer: {name}, {where}",
-            f"{rates[where] / 1e6:.1f}M tokens/s",
-            f"{rates['bare'] / 1e6:.1f}M, bare and batched",
-            f"{rates[where] / rates['bare']:.0%}",
-            "80%",
-        ]
+        memory, lines = jd.Dataset.from_tensor_slices(texts), jd.read_json_lines(file)["text"]
+        for tokenize in functions:
+            ways = {
+                "in memory": memory.map(tokenize, host=True, batched=True),
+                "from JSON Lines": lines.map(tokenize, host=True, batched=True),
+            }
+            if tokenize is lists:  # Making Python's integers holds the GIL.
+                ways["in memory, on_workers()"] = ways["in memory"].on_workers()
+                packed(ways["in memory, on_workers()"])
+            sides = {way: functools.partial(packed, ds) for way, ds in ways.items()}
+            rates = medians({"bare": functools.partial(bare, tokenize), **sides}, rounds)
+            for way in ways:
+                yield [
+                    "Text to packed batches, with the GPT-2 tokenizer: "
+                    f"{name}, ids as {tokenize.__name__}, {way}",
+                    f"{rates[way] / 1e6:.1f}M tokens/s",
+                    f"{rates['bare'] / 1e6:.1f}M, bare and batched",
+                    f"{rates[way] / rates['bare']:.0%}",
+                    "80%",
+                ]
 
 
 def shingles(text: str) -> np.ndarray:
@@ -197,17 +210,17 @@ def main() -> None:
     parser.add_argument("--tokenizer", help="a tokenizer.json")
     parser.add_argument("--parts", nargs="+", choices=["tokens", "map"], default=["tokens", "map"])
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--seconds", type=float, default=2.0, help="for each timing of the map")
+    parser.add_argument("--seconds", type=float, default=1.5, help="for each timing of the map")
     args = parser.parse_args()
     if hasattr(os, "sched_setaffinity"):
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
 
     texts, parts = inputs(args.data), []
+    if "map" in args.parts:  # It times the workers' start, so it comes first.
+        parts.append(mapping(texts["GSM8K"], args.rounds, args.seconds))
     if "tokens" in args.parts:
         tokenizer = load_tokenizer(args.tokenizer)
         parts += [tokenizing(*named, tokenizer, args.rounds) for named in texts.items()]
-    if "map" in args.parts:
-        parts.append(mapping(texts["GSM8K"], args.rounds, args.seconds))
     print("| Case | jaxdata | Beside | Ratio | Target |\n|---|---|---|---|---|")
     for row in itertools.chain(*parts):
         print(f"| {' | '.join(row)} |", flush=True)

@@ -254,9 +254,10 @@ class Dataset:
         use every core. `num_parallel_calls=1` is a plain loop. A higher number or `AUTOTUNE` runs
         `fn` on that many threads with no lock, so it must be thread-safe.
 
-        With `batched=True` a host function gets the columns of about a thousand elements, and
-        returns as many rows. Text and rows of unequal length are lists, and the rest are arrays.
-        Which elements come together varies, so a row's result must not depend on the others.
+        With `batched=True` a host function gets the columns of about a thousand elements, or
+        fewer if they are large, and returns as many rows. Text and rows of unequal length are
+        lists, and the rest are arrays. Which elements come together varies, so a row's result must
+        not depend on the others.
 
         >>> texts = Dataset.from_tensor_slices(["a bc", "def"])
         >>> lengths = lambda texts: [[len(word) for word in text.split()] for text in texts]

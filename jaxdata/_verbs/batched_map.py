@@ -19,6 +19,9 @@ from jaxdata._verbs.executor import Request
 from jaxdata._verbs.host_map import HostMap
 from jaxdata._verbs.route import Rows
 
+# Python's lists of tokens take ten times the memory of their text.
+_CALL_BYTES = 1 << 24
+
 
 class BatchedMap(HostMap):
     gathers: bool = True
@@ -45,7 +48,8 @@ class BatchedMap(HostMap):
         return f"{super().role()}, about {gathering.ROWS:,} rows in each call"
 
     def _apply(self, step: user_lock.Step | None, positions: np.ndarray, given: Columns) -> Columns:
-        ways = max(round(len(positions) / gathering.ROWS), 1)
+        ways = max(round(len(positions) / gathering.ROWS), columns.nbytes(given) // _CALL_BYTES, 1)
+        ways = min(ways, len(positions))
         bounds = [len(positions) * i // ways for i in range(ways + 1)]
         with user_lock.Turn(step) as turn:
             made = []

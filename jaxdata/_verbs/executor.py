@@ -13,10 +13,13 @@ from jaxdata._elements import columns
 from jaxdata._elements.columns import Columns
 from jaxdata._threads.pool import Limiter, Pool
 from jaxdata._threads.stats import Stats
+from jaxdata._verbs import gathering
 from jaxdata._verbs.gathering import Asked, Gathering, Make
 from jaxdata._verbs.route import Rows
 
 T = TypeVar("T")
+# Large rows are gathered in smaller numbers.
+_GATHERED_BYTES = 1 << 26
 
 
 class Executor(abc.ABC):
@@ -88,6 +91,8 @@ class Request(NamedTuple):
 
         `ahead` calls in flight keep the owner busy, and a row stands for `each` records.
         """
+        row_bytes = self.threads.largest.get(owner, 0) // len(self.rows.positions)
+        each = max(each, row_bytes * gathering.ROWS // _GATHERED_BYTES)
         asked = Asked(self.rows, given, self.priority, make, self.threads.pool.future())
         return self.threads.gathering.ask(owner, asked, ahead, each)
 

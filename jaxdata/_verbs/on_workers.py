@@ -60,14 +60,14 @@ class OnWorkers(HostWork, Elementwise):
             return request.finish(lambda rows: rows, [made], self.workers)
         shared = tuple(step.function for step in maps) or (self.parent,)
         given = request.ask(maps[0].parent, request.rows) if maps else pool.done(None)
+        owner = shared, tuple(step.random and step.random.seed for step in maps)
         executor = self.workers.connect(shared, threads)
         submit = functools.partial(_submit, executor, self._sent, request.priority)
         if each := self._weight(request, executor.least_rows):
-            owner = shared, tuple(step.random and step.random.seed for step in maps)
             made = request.gathered(owner, submit, given, self.remote_requests, each)
         else:
             made = submit(request.rows, given)
-        return request.finish(lambda rows: rows, [made], shared)
+        return request.finish(lambda rows: rows, [made], owner)
 
     def _weight(self, request: Request, least: int) -> int:
         """What a row counts for in joining small requests, or 0 to send this one at once."""

@@ -65,6 +65,16 @@ def test_a_state_resumes_within_a_call(source):
     assert [batch.tolist() for batch in second] == listed(ds)[1:]
 
 
+def test_large_rows_come_in_smaller_numbers(monkeypatch):
+    monkeypatch.setattr("jaxdata._verbs.batched_map._CALL_BYTES", 100 * 8)
+    given = listed(batched(Dataset.range(1000), lambda x: [len(x)] * len(x)).batch(1000))
+    assert given == [[100] * 1000]
+    monkeypatch.undo()
+    monkeypatch.setattr("jaxdata._verbs.executor._GATHERED_BYTES", 128 * 8)
+    given = listed(batched(Dataset.range(9000), lambda x: [len(x)] * len(x)).batch(64))
+    assert given[-4] == [128] * 64
+
+
 def test_columns_come_as_lists_and_arrays():
     seen = {}
     ds = Dataset.from_tensor_slices({"n": [1, 2], "ids": [[1], [2, 3]], "words": [["a"], []]})
