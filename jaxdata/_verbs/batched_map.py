@@ -102,7 +102,7 @@ def _as_column(value: Any, count: int, field: str, name: str) -> Columns:
     if not isinstance(value, list | str | bytes):
         array = columns.to_array(value)
         value = value if not array.ndim else list(array) if array.dtype.hasobject else array
-    rows = len(value) if isinstance(value, list) or getattr(value, "ndim", 0) else None
+    rows = len(value) if isinstance(value, list) or np.ndim(value) else None
     if rows != count:
         got = f"one {type(value).__name__}" if rows is None else f"{rows:,}"
         error = ValueError(

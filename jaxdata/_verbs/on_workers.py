@@ -57,7 +57,7 @@ class OnWorkers(HostWork, Elementwise):
         # One look at an element starts no process.
         if threads.pool.is_inline or (self.fed and not maps):
             made = request.ask(self.parent, request.rows)
-            return request.finish(lambda rows: rows, [made], self.workers)
+            return request.finish(lambda rows: rows, [made])
         shared = tuple(step.function for step in maps) or (self.parent,)
         given = request.ask(maps[0].parent, request.rows) if maps else pool.done(None)
         owner = shared, tuple(step.random and step.random.seed for step in maps)
