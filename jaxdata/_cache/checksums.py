@@ -23,7 +23,7 @@ DAMAGED = ".damaged"
 _SUM = np.dtype("<u4")
 _MOST_MAPS = 1 << 14
 # Rows are copied one by one if they are this wide, or if a file has fewer than this many of them.
-_WIDE_BYTES, _FEW_ROWS = 1 << 15, 4
+_WIDE_BYTES, _FEW_ROWS = 1 << 14, 8
 
 
 class ChecksumError(OSError):
@@ -98,25 +98,23 @@ class CheckedFiles:
         return _slices(*self._located(starts, sizes, mapped), sizes)
 
     def rows(self, starts: np.ndarray, width: int) -> np.ndarray:
-        """A copy of `width` bytes at each address."""
+        """A copy of `width` bytes at each address. Within a file, they are rows of one table."""
         out = buffers.empty((len(starts), width), np.uint8)
         if not out.size:
             return out
-        order = starts.argsort()
-        arrays, owners, offsets = self._located(starts[order], width, True)
-        cuts = (np.flatnonzero(owners[1:] != owners[:-1]) + 1).tolist()
+        arrays, owners, offsets = self._located(starts, width, True)
+        order = owners.argsort()
+        cuts = (np.diff(owners[order]).nonzero()[0] + 1).tolist()
         if width >= _WIDE_BYTES or len(starts) < _FEW_ROWS * len(cuts):
-            for row, run in zip(
-                order.tolist(), _slices(arrays, owners, offsets, width), strict=True
-            ):
-                out[row] = run
+            np.concatenate(_slices(arrays, owners, offsets, width), out=out.reshape(-1))
             return out
-        items = out.view(f"V{width}")[:, 0]
+        by_file = buffers.empty(out.shape, np.uint8) if cuts else out
+        rows, skipped = np.divmod(offsets[order] if cuts else offsets, width)
         for first, stop in itertools.pairwise([0, *cuts, len(starts)]):
-            data = arrays[owners[first]]
-            windows = np.ndarray(len(data) - width + 1, items.dtype, data, strides=(1,))
-            items[order[first:stop]] = windows[offsets[first:stop]]
-        return out
+            data = arrays[owners[order[first]]][skipped[first] :]
+            table = np.ndarray((len(data) // width, width), np.uint8, data)
+            table.take(rows[first:stop], 0, by_file[first:stop], "clip")
+        return by_file.take(order.argsort(), 0, out, "clip") if cuts else out
 
     def verify(self, starts: np.ndarray, sizes: Any) -> None:
         """For what is read through `maps`."""

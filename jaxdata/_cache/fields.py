@@ -95,9 +95,10 @@ class Field:
 
     def integers(self, buffer: str, owners: Any, places: Any, count: int = 1) -> np.ndarray:
         """(N, count): those from each place on."""
-        starts = self.at[buffer][owners] + places * self._index.itemsize
-        found = self.files.rows(starts, count * self._index.itemsize)
-        return found.view(self._index).astype(np.int64)
+        width = self._index.itemsize
+        starts = (self.at[buffer][owners] + places * width)[:, None] + np.arange(count) * width
+        found = self.files.rows(starts.ravel(), width).view(self._index)
+        return found.reshape(-1, count).astype(np.int64)
 
     def read(self, indices: np.ndarray) -> Column:
         if self._is_dense:
