@@ -22,8 +22,8 @@ DAMAGED = ".damaged"
 """A reader leaves a file with this suffix beside one that fails, so that it is built again."""
 _SUM = np.dtype("<u4")
 _MOST_MAPS = 1 << 14
-# Rows are copied one by one if they are this wide, or if a file has fewer than this many of them.
-_WIDE_BYTES, _FEW_ROWS = 1 << 14, 8
+WIDE_BYTES, _FEW_ROWS = 1 << 14, 8
+"""Rows are copied one by one if they are this wide, or if a file has fewer than this many."""
 
 
 class ChecksumError(OSError):
@@ -105,7 +105,7 @@ class CheckedFiles:
         arrays, owners, offsets = self._located(starts, width, True)
         order = owners.argsort()
         cuts = (np.diff(owners[order]).nonzero()[0] + 1).tolist()
-        if width >= _WIDE_BYTES or len(starts) < _FEW_ROWS * len(cuts):
+        if width >= WIDE_BYTES or len(starts) < _FEW_ROWS * len(cuts):
             np.concatenate(_slices(arrays, owners, offsets, width), out=out.reshape(-1))
             return out
         by_file = buffers.empty(out.shape, np.uint8) if cuts else out

@@ -8,7 +8,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jaxdata._cache import arrow_files
+from jaxdata._cache import arrow_files, checksums
 from jaxdata._cache.checksums import CheckedFiles, Json, groups
 from jaxdata._elements import buffers, columns, pages, trees
 from jaxdata._elements.columns import Column, LazyGather
@@ -84,8 +84,10 @@ class Field:
         self.nbytes = int(self.items[-1]) * self.spec.dtype.itemsize
         self.nbytes += sum(entry.get("text_bytes", 0) for entry in entries)
         self.is_large = len(entries) > 1 and self.nbytes > arrow_files.FILE_BYTES
-        self.stays_put = self._is_dense and self.spec.dtype.itemsize <= 4
-        """Whether holding it takes no copy. Wider numbers are checked whole before they narrow."""
+        # Narrow rows are gathered sooner from one array, and 64 bits are narrowed in one.
+        is_wide = self.spec.nbytes >= checksums.WIDE_BYTES and self.spec.dtype.itemsize <= 4
+        self.stays_put = self._is_dense and is_wide
+        """Whether holding it takes no copy."""
         self.strides = [entry.get("strides", [0]) for entry in entries]
 
     def locate(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -43,11 +43,10 @@ def divide(origin: Stage) -> Division:
     base = origin
     while _works_singly(base):
         (base,) = base.parents
-    root = base.stream if isinstance(base, Generate) else getattr(base, "source", None)
-    shards = root.by_file() if root is not None else None
+    shards = base.by_file()
     if shards and None not in (prints := [shard.fingerprint() for shard in shards]):
         # A reader learns dtypes from all its files, so a new one may change the others' records.
-        specs = jax.tree.leaves_with_path(root.spec())  # type: ignore[union-attr]
+        specs = jax.tree.leaves_with_path(shards[0].spec())
         spec = repr([(path, each, columns.is_whole(each.dtype)) for path, each in specs])
         parts = [
             SavedPart(_key(spec, known), _over(origin, base, Generate(shard)), shard)

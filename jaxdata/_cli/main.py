@@ -11,7 +11,7 @@ from typing import Any
 import click
 
 import jaxdata
-from jaxdata._cli import data_commands, output, service_commands, speed_commands
+from jaxdata._cli import data_commands, output, save_command, service_commands, speed_commands
 
 FAILED, BAD_INPUT, INTERRUPTED, PIPE_CLOSED = 1, 2, 130, 141
 
@@ -78,7 +78,7 @@ def schema() -> None:
     output.say(json.dumps(schema.schema()))
 
 
-for _module in (data_commands, service_commands, speed_commands):
+for _module in (data_commands, save_command, service_commands, speed_commands):
     for _value in vars(_module).values():
         if isinstance(_value, click.Command):
             main.add_command(_value)

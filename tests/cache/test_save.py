@@ -159,7 +159,9 @@ def test_packing_a_saved_set_is_indexed_and_gives_the_same_rows(whole, small_fil
 
 
 @pytest.mark.parametrize("resident", [True, False])
-def test_images_in_several_files_are_cropped_as_in_memory(resident, small_files):
+def test_images_in_several_files_are_cropped_as_in_memory(resident, small_files, monkeypatch):
+    monkeypatch.setattr(checksums, "WIDE_BYTES", 1)
+
     def batches(ds):
         ds = ds.shuffle(seed=0).decode_random_crops((4, 4), seed=1, host=not resident).batch(4)
         ds = ds.map(lambda batch: batch["image"] // 2).prefetch_to_device(resident=resident)
