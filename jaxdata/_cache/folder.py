@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import random
 import threading
 import time
 import uuid
@@ -118,14 +119,19 @@ class Folder:
                 with contextlib.suppress(OSError):
                     self.write(own, uuid.uuid4().bytes)
 
-        if not is_free():
+        while is_free():
+            self.write(own, b"")
+            if is_free():
+                break
+            self.delete([own])
+            time.sleep(random.uniform(0, _BEAT_SECONDS / 4))
+        else:
             yield False
             return
-        self.write(own, b"")
         heart = threading.Thread(target=beat, name="jaxdata claim", daemon=True)
         heart.start()
         try:
-            yield is_free()
+            yield True
         finally:
             done.set()
             heart.join()

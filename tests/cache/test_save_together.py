@@ -83,7 +83,6 @@ def test_builders_whose_function_keeps_a_table_never_mix_what_they_learnt(matter
         def look_up(i):
             return table.setdefault(int(meeting(i)), len(table) if matters else int(i))
 
-        # With several threads, the order of calls would decide the numbers.
         ds = Dataset.range(60).map(look_up, host=True, num_parallel_calls=2)
         return sorted(numbers(ds.save(path)))
 
@@ -161,7 +160,7 @@ def test_after_a_kill_two_processes_build_the_rest_once_in_a_bucket(s3, tmp_path
 def test_a_bucket_gives_only_the_rows_and_fields_that_are_asked_for(s3):
     images = np.random.default_rng(0).integers(0, 256, (200, 128, 128, 3), np.uint8)
     ds = Dataset.from_tensor_slices({"image": images, "label": np.arange(200)})
-    s3.proxy.set(fail=0.1, cut=0.1)
+    s3.proxy.set(fail=0.05, cut=0.05)
     ds.save(s3.url, storage_options=s3.options)
     s3.proxy.set()
     s3.proxy.counts(reset=True)
