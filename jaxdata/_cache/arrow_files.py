@@ -7,6 +7,7 @@ has a second column of shapes. So the schema does not depend on whether rows hap
 import contextlib
 import hashlib
 import io
+import time
 import zlib
 from typing import Any
 
@@ -29,7 +30,7 @@ class Pending:
     """The rows of the next file. They are flat, since an array for each takes far more memory."""
 
     def __init__(self, origin: str) -> None:
-        self.rows = self.nbytes = 0
+        self.rows, self.nbytes, self.since = 0, 0, time.monotonic()
         self.element: Any = None
         self._origin = origin
         self._fields: dict[str, list[tuple[np.ndarray, np.ndarray]]] = {}

@@ -21,6 +21,7 @@ from jaxdata._adapters.base import BuiltinSource
 from jaxdata._cache import building, inputs, parts, saved
 from jaxdata._cache.fingerprint import is_reader
 from jaxdata._cache.folder import Folder
+from jaxdata._cache.run import known_files
 from jaxdata._elements import buffers, columns
 from jaxdata._elements.columns import Columns
 from jaxdata._elements.trees import Spec, Tree
@@ -145,7 +146,7 @@ class Cached(BuiltinSource):
                 if cache._built is None:
                     cache._built = cache._on_disk() if self._path else cache._in_memory()
                     cache._watch = inputs.Watch()
-        inputs.adopt(cache._inputs, lambda: building.known_files(self._origin))
+        inputs.adopt(cache._inputs, lambda: known_files(self._origin))
         return cache._built
 
     def watched(self) -> contextlib.AbstractContextManager[None]:
@@ -158,7 +159,7 @@ class Cached(BuiltinSource):
         path = self._path / _folder_name(self._origin)
         builder = _builder(self._origin, Folder(path), "cache", self._version, self._watch)
         if not path.exists():
-            _borrow(path, builder.shard_keys)
+            _borrow(path, {part.key for part in builder.division.parts if part.shard})
         built, self._inputs = builder.open_or_build()
         return built
 
@@ -175,7 +176,7 @@ class Cached(BuiltinSource):
         blocks = _blocks(self._origin, self.name)
         with self.watched(), contextlib.closing(blocks):
             whole = Arrays(_gathered(blocks, self._origin.length), self.name)
-        self._inputs = self._watch.news(building.known_files(self._origin), "")
+        self._inputs = self._watch.news(known_files(self._origin), "")
         return whole
 
     @property

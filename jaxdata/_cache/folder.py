@@ -70,11 +70,16 @@ class Folder:
         return [None] if len(names) == 1 else [self.read([name])[0] for name in names]
 
     def write(self, name: str, data: bytes) -> None:
+        with contextlib.suppress(FileNotFoundError):  # Another has swept the unfinished file away.
+            return writing.put(self.at(name), data)
         writing.put(self.at(name), data)
 
     def delete(self, names: Sequence[str]) -> None:
         with ThreadPoolExecutor(_DELETED_AT_ONCE) as pool:
             list(pool.map(writing.delete, map(self.at, names)))
+        for folder in {os.path.dirname(self.at(name)) for name in names if self.is_local}:
+            with contextlib.suppress(OSError):  # It is not empty.
+                os.rmdir(folder)
 
     def adopt(self) -> None:
         """Marks a new or empty folder as ours, and refuses any other that is not."""

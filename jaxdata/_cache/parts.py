@@ -1,5 +1,6 @@
 """Divides a recipe into parts that can be built apart, and that give its elements end to end."""
 
+import collections
 from typing import Any, NamedTuple
 
 import jax
@@ -48,10 +49,12 @@ def divide(origin: Stage) -> Division:
         # A reader learns dtypes from all its files, so a new one may change the others' records.
         specs = jax.tree.leaves_with_path(shards[0].spec())
         spec = repr([(path, each, columns.is_whole(each.dtype)) for path, each in specs])
-        parts = [
-            SavedPart(_key(spec, known), _over(origin, base, Generate(shard)), shard)
-            for shard, known in zip(shards, prints, strict=True)
-        ]
+        parts, seen = [], collections.Counter[str]()
+        for shard, known in zip(shards, prints, strict=True):
+            seen[key := _key(spec, known)] += 1  # A file may be listed twice.
+            parts.append(
+                SavedPart(_key(key, seen[key]), _over(origin, base, Generate(shard)), shard)
+            )
         outline = _over(origin, base, Read(Range(range(1), np.dtype(np.int64))))
         return Division(outline, parts, SavedPart(_key([part.key for part in parts]), origin))
     whole, base = SavedPart(_key(), origin), base if origin.is_stream else origin

@@ -6,10 +6,11 @@ since the last, and so holds only if all before it do.
 """
 
 import collections
+import contextlib
 import functools
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -25,7 +26,10 @@ from jaxdata._cache.parts import SavedPart
 from jaxdata._iterator import specs
 from jaxdata._verbs.stage import Stage
 
-_RECORD = re.compile(r"parts/\w+/\w+-\d+\.json")
+Served = tuple[saved.Saved, Inputs]
+"""A set, and what it was made from."""
+
+is_record = re.compile(r"parts/\w+/\w+-\d+\.json").fullmatch
 
 
 class StaleError(Exception):
@@ -52,7 +56,7 @@ def chain(key: str, records: dict[tuple[str, int], Json]) -> list[Json]:
 
 
 def ends(records: list[Json]) -> bool:
-    return bool(records) and records[-1]["is_last"]
+    return bool(records) and records[-1]["next"] is None
 
 
 class Judge:
@@ -61,8 +65,8 @@ class Judge:
     def __init__(
         self, folder: Folder, origin: Stage, outline: Stage, version: Any, watch: inputs.Watch
     ) -> None:
-        self._folder, self._origin, self._outline = folder, origin, outline
-        self._version, self._watch = version, watch
+        self.folder, self.origin, self._outline = folder, origin, outline
+        self._version, self.watch = version, watch
         self._sources: dict[BuiltinSource, Any] = {}
         self.now = self.fingerprint()
         self.sizes: dict[str, int] = {}
@@ -78,23 +82,23 @@ class Judge:
 
     def look(self) -> None:
         """The manifest is read first, since it is written last."""
-        self.manifest, self.sizes = saved.read_manifest(self._folder), self._folder.sizes("parts")
+        self.manifest, self.sizes = saved.read_manifest(self.folder), self.folder.sizes("parts")
         self.records = {name: r for name, r in self.records.items() if name in self.sizes}
-        new = [n for n in self.sizes if _RECORD.fullmatch(n) and n not in self.records]
-        for name, record in zip(new, map(checksums.unsealed, self._folder.read(new)), strict=True):
+        new = [n for n in self.sizes if is_record(n) and n not in self.records]
+        for name, record in zip(new, map(checksums.unsealed, self.folder.read(new)), strict=True):
             if record:
                 self.records[name] = record
 
     def opened(self, manifest: Json) -> saved.Saved:
         return saved.Saved(
-            self._folder,
+            self.folder,
             manifest,
             "cache",
-            lambda: jax.tree.structure(specs.of(self._origin, False)),
+            lambda: jax.tree.structure(specs.of(self.origin, False)),
         )
 
-    def served(self, divisions: Sequence[list[SavedPart]]) -> tuple[saved.Saved, Inputs]:
-        """The set and what it was made from, or a StaleError. The cheapest checks come first."""
+    def served(self, divisions: Sequence[list[SavedPart]]) -> Served:
+        """Raises StaleError if the recipe would make another set. The cheapest checks come first."""
         if not (manifest := self.manifest):
             raise StaleError("it is unfinished or damaged")
         try:
@@ -104,11 +108,14 @@ class Judge:
                 reason = self._fault(manifest, divisions)
             if reason:
                 raise StaleError(reason)
-            runs = by_run(map(self.records.__getitem__, manifest.get("records", ())))
-            read = (r["inputs"] for r in self.records.values() if r["run"] in runs)
-            return self.opened(manifest), Inputs.joined(read)
+            needed = self.of_same_runs(map(self.records.__getitem__, manifest.get("records", ())))
+            return self.opened(manifest), Inputs.joined(record["inputs"] for record in needed)
         except checksums.ChecksumError:
             raise StaleError("it is damaged") from None
+
+    def of_same_runs(self, records: Iterable[Json]) -> list[Json]:
+        runs = by_run(records)
+        return [record for record in self.records.values() if record["run"] in runs]
 
     def _fault(self, manifest: Json, divisions: Sequence[list[SavedPart]]) -> str | None:
         faults = self.faults()
@@ -119,17 +126,17 @@ class Judge:
         keys = [record["part"] for record in records if not record["start"]]
         for parts in divisions:
             if keys == [part.key for part in parts]:
-                return self.difference(records, parts) or self.success(records, parts)
+                return self._difference(records, parts) or self.success(records, parts)
         return "this changed: the source"
 
     def _fault_of_version_1(self, manifest: Json) -> str | None:
-        built = os.path.getmtime(self._folder.at(saved.MANIFEST))
-        now = self.fingerprint(self._origin)
-        if names := now.changes_from_version_1(manifest["fingerprint"], self._origin, built):
+        built = os.path.getmtime(self.folder.at(saved.MANIFEST))
+        now = self.fingerprint(self.origin)
+        if names := now.changes_from_version_1(manifest["fingerprint"], self.origin, built):
             return f"this changed: {'; '.join(names[:3])}"
-        count = min(manifest["length"], spot_checks.Head.of(self._origin).most)
+        count = min(manifest["length"], spot_checks.Head.of(self.origin).most)
         stored = self.opened(manifest).read(np.arange(count))
-        sample = spot_checks.FirstRows(self._origin, None, count, stored)
+        sample = spot_checks.FirstRows(self.origin, None, count, stored)
         return self.run(spot_checks.difference, sample, None)
 
     def faults(self) -> dict[str, str | None]:
@@ -142,7 +149,7 @@ class Judge:
                 if not lasting and number != record["number"]:
                     lasting = "it is damaged"
                 elif not lasting:
-                    change = functools.partial(Inputs(*record["inputs"]).change, self._folder.path)
+                    change = functools.partial(Inputs(*record["inputs"]).change, self.folder.path)
                     name = self._once(name_of(record), change, gone)
                     lasting = name and f"this changed: {name}"
                 found[name_of(record)] = lasting or (None if self.has(record) else "it is damaged")
@@ -155,37 +162,36 @@ class Judge:
             for file in record["files"]
         )
 
-    def sample(self, records: list[Json], parts: list[SavedPart]) -> spot_checks.FirstRows | None:
-        """Of the first record that has elements."""
-        for record in (record for record in records if record["files"]):
-            stage = next(part.stage for part in parts if part.key == record["part"])
-            rows, count = record["stop"] - record["start"], record["first"]
-            stored = self.opened({"version": saved.VERSION} | record).read(
-                np.arange(min(rows, count))
-            )
-            count = count if record["is_last"] else min(rows, count)
-            return spot_checks.FirstRows(stage, record["from"], count, stored)
-        return None
+    def sample(self, record: Json, parts: list[SavedPart]) -> spot_checks.FirstRows:
+        stage = next(part.stage for part in parts if part.key == record["part"])
+        rows = min(record["stop"] - record["start"], record["first"])
+        stored = self.opened({"version": saved.VERSION} | record).read(np.arange(rows))
+        count = record["first"] if ends([record]) else rows
+        return spot_checks.FirstRows(stage, record["from"], count, stored)
 
-    def difference(self, records: list[Json], parts: list[SavedPart]) -> str | None:
+    def _difference(self, records: list[Json], parts: list[SavedPart]) -> str | None:
         """For records of the manifest, which says what can be compared."""
         manifest: Any = self.manifest
+        first = next(record for record in records if record["files"])
+        return self._once(
+            manifest["build"],
+            lambda: self.run(spot_checks.difference, self.sample(first, parts), manifest["first"]),
+        )
 
-        def check() -> str | None:
-            sample = self.sample(records, parts)
-            return sample and self.run(spot_checks.difference, sample, manifest["first"])
+    def holds(self, group: list[Json], parts: list[SavedPart]) -> bool:
+        """Whether its first elements come out the same here, every time and in every field."""
+        filled, manifest = [record for record in group if record["files"]], self.manifest or {}
 
-        return self._once((manifest["build"], "first"), check)
-
-    def repeats(self, records: list[Json], parts: list[SavedPart]) -> bool:
-        """Whether the first elements of a run come out the same here, twice and in every field."""
-
-        def check() -> bool:
-            sample, took = self.sample(records, parts), sum(r["seconds"] for r in records)
+        def repeats() -> bool:
+            sample, took = self.sample(filled[0], parts), sum(r["seconds"] for r in group)
             again = functools.partial(self.run, spot_checks.repeated_fields, sample, took)
-            return sample is None or again() == sample.fields == again()
+            return again() == sample.fields == again()
 
-        return self._once((records[0]["run"], any(r["files"] for r in records)), check)
+        with contextlib.suppress(checksums.ChecksumError):
+            if filled and name_of(filled[0]) in manifest.get("records", ()):
+                return manifest["first"]["all"] and not self._difference(filled, parts)
+            return not filled or self._once(filled[0]["run"], repeats)
+        return False
 
     def success(self, records: list[Json], parts: list[SavedPart]) -> str | None:
         if not (records := [record for record in records if record["left_out"]]):
@@ -205,7 +211,7 @@ class Judge:
         """A build may follow, and would not see what a function loads at its first call."""
         moves = any(record["fingerprint"]["after"] for record in self.records.values())
         before = self.fingerprint() if moves or not self.records else None
-        with self._watch.active():
+        with self.watch.active():
             result = check(*arguments)
         if before:
             before.excuse(self.fingerprint())
@@ -216,16 +222,15 @@ class Judge:
             self._verdicts[key] = check(*arguments)
         return self._verdicts[key]
 
-    def usable(self, parts: list[SavedPart], own: str) -> Iterator[tuple[list[Json], bool]]:
-        """What other runs have made of these parts: the manifest's records, then each other run's.
+    def usable(self, parts: list[SavedPart], own: str) -> tuple[list[list[Json]], bool]:
+        """What other runs have made of these parts, and whether all those runs are steady.
 
-        With each, whether it is steady.
+        The manifest's records are one group, and the rest of each run is another.
         """
         faults, keys = self.faults(), {part.key for part in parts}
         sound = {n: r for n, r in self.records.items() if r["part"] in keys and not faults[n]}
         sound = {name: record for name, record in sound.items() if record["run"] != own}
-        unsteady = {record["run"] for record in self.records.values() if not record["is_steady"]}
+        are_steady = all(record["is_steady"] for record in self.of_same_runs(sound.values()))
         named = (self.manifest or {}).get("records", ())
-        sealed = [sound.pop(name) for name in dict.fromkeys(named) if name in sound]
-        for records in filter(None, [sealed, *by_run(sound.values()).values()]):
-            yield records, unsteady.isdisjoint(record["run"] for record in records)
+        sealed = [sound.pop(name) for name in named if name in sound]
+        return [*filter(None, [sealed]), *by_run(sound.values()).values()], are_steady

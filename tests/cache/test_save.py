@@ -331,6 +331,30 @@ def built_shards(fn):
     return {n // 100 for n in fn.seen if n % 100 == 19}
 
 
+@pytest.mark.slow(keep=2)
+@pytest.mark.parametrize("verb", ["save", "cache"])
+@pytest.mark.parametrize("form", ["jsonl", "jsonl.gz", "parquet"])
+def test_a_new_or_changed_shard_builds_its_own_part_alone(form, verb):
+    def recipe(fn, scale):
+        ds = corpus(form).map(fn, host=True).filter(lambda n: n % 7 != 0, host=True)
+        return ds.flat_map(lambda n: Dataset.from_tensor_slices([n, n * scale]))
+
+    def build(scale=2):
+        same(getattr(recipe(fn := Calls(), scale), verb)("out"), recipe(Calls(), scale))
+        return built_shards(fn)
+
+    shard(1, form=form), shard(3, form=form)
+    assert build() == {1, 3}
+    assert build() == set()
+    shard(0, form=form), shard(2, form=form)
+    assert build() == {0, 2}
+    shard(1, range(100, 130), form)
+    assert build() == {1}
+    os.remove(f"raw/part0.{form}")
+    assert build() == set()
+    assert build(scale=3) == {1, 2, 3}
+
+
 def test_a_file_that_only_the_first_part_read_counts_for_all():
     def build():
         scale = functools.cache(lambda: int(pathlib.Path("scale.txt").read_text()))
