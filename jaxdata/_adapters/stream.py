@@ -86,6 +86,10 @@ class FileStream(Stream):
 
     replay: str | None = "the file that it was in"
 
+    def count(self) -> int | None:
+        """How many records of an indexed source it stands for. This may take the file's index."""
+        return None
+
     @abc.abstractmethod
     def pieces(
         self, mark: Any, report: Callable[[Exception], None], turn: Turn = EVERY_RECORD

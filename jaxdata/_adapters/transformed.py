@@ -124,6 +124,12 @@ class _TransformedFile(FileStream):
     def identity(self) -> Any:
         return self._file.identity()
 
+    def fingerprint(self) -> Any:
+        return (own := self._file.fingerprint()) and (own, self._transform.fingerprint())
+
+    def count(self) -> int | None:
+        return self._file.count()
+
     def pieces(
         self, mark: Any, report: Callable[[Exception], None], turn: Turn = EVERY_RECORD
     ) -> Iterator[Piece]:

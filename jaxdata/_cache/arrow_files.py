@@ -82,6 +82,8 @@ def _flat(column: Column, name: str) -> tuple[np.ndarray, np.ndarray]:
     """The items of all rows, and the shape of each."""
     if not isinstance(column, Ragged):
         items, shapes = column.ravel(), np.tile(np.array(column.shape[1:], INDEX), (len(column), 1))
+    elif isinstance(column, columns.Runs):
+        items, shapes = column.values, np.diff(column.bounds).astype(INDEX)[:, None]
     else:
         rows = column.rows.tolist()
         if len({row.ndim for row in rows}) > 1:

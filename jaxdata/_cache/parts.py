@@ -1,13 +1,16 @@
 """Divides a recipe into parts that can be built apart, and that give its elements end to end."""
 
 import collections
+import itertools
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from jaxdata._adapters.arrays import Range
+from jaxdata._adapters.base import Wrapper
 from jaxdata._adapters.stream import FileStream, Turn
+from jaxdata._adapters.transformed import Transformed
 from jaxdata._cache.digests import Digests
 from jaxdata._elements import columns
 from jaxdata._verbs import recipes
@@ -41,33 +44,48 @@ class Division(NamedTuple):
 
 def divide(origin: Stage) -> Division:
     """By input shard where that changes no element, or else by position, or else not at all."""
-    base = origin
-    while _works_singly(base):
-        (base,) = base.parents
-    shards = base.by_file()
+    steps = [origin]
+    while _works_singly(steps[-1]):
+        steps += steps[-1].parents
+    root, indexed = steps[-1], next((step for step in steps if not step.is_stream), None)
+
+    def between(bounds: Any) -> list[Stage]:
+        assert indexed is not None
+        slices = (recipes.between(indexed, *each) for each in itertools.pairwise(bounds))
+        return [_over(origin, indexed, each) for each in slices]
+
+    shards = root.by_file() or ()
     if shards and None not in (prints := [shard.fingerprint() for shard in shards]):
+        stages = [_over(origin, root, Generate(shard)) for shard in shards]
+        # A stream needs no index, but one thread reads and decodes it.
+        if indexed and (recipes.remotes(origin) or _decodes(root)):
+            length, counts = root.length, [shard.count() or 0 for shard in shards]
+            stages = (
+                between([0, *itertools.accumulate(counts)]) if sum(counts) == length else stages
+            )
         # A reader learns dtypes from all its files, so a new one may change the others' records.
         specs = jax.tree.leaves_with_path(shards[0].spec())
         spec = repr([(path, each, columns.is_whole(each.dtype)) for path, each in specs])
-        parts, seen = [], collections.Counter[str]()
-        for shard, known in zip(shards, prints, strict=True):
-            seen[key := _key(spec, known)] += 1  # A file may be listed twice.
-            parts.append(
-                SavedPart(_key(key, seen[key]), _over(origin, base, Generate(shard)), shard)
-            )
-        outline = _over(origin, base, Read(Range(range(1), np.dtype(np.int64))))
-        return Division(outline, parts, SavedPart(_key([part.key for part in parts]), origin))
-    whole, base = SavedPart(_key(), origin), base if origin.is_stream else origin
-    if base.is_stream or (length := base.length or 0) <= LEAST_ROWS or has_drawn_seed(origin):
+        keys, seen = [], collections.Counter[str]()
+        for key in (_key(spec, each) for each in prints):
+            seen[key] += 1  # A file may be listed twice.
+            keys.append(_key(key, seen[key]))
+        outline = _over(origin, root, Read(Range(range(1), np.dtype(np.int64))))
+        parts = list(map(SavedPart, keys, stages, shards))
+        return Division(outline, parts, SavedPart(_key(keys), origin))
+    whole, length = SavedPart(_key(), origin), (indexed and indexed.length) or 0
+    if length <= LEAST_ROWS or has_drawn_seed(origin):
         return Division(origin, [whole], whole)
     size = max(LEAST_ROWS, -(-length // _MOST_RANGES))
-    parts = [
-        SavedPart(
-            _key(start, size), _over(origin, base, recipes.between(base, start, start + size))
-        )
-        for start in range(0, length, size)
-    ]
-    return Division(origin, parts, whole)
+    stages = between(bounds := range(0, length + size, size))
+    return Division(origin, list(map(SavedPart, (_key(n, size) for n in bounds), stages)), whole)
+
+
+def _decodes(root: Stage) -> bool:
+    source = getattr(root, "source", None)
+    while isinstance(source, Wrapper) and not isinstance(source, Transformed):
+        source = source.inner
+    return isinstance(source, Transformed)
 
 
 def has_drawn_seed(stage: Stage) -> bool:

@@ -98,7 +98,7 @@ class Judge:
         )
 
     def served(self, divisions: Sequence[list[SavedPart]]) -> Served:
-        """Raises StaleError if the recipe would make another set. The cheapest checks come first."""
+        """Raises StaleError if the recipe would make another set. Cheap checks come first."""
         if not (manifest := self.manifest):
             raise StaleError("it is unfinished or damaged")
         try:

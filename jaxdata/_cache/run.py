@@ -70,7 +70,7 @@ class BuildRun:
         """Goes on after the records that are `done`."""
         stage = part.stage if recipes.remotes(part.stage) else recipes.rebuilt(part.stage, _noting)
         # A prefetch or workers change no element, but may add a level to marks.
-        form = zlib.crc32(bytes(step.in_order for step in stage.walk()))
+        form = zlib.crc32(bytes(step.in_order + 2 * step.is_stream for step in stage.walk()))
         last = done[-1] if done and done[-1]["form"] == form else {"stop": 0, "next": None}
         place = {"part": part.key, "form": form, "start": last["stop"], "from": last["next"]}
         head = spot_checks.Head(0) if self._head.count else self._head

@@ -140,6 +140,9 @@ class _OneFile(FileStream):
     def fingerprint(self) -> Any:
         return self._entry["name"]
 
+    def count(self) -> int:
+        return self._entry["rows"]
+
     def pieces(self, mark: Any, report: Any, turn: Turn = EVERY_RECORD) -> Iterator[Piece]:
         rows = range(mark or 0, self._entry["rows"])[turn.among(mark or 0)]
         size = min(_PIECE_BYTES * self._entry["rows"] // self._entry["bytes"] + 1, _PIECE_ROWS)

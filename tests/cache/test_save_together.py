@@ -2,6 +2,7 @@
 
 import collections
 import concurrent.futures
+import gzip
 import json
 import os
 import pickle
@@ -185,16 +186,17 @@ def test_a_bucket_with_other_files_is_refused(s3):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("batched", [False, True])
-def test_workers_run_the_maps_of_every_part(batched, tmp_path):
-    for n in range(3):
-        (tmp_path / f"{n}.txt").write_text("a\n" * 40)
-
+@pytest.mark.parametrize(("batched", "opener"), [(False, open), (True, gzip.open)])
+def test_workers_run_the_maps_of_every_part(batched, opener, tmp_path):
     def process(text):
         return np.full(len(text), os.getpid()) if batched else os.getpid()
 
+    for n in range(3):
+        with opener(tmp_path / f"{n}.txt", "wt") as file:
+            file.write("a\n" * 40)
     ds = jd.read_text_lines(tmp_path / "*.txt").map(process, host=True, batched=batched)
     makers = numbers(ds.on_workers(workers=2).save(tmp_path / "out"))
     assert len(makers) == 120
     assert os.getpid() not in makers
     assert len(set(makers)) <= 2
+    assert len(list(tmp_path.glob("out/parts/*/*.arrow"))) == 3

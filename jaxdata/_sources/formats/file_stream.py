@@ -56,6 +56,9 @@ class RecordStream(FileStream):
     def fingerprint(self) -> Any:
         return self._options, self._file.path.stamp, self._start, self._stop
 
+    def count(self) -> int:
+        return (len(self._file) if self._stop is None else self._stop) - self._start
+
     def pieces(self, mark: Any, report: Report, turn: Turn = EVERY_RECORD) -> Iterator[Piece]:
         stop = None if self._stop == self._total else self._stop
         with contextlib.closing(self._runs(mark, report, turn)) as runs:
