@@ -127,7 +127,7 @@ class Builder:
             self._run.make(part, done, part is self._parts[-1], advance)
         except Exception as error:
             if part.shard:
-                error.add_note(f"Raised in the part for {part.shard.name}, which counts from 0.")
+                error.add_note(f"Raised in the part for {part.shard}, whose positions start at 0.")
             raise
 
     def _is_alone(self) -> bool:

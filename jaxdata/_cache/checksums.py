@@ -5,7 +5,6 @@ import errno
 import itertools
 import json
 import zlib
-from collections.abc import Iterable, Iterator
 from typing import Any
 
 import google_crc32c
@@ -14,7 +13,8 @@ import numpy as np
 from jaxdata._cache import inputs
 from jaxdata._cache.folder import Folder
 from jaxdata._elements import buffers
-from jaxdata._storage.files import pin_known, read_ranges
+from jaxdata._storage.files import pin_known, read_at, read_ranges
+from jaxdata._threads.memo import cached_property
 
 Json = dict[str, Any]
 BLOCK_BYTES = 1 << 14
@@ -30,10 +30,9 @@ class ChecksumError(OSError):
     """Damage to a saved set. As an error of the disk, `ignore_errors` passes it on."""
 
 
-def sums_of(data: np.ndarray, blocks: Iterable[int] | None = None) -> np.ndarray:
-    blocks = range(-(-len(data) // BLOCK_BYTES)) if blocks is None else blocks
-    pieces = (data[n * BLOCK_BYTES : (n + 1) * BLOCK_BYTES] for n in blocks)
-    return np.fromiter(map(google_crc32c.value, pieces), _SUM)
+def sums_of(data: np.ndarray) -> np.ndarray:
+    blocks = (data[start : start + BLOCK_BYTES] for start in range(0, len(data), BLOCK_BYTES))
+    return np.fromiter(map(google_crc32c.value, blocks), _SUM)
 
 
 def sealed(fields: Json) -> bytes:
@@ -52,14 +51,6 @@ def _check(fields: Json) -> int:
     return zlib.crc32(json.dumps(fields, sort_keys=True).encode())
 
 
-def groups(owners: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
-    """Each distinct number, with the places at which it stands."""
-    order = np.argsort(owners, kind="stable")
-    cuts = np.flatnonzero(np.diff(owners[order])) + 1
-    for first, stop in itertools.pairwise([0, *cuts.tolist(), len(order)]):
-        yield int(owners[order[first]]), order[first:stop]
-
-
 class CheckedFiles:
     """Many files as one range of addresses, in which file `i` begins at `bases[i]`.
 
@@ -67,19 +58,23 @@ class CheckedFiles:
     blocks that are needed are fetched at each read.
     """
 
-    def __init__(self, folder: Folder, entries: list[Json]) -> None:
-        self._folder, self._entries = folder, entries
+    def __init__(self, folder: Folder, entries: list[Json], may_map: bool = True) -> None:
+        self._folder, self._entries, self._may_map = folder, entries, may_map
         rooms = [entry["bytes"] // BLOCK_BYTES + 1 for entry in entries]
         self.bases = np.cumsum([0, *rooms]) * BLOCK_BYTES
         # Version 1 has no checksums.
         self._is_sound = not all("sums" in entry for entry in entries)
         self._verified = np.zeros(sum(rooms), bool)
         self._sums: dict[int, np.ndarray] = {}
-        can_map = folder.is_local and (self._is_sound or len(entries) <= _MOST_MAPS)
+        can_map = folder.is_local and (self._is_sound or (may_map and len(entries) <= _MOST_MAPS))
         self.maps = [self._map(file) for file in range(len(entries)) if can_map]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return CheckedFiles, (self._folder, self._entries)
+        return CheckedFiles, (self._folder, self._entries, self._may_map)
+
+    @cached_property
+    def unmapped(self) -> "CheckedFiles":
+        return CheckedFiles(self._folder, self._entries, may_map=False)
 
     def _map(self, file: int) -> np.ndarray:
         import pyarrow as pa  # Python's own maps would each keep a file open.
@@ -93,16 +88,16 @@ class CheckedFiles:
             raise self._damage(file, "has the wrong size", note=False)
         return data
 
-    def runs(self, starts: np.ndarray, sizes: Any, mapped: bool = True) -> list[np.ndarray]:
-        """Views of bytes. Without `mapped`, they leave no page in this process's memory."""
-        return _slices(*self._located(starts, sizes, mapped), sizes)
+    def runs(self, starts: np.ndarray, sizes: Any) -> list[np.ndarray]:
+        """Views of bytes."""
+        return _slices(*self._located(starts, sizes), sizes)
 
     def rows(self, starts: np.ndarray, width: int) -> np.ndarray:
         """A copy of `width` bytes at each address. Within a file, they are rows of one table."""
         out = buffers.empty((len(starts), width), np.uint8)
         if not out.size:
             return out
-        arrays, owners, offsets = self._located(starts, width, True)
+        arrays, owners, offsets = self._located(starts, width)
         order = owners.argsort()
         cuts = (np.diff(owners[order]).nonzero()[0] + 1).tolist()
         if width >= WIDE_BYTES or len(starts) < _FEW_ROWS * len(cuts):
@@ -116,21 +111,24 @@ class CheckedFiles:
             table.take(rows[first:stop], 0, by_file[first:stop], "clip")
         return by_file.take(order.argsort(), 0, out, "clip") if cuts else out
 
-    def verify(self, starts: np.ndarray, sizes: Any) -> None:
-        """For what is read through `maps`."""
+    def _verify(self, starts: np.ndarray, sizes: Any) -> None:
         if self._is_sound or self._verified[blocks := _blocks(starts, sizes)].all():
             return
         blocks = np.unique(blocks[~self._verified[blocks]])
-        for file, own in groups(self.bases.searchsorted(blocks * BLOCK_BYTES, "right") - 1):
-            numbers = blocks[own] - self.bases[file] // BLOCK_BYTES
-            data = self.maps[file][: self._entries[file]["summed"]]
-            self._check(file, numbers, sums_of(data, numbers.tolist()))
+        files = self.bases.searchsorted(blocks * BLOCK_BYTES, "right") - 1
+        for file, at in zip(
+            files.tolist(), (blocks * BLOCK_BYTES - self.bases[files]).tolist(), strict=True
+        ):
+            if file not in self._sums:
+                self._keep_sums(file, self.maps[file][slice(*self._sums_span(file))])
+            stop = min(at + BLOCK_BYTES, self._entries[file]["summed"])
+            self._check(file, at // BLOCK_BYTES, self.maps[file][at:stop])
         self._verified[blocks] = True
 
-    def _located(self, starts: np.ndarray, sizes: Any, mapped: bool) -> tuple[Any, Any, Any]:
+    def _located(self, starts: np.ndarray, sizes: Any) -> tuple[Any, Any, Any]:
         """Verified arrays, and for each run its array and its start there."""
-        if self.maps and (mapped or self._is_sound):
-            self.verify(starts, sizes)
+        if self.maps:
+            self._verify(starts, sizes)
             owners = self.bases.searchsorted(starts, "right") - 1
             return self.maps, owners, starts - self.bases[owners]
         spans = self._spans(np.unique(_blocks(starts, sizes)))
@@ -140,8 +138,8 @@ class CheckedFiles:
         for file in unknown:
             self._keep_sums(file, arrays.pop(0))
         for (file, start, _), data in zip(spans := spans[len(unknown) :], arrays, strict=True):
-            found = sums_of(data)
-            self._check(file, start // BLOCK_BYTES + np.arange(len(found)), found)
+            for at in range(0, len(data), BLOCK_BYTES):
+                self._check(file, (start + at) // BLOCK_BYTES, data[at : at + BLOCK_BYTES])
         firsts = np.array([-1, *(self.bases[file] + start for file, start, _ in spans)])
         owners = firsts.searchsorted(starts, "right") - 1
         return [np.empty(0, np.uint8), *arrays], owners, starts - firsts[owners]
@@ -156,14 +154,16 @@ class CheckedFiles:
         return [(f, at, min(at + size, self._entries[f]["summed"])) for f, at, size in found]
 
     def _fetch(self, spans: list[tuple[int, int, int]]) -> list[np.ndarray]:
-        entries = {file: self._entries[file] for file, _, _ in spans}
+        names = {f: self._folder.at(self._entries[f]["name"]) for f in {span[0] for span in spans}}
+        fetched: list[bytes] = []
         try:
             with inputs.unwatched():  # A set's fingerprint stands for its files.
-                at = self._folder.at
-                names = {
-                    f: pin_known(at(e["name"]), e["bytes"], "saved") for f, e in entries.items()
-                }
-                fetched = read_ranges([(names[file], start, stop) for file, start, stop in spans])
+                if not self._folder.is_local:
+                    pins = {f: pin_known(names[f], self._entries[f]["bytes"], "-") for f in names}
+                    fetched = read_ranges([(pins[f], start, stop) for f, start, stop in spans])
+                for file, own in itertools.groupby(spans[len(fetched) :], lambda span: span[0]):
+                    with open(names[file], "rb", buffering=0) as opened:
+                        fetched += (read_at(opened, start, stop - start) for _, start, stop in own)
         except FileNotFoundError as error:
             raise ChecksumError(
                 errno.EIO,
@@ -184,10 +184,8 @@ class CheckedFiles:
             raise self._damage(file, "has other checksums than were written")
         self._sums[file] = data.view(_SUM)
 
-    def _check(self, file: int, blocks: np.ndarray, found: np.ndarray) -> None:
-        if file not in self._sums:
-            self._keep_sums(file, self.maps[file][slice(*self._sums_span(file))])
-        if (found != self._sums[file][blocks]).any():
+    def _check(self, file: int, block: int, data: np.ndarray) -> None:
+        if google_crc32c.value(data) != self._sums[file].item(block):
             raise self._damage(file, "fails a checksum")
 
     def _damage(self, file: int, what: str, note: bool = True) -> ChecksumError:

@@ -1,5 +1,6 @@
 """Reads one field of a saved set, across all its files."""
 
+import copy
 import dataclasses
 import math
 from collections.abc import Callable
@@ -9,14 +10,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxdata._cache import arrow_files, checksums
-from jaxdata._cache.checksums import CheckedFiles, Json, groups
+from jaxdata._cache.checksums import CheckedFiles, Json
 from jaxdata._elements import buffers, columns, pages, trees
 from jaxdata._elements.columns import Column, LazyGather
 from jaxdata._elements.sequences import Even, Sequences
 from jaxdata._elements.trees import Spec
 from jaxdata._threads.memo import cached_property
 
-_LONG_SLICE = 1 << 16
+# A touch of a map may add 2 MB to the process, so a larger set's sequences are read instead.
+_MOST_MAPPED_BYTES = 1 << 29
 BUFFERS = ("values", "bounds", "shapes", "ends", "valid")
 
 
@@ -175,18 +177,20 @@ class Field:
         shape: Any = self.spec.shape
         if not trees.is_numeric(self.spec.dtype) or None in shape[1:] or 0 in shape[1:]:
             return None
+        field, unit = copy.copy(self), math.prod(shape[1:])
+        if self.files.bases[-1] > _MOST_MAPPED_BYTES:
+            field.files = self.files.unmapped
         if not shape:
-            return Sequences(_AllRows(self), None)
-        unit = math.prod(shape[1:])
-        values = _Values(self, (int(self.items[-1]) // unit, *shape[1:]), self.spec.dtype)
+            return Sequences(_AllRows(field), None)
+        values = _Values(field, (int(self.items[-1]) // unit, *shape[1:]), self.spec.dtype)
         if shape[0] is not None:
             return Sequences(values, Even(int(self.starts[-1]), shape[0]))
-        return Sequences(values, shared.setdefault(self._lengths, _Bounds(self, unit)))
+        return Sequences(values, shared.setdefault(self._lengths, _Bounds(field, unit)))
 
-    def bounds(self, owners: np.ndarray, rows: np.ndarray, counts: np.ndarray, mapped: bool) -> Any:
+    def bounds(self, owners: np.ndarray, rows: np.ndarray, counts: np.ndarray) -> Any:
         """For some runs of rows, where their items begin within their files."""
         width = self._index.itemsize
-        runs = self.files.runs(self.at["bounds"][owners] + rows * width, counts * width, mapped)
+        runs = self.files.runs(self.at["bounds"][owners] + rows * width, counts * width)
         return [run.view(self._index) for run in runs]
 
 
@@ -216,6 +220,10 @@ class _Values:
     shape: tuple[int, ...]
     dtype: np.dtype
 
+    @property
+    def instant(self) -> bool:
+        return bool(self.field.files.maps)
+
     def runs(self, starts: np.ndarray, sizes: np.ndarray) -> list[np.ndarray]:
         inner, items = self.shape[1:], self.field.items
         firsts = starts * (unit := math.prod(inner))
@@ -243,8 +251,8 @@ class _Bounds:
             start, stop, _ = key.indices(len(self))
             cuts = np.clip(field.starts, start, stop)
             owners = np.flatnonzero(counts := np.diff(cuts))
-            rows, is_short = cuts[owners] - field.starts[owners], stop - start < _LONG_SLICE
-            runs = zip(field.bounds(owners, rows, counts[owners], is_short), owners, strict=True)
+            rows = cuts[owners] - field.starts[owners]
+            runs = zip(field.bounds(owners, rows, counts[owners]), owners, strict=True)
             end = np.full(int(start < stop == len(self)), self._total)
             return np.concatenate([*(run + field.items[o] for run, o in runs), end]) // self._unit
         owners, rows = field.locate(np.ravel(key))
@@ -254,10 +262,11 @@ class _Bounds:
     def searchsorted(self, values: np.ndarray, side: Any = "left") -> np.ndarray:
         field, wanted = self._field, values * self._unit
         found = np.array([self._total]).searchsorted(wanted, side)
-        strides, places = zip(*groups(self._strides[1:].searchsorted(wanted, side)), strict=True)
-        firsts, stops = self._rows[np.array([strides]) + np.array([[0], [1]])]
-        owners, rows = field.locate(firsts)
-        runs = field.bounds(owners, rows, stops - firsts, True)
+        each = self._strides[1:].searchsorted(wanted, side)
+        strides, counts = np.unique(each, return_counts=True)
+        places = np.split(each.argsort(), counts.cumsum()[:-1])
+        owners, rows = field.locate(firsts := self._rows[strides])
+        runs = field.bounds(owners, rows, self._rows[strides + 1] - firsts)
         for own, first, run, items in zip(places, firsts, runs, field.items[owners], strict=True):
             found[own] += first + run.searchsorted(wanted[own] - items, side)
         return found

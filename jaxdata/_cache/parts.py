@@ -9,10 +9,11 @@ import numpy as np
 
 from jaxdata._adapters.arrays import Range
 from jaxdata._adapters.base import Wrapper
-from jaxdata._adapters.stream import FileStream, Turn
+from jaxdata._adapters.stream import Turn
 from jaxdata._adapters.transformed import Transformed
 from jaxdata._cache.digests import Digests
 from jaxdata._elements import columns
+from jaxdata._storage import files
 from jaxdata._verbs import recipes
 from jaxdata._verbs.enumerate import Enumerate
 from jaxdata._verbs.filter import Filter
@@ -31,7 +32,7 @@ class SavedPart(NamedTuple):
     key: str
     """It stands for what the part is made from, beyond the `outline` of its division."""
     stage: Stage
-    shard: FileStream | None = None
+    shard: str | None = None
 
 
 class Division(NamedTuple):
@@ -54,24 +55,30 @@ def divide(origin: Stage) -> Division:
         slices = (recipes.between(indexed, *each) for each in itertools.pairwise(bounds))
         return [_over(origin, indexed, each) for each in slices]
 
-    shards = root.by_file() or ()
-    if shards and None not in (prints := [shard.fingerprint() for shard in shards]):
+    stages, prints, shards = [], [], root.by_file() or ()
+    if shards:
+        prints = [shard.fingerprint() for shard in shards]
         stages = [_over(origin, root, Generate(shard)) for shard in shards]
         # A stream needs no index, but one thread reads and decodes it.
         if indexed and (recipes.remotes(origin) or _decodes(root)):
             length, counts = root.length, [shard.count() or 0 for shard in shards]
-            stages = (
-                between([0, *itertools.accumulate(counts)]) if sum(counts) == length else stages
-            )
+            if sum(counts) == length:
+                stages = between([0, *itertools.accumulate(counts)])
+    elif _lists_shards(root) and any(step.nests for step in steps):
+        listed = root.source.columns().tolist()  # type: ignore[attr-defined]
+        prints = [name.stamp for name in files.pin_all(listed)]
+        stages = between(range(len(listed) + 1))
+    if stages and None not in prints:
         # A reader learns dtypes from all its files, so a new one may change the others' records.
-        specs = jax.tree.leaves_with_path(shards[0].spec())
+        specs = jax.tree.leaves_with_path(shards[0].spec()) if shards else ()
         spec = repr([(path, each, columns.is_whole(each.dtype)) for path, each in specs])
         keys, seen = [], collections.Counter[str]()
         for key in (_key(spec, each) for each in prints):
             seen[key] += 1  # A file may be listed twice.
             keys.append(_key(key, seen[key]))
         outline = _over(origin, root, Read(Range(range(1), np.dtype(np.int64))))
-        parts = list(map(SavedPart, keys, stages, shards))
+        names = [shard.name for shard in shards] if shards else listed
+        parts = list(map(SavedPart, keys, stages, names))
         return Division(outline, parts, SavedPart(_key(keys), origin))
     whole, length = SavedPart(_key(), origin), (indexed and indexed.length) or 0
     if length <= LEAST_ROWS or has_drawn_seed(origin):
@@ -79,6 +86,12 @@ def divide(origin: Stage) -> Division:
     size = max(LEAST_ROWS, -(-length // _MOST_RANGES))
     stages = between(bounds := range(0, length + size, size))
     return Division(origin, list(map(SavedPart, (_key(n, size) for n in bounds), stages)), whole)
+
+
+def _lists_shards(root: Stage) -> bool:
+    """More files than this would be single examples."""
+    is_list = isinstance(root, Read) and root.describe().startswith("list_files")
+    return is_list and (root.length or 0) <= 4 * _MOST_RANGES
 
 
 def _decodes(root: Stage) -> bool:

@@ -96,7 +96,7 @@ def test_a_read_fails_exactly_if_it_touches_a_damaged_block(seed, mapped, tmp_pa
     size = entry["summed"]
     flip(tmp_path / "file", at := int(rng.integers(size)))
     reader, outcomes = (
-        checksums.CheckedFiles(Folder(str(tmp_path)), [entry | {"name": "file"}]),
+        checksums.CheckedFiles(Folder(str(tmp_path)), [entry | {"name": "file"}], mapped),
         set(),
     )
     for _ in range(50):
@@ -104,7 +104,7 @@ def test_a_read_fails_exactly_if_it_touches_a_damaged_block(seed, mapped, tmp_pa
         sizes = np.minimum(rng.integers(1, 2 * block, 2), size - starts)
         touched = (starts // block <= at // block) & (at // block <= (starts + sizes - 1) // block)
         with pytest.raises(OSError, match="damaged") if touched.any() else contextlib.nullcontext():
-            found = [run.tobytes() for run in reader.runs(starts, sizes, mapped)]
+            found = [run.tobytes() for run in reader.runs(starts, sizes)]
             assert found == [data[a : a + n] for a, n in zip(starts, sizes, strict=True)]
         outcomes.add(touched.any())
     assert len(outcomes) == 2
