@@ -17,6 +17,7 @@ nav:
       - Streams, text and mixtures: streams.md
       - Indexes of record files: indexes.md
       - Caching: cache.md
+      - Saving and loading: saving.md
   - Language models: language-models.md
   - Augmentation: augment.md
   - Sharding and resume: sharding-and-resume.md

@@ -13,7 +13,7 @@ from jaxdata._adapters.stream import Turn
 from jaxdata._adapters.transformed import Transformed
 from jaxdata._cache.digests import Digests
 from jaxdata._elements import columns
-from jaxdata._storage import files
+from jaxdata._storage import files, paths
 from jaxdata._verbs import recipes
 from jaxdata._verbs.enumerate import Enumerate
 from jaxdata._verbs.filter import Filter
@@ -25,7 +25,8 @@ from jaxdata._verbs.stage import Elementwise, Stage
 from jaxdata._verbs.unbatch import Unbatch
 
 LEAST_ROWS = 1 << 16
-_MOST_RANGES = 1024
+_MOST_RANGES = 256
+_MOST_LISTED = 4096
 
 
 class SavedPart(NamedTuple):
@@ -55,7 +56,8 @@ def divide(origin: Stage) -> Division:
         slices = (recipes.between(indexed, *each) for each in itertools.pairwise(bounds))
         return [_over(origin, indexed, each) for each in slices]
 
-    stages, prints, shards = [], [], root.by_file() or ()
+    shards, stages, prints = root.by_file() or (), [], []
+    names = [shard.name for shard in shards] or _listed(root) * any(step.nests for step in steps)
     if shards:
         prints = [shard.fingerprint() for shard in shards]
         stages = [_over(origin, root, Generate(shard)) for shard in shards]
@@ -64,10 +66,8 @@ def divide(origin: Stage) -> Division:
             length, counts = root.length, [shard.count() or 0 for shard in shards]
             if sum(counts) == length:
                 stages = between([0, *itertools.accumulate(counts)])
-    elif _lists_shards(root) and any(step.nests for step in steps):
-        listed = root.source.columns().tolist()  # type: ignore[attr-defined]
-        prints = [name.stamp for name in files.pin_all(listed)]
-        stages = between(range(len(listed) + 1))
+    elif names:
+        stages, prints = between(range(len(names) + 1)), list(map(files.stamp, names))
     if stages and None not in prints:
         # A reader learns dtypes from all its files, so a new one may change the others' records.
         specs = jax.tree.leaves_with_path(shards[0].spec()) if shards else ()
@@ -77,7 +77,6 @@ def divide(origin: Stage) -> Division:
             seen[key] += 1  # A file may be listed twice.
             keys.append(_key(key, seen[key]))
         outline = _over(origin, root, Read(Range(range(1), np.dtype(np.int64))))
-        names = [shard.name for shard in shards] if shards else listed
         parts = list(map(SavedPart, keys, stages, names))
         return Division(outline, parts, SavedPart(_key(keys), origin))
     whole, length = SavedPart(_key(), origin), (indexed and indexed.length) or 0
@@ -88,10 +87,11 @@ def divide(origin: Stage) -> Division:
     return Division(origin, list(map(SavedPart, (_key(n, size) for n in bounds), stages)), whole)
 
 
-def _lists_shards(root: Stage) -> bool:
-    """More files than this would be single examples."""
-    is_list = isinstance(root, Read) and root.describe().startswith("list_files")
-    return is_list and (root.length or 0) <= 4 * _MOST_RANGES
+def _listed(root: Stage) -> list[str]:
+    """The local files of `list_files`, unless they are so many as to be single examples."""
+    is_list = isinstance(root, Read) and root.describe() == "list_files"
+    names = root.source.columns().tolist() if is_list else []  # type: ignore[attr-defined]
+    return [] if len(names) > _MOST_LISTED or any(map(paths.is_url, names)) else names
 
 
 def _decodes(root: Stage) -> bool:

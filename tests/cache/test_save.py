@@ -323,6 +323,8 @@ def shard(number, values=None, form="jsonl"):
 
 
 def corpus(form="jsonl"):
+    if form == "listed":
+        return Dataset.list_files("raw/*", shuffle=False).flat_map(jd.read_json_lines)
     return jd.read_parquet("raw") if form == "parquet" else jd.read_json_lines("raw")
 
 
@@ -333,7 +335,7 @@ def built_shards(fn):
 
 @pytest.mark.slow(keep=2)
 @pytest.mark.parametrize("verb", ["save", "cache"])
-@pytest.mark.parametrize("form", ["jsonl", "jsonl.gz", "parquet"])
+@pytest.mark.parametrize("form", ["jsonl", "jsonl.gz", "listed"])
 def test_a_new_or_changed_shard_builds_its_own_part_alone(form, verb):
     def recipe(fn, scale):
         ds = corpus(form).map(fn, host=True).filter(lambda n: n % 7 != 0, host=True)
