@@ -9,6 +9,7 @@ import os
 import pathlib
 import pickle
 import shutil
+import tarfile
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +18,7 @@ import pyarrow as pa
 import pyarrow.dataset
 import pyarrow.parquet
 import pytest
+from PIL import Image
 
 import jaxdata as jd
 from jaxdata import Dataset
@@ -335,7 +337,7 @@ def built_shards(fn):
 
 @pytest.mark.slow(keep=2)
 @pytest.mark.parametrize("verb", ["save", "cache"])
-@pytest.mark.parametrize("form", ["jsonl", "jsonl.gz", "listed"])
+@pytest.mark.parametrize("form", ["jsonl", "jsonl.gz", "parquet", "listed"])
 def test_a_new_or_changed_shard_builds_its_own_part_alone(form, verb):
     def recipe(fn, scale):
         ds = corpus(form).map(fn, host=True).filter(lambda n: n % 7 != 0, host=True)
@@ -355,6 +357,21 @@ def test_a_new_or_changed_shard_builds_its_own_part_alone(form, verb):
     os.remove(f"raw/part0.{form}")
     assert build() == set()
     assert build(scale=3) == {1, 2, 3}
+
+
+def test_shards_that_are_decoded_or_listed_twice_have_a_part_each():
+    def build(*numbers):
+        ds = jd.read_webdataset([f"{n}.tar" for n in numbers])
+        same(ds.save("out"), ds)
+        return listed()
+
+    for n in range(3):
+        Image.fromarray(np.full((4, 4, 3), n, np.uint8)).save("image.png")
+        with tarfile.open(f"{n}.tar", "w") as tar:
+            for i in range(n + 1):
+                tar.add("image.png", f"{i}.png")
+    before, after = build(1, 2), build(0, 1, 2, 1)
+    assert (after[1:3], len(set(after))) == (before, 4)
 
 
 def test_a_file_that_only_the_first_part_read_counts_for_all():

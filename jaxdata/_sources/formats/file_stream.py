@@ -2,7 +2,7 @@
 
 import bisect
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence, Sized
 from typing import Any
 
 from jaxdata._adapters import damage
@@ -56,8 +56,11 @@ class RecordStream(FileStream):
     def fingerprint(self) -> Any:
         return self._options, self._file.path.stamp, self._start, self._stop
 
-    def count(self) -> int:
-        return (len(self._file) if self._stop is None else self._stop) - self._start
+    def count(self) -> int | None:
+        stop = (
+            len(self._file) if self._stop is None and isinstance(self._file, Sized) else self._stop
+        )
+        return stop and stop - self._start
 
     def pieces(self, mark: Any, report: Report, turn: Turn = EVERY_RECORD) -> Iterator[Piece]:
         stop = None if self._stop == self._total else self._stop
