@@ -203,7 +203,7 @@ class _AllRows(pages.ImageRows):
 
     @cached_property
     def rows(self) -> np.ndarray:  # type: ignore[override]
-        return columns.objects(self._field.views(np.arange(self.shape[0])))
+        return columns.objects(self._field.views(np.arange(self._field.starts[-1])))
 
     def __getitem__(self, indices: np.ndarray) -> Column:
         return columns.fold(self._field.read(indices.ravel()), indices.shape)

@@ -59,10 +59,14 @@ class BuildRun:
         repeats = all(stream.identity() is not None for stream in roots)
         self.is_steady = repeats and not parts.has_drawn_seed(judge.origin)
         """Whether its elements may stand beside those of another run."""
-        self._known = functools.cache(lambda: known_files(judge.origin))
         self._head = spot_checks.Head.of(judge.origin)
         self._warm: Fingerprint | None = None
         self._last, self._next_look = judge.now, 0.0
+
+    @functools.cached_property
+    def _known(self) -> set[str]:
+        names = known_files(self._judge.origin)
+        return names | set(map(os.path.abspath, names))
 
     def make(
         self, part: SavedPart, done: list[Json], is_last: bool, advance: Callable[[int], Any]
@@ -72,7 +76,7 @@ class BuildRun:
         # A prefetch or workers change no element, but may add a level to marks.
         form = zlib.crc32(bytes(step.in_order + 2 * step.is_stream for step in stage.walk()))
         last = done[-1] if done and done[-1]["form"] == form else {"stop": 0, "next": None}
-        place = {"part": part.key, "form": form, "start": last["stop"], "from": last["next"]}
+        place: Json = {"part": part.key, "form": form, "start": last["stop"], "from": last["next"]}
         head = spot_checks.Head(0) if self._head.count else self._head
         pending, left_out = arrow_files.Pending(self._verb), list[addresses.Address]()
 
@@ -116,7 +120,7 @@ class BuildRun:
             self._next_look = time.monotonic() + 10 * (time.thread_time() - clock - _CHEAP_SECONDS)
             self.is_steady &= not (self._warm and self._last.has_learnt(self._warm))
         some = [left_out.pop() for _ in range(len(left_out))]
-        record = place | {"stop": place["start"] + pending.rows, "files": [], "structure": None}
+        record: Json = place | {"stop": place["start"] + pending.rows, "files": [], "structure": None}
         record |= {"run": self.name, "number": len(self.records)}
         with inputs.unwatched():
             if pending.rows:
@@ -130,7 +134,7 @@ class BuildRun:
             record |= {
                 "fingerprint": judge.now.record(self._last),
                 "is_steady": self.is_steady,
-                "inputs": judge.watch.news(self._known(), judge.folder.path),
+                "inputs": judge.watch.news(self._known, judge.folder.path),
                 "first": self._head.count,
                 "seeds": [str(each.seed) for each in recipes.randomness(judge.origin)],
                 "left_out": some[:: len(some) // _MOST_LEFT_OUT + 1],
