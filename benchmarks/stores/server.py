@@ -43,7 +43,7 @@ class Server:
             )
         with contextlib.ExitStack() as stack:
             folder = pathlib.Path(stack.enter_context(tempfile.TemporaryDirectory()))
-            ports = dict(zip(_PORTS, _free_ports(len(_PORTS)), strict=True))
+            ports = dict(zip(_PORTS, free_ports(len(_PORTS)), strict=True))
             for part in _PARTS:  # It has no flag for the place of these sockets.
                 left = pathlib.Path(f"/tmp/seaweedfs-{part}-grpc-{ports[part + '.port.grpc']}.sock")
                 stack.callback(left.unlink, missing_ok=True)
@@ -90,7 +90,7 @@ class Server:
         self._stack.close()
 
 
-def _free_ports(count):
+def free_ports(count):
     with contextlib.ExitStack() as stack:
         held = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
         return [listener.getsockname()[1] for listener in held]
