@@ -19,7 +19,7 @@ Method
   Hosts     Each is a new process with an empty cache folder. Times leave out the imports.
   Bytes     The proxy counts the bodies of all answers, listings included.
   Peers     Each runs in its own process, and with one and two workers for each core, which send
-            their batches to it. The fastest counts. Grain and WebDataset get signed URLs, so they
-            list nothing. jaxdata tries 4 and 16 lanes.
+            their batches to it. The fastest counts. They get plain HTTP URLs, so they list and
+            sign nothing. jaxdata tries 4 and 16 lanes.
   Cores     The server and the proxy use the same cores as the loader.
 """

@@ -60,7 +60,7 @@ class Lab:
             self.run("jaxdata", "prepare", config.name, "--indexes")
 
     def hosts(self, count, tasks, cache=None):
-        """For each of `count` hosts, the result of each task: a function of host.py, and keywords."""
+        """For each host, the result of each task: a function of host.py, and its keywords."""
         (port,) = server.free_ports(1)
 
         def host(number):

@@ -25,7 +25,7 @@ def _samples(url):
             yield files | {"__key__": key, "cls": int(files["cls"])}
 
 
-def grain(suffix, names, signed, options):
+def grain(suffix, urls):
     """It reads neither format itself, so each file is a dataset over Python's own reader."""
     import grain
 
@@ -51,37 +51,37 @@ def grain(suffix, names, signed, options):
         def __iter__(self):
             return Records(self._url)
 
-    files = grain.MapDataset.source(signed).map(File)
+    files = grain.MapDataset.source(urls).map(File)
     ds = grain.experimental.InterleaveIterDataset(files, cycle_length=2, iter_buffer_size=BATCH)
     return ds.batch(BATCH, batch_fn=list)
 
 
-def webdataset(suffix, names, signed, options):
+def webdataset(suffix, urls):
     import webdataset
 
-    ds = webdataset.WebDataset(signed, shardshuffle=False)
+    ds = webdataset.WebDataset(urls, shardshuffle=False)
     return ds.map_dict(cls=int).batched(BATCH, collation_fn=None)
 
 
-def datasets(suffix, names, signed, options):
-    """Its batches stay Arrow tables, which is its quickest form."""
+def datasets(suffix, urls):
+    """Lines stay Arrow tables, which is its quickest form. It reads tars as Python objects."""
     import datasets
 
     builder = "webdataset" if suffix == "tar" else "json"
-    ds = datasets.load_dataset(
-        builder, data_files=names, split="train", streaming=True, storage_options=options
-    )
+    ds = datasets.load_dataset(builder, data_files=urls, split="train", streaming=True)
+    if suffix == "tar":
+        return (list(zip(*batch.values(), strict=True)) for batch in ds.iter(BATCH))
     return ds.with_format("arrow").iter(BATCH)
 
 
-def _from_workers(read, workers, suffix, names, signed, options):
+def _from_workers(read, workers, suffix, urls):
     """As in a DataLoader: each forked worker reads a share of the files, and sends its batches."""
     context = multiprocessing.get_context("fork")
     queue = context.Queue(4 * workers)
 
     def work(own):
         try:
-            for batch in read(suffix, names[own], signed[own], options):
+            for batch in read(suffix, urls[own]):
                 # A slice of a table would be pickled with all the rest of it.
                 queue.put(batch if isinstance(batch, list) else batch.take(list(range(len(batch)))))
         finally:

@@ -10,7 +10,7 @@ import os
 import time
 from typing import NamedTuple
 
-from benchmarks.stores import server, shards
+from benchmarks.stores import shards
 from benchmarks.stores.lab import Failed, source, together
 
 _PEERS = {"grain": "Grain", "webdataset": "WebDataset", "datasets": "Hugging Face"}
@@ -130,18 +130,16 @@ def imagenet(lab):
 def peers(lab):
     for suffix, records, size in (("jsonl.gz", 8000, 1000), ("tar", 600, 16_000)):
         files = shards.make(suffix, 16, lab.scaled(records), size)
-        pattern, total = lab.upload(f"peers/{suffix}", files), 16 * lab.scaled(records)
-        names = [pattern.partition("*")[0] + base for base in files]
+        pattern, total = lab.upload(f"public/{suffix}", files), 16 * lab.scaled(records)
         with lab.proxy() as proxy:
             ours = source(pattern, proxy)
             tried = [lab.host("records", source=ours, lanes=lanes) for lanes in (4, 16)]
             rates = {"jaxdata": _best("jaxdata", tried, total)}
-            options = server.storage_options(proxy.url)
-            signed = list(map(type(lab.store.fs)(**options).url, names))
-            workers = sorted({0, *(min(n * os.cpu_count(), len(names)) for n in (1, 2))})
+            urls = [f"{proxy.url}/bucket/public/{suffix}/{base}" for base in files]
+            workers = sorted({0, *(min(n * os.cpu_count(), len(urls)) for n in (1, 2))})
             for peer, title in _PEERS.items():
                 if importlib.util.find_spec(peer) and (peer != "webdataset" or suffix == "tar"):
-                    argument = json.dumps([peer, workers, suffix, names, signed, options])
+                    argument = json.dumps([peer, workers, suffix, urls])
                     tried = json.loads(lab.run("benchmarks.stores.peers", argument))
                     rates[title] = _best(title, tried.values(), total)
         own, *others = rates.values()

@@ -29,7 +29,7 @@ def storage_options(url):
 class Server:
     """Starts the server with an empty bucket named "bucket". `fs` is a client with no cache.
 
-    SeaweedFS holds back writes for its first 15 seconds.
+    Keys under public/ can be read by plain HTTP. SeaweedFS holds back writes for its first 15 seconds.
     """
 
     def __init__(self):
@@ -102,7 +102,8 @@ def _arguments(folder, ports):
         "credentials": [{"accessKey": KEY, "secretKey": SECRET}],
         "actions": ["Admin", "Read", "List", "Tagging", "Write"],
     }
-    (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
+    anyone = {"name": "anonymous", "actions": ["Read:bucket/public/*"]}
+    (folder / "s3.json").write_text(json.dumps({"identities": [identity, anyone]}))
     flags = ports | {
         "dir": folder,
         "ip": "127.0.0.1",
