@@ -21,6 +21,7 @@ nav:
   - Language models: language-models.md
   - Augmentation: augment.md
   - Sharding and resume: sharding-and-resume.md
+  - Training from a bucket: buckets.md
   - Threads, memory and compiling: hardware.md
   - Configs and the command line: configs.md
   - The service: service.md
