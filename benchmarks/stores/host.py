@@ -9,8 +9,10 @@ import time
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pyarrow as pa
 
 import jaxdata as jd
+from benchmarks.stores import shards
 from jaxdata import augment
 
 BATCH = 256
@@ -77,15 +79,23 @@ def digest(source, lanes=None):
     return found.hexdigest()
 
 
+def load_libraries():
+    """These are imported at their first use, and no time here includes imports."""
+    jax.devices()
+    for module in ("s3fs", "pyarrow.json", "pyarrow.parquet"):
+        importlib.import_module(module)
+    for _, reader in shards.FORMATS.values():
+        getattr(jd, reader)
+    pa.array([0]).to_numpy()  # Arrow imports pandas, if it is installed.
+
+
 def main(tasks, port, count, number):
     jax.config.update("jax_platforms", "cpu")
     if count > 1:
         address = f"127.0.0.1:{port}"
         options = {"coordinator_bind_address": address, "cluster_detection_method": "deactivate"}
         jax.distributed.initialize(address, count, number, **options)
-    jax.devices()
-    for module in ("s3fs", "pyarrow.json", "pyarrow.parquet"):
-        importlib.import_module(module)
+    load_libraries()
     print(json.dumps([globals()[name](**arguments) for name, arguments in tasks]))
 
 
