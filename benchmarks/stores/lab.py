@@ -57,7 +57,7 @@ class Lab:
         with tempfile.NamedTemporaryFile("w", suffix=".yaml") as config:
             json.dump({"datasets": {"train": recipe}}, config)
             config.flush()
-            self.run("jaxdata", "prepare", config.name, "--indexes")
+            self.run("jaxdata", "--debug", "prepare", config.name, "--indexes")
 
     def hosts(self, count, tasks, cache=None):
         """For each host, the result of each task: a function of host.py, and its keywords."""
