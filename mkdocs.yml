@@ -14,7 +14,7 @@ nav:
       - Images: images.md
       - Photographs at full speed: photographs.md
       - Records and tables: files.md
-      - Streams, text and mixtures: streams.md
+      - Streams and text: streams.md
       - Indexes of record files: indexes.md
       - Caching: cache.md
       - Saving and loading: saving.md
