@@ -26,7 +26,7 @@ from jaxdata._sources import messages
 from jaxdata._storage import urls
 from jaxdata._verbs import checks
 from jaxdata._verbs.map import DeviceMap
-from jaxdata._verbs.stage import Randomness, Stage
+from jaxdata._verbs.stage import Randomness
 
 _DIVIDING = ("select", "shard", "skip", "split")
 
@@ -43,7 +43,7 @@ class ConfigBuilder:
         """Whether the last error was a source's, which may be the fault of its files."""
         self.drawn: dict[Randomness, Node] = {}
         """The step that drew each seed, for lack of a given one."""
-        self._steps: dict[Stage, Node] = {}
+        self._steps: dict[Any, Node] = {}
         self._built: dict[str, Dataset] = {}
 
     @functools.cached_property
