@@ -100,6 +100,8 @@ class Even:
 
 def join(column: Column) -> Sequences | None:
     """None unless each row is a number, or a sequence whose other axes are the same in all."""
+    if isinstance(column, columns.Runs):
+        return Sequences(column.values, column.bounds)
     found = columns.spec_of(column, 1)
     if not is_numeric(found.dtype):
         return None

@@ -11,7 +11,7 @@ from jaxdata._verbs.stage import FenceError, Sequential, Stage, Unary
 
 def accepted(stage: Stage, state: dict[str, Any], own: list[str]) -> list[str]:
     """The state's lines, with the recipe's `own` wherever it has not yet met the difference."""
-    lines, fences = list(state["recipe"]), {}
+    lines, fences = list(state["recipe"]), dict[Stage, int]()
     for number, (saved, line) in enumerate(zip(state["recipe"], own, strict=False)):
         for step in stage.walk() if saved != line else ():
             shared = step.common_start(saved, state["epoch"]) if step.signature() == line else None

@@ -54,7 +54,7 @@ class TokenFile(NamedTuple):
     dtype: np.dtype
     offset: int = 0
     """The bytes before its first token."""
-    index: Pinned | None = None
+    idx: Pinned | None = None
     sequences: int = 1
     documents: int = 1
 
@@ -113,7 +113,8 @@ def _megatron(data: Pinned, index: Pinned, head: bytes) -> TokenFile:
 
 def _array(name: Pinned, head: bytes, dtype: np.dtype | None) -> TokenFile:
     size, offset, count = files.size_of(name), 0, None
-    if re.search(compression.SUFFIX + "$", paths.base(name), re.I)[0] or name.endswith(".npz"):
+    suffix = re.search(rf"(\.npz|{compression.SUFFIX})$", paths.base(name), re.IGNORECASE)
+    if suffix and suffix[0]:
         raise ValueError(f"{name} is compressed, and tokens are read in place. Unpack it first.")
     if head.startswith(np.lib.format.MAGIC_PREFIX):
         (count,), dtype, offset = _npy(name, head)
@@ -163,7 +164,7 @@ def _ends(file: TokenFile, index: bytes) -> np.ndarray:
         and (firsts[0], firsts[-1]) == (0, count)
         and (bounds[:-1] * item == pointers).all()
     ):
-        raise ValueError(f"{file.index} is damaged: its documents do not lie end to end.")
+        raise ValueError(f"{file.idx} is damaged: its documents do not lie end to end.")
     if bounds[-1] * item != file.data.size:
         raise ValueError(
             f"{file.data} has {file.data.size:,} bytes, and its .idx describes "
@@ -194,8 +195,8 @@ class TokenFiles(FileSource):
 
     def __init__(self, opened: list[TokenFile]) -> None:
         super().__init__("read_tokens", [file.data for file in opened], opened[0].dtype.str)
-        self._opened += [file.index.stamp for file in opened if file.index]
-        self._files += [file.index for file in opened if file.index]
+        self._opened += [file.idx.stamp for file in opened if file.idx]
+        self._files += [file.idx for file in opened if file.idx]
         self._each, self._tokens, self._memo = opened, Tokens(opened), Memo()
         self._firsts = sequences.running(np.array([file.documents for file in opened]))
 
@@ -212,7 +213,7 @@ class TokenFiles(FileSource):
         """It reads every index, several at a time."""
         bounds, starts = np.zeros(len(self) + 1, np.int64), self._tokens.starts
         bounds[self._firsts] = starts
-        indexed = [(n, file.index) for n, file in enumerate(self._each) if file.index]
+        indexed = [(n, file.idx) for n, file in enumerate(self._each) if file.idx]
         step = max(
             _INDEX_BYTES_AT_ONCE // max((files.size_of(i) for _, i in indexed), default=1), 1
         )
@@ -235,6 +236,4 @@ class TokenFiles(FileSource):
     def locate(self, index: int) -> str:
         number = int(np.searchsorted(self._firsts, index, side="right")) - 1
         file = self._each[number]
-        return (
-            f"document {index - self._firsts[number]} of {file.data}" if file.index else file.data
-        )
+        return f"document {index - self._firsts[number]} of {file.data}" if file.idx else file.data

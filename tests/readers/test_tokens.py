@@ -119,6 +119,7 @@ def test_windows_are_those_of_each_array_in_turn(tmp_path, size, stride):
         assert lists(D.from_windows(ds.skip(2), size, stride)) == expected
 
 
+@pytest.mark.slow
 def test_windows_over_many_files_keep_none_open(tmp_path):
     for number in range(1500):
         np.full(4, number, "<u2").tofile(tmp_path / f"{number:04}.bin")

@@ -124,6 +124,7 @@ def test_weights_change_at_their_positions_and_no_part_starts_again(make, epoch)
 
 @pytest.mark.filterwarnings("ignore:.* has run out")
 @pytest.mark.parametrize("make", [D.range, counted])
+@pytest.mark.slow
 def test_a_schedule_over_parts_that_end(make):
     parts = [make(0, 30), make(100, 140), make(200, 203)]
     mixed = D.sample_from_datasets(parts, {0: [1, 0, 0], 20: [1, 1, 9], 50: [1, 2, 1]}, seed=0)
@@ -190,6 +191,7 @@ def test_a_state_restores_under_a_schedule_with_the_same_past(make, chain):
 
 
 @pytest.mark.parametrize("make", [D.range, counted])
+@pytest.mark.slow
 def test_a_state_from_fixed_weights_takes_a_schedule(make):
     def endless(*bounds):
         return make(*bounds).repeat()
@@ -256,6 +258,7 @@ def test_stats_count_mixtures_within_other_stages(make):
     assert (given(iterator, "mixture_1"), given(iterator)) == ([10, 14], [24, 18])
 
 
+@pytest.mark.slow
 def test_a_config_takes_a_schedule(tmp_path):
     (tmp_path / "mix.yaml").write_text(
         "datasets:\n  train:\n    - sample_from_datasets:\n"

@@ -233,6 +233,7 @@ def test_pack_refuses_arguments_that_do_not_fit(arguments, message):
 
 
 @pytest.mark.parametrize("way", ["generated", "mapped"])
+@pytest.mark.slow
 def test_a_stream_of_whole_documents_resumes_from_its_window(way, monkeypatch):
     monkeypatch.setattr(stream, "_LEAST_WINDOW_ROWS", 3)
     monkeypatch.setattr(stream, "_WINDOW_ROWS", 3)
@@ -259,6 +260,7 @@ def test_a_stream_of_whole_documents_resumes_from_its_window(way, monkeypatch):
     ],
 )
 @pytest.mark.parametrize("lap", [1, 200])
+@pytest.mark.slow
 def test_sums_that_skip_documents_find_the_same_rows(chain, lap, monkeypatch):
     """Sizes at which a hundred documents take the path of a hundred million."""
     for name, value in {

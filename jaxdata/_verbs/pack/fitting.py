@@ -108,7 +108,7 @@ def _by_length(counts: np.ndarray, size: int) -> Iterator[tuple[int, list[int]]]
         present, mirror = present ^ 1 << length, mirror ^ 1 << top - length
 
     while present:
-        room, pattern, resting = size, collections.Counter[int](), []
+        room, pattern, resting = size, collections.Counter[int](), list[int]()
         while True:
             if not (fitting := present & (2 << min(room, top)) - 1):
                 for length in resting:
@@ -131,7 +131,7 @@ def _by_length(counts: np.ndarray, size: int) -> Iterator[tuple[int, list[int]]]
             if is_rare[length] or not left[length]:
                 flip(length)
                 resting += [length] * bool(left[length])
-        repeats, members = 1 + min(left[n] // copies for n, copies in pattern.items()), []
+        repeats, members = 1 + min(left[n] // copies for n, copies in pattern.items()), list[int]()
         for length, copies in pattern.items():
             left[length] -= (repeats - 1) * copies
             if repeats > 1 and not left[length]:

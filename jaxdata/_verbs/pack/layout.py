@@ -86,7 +86,7 @@ class RowLayout:
             )
         added = dict.fromkeys(_ADDED, Spec((), np.dtype(np.int32)))
         numbers = {name: field for name, field in named.items() if not field.shape}
-        packed = {}
+        packed: dict[str, Spec] = {}
         for prefix, size, names in self._groups(joined):
             packed |= {n: Spec((size, *named[n].shape[1:]), named[n].dtype) for n in names}
             for name, field in (*numbers.items(), *added.items()):

@@ -125,7 +125,7 @@ class Stored(FromStored, kind=True):
 
     def _recent(self, key: Hashable, make: Callable[[], T]) -> T:
         """What was made for one of the last few orders."""
-        recent, lock = self.memo.get("recent", lambda: ({}, threading.Lock()))
+        recent, lock = self.memo.get("recent", lambda: (dict[Hashable, Any](), threading.Lock()))
         key = (key, *(stage.randomness.seed for stage in self.parent.walk() if stage.randomness))
         with lock:
             if key not in recent:
@@ -284,8 +284,8 @@ class Whole(Stored):
         return f"{self.layout} of {self._plan.rows} rows"
 
     def count_elements(self) -> int | None:
-        if self._repetitions is None and not self._plan.rows:
-            raise ValueError(f"{self.layout} keeps nothing of an endless repeat.")
+        if not self._plan.rows and (self._repetitions is None or self._survey[1]):
+            raise ValueError(f"{self.layout} keeps nothing: every document is too long or empty.")
         return self._repetitions and self._repetitions * self._plan.rows
 
     @property

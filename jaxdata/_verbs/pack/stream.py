@@ -62,7 +62,8 @@ class PackStream(Sequential, Unary):
     def blocks(self, context: Context, mark: Mark) -> Iterator[Block]:
         guard = EmptyRepeatGuard(self.parent, self.describe(), mark is not None)
         rows = self._whole if self.layout.whole else self._end_to_end
-        for block in rows(context, *(mark or (None, 0)), guard):
+        place, done = mark or (None, 0)
+        for block in rows(context, place, done, guard):
             guard.gave()
             yield block
 
@@ -122,7 +123,7 @@ class PackStream(Sequential, Unary):
             stop = first + _WINDOW_DOCUMENTS
             if rounds:  # Or a row could hold one document twice.
                 number = (rounds.offset + first * rounds.step) // rounds.period
-                stop = min(stop, int(rounds.start(number + 1)))
+                stop = min(stop, int(rounds.start(np.array(number + 1))))
             held, room, too_long = [], rows * layout.size, 0
             while room > 0 and first < stop and (rest or reader.wait()):
                 read = rest or self._measured(reader.some())
