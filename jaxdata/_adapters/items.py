@@ -45,6 +45,8 @@ class Items(UserObject):
                     f"{self.name} gave None at item {index}, as a filtered Grain dataset does. "
                     "Filter after from_source instead."
                 )
+            if not jax.tree.leaves(record):
+                raise ValueError(f"{self.name} gave {record!r}, with no value, at item {index}.")
         made = columns.stack([records[i] for i in (new.cumsum() - 1).tolist()], self.name)
         if not self._floats:
             return made

@@ -14,9 +14,9 @@ from jaxdata._elements import columns, trees
 from jaxdata._elements.columns import Column, Columns, Ragged, Runs
 from jaxdata._storage import faults
 from jaxdata._threads import user_lock
-from jaxdata._verbs import gathering, route
+from jaxdata._verbs import gathering
 from jaxdata._verbs.executor import Request
-from jaxdata._verbs.host_map import HostMap
+from jaxdata._verbs.host_map import HostMap, call
 from jaxdata._verbs.route import Rows
 
 # Python's lists of tokens take ten times the memory of their text.
@@ -73,21 +73,9 @@ class BatchedMap(HostMap):
         raise failure
 
     def _call(self, given: Columns, count: int) -> Columns:
-        name, arguments = self.function.name, jax.tree.map(_as_argument, given)
-        before = jax.tree.map(lambda leaf: leaf, arguments) if self.parent.is_padded else None
-        try:
-            result = self.function.fn(*trees.arguments(arguments))
-        except StopIteration as error:
-            raise RuntimeError(
-                f"{name} raised StopIteration, which would cut the epoch short."
-            ) from error
-        leaves, treedef = trees.flatten(result)
-        if not leaves:
-            raise TypeError(f"{name} returned {result!r}. It must return the new columns.")
-        if before is not None and route.loses_valid(before, treedef.unflatten(leaves), leaves):
-            raise route.lost_valid_error(self.function)
+        leaves, treedef = call(self, [], jax.tree.map(_as_argument, given))
         fields = zip(trees.field_names(treedef), leaves, strict=True)
-        made = [_as_column(leaf, count, field, name) for field, leaf in fields]
+        made = [_as_column(leaf, count, field, self.function.name) for field, leaf in fields]
         return columns.still_whole(treedef.unflatten(made), given)
 
 

@@ -128,7 +128,7 @@ class _Calls:
                 if self._abandoned():
                     raise CancelledError  # Its future may be read before the pool cancels it.
                 try:
-                    made, structure = _call(stage, rngs[i : i + 1], element)
+                    made, structure = call(stage, rngs[i : i + 1], element)
                     kept = [self._keep(field, piece.start + i, x) for field, x in enumerate(made)]
                 except Exception as error:
                     error.add_note(f"Raised by {stage.describe()} at position {rows.positions[i]}.")
@@ -170,7 +170,7 @@ class _Calls:
         return columns.stack_field(own, name)
 
 
-def _call(
+def call(
     stage: HostMap, rng: list[np.random.Generator], element: Tree
 ) -> tuple[list[Any], trees.TreeDef]:
     function = stage.function

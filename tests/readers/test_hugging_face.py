@@ -106,6 +106,14 @@ def test_a_cache_of_an_iterable_is_kept_until_it_changes(tmp_path, caplog):
     assert cached(2) == [2, 3, 4]
 
 
+def test_a_transform_is_applied_and_its_nulls_are_errors():
+    table = datasets.Dataset.from_dict({"n": [1, None]})
+    ds = Dataset.from_source(table.with_transform(lambda b: {"m": [n and -n for n in b["n"]]}))
+    assert ds[0] == {"m": -1}
+    with pytest.raises(ValueError, match="no value, at item 1"):
+        ds[1]
+
+
 def test_class_names_and_splits():
     table = datasets.Dataset.from_dict({"label": ["no", "yes"]}).class_encode_column("label")
     assert Dataset.from_source(table).class_names == ["no", "yes"]
