@@ -13,6 +13,8 @@ nav:
       - Datasets by name: tfds.md
       - Images: images.md
       - Photographs at full speed: photographs.md
+      - Detection and segmentation: detection.md
+      - Speech, video and volumes: speech-and-video.md
       - Records and tables: files.md
       - Streams and text: streams.md
       - Indexes of record files: indexes.md
@@ -20,6 +22,7 @@ nav:
       - Saving and loading: saving.md
   - Language models: language-models.md
   - Augmentation: augment.md
+  - Published recipes: recipes.md
   - Sharding and resume: sharding-and-resume.md
   - Training from a bucket: buckets.md
   - Threads, memory and compiling: hardware.md
@@ -34,6 +37,7 @@ nav:
       - Iterator: reference/iterator.md
       - Source: reference/source.md
       - augment: reference/augment.md
+      - audio: reference/audio.md
       - io: reference/io.md
       - testing: reference/testing.md
   - Contributing: contributing.md

@@ -1,8 +1,12 @@
 """Functions that the configs in this folder name by import path."""
 
+from functools import partial
 from typing import Any
 
+import jax
 import jax.numpy as jnp
+
+from jaxdata import augment
 
 
 def features_and_label(row: dict[str, Any], target: str) -> dict[str, Any]:
@@ -28,3 +32,26 @@ def chat_bytes(chat: dict[str, Any]) -> dict[str, list[Any]]:
         tokens += name + text
         mask += [False] * len(name) + [role == "assistant"] * len(text)
     return {"tokens": tokens, "loss_mask": mask}
+
+
+def dino_colours(key: jax.Array, *views: dict[str, Any]) -> dict[str, jax.Array]:
+    """Distorts each crop on its own. The two large ones differ in their blur and solarization."""
+
+    def distortion(blur: float, solarize: float = 0) -> Any:
+        jitter = partial(
+            augment.random_color_jitter, brightness=0.4, contrast=0.4, saturation=0.2, hue=0.1
+        )
+        return augment.chain(
+            augment.random_flip_left_right,
+            augment.with_probability(jitter, 0.8),
+            partial(augment.random_grayscale, p=0.2),
+            augment.with_probability(augment.random_gaussian_blur, blur),
+            augment.with_probability(partial(augment.solarize, threshold=0.5), solarize),
+            partial(augment.normalize, mean=(0.485, 0.456, 0.406), std=(0.229, 0.224, 0.225)),
+        )
+
+    keys, (first, second, *small) = jax.random.split(key, 3), (view["image"] for view in views)
+    return {
+        "global": jnp.stack([distortion(1)(keys[0], first), distortion(0.1, 0.2)(keys[1], second)]),
+        "local": augment.per_example(distortion(0.5))(keys[2], jnp.stack(small)),
+    }

@@ -28,6 +28,7 @@ from jaxdata._storage.file_sets import matching
 from jaxdata._threads import concurrency
 from jaxdata._verbs import checks, recipes
 from jaxdata._verbs.batch import Batch, PaddedBatch, PadRows
+from jaxdata._verbs.batch_by import batch_by
 from jaxdata._verbs.batched_map import BatchedMap
 from jaxdata._verbs.bucket import Buckets
 from jaxdata._verbs.concatenate import concatenate
@@ -51,6 +52,7 @@ from jaxdata._verbs.pad_to import PadTo
 from jaxdata._verbs.prefetch import Prefetch, PrefetchToDevice
 from jaxdata._verbs.read import Read
 from jaxdata._verbs.repeat import repeat
+from jaxdata._verbs.repeat_each import RepeatEach
 from jaxdata._verbs.sample import sample
 from jaxdata._verbs.shuffle import shuffle
 from jaxdata._verbs.slice import Slice
@@ -328,14 +330,57 @@ class Dataset:
         ([0, 1, 2, 2], [True, True, True, False])
         """
         size = checks.integer(batch_size, "batch_size", 1)
-        drop = checks.flag(drop_remainder, "drop_remainder")
-        pad = checks.flag(pad_remainder, "pad_remainder")
+        drop, pad = checks.remainder(drop_remainder, pad_remainder)
         checks.threads(num_parallel_calls)
-        if drop and pad:
-            raise ValueError("Pass drop_remainder=True or pad_remainder=True, not both.")
         if lanes is None:
             return self._with(Batch(self._stage, size, drop, pad))
         return self._with(in_lanes(self._stage, size, drop, pad, checks.integer(lanes, "lanes", 1)))
+
+    def batch_by(
+        self,
+        groups: Any,
+        batch_size: int,
+        drop_remainder: bool = False,
+        *,
+        pad_remainder: bool = False,
+        padded_shapes: Any = None,
+        padding_values: Any = None,
+    ) -> Self:
+        """Batches whose rows are all of one group, such as an aspect ratio or a band of lengths.
+
+        It stays indexed: it has a `len`, and each host reads only its own rows. Call it after
+        `shuffle` and before `repeat`. An epoch's order takes 8 bytes for each element.
+
+        Args:
+            groups: An integer for each record of the source, in the source's order.
+            drop_remainder, pad_remainder: As in `batch`, for the last batch of each group.
+            padded_shapes: A list or a dict, with what `padded_batch` takes for each group. Without
+                it, the rows of a group must have one shape.
+            padding_values: As in `padded_batch`.
+
+        >>> import jaxdata as jd
+        >>> [batch.tolist() for batch in jd.Dataset.range(5).batch_by([0, 1, 1, 0, 1], 2)]
+        [[1, 2], [0, 3], [4]]
+        """
+        stage = batch_by(
+            checks.indexed(self._stage, "batch_by"),
+            groups,
+            checks.integer(batch_size, "batch_size", 1),
+            *checks.remainder(drop_remainder, pad_remainder),
+            padded_shapes,
+            padding_values,
+            functools.partial(specs.likely, self._stage),
+        )
+        return self._with(stage)
+
+    def repeat_each(self, count: int) -> Self:
+        """Each element `count` times in a row. In later random maps, each copy has its own key.
+
+        >>> import jaxdata as jd
+        >>> [int(n) for n in jd.Dataset.range(2).repeat_each(2)]
+        [0, 0, 1, 1]
+        """
+        return self._with(RepeatEach(self._stage, checks.integer(count, "count", 1)))
 
     def repeat(self, count: int | None = None) -> Self:
         """Goes through the elements `count` times, or endlessly. Each time draws afresh."""
@@ -606,6 +651,7 @@ class Dataset:
 
         `"objects/bbox"` names a nested field. A dict's name covers all its fields, and tfds'
         `objects` gets `objects["bbox_valid"]`. For bare arrays pass one length, and get pairs.
+        For a dict with "boxes", one length pads all that lists its objects, under "boxes_valid".
         More boxes, keypoints or masks than fit are an error, unless `cut` is True.
 
         >>> import jaxdata as jd
@@ -844,6 +890,21 @@ class Dataset:
         """The name of each label, where the sources have them and agree."""
         names = recipes.class_names(self._stage)
         return None if names is None else list(names)
+
+    @property
+    def category_ids(self) -> list[Any] | None:
+        """COCO's own id for each label, where the sources are of `read_coco` and agree."""
+        return self._of_sources("category_ids")
+
+    @property
+    def flip_pairs(self) -> list[tuple[int, int]] | None:
+        """The joints that swap in a mirror image, where the sources' annotations say so."""
+        return self._of_sources("flip_pairs")
+
+    def _of_sources(self, name: str) -> list[Any] | None:
+        reads = (step for step in self._stage.lineage() if isinstance(step, Read))
+        told: set[Any] = {getattr(step.source, name, None) for step in reads} - {None}
+        return list(told.pop()) if len(told) == 1 else None
 
     @property
     def skipped(self) -> list[Skipped]:

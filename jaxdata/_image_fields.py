@@ -96,6 +96,11 @@ class Annotation(NamedTuple):
         return self.holder.get(f"{self.key}_valid")
 
     @property
+    def shares(self) -> Any:
+        """The `<name>_share` beside boxes, which says how much of each is in view; or None."""
+        return self.holder.get(f"{self.key}_share")
+
+    @property
     def holds_labels(self) -> bool:
         """Whether `mask_fill` is one of its values. No depth, and no object, is 0."""
         return self.kind is Kind.MASK and not self.stacked and self.key != "depth"

@@ -12,7 +12,7 @@ from PIL import Image
 from benchmarks import augment_ops
 from benchmarks.compare.sides import ours, policies
 from benchmarks.compare.workloads import CACHED
-from jaxdata import Dataset, augment
+from jaxdata import Dataset, audio, augment
 
 SIDE, COUNT, BATCH = 32, 48, 16
 _COARSE = np.random.default_rng(0).integers(0, 224, (COUNT, 8, 8, 3), np.uint8)
@@ -67,6 +67,7 @@ def _ops(images: np.ndarray, **annotations: np.ndarray) -> dict[str, Case]:
     ):
         name = step.__name__.partition("(")[0]
         cases[name] = Case(partial(_mapped, step, image=images, **annotations))
+    cases["per_example"] = Case(partial(_mixed, augment.per_example(flip), image=images))
     return cases
 
 
@@ -122,6 +123,30 @@ OPS = _ops(IMAGES) | {
     for name in augment.__all__
     if name.startswith("boxes_")
 }
+_objects = {"boxes": _BOXES, "masks": np.moveaxis(IMAGES > 150, 3, 1)}
+_objects["boxes_share"] = np.ones(_BOXES.shape[:2], np.float32)
+OPS |= {
+    "clear_boxes": Case(partial(_mapped, augment.clear_boxes, **_objects)),
+    "random_iou_crop": Case(
+        partial(_mapped, partial(augment.random_iou_crop, size=(24, 24)), **_objects)
+    ),
+    "mosaic": Case(partial(_mixed, augment.mosaic, **_objects)),
+    "copy_paste": Case(partial(_mixed, augment.copy_paste, **_objects)),
+    "smooth_labels": Case(partial(_mixed, lambda _, batch: augment.smooth_labels(batch, 10))),
+    "timm_rand_augment": Case(partial(_mapped, augment.timm_rand_augment), rough=True),
+    "undo_letterbox": Case(
+        partial(
+            _mapped, lambda x: augment.undo_letterbox(x["boxes"], (30, 50), (64, 64)), **_objects
+        )
+    ),
+}
+_SOUNDS = np.random.default_rng(2).uniform(-1, 1, (COUNT, 2000)).astype(np.float32)
+_speech = augment.chain(
+    *(audio.random_gain, audio.random_noise, audio.random_speed, audio.log_mel, audio.spec_augment)
+)
+PIPELINES["speech"] = Case(
+    partial(_mapped, _speech, audio=_SOUNDS, audio_length=np.arange(COUNT) * 40)
+)
 CASES = {
     "pipelines": PIPELINES,
     "ops on bytes": OPS,

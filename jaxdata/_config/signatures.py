@@ -90,7 +90,7 @@ def public(role: Role) -> dict[str, Callee]:
 
 def _public_functions(role: Role) -> dict[str, Any]:
     if role is Role.OP:
-        modules = (jaxdata.augment, jaxdata.io)
+        modules = (jaxdata.augment, jaxdata.audio, jaxdata.io)
         return {name: getattr(module, name) for module in modules for name in module.__all__}
     found = {"from": _from} if role is Role.SOURCE else {}
     for owner in (Dataset, jaxdata):

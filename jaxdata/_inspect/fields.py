@@ -65,6 +65,8 @@ def valid_rows(batch: Tree) -> Any:
 def scenes(example: Tree, class_names: Sequence[str] | None) -> list[Scene]:
     """One for each image of an example: those called `image`, or else any that look like one."""
     leaves = {name: _array(leaf) for name, leaf in named(example).items()}
+    if "image" not in leaves and np.ndim(leaves.get("video")) == 4:
+        leaves["image"] = leaves["video"][0]
     called = [name for name in leaves if "image" in name.split("/")]
     for names in (called, [name for name in leaves if not name.endswith(("mask", "valid"))]):
         images = {name: _image(leaves[name], names is called) for name in names}
@@ -116,6 +118,12 @@ def _scene(
     mask = beside("mask", "segmentation_mask")
     if mask is not None and mask.shape[:2] != image.shape[:2]:
         mask = None
+    masks, valid = beside("masks"), beside("boxes_valid")
+    if masks is not None and masks.shape[1:3] == image.shape[:2] and masks.size:
+        covered = masks.reshape(*masks.shape[:3], -1).any(-1)
+        if valid is not None and valid.shape == masks.shape[:1]:
+            covered &= valid.astype(bool)[:, None, None]
+        mask = np.where(covered.any(0), covered.argmax(0) + 1, 0)
     shown = "" if label is None else label_text(label, names)
     return Scene(
         image, shown, drawn, (points if seen is None else points[seen]).reshape(-1, 2), mask

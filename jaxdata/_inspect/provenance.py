@@ -10,6 +10,7 @@ import numpy as np
 from jaxdata._adapters.base import BuiltinSource
 from jaxdata._elements.trees import Tree
 from jaxdata._verbs.batch import Batch, PaddedBatch
+from jaxdata._verbs.batch_by import BatchBy
 from jaxdata._verbs.function import Function
 from jaxdata._verbs.host_map import HostMap
 from jaxdata._verbs.read import Read
@@ -80,7 +81,7 @@ def _replay(stage: Stage, device_maps: int) -> Stage | None:
     """Each example is put in a box, and only what orders and batches the boxes follows."""
     passes = is_one_to_one(stage) or stage.ahead is not None
     passes &= not any(parent.lane_count for parent in stage.parents)
-    ignores_values = isinstance(stage, Reorder | BufferedShuffle | Join | Batch)
+    ignores_values = isinstance(stage, Reorder | BufferedShuffle | Join | Batch | BatchBy)
     work = [step for step in stage.walk() if step.transforms and step.in_order]
     if not (batch_axes(stage) or any(step.randomness for step in work)):
         early = sum(not step.on_host for step in work) <= device_maps
@@ -93,6 +94,8 @@ def _replay(stage: Stage, device_maps: int) -> Stage | None:
         return None
     if isinstance(stage, PaddedBatch):  # Boxes take no padding of their shapes.
         return Batch(parents[0], stage.size, stage.drop, stage.pad)
+    if isinstance(stage, BatchBy):
+        return stage.with_parents(tuple(parents), paddings=None)
     return parents[0] if passes else stage.with_parents(tuple(parents))
 
 

@@ -143,8 +143,8 @@ def _probe(stage: Stage, short: bool, least: bool = False) -> Tree:
 
 
 def may_be_short(batch: Stage) -> bool:
-    """Whether these are batches of a stream, of which the last may be short."""
-    return batch.is_stream and len(batch.batch_sizes or ()) > 1
+    """Whether some of these batches may be short, and their positions do not say which."""
+    return (batch.is_stream or not batch.in_order) and len(batch.batch_sizes or ()) > 1
 
 
 def _is_blank(rows: Columns) -> bool:

@@ -65,28 +65,33 @@ def read_image_folder(
             "With decode=False, size, channels and fit have no effect. Pass them to the function "
             "of jaxdata.io that decodes the bytes."
         )
-    folder = ImageFolder(paths.items(path, storage_options), class_names)
+    folder = ClassFolder(image_classes.IMAGES, paths.items(path, storage_options), class_names)
     source: BuiltinSource = folder
     if skip_bad:
-        stored_bytes = len(folder) * _FILE_BYTES
-        source = SkipBad(folder, folder.check, stored_bytes, concurrency.most_threads())
+        source = SkipBad(folder, folder.check, *folder.checking)
     return base.dataset(Transformed(source, DecodeImages(decoder)) if decode else source)
 
 
-class ImageFolder(BuiltinSource):
+class ClassFolder(BuiltinSource):
     """Each file's bytes and label. Only the files' names stay in memory."""
 
     can_be_held = False
 
-    def __init__(self, typed: list[str], class_names: Sequence[str] | None) -> None:
-        names, groups = image_classes.find(typed, class_names)
+    def __init__(
+        self, media: image_classes.Media, typed: list[str], class_names: Sequence[str] | None
+    ) -> None:
+        names, groups = image_classes.find(media, typed, class_names)
         more = f" and {len(typed) - 1} more" if len(typed) > 1 else ""
-        self.name, self.class_names = f"read_image_folder({typed[0]!r}{more})", tuple(names)
+        self._reader = f"read_{media.field}_folder"
+        self.name, self.class_names = f"{self._reader}({typed[0]!r}{more})", tuple(names)
         self.in_class_order = sum(map(bool, groups)) > 1
         found = list(itertools.chain(*groups))
         self._files = _Urls(found) if any(map(paths.is_url, typed)) else _Paths(found)
         self._labels = np.repeat(np.arange(len(groups), dtype=np.int64), list(map(len, groups)))
-        self._fields = {"image": Spec((), np.dtype(object)), "label": Spec((), self._labels.dtype)}
+        self._fields = {
+            media.field: Spec((), np.dtype(object)),
+            "label": Spec((), self._labels.dtype),
+        }
 
     def __len__(self) -> int:
         return len(self._labels)
@@ -96,7 +101,7 @@ class ImageFolder(BuiltinSource):
 
     def read(self, indices: np.ndarray) -> Columns:
         return {
-            field: self._contents(indices) if field == "image" else self._labels[indices]
+            field: self._labels[indices] if field == "label" else self._contents(indices)
             for field in self._fields
         }
 
@@ -117,10 +122,15 @@ class ImageFolder(BuiltinSource):
         digest = hashlib.sha256(self._labels.tobytes())
         for file in self._files:
             digest.update(ascii(stamp(file)).encode())
-        return "read_image_folder", self.class_names, digest.hexdigest()
+        return self._reader, self.class_names, digest.hexdigest()
+
+    @property
+    def checking(self) -> tuple[int, int]:
+        """For `SkipBad`: about how many bytes it holds, and how many threads may check them."""
+        return len(self) * _FILE_BYTES, concurrency.most_threads()
 
     def check(self, indices: np.ndarray) -> None:
-        """Raises ValueError for damage, which a lost permission or connection is not."""
+        """Raises ValueError for a damaged image, which a lost permission or connection is not."""
         try:
             for content in self._stored(indices):
                 picture = _open.open_image(content, None)

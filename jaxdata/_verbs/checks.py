@@ -39,6 +39,13 @@ def count(value: Any, name: str) -> int | None:
     return operator.index(value)
 
 
+def remainder(drop: Any, pad: Any) -> tuple[bool, bool]:
+    drop, pad = flag(drop, "drop_remainder"), flag(pad, "pad_remainder")
+    if drop and pad:
+        raise ValueError("Pass drop_remainder=True or pad_remainder=True, not both.")
+    return drop, pad
+
+
 def flag(value: Any, name: str) -> bool:
     if not isinstance(value, bool | np.bool_):
         raise TypeError(f"{name} must be True or False. Got {value!r}.")

@@ -19,6 +19,7 @@ from jaxdata._verbs.stage import Elementwise, HostWork, Specs
 
 # What lists the objects, in an element that has their boxes, keypoints or masks.
 _PER_OBJECT = re.compile(r"(.*_)?(labels|class(es|_ids)?|categor(y|ies|y_ids?)|areas?|is_?crowd)")
+_OF_OBJECTS = re.compile(rf"{_PER_OBJECT.pattern}|is_\w+|masks|(boxes|keypoints)(_\w+)?")
 
 
 class PadTo(HostWork, Elementwise):
@@ -43,12 +44,31 @@ class PadTo(HostWork, Elementwise):
     def _padded(self, rows: Columns) -> Columns:
         """Takes columns, or one element's specs."""
         rows = padding.informed(rows, self.element)
-        self._check_losses(rows)
+        if () in self.lengths and isinstance(rows, dict) and "boxes" in rows:
+            return self._objects(rows, self.lengths[()])
+        self._check_losses(rows, self.lengths)
         for path, length in self.lengths.items():
             rows = self._pad(rows, path, length, ())
         return rows
 
-    def _check_losses(self, rows: Columns) -> None:
+    def _objects(self, rows: dict[Any, Any], length: int) -> Columns:
+        """Pads every field that has a row for each box. They all go by the boxes' flag."""
+        self._check_losses(rows, {("boxes",): length})
+        names = [n for n in rows if _OF_OBJECTS.fullmatch(str(n)) and _spec(rows[n]).shape]
+        padded = self._pad(rows, ("boxes",), length, ())
+        real = self._column(rows["boxes"], length, "field 'boxes'")[1]
+        for name in set(names) - {"boxes", "boxes_valid"}:
+            step = dataclasses.replace(self, value=0) if name.endswith("_valid") else self
+            padded[name], own = step._column(rows[name], length, f"field {name!r}")
+            if isinstance(own, np.ndarray) and (own != real).any():
+                raise ValueError(
+                    f"{name!r} has no row for each box. Pass pad_to({{field: length}})."
+                )
+        if "keypoints" in rows and "keypoints_valid" not in rows:
+            padded["keypoints_valid"] = real
+        return padded
+
+    def _check_losses(self, rows: Columns, lengths: Mapping[tuple[Any, ...], int]) -> None:
         """Cutting a sequence is usual. Cutting what describes an image makes it lie."""
         leaves = {
             tuple(getattr(key, "key", None) for key in path): leaf
@@ -57,7 +77,7 @@ class PadTo(HostWork, Elementwise):
         kinds = {path: _kind(path, leaf, ("image",) in leaves) for path, leaf in leaves.items()}
         annotated = {path[:-1] for path, kind in kinds.items() if kind}
         has_coordinates = not {Kind.BOXES, Kind.KEYPOINTS}.isdisjoint(kinds.values())
-        for named, length in self.lengths.items():
+        for named, length in lengths.items():
             for path, leaf in leaves.items() if named else ():
                 name = "/".join(map(str, path))
                 if path[: len(named)] != named:

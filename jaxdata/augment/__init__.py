@@ -1,6 +1,7 @@
 """Image augmentation as pure JAX functions: `f(x, ...)` and `random_f(key, x, ...)`.
 
-`x` is one image, of shape (H, W, C) or (H, W), or a dict that holds one under "image".
+`x` is one image, of shape (H, W, C) or (H, W), or a dict that holds one under "image". A dict
+may instead hold a clip (T, H, W, C) under "video", whose frames all get the same draw.
 
 - Geometry moves "mask", "masks", "depth", "boxes", "keypoints" and tfds' annotations with "image".
   Boxes are (ymin, xmin, ymax, xmax) and keypoints (y, x), from 0 to 1. Any other field that seems
@@ -14,6 +15,8 @@
   tracers.
 """
 
+from jaxdata.augment._collage import copy_paste as copy_paste
+from jaxdata.augment._collage import mosaic as mosaic
 from jaxdata.augment._colour.brightness import adjust_brightness as adjust_brightness
 from jaxdata.augment._colour.brightness import adjust_contrast as adjust_contrast
 from jaxdata.augment._colour.brightness import random_brightness as random_brightness
@@ -54,6 +57,7 @@ from jaxdata.augment._colour.tone import random_solarize as random_solarize
 from jaxdata.augment._colour.tone import solarize as solarize
 from jaxdata.augment._combinators import chain as chain
 from jaxdata.augment._combinators import one_of as one_of
+from jaxdata.augment._combinators import per_example as per_example
 from jaxdata.augment._combinators import views as views
 from jaxdata.augment._combinators import with_probability as with_probability
 from jaxdata.augment._geometry.affine import affine as affine
@@ -86,6 +90,9 @@ from jaxdata.augment._geometry.flip import random_rot90 as random_rot90
 from jaxdata.augment._geometry.flip import random_transpose as random_transpose
 from jaxdata.augment._geometry.flip import rot90 as rot90
 from jaxdata.augment._geometry.flip import transpose as transpose
+from jaxdata.augment._geometry.objects import clear_boxes as clear_boxes
+from jaxdata.augment._geometry.objects import random_iou_crop as random_iou_crop
+from jaxdata.augment._geometry.objects import undo_letterbox as undo_letterbox
 from jaxdata.augment._geometry.perspective import perspective as perspective
 from jaxdata.augment._geometry.perspective import random_perspective as random_perspective
 from jaxdata.augment._geometry.resize import random_resized_crop as random_resized_crop
@@ -94,6 +101,7 @@ from jaxdata.augment._geometry.resize import resize_with_pad as resize_with_pad
 from jaxdata.augment._geometry.resize import resized_crop as resized_crop
 from jaxdata.augment._mixing import cutmix as cutmix
 from jaxdata.augment._mixing import mixup as mixup
+from jaxdata.augment._mixing import smooth_labels as smooth_labels
 from jaxdata.augment._policies.automatic import aug_mix as aug_mix
 from jaxdata.augment._policies.automatic import auto_augment as auto_augment
 from jaxdata.augment._policies.automatic import rand_augment as rand_augment
@@ -103,6 +111,7 @@ from jaxdata.augment._policies.recipes import cifar_train as cifar_train
 from jaxdata.augment._policies.recipes import imagenet_eval as imagenet_eval
 from jaxdata.augment._policies.recipes import imagenet_train as imagenet_train
 from jaxdata.augment._policies.recipes import simclr_views as simclr_views
+from jaxdata.augment._policies.timm import timm_rand_augment as timm_rand_augment
 from jaxdata.augment._with_fields import with_fields as with_fields
 
 __all__ = [name for name in dir() if not name.startswith("_")]

@@ -16,7 +16,7 @@ from jaxdata._image_fields import replaced, shape_of
 from jaxdata.augment import _random
 from jaxdata.augment._arguments import NOT_NEGATIVE, UNIT, Numbers, amount, amounts, known, shaped
 from jaxdata.augment._image import Example, Step
-from jaxdata.augment._op import BadType, BadValue, describe, is_traced, op
+from jaxdata.augment._op import BadType, BadValue, describe, is_traced, op, scoped
 from jaxdata.augment._views import apply_each
 
 _ARRAYS = (jax.ShapeDtypeStruct, jax.Array, np.ndarray)
@@ -125,9 +125,56 @@ def views(*fns: Callable[..., Any]) -> Step:
     return _named(viewed, "views", fns)
 
 
-def _named(combined: Step, name: str, fns: Sequence[Callable[..., Any]]) -> Step:
+@op
+def per_example(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """Makes a function of a batch that applies `fn` to each of its rows, with a key of their own.
+
+    It is for maps after `padded_batch`, `batch_by` or buckets, which give the examples one shape.
+
+    Args:
+        fn: A step, as in `chain`. The result takes a key if it does.
+
+    >>> from jaxdata.augment import flip_up_down
+    >>> per_example(flip_up_down)(jnp.array([[[1], [2]], [[3], [4]]]))[..., 0].tolist()
+    [[2, 1], [4, 3]]
+    """
+    step = _keyed(fn)
+
+    def each(key: jax.Array, x: Example) -> Example:
+        leaves, structure = jax.tree.flatten(x)
+        arrays = {i: leaf for i, leaf in enumerate(leaves) if _is_numeric(leaf)}
+        if len(counts := {shape_of(array)[:1] for array in arrays.values()}) != 1 or () in counts:
+            raise BadValue(
+                f"expected a batch, whose arrays all have one number of rows, but got the shapes "
+                f"{[shape_of(array) for array in arrays.values()]}. Put the map after the batching."
+            )
+        found: list[Any] = []
+
+        def one(key: jax.Array, row: dict[int, jax.Array]) -> dict[int, Any]:
+            example = structure.unflatten(row.get(i, leaf) for i, leaf in enumerate(leaves))
+            found.extend(jax.tree.flatten(step(key, example)))
+            # What only passes through stays as it was, with its 64 bits.
+            given = {id(row.get(i, leaf)): leaf for i, leaf in enumerate(leaves)}
+            made = {i: leaf for i, leaf in enumerate(found[0]) if id(leaf) not in given}
+            found[0] = [given.get(id(leaf)) for leaf in found[0]]
+            return made
+
+        _random.check_key(key)
+        made = jax.vmap(one)(jax.random.split(key, counts.pop()[0]), arrays)
+        return found[1].unflatten(made.get(i, leaf) for i, leaf in enumerate(found[0]))
+
+    return _named(each if step is fn else lambda x: each(jax.random.key(0), x), "per_example", [fn])
+
+
+def _is_numeric(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array) or (
+        isinstance(leaf, np.ndarray) and leaf.dtype.kind not in "OSUT"
+    )
+
+
+def _named(combined: Any, name: str, fns: Sequence[Callable[..., Any]]) -> Step:
     combined.__name__ = combined.__qualname__ = f"{name}({', '.join(map(_name, fns))})"
-    return op(combined)
+    return scoped(combined)
 
 
 def _some(fns: Sequence[Callable[..., Any]]) -> Sequence[Callable[..., Any]]:

@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 from jaxdata import _image_fields
 from jaxdata._image_fields import Kind
 from jaxdata.augment import _random
-from jaxdata.augment._arguments import NOT_NEGATIVE, amount, as_numbers, whole_number
+from jaxdata.augment._arguments import NOT_NEGATIVE, UNIT, amount, as_numbers, whole_number
 from jaxdata.augment._colour.erase import paste
 from jaxdata.augment._image import get_pixels, layout_problem
 from jaxdata.augment._op import BadType, BadValue, describe, op, refuse
@@ -76,6 +76,29 @@ def cutmix(key: jax.Array, batch: Batch, num_classes: int, alpha: ArrayLike = 1.
     return _apply(_cutmix, key, batch, num_classes, alpha)
 
 
+@op
+def smooth_labels(batch: Batch, num_classes: int, smoothing: ArrayLike = 0.1) -> Batch:
+    """Moves a share of each label evenly to all classes. Before or after `mixup`, it is the same.
+
+    Args:
+        batch: As in `mixup`. The labels become float32 of shape (N, num_classes).
+        num_classes: The width of the new labels.
+        smoothing: The share, from 0 to 1.
+
+    >>> smooth_labels({"label": jnp.array([1])}, 2, 0.5)["label"].tolist()
+    [[0.25, 0.75]]
+    """
+    fields, classes = _as_fields(batch), whole_number("num_classes", num_classes, 1)
+    if not (shape := as_numbers("'label'", fields["label"]).shape):
+        raise BadValue(f"expected a batch of labels, but got one. {_AFTER_BATCH}")
+    valid = jnp.asarray(fields["valid"]) != 0 if "valid" in fields else None
+    label, share = (
+        _soft_labels(fields["label"], shape[0], classes, valid),
+        amount("smoothing", smoothing, within=UNIT),
+    )
+    return _with(batch, {"label": label * (1 - share) + share / classes})
+
+
 def _apply(
     mix: Callable[..., _Rows], key: jax.Array, batch: Batch, num_classes: int, alpha: ArrayLike
 ) -> Batch:
@@ -95,11 +118,13 @@ def _apply(
     )
     strength = amount("alpha", alpha, within=NOT_NEGATIVE)
     rows = _mix_rows(mix, key, _Rows(image, label, others), valid, strength)
+    return _with(batch, {"image": rows.image, "label": rows.label, **rows.others})
+
+
+def _with(batch: Batch, changes: dict[str, jax.Array]) -> Batch:
     if isinstance(batch, Mapping):
-        return _image_fields.replaced(
-            batch, {"image": rows.image, "label": rows.label, **rows.others}
-        )
-    items = rows.image, rows.label, *batch[2:]
+        return _image_fields.replaced(batch, changes)
+    items = tuple((dict(_as_fields(batch)) | changes).values())
     return type(batch)(*items) if hasattr(batch, "_fields") else items
 
 
@@ -190,7 +215,7 @@ def _mix_rows(
         shares = _random.dirichlet(key, "mix share", alpha, (count, 2))[:, 0]
         shares = jnp.where(alpha > 0 if valid is None else (alpha > 0) & valid, shares, 1)
         places = _random.fractions(key, "mix place", (count, 2))
-        return jax.vmap(mix)(rows, _partners(rows, valid), shares, places)
+        return jax.vmap(mix)(rows, partners(rows, valid), shares, places)
 
     mesh = jax.typeof(rows.image).sharding.mesh
     if not mesh.explicit_axes:
@@ -203,13 +228,13 @@ def _mix_rows(
         return jax.sharding.auto_axes(mixed, out_sharding=placed)(key, rows, valid, alpha)
 
 
-def _partners(rows: _Rows, valid: jax.Array | None) -> _Rows:
+def partners(rows: Any, valid: jax.Array | None) -> Any:
     """For each row, the valid one some way before it. The first rows take the last.
 
     Neighbours may be copies of one example, and a random permutation would send the whole batch to
     each device. A distance that shares no factor with the count also parts copies that alternate.
     """
-    count = len(rows.image)
+    count = len(jax.tree.leaves(rows)[0])
     nearer = range(min(count // 2, _FARTHEST), 0, -1)
     distance = next((each for each in nearer if math.gcd(each, count) == 1), 1)
     if valid is None:
@@ -218,12 +243,12 @@ def _partners(rows: _Rows, valid: jax.Array | None) -> _Rows:
     ranks = (jnp.arange(distance) - jnp.where(real > distance, distance, real // 2)) % real
     last = (jnp.cumsum(valid)[None] <= ranks[:, None]).sum(1)
 
-    def partners(array: jax.Array) -> jax.Array:
+    def earlier(array: jax.Array) -> jax.Array:
         spares = jnp.take(array, last, 0, mode="clip")[np.arange(count) % distance]
         usable = jnp.roll(valid, distance).reshape(-1, *[1] * (array.ndim - 1))
         return jnp.where(usable, jnp.roll(array, distance, 0), spares)
 
-    return jax.tree.map(partners, rows)
+    return jax.tree.map(earlier, rows)
 
 
 def _mixup(own: _Rows, other: _Rows, share: jax.Array, _: jax.Array) -> _Rows:

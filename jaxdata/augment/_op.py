@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxdata._image_fields import BadField
+from jaxdata.augment import _clips
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -26,6 +27,24 @@ class BadType(Exception):
 
 
 def op(fn: Callable[P, R]) -> Callable[P, R]:
+    """As `scoped`, for a function of images. Given a clip, it is applied to each frame."""
+
+    @functools.wraps(fn)
+    def on_frames(*args: Any, **kwargs: Any) -> Any:
+        given = [*args, *kwargs.values()]
+        if not (clip := next(filter(_clips.is_clip, given), None)):
+            return fn(*args, **kwargs)
+
+        def on_frame(frame: Any) -> R:
+            own = [frame if each is clip else each for each in given]
+            return fn(*own[: len(args)], **dict(zip(kwargs, own[len(args) :], strict=True)))
+
+        return _clips.each_frame(on_frame, clip)
+
+    return scoped(on_frames)
+
+
+def scoped(fn: Callable[P, R]) -> Callable[P, R]:
     """Runs `fn` in a scope of its name, and puts that name on the errors of the shared checks."""
 
     @functools.wraps(fn)

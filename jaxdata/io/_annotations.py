@@ -140,18 +140,20 @@ def _coordinates(
     )
     _image_fields.check_fractions(name, rows, valid)
     points = rows.astype(np.float64).reshape(*rows.shape[:-1], columns // 2, 2)
-    points = np.where(orientation[:2], 1 - points, points)[..., :: -1 if orientation.swap else 1]
-    window = layout.window
-    within = (points * frame - window[:2]) / window[2:]
+    window, changes = layout.window, {}
+    within = (orientation.points(points) * frame - window[:2]) / window[2:]
     if columns == 4:
         within = np.sort(within, axis=-2)
         inside = ((within[..., 0, :] < 1 - EDGE) & (within[..., 1, :] > EDGE)).all(-1)
-        within = within.clip(0, 1)
+        whole, within = np.ptp(within, -2).prod(-1), within.clip(0, 1)
+        if layout.crops and field.shares is not None:
+            left = np.ptp(within, -2).prod(-1) / np.where(whole > 0, whole, 1)
+            changes[f"{name}_share"] = (field.shares * left).astype(np.float32)
     else:
         inside = ((within >= -EDGE) & (within <= 1 + EDGE)).all((-1, -2))
     placed = (within * layout.inner + layout.corner) / layout.size
     dtype = given.dtype if given.dtype.kind == "f" else np.float32
-    changes = {name: placed.astype(dtype).reshape(given.shape)}
+    changes[name] = placed.astype(dtype).reshape(given.shape)
     if layout.crops:
         changes[f"{name}_valid"] = np.where(inside, valid, np.zeros_like(valid))
     return changes

@@ -8,7 +8,7 @@ from typing import Any, Literal
 import numpy as np
 
 from jaxdata.io._decoder import Decoder
-from jaxdata.io._layout import Fit, RandomCrop, View
+from jaxdata.io._layout import Fit, RandomCrop, ScaleJitter, View
 from jaxdata.io._picture import MOST_PIXELS, Size
 from jaxdata.io._resize import METHODS
 
@@ -75,6 +75,13 @@ def cropping(
     return _decoder(tuple(crops), channels, method, dtype, upright)
 
 
+def jittering(size: Any, scale: Any, **options: Any) -> Decoder:
+    """Takes the arguments of `decode_scale_jitter`."""
+    decoder = fitting(size, fit="pad", crop_fraction=1, **options)
+    view = ScaleJitter(_size(size, decoder.channels), _span(scale, "scale", 64))
+    return decoder._replace(views=(view,))
+
+
 def views(size: Any) -> list[Any]:
     """The views that `size` lists. There are none if it is a single size."""
     is_list = isinstance(size, (list, tuple))
@@ -97,6 +104,23 @@ def flag(value: Any, name: str) -> bool:
     if not isinstance(value, (bool, np.bool_)):
         raise TypeError(f"{name} must be True or False. Got {value!r}.")
     return bool(value)
+
+
+def count(value: Any, name: str, least: float = 1, most: float = math.inf) -> int:
+    if not _is_integer(value):
+        raise TypeError(f"{name} must be an integer. Got {value!r}.")
+    if not least <= value <= most:
+        limit = f"at least {least}" if value < least else f"at most {most:,}"
+        raise ValueError(f"{name} must be {limit}. Got {value}.")
+    return int(value)
+
+
+def generator(rng: Any, call: str) -> None:
+    if not isinstance(rng, np.random.Generator):
+        raise TypeError(
+            f"The first argument must be a numpy.random.Generator. Got {type(rng).__name__}. Write "
+            f"ds.random_map(lambda rng, x: {call}, host=True)."
+        )
 
 
 def _decoder(

@@ -118,13 +118,41 @@ def decode_random_resized_crop(
     >>> decode_random_resized_crop(np.random.default_rng(0), file, (8, 8)).shape
     (8, 8, 3)
     """
-    if not isinstance(rng, np.random.Generator):
-        raise TypeError(
-            f"The first argument must be a numpy.random.Generator. Got {type(rng).__name__}. Write "
-            "ds.random_map(lambda rng, x: decode_random_resized_crop(rng, x, size), host=True)."
-        )
+    _arguments.generator(rng, "decode_random_resized_crop(rng, x, size)")
     decoder = _arguments.cropping(
         [size], scale, ratio, channels=channels, method=method, dtype=dtype, upright=upright
+    )
+    return _decode(path_or_bytes, decoder, [[rng.random]])
+
+
+def decode_scale_jitter(
+    rng: np.random.Generator,
+    path_or_bytes: Any,
+    size: Sequence[int],
+    scale: Sequence[float] = (0.1, 2.0),
+    *,
+    channels: int | None = 3,
+    method: Method = "bilinear",
+    fill: float | Sequence[float] = 0,
+    mask_fill: float = 0,
+) -> Any:
+    """Large-scale jitter, from the whole photograph in one antialiased resize.
+
+    The image is brought to a random multiple of the size that would just fit in `size`. What then
+    overhangs is cropped at a random place, and what falls short is padded evenly.
+
+    Args:
+        rng: What `random_map(fn, host=True)` passes to `fn`.
+        path_or_bytes, channels, method, fill, mask_fill: As in `decode_image`.
+        size: The result's (height, width).
+        scale: The range of the multiple, drawn evenly.
+
+    >>> decode_scale_jitter(np.random.default_rng(0), b"P5 40 30 255 " + bytes(1200), (8, 8)).shape
+    (8, 8, 3)
+    """
+    _arguments.generator(rng, "decode_scale_jitter(rng, x, size)")
+    decoder = _arguments.jittering(
+        size, scale, channels=channels, method=method, fill=fill, mask_fill=mask_fill
     )
     return _decode(path_or_bytes, decoder, [[rng.random]])
 

@@ -113,6 +113,26 @@ class RandomCrop(NamedTuple):
         return Layout((top, left, height, width), size, size, crops=True)
 
 
+class ScaleJitter(NamedTuple):
+    """The image at a random multiple of the size that fits, and then cropped or padded to it."""
+
+    size: Size
+    scale: tuple[float, float]
+
+    def layout(self, frame: Size, random: Random | None) -> Layout:
+        assert random is not None
+        zoom = self.scale[0] + random() * (self.scale[1] - self.scale[0])
+        zoom *= min(self.size[0] / frame[0], self.size[1] / frame[1])
+        axes = []
+        for side, room in zip(frame, self.size, strict=True):
+            scaled = max(round(side * zoom), 1)
+            inner, step = min(scaled, room), side / scaled
+            start = int(random() * (scaled - inner + 1)) * step
+            axes.append((start, min(inner * step, side - start), inner))
+        (top, height, rows), (left, width, columns) = axes
+        return Layout((top, left, height, width), (rows, columns), self.size, crops=True)
+
+
 class KnownSize(NamedTuple):
     """The whole image, whose size a dataset has declared."""
 
@@ -124,4 +144,4 @@ class KnownSize(NamedTuple):
         return Layout((0, 0, *frame), frame, frame)
 
 
-View = Fit | RandomCrop | KnownSize
+View = Fit | RandomCrop | ScaleJitter | KnownSize

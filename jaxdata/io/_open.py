@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from jaxdata._storage import files
-from jaxdata.io._picture import Picture, Unreadable, check_frame, to_channels
+from jaxdata.io._picture import Orientation, Picture, Size, Unreadable, check_frame, to_channels
 
 Input = str | bytes | np.ndarray
 
@@ -83,6 +83,14 @@ def open_image(value: Input, channels: int | None, strict: bool = True) -> Pictu
     if kind == "JPEG":
         return _module("_jpeg").Jpeg(data, channels, strict)
     return _module("_pillow").decode(data, kind, channels)
+
+
+def header(data: bytes) -> tuple[Size, Orientation]:
+    """A file's stored size and its orientation. No pixel is decoded, except a TIFF's."""
+    if (kind := _kind(data)) not in ("JPEG", "TIFF"):
+        return _module("_pillow").header(data, kind)
+    picture = open_image(data, None)
+    return picture.frame, picture.orientation
 
 
 def open_mask(value: Input) -> Picture:

@@ -30,6 +30,10 @@ class Orientation(NamedTuple):
         flipped = pixels[:: -1 if self.flip_y else 1, :: -1 if self.flip_x else 1]
         return flipped.swapaxes(0, 1) if self.swap else flipped
 
+    def points(self, points: np.ndarray) -> np.ndarray:
+        """The same for (..., 2) of (y, x), from 0 to 1."""
+        return np.where(self[:2], 1 - points, points)[..., :: -1 if self.swap else 1]
+
     def size(self, size: Size) -> Size:
         return (size[1], size[0]) if self.swap else size
 

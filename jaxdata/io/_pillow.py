@@ -68,6 +68,11 @@ def decode_mask(data: bytes, kind: str) -> Picture:
         return _as_stored(values, image, turned)
 
 
+def header(data: bytes, kind: str) -> tuple[tuple[int, int], Orientation]:
+    with _opened(data, kind) as image:
+        return (image.height, image.width), _orientation(image)
+
+
 def decode_jpeg(data: bytes, channels: int, shrink: int) -> np.ndarray:
     with _opened(data, "JPEG") as image:
         mode = "L" if channels < 3 else "RGB"
@@ -114,9 +119,12 @@ def _turned_by_pillow(image: Any) -> Orientation | None:
 
 def _as_stored(pixels: np.ndarray, image: Any, turned: Orientation | None) -> Picture:
     if turned is None:
-        number = _picture.exif_orientation(image.info.get("exif") or b"")
-        return Picture(pixels, _picture.ORIENTATIONS[number])
+        return Picture(pixels, _orientation(image))
     return Picture(np.ascontiguousarray(turned.inverse().apply(pixels)), turned)
+
+
+def _orientation(image: Any) -> Orientation:
+    return _picture.ORIENTATIONS[_picture.exif_orientation(image.info.get("exif") or b"")]
 
 
 def _bits(image: Any, data: bytes) -> int:

@@ -186,11 +186,13 @@ def test_names_its_scope_and_fits_in_one_cpu_kernel(case):
 
 def test_every_public_name_has_a_case_or_a_file_of_its_own():
     public = {name for name in vars(augment) if not name.startswith("_")}
-    combining = {"chain", "with_probability", "one_of", "views", "with_fields"}
+    combining = {"chain", "with_probability", "one_of", "views", "with_fields", "per_example"}
     converters = {
         f"boxes_{way}_{form}" for way in ("from", "to") for form in ("coco", "voc", "yolo")
     }
     tested = {case.name for case in CASES} | combining | converters | {"mixup", "cutmix"}
+    tested |= {"smooth_labels", "timm_rand_augment", "clear_boxes", "random_iou_crop"}
+    tested |= {"mosaic", "copy_paste", "undo_letterbox"}
     assert public == set(augment.__all__) == tested
 
 

@@ -91,6 +91,33 @@ def imagenet():
     return [], {"train": trained(train), "validation": evaluated(held)}
 
 
+def deit():
+    scale = partial(augment.normalize, mean=(0.485, 0.456, 0.406), std=(0.229, 0.224, 0.225))
+    policy = partial(augment.timm_rand_augment, fill=(0.485, 0.456, 0.406))
+    erase = partial(augment.random_erasing, p=0.25, fill="noise")
+    train = jd.load("imagenet2012", "train", decode=False).shuffle(seed=0).repeat_each(3)
+    train = train.decode_random_crops((32, 32), method="bicubic", seed=1)
+    distort = augment.chain(augment.random_flip_left_right, policy, scale, erase)
+    train = train.random_map(distort, seed=2).batch(8, drop_remainder=True)
+    mix = augment.one_of(
+        partial(augment.mixup, num_classes=1000, alpha=0.8),
+        partial(augment.cutmix, num_classes=1000),
+    )
+    smooth = partial(augment.smooth_labels, num_classes=1000)
+    return ["size=[32,32]"], {"train": placed(train.random_map(augment.chain(mix, smooth), seed=3))}
+
+
+def dino():
+    steps = runpy.run_path(CONFIGS / "steps.py")
+    crops = [{"size": (32, 32), "scale": (0.4, 1)}] * 2 + [
+        {"size": (16, 16), "scale": (0.05, 0.4)}
+    ] * 8
+    train = jd.load("imagenet2012", "train", decode=False).shuffle(seed=0)
+    train = train.decode_random_crops(crops, method="bicubic", seed=1)
+    train = train.random_map(steps["dino_colours"], seed=2)
+    return ["global_size=[32,32]", "local_size=[16,16]"], {"train": trained(train)}
+
+
 def image_folder():
     for i, pixels in enumerate(np.random.default_rng(0).integers(256, size=(20, 40, 50, 3))):
         pathlib.Path(f"pets/{i % 3}").mkdir(parents=True, exist_ok=True)

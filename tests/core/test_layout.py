@@ -27,6 +27,7 @@ LAYERS = [
     "_adapters",
     "source",
     "_elements",
+    "audio",
     "augment io",
     "_batch_check _image_fields _storage",
     "_threads",

@@ -73,7 +73,13 @@ def crops(resident):
     return ds.shuffle(seed=0).decode_random_crops((8, 8), seed=1, host=False).batch(8)
 
 
+def in_bands(source):
+    ds = D.from_source(source).shuffle(seed=0).map(lambda n: np.full(n % 6 + 1, n), host=True)
+    return ds.batch_by(np.arange(48) % 6 // 3, 8, padded_shapes=[[3], [6]])
+
+
 RECIPES = {
+    "batch_by": lambda: in_bands(Counting(48)),
     "resident_crops": lambda: crops(True),
     "sent_crops": lambda: crops(False),
     "resident": lambda: stored(20).shuffle(seed=0).repeat(2).random_map(keyed, seed=1).batch(8),

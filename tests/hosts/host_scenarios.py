@@ -71,6 +71,14 @@ def evaluation():
     return [int(jax.jit(jnp.sum)(valid)) for _, valid in ds]
 
 
+def bands():
+    ds = recipes.in_bands(source := Counting(48)).prefetch_to_device(everywhere())
+    _ = ds.element_spec
+    source.read.clear()
+    list(ds)
+    return sorted(source.read)
+
+
 def text():
     ds = D.from_source([{"id": n, "name": f"n{n}"} for n in range(8)]).batch(8)
     it = iter(ds.prefetch_to_device(everywhere()))

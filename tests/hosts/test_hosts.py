@@ -35,6 +35,7 @@ IN_TWO = [
         "accumulation",
         "evaluation",
         "text",
+        "bands",
         "unseeded",
         "unseeded_cache",
         "disagreements",
@@ -154,6 +155,11 @@ def test_gradient_accumulation_reads_half_of_the_second_axis(two):
 
 def test_padded_evaluation_counts_each_example_once(two):
     assert two["evaluation"] == [[8, 1], [8, 1]]
+
+
+def test_each_host_reads_its_own_rows_of_a_group(two):
+    first, second = two["bands"]
+    assert (len(first), sorted(first + second)) == (24, list(range(48)))
 
 
 def test_text_is_there_for_the_local_rows(two):

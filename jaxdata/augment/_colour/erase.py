@@ -1,5 +1,6 @@
 """Cutout and random erasing. They cover part of the image, and leave annotations as they are."""
 
+import functools
 from collections.abc import Sequence
 from typing import Literal
 
@@ -24,7 +25,9 @@ from jaxdata.augment._arguments import (
 from jaxdata.augment._exact import divide, unfused
 from jaxdata.augment._image import Example, get_image, with_image
 from jaxdata.augment._op import BadType, describe, is_traced, op
-from jaxdata.augment._pixels import along_rows, as_rows, channel_count, full_scale, store
+from jaxdata.augment._pixels import along_rows, as_rows, channel_count
+
+_TABLE_STARTS = 1 << 15
 
 
 @op
@@ -130,7 +133,21 @@ def _flat(fill: Fill, image: jax.Array) -> jax.Array:
 
 
 def _noise(key: jax.Array, rows: jax.Array) -> jax.Array:
-    if jnp.issubdtype(rows.dtype, jnp.floating):
-        return _random.normals(key, "erase noise", rows.shape).astype(rows.dtype)
-    levels = _random.fractions(key, "erase noise", rows.shape) * (full_scale(rows) + 1)
-    return store(jnp.floor(levels), rows.dtype)
+    """Each row joins two random runs of a table. A draw for each value takes 70 times as long."""
+    (height, width), is_float = rows.shape, jnp.issubdtype(rows.dtype, jnp.floating)
+    table = jnp.asarray(_table(_TABLE_STARTS + width, rows.dtype, is_float))
+    starts = (_random.fractions(key, "erase noise", (2, height)) * _TABLE_STARTS).astype(jnp.uint32)
+    one, other = map(jax.vmap(lambda at: jax.lax.dynamic_slice(table, [at], [width])), starts)
+    if is_float:
+        return (one + other).astype(rows.dtype)
+    return one ^ other
+
+
+@functools.lru_cache(maxsize=8)
+def _table(count: int, dtype: np.dtype, is_float: bool) -> np.ndarray:
+    """Two floats sum to a standard normal one, and two levels' XOR is any level."""
+    rng = np.random.RandomState(0)
+    if is_float:
+        values = rng.standard_normal(count)
+        return ((values - values.mean()) / values.std() * 0.5**0.5).astype(np.float32)
+    return rng.randint(0, 2 if dtype.kind == "b" else jnp.iinfo(dtype).max + 1, count, dtype)

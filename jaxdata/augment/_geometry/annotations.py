@@ -98,12 +98,14 @@ def _move_coordinates(
 
     rows = jnp.asarray(rows)
     dtype = rows.dtype if jnp.issubdtype(rows.dtype, jnp.floating) else work_dtype(rows)
-    rows = rows.astype(work_dtype(rows))
+    rows, changes = rows.astype(work_dtype(rows)), {}
     if field.kind is Kind.BOXES:
+        if not keeps_frame and field.shares is not None:
+            changes[f"{name}_share"] = field.shares * _share_left(rows, move_points, outline)
         rows, inside = _move_boxes(rows, move_points, outline)
     else:
         rows, inside = _move_keypoints(rows, move_points)
-    changes = {name: rows.astype(dtype).reshape(given.shape)}
+    changes[name] = rows.astype(dtype).reshape(given.shape)
     if not keeps_frame:
         changes[f"{name}_valid"] = jnp.where(inside, valid, jnp.zeros_like(valid))
     return changes
@@ -120,6 +122,14 @@ def _move_boxes(
         hull = jnp.stack([y.min(-1), x.min(-1), y.max(-1), x.max(-1)], axis=-1)
     inside = ((hull[..., :2] < 1 - EDGE) & (hull[..., 2:] > EDGE)).all(-1)
     return jnp.clip(hull, 0, 1), inside
+
+
+def _share_left(boxes: jax.Array, move_points: PointMap, outline: int) -> jax.Array:
+    """Of the upright hull of each moved box, the share of the area that its new box has."""
+    y, x = move_points(*_trace_outline(boxes, max(outline, 1)))
+    new = _move_boxes(boxes, move_points, outline)[0]
+    area = (new[..., 2:] - new[..., :2]).prod(-1)
+    return jnp.minimum(quotient(area, jnp.ptp(y, -1) * jnp.ptp(x, -1)), 1)
 
 
 def _move_keypoints(points: jax.Array, move_points: PointMap) -> tuple[jax.Array, jax.Array]:

@@ -127,7 +127,7 @@ def resized_crop(
     size, corners = height_and_width(size, image), box_in_frame(box, image)
     corners = unfused(corners * np.array(image.shape[:2] * 2, corners.dtype))
     extent = jnp.maximum(corners[2:] - corners[:2], 1e-6)
-    return _zoom(x, image, corners[:2], extent, size, method, antialias)
+    return zoom(x, image, corners[:2], extent, size, method, antialias)
 
 
 @op
@@ -160,7 +160,7 @@ def random_resized_crop(
     scales, ratios = span("scale", scale, image, AREA), span("ratio", ratio, image, POSITIVE)
     _random.check_key(key)
     start, extent, _ = _random.window(key, "resized crop", image.shape[:2], scales, ratios)
-    return _zoom(x, image, start, extent, size, method, antialias)
+    return zoom(x, image, start, extent, size, method, antialias)
 
 
 def _resize(
@@ -181,7 +181,7 @@ def _resize(
     return move(x, image, scaled, lambda y, x: (y, x), keeps_frame=True)
 
 
-def _zoom(
+def zoom(
     x: Example,
     image: jax.Array,
     start: jax.Array,

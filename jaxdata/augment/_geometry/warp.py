@@ -4,6 +4,7 @@ Places are (y, x) in pixels, with whole numbers at the pixels' centres.
 """
 
 import functools
+import itertools
 from typing import Any, NamedTuple, get_args
 
 import jax
@@ -21,6 +22,8 @@ from jaxdata.augment._pixels import store, work_dtype
 
 # Far beyond any image, and small enough for int32.
 _FAR = 2.0**30
+PILLOWS = {"bilinear": "Pillow's bilinear", "bicubic": "Pillow's bicubic"}
+"""Methods that blend no fill into the edge of the image."""
 
 
 class Canvas(NamedTuple):
@@ -63,6 +66,8 @@ def warp(
 def sample(pixels: jax.Array, y: jax.Array, x: jax.Array, border: Border, method: str) -> jax.Array:
     """The pixels at (y, x), which have two axes each."""
     y, x = jnp.clip(y, -_FAR, _FAR), jnp.clip(x, -_FAR, _FAR)
+    if method in PILLOWS.values():
+        return _as_pillow(pixels, y, x, border.fill, method == PILLOWS["bicubic"])
     read, shape = reader(pixels, border), (*y.shape, *pixels.shape[2:])
     if method == "nearest":
         # Ties all go one way, or a shift of half a pixel would drop every second column.
@@ -76,6 +81,31 @@ def sample(pixels: jax.Array, y: jax.Array, x: jax.Array, border: Border, method
         return read(top + i // 2, left + i % 2).astype(weight.dtype) * weight[..., None]
 
     return settled(store(unfused(ordered_sum(corner, 4)), pixels.dtype)).reshape(shape)
+
+
+def _as_pillow(
+    pixels: jax.Array, y: jax.Array, x: jax.Array, fill: jax.Array, cubic: bool
+) -> jax.Array:
+    def taps(places: jax.Array) -> list[tuple[jax.Array, jax.Array]]:
+        first = jnp.floor(places)
+        t = (places - first).astype(work_dtype(pixels))
+        if not cubic:
+            return [(first, 1 - t), (first + 1, t)]
+        u, bend = 1 - t, unfused(t * (1 - t))  # Keys' kernel, with a = -1.
+        weights = -bend * u, u * (1 + bend), t * (1 + bend), -bend * t
+        return [(first + i, unfused(weight)) for i, weight in enumerate(weights, -1)]
+
+    y, x = settled(y), settled(x)
+    read, terms = reader(pixels, Border("edge", fill)), [*itertools.product(taps(y), taps(x))]
+
+    def term(i: int) -> jax.Array:
+        (row, down), (column, across) = terms[i]
+        return read(row, column).astype(down.dtype) * unfused(down * across)[..., None]
+
+    values = store(unfused(ordered_sum(term, len(terms))), pixels.dtype)
+    inside = (y >= -0.5) & (y < pixels.shape[0] - 0.5) & (x >= -0.5) & (x < pixels.shape[1] - 0.5)
+    values = jnp.where(inside[..., None], values, fill[None, None])
+    return settled(values).reshape(*y.shape, *pixels.shape[2:])
 
 
 def grid(frame: tuple[int, ...], dtype: np.dtype) -> tuple[jax.Array, jax.Array]:

@@ -35,7 +35,7 @@ class Op(enum.IntEnum):
     IDENTITY = 0
     SHEAR_X = enum.auto()  # A slope, about the top left corner.
     SHEAR_Y = enum.auto()
-    TRANSLATE_X = enum.auto()  # Pixels, rounded towards 0.
+    TRANSLATE_X = enum.auto()  # Pixels.
     TRANSLATE_Y = enum.auto()
     ROTATE = enum.auto()  # Degrees.
     BRIGHTNESS = enum.auto()  # The factor, less 1.
@@ -131,5 +131,5 @@ def _to_motion(op: jax.Array, amount: jax.Array, frame: tuple[int, int]) -> moti
 
     slopes = only(Op.SHEAR_Y, Op.SHEAR_X)
     from_corner = unfused(slopes * np.array([frame[1] / 2, frame[0] / 2], amount.dtype))
-    shift = jnp.trunc(only(Op.TRANSLATE_Y, Op.TRANSLATE_X)) - from_corner
+    shift = only(Op.TRANSLATE_Y, Op.TRANSLATE_X) - from_corner
     return motion.compose(only(Op.ROTATE)[0], slopes, jnp.ones_like(amount), shift)

@@ -1,0 +1,199 @@
+"""`read_yolo`: a text file for each image, and perhaps a YAML file of splits and classes."""
+
+import functools
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxdata._dataset import Dataset
+from jaxdata._elements.trees import Spec
+from jaxdata._sources import base, image_classes, messages
+from jaxdata._sources.detection import source
+from jaxdata._sources.detection.source import TEXT, Annotated, Notes, each_object
+from jaxdata._storage import files, paths
+from jaxdata._verbs import checks
+
+_NAMES = "classes.txt"
+_MOST_CLASSES = 1 << 20
+_LAST_IMAGES = re.compile(r"(.*[/\\])images(?=[/\\]|$)")
+
+
+def read_yolo(
+    path: paths.Paths,
+    split: str | None = None,
+    *,
+    labels: str = "labels",
+    class_names: Sequence[str] | None = None,
+    masks: bool = True,
+    storage_options: paths.Options = None,
+) -> Dataset:
+    """Images with YOLO's text files. An image with no file, or an empty one, has no objects.
+
+    An element has "image" (the file's bytes), "image_size" and "image_id" (the name). For each
+    object it has "boxes", "boxes_valid", "boxes_share" and "labels". Polygons also give "masks",
+    and a `kpt_shape` gives keypoints and `ds.flip_pairs`, all as in `read_coco`.
+
+    Args:
+        path: A data.yaml, or a folder that has one. Or a folder with `images/<split>` or
+            `<split>/images`, and the same for `labels`.
+        split: Such as "train". None reads all of `images`.
+        labels: The name of the folder of text files, which stands in the place of `images`.
+        class_names: In the order of their labels. By default they come from the YAML file or a
+            `classes.txt`, or else are the numbers.
+        masks, storage_options: As in `read_coco`.
+    """
+    (root,) = paths.expand(paths.items(path, storage_options))
+    root, config = _config(root)
+    images, texts = [], []
+    for place in _places(root, config, split):
+        found = _images(root, place)
+        images += found
+        texts += _texts(found, labels, whole=paths.is_folder(place))
+    if not any(texts):
+        raise FileNotFoundError(
+            f"No image of {root} has a text file. Expected them in a folder {labels!r} beside "
+            "'images'. If it has another name, pass that as labels."
+        )
+    contents = iter(files.read_all([text for text in texts if text]))
+    joints, columns = map(int, config.get("kpt_shape", (0, 0)))
+    rows = [_objects(text, next(contents), joints, columns) if text else [] for text in texts]
+    every = [each for some in rows for each in some]
+    names = class_names or _class_names(config, root, next(filter(None, texts)), every)
+    for text, some in zip(texts, rows, strict=True):
+        if (label := max((each["labels"] for each in some), default=0)) >= len(names):
+            raise ValueError(f"{text} has the class {label}, but {len(names)} classes are named.")
+    ids = ({"image_id": paths.base(image).rpartition(".")[0]} for image in images)
+    made = Annotated(
+        f"read_yolo({root!r}, {split!r})",
+        images,
+        (Notes(some, (1, 1), whole) for some, whole in zip(rows, ids, strict=True)),
+        image_classes.checked(names) if class_names else names,
+        {"image_id": Spec((), TEXT), "labels": each_object(np.int64)},
+        checks.flag(masks, "masks") and any("segmentation" in each for each in every),
+        joints,
+    )
+    if mirrored := [*map(int, config.get("flip_idx", ()))]:
+        made.flip_pairs = tuple((one, other) for one, other in enumerate(mirrored) if one < other)
+    return base.dataset(made)
+
+
+def _config(path: str) -> tuple[str, dict[str, Any]]:
+    """The folder, and what its YAML file says. All of that is text: a class may be called "no"."""
+    import yaml
+
+    if paths.is_folder(path):
+        found = [
+            n for n, _ in paths.children(path) if re.fullmatch(r"data(set)?\.ya?ml", paths.base(n))
+        ]
+        if not found:
+            return path, {}
+        path = found[0]
+    with source.blaming(path):
+        try:
+            return _folder(path), dict(yaml.load(files.read_bytes(path), yaml.BaseLoader))
+        except yaml.YAMLError as error:
+            raise ValueError(error) from None
+
+
+def _places(root: str, config: dict[str, Any], split: str | None) -> list[str]:
+    """The folders of images, or the files that list them."""
+    if split not in config:
+        usual = ["images"] if split is None else [f"images/{split}", f"{split}/images"]
+        return [_existing(root, usual, f"the split {split!r}")]
+    listed = [config[split]] if isinstance(config[split], str) else config[split]
+    # As exported, a file often gives the path of another machine, or one `../` too many.
+    stems = [each.removeprefix("../") for each in listed]
+    forms = [
+        [stem, each, f"{config.get('path')}/{each}"]
+        for stem, each in zip(stems, listed, strict=True)
+    ]
+    return [_existing(root, each, f"the split {split!r}") for each in forms]
+
+
+def _existing(root: str, forms: list[str], what: str) -> str:
+    tried = [
+        x if re.match(r"/|~|\w+:", x) else paths.join(root, x.removeprefix("./")) for x in forms
+    ]
+    for name in tried:
+        try:
+            return paths.expand(name)[0]
+        except FileNotFoundError:
+            continue
+    raise FileNotFoundError(f"Cannot find {what} at {messages.listing(dict.fromkeys(tried))}.")
+
+
+def _images(root: str, place: str) -> list[str]:
+    if paths.is_folder(place):
+        return list(source.by_stem(place).values())
+    lines = filter(None, map(str.strip, _lines(place, files.read_bytes(place))))
+    return [_existing(root, [line], f"an image that {place} lists") for line in lines]
+
+
+def _texts(images: list[str], labels: str, whole: bool) -> list[str | None]:
+    """Each image's text file. With `whole`, they are all the images that have any there."""
+
+    @functools.cache
+    def beside(folder: str) -> dict[str, str]:
+        own = paths.like(folder, _LAST_IMAGES.sub(lambda found: found[1] + labels, folder))
+        inside = paths.children(own) if paths.is_folder(own) else []
+        return {paths.base(x)[:-4]: x for x, _ in inside if x.lower().endswith(".txt")}
+
+    places = [(beside(_folder(x)), paths.base(x).rpartition(".")[0]) for x in images]
+    texts = [present.get(stem) for present, stem in places]
+    present = {text for folder in {*map(_folder, images)} for text in beside(folder).values()}
+    for text in sorted(present.difference(texts)) if whole else ():
+        if paths.base(text) != _NAMES:
+            raise FileNotFoundError(f"{text} has no image. Add the image, or remove the file.")
+    return texts
+
+
+def _objects(name: str, data: bytes, joints: int, columns: int) -> list[dict[str, Any]]:
+    objects = []
+    for number, line in enumerate(_lines(name, data), 1):
+        with source.blaming(f"line {number} of {name}"):
+            if row := [*map(float, line.split())]:
+                objects.append(_object(row[0], np.array(row[1:]), joints, columns))
+    return objects
+
+
+def _object(label: float, numbers: np.ndarray, joints: int, columns: int) -> dict[str, Any]:
+    if not (label.is_integer() and 0 <= label < _MOST_CLASSES):
+        raise ValueError(f"it begins with {label:g}, which is no class")
+    found: dict[str, Any] = {"labels": int(label)}
+    if len(numbers) == 4 + joints * columns:
+        found["bbox"] = [*(numbers[:2] - numbers[2:4] / 2).tolist(), *numbers[2:4].tolist()]
+        if joints:
+            points = numbers[4:].reshape(joints, columns)
+            labelled = 2 * (points > 0).any(1, keepdims=True)
+            found["keypoints"] = np.hstack([points, labelled])[:, :3].ravel().tolist()
+    elif len(numbers) > 4 and len(numbers) % 2 == 0 and not joints:
+        corners = numbers.reshape(-1, 2)
+        found["bbox"] = [*corners.min(0).tolist(), *np.ptp(corners, 0).tolist()]
+        found["segmentation"] = [numbers.tolist()]
+    else:
+        raise ValueError(
+            f"it has {len(numbers)} numbers after the class. A box has 4, a polygon 2 for each "
+            "corner, and keypoints need a kpt_shape in the YAML file"
+        )
+    return found
+
+
+def _class_names(config: dict[str, Any], root: str, text: str, objects: list[Any]) -> list[str]:
+    if names := config.get("names"):
+        with source.blaming(f"the names in the YAML file of {root}"):
+            return [names[str(n) if isinstance(names, dict) else n] for n in range(len(names))]
+    for name, _ in paths.children(root) + paths.children(_folder(text)):
+        if paths.base(name) == _NAMES:
+            return [line.strip() for line in _lines(name, files.read_bytes(name).rstrip())]
+    return [*map(str, range(1 + max((each["labels"] for each in objects), default=0)))]
+
+
+def _lines(name: str, data: bytes) -> list[str]:
+    with source.blaming(name):
+        return data.decode("utf-8-sig").splitlines()
+
+
+def _folder(name: str) -> str:
+    return paths.like(name, name[: -len(paths.base(name)) - 1])

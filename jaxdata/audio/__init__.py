@@ -1,0 +1,19 @@
+"""Speech features and augmentation as pure JAX functions: `f(x, ...)` and `random_f(key, x, ...)`.
+
+`x` is one recording's float samples, of shape (N,), or a dict that holds them under "audio". Its
+"audio_length", from `jaxdata.io.decode_audio`, or its "audio_valid", from `pad_to`, says how many
+are real. The rest is padding, which no op hears. The ops combine with `jaxdata.augment.chain`.
+"""
+
+from jaxdata.audio._spectrogram import log_mel, spec_augment
+from jaxdata.audio._waveform import gain, random_gain, random_noise, random_speed, speed
+
+__all__ = [
+    "gain",
+    "log_mel",
+    "random_gain",
+    "random_noise",
+    "random_speed",
+    "spec_augment",
+    "speed",
+]

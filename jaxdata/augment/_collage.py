@@ -1,0 +1,191 @@
+"""Mosaic and copy-paste: ops of a batch that put the objects of several rows on one image."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from jaxdata import _image_fields
+from jaxdata._image_fields import Kind, shape_of
+from jaxdata.augment import _random
+from jaxdata.augment._arguments import UNIT, Numbers, amount, span
+from jaxdata.augment._exact import divide
+from jaxdata.augment._geometry.annotations import move
+from jaxdata.augment._geometry.objects import boxes_of
+from jaxdata.augment._image import get_pixels
+from jaxdata.augment._mixing import Batch, partners
+from jaxdata.augment._op import BadValue, op
+from jaxdata.augment._pixels import as_rows, channel_count
+
+Fields = dict[str, jax.Array]
+
+
+@op
+def mosaic(
+    key: jax.Array, batch: Batch, p: ArrayLike = 1.0, centre: Numbers = (0.25, 0.75)
+) -> Batch:
+    """Joins each image with three others at a random point, and keeps the frame around that.
+
+    The others are rows of the same batch, so nothing more is decoded. No object is dropped for want
+    of room: each field with a row for each of N objects gets 4 N. Rows that are not `valid` are
+    never mixed in.
+
+    Args:
+        key: One JAX key, for the whole batch.
+        batch: A dict with "image" (B, H, W, C) and "boxes" (B, N, 4), and any other annotations.
+        p: The chance for each row. The others keep their image.
+        centre: The range of the point where the four meet, in fractions of each side.
+
+    >>> batch = {"image": jnp.zeros((4, 8, 8, 3)), "boxes": jnp.zeros((4, 5, 4))}
+    >>> mosaic(jax.random.key(0), batch)["boxes"].shape
+    (4, 20, 4)
+    """
+    chance, ends = amount("p", p, within=UNIT), span("centre", centre, get_pixels(batch), UNIT)
+
+    def joined(key: jax.Array, real: jax.Array, pixels: list[str], *rows: Fields) -> Fields:
+        frame = np.array(rows[0]["image"].shape[:2])
+        point = _random.between(_random.fractions(key, "mosaic", (2,)), *ends) * frame
+        point = jnp.where(real & _random.chance(key, "mosaic", chance), point, frame)
+        point = jnp.round(point).astype(jnp.int32)
+        parts = [_quarter(row, point, *divmod(n, 2)) for n, row in enumerate(rows)]
+        made = {name: jnp.concatenate([part[name] for part in parts]) for name in parts[0]}
+        # Outside its quarter each part is 0.
+        return made | {n: _added([part[n] for part in parts]) for n in pixels}
+
+    return _collage(key, batch, 4, joined)
+
+
+@op
+def copy_paste(key: jax.Array, batch: Batch, p: ArrayLike = 0.5) -> Batch:
+    """Pastes onto each image some objects of another row, where they are (Ghiasi et al., 2021).
+
+    What they cover leaves the image's own masks, boxes and keypoints, and an object that is wholly
+    covered is cleared. Each field with a row for each of N objects gets 2 N. Crowds are not pasted.
+
+    Args:
+        key: One JAX key, for the whole batch.
+        batch: As in `mosaic`, with "masks" (B, N, H, W).
+        p: The chance for each object.
+
+    >>> batch = {"image": jnp.zeros((2, 8, 8, 3)), "boxes": jnp.zeros((2, 5, 4))}
+    >>> copy_paste(jax.random.key(0), batch | {"masks": jnp.ones((2, 5, 8, 8))})["masks"].shape
+    (2, 10, 8, 8)
+    """
+    chance, shape = amount("p", p, within=UNIT), boxes_of(batch, 3)[1].shape
+    if shape_of(batch.get("masks")) != (wanted := (*shape, *get_pixels(batch).shape[1:3])):
+        raise BadValue(f"expected 'masks' of shape {wanted}, with one for each box.")
+
+    def pasted(
+        key: jax.Array, real: jax.Array, pixels: list[str], own: Fields, other: Fields
+    ) -> Fields:
+        chosen = real & other["boxes_valid"] & (_random.fractions(key, "paste", shape[1:]) < chance)
+        chosen &= other.get("is_crowd", 0) == 0
+        masks = jnp.where(chosen[:, None, None], other["masks"], jnp.zeros((), own["masks"].dtype))
+        cover = (masks != 0).any(0)
+        own, other = own | _covered(own, cover), other | {"masks": masks, "boxes_valid": chosen}
+        if "keypoints_valid" in other:
+            other["keypoints_valid"] &= chosen[:, None]
+        made = {name: jnp.concatenate([own[name], other[name]]) for name in own}
+        return made | {
+            n: jnp.where(cover.reshape(*cover.shape, *[1] * (own[n].ndim - 2)), other[n], own[n])
+            for n in pixels
+        }
+
+    return _collage(key, batch, 2, pasted)
+
+
+def _collage(key: jax.Array, batch: Batch, count: int, make: Callable[..., Fields]) -> Batch:
+    """Calls `make` for each row, with the names of the fields of whole pixels, and `count` rows."""
+    _random.check_key(key)
+    (boxes, valid), image = boxes_of(batch, 3), get_pixels(batch)
+    found = _image_fields.find(batch, image.shape[1:3], lead=1)
+    pixels = ["image"] + [
+        each.name for each in found if each.kind in (Kind.IMAGE, Kind.MASK) and not each.stacked
+    ]
+    kept = {name for name, kind in _image_fields.DECLARED.get().kinds if kind is Kind.KEEP}
+    fields = {
+        name: jnp.asarray(value)
+        for name, value in batch.items()
+        if name in pixels
+        or (
+            name not in {*kept, "image_size"}
+            and _is_array(value)
+            and value.shape[:2] == valid.shape
+        )
+    } | {"boxes": boxes, "boxes_valid": valid}
+    if left := [each.name for each in found if each.name not in fields]:
+        raise BadValue(f"{left[0]!r} must have a row for each box, and lie beside 'boxes'.")
+    if "keypoints" in fields:
+        flags = fields.get("keypoints_valid", valid) != 0
+        flags = flags[..., None] if flags.ndim == 2 else flags
+        fields["keypoints_valid"] = jnp.broadcast_to(flags, fields["keypoints"].shape[:-1])
+    real = None if "valid" not in batch else jnp.asarray(batch["valid"]) != 0
+    rows = [fields]
+    while len(rows) < count:
+        rows.append(partners(rows[-1], real))
+    real = jnp.ones(len(image), bool) if real is None else real
+    keys = jax.random.split(key, len(image))
+    made = jax.vmap(lambda key, real, *rows: make(key, real, pixels, *rows))(keys, real, *rows)
+    return _image_fields.replaced(batch, made)
+
+
+def _is_array(value: Any) -> bool:
+    return isinstance(value, jax.Array) or (
+        isinstance(value, np.ndarray) and value.dtype.kind in "biuf"
+    )
+
+
+def _added(parts: list[jax.Array]) -> jax.Array:
+    return sum(parts[1:], parts[0])
+
+
+def _quarter(row: Mapping[str, Any], point: jax.Array, below: int, after: int) -> Fields:
+    """The row with one corner moved to `point`, and 0 where it does not reach."""
+    image = row["image"]
+    height, width = frame = image.shape[:2]
+    shift = point - np.array([height * (1 - below), width * (1 - after)])
+
+    def moved(pixels: jax.Array, _: Any) -> jax.Array:
+        step = channel_count(pixels)
+        edges = [
+            (height * below, height * (1 - below)),
+            (width * step * after, width * step * (1 - after)),
+        ]
+        start = height - point[0], (width - point[1]) * step
+        rows = as_rows(pixels)
+        return jax.lax.dynamic_slice(jnp.pad(rows, edges), start, rows.shape).reshape(pixels.shape)
+
+    def points(y: jax.Array, x: jax.Array) -> tuple[jax.Array, jax.Array]:
+        return y + divide(shift[0].astype(y.dtype), frame[0]), x + divide(
+            shift[1].astype(x.dtype), frame[1]
+        )
+
+    return move(row, image, moved, points, keeps_frame=False)
+
+
+def _covered(row: Fields, cover: jax.Array) -> Fields:
+    """The annotations that change when the pixels in `cover` are pasted over."""
+    masks = jnp.where(cover[None], jnp.zeros((), row["masks"].dtype), row["masks"])
+    before, after = ((each != 0).sum((1, 2)) for each in (row["masks"], masks))
+    firsts, lasts = [], []
+    for axis, length in zip((2, 1), cover.shape, strict=True):
+        used = (masks != 0).any(axis)
+        firsts.append(jnp.argmax(used, 1) * (1 / length))
+        lasts.append((length - jnp.argmax(used[:, ::-1], 1)) * (1 / length))
+    touched = after < before
+    changes = {
+        "masks": masks,
+        "boxes": jnp.where(touched[:, None], jnp.stack(firsts + lasts, 1), row["boxes"]),
+        "boxes_valid": row["boxes_valid"] & ~(touched & (after == 0)),
+    }
+    if "boxes_share" in row:
+        left = jnp.where(touched, after / jnp.maximum(before, 1), 1)
+        changes["boxes_share"] = row["boxes_share"] * left
+    if "keypoints" in row:
+        y, x = (row["keypoints"][..., i] * length for i, length in enumerate(cover.shape))
+        hidden = cover.at[y.astype(jnp.int32), x.astype(jnp.int32)].get(mode="clip")
+        changes["keypoints_valid"] = row["keypoints_valid"] & ~hidden
+    return changes
