@@ -74,7 +74,6 @@ class LaneTurn(NamedTuple):
         return slice((self.first - start) % self.of, None, self.of)
 
 
-Turn = LaneTurn
 EVERY_RECORD = LaneTurn()
 
 
@@ -92,7 +91,7 @@ class FileStream(Stream):
 
     @abc.abstractmethod
     def pieces(
-        self, mark: Any, report: Callable[[Exception], None], turn: Turn = EVERY_RECORD
+        self, mark: Any, report: Callable[[Exception], None], turn: LaneTurn = EVERY_RECORD
     ) -> Iterator[Piece]:
         """Only the records of `turn`, which alone are parsed. Damaged ones are numbered too.
 

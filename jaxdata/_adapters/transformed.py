@@ -11,7 +11,7 @@ import numpy as np
 from jaxdata._adapters.base import BuiltinSource, Wrapper
 from jaxdata._adapters.damage import find_bad, located, parse_or_locate
 from jaxdata._adapters.in_memory import InMemory
-from jaxdata._adapters.stream import EVERY_RECORD, FileStream, Piece, Turn
+from jaxdata._adapters.stream import EVERY_RECORD, FileStream, LaneTurn, Piece
 from jaxdata._elements import columns, trees
 from jaxdata._elements.columns import Columns
 from jaxdata._elements.trees import Tree
@@ -131,7 +131,7 @@ class _TransformedFile(FileStream):
         return self._file.count()
 
     def pieces(
-        self, mark: Any, report: Callable[[Exception], None], turn: Turn = EVERY_RECORD
+        self, mark: Any, report: Callable[[Exception], None], turn: LaneTurn = EVERY_RECORD
     ) -> Iterator[Piece]:
         for piece in self._file.pieces(mark, report, turn):
             for start in range(0, len(piece.marks), _PIECE_ROWS):

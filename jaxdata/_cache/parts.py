@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxdata._adapters.arrays import Range
 from jaxdata._adapters.base import Wrapper
-from jaxdata._adapters.stream import Turn
+from jaxdata._adapters.stream import LaneTurn
 from jaxdata._adapters.transformed import Transformed
 from jaxdata._cache.digests import Digests
 from jaxdata._elements import columns
@@ -120,7 +120,7 @@ def _over(stage: Stage, base: Stage, other: Stage) -> Stage:
     if stage is base:
         return other
     # As for one of several lanes, it is no error if all of a part's elements fail.
-    fields = stage.lane_fields(Turn(0, 2)) if isinstance(stage, IgnoreErrors) else {}
+    fields = stage.lane_fields(LaneTurn(0, 2)) if isinstance(stage, IgnoreErrors) else {}
     return stage.with_parents((_over(stage.parents[0], base, other),), **fields)
 
 

@@ -13,7 +13,7 @@ import jax
 import numpy as np
 
 from jaxdata._adapters.base import BuiltinSource, top_field
-from jaxdata._adapters.stream import EVERY_RECORD, FileStream, Piece, Turn
+from jaxdata._adapters.stream import EVERY_RECORD, FileStream, LaneTurn, Piece
 from jaxdata._cache import arrow_files, checksums
 from jaxdata._cache.checksums import Json
 from jaxdata._cache.fields import Field
@@ -143,7 +143,7 @@ class _OneFile(FileStream):
     def count(self) -> int:
         return self._entry["rows"]
 
-    def pieces(self, mark: Any, report: Any, turn: Turn = EVERY_RECORD) -> Iterator[Piece]:
+    def pieces(self, mark: Any, report: Any, turn: LaneTurn = EVERY_RECORD) -> Iterator[Piece]:
         rows = range(mark or 0, self._entry["rows"])[turn.among(mark or 0)]
         size = min(_PIECE_BYTES * self._entry["rows"] // self._entry["bytes"] + 1, _PIECE_ROWS)
         for start in range(0, len(rows), size):
@@ -196,7 +196,7 @@ def to_json(tree: Tree) -> Any:
         return ["namedtuple", kind, *map(to_json, tree)]
     raise TypeError(
         f"A saved element is made of dicts, tuples and namedtuples, and this has a "
-        f"{type(tree).__name__} that cannot be written. Turn it into a dict with text for keys."
+        f"{type(tree).__name__} that cannot be written. LaneTurn it into a dict with text for keys."
     )
 
 

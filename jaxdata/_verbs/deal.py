@@ -14,7 +14,7 @@ import numpy as np
 from jaxdata._adapters import damage
 from jaxdata._adapters.base import BuiltinSource
 from jaxdata._adapters.in_memory import InMemory
-from jaxdata._adapters.stream import EVERY_RECORD, Piece, Stream, Turn
+from jaxdata._adapters.stream import EVERY_RECORD, LaneTurn, Piece, Stream
 from jaxdata._adapters.transformed import Transform, Transformed
 from jaxdata._elements import columns
 from jaxdata._elements.columns import Columns
@@ -43,7 +43,7 @@ from jaxdata._verbs.stage import (
 class Hand(NamedTuple):
     """What one lane is dealt. All lanes work it out from the same seed and epoch."""
 
-    lane: Turn = EVERY_RECORD
+    lane: LaneTurn = EVERY_RECORD
     seed: int | None = None
     """That of a shuffle below. Without one, a lane reads its files in their order."""
     anew: bool = False
@@ -52,7 +52,7 @@ class Hand(NamedTuple):
     def key(self, epoch: int) -> np.ndarray:
         return hashing.fold(hashing.DEAL, self.seed or 0, epoch * self.anew)
 
-    def files(self, count: int, epoch: int) -> tuple[list[int], Turn]:
+    def files(self, count: int, epoch: int) -> tuple[list[int], LaneTurn]:
         """The numbers of its files, and its turn in each."""
         (lane, lanes), key = self.lane, self.key(epoch)
         offset = int(key[0]) * self.anew
@@ -61,7 +61,10 @@ class Hand(NamedTuple):
         else:  # Neighbours share a file, since they are mostly on one host.
             place = lane * count // lanes
             first, stop = -(-place * lanes // count), -(-(place + 1) * lanes // count)
-            places, turn = np.array([place]), Turn((lane + offset) % (stop - first), stop - first)
+            places, turn = (
+                np.array([place]),
+                LaneTurn((lane + offset) % (stop - first), stop - first),
+            )
         if self.anew or self.seed is not None:
             places = hashing.permute(places, count, key)
         return (np.sort(places) if self.seed is None else places).tolist(), turn
@@ -201,7 +204,7 @@ class ByPosition(Sequential, Unary):
 class _OneOfEachRun(Reorder):
     """Each run starts at a random lane, or a pattern in the data could favour some records."""
 
-    lane: Turn
+    lane: LaneTurn
     key: int
 
     def describe(self) -> str:

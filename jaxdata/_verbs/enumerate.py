@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxdata._adapters.stream import Turn
+from jaxdata._adapters.stream import LaneTurn
 from jaxdata._elements.trees import Spec, Tree
 from jaxdata._verbs.route import Expr, Nest, Route, Rows
 from jaxdata._verbs.stage import Elementwise, Specs
@@ -25,7 +25,7 @@ class Enumerate(Elementwise):
         child = self.parent.route(rows, route)
         return Nest((route.feed(rows.positions * self.step + self.start), child), None)
 
-    def lane_fields(self, lane: Turn) -> dict[str, Any]:
+    def lane_fields(self, lane: LaneTurn) -> dict[str, Any]:
         return {"start": self.start + lane.first, "step": lane.of}
 
     def placement(self, above: list[Tree]) -> Tree:

@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
-from jaxdata._adapters.stream import Turn
+from jaxdata._adapters.stream import LaneTurn
 from jaxdata._elements.trees import Tree
 from jaxdata._storage import faults
 from jaxdata._verbs.blocks import Block, Context, Mark, Streak
@@ -70,7 +70,7 @@ class IgnoreErrors(Sequential, Unary):
             message = f"ignore_errors left out {errors - rests} elements in this pass{more}."
             warnings.warn(message, stacklevel=1)
 
-    def lane_fields(self, lane: Turn) -> dict[str, Any]:
+    def lane_fields(self, lane: LaneTurn) -> dict[str, Any]:
         return {"in_lane": lane.of > 1}
 
     def only(self, field: str) -> Stage:

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from jaxdata._adapters.stream import Turn
+from jaxdata._adapters.stream import LaneTurn
 from jaxdata._elements import columns
 from jaxdata._elements.columns import Columns
 from jaxdata._elements.trees import Tree
@@ -64,7 +64,7 @@ def _hoisted(stage: Stage, last: bool = True) -> tuple[list[Stage], Stage]:
 
     They pass a repeat or a shuffle, unless they count their elements.
     """
-    if isinstance(stage, Elementwise) and (last or not stage.lane_fields(Turn())):
+    if isinstance(stage, Elementwise) and (last or not stage.lane_fields(LaneTurn())):
         maps, rest = _hoisted(stage.parent, last)
         return [*maps, stage], rest
     if isinstance(stage, Unary) and stage.selects and (stage.keeps_all or stage.randomness):
@@ -248,7 +248,7 @@ class Lanes(Sequential, Unary):
         return {"count": 1, "rows": 1, "own": None}
 
     def lane(self, number: int) -> Stage:
-        return deal.for_lane(self.parent, deal.Hand(Turn(number, self.count)))
+        return deal.for_lane(self.parent, deal.Hand(LaneTurn(number, self.count)))
 
     def blocks(self, context: Context, mark: Mark) -> Iterator[Block]:
         position, places = mark or (0, [None] * self.count)

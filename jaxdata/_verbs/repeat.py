@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxdata._adapters.stream import Turn
+from jaxdata._adapters.stream import LaneTurn
 from jaxdata._verbs import checks, hashing
 from jaxdata._verbs.blocks import Block, Context, Mark
 from jaxdata._verbs.route import Rows
@@ -97,7 +97,7 @@ class Repeat(Reorder):
                 )
             inner = None
 
-    def lane_fields(self, lane: Turn) -> dict[str, Any]:
+    def lane_fields(self, lane: LaneTurn) -> dict[str, Any]:
         return {"lanes": lane.of}
 
     def copies(self) -> str | None:

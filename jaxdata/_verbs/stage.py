@@ -16,7 +16,7 @@ from typing import Any, ClassVar, NamedTuple, Protocol, dataclass_transform
 
 import numpy as np
 
-from jaxdata._adapters.stream import FileStream, Turn
+from jaxdata._adapters.stream import FileStream, LaneTurn
 from jaxdata._elements.trees import Tree
 from jaxdata._threads.concurrency import Width
 from jaxdata._threads.memo import cached_property
@@ -286,7 +286,7 @@ class Stage(abc.ABC):
         """
         return self if self.in_order or type(self).blocks is not Stage.blocks else None
 
-    def lane_fields(self, lane: Turn) -> dict[str, Any]:
+    def lane_fields(self, lane: LaneTurn) -> dict[str, Any]:
         """The fields that differ in one lane's copy, apart from seeds, which are hashed anyway."""
         return {}
 

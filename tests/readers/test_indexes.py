@@ -19,7 +19,7 @@ from click.testing import CliRunner
 from reader_files import lists, save, source
 
 import jaxdata as jd
-from jaxdata._adapters.stream import Turn
+from jaxdata._adapters.stream import LaneTurn
 from jaxdata._cli.main import main
 from jaxdata._sources import record_sample
 from jaxdata._sources.formats import beside, index, indexing
@@ -98,7 +98,7 @@ def streams(ds):
     return (stage.stream if stage.is_stream else stage.source).by_file()
 
 
-def streamed(file, mark=None, turn=Turn(), report=None):  # noqa: B008
+def streamed(file, mark=None, turn=LaneTurn(), report=None):  # noqa: B008
     def refuse(error):
         raise error
 
@@ -137,7 +137,7 @@ def test_lanes_get_each_record_once_and_resume_anywhere(tmp_path, kind, large, s
     read, rows = write(tmp_path, kind, (9, 0, 300), width=3000)
     first, empty, last = streams(read(tmp_path))
     assert (streamed(first)[0], streamed(empty)[0]) == (rows[:9], [])
-    for turn in Turn(0, 1), Turn(1, 2), Turn(2, 5):
+    for turn in LaneTurn(0, 1), LaneTurn(1, 2), LaneTurn(2, 5):
         found, marks = streamed(last, turn=turn)
         assert found == rows[9:][turn.first :: turn.of]
         for at in 1, 41, len(found) - 1:

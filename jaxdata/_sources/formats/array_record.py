@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxdata._adapters.damage import find_bad
-from jaxdata._adapters.stream import Turn
+from jaxdata._adapters.stream import LaneTurn
 from jaxdata._sources.formats import riegeli, signatures
 from jaxdata._sources.formats.fetching import Fetching
 from jaxdata._sources.formats.index import Scan
@@ -40,7 +40,7 @@ class ArrayRecordFile(RecordFile):
     def codec(self) -> None:
         return None
 
-    def stream(self, mark: Mark | None, turn: Turn) -> Runs:
+    def stream(self, mark: Mark | None, turn: LaneTurn) -> Runs:
         """A mark is a number alone, since the footer is an index."""
         start, total, group = mark[0] if mark else 0, len(self), self.entry.facts["group"]
         mean, most = max(self._content().size() // max(total, 1), 1), 1 << 14

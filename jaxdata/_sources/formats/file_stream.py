@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence, Sized
 from typing import Any
 
 from jaxdata._adapters import damage
-from jaxdata._adapters.stream import EVERY_RECORD, FileStream, Piece, Turn
+from jaxdata._adapters.stream import EVERY_RECORD, FileStream, LaneTurn, Piece
 from jaxdata._elements.columns import Columns
 from jaxdata._elements.trees import Tree
 from jaxdata._sources.formats.record_file import (
@@ -62,7 +62,7 @@ class RecordStream(FileStream):
         )
         return stop and stop - self._start
 
-    def pieces(self, mark: Any, report: Report, turn: Turn = EVERY_RECORD) -> Iterator[Piece]:
+    def pieces(self, mark: Any, report: Report, turn: LaneTurn = EVERY_RECORD) -> Iterator[Piece]:
         stop = None if self._stop == self._total else self._stop
         with contextlib.closing(self._runs(mark, report, turn)) as runs:
             for marks, records, nbytes in runs:
@@ -72,7 +72,7 @@ class RecordStream(FileStream):
                 if last < len(marks):
                     return
 
-    def _runs(self, mark: Any, report: Report, turn: Turn) -> Runs:
+    def _runs(self, mark: Any, report: Report, turn: LaneTurn) -> Runs:
         last = []
         try:
             with contextlib.closing(self._file.stream(mark, turn)) as runs:

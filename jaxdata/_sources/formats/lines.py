@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxdata._adapters.stream import EVERY_RECORD, Turn
+from jaxdata._adapters.stream import EVERY_RECORD, LaneTurn
 from jaxdata._sources.formats import encodings
 from jaxdata._sources.formats.fetching import Fetching, Needed, alone
 from jaxdata._sources.formats.index import Scan
@@ -52,7 +52,7 @@ class LineFile(RecordFile):
         before = alone(self._numbers(blank)).searchsorted(index, "right") if len(blank) else 0
         return self.where([index + int(before)], None)
 
-    def stream(self, mark: Mark | None, turn: Turn) -> Runs:
+    def stream(self, mark: Mark | None, turn: LaneTurn) -> Runs:
         line, offset, number = mark or (0, 0, 0)
         with contextlib.closing(joined(self._blocks(offset))) as blocks:
             for piece, bounds, kept in self._pieces(blocks, line):

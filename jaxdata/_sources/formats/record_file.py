@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxdata._adapters.stream import Turn
+from jaxdata._adapters.stream import LaneTurn
 from jaxdata._sources.formats import beside
 from jaxdata._sources.formats.fetching import Fetching, Needed, alone
 from jaxdata._sources.formats.index import Index, Scan
@@ -120,7 +120,7 @@ class RecordFile(IndexedFile):
     """Its records can be read front to back, or by its index."""
 
     @abc.abstractmethod
-    def stream(self, mark: Mark | None, turn: Turn) -> Runs:
+    def stream(self, mark: Mark | None, turn: LaneTurn) -> Runs:
         """The records of `turn` from `mark` on. A ValueError ends it, after all that is sound."""
 
     @abc.abstractmethod

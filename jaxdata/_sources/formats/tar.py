@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxdata._adapters.stream import Turn
+from jaxdata._adapters.stream import LaneTurn
 from jaxdata._sources.formats.fetching import Fetching, alone
 from jaxdata._sources.formats.index import Scan
 from jaxdata._sources.formats.index_file import PAGE
@@ -162,11 +162,11 @@ class TarFile(RecordFile):
     def locate(self, index: int) -> str:
         return self.where([index], TarSample(alone(self._described(np.array([index])))[0][0], {}))
 
-    def stream(self, mark: Mark | None, turn: Turn) -> Runs:
+    def stream(self, mark: Mark | None, turn: LaneTurn) -> Runs:
         number, offset = mark or (0, 0)
         return in_runs(self._samples(number, offset, turn))
 
-    def _samples(self, number: int, offset: int, turn: Turn) -> Generator[Any, None, None]:
+    def _samples(self, number: int, offset: int, turn: LaneTurn) -> Generator[Any, None, None]:
         wanted, (first, of), sample, own, nbytes = self.wanted, turn, TarSample("", {}), False, 0
         mark, files = (number - 1, 0), None
         with contextlib.closing(self._blocks(offset)) as blocks:

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxdata._adapters.stream import EVERY_RECORD, Turn
+from jaxdata._adapters.stream import EVERY_RECORD, LaneTurn
 from jaxdata._sources.formats.fetching import Fetching, alone
 from jaxdata._sources.formats.index import Scan
 from jaxdata._sources.formats.record_file import Mark, RecordFile, Runs, forward, in_runs
@@ -57,7 +57,7 @@ class TFRecordFile(RecordFile):
     def locate(self, index: int) -> str:
         return self.where([index, int(alone(self._numbers(np.array([index])))[0])], None)
 
-    def stream(self, mark: Mark | None, turn: Turn) -> Runs:
+    def stream(self, mark: Mark | None, turn: LaneTurn) -> Runs:
         number, offset = mark or (0, 0)
         return in_runs(self._records(number, offset, turn))
 
@@ -70,7 +70,7 @@ class TFRecordFile(RecordFile):
             )
         return self.stream((0, found), EVERY_RECORD) if found < stop else None
 
-    def _records(self, number: int, offset: int, turn: Turn) -> Generator[Any, None, None]:
+    def _records(self, number: int, offset: int, turn: LaneTurn) -> Generator[Any, None, None]:
         strides: dict[bytes, int] = {}
         first, of = turn
         with contextlib.closing(self._blocks(offset)) as blocks:
