@@ -262,7 +262,7 @@ def _index(stage: Any, beside: bool) -> Iterator[str]:
     for source in recipes.sources(stage, cached=True):
         while hasattr(source, "inner"):
             source = source.inner
-        files = getattr(source, "record_files", list)()
+        files = source.record_files() if hasattr(source, "record_files") else []
         indexing.index_all(files)
         yield from indexing.write_beside(files) if beside else ()
 

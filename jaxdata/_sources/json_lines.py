@@ -60,7 +60,6 @@ class JsonLines(text_lines.TextLines):
     usual = rf"\.(jsonl|ndjson|jsonlines){compression.SUFFIX}$"
     keep_blank = False
     sample_size = 100_000
-    columnar = True
 
     def __init__(
         self,

@@ -62,7 +62,7 @@ class ExampleRecords(RecordFormat):
     def __init__(self, reader: str, kind: type[RecordFile], usual: str, parse: bool) -> None:
         self.reader, self._kind, self.usual = reader, kind, usual
         self.options = self.is_strict = checks.flag(parse, "parse")
-        self.spec, self.columnar = Spec((), np.dtype(object)), kind is ArrayRecordFile
+        self.spec = Spec((), np.dtype(object))
         if parse:
             self.learned, self.sample_size, self.survey_bytes = (
                 Schema(),

@@ -21,8 +21,6 @@ class RecordFormat(abc.ABC):
     """A pattern for the names of a folder's files that are data."""
     streams = True
     """Whether a compressed file makes the Dataset a stream. If not, it is unpacked."""
-    columnar = False
-    """As for a source."""
     advice = SKIP_HINT
     """For a record that cannot be parsed."""
 

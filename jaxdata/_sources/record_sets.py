@@ -46,17 +46,17 @@ def read(
     topic = jaxdata.__version__, form.reader, form.options, form.sample_size, form.survey_bytes
     learns_all = skip_bad and form.is_strict
     key = None if learns_all else indexing.set_key((topic, skip_bad), files)
-    streamed, more, learned = (known := record_sample.recall(key)) or (None, False, None)
-    if known:
-        form.learned = learned
+    if known := record_sample.recall(key):
+        streamed, more, form.learned = known
     else:
-        streamed = form.streams and record_sample.are_compressed(files)
+        streamed, more = form.streams and record_sample.are_compressed(files), False
     if streamed and skip_bad:
         raise ValueError(
             "Compressed files are read as a stream, which cannot be checked beforehand. "
             "In place of skip_bad=True, add ignore_errors()."
         )
-    records = source = IndexedFiles(form, files, skip_bad)
+    source: BuiltinSource
+    source = records = IndexedFiles(form, files, skip_bad)
     is_indexed = not streamed and (skip_bad or record_sample.is_small(files))
     shards = records.shards() if is_indexed else None
     if learns_all:
@@ -125,11 +125,12 @@ def _streams(form: RecordFormat, files: list[RecordFile]) -> list[RecordStream]:
 class IndexedFiles(FileSource):
     """Its files are indexed when its length or a record is first asked for."""
 
+    columnar = True
+
     def __init__(self, form: RecordFormat, files: list[RecordFile], skip_bad: bool) -> None:
         names = [file.path for file in files]
         super().__init__(form.reader, names, (form.options, skip_bad), skip_bad)
-        self._format, self.columnar = form, form.columnar
-        self._record_files, self._memo = files, Memo()
+        self._format, self._record_files, self._memo = form, files, Memo()
 
     def shards(self) -> Shards:
         return self._memo.get("shards", self._index)

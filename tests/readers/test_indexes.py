@@ -229,15 +229,18 @@ def test_a_damaged_index_is_made_again(tmp_path, cache_folder, seed):
 
 
 @pytest.mark.parametrize("room", ["0", "1e9"])
-def test_pages_are_not_all_held_and_the_cache_may_go(tmp_path, cache_folder, monkeypatch, room):
+def test_pages_are_not_all_held_and_the_cache_may_go(
+    tmp_path, cache_folder, monkeypatch, room, scans
+):
     monkeypatch.setenv("JAXDATA_CACHE_BYTES", room)
     monkeypatch.setattr(index, "HELD_PAGES", 0)
     read, rows = write(tmp_path, "tar", [300, 300])
     check(ds := read(tmp_path), rows)
-    held = [len(file.index._pages) for file in source(ds).record_files()]
-    assert any(held) == (room == "0")
-    shutil.rmtree(cache_folder)
-    check(ds, rows)
+    for _ in range(2):
+        shutil.rmtree(cache_folder, ignore_errors=True)
+        check(ds, rows)
+    assert len(scans) == (2 if room == "0" else 4)
+    assert not any(file.index._pages for file in source(ds).record_files())
 
 
 @pytest.mark.slow(keep=2)

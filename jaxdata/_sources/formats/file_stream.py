@@ -2,7 +2,7 @@
 
 import bisect
 import contextlib
-from collections.abc import Callable, Iterator, Sequence, Sized
+from collections.abc import Callable, Generator, Iterator, Sequence, Sized
 from typing import Any
 
 from jaxdata._adapters import damage
@@ -62,7 +62,9 @@ class RecordStream(FileStream):
         )
         return stop and stop - self._start
 
-    def pieces(self, mark: Any, report: Report, turn: LaneTurn = EVERY_RECORD) -> Iterator[Piece]:
+    def pieces(
+        self, mark: Any, report: Report, turn: LaneTurn = EVERY_RECORD
+    ) -> Generator[Piece, None, None]:
         stop = None if self._stop == self._total else self._stop
         with contextlib.closing(self._runs(mark, report, turn)) as runs:
             for marks, records, nbytes in runs:
@@ -73,7 +75,7 @@ class RecordStream(FileStream):
                     return
 
     def _runs(self, mark: Any, report: Report, turn: LaneTurn) -> Runs:
-        last = []
+        last: list[int] = []
         try:
             with contextlib.closing(self._file.stream(mark, turn)) as runs:
                 for run in runs:

@@ -12,6 +12,7 @@ from jaxdata._sources.formats import index_file
 from jaxdata._sources.formats.fetching import Fetching, Needed
 from jaxdata._sources.formats.index_file import PAGE, STORED_PAGE, Entry
 from jaxdata._storage import cache, paths
+from jaxdata._storage.content import Spool
 from jaxdata._storage.files import Pinned
 
 HELD_PAGES = 1 << 15
@@ -19,6 +20,7 @@ HELD_PAGES = 1 << 15
 
 _TICK_NS = 10**7  # The longest step of a kernel's clock for files.
 _held = [0]
+_spool = Spool()  # For what is neither held nor safe in the cache.
 
 
 class Scan(NamedTuple):
@@ -43,11 +45,12 @@ class Index:
         self.path, self.key = path, f"{kind}/{paths.base(path)}/{size}/{self._mark}"
         self.entry: Entry | None = None
         self.place: tuple[str, int] | None = None
+        self._spilled: tuple[int, int] | None = None
         self.lock, self._pages = threading.RLock(), dict[int, bytes]()
 
     def __getstate__(self) -> dict[str, Any]:
         pages = {number: page.rstrip(b"\0") for number, page in self._pages.copy().items()}
-        return vars(self) | {"lock": None, "_pages": pages}
+        return vars(self) | {"lock": None, "_pages": pages, "_spilled": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, lock=threading.RLock(), _pages={})
@@ -91,9 +94,10 @@ class Index:
         if "damage" not in scan.facts:
             data = index_file.header({self.key: entry}) + index_file.stored(self.key, pages)
         path = cache.put(name, [data]) if name and data else None
-        # One that was lost once is held, or a cache that cannot keep it would cost a scan a read.
-        if not path or self.entry or _held[0] + len(pages) <= HELD_PAGES:
+        if _held[0] + len(pages) <= HELD_PAGES:
             self._hold(dict(enumerate(pages)))
+        elif not path or self.entry:  # A cache that is too small would lose it again.
+            self._spilled = _spool.append(f"the index of {self.path}", pages)
         self.place = (str(path), index_file.sealed_size(data)) if path else None
         self.entry = entry
         return data
@@ -107,6 +111,9 @@ class Index:
 
     def pages(self, numbers: Sequence[int]) -> Fetching[list[bytes] | None]:
         """None if one is gone or damaged."""
+        if self._spilled:
+            view = _spool.view(*self._spilled)
+            return [bytes(view[number * PAGE : (number + 1) * PAGE]) for number in numbers]
         held, found = self._pages, dict[int, Any]()
         if absent := [number for number in numbers if number not in held]:
             if self.place is None:

@@ -100,7 +100,8 @@ def in_parallel(fn: Callable[[Any], T], items: Sequence[Any], threads: int) -> l
     """Raises the error of the first item that fails. No thread keeps Python from exiting."""
     if min(threads, len(items)) < 2:
         return list(map(fn, items))
-    waiting, results, errors = collections.deque(enumerate(items)), {}, {}
+    waiting, results = collections.deque(enumerate(items)), {}
+    errors: dict[int, BaseException] = {}
 
     def work() -> None:
         with contextlib.suppress(IndexError):

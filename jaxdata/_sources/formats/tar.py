@@ -226,7 +226,8 @@ class TarFile(RecordFile):
     def fetch(self, indices: np.ndarray) -> Fetching[list[TarSample]]:
         samples, places, starts, stops = [], [], [], []
         for key, *fields in (yield from self._described(indices)):
-            samples.append(TarSample(key, files := dict[str, Any].fromkeys(fields[::3], b"")))
+            files: dict[str, bytes | None] = dict.fromkeys(fields[::3], b"")
+            samples.append(TarSample(key, files))
             for suffix, offset, size in zip(*itertools.repeat(iter(fields), 3), strict=True):
                 if int(size) == _LINKED:
                     files[suffix] = None
