@@ -39,7 +39,7 @@ def detect(sample: bytes) -> str:
 
 def of_lines(path: str, head: bytes, given: str | None) -> str:
     """What a byte order mark says, or else `given`, or else the kind of Unicode."""
-    found = detect(head[:1024])
+    found = detect(head[:1024]) if is_telling(head[:1024]) else "utf-8"
     if found in _MARKED or (not given and found.startswith(("utf-16", "utf-32"))):
         given = found
     if not given and b"\0" in head[:16]:

@@ -159,9 +159,9 @@ class RecordFile(IndexedFile):
         both = (yield from self._numbers(np.concatenate([indices, indices + 1]))).tolist()
         return both[: len(indices)], both[len(indices) :]
 
-    def _ranges(self, starts: list[int], stops: list[int]) -> Fetching[list[bytes]]:
-        """Of the content. Neighbours are read as one, but a store is asked for nothing more."""
-        most, firsts = 0 if self.path.remote else _SKIPPABLE, [0] * bool(starts)
+    def _ranges(self, starts: list[int], stops: list[int], gap: int = 0) -> Fetching[list[bytes]]:
+        """Of the content. Neighbours are read as one: in a store, if at most `gap` apart."""
+        most, firsts = gap if self.path.remote else _SKIPPABLE, [0] * bool(starts)
         firsts += [i for i in range(1, len(starts)) if not 0 <= starts[i] - stops[i - 1] <= most]
         if len(firsts) == len(starts):
             return (yield Needed(self._content(), starts, stops))

@@ -21,6 +21,7 @@ from jaxdata._storage.content import Reader
 
 _BLOCK = 512
 _LONGEST_HEADER = 1 << 20
+_BETWEEN_FILES = 4 * _BLOCK - 1  # Padding, and a header with an extension.
 _ZEROS = bytes(_BLOCK)
 _FILE, _HARD_LINK, _LINK, _SPARSE = b"0\0007", ord("1"), ord("2"), ord("S")
 _WITHOUT_DATA, _EXTENSIONS = b"123456", b"xXgLK"
@@ -235,7 +236,7 @@ class TarFile(RecordFile):
                     places.append((files, suffix))
                     starts.append(start := int(offset))
                     stops.append(start + int(size))
-        found = yield from self._ranges(starts, stops)
+        found = yield from self._ranges(starts, stops, _BETWEEN_FILES)
         for (files, suffix), data in zip(places, found, strict=True):
             files[suffix] = data
         return samples
