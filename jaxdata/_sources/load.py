@@ -13,6 +13,7 @@ from jaxdata._elements.columns import Column, Ragged
 from jaxdata._sources import messages, sample
 from jaxdata._sources.splits import Part
 from jaxdata._sources.store import Store
+from jaxdata._storage.paths import Options
 from jaxdata._verbs import checks
 from jaxdata._verbs.read import Read
 
@@ -31,6 +32,7 @@ def load(
     with_info: bool = False,
     decode: bool = True,
     manual_dir: Folder = None,
+    storage_options: Options = None,
 ) -> Any:
     """Loads a tensorflow-datasets dataset, as `tfds.load` does, but without TensorFlow.
 
@@ -40,9 +42,11 @@ def load(
 
     Args:
         name: `dataset[/config][:version]`. `"fashion_mnist_sample"` ships with jaxdata.
+            `"huggingface:owner/name[@revision][/config]"` reads Parquet from the Hub, on demand.
         split: A string such as `"train[:80%]+test"` or a tfds split object, for one Dataset; a
             list, tuple or dict of them, for the same of Datasets; None for a dict of every split.
         data_dir: Where datasets are kept: by default `$TFDS_DATA_DIR` or `~/tensorflow_datasets`.
+            From a URL such as `s3://bucket/tfds`, what is prepared there is read on demand.
         download: Whether to download and prepare a dataset that is not there yet.
         batch_size: Applies `.batch(batch_size)`. With -1, each split comes whole, as NumPy arrays
             in which rows that differ in shape are padded with zeros.
@@ -50,22 +54,22 @@ def load(
         with_info: Returns `(data, info)`, where `info` describes the features and splits.
         decode: With False, images stay encoded, as bytes.
         manual_dir: A folder with raw files that you fetched yourself.
+        storage_options: Arguments for the fsspec file system of `data_dir`, or of the Hub.
     """
     if batch_size is not None and checks.integer(batch_size, "batch_size", -1) == 0:
         raise ValueError("batch_size must be positive, or -1 for the whole split. Got 0.")
-    store = _open(name, data_dir, download, manual_dir)
+    store = _open(name, data_dir, download, manual_dir, storage_options)
 
     def one(spec: Any) -> Any:
-        # With no split named, one that lacks a file must not keep the user from the others.
-        parts = [Part(spec, 0, sum(store.splits[spec]))] if split is None else store.select(spec)
+        parts = every[spec] if split is None else store.select(spec)
         source = _source(store, spec, parts, as_supervised, decode)
         if batch_size == -1:
             return jax.tree.map(_padded, source.columns())
         dataset = Dataset(Read(source))
         return dataset if batch_size is None else dataset.batch(batch_size)
 
-    every = {stored: stored for stored, lengths in store.splits.items() if sum(lengths)}
-    data = _map_splits(one, every if split is None else split)
+    every = store.every_split()
+    data = _map_splits(one, {stored: stored for stored in every} if split is None else split)
     return (data, store.info()) if with_info else data
 
 
@@ -76,6 +80,7 @@ def load_arrays(
     data_dir: Folder = None,
     download: bool = True,
     manual_dir: Folder = None,
+    storage_options: Options = None,
     **keras_arguments: Any,
 ) -> Any:
     """Returns `(x, y), (x_test, y_test)` as NumPy arrays, like `keras.datasets`.
@@ -104,7 +109,7 @@ def load_arrays(
             f"load_arrays({name!r}) takes no argument {next(iter(keras_arguments))!r}. Keras' "
             f"arguments are for {messages.listing(_KERAS_SETS)}. For other fields, use load."
         )
-    store = _open(name, data_dir, download, manual_dir)
+    store = _open(name, data_dir, download, manual_dir, storage_options)
     if split is None:
         split = ("train", "test" if _has_labelled_test(store) else "validation")
         if not set(split) <= set(store.splits):
@@ -125,7 +130,7 @@ def load_arrays(
 
 def _has_labelled_test(store: Store) -> bool:
     """A benchmark may keep the labels of its test split secret, and tfds then stores -1."""
-    if not sum(store.splits.get("test", ())):
+    if "test" not in store.every_split():
         return False
     source = _source(store, "test", store.select("test"), True, False)
     some = np.linspace(0, len(source) - 1, 16).astype(np.int64)
@@ -133,7 +138,9 @@ def _has_labelled_test(store: Store) -> bool:
     return not labels or not all(np.array_equal(x, np.full(len(some), -1)) for x in labels)
 
 
-def _open(name: str, data_dir: Folder, download: bool, manual_dir: Folder) -> Store:
+def _open(
+    name: str, data_dir: Folder, download: bool, manual_dir: Folder, options: Options
+) -> Store:
     if not isinstance(name, str):
         raise TypeError(f"A dataset's name is a string, such as 'mnist'. Got {name!r}.")
     if name in (sample.NAME, f"{sample.NAME}:{sample.VERSION}"):
@@ -141,7 +148,7 @@ def _open(name: str, data_dir: Folder, download: bool, manual_dir: Folder) -> St
     # Imported here to keep Pillow and protobuf out of `import jaxdata`.
     from jaxdata._sources.tfds import locate
 
-    return locate.find_or_prepare(name, data_dir, download, manual_dir)
+    return locate.find_or_prepare(name, data_dir, download, manual_dir, options)
 
 
 def _source(

@@ -2,7 +2,7 @@
 
 import re
 import types
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from jaxdata._sources import messages
@@ -50,6 +50,16 @@ def resolve(spec: Any, splits: ShardLengths, dataset: str) -> list[Part]:
             f"The split {spec!r} of {dataset} selects no examples ({sizes}). Widen the slice."
         )
     return [part for part in parts if part.size]
+
+
+def shards(part: Part, splits: ShardLengths) -> Iterator[tuple[int, int, int, int]]:
+    """The number of each file that a part reaches, its start and stop there, and its length."""
+    first = 0
+    for number, length in enumerate(splits[part.split]):
+        start, stop = max(part.start - first, 0), min(part.stop - first, length)
+        if start < stop:
+            yield number, start, stop, length
+        first += length
 
 
 def _ask(spec: Any, splits: ShardLengths, dataset: str) -> list[Part]:

@@ -10,12 +10,17 @@ from jaxdata._sources.splits import Part, ShardLengths
 
 
 class Store(abc.ABC):
-    """A dataset that is ready to read: the sample, a prepared folder, or a mock."""
+    """A dataset that is ready to read: the sample, a prepared folder, the Hub, or a mock."""
 
     name: str
     splits: ShardLengths
     identity: Hashable
     """Equal for the same examples, however their name and folder were spelled."""
+
+    def every_split(self) -> dict[str, list[Part]]:
+        """Unlike `select`, it is no error if one lacks a file, so that the others can be read."""
+        sizes = {split: sum(lengths) for split, lengths in self.splits.items()}
+        return {split: [Part(split, 0, size)] for split, size in sizes.items() if size}
 
     def select(self, spec: Any) -> list[Part]:
         """The examples of a split, as the user wrote it."""

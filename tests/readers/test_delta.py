@@ -47,10 +47,17 @@ def test_a_column_that_was_added_later(table):
     assert lists(jd.read_parquet("lake/t", fill={"n": -1})["n"]) == [-1, -1, 20000001]
 
 
-def test_refusals(table, tmp_path, monkeypatch):
+def test_a_table_behind_a_url(table):
+    deltalake.write_deltalake("lake/t", pa.table({"id": [4], "city": ["D"]}), mode="append")
     archive = shutil.make_archive("packed", "zip", "lake/t")
+    assert lists(jd.read_parquet(f"zip://city=*/*.parquet::{archive}")["id"]) == [1, 3, 4]
+
+
+def test_refusals(table, tmp_path, monkeypatch):
+    shutil.copytree("lake/t", "broken")
+    (tmp_path / f"broken/_delta_log/{table.version() + 1:020}.json").write_text("{")
     with pytest.raises(ValueError, match="Delta table that cannot be read"):
-        jd.read_parquet(f"zip://city=*/*.parquet::{archive}")
+        jd.read_parquet("broken")
     next(tmp_path.glob("lake/t/city=C/*")).unlink()
     with pytest.raises(ValueError, match=r"Delta table .* has lost its file"):
         jd.read_parquet("lake/t")

@@ -8,6 +8,7 @@ import pytest
 from reader_files import flip, lists, save, source, whole
 
 import jaxdata as jd
+from jaxdata._sources.parquet import row_groups
 from jaxdata._sources.parquet.file import ParquetFile
 from jaxdata._storage import limits
 
@@ -109,13 +110,14 @@ def test_folders_partitions_and_differing_files(tmp_path):
 @pytest.mark.parametrize("shuffle", [False, True])
 def test_a_row_group_is_not_decoded_for_each_row(tmp_path, monkeypatch, shuffle):
     path = _write(tmp_path / "t", {"x": np.arange(2000)}, row_group_size=100)
+    monkeypatch.setattr(row_groups, "_RECENT_BYTES", 0)
     table, decoded, read = source(jd.read_parquet(path)), [], ParquetFile.read
     monkeypatch.setattr(ParquetFile, "read", lambda *args: decoded.append(args[1]) or read(*args))
     order = np.random.default_rng(0).permutation(2000) if shuffle else np.arange(2000)
     for indices in np.split(order, 1000):
         assert table.read(indices)["x"].tolist() == indices.tolist()
     assert len(decoded) <= (30 if shuffle else 20)
-    assert bool(table._cache._spooled) == shuffle
+    assert bool(table._rows.groups._spooled) == shuffle
 
 
 def test_errors(tmp_path, monkeypatch):

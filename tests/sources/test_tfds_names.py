@@ -92,7 +92,7 @@ def test_a_bad_data_dir(copy_toy):
     with pytest.raises(NotADirectoryError, match="is a file"):
         jd.load("toy", data_dir=folder / "features.json")
     with pytest.raises(ValueError, match="not a local folder"):
-        jd.load("toy", data_dir="remote://datasets")
+        jd.load("toy", manual_dir="remote://datasets")
 
 
 @pytest.mark.parametrize("depth", [1, 2])

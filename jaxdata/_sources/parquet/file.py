@@ -3,7 +3,7 @@
 import contextlib
 import io
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -11,48 +11,80 @@ import pyarrow.parquet
 
 from jaxdata._elements.arrow.arrow_types import leaves
 from jaxdata._sources.formats import signatures
+from jaxdata._sources.formats.index import Scan
+from jaxdata._sources.formats.record_file import IndexedFile
 from jaxdata._storage import limits
-from jaxdata._storage.content import Content, Reader, Spool
-from jaxdata._storage.files import open_file, pin, size_of
+from jaxdata._storage.content import read_spans
 
 _ROWS_MEASURED = 64
+# So much of a file's end is fetched in the hope that it holds the footer.
+_FOOTER_BYTES, _FOOTER_SHARE = 1 << 16, 1024
 _SPARE_BYTES = 100  # Old writers understate the size of a chunk, so pyarrow asks for this more.
 _DAMAGE = (pa.ArrowException, OSError, UnicodeError, LookupError)
 _CODED = {"PLAIN_DICTIONARY", "RLE_DICTIONARY"}
 
 
-class ParquetFile:
-    """It is open only during a call."""
+class _Footer(NamedTuple):
+    metadata: Any
+    groups: list[int]
+    leaves: dict[str, list[int]]
+    """The stored columns that make up each of the table's. They are read by number, since pyarrow
+    takes a dot in a name to be a path into a struct."""
 
-    def __init__(self, path: str, spool: Spool) -> None:
-        self.path = pin(path)
-        # Simple web servers cannot serve a part of a file.
-        self._copy = Content(path, None, spool) if path.startswith("http") else None
-        self._unit = "us"  # Of INT96 times. In nanoseconds, the year 9999 wraps around.
-        self._footer = self._read_footer()
-        with self._open() as file:
-            self.schema = file.schema_arrow
-            self.groups = [file.metadata.row_group(i).num_rows for i in range(file.num_row_groups)]
-            if min(self.groups, default=0) < 0 or sum(self.groups) != file.metadata.num_rows:
+
+class ParquetFile(IndexedFile):
+    """Its index has only the count of its rows, which are read a row group at a time."""
+
+    kind = "parquet"
+    _unit = "us"  # Of INT96 times. In nanoseconds, the year 9999 wraps around.
+
+    def codec(self) -> None:
+        return None
+
+    def _scan(self) -> Scan:
+        footer = self._footer if self.is_read else self._read_footer()
+        return Scan(sum(footer.groups), {}, b"")
+
+    @property
+    def groups(self) -> list[int]:
+        """The number of rows in each row group."""
+        return self._footer.groups
+
+    @property
+    def schema(self) -> pa.Schema:
+        def read() -> pa.Schema:
+            with self._open() as file:
+                return file.schema_arrow
+
+        return self._memo.get(self._unit, read)
+
+    @property
+    def is_read(self) -> bool:
+        """Whether it holds its footer."""
+        return any(isinstance(known, _Footer) for known in self._memo.values())
+
+    @property
+    def _footer(self) -> _Footer:
+        return self._memo.get(_Footer, self._read_footer)
+
+    def _read_footer(self) -> _Footer:
+        size = self._content().size()
+        guess = min(max(size // _FOOTER_SHARE, 8), _FOOTER_BYTES, size)
+        [end] = self._fetch([(size - guess, size)])
+        if end.endswith(b"PAR1") and size > (length := int.from_bytes(end[-8:-4], "little") + 8):
+            end = b"".join([*self._fetch([(size - length, size - guess)] * (length > guess)), end])
+        else:
+            signatures.refuse_others(self.path, self._fetch([(0, signatures.HEAD)])[0], "parquet")
+        with self._blamed():
+            metadata = pyarrow.parquet.read_metadata(pa.BufferReader(b"PAR1" + end))
+            groups = [metadata.row_group(i).num_rows for i in range(metadata.num_row_groups)]
+            if min(groups, default=0) < 0 or sum(groups) != metadata.num_rows:
                 raise OSError("its footer's counts of rows disagree")
-            # The stored columns that make up each of the table's. They are read by number, since
-            # pyarrow takes a dot in a name to be a path into a struct.
-            self._leaves: dict[str, list[int]] = {}
+            footer = _Footer(metadata, groups, {})
+            file = pyarrow.parquet.ParquetFile(_FetchedParts({}, size), metadata=metadata)
             for number, (name, *_) in enumerate(file.reader.column_paths):
-                self._leaves.setdefault(name, []).append(number)
-
-    def _read_footer(self) -> Any:
-        size = size_of(self.path)
-        with self._reader() as read:
-            end = read(max(size - 8, 0), 8)
-            if end.endswith(b"PAR1") and size > (length := int.from_bytes(end[:4], "little") + 8):
-                end = read(size - length, length)
-            else:
-                signatures.refuse_others(self.path, read(0, signatures.HEAD), "parquet")
-        try:
-            return pyarrow.parquet.read_metadata(pa.BufferReader(b"PAR1" + end))
-        except _DAMAGE as error:
-            raise self._damaged(error) from None
+                footer.leaves.setdefault(name, []).append(number)
+        return footer
 
     def prepare(self, names: Sequence[str]) -> None:
         """Comes before any other use of these columns.
@@ -60,8 +92,11 @@ class ParquetFile:
         Damage in what the footer says of a chunk is an error to pyarrow's reader, but aborts the
         process in `RowGroupMetaData.column` and `statistics`. So the reader meets it first.
         """
+        self._memo.get(tuple(names), lambda: self._prepare(names))
+
+    def _prepare(self, names: Sequence[str]) -> None:
         with self._open(buffer_size=1) as file:  # With a buffer, it sets all up before it reads.
-            wanted = [leaf for name in names for leaf in self._leaves[name]]
+            wanted = [leaf for name in names for leaf in self._footer.leaves[name]]
             kinds = [file.schema.column(leaf).physical_type for leaf in wanted]
             for group in range(len(self.groups)):
                 with contextlib.suppress(_NotFetched):
@@ -72,14 +107,17 @@ class ParquetFile:
 
     def chunks(self, names: Sequence[str], group: int) -> dict[int, Any]:
         """What the footer says of the stored columns in a row group, by their numbers."""
-        row = self._footer.row_group(group)
-        return {i: row.column(i) for name in names for i in self._leaves[name]}
+        row = self._footer.metadata.row_group(group)
+        return {i: row.column(i) for name in names for i in self._footer.leaves[name]}
 
     def _keep_nanoseconds(self, names: Sequence[str]) -> None:
         """INT96 times state no unit. Spark's have microseconds, and others' must be looked at."""
-        column = self._footer.schema.column
-        old = [i for n in names for i in self._leaves[n] if column(i).physical_type == "INT96"]
-        if not old or any(b"apache.spark" in key for key in self._footer.metadata or ()):
+        column = self._footer.metadata.schema.column
+        old = [
+            i for n in names for i in self._footer.leaves[n] if column(i).physical_type == "INT96"
+        ]
+        notes = self._footer.metadata.metadata or ()
+        if not old or any(b"apache.spark" in key for key in notes):
             return
         ticks = []
         chunks = [c for n in range(len(self.groups)) for c in self.chunks(names, n).items()]
@@ -98,12 +136,10 @@ class ParquetFile:
                     "columns=[...]."
                 )
             self._unit = "ns"
-            with self._open() as file:
-                self.schema = file.schema_arrow
 
     def nbytes(self, group: int, names: Sequence[str]) -> int:
         """About how much a row group takes when decoded, but for text that repeats."""
-        size, column = 0, self._footer.schema.column
+        size, column = 0, self._footer.metadata.schema.column
         for leaf, chunk in self.chunks(names, group).items():
             width, count = (
                 max(8, column(leaf).length or 0),
@@ -122,6 +158,7 @@ class ParquetFile:
 
     def read(self, group: int, names: Sequence[str]) -> pa.Table:
         """Text that is stored as a dictionary stays one, so that it is measured before it grows."""
+        self.nbytes(group, names)
         chunks = self.chunks(names, group)
         texts = {i: c.encodings for i, c in chunks.items() if "BYTE_ARRAY" in c.physical_type}
         prefixed = [i for i in texts if "DELTA_BYTE_ARRAY" in texts[i]]
@@ -140,39 +177,39 @@ class ParquetFile:
             self._limited(group, sum(map(_decoded_bytes, leaves(table))))
             return table
 
-    @contextlib.contextmanager
-    def _reader(self) -> Iterator[Reader]:
-        if self._copy:
-            with self._copy.open() as read:
-                yield read
-        else:
-            with open_file(self.path) as file:
-                yield lambda start, size: (file.seek(start), file.read(size))[1]
+    def _fetch(self, spans: Sequence[tuple[int, int]]) -> list[bytes]:
+        return read_spans([(self._content(), start, stop) for start, stop in spans])
 
     @contextlib.contextmanager
     def _open(self, chunks: Iterable[Any] = (), place: str = "", **options: Any) -> Iterator[Any]:
         """pyarrow's reader, for these chunks only."""
-        parts, size = {}, size_of(self.path)
-        if spans := sorted((_start(chunk), chunk.total_compressed_size) for chunk in chunks):
-            with self._reader() as read:
-                for start, length in spans:
-                    if 0 <= start <= start + length <= size:
-                        parts[start] = read(start, length + _SPARE_BYTES)
-        try:
+        size, metadata = self._content().size(), self._footer.metadata
+        spans = sorted((_start(c), _start(c) + c.total_compressed_size) for c in chunks)
+        spans = [
+            (start, min(stop + _SPARE_BYTES, size))
+            for start, stop in spans
+            if 0 <= start <= stop <= size
+        ]
+        parts = dict(zip((start for start, _ in spans), self._fetch(spans), strict=True))
+        with self._blamed(place):
             yield pyarrow.parquet.ParquetFile(
                 _FetchedParts(parts, size),
-                metadata=self._footer,
+                metadata=metadata,
                 page_checksum_verification=True,
                 pre_buffer=False,
                 coerce_int96_timestamp_unit=self._unit,
                 **options,
             )
-        except _DAMAGE as error:
-            raise self._damaged(error, place) from None
 
-    def _damaged(self, error: Exception, place: str = "") -> ValueError:
-        cause = str(error).strip().rstrip(".")
-        return ValueError(f"{self.path} is not Parquet, or is damaged{place}: {cause}.")
+    @contextlib.contextmanager
+    def _blamed(self, place: str = "") -> Iterator[None]:
+        try:
+            yield
+        except _DAMAGE as error:
+            cause = str(error).strip().rstrip(".")
+            raise ValueError(
+                f"{self.path} is not Parquet, or is damaged{place}: {cause}."
+            ) from None
 
 
 class _NotFetched(OSError):

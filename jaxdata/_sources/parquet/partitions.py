@@ -1,34 +1,59 @@
 """Which Parquet files a path stands for, and the columns that their folders add."""
 
+import contextlib
 import functools
+import json
 import os
+import pathlib
 import re
+import tempfile
 import urllib.parse
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 import pyarrow as pa
 
-from jaxdata._storage import file_sets, paths
+from jaxdata._sources.formats import indexing
+from jaxdata._sources.parquet.file import ParquetFile
+from jaxdata._storage import file_sets, paths, urls
+from jaxdata._storage.content import Spool
+from jaxdata._storage.files import pin_all, read_bytes, read_ranges, size_of
 
 _USUAL = r"\.(parquet|parq|pq)$"
+_LOG, _LAST = "_delta_log", "_last_checkpoint"
+# What comes before the name of a bucket, or of a repository.
+_NO_FOLDER = re.compile(r".*://|hf://((datasets|spaces|buckets)/)?[^/]+/")
 Keys = dict[str, str | None]
 
 
-def find(path: paths.Paths) -> tuple[list[str], dict[str, list[str | None]], bool]:
-    """The files; each one's value for each partition key; and whether they are of Delta tables,
-    whose older files lack the columns that were added later."""
+class ParquetTable(NamedTuple):
+    files: list[ParquetFile]
+    keys: dict[str, list[str | None]]
+    """Each file's value for each partition key."""
+
+    evolves: bool = False
+    """They are of Delta tables, whose older files lack the columns that were added later."""
+
+
+def find(path: paths.Paths) -> ParquetTable:
     files: list[str] = []
     pairs, delta = [], []
-    is_delta, current = functools.cache(_is_delta), functools.cache(_delta_files)
-    for typed in paths.items(path):
+    current = functools.cache(_delta_files)
+    found = [
+        (typed, file_sets.find(typed, _USUAL))
+        for typed in paths.looked_up(paths.items(path), patterns=True)
+    ]
+    parents = {name: _parent(name) for _, names in found for name in names}
+    real = {f: f if paths.is_url(f) else os.path.realpath(f) + "/" for f in {*parents.values()}}
+    roots = _delta_roots(real.values())
+    for typed, names in found:
         before = len(files)
-        for name in file_sets.find(typed, _USUAL):
-            folder, base, archive = _split(name)
-            root = next((f for f in _upwards(folder) if is_delta(f, archive)), None)
+        for name in names:
+            root = roots[folder := real[parents[name]]]
             if root is None:
                 keys: Keys | None = _hive_keys(name, typed)
             else:
-                keys = current(root + archive).get(f"{folder}/{base}")
+                keys = current(root).get(paths.join(folder, paths.base(name)))
             if keys is not None:
                 files.append(name)
                 pairs.append(keys)
@@ -39,7 +64,9 @@ def find(path: paths.Paths) -> tuple[list[str], dict[str, list[str | None]], boo
                 "Pass the table's folder."
             )
     shared = [key for key in pairs[0] if all(key in each for each in pairs)]
-    return files, {key: [each[key] for each in pairs] for key in shared}, all(delta)
+    values = {key: [each[key] for each in pairs] for key in shared}
+    spool = Spool()
+    return ParquetTable([ParquetFile(name, spool=spool) for name in files], values, all(delta))
 
 
 def key_column(values: list[str | None], as_text: bool) -> pa.Array:
@@ -57,28 +84,56 @@ def _hive_keys(name: str, typed: str) -> Keys:
     return {key: None if value == null else urllib.parse.unquote(value) for key, value in parts}
 
 
-def _split(name: str) -> tuple[str, str, str]:
-    """A name's folder with links followed, its last part, and the archive that it is in."""
-    if not paths.is_url(name):
-        return os.path.realpath(os.path.dirname(name)), os.path.basename(name), ""
+def _parent(name: str) -> str:
+    """The folder of a file or a folder, with a slash at its end. It is empty at the top."""
     inner, archive = paths.split_archive(name)
-    folder, _, base = inner.rpartition("/")
-    return folder, base, archive
+    if not paths.is_url(name):
+        parent = os.path.dirname(inner.rstrip("/"))
+        return os.path.join(parent, "") if inner.rstrip("/") not in ("", parent) else ""
+    parent = inner.partition("?")[0] if urls.is_web(name) else inner
+    parent = parent.removesuffix("/").rpartition("/")[0] + "/"
+    is_folder = "://" in parent and (archive or not _NO_FOLDER.fullmatch(parent))
+    return paths.like(name, parent + archive) if is_folder else ""
 
 
-def _upwards(folder: str) -> Iterator[str]:
-    while folder and not folder.endswith(":"):
-        yield folder
-        folder = folder.rpartition("/")[0]
+def _delta_roots(folders: Iterable[str]) -> dict[str, str | None]:
+    """The Delta table that each folder lies in, if any."""
+    chains = {folder: [folder] for folder in folders}
+    for chain in chains.values():
+        while parent := _parent(chain[-1]):
+            chain.append(parent)
+    above = list({folder for chain in chains.values() for folder in chain})
+    threads = 64 if any(map(paths.is_url, above)) else 1
+    is_delta = dict(zip(above, indexing.in_parallel(_is_delta, above, threads), strict=True))
+    return {folder: next(filter(is_delta.get, chain), None) for folder, chain in chains.items()}
 
 
-def _is_delta(folder: str, archive: str) -> bool:
-    if folder.endswith(":/") and not archive:  # This would be the name of a bucket.
-        return False
+def _is_delta(folder: str) -> bool:
     try:
-        return paths.is_folder(f"{folder}/_delta_log{archive}")
+        return paths.is_folder(paths.join(folder, _LOG))
     except PermissionError:  # What lies above the data need not be open to its reader.
         return False
+
+
+@contextlib.contextmanager
+def _local_log(root: str) -> Iterator[str]:
+    """A folder with the table's log. deltalake would open a URL with credentials of its own."""
+    if not paths.is_url(root):
+        yield root
+        return
+    log = {
+        paths.base(name): name
+        for name, inner in paths.children(paths.join(root, _LOG))
+        if not inner
+    }
+    last = json.loads(read_bytes(log[_LAST]))["version"] if _LAST in log else 0
+    needed = pin_all(name for base, name in log.items() if base >= f"{last:020}")
+    with tempfile.TemporaryDirectory() as copy:
+        os.mkdir(os.path.join(copy, _LOG))
+        contents = read_ranges([(name, 0, size_of(name)) for name in needed])
+        for name, content in zip(needed, contents, strict=True):
+            pathlib.Path(copy, _LOG, paths.base(name)).write_bytes(content)
+        yield copy
 
 
 def _delta_files(root: str) -> dict[str, Keys]:
@@ -90,13 +145,14 @@ def _delta_files(root: str) -> dict[str, Keys]:
             f"{root} is a Delta table, whose folder also holds deleted rows. To read the current "
             "ones, run: pip install 'jaxdata[delta]'"
         ) from None
-    try:
-        table = deltalake.DeltaTable(root)
-        features = table.protocol().reader_features or ()
-        marked = "deletionVectors" in features and len(pa.table(table.deletion_vectors()))
-        actions = pa.table({} if marked else table.get_add_actions(flatten=True))
-    except Exception as error:
-        raise ValueError(f"{root} is a Delta table that cannot be read: {error}") from error
+    with _local_log(root) as folder:
+        try:
+            table = deltalake.DeltaTable(folder)
+            features = table.protocol().reader_features or ()
+            marked = "deletionVectors" in features and len(pa.table(table.deletion_vectors()))
+            actions = pa.table({} if marked else table.get_add_actions(flatten=True))
+        except Exception as error:
+            raise ValueError(f"{root} is a Delta table that cannot be read: {error}") from error
     renamed = table.metadata().configuration.get("delta.columnMapping.mode", "none") != "none"
     if marked or renamed:
         what = "deletion vectors" if marked else "column mapping"
@@ -105,10 +161,11 @@ def _delta_files(root: str) -> dict[str, Keys]:
             "Export it as plain Parquet."
         )
     keys = {k: actions[f"partition.{k}"].cast("string") for k in table.metadata().partition_columns}
-    current = {}
-    for row, name in enumerate(actions["path"].to_pylist()):
-        name = f"{root}/{urllib.parse.unquote(name)}"
-        if not (paths.is_url(name) or os.path.isfile(name)):
+    names = [paths.join(root, urllib.parse.unquote(name)) for name in actions["path"].to_pylist()]
+    for name in paths.looked_up(names):
+        if not (urls.of(name).found if paths.is_url(name) else os.path.isfile(name)):
             raise ValueError(f"The Delta table {root} has lost its file {name}.")
-        current[name] = {key: values[row].as_py() for key, values in keys.items()}
-    return current
+    return {
+        name: {key: values[row].as_py() for key, values in keys.items()}
+        for row, name in enumerate(names)
+    }

@@ -1,5 +1,6 @@
-"""One type for a column of several Parquet files."""
+"""The rows of each Parquet file in the form that a survey of them found."""
 
+import copy
 from typing import Any
 
 import numpy as np
@@ -7,87 +8,97 @@ import pyarrow as pa
 
 from jaxdata._elements import columns
 from jaxdata._elements.arrow import arrow_columns, arrow_types
-from jaxdata._elements.arrow.arrow_types import FieldStats
+from jaxdata._elements.columns import Columns
+from jaxdata._sources.parquet import partitions, survey
 from jaxdata._sources.parquet.file import ParquetFile
+from jaxdata._storage.faults import Refused
 
-_SAMPLED_BYTES = 1 << 26
-_WHOLE = ("BOOLEAN", "INT32", "INT64")
+_is = pa.types
 
 
-def join(
-    field: str,
-    files: list[tuple[ParquetFile, str | None]],
-    stats: FieldStats,
-    dtypes: dict[str, np.dtype],
-) -> pa.DataType:
-    """`files` has each file's name for the field, if it has one. Adds to `stats` and `dtypes`."""
-    having = [(file, name) for file, name in files if name is not None]
-    # A writer that saw no value in a column has made its type up.
-    telling = [(f, name) for f, name in having if _has_values(f, name)]
-    kinds = {file.schema.field(name).type: file for file, name in reversed(telling or having)}
-    timed = any(map(pa.types.is_timestamp, kinds))
-    joined: Any = pa.null()
-    for kind, file in reversed(kinds.items()):
-        stats.shapes |= arrow_types.tensors(kind, field)
-        plain = pa.timestamp("ms") if timed and pa.types.is_date(kind) else arrow_types.plain(kind)
-        try:
-            schemas = [pa.schema({field: each}) for each in (joined, plain)]
-            joined = pa.unify_schemas(schemas, promote_options="permissive").field(0).type
-        except pa.ArrowException:
-            if field not in dtypes:
-                raise ValueError(
-                    f"Cannot read {file.path}: column {field!r} is {kind}, but {joined} in other "
-                    f"files. Choose one type, as in dtypes={{{field!r}: str}}."
+class ParquetSchema:
+    """A file that the survey passed over, and that does not fit, is refused when it is read."""
+
+    def __init__(self, table: partitions.ParquetTable, choices: survey.Choices) -> None:
+        self._survey = found = survey.of(table, choices)
+        fields = [*found.matching.fields, *found.keys]
+        self._dtypes, fill = (survey.by_field(given, fields) for given in choices[1:])
+        self._numbers = {str(file.path): number for number, file in enumerate(table.files)}
+        self._keys, self._types = {}, found.types
+        for field, key in found.keys.items():
+            self._keys[field] = partitions.key_column(table.keys[key], field in self._dtypes)
+            self._types = self._types.append(pa.field(field, self._keys[field].type))
+            found.stats.see(self._keys[field], field)
+        dtypes = self._dtypes | dict.fromkeys(found.whole, columns.WHOLE)
+        self._converter = arrow_columns.RecordConverter(
+            pa.struct(self._types), found.stats, dtypes, fill
+        )
+        self.spec: Any = self._converter.spec
+
+    @property
+    def row_bytes(self) -> float:
+        """About how much a row takes when decoded."""
+        return sum(self._survey.row_bytes.get(field, 0) for field in self._types.names)
+
+    def only(self, field: str) -> "ParquetSchema":
+        narrow = copy.copy(self)
+        narrow.spec, narrow._types = (
+            {field: self.spec[field]},
+            pa.schema([self._types.field(field)]),
+        )
+        return narrow
+
+    def decode(self, file: ParquetFile, group: int) -> pa.Table:
+        """In one piece, and of the types that all files share, but for dictionaries of text."""
+        names, rows, cells = self._survey.matching.names_in(file), file.groups[group], {}
+        own = {field: names[field] for field in self._types.names if field in names}
+        table = file.read(group, list(own.values())) if own else None
+        for field in self._types:
+            if field.name in self._keys:
+                column = self._keys[field.name].take(np.full(rows, self._numbers[file.path]))
+            elif table is not None and field.name in own:
+                column = self._conformed(file, field, table[own[field.name]], own[field.name])
+            else:
+                column = pa.nulls(rows, field.type)
+            cells[field.name] = column
+        return pa.table(cells)
+
+    def _conformed(self, file: ParquetFile, field: Any, column: Any, name: str) -> Any:
+        stored = file.schema.field(name).type
+        if (
+            self._survey.is_sample
+            and not self._fits(field, stored)
+            and survey.has_values(file, name)
+        ):
+            numbers = survey.is_number(stored) and survey.is_number(field.type)
+            raise Refused(
+                f"Cannot read {file.path}: column {field.name!r} is {stored}, but {field.type} in "
+                f"the files that were sampled. Choose one type, as in dtypes={{{field.name!r}: "
+                f"{'float' if numbers else 'str'}}}."
+            )
+        coded = _is.is_dictionary(column.type) and column.num_chunks == 1
+        if (arrow_types.plain(column.type) if coded else column.type) != field.type:
+            try:
+                column = pa.chunked_array(
+                    [arrow_columns.cast(c, field.type) for c in column.chunks]
+                )
+            except pa.ArrowException as error:
+                raise Refused(
+                    f"Cannot read {file.path}: column {field.name!r} does not fit in "
+                    f"{field.type}, as other files need ({error}). Choose its type in dtypes."
                 ) from None
-            joined = pa.large_string()
-    if len(kinds) > 1 and not joined.num_fields:
-        if field in dtypes:
-            text = dtypes[field] is arrow_columns.TEXT
-            joined = pa.large_string() if text else pa.from_numpy_dtype(dtypes[field])
-        elif joined == pa.float64() and any(map(pa.types.is_integer, kinds)):
-            dtypes[field] = columns.WHOLE  # pandas makes floats of integers with a missing one.
-    if len(having) < len(files):
-        stats.see(pa.nulls(1, joined), field)
-    _gather_stats(field, having, joined, stats)
-    return joined
+        return column.combine_chunks() if column.num_chunks > 1 else column
 
+    def _fits(self, field: Any, stored: Any) -> bool:
+        """Whether the field would be the same had a file with this type been in the sample."""
+        if field.name in self._dtypes and not field.type.num_fields:
+            return True
+        if not arrow_types.tensors(stored, field.name).items() <= self._survey.stats.shapes.items():
+            return False
+        if _is.is_integer(stored) and _is.is_floating(field.type):
+            return field.name in self._survey.whole
+        return survey.unified(field.type, arrow_types.plain(stored)) == field.type
 
-def _gather_stats(
-    field: str, files: list[tuple[ParquetFile, str]], kind: Any, stats: FieldStats
-) -> None:
-    """Reads only what the statistics leave open."""
-    # The lengths of lists within lists are in no footer.
-    budget = _SAMPLED_BYTES if _rank(kind) > 1 else 0
-    leaves = len(list(arrow_types.leaves(pa.nulls(0, kind))))
-    for file, name in files:
-        for group in np.flatnonzero(file.groups).tolist():
-            chunks = file.chunks([name], group).values()
-            nulls = {_nulls(c) for c in chunks if c.physical_type in _WHOLE or _is_void(c)} - {0}
-            if nulls and None not in nulls and not kind.num_fields:
-                stats.holes.add(field)
-                return
-            if nulls or budget > 0 or len(chunks) < leaves:
-                budget -= file.nbytes(group, [name])
-                for array in file.read(group, [name])[0].chunks:
-                    stats.see(arrow_columns.cast(array, kind), field)
-
-
-def _has_values(file: ParquetFile, name: str) -> bool:
-    groups = (group for group, rows in enumerate(file.groups) if rows)
-    return not all(_is_void(c) for group in groups for c in file.chunks([name], group).values())
-
-
-def _nulls(chunk: Any) -> int | None:
-    # Here a damaged width would make pyarrow abort the process.
-    statistics = None if chunk.physical_type == "FIXED_LEN_BYTE_ARRAY" else chunk.statistics
-    return statistics.null_count if statistics and statistics.has_null_count else None
-
-
-def _is_void(chunk: Any) -> bool:
-    return _nulls(chunk) == chunk.num_values
-
-
-def _rank(kind: Any) -> int:
-    """How deep lists are nested in a type."""
-    inner = max((_rank(kind.field(i).type) for i in range(kind.num_fields)), default=0)
-    return inner + arrow_types.is_list(kind)
+    def columns(self, rows: pa.Table) -> Columns:
+        cells = [c.chunk(0) if c.num_chunks == 1 else c.combine_chunks() for c in rows.columns]
+        return self._converter(pa.StructArray.from_arrays(cells, rows.column_names))

@@ -1,8 +1,6 @@
 """The sample of Fashion-MNIST that ships in the package. It needs neither tfds nor a network."""
 
-import dataclasses
 import importlib.resources
-import types
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,6 +10,8 @@ from jaxdata._adapters.arrays import Arrays
 from jaxdata._adapters.base import Span
 from jaxdata._elements import buffers, columns
 from jaxdata._elements.columns import Columns
+from jaxdata._elements.trees import Spec
+from jaxdata._sources import info
 from jaxdata._sources.splits import Part
 from jaxdata._sources.store import Store
 from jaxdata.io import _png
@@ -40,12 +40,10 @@ class SampleStore(Store):
         return _SampleRecords(whole, name, self.spans(parts))
 
     def info(self) -> Any:
-        """It has the attributes of tfds' `DatasetInfo` that programs use."""
-        image = types.SimpleNamespace(shape=(28, 28, 1), dtype=np.uint8, np_dtype=np.uint8)
-        label = types.SimpleNamespace(shape=(), dtype=np.int64, np_dtype=np.int64)
-        label.names, label.num_classes = list(_CLASS_NAMES), len(_CLASS_NAMES)
-        label.int2str, label.str2int = _CLASS_NAMES.__getitem__, _CLASS_NAMES.index
-        return types.SimpleNamespace(
+        image = info.feature(Spec((28, 28, 1), np.dtype(np.uint8)))
+        label = info.feature(Spec((), np.dtype(np.int64)), _CLASS_NAMES)
+        return info.describe(
+            self,
             name=NAME,
             version=VERSION,
             full_name=f"{NAME}/{VERSION}",
@@ -55,25 +53,7 @@ class SampleStore(Store):
             "Dataset for Benchmarking Machine Learning Algorithms. arXiv:1708.07747, 2017.",
             supervised_keys=("image", "label"),
             features={"image": image, "label": label},
-            splits=SplitDict({name: SplitInfo(name, *size) for name, size in self.splits.items()}),
         )
-
-
-@dataclasses.dataclass(frozen=True)
-class SplitInfo:
-    name: str
-    num_examples: int
-
-
-class SplitDict(dict[str, SplitInfo]):
-    """The stored splits. It can also be indexed by a slice, such as `train[:10%]`."""
-
-    def __missing__(self, spec: Any) -> SplitInfo:
-        return SplitInfo(str(spec), sum(part.size for part in SampleStore().select(spec)))
-
-    @property
-    def total_num_examples(self) -> int:
-        return sum(split.num_examples for split in self.values())
 
 
 def _join(pieces: list[np.ndarray], dtype: type[np.generic]) -> np.ndarray:

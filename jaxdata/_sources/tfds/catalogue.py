@@ -14,6 +14,8 @@ from jaxdata._sources.tfds import features, tfds_import
 
 # A data directory that cannot exist, for builders that must describe themselves from code alone.
 _NOWHERE = os.path.join(os.devnull, "nowhere")
+# With its version, a prepared name is read even if the catalogue has a builder of that name.
+BY_FOLDERS = "data_dir and the name of its folders there, as in 'name/config:1.0.0'"
 _NAME = re.compile(r"([a-zA-Z][\w-]*)(?:/([\w+.-]+))?(?::((?:\d+|\*)(?:\.(?:\d+|\*)){2}))?")
 
 
@@ -33,7 +35,7 @@ def parse_name(text: str) -> Name:
     if re.match(r"[\w-]+:[a-zA-Z]", text):
         raise ValueError(
             f"{text!r} names a community dataset, which jaxdata does not fetch. Prepare it with "
-            "tfds, and pass data_dir and the name of its folders there, as in 'name/config:1.0.0'."
+            f"tfds, and pass {BY_FOLDERS}."
         )
     raise ValueError(
         f"Cannot read the dataset name {text!r}. Write it like 'mnist', 'mnist:3.*.*' or "

@@ -90,7 +90,8 @@ def _decode_sequence(leaf: Leaf, files: Any, ragged_axes: int) -> np.ndarray:
 
 def _pixels(leaf: Leaf, files: Any) -> Column:
     if leaf.dtype != np.float32:
-        return decode_column(Decoder.as_stored(leaf.shape, leaf.dtype), files.tolist())
+        decoder = Decoder.as_stored(leaf.shape, leaf.dtype)._replace(upright=leaf.upright)
+        return decode_column(decoder, files.tolist())
     # The four bytes of a float are stored as the channels of an RGBA pixel.
     packed = decode_column(Decoder.as_stored((*leaf.shape[:2], 4)), files.tolist())
     return stack_rows([image.view(np.float32) for image in rows_of(packed)])

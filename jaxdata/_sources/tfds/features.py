@@ -51,6 +51,8 @@ class Leaf:
 
     optional: bool = False
     num_classes: int | None = None
+    upright: bool = False
+    """Whether an image is turned as its EXIF says."""
 
     @property
     def key(self) -> str:
@@ -87,6 +89,11 @@ def supervised(dataset: str, leaves: Tree, keys: Tree | None) -> Tree:
             "them with .map(lambda example: (example[...], example[...]))."
         )
     return jax.tree.map(known.__getitem__, keys)
+
+
+def is_nested(leaves: Tree) -> bool:
+    """Whether an object array may hold arrays, and not text alone."""
+    return any(x.ragged_axes or (x.lengths and None in x.shape) for x in jax.tree.leaves(leaves))
 
 
 def only(leaves: Tree, field: str) -> dict[str, Tree]:

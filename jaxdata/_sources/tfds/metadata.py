@@ -2,12 +2,14 @@
 
 import contextlib
 import json
-import pathlib
+import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from jaxdata._elements.trees import Tree
 from jaxdata._sources.tfds import features
+from jaxdata._sources.tfds.data_path import DataPath
+from jaxdata._storage import faults
 
 INFO_FILE = "dataset_info.json"
 FEATURES_FILE = "features.json"
@@ -29,35 +31,37 @@ class FolderInfo(NamedTuple):
     """Tuples and dicts of the names of features."""
 
 
-def remedy(folder: pathlib.Path) -> str:
+def remedy(folder: DataPath) -> str:
+    if folder.is_remote:
+        return "Restore it from a copy."
     return f"Restore it from a copy, or delete {folder} to have the dataset prepared again."
 
 
 @contextlib.contextmanager
-def _reading(path: pathlib.Path) -> Iterator[None]:
+def _reading(folder: DataPath, name: str) -> Iterator[bytes]:
     """Blames the file for whatever its contents make go wrong."""
     try:
-        yield
+        content = (folder / name).read()
+    except faults.ABSENT:
+        raise FileNotFoundError(f"{folder / name} is missing. {remedy(folder)}") from None
+    try:
+        yield content
     except features.UnknownFeatureError:
         raise
-    except FileNotFoundError:
-        raise FileNotFoundError(f"{path} is missing. {remedy(path.parent)}") from None
     except (ValueError, LookupError, TypeError, AttributeError) as error:
         cause = f"it has no {error}" if isinstance(error, KeyError) else error
-        raise ValueError(f"{path} is damaged: {cause}. {remedy(path.parent)}") from None
+        raise ValueError(f"{folder / name} is damaged: {cause}. {remedy(folder)}") from None
 
 
-def _read_json(path: pathlib.Path) -> dict[str, Any]:
-    content = json.loads(path.read_bytes())
-    if not isinstance(content, dict):
+def _object(text: bytes) -> dict[str, Any]:
+    if not isinstance(content := json.loads(text), dict):
         raise ValueError("it is not a JSON object")
     return content
 
 
-def read_info(folder: pathlib.Path) -> FolderInfo:
-    path = folder / INFO_FILE
-    with _reading(path):
-        content = _read_json(path)
+def read_info(folder: DataPath) -> FolderInfo:
+    with _reading(folder, INFO_FILE) as text:
+        content = _object(text)
         file_format = content.get("fileFormat") or "tfrecord"
         splits = {
             entry["name"]: _split(entry, content["name"], file_format)
@@ -100,31 +104,33 @@ def _supervised_keys(nest: dict[str, Any]) -> Tree:
     return nest["featureKey"]
 
 
-def read_features(folder: pathlib.Path) -> Tree:
-    path = folder / FEATURES_FILE
-    with _reading(path):
-        leaves = features.parse(_read_json(path))
+def read_features(folder: DataPath) -> Tree:
+    with _reading(folder, FEATURES_FILE) as text:
+        leaves = features.parse(_object(text))
         if not leaves:
             raise ValueError("it lists no features")
         return leaves
 
 
-def read_class_names(folder: pathlib.Path, leaf: features.Leaf) -> tuple[str, ...] | None:
+def labels_file(leaf: features.Leaf) -> str:
+    return "-".join(name.replace("/", ".") for name in leaf.path) + ".labels.txt"
+
+
+def read_class_names(folder: DataPath, leaf: features.Leaf) -> tuple[str, ...] | None:
     """The names that were saved for a label, if any were."""
-    path = folder / ("-".join(name.replace("/", ".") for name in leaf.path) + ".labels.txt")
-    if not path.exists():
-        return None
-    with _reading(path):
-        lines = path.read_text(encoding="utf-8-sig").split("\n")
+    with contextlib.suppress(FileNotFoundError), _reading(folder, labels_file(leaf)) as text:
+        lines = re.split(r"[\r\n]", text.decode("utf-8-sig"))
         names = tuple(name for line in lines if (name := line.strip()))
         if len(names) != leaf.num_classes:
             raise ValueError(f"it names {len(names)} classes, but there are {leaf.num_classes}")
         return names
+    return None
 
 
-def read_default_config(dataset_folder: pathlib.Path) -> str | None:
-    path = dataset_folder / ".config" / "metadata.json"
-    if not path.exists():
-        return None
-    with _reading(path):
-        return str(_read_json(path)["default_config_name"])
+def read_default_config(dataset: DataPath) -> str | None:
+    with (
+        contextlib.suppress(FileNotFoundError),
+        _reading(dataset / ".config", "metadata.json") as text,
+    ):
+        return str(_object(text)["default_config_name"])
+    return None

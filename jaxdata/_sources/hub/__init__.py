@@ -1,0 +1,1 @@
+"""`load` for datasets on the Hugging Face Hub that are stored as Parquet."""
