@@ -290,7 +290,7 @@ def _shut_down_all() -> None:
 
 
 def crowd() -> int:
-    """By how much a stream on this thread should shrink its buffers, as many lanes each have one."""
+    """By how much a stream on this thread shrinks its buffers, since each lane has its own."""
     lanes = _local.pool.lanes if hasattr(_local, "pool") else 0
     return min(max(lanes // _ROOMY_LANES, 1), _MOST_SHRINKING)
 

@@ -61,10 +61,8 @@ class Hand(NamedTuple):
         else:  # Neighbours share a file, since they are mostly on one host.
             place = lane * count // lanes
             first, stop = -(-place * lanes // count), -(-(place + 1) * lanes // count)
-            places, turn = (
-                np.array([place]),
-                LaneTurn((lane + offset) % (stop - first), stop - first),
-            )
+            sharers = stop - first
+            places, turn = np.array([place]), LaneTurn((lane + offset) % sharers, sharers)
         if self.anew or self.seed is not None:
             places = hashing.permute(places, count, key)
         return (np.sort(places) if self.seed is None else places).tolist(), turn

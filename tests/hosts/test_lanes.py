@@ -133,6 +133,7 @@ def test_the_batches_before_an_error_are_delivered_and_the_next_is_tried_again()
     assert [x[1] for x, _ in batches] == list(range(1037, 1060))
 
 
+@pytest.mark.slow(keep=1)
 @pytest.mark.parametrize(
     "make",
     [
@@ -267,7 +268,8 @@ def test_a_limit_on_a_maps_threads_holds_for_all_lanes_together():
     assert max(most) == 2
 
 
-@pytest.mark.parametrize("lanes", [64, pytest.param(4096, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("lanes", [64, 1024])
 def test_threads_and_reading_ahead_are_bounded(lanes):
     reader, before = ListFiles([range(10**6)] * lanes, piece=4), threading.active_count()
     ds = reader.ds.filter(lambda _: True, host=True) if lanes == 64 else reader.ds

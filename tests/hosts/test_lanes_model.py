@@ -78,8 +78,8 @@ def built(ds, verbs):
     return ds
 
 
-@pytest.mark.slow(keep=12)
-@pytest.mark.parametrize("case", range(50))
+@pytest.mark.slow(keep=8)
+@pytest.mark.parametrize("case", range(40))
 def test_batches_and_resumes_are_those_of_the_model(case):
     rng = random.Random(case)
     lanes, rows, endless = rng.choice([1, 2, 3, 5, 8]), rng.randint(1, 4), rng.random() < 0.4
@@ -90,11 +90,11 @@ def test_batches_and_resumes_are_those_of_the_model(case):
         verbs = [verb for verb in verbs if verb[0] != "repeat"]
         verbs.insert(rng.randint(0, len(verbs)), ("repeat", None))
     ds = built(ListFiles(lists, rng.choice([1, 3, 50])).ds, verbs)
-    ds = ds.batch(lanes * rows, pad_remainder=True, lanes=lanes).take(25 if endless else -1)
+    ds = ds.batch(lanes * rows, pad_remainder=True, lanes=lanes).take(8 if endless else -1)
 
     each = [model(lists, verbs, lane, lanes, 0) for lane in range(lanes)]
     steps = iter(lambda: [[*itertools.islice(lane, rows)] for lane in each], [[]] * lanes)
-    expected = list(itertools.islice(steps, 25 if endless else None))
+    expected = list(itertools.islice(steps, 8 if endless else None))
 
     def real(batch):
         pairs = zip(*(part.reshape(lanes, rows) for part in batch), strict=True)

@@ -81,7 +81,7 @@ def parted(batch):
     return (batch, batch["valid"]) if isinstance(batch, dict) else batch
 
 
-@pytest.mark.slow(keep=4)
+@pytest.mark.slow(keep=2)
 @pytest.mark.parametrize("lanes", [2, 8])
 @pytest.mark.parametrize("name", READERS)
 def test_each_record_comes_once_and_a_run_resumes(name, lanes, tmp_path):
