@@ -30,4 +30,5 @@ def test_boxes_cover_the_bright_pixels_of_a_yolo_folder(tmp_path, capsys):
             assert (image[top + 2 : bottom - 1, left + 2 : right - 1] > 140).all()
     EXAMPLE["main"]([str(tmp_path), "--out", str(tmp_path / "out.png")])
     assert f"{batch['boxes_valid'].sum()} boxes on 6 images" in capsys.readouterr().out
-    assert Image.open(tmp_path / "out.png").width > 6 * 192
+    with Image.open(tmp_path / "out.png") as drawn:
+        assert drawn.width > 6 * 192
