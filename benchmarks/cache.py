@@ -1,4 +1,4 @@
-"""What a cache's checks cost: opening it over many files, reading it, and taking a state.
+"""What a cache's checks cost: opening it over many files, reading it, saving shards, and states.
 
     python benchmarks/cache.py --files 1000000
 
@@ -16,6 +16,7 @@ import numpy as np
 import jaxdata as jd
 
 ROWS = 100_000
+SHARDS = 100
 STATES = 1000
 
 
@@ -64,6 +65,24 @@ def reading(folder: pathlib.Path) -> None:
             timed(f"Epoch {epoch} of {ROWS:,} {kind}", lambda b=batches: sum(1 for _ in b))
 
 
+def saving(folder: pathlib.Path) -> None:
+    def save() -> None:
+        ds = jd.read_text_lines(folder / "part-*.txt")
+        ds.map(lambda text: np.frombuffer(text.encode(), np.uint8), host=True).save(folder / "set")
+
+    def add(shard: int) -> None:
+        lines = "".join(f"{shard} {line:100}\n" for line in range(ROWS // SHARDS))
+        (folder / f"part-{shard}.txt").write_text(lines)
+
+    for shard in range(SHARDS):
+        add(shard)
+    timed(f"Save {SHARDS} shards", save)
+    timed("Save them again", save)
+    add(SHARDS)
+    timed("Save them with one more", save)
+    timed("Load them", lambda: jd.Dataset.load(folder / "set")[0])
+
+
 def states() -> None:
     recipes = {
         "indexed data": jd.Dataset.range(10**6).shuffle(seed=0),
@@ -87,6 +106,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         opening(pathlib.Path(folder), files)
         reading(pathlib.Path(folder))
+        if hasattr(jd.Dataset, "save"):
+            saving(pathlib.Path(folder))
     states()
 
 

@@ -120,7 +120,11 @@ class BuildRun:
             self._next_look = time.monotonic() + 10 * (time.thread_time() - clock - _CHEAP_SECONDS)
             self.is_steady &= not (self._warm and self._last.has_learnt(self._warm))
         some = [left_out.pop() for _ in range(len(left_out))]
-        record: Json = place | {"stop": place["start"] + pending.rows, "files": [], "structure": None}
+        record: Json = place | {
+            "stop": place["start"] + pending.rows,
+            "files": [],
+            "structure": None,
+        }
         record |= {"run": self.name, "number": len(self.records)}
         with inputs.unwatched():
             if pending.rows:

@@ -1,10 +1,13 @@
 """`save` and `Dataset.load`: what comes back, and what is built again."""
 
 import collections
+import contextlib
 import dataclasses
 import functools
 import gzip
+import itertools
 import json
+import math
 import os
 import pathlib
 import pickle
@@ -23,6 +26,7 @@ from PIL import Image
 import jaxdata as jd
 from jaxdata import Dataset
 from jaxdata._cache import arrow_files, checksums, parts
+from jaxdata._storage import writing
 
 Pair = collections.namedtuple("Pair", "x y")
 
@@ -433,3 +437,50 @@ def test_a_shard_may_be_empty_or_fail_wholly_and_is_tried_again(monkeypatch):
     for down, length in [(1, 20), (9, 40)]:
         monkeypatch.setenv("DOWN", str(down))
         assert len(corpus().map(fetch, host=True).ignore_errors().save("out")) == length
+
+
+class Killed(BaseException):
+    pass
+
+
+@pytest.mark.slow(keep=1)
+@pytest.mark.parametrize("seed", range(4))
+def test_whatever_happens_the_folder_holds_the_old_set_or_the_new(seed, monkeypatch):
+    def recipe():
+        return corpus().map(lambda row: np.full(row["n"] % 3, row["n"] * scale), host=True)
+
+    def mortal(act):
+        def dying(*arguments):
+            if next(steps) >= life:
+                raise Killed
+            return act(*arguments)
+
+        return dying
+
+    def stored():
+        with contextlib.suppress(OSError):
+            return [row.tolist() for row in rows(Dataset.load("out"))]
+
+    monkeypatch.setattr(arrow_files, "FILE_BYTES", 100)
+    for name in ("put", "delete"):
+        monkeypatch.setattr(writing, name, mortal(getattr(writing, name)))
+    rng, scale, steps, life = np.random.default_rng(seed), 1, itertools.count(), math.inf
+    shard(9)
+    for change in rng.integers(0, 5, 8):
+        written = sorted(pathlib.Path("out").glob("parts/*/*-*"))
+        if change < 2:
+            shard(int(rng.integers(3)), rng.integers(0, 99, rng.integers(25)).tolist())
+        elif change == 2:
+            scale += 1
+        elif written:
+            file = written[rng.integers(len(written))]
+            file.unlink() if change == 3 else file.write_bytes(file.read_bytes()[:-9])
+        old, new = stored(), [row.tolist() for row in rows(recipe())]
+        steps, life = itertools.count(), rng.integers(30)
+        with contextlib.suppress(Killed):
+            recipe().save("out")
+        life = math.inf
+        assert stored() in (old, new)
+        if rng.random() < 0.6:
+            recipe().save("out")
+            assert stored() == new
