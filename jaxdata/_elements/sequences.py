@@ -102,18 +102,19 @@ def join(column: Column) -> Sequences | None:
     """None unless each row is a number, or a sequence whose other axes are the same in all."""
     if isinstance(column, columns.Runs):
         return Sequences(column.values, column.bounds)
-    found = columns.spec_of(column, 1)
-    if not is_numeric(found.dtype):
+    if not is_numeric((column.rows[0] if isinstance(column, Ragged) else column).dtype):
         return None
-    if not found.shape:
-        return Sequences(column, None)
     if not isinstance(column, Ragged):
+        if column.ndim == 1:
+            return Sequences(column, None)
         values = column.reshape(len(column) * column.shape[1], *column.shape[2:])
         return Sequences(values, Even(len(column), column.shape[1]))
-    rows = [row for row in column.rows if len(row)] or [column.rows[0]]
-    if len(found.shape) > 1 and len({row.shape[1:] for row in rows}) > 1:
+    try:
+        sizes = np.fromiter(map(len, column.rows), np.int64)
+        filled = column.rows[sizes > 0].tolist() or [column.rows[0]]
+        return Sequences(np.concatenate(filled), running(sizes))
+    except (TypeError, ValueError):  # A row is one number, or differs in its other axes.
         return None
-    return Sequences(np.concatenate(rows), running(np.fromiter(map(len, column.rows), np.int64)))
 
 
 def end_to_end(parts: list[Sequences], name: str) -> Sequences:

@@ -6,7 +6,6 @@ number of rows. It names each by its *slot*: its place once all are sorted by le
 Users' runs depend on every choice here, and tests/streams/test_packing.py pins them.
 """
 
-import collections
 import operator
 import zlib
 from collections.abc import Iterator
@@ -108,12 +107,12 @@ def _by_length(counts: np.ndarray, size: int) -> Iterator[tuple[int, list[int]]]
         present, mirror = present ^ 1 << length, mirror ^ 1 << top - length
 
     while present:
-        room, pattern, resting = size, collections.Counter[int](), list[int]()
+        room, pattern, resting = size, dict[int, int](), list[int]()
         while True:
-            if not (fitting := present & (2 << min(room, top)) - 1):
+            if not (fitting := present & (2 << room) - 1 if room < top else present):
                 for length in resting:
                     flip(length)
-                if not any(length <= room for length in resting):
+                if not resting or min(resting) > room:
                     break
                 resting = []
                 continue
@@ -126,12 +125,15 @@ def _by_length(counts: np.ndarray, size: int) -> Iterator[tuple[int, list[int]]]
                 length = ((fitting & partners & (2 << shorter) - 1) or fitting).bit_length() - 1
             copies = 1 if is_rare[length] else max(min(room // length - 2, left[length]), 1)
             room -= length * copies
-            pattern[length] += copies
+            pattern[length] = pattern.get(length, 0) + copies
             left[length] -= copies
             if is_rare[length] or not left[length]:
                 flip(length)
                 resting += [length] * bool(left[length])
-        repeats, members = 1 + min(left[n] // copies for n, copies in pattern.items()), list[int]()
+        repeats, members = (
+            1 + min([left[n] // copies for n, copies in pattern.items()]),
+            list[int](),
+        )
         for length, copies in pattern.items():
             left[length] -= (repeats - 1) * copies
             if repeats > 1 and not left[length]:

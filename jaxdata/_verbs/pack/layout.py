@@ -105,14 +105,15 @@ class RowLayout:
 
     def documents(self, rows: Columns) -> Documents:
         """Some elements of a stream."""
-        self.spec(jax.tree.map(lambda column: columns.spec_of(column, 1), rows))
         named = {}
         for name, column in fields_of(rows).items():
             if (found := sequences.join(column)) is None:
+                self.spec(jax.tree.map(lambda column: columns.spec_of(column, 1), rows))
                 raise ValueError(
                     f"pack joins {name!r} on its first axis, but its other axes differ."
                 )
             named[name] = found
+        self.spec({name: field.spec for name, field in named.items()})
         return named
 
     def lengths(self, documents: Documents, which: slice) -> np.ndarray:
