@@ -25,6 +25,7 @@ from jaxdata._verbs import deal
 from jaxdata._verbs.batch import Batch
 from jaxdata._verbs.blocks import Block, BlockReader, Context, Inner, Mark, Marks, Where, chained
 from jaxdata._verbs.executor import Request
+from jaxdata._verbs.repeat import Repeat
 from jaxdata._verbs.route import Fetch, Rows
 from jaxdata._verbs.stage import Elementwise, HostWork, Sequential, Specs, Stage, Unary
 
@@ -67,7 +68,8 @@ def _hoisted(stage: Stage, last: bool = True) -> tuple[list[Stage], Stage]:
     if isinstance(stage, Elementwise) and (last or not stage.lane_fields(LaneTurn())):
         maps, rest = _hoisted(stage.parent, last)
         return [*maps, stage], rest
-    if isinstance(stage, Unary) and stage.selects and (stage.keeps_all or stage.randomness):
+    shuffles = stage.selects and stage.distinct and stage.randomness
+    if isinstance(stage, Repeat) or (shuffles and isinstance(stage, Unary)):
         maps, rest = _hoisted(stage.parent, False)
         return maps, stage.with_parents((rest,))
     return [], stage

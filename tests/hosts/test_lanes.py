@@ -171,6 +171,13 @@ def test_no_two_lanes_or_repetitions_share_a_key(make):
     assert len(set(keys.tolist())) == len(keys) == 48
 
 
+def test_a_map_before_repeat_each_draws_once_for_all_the_copies():
+    ds = files(3, 3).random_map(drawn, seed=0, host=True).repeat_each(2).repeat()
+    batches = np.array(first(ds.batch(4, lanes=2), 6))
+    assert (batches[:, ::2] == batches[:, 1::2]).all()
+    assert len(np.unique(batches)) == 12
+
+
 def test_epochs_differ_and_each_can_be_had_again():
     ds = files(9, 9, 9).shuffle(2, seed=0).random_map(lambda key, x: (x, key_of(key, x)), seed=0)
     ds = ds.batch(27, pad_remainder=True, lanes=3)

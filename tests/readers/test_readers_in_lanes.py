@@ -7,11 +7,14 @@ import tarfile
 
 import jax
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from reader_files import array_records, example, gz, save, tfrecords
 
 import jaxdata as jd
 from jaxdata._sources.record_sets import IndexedFiles
+from jaxdata._verbs.read import Read
 
 D = jd.Dataset
 IDS = [range(9), range(100, 101), range(200, 230)]
@@ -20,7 +23,12 @@ ALL = list(itertools.chain(*IDS))
 
 @pytest.fixture(autouse=True)
 def _no_index(monkeypatch):
+    def counted(read):
+        assert not read.has_files, "The files were counted."
+        return len(read.source)
+
     monkeypatch.setattr("jaxdata._sources.record_sample.is_small", lambda files: False)
+    monkeypatch.setattr(Read, "count_elements", counted)
     monkeypatch.setattr(IndexedFiles, "shards", lambda _: pytest.fail("The files were indexed."))
 
 
@@ -56,7 +64,14 @@ def array_record_files(folder):
     return jd.read_array_records(folder)["id"]
 
 
+def parquet_files(folder):
+    for number, ids in enumerate(IDS):
+        pq.write_table(pa.table({"id": ids}), folder / f"{number}.parquet", row_group_size=4)
+    return jd.read_parquet(folder)["id"]
+
+
 READERS = {
+    "parquet": parquet_files,
     "json": lambda at: jd.read_json_lines(written(at, "jsonl", lines))["id"],
     "gzip": lambda at: jd.read_json_lines(written(at, "jsonl.gz", lambda n: gz(lines(n))))["id"],
     "text": lambda at: jd.read_text_lines(written(at, "txt", lines)).map(
