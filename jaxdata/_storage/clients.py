@@ -13,13 +13,14 @@ import functools
 import re
 import threading
 import time
+import urllib.parse
 import uuid
 import weakref
 from collections.abc import Awaitable, Callable, Mapping
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
-from jaxdata._storage import urls
+from jaxdata._storage import faults, urls
 from jaxdata._storage.urls import Access, Found, Url
 
 T = TypeVar("T")
@@ -34,6 +35,7 @@ ARCHIVES = ("zip://", "tar://", "libarchive://")
 _CONNECT_SECONDS = 5.0
 _SETTLED_SECONDS = 60.0  # A date has whole seconds, and clocks differ.
 _MARKS = ("generation", "etag", "blob_id", "crc", "mtime", "lastmodified", "updated", "created")
+_S3_KEPT = re.compile(r"user-agent|x-amz-(request-payer|server-side|expected)", re.IGNORECASE)
 _CLIENTS: "weakref.WeakKeyDictionary[Access, dict[str, Client]]" = weakref.WeakKeyDictionary()
 
 
@@ -163,16 +165,49 @@ class _S3(Client):
         }
         self.system = fsspec.filesystem("s3", **options | {"use_listings_cache": False})
         self.system.retries = 1
+        self._route: tuple[Any, str, dict[str, str], str | None] | None = None
 
     async def open(self, url: Url, start: int, stop: int | None) -> Body:
+        """A call of botocore takes twice the CPU of a signed request, so it only finds the way."""
         bucket, key, version = self.system.split_path(self.path(url))
+        if self._route and not version:
+            answer = await self._send(key, _range(start, stop))
+            if answer.status in (200, 206, 416):
+                return _body(answer, start, _web_marks(answer.headers)[:1])
+            answer.release()  # botocore follows a move, and explains a refusal.
         more = _range(start, stop) | ({"VersionId": version} if version else {})
-        answer = await self.system._call_s3(
-            "get_object", self.system.kwargs, Bucket=bucket, Key=key, **more, **self.system.req_kw
-        )
-        marks = (_bare(answer["ETag"]),) if "ETag" in answer else ()
-        is_part = answer["ResponseMetadata"]["HTTPStatusCode"] == 206
-        return Body(start * is_part, marks, answer["Body"].read, answer["Body"].close, is_part)
+        more |= self.system.req_kw | {"Bucket": bucket, "Key": key}
+        try:
+            stream = (await self.system._call_s3("get_object", self.system.kwargs, **more))["Body"]
+        except OSError as error:
+            if url.found and "InvalidRange" in str(error.__cause__):
+                raise faults.changed(url, None, None) from None
+            raise
+        answer = getattr(stream, "raw_stream", stream)
+        self._note_route(await self.system.get_s3(bucket), key, answer.request_info)
+        body = _body(answer, start, _web_marks(answer.headers)[:1])
+        return dataclasses.replace(body, read=stream.read, close=stream.close)
+
+    def _note_route(self, client: Any, key: str, sent: Any) -> None:
+        address, end = str(sent.url), urllib.parse.quote(key)
+        signed = sent.headers.get("Authorization", "")
+        region = re.match(r"AWS4-HMAC-SHA256 Credential=\S+/(.*?)/s3/aws4_request", signed)
+        if address.endswith(end) and (region or not signed):
+            kept = {name: value for name, value in sent.headers.items() if _S3_KEPT.match(name)}
+            self._route = client, address.removesuffix(end), kept, region and region[1]
+
+    async def _send(self, key: str, headers: dict[str, str]) -> Any:
+        from botocore.auth import S3SigV4Auth
+        from botocore.awsrequest import AWSRequest
+
+        assert self._route is not None
+        client, address, kept, region = self._route
+        address += urllib.parse.quote(key)
+        request = AWSRequest("GET", address, kept | headers, stream_output=True)
+        if region:
+            keys = await client._get_credentials().get_frozen_credentials()
+            S3SigV4Auth(keys, "s3", region).add_auth(request)
+        return (await client._endpoint.http_session.send(request.prepare())).raw
 
 
 class _Web(Client):

@@ -336,3 +336,18 @@ def test_s3(s3, monkeypatch):
     with pytest.raises(PermissionError) as caught:
         _pinned(s3.url + "/d/*", s3.options | {"secret": "a-wrong-secret"})
     assert "a-wrong-secret" not in _told(caught)
+
+
+@pytest.mark.slow
+def test_s3_with_odd_names_and_a_file_that_shrinks(s3):
+    odd = {f"d/{name}": DATA[n : n + 9999] for n, name in enumerate(["a", "b c+é", "c%20=~&#"])}
+    s3.put(odd)
+    names = _pinned(s3.url + "/d", s3.options)
+    [again] = _pinned(s3.url + "/d/a", s3.options)
+    s3.proxy.counts(reset=True)
+    assert [files.read_ranges([(n, 5, 9)])[0] for n in names] == [v[5:9] for v in odd.values()]
+    assert s3.proxy.counts().requests == 3
+    s3.put({"d/a": b"short"})
+    for name in (names[0], again):
+        with pytest.raises(faults.Changed):
+            files.read_ranges([(name, 100, 200)])
