@@ -1,4 +1,4 @@
-"""One request to each kind of store. They run on fsspec's event loop, and retry nothing.
+"""One request to each kind of store. They run on fsspec's event loop, and `remote` retries them.
 
 fsspec's own files read far ahead and hide which version of a file answered. So the bytes of S3,
 GCS, the Hub and the web are asked for here, with the credentials of their fsspec file systems.
@@ -10,6 +10,7 @@ import dataclasses
 import datetime
 import email.utils
 import functools
+import inspect
 import re
 import threading
 import time
@@ -33,6 +34,7 @@ SILENT_SECONDS = 30.0
 
 ARCHIVES = ("zip://", "tar://", "libarchive://")
 _CONNECT_SECONDS = 5.0
+_STEP_PAUSES = (0.01, 0.02, 0.05, 0.1)
 _SETTLED_SECONDS = 60.0  # A date has whole seconds, and clocks differ.
 _MARKS = ("generation", "etag", "blob_id", "crc", "mtime", "lastmodified", "updated", "created")
 _S3_KEPT = re.compile(r"user-agent|x-amz-(request-payer|server-side|expected)", re.IGNORECASE)
@@ -53,12 +55,17 @@ class Body:
 
 def of(url: Url) -> "Client":
     """It may block, to import a package or to find credentials."""
-    if "::" in url and not urls.is_web(url):
+    if _is_chained(url):
         return Client(url)
     known, store = _CLIENTS.setdefault(url.access, {}), "/".join(url.split("/", 3)[:3])
     if store not in known:
         known[store] = _kind(url)(url)
     return known[store]
+
+
+def _is_chained(url: Url) -> bool:
+    """As `zip://a::b.zip`, whose file system is for that one name."""
+    return "::" in url and not urls.is_web(url)
 
 
 def _kind(url: Url) -> type["Client"]:
@@ -99,10 +106,12 @@ class Client:
     def system(self) -> Any:
         import fsspec
 
-        return fsspec.url_to_fs(self._text, **self._options)[0]
+        system, self._chained_path = fsspec.url_to_fs(self._text, **self._options)
+        return system
 
     def path(self, url: Url) -> str:
-        return self.system._strip_protocol(urls.revealed(url).partition("::")[0])
+        path = self.system._strip_protocol(urls.revealed(url))
+        return self._chained_path if _is_chained(url) else path
 
     async def look(self, url: Url) -> Found:
         return self._found(url, await in_thread(self._fresh, "info", url))
@@ -124,6 +133,8 @@ class Client:
 
         def take(size: int) -> bytes:
             if file is None:
+                if stop is None and body.at > start:
+                    return b""
                 end = None if stop is None else body.at + size
                 return self.system.cat_file(self.path(url), start=body.at, end=end)
             file.seek(body.at)
@@ -165,6 +176,8 @@ class _S3(Client):
         }
         self.system = fsspec.filesystem("s3", **options | {"use_listings_cache": False})
         self.system.retries = 1
+        self._call = functools.partial(type(self.system)._call_s3, self.system)
+        self.system._call_s3 = functools.partial(_insisting, self._call)
         self._route: tuple[Any, str, dict[str, str], str | None] | None = None
 
     async def open(self, url: Url, start: int, stop: int | None) -> Body:
@@ -178,7 +191,7 @@ class _S3(Client):
         more = _range(start, stop) | ({"VersionId": version} if version else {})
         more |= self.system.req_kw | {"Bucket": bucket, "Key": key}
         try:
-            stream = (await self.system._call_s3("get_object", self.system.kwargs, **more))["Body"]
+            stream = (await self._call("get_object", self.system.kwargs, **more))["Body"]
         except OSError as error:
             if url.found and "InvalidRange" in str(error.__cause__):
                 raise faults.changed(url, None, None) from None
@@ -256,6 +269,9 @@ class _Gcs(Client):
         from gcsfs.core import GCSFileSystem
 
         self.system = GCSFileSystem(**_configured(url) | {"use_listings_cache": False})
+        # Its own retries take over half a minute, even for a mistyped address.
+        once = inspect.unwrap(GCSFileSystem._request)
+        self.system._request = functools.partial(_insisting, once, self.system)
         self._web = _web_system({"client_kwargs": self.system.session_kwargs, "encoded": True})
 
     async def open(self, url: Url, start: int, stop: int | None) -> Body:
@@ -312,6 +328,19 @@ class _Hub(Client):
         if key:
             self._downloads[key] = (str(answer.url), marks) if linked else None
         return _body(answer, start, marks)
+
+
+async def _insisting(call: Callable[..., Awaitable[T]], /, *arguments: Any, **options: Any) -> T:
+    """A listing or an upload of many requests would never end if one fault began it anew."""
+    deadline = time.monotonic() + _CONNECT_SECONDS
+    for pause in _STEP_PAUSES:
+        try:
+            return await call(*arguments, **options)
+        except Exception as error:
+            if faults.is_damage(error) or faults.is_denial(error) or time.monotonic() > deadline:
+                raise
+        await asyncio.sleep(pause)
+    return await call(*arguments, **options)
 
 
 def _configured(url: Url) -> dict[str, Any]:

@@ -142,9 +142,11 @@ async def retried(
 
 def _is_of_the_store(url: str, error: Exception) -> bool:
     """A store only passes bytes on, so it cannot meet damage. An archive's file system can."""
-    if isinstance(error, faults.Changed | faults.Unreachable | MemoryError | ImportError):
+    if isinstance(
+        error, faults.Changed | faults.Unreachable | MemoryError | ImportError | TypeError
+    ):
         return False
-    of_the_call = (*faults.ABSENT, ValueError, TypeError, NotImplementedError)
+    of_the_call = (*faults.ABSENT, ValueError, NotImplementedError)
     return not faults.is_damage(error) or not (
         isinstance(error, of_the_call) or url.startswith(clients.ARCHIVES)
     )

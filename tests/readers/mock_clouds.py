@@ -64,9 +64,12 @@ class _Handler(http.server.BaseHTTPRequestHandler):
 
     def _gcs_list(self):
         names = self._below(self.query.get("prefix", ""))
+        start = int(self.query.get("pageToken", 0))
+        more = {"nextPageToken": str(start + 100)} if len(names) > start + 100 else {}
+        names = names[start : start + 100]
         items = [self._gcs_object(name) for name in names if name[-1] != "/"]
         prefixes = [name for name in names if name[-1] == "/"]
-        self._json({"kind": "storage#objects", "items": items, "prefixes": prefixes})
+        self._json({"kind": "storage#objects", "items": items, "prefixes": prefixes} | more)
 
     def _gcs_download(self, name):
         data = self.server.files[name]

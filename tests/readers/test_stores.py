@@ -131,6 +131,14 @@ def test_gcs(cloud, gcsfs, check):
     check(cloud, *cloud.place("gs"))
 
 
+@pytest.mark.slow
+def test_a_long_listing_goes_on_after_a_fault(cloud, gcsfs):
+    cloud.files, (root, options) = {f"d/{n}": b"" for n in range(1000)}, cloud.place("gs")
+    cloud.fault = lambda _: None if len(cloud.log) % 3 else 503
+    assert len(_pinned(root + "d/*", options)) == 1000
+    assert len(cloud.log) <= 15
+
+
 @pytest.mark.slow(keep=1)
 @pytest.mark.parametrize("check", [*CHECKS, _lists_once])
 def test_the_hub(cloud, check):
@@ -223,6 +231,27 @@ def test_a_file_with_no_version_is_judged_by_its_size(cloud):
         cloud.files = {"a": DATA[:size]}
         with pytest.raises(faults.Changed, match=f"now has {size}"):
             files.read_ranges([(name, 100, 200)])
+
+
+def test_listed_names_keep_their_options_and_fingerprint(cloud, tmp_path):
+    cloud.files = {f"d/{n}.txt": b"%d\n" % n for n in range(3)}
+
+    def lines(key):
+        cloud.fault = lambda request: None if request.headers["X-Key"] == key else 403
+        pattern, options = cloud.url + "/web/d/*", {"headers": {"X-Key": key}}
+        names = jd.Dataset.list_files(pattern, shuffle=False, storage_options=options)
+        return list(jd.as_numpy(names.flat_map(jd.read_text_lines).cache(tmp_path / "cache")))
+
+    assert lines("HUSH1") == ["0", "1", "2"]
+    written = {path: path.stat().st_mtime_ns for path in tmp_path.glob("cache/**/*.arrow")}
+    assert lines("HUSH2") == ["0", "1", "2"]
+    assert {path: path.stat().st_mtime_ns for path in written} == written != {}
+    assert not any(b"HUSH" in p.read_bytes() for p in tmp_path.rglob("*") if p.is_file())
+
+
+def test_a_chain_of_file_systems(cloud, tmp_path):
+    cloud.files, options = {"a.csv": b"x\n1\n"}, {"simplecache": {"cache_storage": str(tmp_path)}}
+    assert len(jd.read_csv(f"simplecache::{cloud.url}/web/a.csv", storage_options=options)) == 1
 
 
 def test_a_table_is_fetched_once_though_nothing_can_be_kept(cloud, monkeypatch):
