@@ -19,6 +19,7 @@ from jaxdata._cache import packages
 from jaxdata._elements import trees
 from jaxdata._elements.columns import Ragged
 from jaxdata._storage.files import stamp
+from jaxdata._storage.urls import Url
 from jaxdata._verbs import function
 
 Split = tuple[bytes, dict[str, Any] | list[Any]]
@@ -84,6 +85,8 @@ class Digests:
             return b"ragged", list(value.rows.flat)
         if isinstance(value, os.PathLike):
             return os.fsencode(value), []
+        if isinstance(value, Url):  # Its version counts, and its credentials do not.
+            return repr((value, value.found and (value.found.size, value.found.marks))).encode(), []
         if type(value) in (list, tuple):
             if set(map(type, value)).issubset(_PLAIN):
                 return repr(value).encode(), []

@@ -1,18 +1,22 @@
 """`read_fixed_length_records`."""
 
+import contextlib
 import re
+from typing import Any
 
 import numpy as np
 
-from jaxdata._adapters.stream import FileStream
+from jaxdata._adapters.stream import FileStream, LaneTurn
 from jaxdata._dataset import Dataset
 from jaxdata._elements.trees import Spec
 from jaxdata._sources.base import FileSource, dataset
 from jaxdata._sources.formats.file_stream import RecordStream
 from jaxdata._sources.formats.fixed import FixedFile, read_rows
+from jaxdata._sources.formats.record_file import RUN_BYTES, RUN_RECORDS, Mark, RecordRun, Runs
 from jaxdata._sources.formats.shards import Shards
 from jaxdata._storage import compression, file_sets, limits, paths
 from jaxdata._storage.content import Content, Spool, read_spans
+from jaxdata._storage.files import open_stream, read_at
 from jaxdata._storage.paths import Paths
 from jaxdata._verbs import checks
 
@@ -45,7 +49,7 @@ class FixedLength(FileSource):
         for name in names:
             # The records have no checksums, so no part of a damaged stream can be trusted.
             with self.opening(name):
-                files.append(FixedFile(Content(name, _codec(name), spool), width))
+                files.append(_Records(Content(name, _codec(name), spool), width))
         for rest in filter(None, map(FixedFile.remainder, files)):
             self.report(rest, "Check record_bytes. ")
         self._shards, self._width, self._fixed = Shards.of(files), width, files
@@ -55,13 +59,14 @@ class FixedLength(FileSource):
         return len(self._shards)
 
     def read(self, indices: np.ndarray) -> np.ndarray:
-        if self._is_far:
-            return _fetched([self._shards.find(index) for index in indices.tolist()], self._width)
-        return read_rows(self._shards, indices)
+        if not self._is_far:
+            return read_rows(self._shards, indices)
+        width, places = self._width, map(self._shards.find, indices.tolist())
+        rows = read_spans([(file.content, at * width, (at + 1) * width) for file, at in places])
+        return np.frombuffer(bytearray().join(rows), np.uint8).reshape(len(indices), width)
 
     def by_file(self) -> list[FileStream]:
-        lanes = (_LaneFile(file) for file in self._fixed)
-        return [RecordStream(file, np.asarray, self.spec(), self._options) for file in lanes]
+        return [RecordStream(file, np.asarray, self.spec(), self._options) for file in self._fixed]
 
     def spec(self) -> Spec:
         return Spec((self._width,), np.dtype(np.uint8))
@@ -70,24 +75,25 @@ class FixedLength(FileSource):
         return self._shards.locate(index)
 
 
-class _LaneFile:
-    """No remote file is copied whole for a lane, which may share it with other hosts' lanes."""
+class _Records(FixedFile):
+    def __init__(self, content: Content, width: int) -> None:
+        super().__init__(content, width)
+        self.content = content
 
-    def __init__(self, file: FixedFile) -> None:
-        self.path, self._file = file.path, file
+    def stream(self, mark: Mark | None, turn: LaneTurn) -> Runs:
+        step = min(max(RUN_BYTES // self.width, 1), RUN_RECORDS)
+        with contextlib.nullcontext() if self.content.codec else open_stream(self.path) as file:
+            for first in range(mark[0] if mark else 0, len(self), step):
+                numbers, own = np.arange(first, min(first + step, len(self))), turn.among(first)
+                if file:
+                    data = read_at(file, first * self.width, len(numbers) * self.width)
+                    rows: Any = np.frombuffer(data, np.uint8).reshape(-1, self.width)[own].copy()
+                else:
+                    rows = self.read(numbers[own])
+                yield RecordRun(list(zip(numbers[own].tolist())), rows, rows.nbytes)
 
-    def __len__(self) -> int:
-        return len(self._file)
-
-    def read(self, indices: np.ndarray) -> np.ndarray:
-        if not self.path.remote:
-            return self._file.read(indices)
-        return _fetched([(self._file, index) for index in indices.tolist()], self._file.width)
-
-
-def _fetched(records: list[tuple[FixedFile, int]], width: int) -> np.ndarray:
-    rows = read_spans([(file._content, at * width, (at + 1) * width) for file, at in records])
-    return np.frombuffer(bytearray().join(rows), np.uint8).reshape(len(records), width)
+    def where(self, mark: Mark, record: Any) -> str:
+        return self.locate(mark[0])
 
 
 def _codec(name: str) -> str | None:

@@ -116,13 +116,14 @@ class Cursor:
         self._download: remote.Download | None = None
         self._ahead: collections.deque[tuple[Span, Pieces, dict[int, Future[bytes]]]]
         self._ahead = collections.deque()
+        self._first = _REQUEST_BYTES if file.url.access.reads_through else 0
         self.at = start
         _streams.add(self)
 
     def next(self, wanted: int) -> bytes:
         """The next bytes, and none at the end."""
         most = min(max(AHEAD_BYTES // max(len(_streams), 1), _LEAST_AHEAD), _MOST_AHEAD)
-        window = max(min(3 * self._given, most), _FIRST_BYTES)
+        window = max(min(max(3 * self._given, self._first), most), _FIRST_BYTES)
         step = min(max(window // 4, min(window, 4 * _FIRST_BYTES)), _REQUEST_BYTES)
         if self._glance:
             window = step = min(max(wanted, _FIRST_BYTES), _REQUEST_BYTES)
@@ -148,6 +149,8 @@ class Cursor:
         return self.at <= offset and (offset <= self._asked or not (found and found.ranged))
 
     def close(self) -> None:
+        if self in _streams and not self._glance:
+            self._file.url.access.reads_through = self.at == self._file.size
         self._end = self.at
         _streams.discard(self)
         while self._ahead:

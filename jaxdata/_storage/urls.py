@@ -31,6 +31,8 @@ class Access:
     login: str = ""
     query: str = ""
     made: float = dataclasses.field(default_factory=time.time)
+    reads_through: bool = False
+    """Whether the last stream was read to its end, as the next then likely will be."""
 
     def place(self) -> list[str]:
         """The options that say where the store is."""

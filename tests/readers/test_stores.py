@@ -216,11 +216,30 @@ def test_a_large_set_of_fixed_records_is_read_on_demand(cloud, monkeypatch):
     assert cloud.sent() == rows.nbytes
 
 
-def test_lanes_take_whole_files_of_fixed_records(cloud):
-    cloud.files = {f"d/{n}": bytes([n]) * 3000 for n in range(4)}
-    ds = jd.read_fixed_length_records(cloud.url + "/web/d/", 100).repeat().batch(120, lanes=4)
-    lanes = next(iter(jd.as_numpy(ds))).reshape(4, -1)
-    assert sorted(map(bytes, lanes)) == list(cloud.files.values())
+@pytest.mark.parametrize("suffix", ["", ".gz"])
+def test_lanes_take_whole_files_of_fixed_records(cloud, suffix):
+    contents = [DATA[n : n + 6000] for n in range(2)]
+    stored = map(gzip.compress if suffix else bytes, contents)
+    cloud.files = {f"d/{n}{suffix}": data for n, data in enumerate(stored)}
+    ds = jd.read_fixed_length_records(cloud.url + "/web/d/", 4).repeat()
+    assert sorted(
+        map(bytes, next(iter(jd.as_numpy(ds.batch(3000, lanes=2)))).reshape(2, -1))
+    ) == sorted(contents)
+    shared = ds.batch(1000, lanes=4)
+    first, second = iter(jd.as_numpy(shared)), iter(jd.as_numpy(shared))
+    rows = [next(first), next(first)]
+    second.set_state(first.get_state())
+    rows.append(next(second))
+    every = np.frombuffer(b"".join(contents), "<u4")
+    assert sorted(np.concatenate(rows).view("<u4").ravel()) == sorted(every)
+
+
+def test_once_a_file_was_read_through_the_next_is_asked_for_all_at_once(cloud):
+    cloud.files = {f"d/{n}": DATA for n in range(2)}
+    one, other = _pinned(cloud.url + "/web/d/", None)
+    _streamed(one)
+    cloud.log.clear()
+    assert (_streamed(other), len(cloud.log)) == (DATA, 1)
 
 
 def test_a_file_with_no_version_is_judged_by_its_size(cloud):
