@@ -131,7 +131,7 @@ def large(monkeypatch):
     monkeypatch.setattr(record_sample, "SMALL_BYTES", 0)
 
 
-@pytest.mark.slow(keep=4)
+@pytest.mark.slow(keep=2)
 @pytest.mark.parametrize("kind", KINDS)
 def test_lanes_get_each_record_once_and_resume_anywhere(tmp_path, kind, large, scans):
     read, rows = write(tmp_path, kind, (9, 0, 300), width=3000)
@@ -148,6 +148,7 @@ def test_lanes_get_each_record_once_and_resume_anywhere(tmp_path, kind, large, s
     assert not scans or "array_record" in kind  # Its footer is an index.
 
 
+@pytest.mark.slow(keep=1)
 @pytest.mark.parametrize("kind", ["tfrecord", "tar", "jsonl"])
 def test_a_resume_reads_nothing_before_its_mark(tmp_path, kind, large, monkeypatch):
     read, rows = write(tmp_path, kind, [200], width=3000)
@@ -155,7 +156,7 @@ def test_a_resume_reads_nothing_before_its_mark(tmp_path, kind, large, monkeypat
     mark = streamed(file)[1][190]
     monkeypatch.setattr(Pinned, "check", lambda *_: None)
     with open(file.name, "r+b") as data:
-        data.write(b"\xff\n" * 100_000)
+        data.write(b"\xff" * 200_000)
     assert streamed(file, mark)[0] == rows[190:]
 
 
@@ -170,6 +171,7 @@ def test_a_stream_of_tfrecords_reports_damage_and_goes_on(tmp_path, large):
     assert ["the rest of the file" in str(error) for error in errors] == [False, True]
 
 
+@pytest.mark.slow(keep=1)
 @pytest.mark.parametrize("kind", PLAIN)
 def test_damage_past_the_sample_is_met_by_the_first_length(tmp_path, kind, large):
     read, _ = write(tmp_path, kind, [2] * 40)
@@ -181,7 +183,7 @@ def test_damage_past_the_sample_is_met_by_the_first_length(tmp_path, kind, large
             attempt()
 
 
-@pytest.mark.slow(keep=3)
+@pytest.mark.slow(keep=2)
 @pytest.mark.parametrize("kind", INDEXED)
 def test_a_second_start_scans_and_learns_nothing(tmp_path, kind, scans, monkeypatch):
     read, rows = write(tmp_path, kind)
@@ -206,7 +208,7 @@ def test_only_a_changed_file_is_indexed_again(tmp_path, kind, scans):
     assert scans[2:] == [path.name]
 
 
-@pytest.mark.slow(keep=4)
+@pytest.mark.slow(keep=2)
 @pytest.mark.parametrize("seed", range(16))
 def test_a_damaged_index_is_made_again(tmp_path, cache_folder, seed):
     rng = random.Random(seed)
@@ -301,6 +303,7 @@ def test_a_store_is_asked_only_for_a_sample_and_the_rows(tmp_path, store, monkey
         beside.writing, "put", lambda _, x: store.files.update({beside.NAME: x.read_bytes()})
     )
     indexing.write_beside(own)
+    monkeypatch.setattr(beside, "_WHOLE_BYTES", 0)
     ds = read(pattern)
     scans.clear(), asked.clear()
     check(ds, rows, 48)

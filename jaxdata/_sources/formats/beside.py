@@ -19,16 +19,18 @@ NAME = ".jaxdata-index"
 """No glob or folder gives a hidden file."""
 
 _HEAD_BYTES = 1 << 15
+_WHOLE_BYTES = 1 << 24  # Up to this, one trip to a store costs less than one for each page.
 _SAMPLES, _SAMPLE_BYTES = 16, 1 << 14
 
 
 def use(indexes: Iterable[Index]) -> None:
     """Gives each the entry beside its file, if there is one for this version of it."""
     for name, own in _by_folder(indexes).items():
-        name, entries = _opened(name)
+        name, head = _opened(name)
+        entries = index_file.entries(head)
         for index in own:
             if (found := entries.get(index.key)) and _is_of(found[0], index):
-                index.use(name, *found)
+                index.use(name, *found, head)
 
 
 def write(indexes: Iterable[Index], pages_of: Any) -> list[str]:
@@ -36,7 +38,8 @@ def write(indexes: Iterable[Index], pages_of: Any) -> list[str]:
     folders = _by_folder(index for index in indexes if "damage" not in _entry(index).facts)
     for name, own in folders.items():
         new = {index.key: index for index in own}
-        (old_name, old), replaced = _opened(name), {_file_of(key) for key in new}
+        (old_name, head), replaced = _opened(name), {_file_of(key) for key in new}
+        old = index_file.entries(head)
         old = {key: found for key, found in old.items() if _file_of(key) not in replaced}
         entries = {key: entry for key, (entry, _) in old.items()}
         for key, index in new.items():
@@ -64,15 +67,18 @@ def _by_folder(indexes: Iterable[Index]) -> dict[str, list[Index]]:
     return {paths.join(paths.like(own[0].path, f), NAME): own for f, own in folders.items()}
 
 
-def _opened(name: str) -> tuple[str, dict[str, tuple[Entry, int]]]:
-    """The name pinned, and the entries. There are none if the file is absent or damaged."""
+def _opened(name: str) -> tuple[str, bytes]:
+    """The name pinned, and at least the header, if there is one."""
     with contextlib.suppress(*faults.ABSENT, PermissionError):
         name = files.pin(name)
-        [head] = of_indexes([(name, 0, _HEAD_BYTES)])
-        if len(head) < index_file.sealed_size(head) <= (name.size or 0):
+        size = name.size or 0
+        [head] = of_indexes(
+            [(name, 0, size if name.remote and size <= _WHOLE_BYTES else _HEAD_BYTES)]
+        )
+        if len(head) < index_file.sealed_size(head) <= size:
             head += of_indexes([(name, len(head), index_file.sealed_size(head))])[0]
-        return name, index_file.entries(head)
-    return name, {}
+        return name, head
+    return name, b""
 
 
 def _is_of(entry: Entry, index: Index) -> bool:

@@ -79,7 +79,12 @@ class Index:
                 return True
         return False
 
-    def use(self, name: str, entry: Entry, start: int) -> None:
+    def use(self, name: str, entry: Entry, start: int, head: bytes = b"") -> None:
+        """`head` is what has been read of the index file. Its sound pages are held."""
+        starts = range(start, min(start + entry.pages * STORED_PAGE, len(head)), STORED_PAGE)
+        for number, at in enumerate(starts if _held[0] < HELD_PAGES else ()):
+            if page := index_file.checked_page(self.key, number, head[at : at + STORED_PAGE]):
+                self._hold({number: page})
         self.place, self.entry = (name, start), entry
 
     def fill(self, scan: Scan, name: str | None) -> bytes:
