@@ -35,8 +35,7 @@ def _size(files):
 
 def first(lab):
     for suffix, ways in (("tar", (16, None)), ("jsonl.gz", (16,))):
-        files = shards.make(suffix, 1000, lab.scaled(50), 1000)
-        sets = dict(itertools.islice(files.items(), 100)), files
+        sets = [shards.copies(suffix, count, lab.scaled(200), 300) for count in (100, 1000)]
         patterns = [lab.upload(f"first/{suffix}/{len(each)}", each) for each in sets]
         for lanes in ways:
             if not lanes:
@@ -160,8 +159,7 @@ def _best(name, tried, total):
 
 def restart(lab):
     for suffix, records, size in (("tar", 1000, 500), ("tfrecord", 10_000, 200)):
-        content = shards.FORMATS[suffix][0](range(lab.scaled(records)), size)
-        files = {f"part-{n:04}.{suffix}": content for n in range(200)}
+        files = shards.copies(suffix, 200, lab.scaled(records), size)
         start = functools.partial(
             lab.host,
             "first_batch",

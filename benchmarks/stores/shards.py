@@ -118,3 +118,9 @@ def make(suffix, files, records, size, write=None):
         f"part-{n:04}.{suffix}": write(range(n * records, (n + 1) * records), size)
         for n in range(files)
     }
+
+
+def copies(suffix, files, records, size):
+    """As `make`, but quicker, since all the shards are alike."""
+    (content,) = make(suffix, 1, records, size).values()
+    return {f"part-{n:04}.{suffix}": content for n in range(files)}
