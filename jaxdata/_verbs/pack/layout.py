@@ -57,7 +57,7 @@ class RowLayout:
 
     @property
     def size(self) -> int:
-        return int(self.limits.max())
+        return max(self.length.values()) if isinstance(self.length, dict) else self.length
 
     @property
     def block_rows(self) -> int:
