@@ -37,7 +37,7 @@ def first_batch(source, lanes=None):
 def epoch(source, lanes=None, field="cls", batch=BATCH):
     """The field's values in this host's rows of an epoch, under a sharding over all hosts."""
     mesh = jax.sharding.Mesh(jax.devices(), "data")
-    ds = _shuffled(source, lanes).map(lambda record: {"value": record[field]}, host=True)
+    ds = _shuffled(source, lanes).map(lambda rows: {"value": rows[field]}, host=True, batched=True)
     values = []
     for rows in ds.batch(batch, pad_remainder=True, lanes=lanes).prefetch_to_device(mesh):
         value, valid = (np.asarray(rows[name].addressable_data(0)) for name in ("value", "valid"))
