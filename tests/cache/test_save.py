@@ -341,7 +341,7 @@ def built_shards(fn):
 
 @pytest.mark.slow(keep=2)
 @pytest.mark.parametrize("verb", ["save", "cache"])
-@pytest.mark.parametrize("form", ["jsonl", "jsonl.gz", "listed"])
+@pytest.mark.parametrize("form", ["jsonl", "jsonl.gz", "parquet", "listed"])
 def test_a_new_or_changed_shard_builds_its_own_part_alone(form, verb):
     def recipe(fn, scale):
         ds = corpus(form).map(fn, host=True).filter(lambda n: n % 7 != 0, host=True)

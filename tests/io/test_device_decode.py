@@ -1,6 +1,7 @@
 """`host=False`: the same windows and annotations as on the host, and pixels within a tolerance."""
 
 import functools
+import json
 
 import jax
 import numpy as np
@@ -195,9 +196,11 @@ def test_a_resident_cache_sends_no_pixels(tmp_path):
     cache = small(tmp_path)
     expected = list(training(cache).prefetch_to_device(resident=False))
     next(iter(training(cache)))
-    for file in tmp_path.rglob("0.values"):  # The cache is mapped, so the host now sees black.
-        with file.open("r+b") as opened:
-            opened.write(bytes(file.stat().st_size))
+    (manifest,) = tmp_path.rglob("manifest.json")
+    (file,) = json.loads(manifest.read_text())["files"]
+    with (manifest.parent / file["name"]).open("r+b") as opened:  # The host now sees black.
+        opened.seek(file["fields"][0]["at"]["values"])
+        opened.write(bytes(file["fields"][0]["items"]))
     assert_close(training(cache), expected, None)
     assert not next(iter(training(cache, host=True)))["image"].any()
 
