@@ -144,7 +144,7 @@ class ClassFolder(BuiltinSource):
             try:
                 contents.append(file if isinstance(file, bytes) else _open.read(file))
             except Unreadable as error:
-                raise located(error, file, DecodeImages.advice) from None
+                raise located(error, str(file), DecodeImages.advice) from None
         return columns.objects(contents)
 
     def _stored(self, indices: np.ndarray) -> Sequence[str | bytes]:

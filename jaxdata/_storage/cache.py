@@ -14,6 +14,8 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from jaxdata._storage import faults
+
 DEFAULT_BYTES = 100 << 30
 """The limit, unless that is over half of the room on the disk."""
 
@@ -95,9 +97,8 @@ def reserve(size: int, since: float) -> bool:
     try:
         limit = int(float(given)) if given else DEFAULT_BYTES
     except (ValueError, OverflowError):
-        raise OSError(
-            f"JAXDATA_CACHE_BYTES must be a number of bytes, such as 50e9. Got {given!r}."
-        ) from None
+        wrong = f"JAXDATA_CACHE_BYTES must be a number of bytes, such as 50e9. Got {given!r}."
+        raise faults.no_damage(OSError(wrong)) from None
     if size > limit:
         return False
     ledger = os.path.join(root, "used")

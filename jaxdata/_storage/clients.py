@@ -59,7 +59,13 @@ def of(url: Url) -> "Client":
         return Client(url)
     known, store = _CLIENTS.setdefault(url.access, {}), "/".join(url.split("/", 3)[:3])
     if store not in known:
-        known[store] = _kind(url)(url)
+        kind = _kind(url)
+        try:
+            known[store] = kind(url)
+        except (OSError, ValueError) as error:
+            told = url.access.scrubbed(f"{type(error).__name__}: {error}")
+            wrong = ValueError(f"Cannot connect to {store} ({told}). Check storage_options.")
+            raise faults.no_damage(wrong) from None
     return known[store]
 
 

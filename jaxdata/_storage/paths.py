@@ -64,7 +64,8 @@ def looked_up(names: Sequence[str], patterns: bool = False) -> list[str]:
     names = [urls.of(name) if is_url(name) and not hasattr(name, "url") else name for name in names]
     unknown = [n for n in names if isinstance(n, urls.Url) and not n.found]
     unknown = [n for n in unknown if not (patterns and _WILDCARD.search(_pattern(n)))]
-    by_folder, found = collections.defaultdict(list), {}
+    by_folder = collections.defaultdict(list)
+    found: dict[int, Found | None] = {}
     for name in unknown:
         if not urls.is_web(name) and "::" not in name:
             by_folder[name.rpartition("/")[0], name.access].append(name)
@@ -146,7 +147,7 @@ def _kind(name: str) -> str | None:
     try:
         if is_url(name):
             found = urls.of(looked_up([name])[0]).found
-            return found and ("directory" if found.is_folder else "file")
+            return ("directory" if found.is_folder else "file") if found else None
         os.stat(name)
     except OSError as error:
         if not faults.is_damage(error):
@@ -167,7 +168,7 @@ def _entries(folder: str) -> dict[str, tuple[str, bool]]:
         start = _prefix(folder)[0]
         with os.scandir(folder or os.curdir) as entries:
             return {entry.name: (start + entry.name, entry.is_dir()) for entry in entries}
-    listed = (found := urls.of(folder).found) and found.inside
+    listed = own.inside if (own := urls.of(folder).found) else None
     if listed is None and (listed := remote.ask([folder], "list")[0]) is None:
         raise FileNotFoundError(f"{folder} does not exist.")
     return {

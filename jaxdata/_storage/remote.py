@@ -118,9 +118,9 @@ async def retried(
         if not _is_of_the_store(url, error):
             if isinstance(error, faults.ABSENT):
                 raise type(error)(f"{url} does not exist.")
-            raise (
-                error if urls.revealed(url) == url else ValueError(f"Cannot {verb} {url}: {told}.")
-            )
+            if urls.revealed(url) == url and "***" not in told:
+                raise error
+            raise ValueError(f"Cannot {verb} {url}: {told}.")
         if denials := faults.is_denial(error) and denials + 1:
             if denials > 2:  # Another attempt may renew a token.
                 raise PermissionError(

@@ -164,7 +164,7 @@ def test_s3(store, name, monkeypatch, s3fs):
         store.fault = lambda *_: None
         ds = samples.lenient(name, "s3://bucket/" + name)
         store.fault = lambda _, request, s=status: s if request.command == "GET" else None
-        with pytest.raises(kind, match=name):
+        with pytest.raises(kind, match=f"s3://bucket/({name}|.jaxdata-index)"):
             samples.letters(ds)
 
 

@@ -309,6 +309,30 @@ def test_a_signed_url_shows_no_secret(cloud):
             assert "HUSH" not in _told(caught)
 
 
+def test_signed_urls_as_elements_show_no_secret(cloud, recwarn):
+    cloud.files = {"a": b"a\nb\n", "b": gzip.compress(DATA)[:99]}
+    signed = [f"{cloud.url}/web/{name}?sig=HUSH" for name in "ab"]
+    names = jd.Dataset.list_files(signed, shuffle=False)
+    assert list(jd.as_numpy(names)) == signed
+    lines = names.flat_map(jd.read_text_lines)
+    elements = iter(jd.as_numpy(lines.ignore_errors()))
+    assert next(elements) == "a"
+    shown = [json.dumps(elements.get_state()), lines.explain(), *elements]
+    with pytest.raises(ValueError, match="web/b") as caught:
+        list(jd.as_numpy(lines))
+    assert recwarn
+    assert "HUSH" not in f"{shown} {_told(caught)} {[str(w.message) for w in recwarn]}"
+
+
+@pytest.mark.slow
+def test_a_client_that_cannot_be_made_shows_no_secret(cloud, gcsfs, tmp_path):
+    (keys := tmp_path / "HUSH").mkdir()
+    root, options = cloud.place("gs")
+    with pytest.raises(ValueError, match="Check storage_options") as caught:
+        jd.read_csv(root + "a.csv", storage_options=options | {"token": str(keys)})
+    assert "HUSH" not in _told(caught)
+
+
 def test_a_name_keeps_what_chooses_the_file_and_forgets_its_signature():
     one, other, again = paths.items([f"https://h/a?id={n}&sig={s}" for n, s in ("1x", "2x", "1y")])
     assert one == again != other
