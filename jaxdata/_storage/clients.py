@@ -6,6 +6,7 @@ GCS, the Hub and the web are asked for here, with the credentials of their fsspe
 
 import asyncio
 import collections
+import contextlib
 import dataclasses
 import datetime
 import email.utils
@@ -301,9 +302,13 @@ class _Hub(Client):
 
     def _fresh(self, method: str, url: Url, **options: Any) -> Any:
         """Without `expand_info`, it would list the whole folder for a file's `blob_id`."""
-        return getattr(self.system, method)(
-            self.path(url), refresh=True, expand_info=method == "info", **options
-        )
+        from huggingface_hub.errors import EntryNotFoundError
+
+        path = self.path(url)
+        is_file = method == "info" and bool(self.system.resolve_path(path).path_in_repo)
+        with contextlib.suppress(EntryNotFoundError):
+            return getattr(self.system, method)(path, refresh=True, expand_info=is_file, **options)
+        raise FileNotFoundError(path)
 
     async def open(self, url: Url, start: int, stop: int | None) -> Body:
         key = url.found and (str(url), url.found.marks)

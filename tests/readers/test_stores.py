@@ -106,6 +106,7 @@ def _reads_images_on_demand(cloud, root, options):
 
 def _tells_of_a_wrong_name(cloud, root, options):
     cloud.files = {"d/a.csv": b"a\n1\n"}
+    assert len(jd.read_csv(root, storage_options=options)) == 1
     for wrong in ["d/b.csv", "e/*.csv", "d/*.tsv"]:
         with pytest.raises(FileNotFoundError, match=wrong[-4:]):
             jd.read_csv(root + wrong, storage_options=options)
@@ -310,7 +311,7 @@ def test_a_signed_url_shows_no_secret(cloud):
 
 
 def test_signed_urls_as_elements_show_no_secret(cloud, recwarn):
-    cloud.files = {"a": b"a\nb\n", "b": gzip.compress(DATA)[:99]}
+    cloud.files = {"a": b"a\nb\n", "b": gzip.compress(b"%d\n" * 999 % (*range(999),))[:999]}
     signed = [f"{cloud.url}/web/{name}?sig=HUSH" for name in "ab"]
     names = jd.Dataset.list_files(signed, shuffle=False)
     assert list(jd.as_numpy(names)) == signed
@@ -368,12 +369,13 @@ def test_only_a_store_that_has_answered_is_waited_for(cloud):
     assert _streamed(files.pin(cloud.url + "/web/a")) == DATA
 
 
-def test_closing_an_iterator_ends_its_retries(cloud):
+def test_closing_an_iterator_ends_its_retries(cloud, monkeypatch):
+    monkeypatch.setattr(remote, "PATIENCE_SECONDS", 60)
+    earlier = set(threading.enumerate())
     cloud.files, asked = {"d/a/0.png": _png(0), "d/b/1.png": _png(1)}, threading.Event()
     elements = iter(jd.read_image_folder(cloud.url + "/web/d/", decode=False).repeat().batch(2))
     next(elements)
     cloud.fault = lambda _: asked.set() or 503
-    before = {thread for thread in threading.enumerate() if thread.name == "jaxdata"}
 
     def drain():
         with pytest.raises(BaseException):  # noqa: B017, PT011
@@ -381,8 +383,10 @@ def test_closing_an_iterator_ends_its_retries(cloud):
 
     (consumer := threading.Thread(target=drain)).start()
     assert asked.wait(30)
+    own = [thread for thread in set(threading.enumerate()) - earlier if thread.name == "jaxdata"]
     elements.close()
-    for thread in (consumer, *before):
+    assert own
+    for thread in (consumer, *own):
         thread.join(30)
         assert not thread.is_alive()
 
