@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from jaxdata._sources.formats import beside, fetching, indexing
-from jaxdata._sources.formats.record_file import RecordFile as RecordFile
+from jaxdata._sources.formats.record_file import RecordFile
 from jaxdata._storage.files import stamp
 from jaxdata._threads.memo import Memo
 
@@ -15,7 +15,7 @@ class FileRange(NamedTuple):
     """Records `start` up to `stop` of a file that should hold `total`."""
 
     file: Any
-    """A `RecordFile`, or anything with a `path`, a length and `read`."""
+    """A `RecordFile`, or, except for `Shards.read`, anything with a `path` and a length."""
     start: int
     stop: int
     total: int
@@ -56,11 +56,8 @@ class Shards:
     def read(self, indices: np.ndarray) -> list[Any]:
         """The records at `indices`, in that order."""
         files, inner, places = zip(*self.visits(indices), strict=True)
-        if isinstance(files[0], RecordFile):
-            parts = fetching.together([f.fetch(own) for f, own in zip(files, inner, strict=True)])
-            found = files[0].unpack([each for part in parts for each in part])
-        else:
-            found = [x for file, own in zip(files, inner, strict=True) for x in file.read(own)]
+        parts = fetching.together([f.fetch(own) for f, own in zip(files, inner, strict=True)])
+        found = files[0].unpack([each for part in parts for each in part])
         return [found[at] for at in np.argsort(np.concatenate(places)).tolist()]
 
     def record_files(self) -> list[RecordFile]:
