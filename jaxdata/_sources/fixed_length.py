@@ -49,7 +49,7 @@ class FixedLength(FileSource):
         for name in names:
             # The records have no checksums, so no part of a damaged stream can be trusted.
             with self.opening(name):
-                files.append(_Records(Content(name, _codec(name), spool), width))
+                files.append(_StreamedFile(Content(name, _codec(name), spool), width))
         for rest in filter(None, map(FixedFile.remainder, files)):
             self.report(rest, "Check record_bytes. ")
         self._shards, self._width, self._fixed = Shards.of(files), width, files
@@ -75,7 +75,7 @@ class FixedLength(FileSource):
         return self._shards.locate(index)
 
 
-class _Records(FixedFile):
+class _StreamedFile(FixedFile):
     def __init__(self, content: Content, width: int) -> None:
         super().__init__(content, width)
         self.content = content

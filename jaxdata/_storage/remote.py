@@ -231,7 +231,7 @@ class Download:
             # A server that makes a file for each request may mark it anew, which tells nothing.
             await asyncio.sleep(DATE_SECONDS)
             if (await self._client.look(self._url)).marks != now.marks:
-                found.marks = ()
+                found.nonce, found.marks = found.nonce or repr(found.marks), ()
                 return
         raise faults.changed(self._url, found.size, now.size)
 

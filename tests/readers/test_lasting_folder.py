@@ -1,6 +1,7 @@
 """Whatever happens to the folder of fetched bytes, it gives the right ones or none."""
 
 import os
+import pickle
 import random
 import shutil
 import subprocess
@@ -134,3 +135,15 @@ def test_writing(tmp_path, start):
         writing.delete(name)
     with pytest.raises(FileNotFoundError):
         paths.files(folder)
+
+
+def test_bytes_of_a_server_that_marks_each_answer_anew_do_not_outlast_their_reader(
+    store, monkeypatch
+):
+    monkeypatch.setenv("JAXDATA_CACHE_BYTES", "1e7")
+    store.dynamic = True
+    for content in (b"old", b"new"):
+        store.files["a"] = content
+        name = files.pin(store.url + "a")
+        assert files.read_bytes(name) == content
+        assert files.read_bytes(pickle.loads(pickle.dumps(name))) == content
