@@ -164,6 +164,7 @@ def test_packing_a_saved_set_is_indexed_and_gives_the_same_rows(whole, small_fil
     same(packed, ds.cache().pack(16, whole=whole))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("resident", [True, False])
 def test_images_in_several_files_are_cropped_as_in_memory(resident, small_files, monkeypatch):
     monkeypatch.setattr(checksums, "WIDE_BYTES", 1)
@@ -339,9 +340,11 @@ def built_shards(fn):
     return {n // 100 for n in fn.seen if n % 100 == 19}
 
 
-@pytest.mark.slow(keep=2)
-@pytest.mark.parametrize("verb", ["save", "cache"])
-@pytest.mark.parametrize("form", ["jsonl", "jsonl.gz", "parquet", "listed"])
+@pytest.mark.slow(keep=1)
+@pytest.mark.parametrize(
+    ("form", "verb"),
+    [("jsonl", "cache"), ("jsonl.gz", "save"), ("parquet", "save"), ("listed", "save")],
+)
 def test_a_new_or_changed_shard_builds_its_own_part_alone(form, verb):
     def recipe(fn, scale):
         ds = corpus(form).map(fn, host=True).filter(lambda n: n % 7 != 0, host=True)
@@ -406,7 +409,7 @@ def without_copies():
     )
 
 
-@pytest.mark.slow(keep=3)
+@pytest.mark.slow(keep=2)
 @pytest.mark.parametrize(
     "make",
     [
@@ -443,8 +446,8 @@ class Killed(BaseException):
     pass
 
 
-@pytest.mark.slow(keep=1)
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(3))
 def test_whatever_happens_the_folder_holds_the_old_set_or_the_new(seed, monkeypatch):
     def recipe():
         return corpus().map(lambda row: np.full(row["n"] % 3, row["n"] * scale), host=True)

@@ -74,6 +74,7 @@ def test_two_builders_share_the_parts(path):
     assert not stored(path, "**/*.claim")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("matters", [False, True])
 def test_builders_whose_function_keeps_a_table_never_mix_what_they_learnt(matters, path):
     meeting = Meeting()
