@@ -47,6 +47,13 @@ class Transform(abc.ABC):
     def fingerprint(self) -> Any:
         """As for a source."""
 
+    def located(self, rows: Columns, where: Callable[[int], str]) -> Columns:
+        """A call whose ValueError says `where` the bad row is from."""
+        every = range(len(jax.tree.leaves(rows)[0]))
+        return parse_or_locate(
+            lambda some: self(columns.part(rows, some.start, some.stop)), every, where, self.advice
+        )
+
     def narrowed(self) -> "Transform":
         """The one to use on records that have only the `inputs` of one field."""
         return self
@@ -73,12 +80,7 @@ class Transformed(Wrapper):
 
     def read(self, indices: np.ndarray) -> Columns:
         rows = self.inner.read(indices)
-        return parse_or_locate(
-            lambda some: self.transform(columns.part(rows, some.start, some.stop)),
-            range(len(indices)),
-            lambda row: self.locate(int(indices[row])),
-            self.transform.advice,
-        )
+        return self.transform.located(rows, lambda row: self.locate(int(indices[row])))
 
     def spec(self) -> Tree:
         return self._spec

@@ -100,7 +100,7 @@ def _role(inside: Inner | None, stage: Any) -> Hashable:
     """The same for the stages that do one job in each of an interleave's Datasets."""
     if inside is None:
         return stage
-    return _role(inside.origin.inside, inside.origin.stage), type(stage), len([*stage.walk()])
+    return _role(inside.origin.inside, inside.origin.stage), stage.__class__, len([*stage.walk()])
 
 
 @dataclasses.dataclass(frozen=True)

@@ -5,20 +5,19 @@ import functools
 import itertools
 import json
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxdata._adapters import damage
 from jaxdata._adapters.base import BuiltinSource
 from jaxdata._adapters.in_memory import InMemory
 from jaxdata._adapters.stream import EVERY_RECORD, LaneTurn, Piece, Stream
 from jaxdata._adapters.transformed import Transform, Transformed
 from jaxdata._elements import columns
 from jaxdata._elements.columns import Columns
-from jaxdata._elements.trees import Tree
+from jaxdata._elements.trees import Spec, Tree
 from jaxdata._threads import concurrency
 from jaxdata._threads.concurrency import Width
 from jaxdata._verbs import hashing, recipes
@@ -81,18 +80,32 @@ class Files(Stream):
         self.replay = next((file.replay for file in self.files if file.replay), None)
 
     def pieces(
-        self, mark: Any, report: Report, hand: Hand = EVERYTHING, epoch: int = 0
+        self,
+        mark: Any,
+        report: Report,
+        hand: Hand = EVERYTHING,
+        epoch: int = 0,
+        named: bool = False,
     ) -> Iterator[Piece]:
         numbers, turn = hand.files(len(self.files), epoch)
         first, inner = mark or (0, None)
         for place in range(first, len(numbers)):
-            for piece in self.files[numbers[place]].pieces(inner, report, turn):
-                if len(piece.marks):
-                    yield piece._replace(marks=[(place, each) for each in piece.marks])
+            file = self.files[numbers[place]]
+            for rows, marks, nbytes in file.pieces(inner, report, turn):
+                if len(marks):
+                    if named:
+                        rows = rows, columns.objects([f"{file.name}"] * len(marks))
+                    yield Piece(rows, [(place, each) for each in marks], nbytes)
             inner = None
 
     def spec(self) -> Tree | None:
         return self._stored.spec()
+
+    def paths(self) -> Sequence[str]:
+        """A saved set has none, since each copy of it may name its parts differently."""
+        if isinstance(self.reader, BuiltinSource):
+            return self.reader.files()
+        return [file.name for file in self.files]
 
     @functools.cached_property
     def _checksum(self) -> int:
@@ -109,12 +122,18 @@ class ByFile(Generate):
     """One lane's files of a reader."""
 
     stream: Files
+    named: bool = False
+    """Whether each record is paired with its file's name."""
     hand: Hand = dataclasses.field(default=EVERYTHING, compare=False)
 
     is_dealt = True
 
+    def spec(self, specs: Specs) -> Tree:
+        record = super().spec(specs)
+        return (record, Spec((), np.dtype(object))) if self.named else record
+
     def pieces(self, context: Context, mark: Mark) -> Iterator[Piece]:
-        return self.stream.pieces(mark, context.report, self.hand, context.epoch)
+        return self.stream.pieces(mark, context.report, self.hand, context.epoch, self.named)
 
     @property
     def redraws(self) -> bool:
@@ -129,46 +148,46 @@ class ByFile(Generate):
 
 
 class _Transforming(HostWork, Elementwise):
-    transform: Transform = dataclasses.field(compare=False)
+    """A reader's transforms. Its parent gives pairs of a record and the name of its file."""
+
+    chain: tuple[Transform, ...] = dataclasses.field(compare=False)
 
     keeps_all = True
 
     def describe(self) -> str:
-        return self.transform.suffix.removeprefix(".") or "the reader's decoding"
+        suffix = "".join(transform.suffix for transform in self.chain)
+        return suffix.removeprefix(".") or "the reader's decoding"
 
     def spec(self, specs: Specs) -> Tree:
-        return self.transform.spec(specs.of(self.parent))
+        element, _ = specs.of(self.parent)
+        for transform in self.chain:
+            element = transform.spec(element)
+        return element
 
     def fetch(self, request: Request) -> Future:
         count, width = len(request.rows.positions), self.width
-        above, limiter = (
-            request.ask(self.parent, request.rows),
-            request.limiter(self.transform, width),
-        )
+        above, limiter = request.ask(self.parent, request.rows), request.limiter(self.chain, width)
         apply = request.timed("read_seconds", self._apply)
         ways = 1 if request.threads.pool.is_inline else width.pieces(count)
         pieces = [
             request.piece(functools.partial(apply, *ends), [above], limiter)
             for ends in itertools.pairwise(count * i // ways for i in range(ways + 1))
         ]
-        return request.finish(self._joined, pieces, self.transform)
+        return request.finish(self._joined, pieces, self.chain)
 
-    def _apply(self, start: int, stop: int, rows: Columns) -> Columns:
-        began = concurrency.clocks()
-        try:
-            made = self.transform(columns.part(rows, start, stop))
-        except ValueError as error:
-            where = f"a record of {next(self.lineage()).describe()}"
-            raise damage.located(error, where, self.transform.advice) from None
+    def _apply(self, start: int, stop: int, pairs: Columns) -> Columns:
+        began, (rows, names) = concurrency.clocks(), columns.part(pairs, start, stop)
+        for transform in self.chain:
+            rows = transform.located(rows, lambda row: f"a record of {names[row]}")
         self.width.saw(began, stop - start)
-        return made
+        return rows
 
     def _joined(self, *parts: Columns) -> Columns:
         return parts[0] if len(parts) == 1 else columns.merge(parts, None, self.describe())
 
     @property
     def width(self) -> Width:
-        return concurrency.width_of(self.transform, 1, concurrency.most_threads())
+        return concurrency.width_of(self.chain[-1], 1, concurrency.most_threads())
 
 
 class ByPosition(Sequential, Unary):
@@ -231,7 +250,7 @@ def streamed(stage: Stage) -> Stage:
     if not (stage.is_stream or stage.has_files):
         return ByPosition(stage)
     if isinstance(stage, Read):
-        return _by_file(stage.source, stage.source)
+        return _by_file(stage.source)
     if isinstance(stage, Generate) and stage.has_files:
         return ByFile(Files(stage.stream, stage.stream))
     if not stage.parents or (dealt := stage.dealt()) is None:
@@ -246,26 +265,30 @@ def streamed(stage: Stage) -> Stage:
     return dealt.with_parents(parents, **probes)
 
 
-def _by_file(reader: BuiltinSource, source: BuiltinSource) -> Stage:
+def _by_file(reader: BuiltinSource) -> Stage:
     """A reader's decoding becomes a stage, so that all cores share it, and buffers stay small."""
-    if isinstance(source, InMemory):
-        return _by_file(reader, source.inner)
-    if isinstance(source, Transformed):
-        return _Transforming(_by_file(reader, source.inner), source.transform)
-    return ByFile(Files(reader, source))
+    source, chain = reader, tuple[Transform, ...]()
+    while isinstance(source, InMemory | Transformed):
+        chain = (source.transform, *chain) if isinstance(source, Transformed) else chain
+        source = source.inner
+    files = ByFile(Files(reader, source), named=bool(chain))
+    return _Transforming(files, chain) if chain else files
 
 
 def _fix(stage: Stage) -> str:
     if stage.lane_count:
         return "Give lanes to one batch only."
+    if getattr(stage, "shard", None):
+        return "Lanes already give each host its own share, so leave it out."
     if not stage.parents:
         return (
             "It can only be read from its start. List its parts and read each in flat_map, as in "
             "Dataset.range(parts).flat_map(read_part), or cache() it first, or leave out lanes."
         )
     return (
-        "It needs the order of the whole stream, and a lane has only its share. Call it after "
-        "batch, or on indexed data: straight after a reader of plain files, or after cache()."
+        "It needs the order of the whole stream, and a lane has only its share. Call it on indexed "
+        "data: straight after a reader of plain files, or after save() or cache(). To limit the "
+        "number of batches, slice after batch."
     )
 
 

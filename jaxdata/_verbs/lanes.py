@@ -50,7 +50,7 @@ def in_lanes(stage: Stage, size: int, drop: bool, pad: bool, lanes: int) -> Stag
         parent = _LaneRows(Lanes(recipe, lanes, size // lanes))
         for each in maps:
             parent = each.with_parents((parent,))
-    if not (pad or stage.endless):
+    if not (pad or parent.endless):
         raise ValueError(
             "Lanes end at different times, so their rows would be lost. To train, call repeat() "
             "before batch. To see each record once, pass pad_remainder=True."

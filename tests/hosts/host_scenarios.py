@@ -98,8 +98,8 @@ def unseeded_cache():
 
 
 def disagreements():
-    def first(ds, mesh=None, **start):
-        ds = ds.batch(4).prefetch_to_device(mesh or everywhere())
+    def first(ds, mesh=None, lanes=None, **start):
+        ds = ds.batch(4, lanes=lanes).prefetch_to_device(mesh or everywhere())
         return refusal(lambda: next(ds.iterator(**start) if start else iter(ds)))
 
     peeked = D.range(16).shuffle(seed=0)
@@ -120,6 +120,7 @@ def disagreements():
         "long_recipe": first(functools.reduce(D.take, range(400 + INDEX, 15, -1), D.range(16))),
         "data": first(D.from_tensor_slices(np.arange(16.0) + INDEX)),
         "files": first(jd.read_text_lines(own).map(int, host=True)),
+        "lanes": first(jd.read_text_lines(own).map(int, host=True).repeat(), lanes=2),
         "rounding": first(D.from_tensor_slices(np.arange(16.0) * (1 + 1e-7 * INDEX))),
         "epoch": first(peeked),
         "position": first(D.range(16), start=INDEX),

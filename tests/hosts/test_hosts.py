@@ -186,6 +186,7 @@ def test_absent_seeds_are_shared(two):
         ("long_recipe", "take[0:400:1] where process 1 has take[0:401:1]"),
         ("data", "one content in from_tensor_slices where process 1 has another"),
         ("files", "one content in read_text_lines where process 1 has another"),
+        ("lanes", "one content in read_text_lines where process 1 has another"),
         ("epoch", "epoch 0 where process 1 has epoch 1"),
         ("position", "position 0 where process 1 has position 1"),
         ("extra_iter", "come to the first next() where process 1 has come to iter()"),

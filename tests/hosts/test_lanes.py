@@ -243,6 +243,7 @@ def test_batches_in_lanes_can_be_batched_sliced_and_scanned():
         (lambda: D.range(8).batch(4, True, lanes=2), "repeat.*pad_remainder=True"),
         (lambda: D.from_generator(list).repeat().batch(4, lanes=2), "cannot be dealt.*flat_map"),
         (lambda: counted(files(4).ignore_errors().take(2), 2), r"take\(2\) cannot.*after batch"),
+        (lambda: counted(files(4).ignore_errors().shard(2, 0), 2), "shard.*leave it out"),
         (lambda: counted(files(4).take_while(bool), 2), "take_while cannot be dealt"),
         (lambda: counted(D.zip(D.range(3).ignore_errors(), D.range(3)), 2), "zip.*cannot be dealt"),
         (lambda: counted(files(4).repeat().batch(2, lanes=2), 2), "one batch only"),
@@ -253,6 +254,15 @@ def test_batches_in_lanes_can_be_batched_sliced_and_scanned():
 def test_what_cannot_be_dealt_is_refused_with_the_fix(make, words):
     with pytest.raises(ValueError, match=words):
         make()
+
+
+def test_a_mixture_that_could_stop_in_one_lane_is_not_endless(tmp_path):
+    for number, count in enumerate([30, 1]):
+        (tmp_path / f"{number}.txt").write_text("1\n" * count)
+    parts = [jd.read_text_lines(tmp_path).map(int, host=True), D.range(1).repeat()]
+    ds = D.sample_from_datasets(parts, {0: [1, 1], 20: [0, 1]}, 0, stop_on_empty_dataset=True)
+    with pytest.raises(ValueError, match="Lanes end at different times"):
+        ds.batch(2, lanes=2)
 
 
 def test_lanes_wait_for_their_files_side_by_side():

@@ -82,6 +82,9 @@ READERS = {
         written(at, "tfrecord", lambda ids: tfrecords(records(ids)))
     )["id"],
     "array_record": array_record_files,
+    "fixed": lambda at: jd.read_fixed_length_records(written(at, "bin", bytes), 1).map(
+        lambda row: int(row[0]), host=True
+    ),
 }
 
 

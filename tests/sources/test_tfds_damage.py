@@ -100,6 +100,18 @@ def test_wrong_records_with_right_checksums(copy_toy, change, message):
         read()
 
 
+def test_lanes_name_the_file_of_an_image_that_cannot_be_decoded(copy_toy):
+    rows = records(file := shard(copy_toy(), 2))
+    rows[4] = flip(rows[4], rows[4].index(b"IDAT") + 20)
+    file.write_bytes(b"".join(map(tfrecord.frame, rows)))
+    ds = jd.load("toy", "train").shuffle(8, seed=0)
+    with pytest.raises(ValueError, match=f"record of {re.escape(str(file))}: in field 'image'"):
+        list(jd.as_numpy(ds.batch(8, pad_remainder=True, lanes=2)))
+    sound = jd.as_numpy(ds.ignore_errors().batch(8, pad_remainder=True, lanes=2))
+    with pytest.warns(UserWarning, match=file.name):
+        assert sum(batch["valid"].sum() for batch in sound) == 102
+
+
 @pytest.mark.parametrize("content", ["", "[]", "{}", '{"splits": 3, "featuresDict": 3}', '{"na'])
 @pytest.mark.parametrize("name", ["dataset_info.json", "features.json", "label.labels.txt"])
 def test_damaged_metadata_is_named(copy_toy, name, content):
