@@ -143,6 +143,9 @@ class _InOrder:
     def __init__(self, run: RowRange, groups: RowGroups) -> None:
         self.path, self._run, self._groups = run.file.path, run, groups
 
+    def __len__(self) -> int:
+        return len(self._run.file)
+
     def where(self, mark: Mark, record: Any) -> str:
         return f"row {mark[0]} of {self.path}"
 
