@@ -41,6 +41,7 @@ def test_a_builder_is_not_shown_fewer_files_than_there_are(tmp_path, monkeypatch
     memory.pipe(f"/{tmp_path.name}/a.txt", b"")
     assert gfile.glob(f"memory://{tmp_path.name}/*.txt") == [f"memory://{tmp_path.name}/a.txt"]
     assert gfile.glob(f"memory://{tmp_path.name}/*.png") == []
+    assert list(gfile.walk(url := f"memory://{tmp_path.name}")) == [(url, [], ["a.txt"])]
     memory.rm(tmp_path.name, recursive=True)
     (tmp_path / "inner").mkdir()
     (tmp_path / "inner" / "a").touch()

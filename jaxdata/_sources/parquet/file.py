@@ -15,6 +15,7 @@ from jaxdata._sources.formats.index import Scan
 from jaxdata._sources.formats.record_file import IndexedFile
 from jaxdata._storage import limits
 from jaxdata._storage.content import read_spans
+from jaxdata._threads.memo import cached_property
 
 _ROWS_MEASURED = 64
 # So much of a file's end is fetched in the hope that it holds the footer.
@@ -37,6 +38,9 @@ class ParquetFile(IndexedFile):
 
     kind = "parquet"
     _unit = "us"  # Of INT96 times. In nanoseconds, the year 9999 wraps around.
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_footer"}
 
     def codec(self) -> None:
         return None
@@ -61,9 +65,9 @@ class ParquetFile(IndexedFile):
     @property
     def is_read(self) -> bool:
         """Whether it holds its footer."""
-        return any(isinstance(known, _Footer) for known in self._memo.values())
+        return "_footer" in vars(self)
 
-    @property
+    @cached_property
     def _footer(self) -> _Footer:
         return self._memo.get(_Footer, self._read_footer)
 
@@ -139,11 +143,11 @@ class ParquetFile(IndexedFile):
 
     def nbytes(self, group: int, names: Sequence[str]) -> int:
         """About how much a row group takes when decoded, but for text that repeats."""
-        size, column = 0, self._footer.metadata.schema.column
+        size, column, rows = 0, self._footer.metadata.schema.column, self.groups[group]
         for leaf, chunk in self.chunks(names, group).items():
             width, count = (
                 max(8, column(leaf).length or 0),
-                max(chunk.num_values, self.groups[group]),
+                max(chunk.num_values, rows),
             )
             size += max(chunk.total_uncompressed_size, width * count)
         return self._limited(group, size)

@@ -93,7 +93,7 @@ class ParquetRows:
     def take(self, indices: np.ndarray) -> pa.Table:
         """The rows at `indices`, in that order."""
         visits = list(self._visits(indices))
-        order = np.argsort(np.concatenate([visit.places for visit in visits]))
+        order = np.argsort(np.concatenate([visit.places for visit in visits]), kind="stable")
         starts = indices - np.concatenate([visit.rows for visit in visits])[order]
         scattered = self._is_scattered(starts)
 
@@ -102,9 +102,10 @@ class ParquetRows:
 
         pieces = indexing.in_parallel(piece, visits, self._threads(visits))
         if len(pieces) > 1:  # Each group has dictionaries of its own.
-            plain = pa.schema({f.name: arrow_types.plain(f.type) for f in pieces[0].schema})
+            stored = pieces[0].schema
+            plain = self._memo.get(pa.Schema, lambda: _plain(stored))
             pieces = [each if each.schema == plain else each.cast(plain) for each in pieces]
-        table = pa.concat_tables(pieces)
+        table = pa.concat_tables(pieces) if len(pieces) > 1 else pieces[0]
         return table if (np.diff(order) > 0).all() else table.take(order)
 
     def _visits(self, indices: np.ndarray) -> Iterator[_Visit]:
@@ -164,6 +165,10 @@ class _InOrder:
             for some in (rows[at : at + step] for at in range(0, len(rows), step)):
                 taken = group.table.take(np.arange(some.start, some.stop, some.step) - first)
                 yield RecordRun(list(zip(some)), taken, row_bytes * len(some))
+
+
+def _plain(schema: pa.Schema) -> pa.Schema:
+    return pa.schema({field.name: arrow_types.plain(field.type) for field in schema})
 
 
 def _equal_runs(values: np.ndarray) -> list[tuple[int, slice]]:

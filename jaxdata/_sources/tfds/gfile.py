@@ -92,12 +92,18 @@ def _method(name: str, **options: Any) -> Callable[[Path], Any]:
     return lambda path: getattr(_path(path), name)(**options)
 
 
-exists, isdir, remove = _method("exists"), _method("is_dir"), _method("unlink")
+exists, remove = _method("exists"), _method("unlink")
 makedirs = _method("mkdir", parents=True, exist_ok=True)
 
 
+def isdir(path: Path) -> bool:
+    return paths.is_folder(os.fsdecode(path))
+
+
 def listdir(path: Path) -> list[str]:
-    return sorted(child.name for child in _path(path).iterdir())
+    if paths.is_url(path := os.fsdecode(path)):
+        return [paths.base(name) for name, _ in paths.children(path)]
+    return sorted(os.listdir(path))
 
 
 def glob(pattern: Path | list[Path]) -> list[str]:
