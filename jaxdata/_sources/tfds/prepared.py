@@ -120,7 +120,7 @@ class PreparedStore(Store):
         return saved or catalogue.declared_names(self._declared, label)
 
     def _runs(self, parts: Sequence[Part]) -> list[FileRange]:
-        runs = [
+        runs: list[Any] = [
             ((self._folder / self._info.splits[part.split].files[number]).path, *rest)
             for part in parts
             for number, *rest in splits.shards(part, self.splits)
