@@ -138,13 +138,13 @@ def ordered(names: Iterable[str]) -> list[str]:
 
 def _training_classes(media: Media, roots: set[str]) -> list[str]:
     """Those of `train` for `val`, of `seg_train` for `seg_test`, or of `train/x` for `val/x`."""
-    folders = {found for root in roots if (found := _training_folder(root))}
+    folders = {found for root in roots if (found := training_folder(root))}
     return ordered(
         {_class_name(inner) for folder in folders for inner in _entries(media, folder)[0]}
     )
 
 
-def _training_folder(root: str) -> str | None:
+def training_folder(root: str) -> str | None:
     start, parts, end = _divided(root)
     for depth, word in itertools.product((1, 2), ("train", "training", "Train", "Training")):
         renamed = [*parts[:-depth], *(_HELD_OUT.sub(word, part) for part in parts[-depth:])]

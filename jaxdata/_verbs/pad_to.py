@@ -58,7 +58,8 @@ class PadTo(HostWork, Elementwise):
         padded = self._pad(rows, ("boxes",), length, ())
         real = self._column(rows["boxes"], length, "field 'boxes'")[1]
         for name in set(names) - {"boxes", "boxes_valid"}:
-            step = dataclasses.replace(self, value=0) if name.endswith("_valid") else self
+            is_flag = name.endswith("_valid") or name == "masks" or _spec(rows[name]).dtype == bool
+            step = dataclasses.replace(self, value=0) if is_flag else self
             padded[name], own = step._column(rows[name], length, f"field {name!r}")
             if isinstance(own, np.ndarray) and (own != real).any():
                 raise ValueError(

@@ -119,6 +119,18 @@ def test_several_files_describe_the_same_objects(coco, read):
     assert (full["captions"].tolist(), empty["captions"].tolist()) == (["007"], [])
 
 
+@pytest.mark.parametrize("lacking", [{}, {"bbox": []}, {"bbox": None}])
+def test_an_object_with_no_box_gets_that_of_its_mask(coco, read, lacking):
+    for each in coco["annotations"]:
+        del each["bbox"]
+        each |= lacking
+    coco["annotations"][0]["segmentation"] = [10, 5, 20, 5, 20, 15, 10, 15]
+    coco["images"][0] |= {"height": "20", "width": 40.0}
+    x = next(read(coco).as_numpy_iterator())
+    np.testing.assert_allclose(x["boxes"], [BOX, [0.5, 0.025, 0.95, 0.05], [0, 0, 1, 0.5]])
+    assert (x["boxes_valid"].all(), x["masks"].sum((1, 2)).tolist()) == (True, [100, 9, 20])
+
+
 def test_annotations_of_pixels_as_stored_are_turned_with_them(coco, read, tmp_path):
     (exif := Image.Exif())[0x0112] = 6
     stored = read(coco)[0]["masks"]
@@ -129,8 +141,9 @@ def test_annotations_of_pixels_as_stored_are_turned_with_them(coco, read, tmp_pa
 
 
 def test_a_few_lines_make_batches_and_a_picture(coco, read, tmp_path):
+    coco["annotations"].append({"image_id": 9, "caption": "é"})
     ds = read(coco).map(lambda x: x | {"image_id": 0}, host=True)
-    ds = ds.decode_images((16, 16), fit="pad").pad_to(4, value=1)
+    ds = ds.decode_images((16, 16), fit="pad").pad_to(4, value=-1).pad_to({"captions": 2})
     flip = augment.with_fields(augment.flip_left_right, flip_pairs=ds.flip_pairs)
     (batch,) = ds.map(flip).batch(2)
     assert (batch["masks"].shape, batch["is_crowd"].shape) == ((2, 4, 16, 16), (2, 4))
@@ -139,6 +152,8 @@ def test_a_few_lines_make_batches_and_a_picture(coco, read, tmp_path):
         == batch["keypoints_valid"].sum((1, 2)).tolist()
         == [2, 0]
     )
+    assert (batch["labels"][0].tolist(), batch["masks"][1].any()) == ([0, 1, 0, -1], False)
+    assert batch["captions"].tolist() == [["é", ""], ["", ""]]
     with pytest.raises(ValueError, match="has 3 rows in 'boxes'"):
         list(read(coco, masks=False).pad_to(2))
     drawn = [np.array(jd.show_examples(read(coco, masks=masks).take(1))) for masks in (True, False)]
@@ -154,7 +169,8 @@ def test_a_few_lines_make_batches_and_a_picture(coco, read, tmp_path):
         (lambda c: c["images"][0].update(height=40), r"a\.jpg.*annotations are for \(40, 40\)"),
         (lambda c: c["annotations"][0].update(image_id=1), "image 1, which is not listed"),
         (lambda c: c["annotations"][0].update(category_id=0), r"image 9 of .*0\.json.*category 0"),
-        (lambda c: c["annotations"][0].pop("bbox"), r"0\.json.*'bbox' is missing"),
+        (lambda c: c["annotations"].append({"image_id": 9, "category_id": 3}), "'bbox' is missing"),
+        (lambda c: c["annotations"][0].update(segments_info=[]), r"0\.json.*panoptic"),
         (lambda c: c["annotations"][0].update(bbox=[1, 2, 3]), "a.jpg|image 9"),
         (lambda c: c["annotations"][1]["segmentation"].update(counts=[9]), "do not add up"),
         (lambda c: c.pop("images"), r"0\.json as COCO's JSON: 'images' is missing"),
@@ -195,8 +211,32 @@ def test_voc(tmp_path):
     with pytest.raises(ValueError, match=r"Cannot read .*d\.xml"):
         jd.read_voc(tmp_path, "val")
     (tmp_path / "JPEGImages" / "001.JPG").unlink()
-    with pytest.raises(FileNotFoundError, match="JPEGImages has no file for '001'"):
+    with pytest.raises(FileNotFoundError, match="has no image for '001'"):
         jd.read_voc(tmp_path, "val")
+
+
+@pytest.mark.parametrize(("images", "notes"), [("", ""), ("images", "annotations")])
+def test_voc_files_as_labelling_tools_lay_them_out(tmp_path, images, notes):
+    for split, classes in {"train": ["cat", "dog"], "valid": ["dog"]}.items():
+        content = voc_file(tmp_path, "a", *classes).read_bytes()
+        text(tmp_path / "export" / split / notes / "a.xml", content)
+        picture(tmp_path / "export" / split / images / "a.jpg")
+    for ds in (jd.read_voc(tmp_path / "export", "valid"), jd.read_voc(tmp_path / "export/valid")):
+        (x,) = ds.as_numpy_iterator()
+        assert (ds.class_names, x["labels"].tolist()) == (["cat", "dog"], [1])
+        assert x["boxes"].tolist() == [BOX]
+
+
+def test_vocs_lists_for_segmentation_give_its_masks(tmp_path):
+    voc_file(tmp_path, "a", "dog")
+    text(tmp_path / "ImageSets/Segmentation/val.txt", "a")
+    with pytest.raises(FileNotFoundError, match="has no mask for 'a'"):
+        jd.read_voc(tmp_path, "Segmentation/val")
+    mask = Image.fromarray(np.eye(20, 40, dtype=np.uint8) * 12)
+    mask.putpalette(range(255))
+    mask.save(text(tmp_path / "SegmentationClass/a.png", ""))
+    (x,) = jd.read_voc(tmp_path, "Segmentation/val").decode_images((40, 80)).as_numpy_iterator()
+    np.testing.assert_array_equal(x["mask"], np.repeat(np.repeat(mask, 2, 0), 2, 1))
 
 
 @pytest.mark.parametrize(
@@ -205,6 +245,7 @@ def test_voc(tmp_path):
         ("images/val", None, ["0", "1"]),
         ("val/images", "val: ../val/images\nnames: [no, 1.0]", ["no", "1.0"]),
         ("images/v", "path: /gone\nval: [images/v]\nnames: {1: b, 0: a}", ["a", "b"]),
+        ("v/images", "val: /content/set/v/images\nnames: [a, b]", ["a", "b"]),
         ("images/v", "val: list.txt\nnames: [a, b, c]", ["a", "b", "c"]),
     ],
 )
@@ -222,6 +263,36 @@ def test_yolo(tmp_path, images, config, names):
     assert (ds.class_names, full["image_id"], full["labels"].tolist()) == (names, "a.1", [1, 0])
     assert full["boxes"].tolist() == [BOX, [0, 0.75, 1, 1]]
     assert [len(x["boxes"]) for x in empty] == [0, 0]
+
+
+def test_yolo_gives_no_other_images_for_a_split(tmp_path):
+    for root, name in [(tmp_path, "near"), (tmp_path / "far", "far")]:
+        picture(root / "images/train" / f"{name}.jpg")
+        text(root / "labels/train" / f"{name}.txt", "0 .5 .5 1 1")
+    text(tmp_path / "data.yaml", "path: far\ntrain: images/train\nval: /gone/images\ntest: # none")
+    assert jd.read_yolo(tmp_path, "train")[0]["image_id"] == "far"
+    for split in ("val", "test"):
+        with pytest.raises(FileNotFoundError, match=f"Cannot find the split '{split}'"):
+            jd.read_yolo(tmp_path, split)
+
+
+@pytest.mark.parametrize(
+    ("folder", "split", "others"),
+    [
+        ("", None, {"classes.txt": "a\nb\n"}),
+        ("images", None, {"classes.txt": "a\nb\n"}),
+        ("valid", "valid", {"valid/_darknet.labels": "a\nb"}),
+        ("obj_data", "train", {"obj.names": "a\nb\n", "train.txt": "data/obj_data/x.jpg\n"}),
+        ("d/e", "val", {"data.yaml": "val: v.txt\nnames: [a, b]", "v.txt": "data\\d\\e\\x.jpg"}),
+    ],
+    ids=["labelimg", "one folder", "roboflow", "cvat", "windows"],
+)
+def test_yolo_files_beside_their_images(tmp_path, folder, split, others):
+    picture(tmp_path / folder / "x.jpg")
+    for name, content in (others | {f"./{folder}/x.txt": "1 0.375 0.5 0.25 0.5"}).items():
+        text(tmp_path / name, content)
+    (x,) = (ds := jd.read_yolo(tmp_path, split)).as_numpy_iterator()
+    assert (ds.class_names, x["labels"].tolist(), x["boxes"].tolist()) == (["a", "b"], [1], [BOX])
 
 
 def test_yolo_polygons_and_keypoints(tmp_path):

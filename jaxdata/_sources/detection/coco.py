@@ -11,7 +11,7 @@ import numpy as np
 from jaxdata._dataset import Dataset
 from jaxdata._elements.trees import Spec
 from jaxdata._sources import base, messages
-from jaxdata._sources.detection import source
+from jaxdata._sources.detection import segmentation, source
 from jaxdata._sources.detection.source import TEXT, Annotated, Notes, each_object
 from jaxdata._storage import files, paths
 from jaxdata._verbs import checks
@@ -52,9 +52,9 @@ def read_coco(
         for number, image in listed.items():
             with source.blaming(f"image {number!r} of {messages.listing(names)}"):
                 own = [_object(each, labels) for each in objects.pop(number, {}).values()]
-            size = image.get("height"), image.get("width")
+                size = int(image.get("height") or 0), int(image.get("width") or 0)
             whole = {"image_id": number if numbered else str(number), "captions": captions[number]}
-            yield Notes(own, size if all(size) else None, whole)  # type: ignore[arg-type]
+            yield Notes(own, size if all(size) else None, whole)
 
     numbered = all(isinstance(number, int) and abs(number) < 2**63 for number in listed)
     fields = {
@@ -94,13 +94,15 @@ def _merged(names: list[str]) -> tuple[dict[Any, Entry], dict[Any, Entry], Any, 
             for each in content.get("annotations", ()):
                 if (image := each["image_id"]) not in images:
                     raise ValueError(f"an annotation is of image {image!r}, which is not listed")
+                if "segments_info" in each:
+                    raise ValueError("it is panoptic, and only instances can be read")
                 if "caption" in each:
                     captions[image].append(each["caption"])
                     continue
                 # Another file may say more of an object. Within one, some tools repeat ids.
                 seen[key := (image, each.get("id"))] += 1
                 known = objects[image].setdefault((key, seen[key]), each)
-                if (known["category_id"], known["bbox"]) != (each["category_id"], each["bbox"]):
+                if any(known.get(field) != each.get(field) for field in ("category_id", "bbox")):
                     raise ValueError(f"annotation {key[1]!r} is another object in an earlier file")
                 known |= each
     return images, categories, objects, captions
@@ -117,6 +119,8 @@ def _add(known: dict[Any, Entry], entries: list[Entry], name: str) -> None:
 def _object(given: Entry, labels: dict[Any, int]) -> Entry:
     if (category := given["category_id"]) not in labels:
         raise ValueError(f"an object is of category {category!r}, which is not listed")
+    if not given.get("bbox") and given.get("segmentation"):
+        given["bbox"] = segmentation.box(given["segmentation"])
     *_, width, height = box = [float(number) for number in given["bbox"] or [0] * 4]
     return {name: given[name] for name in ("segmentation", "keypoints") if name in given} | {
         "bbox": box,
@@ -128,12 +132,11 @@ def _object(given: Entry, labels: dict[Any, int]) -> Entry:
 
 def _files(listed: dict[Any, Entry], folder: str) -> list[str]:
     """Tools write names from other folders too, so the longest ending that is there counts."""
-    present, found = source.within(folder), {}
+    present = source.within(folder)
+    found: dict[str, str] = {}
     for number, image in listed.items():
         name = image.get("file_name") or image.get("coco_url") or f"image {number}"
-        parts = name.replace("\\", "/").split("/")
-        endings = ("/".join(parts[start:]) for start in range(len(parts)))
-        file = next(filter(None, map(present.get, endings)), None)
+        file = next(filter(None, map(present.get, source.endings(name))), None)
         if file is None or found.setdefault(file, name) != name:
             raise FileNotFoundError(
                 f"The annotations list {name}, which is not in {folder}. Pass the folder that it "

@@ -21,11 +21,26 @@ def mask(shape: Any, size: Size, frame: Size) -> np.ndarray:
     return np.repeat(np.arange(len(runs)) % 2 == 1, runs).reshape(frame, order="F")
 
 
+def box(shape: Any) -> list[float]:
+    """The left, top, width and height of what a mask covers."""
+    if isinstance(shape, list):
+        points = np.concatenate(_polygons(shape) or [np.zeros((1, 2))])
+    else:
+        size = shape["size"][0], shape["size"][1]
+        pixels = np.argwhere(mask(shape, size, size).T)
+        points = np.concatenate([pixels, pixels + 1]) if len(pixels) else np.zeros((1, 2))
+    return [*map(float, points.min(0)), *map(float, np.ptp(points, 0))]
+
+
+def _polygons(given: list[Any]) -> list[np.ndarray]:
+    """Fewer than three points cover nothing, and the library would take two for a box."""
+    several = given if isinstance(given[0], list) else [given]
+    return [np.reshape(each, (-1, 2)) for each in several if len(each) > 4]
+
+
 def _from_polygons(given: list[Any], size: Size, frame: Size) -> dict[str, Any]:
     """Which pixels on an outline count is COCO's own convention, so its library draws them."""
-    scale = np.divide(frame, size)[::-1]
-    # Fewer than three points cover nothing, and the library would take two for a box.
-    polygons = [np.reshape(each, (-1, 2)) * scale for each in given if len(each) > 4]
+    polygons = [each * np.divide(frame, size)[::-1] for each in _polygons(given)]
     if not all(np.abs(polygon).max() < 100 * max(frame) for polygon in polygons):
         raise ValueError("a polygon lies far outside the image")
     if not polygons:

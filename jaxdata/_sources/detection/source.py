@@ -3,7 +3,7 @@
 import contextlib
 import hashlib
 import marshal
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +14,6 @@ from jaxdata._elements import columns
 from jaxdata._elements.columns import Columns
 from jaxdata._elements.trees import Spec, Tree
 from jaxdata._image_fields import PLAINLY_PIXELS
-from jaxdata._sources import image_classes
 from jaxdata._sources.detection import segmentation
 from jaxdata._storage import files, paths
 from jaxdata.io import _open
@@ -45,6 +44,7 @@ class Annotated(BuiltinSource):
         images, notes: One of each for every record.
         fields: The specs of what `notes` give under a field's name.
         joints: How many keypoints an object has.
+        class_masks: A file for every record, whose bytes are its "mask".
     """
 
     can_be_held = False
@@ -60,11 +60,12 @@ class Annotated(BuiltinSource):
         fields: Mapping[str, Spec],
         masks: bool = False,
         joints: int = 0,
+        class_masks: Sequence[str] = (),
     ) -> None:
         self.name, self.class_names, self._images = name, tuple(class_names), images
         # As Python's objects, COCO's would take several gigabytes.
         self._notes = [marshal.dumps(tuple(each), 2) for each in notes]
-        self._given, self._joints = dict(fields), joints
+        self._given, self._joints, self._class_masks = dict(fields), joints, class_masks
         self._spec = self._given | {
             "image": Spec((), TEXT),
             "image_size": Spec((2,), np.dtype(np.int64)),
@@ -72,6 +73,8 @@ class Annotated(BuiltinSource):
             "boxes_valid": each_object(bool),
             "boxes_share": each_object(np.float32),
         }
+        if class_masks:
+            self._spec["mask"] = Spec((), TEXT)
         if masks:
             self._spec["masks"] = each_object(bool, None, None)
         if joints:
@@ -92,6 +95,9 @@ class Annotated(BuiltinSource):
         for index, data in zip(indices.tolist(), contents, strict=True):
             with blaming(f"{self._images[index]} or its annotations"):
                 examples.append(self._example(Notes(*marshal.loads(self._notes[index])), data))
+        if self._class_masks:
+            contents = files.read_all([self._class_masks[index] for index in indices])
+            examples = [x | {"mask": data} for x, data in zip(examples, contents, strict=True)]
         return {
             name: (
                 columns.objects if (spec.shape, spec.dtype) == ((), TEXT) else columns.stack_rows
@@ -103,12 +109,12 @@ class Annotated(BuiltinSource):
         return self._images[index]
 
     def files(self) -> Sequence[str]:
-        return self._images
+        return [*self._images, *self._class_masks]
 
     def fingerprint(self) -> Any:
         digest = hashlib.sha256()
-        for image, notes in zip(self._images, self._notes, strict=True):
-            digest.update(ascii(files.stamp(image)).encode() + notes)
+        for part in [*(ascii(files.stamp(name)).encode() for name in self.files()), *self._notes]:
+            digest.update(part)
         return list(self._spec), self.class_names, digest.hexdigest()
 
     def _example(self, notes: Notes, data: bytes) -> dict[str, Any]:
@@ -136,14 +142,20 @@ def each_object(dtype: Any, *shape: int | None) -> Spec:
     return Spec((None, *shape), np.dtype(dtype))
 
 
-def by_stem(folder: str) -> dict[str, str]:
-    """The images under a folder, by their paths within it, less the suffix."""
+def by_stem(named: Iterable[tuple[str, str]], wanted: Callable[[str], bool]) -> dict[str, str]:
+    """Of some files and their paths within a folder, the wanted ones by path less suffix."""
     found: dict[str, str] = {}
-    for inner, name in within(folder).items():
+    for inner, name in named:
         stem = inner.rpartition(".")[0]
-        if image_classes.IMAGES.has(name) and found.setdefault(stem, name) != name:
-            raise ValueError(f"{found[stem]} and {name} would share annotations. Remove one.")
+        if wanted(name) and found.setdefault(stem, name) != name:
+            raise ValueError(f"{found[stem]} and {name} would be one example. Remove one.")
     return found
+
+
+def endings(name: str) -> list[str]:
+    """A path that may be of another machine, with ever fewer of its first folders."""
+    parts = name.replace("\\", "/").split("/")
+    return ["/".join(parts[start:]) for start in range(len(parts)) if parts[start]]
 
 
 def within(folder: str) -> dict[str, str]:

@@ -1,6 +1,7 @@
 """`read_voc`: Pascal VOC's layout, with an XML file for each image."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Collection, Sequence
 from xml.etree import ElementTree
 
 import numpy as np
@@ -13,6 +14,8 @@ from jaxdata._sources.detection.source import TEXT, Annotated, Notes, each_objec
 from jaxdata._storage import files, paths
 
 _FLAGS = {"is_difficult": "difficult", "is_truncated": "truncated"}
+_KIND = re.compile(r"(?<![^/])((jpeg)?images|annotations)/", re.I)
+_LIST = re.compile(r"ImageSets/(?:Main/)?(.*)\.txt")
 
 
 def read_voc(
@@ -22,7 +25,7 @@ def read_voc(
     class_names: Sequence[str] | None = None,
     storage_options: paths.Options = None,
 ) -> Dataset:
-    """The images of a folder that has `JPEGImages` and `Annotations`, as Pascal VOC does.
+    """Images with Pascal VOC's XML: in `JPEGImages` and `Annotations`, or side by side.
 
     An element has "image" (the file's bytes), "image_size" and "image_id" (the name). For each
     object it has "boxes", "boxes_valid", "boxes_share", "labels", "is_difficult" and
@@ -30,52 +33,83 @@ def read_voc(
 
     Args:
         folder: Such as `VOCdevkit/VOC2012`.
-        split: A list in `ImageSets/Main`, such as "train". None reads every annotated image.
-        class_names: In the order of their labels. By default they are all the names in
-            `Annotations`, sorted, so that every split has the same labels.
+        split: A list in `ImageSets/Main` or a folder, such as "train". None reads every annotated
+            image. A list such as "Segmentation/train" adds the file in `SegmentationClass` as
+            "mask", with its own numbers: in VOC's, 0 is the background and 255 is to be ignored.
+        class_names: In the order of their labels. By default they are the names in all the XML
+            files, sorted, so that every split has the same labels.
         storage_options: For a store's client, as in fsspec.
     """
     (root,) = paths.expand(paths.items(folder, storage_options))
-    notes = source.within(paths.join(root, "Annotations"))
-    notes = {key[:-4]: name for key, name in notes.items() if key.lower().endswith(".xml")}
-    images = source.by_stem(paths.join(root, "JPEGImages"))
-    ids = list(notes) if split is None else _listed(root, split)
-    for name in ids:
-        if name not in images or name not in notes:
-            lacking = "JPEGImages" if name in notes else "Annotations"
-            raise FileNotFoundError(f"{paths.join(root, lacking)} has no file for {name!r}.")
-    needed = list(notes) if class_names is None else ids
-    contents = zip(needed, files.read_all([notes[name] for name in needed]), strict=True)
-    parsed = {name: _parsed(name, notes[name], data) for name, data in contents}
-    seen = {each["name"]: name for name in parsed for each in parsed[name].objects}
-    names = (
-        image_classes.ordered(seen) if class_names is None else image_classes.checked(class_names)
-    )
+    present = source.within(root)
+    notes, images = _by_id(present, _is_xml), _by_id(present, image_classes.IMAGES.has)
+    if not notes:
+        raise FileNotFoundError(f"{root} has no XML files of annotations.")
+    ids = list(notes) if split is None else _listed(root, present, notes, split)
+
+    def each_of(found: dict[str, str], what: str, pattern: str = "{}") -> list[str]:
+        for name in (name for name in ids if pattern.format(name) not in found):
+            raise FileNotFoundError(f"{root} has no {what} for {name!r}.")
+        return [found[pattern.format(name)] for name in ids]
+
+    own, pictures = each_of(notes, "XML file"), each_of(images, "image")
+    has_masks = str(split).startswith("Segmentation/")
+    masks = each_of(present, "mask", "SegmentationClass/{}.png") if has_masks else ()
+    parsed = _all_parsed(own if class_names is not None else [*notes.values()])
+    seen = {each["name"]: file for file in parsed for each in parsed[file].objects}
+    names = _class_names(root, seen) if class_names is None else image_classes.checked(class_names)
     labels = {name: label for label, name in enumerate(names)}
     for name in seen.keys() - labels:
         raise ValueError(
-            f"{notes[seen[name]]} has an object of the class {name!r}, which class_names lacks."
+            f"{seen[name]} has an object of the class {name!r}, which class_names lacks."
             f"{messages.nearest(name, names)}"
         )
     for each in (each for some in parsed.values() for each in some.objects):
         each["labels"] = labels[each.pop("name")]
     fields = {"image_id": Spec((), TEXT), "labels": each_object(np.int64)}
     fields |= dict.fromkeys(_FLAGS, each_object(bool))
-    found = [images[name] for name in ids], map(parsed.__getitem__, ids)
-    return base.dataset(Annotated(f"read_voc({root!r}, {split!r})", *found, names, fields))
+    told = (parsed[notes[name]]._replace(whole={"image_id": name}) for name in ids)
+    title = f"read_voc({root!r}, {split!r})"
+    return base.dataset(Annotated(title, pictures, told, names, fields, class_masks=masks))
 
 
-def _listed(root: str, split: str) -> list[str]:
-    lists = source.within(paths.join(root, "ImageSets/Main"))
-    if f"{split}.txt" not in lists:
-        known = sorted((name.removesuffix(".txt") for name in lists), key=len)
-        raise ValueError(messages.unknown("split", str(split), root, known))
-    with source.blaming(name := lists[f"{split}.txt"]):
-        lines = files.read_bytes(name).decode("utf-8-sig").splitlines()
-    return list(dict.fromkeys(filter(None, map(str.strip, lines))))
+def _is_xml(name: str) -> bool:
+    return paths.base(name).lower().endswith(".xml")
 
 
-def _parsed(image_id: str, name: str, data: bytes) -> Notes:
+def _by_id(present: dict[str, str], wanted: Callable[[str], bool]) -> dict[str, str]:
+    """An id is a path without the folder for its kind. Where those are, other files are not."""
+    named = [(_KIND.sub("", inner, 1), name, inner) for inner, name in present.items()]
+    usual = source.by_stem(((key, name) for key, name, inner in named if key != inner), wanted)
+    return usual or source.by_stem(present.items(), wanted)
+
+
+def _listed(root: str, present: dict[str, str], ids: Collection[str], split: str) -> list[str]:
+    found = ((_LIST.fullmatch(inner), name) for inner, name in present.items())
+    lists = {match[1]: name for match, name in found if match}
+    if split in lists:
+        with source.blaming(lists[split]):
+            lines = files.read_bytes(lists[split]).decode("utf-8-sig").splitlines()
+        return list(dict.fromkeys(filter(None, map(str.strip, lines))))
+    if inside := [name for name in ids if name.startswith(f"{split}/")]:
+        return inside
+    known = sorted({*lists, *(name.partition("/")[0] for name in ids if "/" in name)})
+    raise ValueError(messages.unknown("split", str(split), root, sorted(known, key=len)))
+
+
+def _class_names(root: str, seen: Collection[str]) -> list[str]:
+    """Those of a training folder beside it come first, so that a label means the same in both."""
+    folder = image_classes.training_folder(root)
+    parsed = _all_parsed([*_by_id(source.within(folder), _is_xml).values()] if folder else [])
+    training = {each["name"] for some in parsed.values() for each in some.objects}
+    return image_classes.ordered(training) + image_classes.ordered(set(seen) - training)
+
+
+def _all_parsed(names: list[str]) -> dict[str, Notes]:
+    return dict(zip(names, map(_parsed, names, files.read_all(names)), strict=True))
+
+
+def _parsed(name: str, data: bytes) -> Notes:
     with source.blaming(name):
         tree = ElementTree.fromstring(data)
         if tree.tag != "annotation":
@@ -93,7 +127,7 @@ def _parsed(image_id: str, name: str, data: bytes) -> Notes:
                 {"name": _text(each, "name"), "bbox": [left, top, right - left, bottom - top]}
                 | {field: text in ("1", "true") for field, text in flags.items()}
             )
-    return Notes(objects, (height, width) if height and width else None, {"image_id": image_id})
+    return Notes(objects, (height, width) if height and width else None, {})
 
 
 def _text(element: ElementTree.Element, tag: str) -> str:

@@ -1,5 +1,6 @@
 """`read_yolo`: a text file for each image, and perhaps a YAML file of splits and classes."""
 
+import contextlib
 import functools
 import re
 from collections.abc import Sequence
@@ -15,7 +16,7 @@ from jaxdata._sources.detection.source import TEXT, Annotated, Notes, each_objec
 from jaxdata._storage import files, paths
 from jaxdata._verbs import checks
 
-_NAMES = "classes.txt"
+_NAMES = re.compile(r"classes\.txt|.*\.names|_darknet\.labels")
 _MOST_CLASSES = 1 << 20
 _LAST_IMAGES = re.compile(r"(.*[/\\])images(?=[/\\]|$)")
 
@@ -37,11 +38,12 @@ def read_yolo(
 
     Args:
         path: A data.yaml, or a folder that has one. Or a folder with `images/<split>` or
-            `<split>/images`, and the same for `labels`.
-        split: Such as "train". None reads all of `images`.
+            `<split>/images`, and the same for `labels`. The text files may also lie beside the
+            images, as LabelImg, CVAT and Darknet have them.
+        split: Such as "train". None reads all the images.
         labels: The name of the folder of text files, which stands in the place of `images`.
-        class_names: In the order of their labels. By default they come from the YAML file or a
-            `classes.txt`, or else are the numbers.
+        class_names: In the order of their labels. By default they come from the YAML file, a
+            `classes.txt` or a `.names` file, or else are the numbers.
         masks, storage_options: As in `read_coco`.
     """
     (root,) = paths.expand(paths.items(path, storage_options))
@@ -99,36 +101,40 @@ def _config(path: str) -> tuple[str, dict[str, Any]]:
 
 def _places(root: str, config: dict[str, Any], split: str | None) -> list[str]:
     """The folders of images, or the files that list them."""
-    if split not in config:
-        usual = ["images"] if split is None else [f"images/{split}", f"{split}/images"]
-        return [_existing(root, usual, f"the split {split!r}")]
-    listed = [config[split]] if isinstance(config[split], str) else config[split]
-    # As exported, a file often gives the path of another machine, or one `../` too many.
-    stems = [each.removeprefix("../") for each in listed]
-    forms = [
-        [stem, each, f"{config.get('path')}/{each}"]
-        for stem, each in zip(stems, listed, strict=True)
+    what = f"the split {split!r}"
+    if not (listed := config.get(split or "")):
+        usual = [f"images/{split}", f"{split}/images", f"{split}.txt", f"{split}"]
+        return [_existing(root, ["images", ""] if split is None else usual, what)]
+    start = f"{config['path']}/" if config.get("path") else ""
+    return [
+        _existing(root, [start + each, *_forms(each)], what)
+        for each in ([listed] if isinstance(listed, str) else listed)
     ]
-    return [_existing(root, each, f"the split {split!r}") for each in forms]
+
+
+def _forms(written: str) -> list[str]:
+    """As exported, a path is often of another machine, or has one `../` too many.
+
+    A last folder alone, such as `images`, could be that of any split.
+    """
+    return [written, *source.endings(written)[:-1], written.removeprefix("../")]
 
 
 def _existing(root: str, forms: list[str], what: str) -> str:
-    tried = [
+    tried = dict.fromkeys(
         x if re.match(r"/|~|\w+:", x) else paths.join(root, x.removeprefix("./")) for x in forms
-    ]
+    )
     for name in tried:
-        try:
+        with contextlib.suppress(FileNotFoundError):
             return paths.expand(name)[0]
-        except FileNotFoundError:
-            continue
-    raise FileNotFoundError(f"Cannot find {what} at {messages.listing(dict.fromkeys(tried))}.")
+    raise FileNotFoundError(f"Cannot find {what} at {messages.listing(tried)}.")
 
 
 def _images(root: str, place: str) -> list[str]:
     if paths.is_folder(place):
-        return list(source.by_stem(place).values())
+        return list(source.by_stem(source.within(place).items(), image_classes.IMAGES.has).values())
     lines = filter(None, map(str.strip, _lines(place, files.read_bytes(place))))
-    return [_existing(root, [line], f"an image that {place} lists") for line in lines]
+    return [_existing(root, _forms(line), f"an image that {place} lists") for line in lines]
 
 
 def _texts(images: list[str], labels: str, whole: bool) -> list[str | None]:
@@ -137,14 +143,14 @@ def _texts(images: list[str], labels: str, whole: bool) -> list[str | None]:
     @functools.cache
     def beside(folder: str) -> dict[str, str]:
         own = paths.like(folder, _LAST_IMAGES.sub(lambda found: found[1] + labels, folder))
-        inside = paths.children(own) if paths.is_folder(own) else []
+        inside = paths.children(own if paths.is_folder(own) else folder)
         return {paths.base(x)[:-4]: x for x, _ in inside if x.lower().endswith(".txt")}
 
     places = [(beside(_folder(x)), paths.base(x).rpartition(".")[0]) for x in images]
     texts = [present.get(stem) for present, stem in places]
     present = {text for folder in {*map(_folder, images)} for text in beside(folder).values()}
     for text in sorted(present.difference(texts)) if whole else ():
-        if paths.base(text) != _NAMES:
+        if not _NAMES.fullmatch(paths.base(text)):
             raise FileNotFoundError(f"{text} has no image. Add the image, or remove the file.")
     return texts
 
@@ -185,7 +191,7 @@ def _class_names(config: dict[str, Any], root: str, text: str, objects: list[Any
         with source.blaming(f"the names in the YAML file of {root}"):
             return [names[str(n) if isinstance(names, dict) else n] for n in range(len(names))]
     for name, _ in paths.children(root) + paths.children(_folder(text)):
-        if paths.base(name) == _NAMES:
+        if _NAMES.fullmatch(paths.base(name)):
             return [line.strip() for line in _lines(name, files.read_bytes(name).rstrip())]
     return [*map(str, range(1 + max((each["labels"] for each in objects), default=0)))]
 
