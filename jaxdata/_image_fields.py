@@ -69,6 +69,9 @@ FROM_TFDS = {
 IN_COLOUR = ("annotation", "panoptic_image")
 USUAL = FROM_TFDS | {"boxes": Kind.BOXES, "keypoints": Kind.KEYPOINTS}
 USUAL |= dict.fromkeys(["mask", "masks", "depth"], Kind.MASK)
+# What lists the objects, in an element that has their boxes, keypoints or masks.
+PER_OBJECT = re.compile(r"(.*_)?(labels|class(es|_ids)?|categor(y|ies|y_ids?)|areas?|is_?crowd)")
+OF_OBJECTS = re.compile(rf"{PER_OBJECT.pattern}|is_\w+|masks|(boxes|keypoints)(_\w+)?")
 _BOX = re.compile(r"(b|bounding|bnd|torso)?box(es|s)?|rois?")
 _KEYPOINT = re.compile(r"keypoints?|landmarks?|kpts?")
 _ORDER = re.compile(r"[cxywh]{2,6}")
@@ -121,15 +124,15 @@ def find(
     if not isinstance(example, Mapping):
         return []
     declared, found = dict(DECLARED.get().kinds), []
-    entries = list(_entries(example, "", declared))
+    every = list(entries(example, "", declared))
     if absent := {n for n, kind in declared.items() if kind is not Kind.KEEP}.difference(
-        name for name, _, _ in entries
+        name for name, _, _ in every
     ):
         raise BadField(
             f"with_fields names {min(absent)!r}, but the fields are "
-            f"{[name for name, _, _ in entries]}. Name a nested one as 'outer/inner'."
+            f"{[name for name, _, _ in every]}. Name a nested one as 'outer/inner'."
         )
-    for name, value, holder in entries:
+    for name, value, holder in every:
         if value is None or name == "image":
             continue
         shape = shape_of(value)[lead:]
@@ -143,7 +146,7 @@ def find(
     return found
 
 
-def _entries(
+def entries(
     holder: Mapping[Any, Any], above: str, declared: Mapping[str, Kind]
 ) -> Iterator[tuple[str, Any, Mapping[str, Any]]]:
     for key, value in holder.items():
@@ -151,9 +154,9 @@ def _entries(
         if declared.get(name) is Kind.KEEP:
             continue
         if isinstance(value, Mapping) and name not in declared:
-            yield from _entries(value, f"{name}/", declared)
+            yield from entries(value, f"{name}/", declared)
         elif name not in declared and name not in USUAL and _holds_fields(value):
-            yield from _entries(dict(enumerate(value)), f"{name}/", declared)
+            yield from entries(dict(enumerate(value)), f"{name}/", declared)
         else:
             yield name, value, holder
 

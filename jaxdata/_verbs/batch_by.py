@@ -110,7 +110,9 @@ class BatchBy(Unary):
 
     @cached_property
     def rows_of_group(self) -> list[Stage]:
-        padded = [PadRows(self.parent, how, self.element) for how in self.paddings or ()]
+        padded: list[Stage] = [
+            PadRows(self.parent, how, self.element) for how in self.paddings or ()
+        ]
         return padded or [self.parent] * (int(self.groups.max(initial=0)) + 1)
 
     def spec(self, specs: Specs) -> Tree:

@@ -1,7 +1,6 @@
 """`pad_to`: gives ragged fields a fixed length, and a mask of their real rows."""
 
 import dataclasses
-import re
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from typing import Any
@@ -13,13 +12,9 @@ from jaxdata import _image_fields
 from jaxdata._elements import columns, padding
 from jaxdata._elements.columns import Column, Columns
 from jaxdata._elements.trees import Spec, Tree
-from jaxdata._image_fields import Kind
+from jaxdata._image_fields import OF_OBJECTS, PER_OBJECT, Kind
 from jaxdata._verbs.executor import Request
 from jaxdata._verbs.stage import Elementwise, HostWork, Specs
-
-# What lists the objects, in an element that has their boxes, keypoints or masks.
-_PER_OBJECT = re.compile(r"(.*_)?(labels|class(es|_ids)?|categor(y|ies|y_ids?)|areas?|is_?crowd)")
-_OF_OBJECTS = re.compile(rf"{_PER_OBJECT.pattern}|is_\w+|masks|(boxes|keypoints)(_\w+)?")
 
 
 class PadTo(HostWork, Elementwise):
@@ -54,7 +49,7 @@ class PadTo(HostWork, Elementwise):
     def _objects(self, rows: dict[Any, Any], length: int) -> Columns:
         """Pads every field that has a row for each box. They all go by the boxes' flag."""
         self._check_losses(rows, {("boxes",): length})
-        names = [n for n in rows if _OF_OBJECTS.fullmatch(str(n)) and _spec(rows[n]).shape]
+        names = [n for n in rows if OF_OBJECTS.fullmatch(str(n)) and _spec(rows[n]).shape]
         padded = self._pad(rows, ("boxes",), length, ())
         real = self._column(rows["boxes"], length, "field 'boxes'")[1]
         for name in set(names) - {"boxes", "boxes_valid"}:
@@ -92,7 +87,7 @@ class PadTo(HostWork, Elementwise):
                         "annotation with it. To give images and their masks one size, use "
                         "jd.io.decode_image or augment.resize_with_crop_or_pad."
                     )
-                listed = path[:-1] in annotated and (path[1:] or _PER_OBJECT.fullmatch(name))
+                listed = path[:-1] in annotated and (path[1:] or PER_OBJECT.fullmatch(name))
                 if longest > length and (kinds[path] or listed) and not self.cut:
                     raise ValueError(
                         f"An example has {longest} rows in {name!r}, and pad_to would drop all "

@@ -45,7 +45,8 @@ def each_frame(apply: Callable[[Any], Any], clip: Mapping[str, Any]) -> Any:
     made = jax.vmap(on_frame, axis)(framed)
 
     def whole(number: int, path: tuple[Any, ...], leaf: Any) -> Any:
-        if getattr(path[-1], "key", None) in framed:
+        names = [each.key for each in path if isinstance(each, jax.tree_util.DictKey)]
+        if len(names) == 1 and names[0] in framed:
             return jnp.moveaxis(made[number], 0, axis)
         return made[number][0] if number in made else leaf
 

@@ -12,9 +12,10 @@ from jaxdata import _image_fields
 from jaxdata._image_fields import Kind, shape_of
 from jaxdata.augment import _random
 from jaxdata.augment._arguments import UNIT, Numbers, amount, span
+from jaxdata.augment._combinators import is_numeric
 from jaxdata.augment._exact import divide
 from jaxdata.augment._geometry.annotations import move
-from jaxdata.augment._geometry.objects import boxes_of
+from jaxdata.augment._geometry.objects import boxes_of, flagged
 from jaxdata.augment._image import get_pixels
 from jaxdata.augment._mixing import Batch, partners
 from jaxdata.augment._op import BadValue, op
@@ -63,7 +64,8 @@ def copy_paste(key: jax.Array, batch: Batch, p: ArrayLike = 0.5) -> Batch:
     """Pastes onto each image some objects of another row, where they are (Ghiasi et al., 2021).
 
     What they cover leaves the image's own masks, boxes and keypoints, and an object that is wholly
-    covered is cleared. Each field with a row for each of N objects gets 2 N. Crowds are not pasted.
+    covered is cleared. Each field with a row for each of N objects gets 2 N. Crowds are not pasted,
+    nor is an object whose mask is empty.
 
     Args:
         key: One JAX key, for the whole batch.
@@ -82,12 +84,11 @@ def copy_paste(key: jax.Array, batch: Batch, p: ArrayLike = 0.5) -> Batch:
         key: jax.Array, real: jax.Array, pixels: list[str], own: Fields, other: Fields
     ) -> Fields:
         chosen = real & other["boxes_valid"] & (_random.fractions(key, "paste", shape[1:]) < chance)
-        chosen &= other.get("is_crowd", 0) == 0
+        chosen &= other.get("is_crowd", other.get("iscrowd", 0)) == 0
+        chosen &= (other["masks"] != 0).any((1, 2))
         masks = jnp.where(chosen[:, None, None], other["masks"], jnp.zeros((), own["masks"].dtype))
         cover = (masks != 0).any(0)
         own, other = own | _covered(own, cover), other | {"masks": masks, "boxes_valid": chosen}
-        if "keypoints_valid" in other:
-            other["keypoints_valid"] &= chosen[:, None]
         made = {name: jnp.concatenate([own[name], other[name]]) for name in own}
         return made | {
             n: jnp.where(cover.reshape(*cover.shape, *[1] * (own[n].ndim - 2)), other[n], own[n])
@@ -105,23 +106,22 @@ def _collage(key: jax.Array, batch: Batch, count: int, make: Callable[..., Field
     pixels = ["image"] + [
         each.name for each in found if each.kind in (Kind.IMAGE, Kind.MASK) and not each.stacked
     ]
-    kept = {name for name, kind in _image_fields.DECLARED.get().kinds if kind is Kind.KEEP}
-    fields = {
-        name: jnp.asarray(value)
-        for name, value in batch.items()
-        if name in pixels
-        or (
-            name not in {*kept, "image_size"}
-            and _is_array(value)
-            and value.shape[:2] == valid.shape
-        )
-    } | {"boxes": boxes, "boxes_valid": valid}
-    if left := [each.name for each in found if each.name not in fields]:
-        raise BadValue(f"{left[0]!r} must have a row for each box, and lie beside 'boxes'.")
-    if "keypoints" in fields:
-        flags = fields.get("keypoints_valid", valid) != 0
-        flags = flags[..., None] if flags.ndim == 2 else flags
-        fields["keypoints_valid"] = jnp.broadcast_to(flags, fields["keypoints"].shape[:-1])
+    whole = {name for name, kind in _image_fields.DECLARED.get().kinds if kind is Kind.KEEP}
+    whole |= {"image_size", "label", "captions"}
+    given = flagged(batch, valid) | {"boxes": boxes}
+    listed = [each.name for each in found] + ["image"]
+    for name, value, _ in _image_fields.entries(given, "", dict.fromkeys(whole, Kind.KEEP)):
+        shape = shape_of(value)
+        if shape[:2] == valid.shape or (shape[1:] and _image_fields.OF_OBJECTS.fullmatch(name)):
+            listed.append(name)
+    for name in listed:
+        value = given.get(name)
+        if not (is_numeric(value) and (name in pixels or shape_of(value)[:2] == valid.shape)):
+            raise BadValue(
+                f"{name!r} must be numbers with a row for each box, and lie beside 'boxes'. If it "
+                f"is of the whole image, leave it with augment.with_fields(fn, keep=[{name!r}])."
+            )
+    fields = {name: jnp.asarray(given[name]) for name in listed}
     real = None if "valid" not in batch else jnp.asarray(batch["valid"]) != 0
     rows = [fields]
     while len(rows) < count:
@@ -129,13 +129,7 @@ def _collage(key: jax.Array, batch: Batch, count: int, make: Callable[..., Field
     real = jnp.ones(len(image), bool) if real is None else real
     keys = jax.random.split(key, len(image))
     made = jax.vmap(lambda key, real, *rows: make(key, real, pixels, *rows))(keys, real, *rows)
-    return _image_fields.replaced(batch, made)
-
-
-def _is_array(value: Any) -> bool:
-    return isinstance(value, jax.Array) or (
-        isinstance(value, np.ndarray) and value.dtype.kind in "biuf"
-    )
+    return flagged(_image_fields.replaced(batch, made), made["boxes_valid"])
 
 
 def _added(parts: list[jax.Array]) -> jax.Array:
@@ -187,5 +181,6 @@ def _covered(row: Fields, cover: jax.Array) -> Fields:
     if "keypoints" in row:
         y, x = (row["keypoints"][..., i] * length for i, length in enumerate(cover.shape))
         hidden = cover.at[y.astype(jnp.int32), x.astype(jnp.int32)].get(mode="clip")
-        changes["keypoints_valid"] = row["keypoints_valid"] & ~hidden
+        for name in row.keys() & {"keypoints_valid", "keypoints_seen"}:
+            changes[name] = jnp.where(hidden, jnp.zeros_like(row[name]), row[name])
     return changes

@@ -142,7 +142,7 @@ def per_example(fn: Callable[..., Any]) -> Callable[..., Any]:
 
     def each(key: jax.Array, x: Example) -> Example:
         leaves, structure = jax.tree.flatten(x)
-        arrays = {i: leaf for i, leaf in enumerate(leaves) if _is_numeric(leaf)}
+        arrays = {i: leaf for i, leaf in enumerate(leaves) if is_numeric(leaf)}
         if len(counts := {shape_of(array)[:1] for array in arrays.values()}) != 1 or () in counts:
             raise BadValue(
                 f"expected a batch, whose arrays all have one number of rows, but got the shapes "
@@ -166,7 +166,7 @@ def per_example(fn: Callable[..., Any]) -> Callable[..., Any]:
     return _named(each if step is fn else lambda x: each(jax.random.key(0), x), "per_example", [fn])
 
 
-def _is_numeric(leaf: Any) -> bool:
+def is_numeric(leaf: Any) -> bool:
     return isinstance(leaf, jax.Array) or (
         isinstance(leaf, np.ndarray) and leaf.dtype.kind not in "OSUT"
     )

@@ -15,7 +15,7 @@ import numpy as np
 from jaxdata import _image_fields
 from jaxdata._storage import files
 from jaxdata.io import _arguments, _containers, _media
-from jaxdata.io._layout import Fit
+from jaxdata.io._layout import View
 from jaxdata.io._picture import Unreadable
 
 _MOST_FRAMES = 1 << 16
@@ -193,7 +193,7 @@ def _run(stream: Any, packets: Iterator[Any]) -> Iterator[Any]:
         yield from stream.codec_context.decode(packet)
 
 
-def _pixels(frames: Iterator[Any], fit: Fit) -> list[np.ndarray]:
+def _pixels(frames: Iterator[Any], fit: View) -> list[np.ndarray]:
     made: list[np.ndarray] = []
     # Each frame has a converter of its own, which takes longer to set up than to use.
     converter = _media.library("av.video.reformatter", "video").VideoReformatter()
@@ -201,7 +201,7 @@ def _pixels(frames: Iterator[Any], fit: Fit) -> list[np.ndarray]:
         if not made:
             turns = round(frame.rotation / 90)
             order = -1 if turns % 2 else 1
-            height, width = fit.layout((frame.height, frame.width)[::order]).size[::order]
+            height, width = fit.layout((frame.height, frame.width)[::order], None).size[::order]
         rgb = converter.reformat(frame, width, height, "rgb24", threads=1)
         made.append(np.rot90(rgb.to_ndarray(), turns))
     return made

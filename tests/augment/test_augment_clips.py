@@ -38,19 +38,36 @@ def test_every_op_makes_one_draw_for_all_frames(case):
 
 
 def test_what_has_no_frames_gets_none():
-    clip = {"video": VIDEOS[0], "mask": VIDEOS[1, 0, ..., 0], "boxes": BOXES[0], "title": "é"}
-    found = augment.crop_to_bounding_box(clip, 1, 1, 4, 5)
-    assert found.pop("title") == "é"
+    clip = {"video": VIDEOS[0], "mask": VIDEOS[1, 0, ..., 0], "boxes": BOXES[0]}
+
+    def cropped():
+        found = augment.crop_to_bounding_box(clip | {"poster": {"image": "é.png"}}, 1, 1, 4, 5)
+        assert found.pop("poster") == {"image": "é.png"}
+        return found
+
     shapes = {"video": (3, 4, 5, 3), "mask": (4, 5), "boxes": (2, 4), "boxes_valid": (2,)}
-    assert jax.tree.map(np.shape, found) == shapes
+    assert jax.tree.map(np.shape, jax.eval_shape(cropped)) == shapes
 
 
+@pytest.mark.slow
+def test_combined_steps_and_declared_fields_go_frame_by_frame():
+    crop = partial(augment.random_crop, size=(3, 4))
+    either = augment.one_of(augment.flip_left_right, augment.flip_up_down)
+    step = augment.with_fields(augment.views(crop, either), images=["flow"], keep=["target"])
+    clip = dict.fromkeys(["video", "flow", "target"], VIDEOS[0])
+    for view in jax.jit(step)(KEY, clip):
+        np.testing.assert_array_equal(view["flow"], view["video"], strict=True)
+        np.testing.assert_array_equal(view["target"], VIDEOS[0], strict=True)
+        assert not np.array_equal(view["video"], VIDEOS[0])
+
+
+@pytest.mark.slow
 def test_a_pipeline_of_clips_with_cutmix():
     even = np.broadcast_to(np.uint8([0, 80, 160, 240]).reshape(4, 1, 1, 1, 1), VIDEOS.shape)
     step = augment.chain(augment.with_probability(augment.flip_up_down, 0.5), augment.to_float)
     ds = jd.Dataset.from_tensor_slices({"video": even, "label": np.arange(4)})
     ds = ds.random_map(step, seed=0).batch(4)
-    (batch,) = ds.random_map(partial(augment.cutmix, num_classes=4), seed=0)
+    (batch,) = ds.random_map(partial(augment.cutmix, num_classes=4), seed=0).as_numpy_iterator()
     assert (batch["video"].shape, batch["label"].shape) == (VIDEOS.shape, (4, 4))
     assert (batch["video"] == batch["video"][:, :1]).all()
     assert batch["label"].max(1).min() < 1

@@ -48,19 +48,36 @@ def assert_true_to_the_pixels(batch, given):
             assert colours[*np.int32(x["keypoints"][i, 0] * (HEIGHT, WIDTH))] == x["labels"][i]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("op", "rows"), [(augment.mosaic, 12), (augment.copy_paste, 6)])
 def test_a_collage_keeps_every_annotation_true(op, rows):
     given, step = scenes(), jax.jit(op)
-    results = [step(jax.random.key(seed), given) for seed in range(8)]
+    given["keypoints_seen"] = np.ones((6, 3, 1), bool)
+    results = [jax.device_get(step(jax.random.key(n), given, 0.5 + n % 2 / 2)) for n in range(8)]
     for batch in results:
         assert batch["labels"].shape == (6, rows)
         assert batch["image_id"].tolist() == list(range(6))
         assert_true_to_the_pixels(batch, given)
+        assert not (batch["keypoints_valid"][..., 0] & ~batch["boxes_valid"]).any()
+        if op is augment.copy_paste:
+            seen, valid = (batch[f"keypoints_{x}"][batch["boxes_valid"]] for x in ("seen", "valid"))
+            np.testing.assert_array_equal(seen, valid)
     assert min(x["boxes_share"][x["boxes_valid"]].min() for x in results) < 0.5
     others = [((x["labels"] // 10 - x["image_id"][:, None]) % 6)[x["boxes_valid"]] for x in results]
     assert len(np.unique(np.concatenate(others))) == rows // 3
-    np.testing.assert_array_equal(step(KEY, given, 0.0)["image"], given["image"])
-    assert step(KEY, given, 0.0)["boxes_valid"].sum() == 12
+    given["keypoints"][:] = 0  # On the edge, where the next image of a mosaic would begin.
+    same = jax.device_get(step(KEY, given, 0.0))
+    np.testing.assert_array_equal(same["image"], given["image"])
+    assert same["boxes_valid"].sum() == same["keypoints_valid"].sum() == 12
+
+
+@pytest.mark.parametrize("crowd", ["is_crowd", "iscrowd"])
+@pytest.mark.slow(keep=1)
+def test_crowds_and_boxes_with_no_mask_are_not_pasted(crowd):
+    given = {name: scenes(2)[name] for name in ("image", "boxes", "masks")}
+    given[crowd] = np.int32([[1, 0, 0]] * 2)
+    found = jax.jit(augment.copy_paste)(KEY, given, 1.0)
+    assert np.asarray(found["boxes_valid"])[:, 3:].tolist() == [[False, True, False]] * 2
 
 
 @pytest.mark.slow
@@ -78,24 +95,27 @@ def test_padding_is_never_mixed_in_and_a_mesh_gives_the_same(op):
     jax.tree.map(partial(np.testing.assert_allclose, atol=1e-6), spread, batch)
 
 
+@pytest.mark.slow
 def test_shares_follow_crops_on_the_host_and_the_device():
     x = {"image": np.zeros((40, 80, 3), np.uint8), "boxes_share": np.float32([1, 1, 0.5])}
     x["boxes"] = np.float32([[0, 0, 1, 0.5], [0, 0.4, 0.04, 0.6], [0.5, 0.7, 1, 0.9]])
     x["keypoints"] = np.full((3, 2, 2), 0.5, np.float32)
     for cropped in (
         jd.io.decode_image(x, (40, 40), fit="crop"),
-        augment.crop_to_bounding_box(x, 0, 20, 40, 40),
-        augment.resized_crop(x, (0, 0.25, 1, 0.75), (40, 40)),
+        jax.jit(lambda x: augment.crop_to_bounding_box(x, 0, 20, 40, 40))(x),
+        jax.jit(lambda x: augment.resized_crop(x, (0, 0.25, 1, 0.75), (40, 40)))(x),
     ):
         np.testing.assert_allclose(cropped["boxes_share"], [0.5, 1, 0.125], atol=1e-5)
-    assert augment.clear_boxes(cropped)["boxes_valid"].tolist() == [True, False, True]
-    cleared = augment.clear_boxes(cropped, 0, 0.2)
+    clear = jax.jit(augment.clear_boxes)
+    assert clear(cropped)["boxes_valid"].tolist() == [True, False, True]
+    cleared = jax.device_get(clear(cropped, 0, 0.2))
     assert cleared["boxes_valid"].tolist() == [True, True, False]
     assert cleared["keypoints_valid"].sum(1).tolist() == [2, 2, 0]
     with pytest.raises(ValueError, match="needs 'boxes_share'"):
         augment.clear_boxes({"image": x["image"], "boxes": x["boxes"]}, min_share=0.2)
 
 
+@pytest.mark.slow
 def test_an_iou_crop_has_the_overlap_that_was_drawn():
     x = {"image": np.zeros((50, 60), np.uint8), "keypoints": np.float32([[0, 0], [1, 1]])}
     x["boxes"] = np.float32([[0.2, 0.2, 0.7, 0.8], [0.8, 0.8, 1, 1], [0, 0, 0.1, 0.1]])
@@ -108,10 +128,10 @@ def test_an_iou_crop_has_the_overlap_that_was_drawn():
         extent = 1 / (found["keypoints"][:, 1] - found["keypoints"][:, 0])
         return -found["keypoints"][:, 0] * extent, extent, found["boxes_valid"]
 
-    start, extent, valid = crops(x, 0.5)
+    start, extent, valid = jax.device_get(crops(x, 0.5))
     shared = (np.minimum(start + extent, [0.7, 0.8]) - np.maximum(start, 0.2)).prod(1)
     assert (shared / (0.3 + extent.prod(1) - shared)).min() == pytest.approx(0.505, abs=0.006)
-    start, extent, valid = crops(x, 0.0)
+    start, extent, valid = jax.device_get(crops(x, 0.0))
     ratios = extent[:, 1] * 60 / (extent[:, 0] * 50)
     assert 0.499 < ratios.min() < 0.6 < 1.8 < ratios.max() < 2.001
     np.testing.assert_array_equal(valid[:, 1], (start + extent > 0.9001).all(1))
@@ -119,6 +139,14 @@ def test_an_iou_crop_has_the_overlap_that_was_drawn():
     assert not valid[:, 2].any()
     for whole in (crops(x, 1.0), crops(x | {"boxes_valid": np.zeros(3, bool)}, 0.0)):
         np.testing.assert_allclose(whole[1], 1, atol=1e-5)
+
+
+@pytest.mark.slow
+def test_an_iou_crop_clears_the_joints_of_what_it_clears():
+    x = {"image": np.zeros((8, 8), np.uint8), "keypoints": np.full((2, 1, 2), 0.5, np.float32)}
+    x |= {"boxes": np.float32([[0, 0, 1, 1]] * 2), "boxes_valid": np.array([True, False])}
+    found = jax.jit(partial(augment.random_iou_crop, size=(4, 4), overlaps=[0.5]))(KEY, x)
+    assert found["keypoints_valid"].tolist() == [[True], [False]]
 
 
 def test_a_letterbox_is_undone_for_a_batch_of_any_sizes():
@@ -153,10 +181,11 @@ def test_scale_jitter_is_antialiased_and_moves_annotations():
     assert min(widths) < 0.2 < 1.85 < max(widths) < 2.05
 
 
+@pytest.mark.slow
 def test_smoothing_commutes_with_mixing():
     batch = np.eye(4, dtype=np.float32), np.arange(4)
-    before = augment.mixup(KEY, augment.smooth_labels(batch, 4), 4)
-    after = augment.smooth_labels(augment.mixup(KEY, batch, 4), 4)
+    before = jax.jit(lambda x: augment.mixup(KEY, augment.smooth_labels(x, 4), 4))(batch)
+    after = jax.jit(lambda x: augment.smooth_labels(augment.mixup(KEY, x, 4), 4))(batch)
     np.testing.assert_allclose(before[1], after[1], atol=1e-6)
     np.testing.assert_allclose(after[1], after[0] * 0.9 + 0.025, atol=1e-6)
 
@@ -166,9 +195,31 @@ def test_smoothing_commutes_with_mixing():
     [
         (augment.mosaic, lambda x: jax.tree.map(lambda leaf: leaf[0], x), r"\(batch, N, 4\)"),
         (augment.mosaic, lambda x: x | {"landmarks": x["keypoints"]}, "with_fields"),
+        (augment.mosaic, lambda x: x | {"labels": x["labels"][:, :2]}, "'labels' must"),
+        (augment.mosaic, lambda x: x | {"names": x["labels"].astype(str)}, "'names' must"),
+        (augment.mosaic, lambda x: x | {"more": {"ids": x["labels"]}}, "'more/ids' must"),
+        (
+            augment.mosaic,
+            lambda x: {"video": x["image"][:, None], "boxes": x["boxes"][:, None]},
+            r"\(batch, N, 4\)",
+        ),
         (augment.copy_paste, lambda x: x | {"masks": None}, "expected 'masks'"),
     ],
 )
 def test_errors(op, change, message):
     with pytest.raises(ValueError, match=message):
-        op(KEY, change(scenes()))
+        jax.eval_shape(lambda: op(KEY, change(scenes())))
+
+
+def test_a_collage_leaves_what_is_of_the_whole_image_though_its_length_is_that_of_the_objects():
+    given = {name: scenes(2)[name][:, :2] for name in ("boxes", "labels")}
+    whole = {name: np.zeros((2, 2), np.float32) for name in ("image_size", "label", "embedding")}
+    given |= whole | {"image": np.zeros((2, 2, 2, 3), np.uint8), "captions": np.full((2, 2), "é")}
+    step = augment.with_fields(augment.mosaic, keep=["embedding"])
+
+    def check():
+        found = step(KEY, given)
+        assert {name for name in given if found[name] is given[name]} == {*whole, "captions"}
+        assert found["labels"].shape == (2, 8)
+
+    jax.eval_shape(check)

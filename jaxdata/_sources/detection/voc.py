@@ -102,6 +102,7 @@ def _class_names(root: str, seen: Collection[str]) -> list[str]:
     folder = image_classes.training_folder(root)
     parsed = _all_parsed([*_by_id(source.within(folder), _is_xml).values()] if folder else [])
     training = {each["name"] for some in parsed.values() for each in some.objects}
+    training = set() if training.isdisjoint(seen) else training
     return image_classes.ordered(training) + image_classes.ordered(set(seen) - training)
 
 

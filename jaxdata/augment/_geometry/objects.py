@@ -43,12 +43,22 @@ def boxes_of(x: Example, rank: int = 2) -> tuple[jax.Array, jax.Array]:
     boxes = jnp.asarray(as_numbers("'boxes'", x["boxes"]), jnp.float32)
     boxes = boxes.reshape(0, 4) if boxes.shape == (0,) else boxes
     valid = jnp.asarray(x.get("boxes_valid", np.ones(boxes.shape[:-1], bool))) != 0
-    if boxes.shape != (*valid.shape, 4) or boxes.ndim < rank:
+    if boxes.shape != (*valid.shape, 4) or boxes.ndim < rank or boxes.ndim > rank > 2:
         raise BadValue(
             f"'boxes' must have shape ({'batch, ' * (rank - 2)}N, 4), with a flag in 'boxes_valid' "
             f"for each, but their shapes are {boxes.shape} and {valid.shape}."
         )
     return boxes, valid
+
+
+def flagged(x: Mapping[str, Any], valid: jax.Array) -> dict[str, Any]:
+    """`x` with these flags for its objects. The joints of one that is not valid are cleared."""
+    changes = {"boxes_valid": valid}
+    if (joints := np.shape(x.get("keypoints", ()))[:-1])[:-1] == valid.shape:
+        flags = jnp.asarray(x.get("keypoints_valid", np.ones(joints, bool))) != 0
+        flags = flags.reshape(*valid.shape, -1) if flags.size else flags.reshape(joints)
+        changes["keypoints_valid"] = jnp.broadcast_to(flags & valid[..., None], joints)
+    return replaced(x, changes)
 
 
 @op
@@ -67,7 +77,7 @@ def clear_boxes(x: Example, min_size: ArrayLike = 2, min_share: ArrayLike = 0) -
     >>> clear_boxes(x)["boxes_valid"].tolist()
     [False, True]
     """
-    (boxes, valid), frame = boxes_of(x), np.float32(get_image(x).shape[:2])
+    (boxes, valid), frame = boxes_of(x), np.array(get_image(x).shape[:2], np.float32)
     sides = (boxes[..., 2:] - boxes[..., :2]) * frame.reshape(*[1] * valid.ndim, 2)
     valid &= (sides >= amount("min_size", min_size, within=NOT_NEGATIVE) - 1e-3).all(-1)
     least = amount("min_share", min_share, within=UNIT)
@@ -77,12 +87,7 @@ def clear_boxes(x: Example, min_size: ArrayLike = 2, min_share: ArrayLike = 0) -
         raise BadValue(
             "min_share needs 'boxes_share'. Before any crop, add that field with 1.0 for each box."
         )
-    changes = {"boxes_valid": valid}
-    if (joints := np.shape(x.get("keypoints"))[:-1])[:-1] == valid.shape:
-        flags = jnp.asarray(x.get("keypoints_valid", np.ones(joints, bool))) != 0
-        flags = flags.reshape(*valid.shape, -1) if flags.size else flags
-        changes["keypoints_valid"] = jnp.broadcast_to(flags & valid[..., None], joints)
-    return replaced(x, changes)
+    return flagged(x, valid)
 
 
 @op
@@ -119,9 +124,9 @@ def random_iou_crop(
     overlaps = shaped("overlaps", overlaps, None, (count,), "a list of numbers", UNIT)
     ranges = span("scale", scale, image, _SIDE), span("ratio", ratio, image, POSITIVE)
     _random.check_key(key)
-    pixels = unfused(boxes * np.float32(frame * 2).reshape(*[1] * valid.ndim, 4))
+    pixels = unfused(boxes * jnp.array(frame * 2, np.float32).reshape(*[1] * valid.ndim, 4))
     start, extent = _window(key, pixels.reshape(-1, 4), valid.ravel(), frame, *ranges, overlaps)
-    x = replaced(x, {"boxes_valid": valid & _holds_centres(start, extent, pixels)})
+    x = flagged(x, valid & _holds_centres(start, extent, pixels))
     return zoom(x, image, start, extent, size, method, True)
 
 
@@ -142,7 +147,7 @@ def _window(
     overlaps: jax.Array,
 ) -> tuple[jax.Array, jax.Array]:
     """The first that fits, or the whole frame. All is in pixels."""
-    sides, tries = np.float32([frame]), _ROUNDS * _WINDOWS
+    sides, tries = np.array([frame], np.float32), _ROUNDS * _WINDOWS
     shares, places = _random.fractions(key, "iou crop", (2, tries, 2))
     extents = jnp.maximum(jnp.floor(unfused(_random.between(shares, *scales)) * sides), 1)
     starts = jnp.floor(places * (sides - extents))
@@ -187,7 +192,8 @@ def undo_letterbox(coordinates: Any, image_size: Any, size: Sequence[int]) -> Ar
         )
     xp = jnp if isinstance(given, jax.Array) or isinstance(frame, jax.Array) else np
     frame = frame.reshape(*lead, *[1] * (given.ndim - len(lead) - 1), 2)
-    box = np.reshape(height_and_width(size, np.empty((1, 1))), (*[1] * (given.ndim - 1), 2))
+    plane: Any = np.empty((1, 1))
+    box = np.array(height_and_width(size, plane), ndmin=given.ndim)
     inner = xp.maximum(xp.round(frame / (frame / box).max(-1, keepdims=True)), 1)
     box, inner = (xp.concatenate([each] * (given.shape[-1] // 2), -1) for each in (box, inner))
     result = ((given * box - (box - inner) // 2) / inner).astype(np.float32)

@@ -64,8 +64,8 @@ def timm_rand_augment(
     (4, 4, 3)
     """
     _random.check_key(key)
-    white, method = white_level(max_value, get_colours(x)), option("method", method, PILLOWS)
-    source = canvas(x, "bilinear", "constant", fill, mask_fill)._replace(method=PILLOWS[method])
+    white, filter_ = white_level(max_value, get_colours(x)), option("method", method, PILLOWS)
+    source = canvas(x, "bilinear", "constant", fill, mask_fill)._replace(method=PILLOWS[filter_])
     mean = amount("magnitude", magnitude, within=Limits(0, _TOP, "from 0 to 10"))
     spread = amount("magnitude_std", magnitude_std, within=NOT_NEGATIVE)
     for i in range(whole_number("num_ops", num_ops, 0)):
