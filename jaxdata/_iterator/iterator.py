@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import dataclasses
+import functools
 import threading
 import warnings
 import weakref
@@ -12,7 +13,7 @@ import jax
 
 from jaxdata._device import hosts, program, residency, sharding
 from jaxdata._device.sharding import Target
-from jaxdata._elements.trees import Tree
+from jaxdata._elements.trees import Spec, Tree
 from jaxdata._iterator import agreement, checkpoints, lanes, scan, specs, state, steady_dtypes
 from jaxdata._iterator.fetch import Fetcher
 from jaxdata._iterator.prefetch import Prefetcher, Run
@@ -238,10 +239,15 @@ def _check_shardings(run: Run) -> None:
     stage, target = run.stage, run.target
     named = [each for each in target.shardings if isinstance(each, jax.sharding.NamedSharding)]
     counts = {sharding.ways(each, part) for each in named for part in each.spec}
-    sizes = {
-        size for batch in recipes.batches(stage) for size in (batch.batch_size or 0, batch.short)
-    }
+    batches = recipes.batches(stage)
+    scattered = {size for batch in batches if counts for size in batch.short_sizes}
+    sizes = scattered | {size for batch in batches for size in (batch.batch_size or 0, batch.short)}
     # Finding shapes may run host maps, so it is left out where arithmetic shows that all is well.
     if stage.length != 0 and any(size % count for size in sizes for count in counts):
         for element in specs.variants(stage, run.progress.epoch, run.progress.position):
-            target.resolve(element)
+            for size in scattered or [None]:
+                target.resolve(jax.tree.map(functools.partial(_with_rows, size), element))
+
+
+def _with_rows(size: int | None, spec: Spec) -> Spec:
+    return Spec((size, *spec.shape[1:]), spec.dtype) if spec.shape[:1] == (None,) else spec

@@ -197,6 +197,10 @@ class BatchBy(Unary):
     def batch_sizes(self) -> range:
         return range(self.size if self.drop or self.pad else 1, self.size + 1)
 
+    @property
+    def short_sizes(self) -> set[int]:
+        return set() if self.pad else {*np.unique(self._plan(0).sizes).tolist()} - {self.size}
+
     @cached_property
     def is_padded(self) -> bool:
         return self.pad or self.parent.is_padded

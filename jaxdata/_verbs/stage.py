@@ -264,6 +264,11 @@ class Stage(abc.ABC):
         """The size of the last batch if it is delivered short, else 0."""
         return 0
 
+    @property
+    def short_sizes(self) -> set[int]:
+        """Those of any other short batches, for which its spec leaves the first size open."""
+        return set()
+
     @cached_property
     def is_padded(self) -> bool:
         """Whether its elements carry the field `valid` of `pad_remainder`."""

@@ -1,6 +1,7 @@
 """Tells a recording or a video that is cut short. Decoders just stop where such a file does."""
 
 import io
+import math
 import re
 import zlib
 from collections.abc import Callable
@@ -17,6 +18,8 @@ _LAST_PAGE_FLAG = 4
 _TS_PACKET = 188
 # A program that writes to a pipe cannot go back to give a size, and leaves one from here up.
 _PLACEHOLDER = 0x7F000000
+_SPHERE_HEADER = 1024
+_SPHERE_SIZES = re.compile(rb"\n(?:sample_count|sample_n_bytes|channel_count) -\w+ (\d+)")
 _XING = re.compile(
     rb"\xff[\xe0-\xff].{11,36}?(?:Xing|Info)\0\0\0[\x03\x07\x0b\x0f].{4}(.{4})", re.S
 )
@@ -42,6 +45,11 @@ def _end(read: Read, size: int) -> int:
         return 8 + int.from_bytes(head[20:28], "little")
     if head.startswith((b"RIFF", b"FORM")):
         return _riff_end(read, size)
+    if head.startswith(b".snd"):
+        stated = int.from_bytes(head[8:12])
+        return 0 if stated >= _PLACEHOLDER else int.from_bytes(head[4:8]) + stated
+    if head.startswith(b"NIST_1A") and b"shorten" not in (text := read(0, _SPHERE_HEADER)):
+        return _SPHERE_HEADER + math.prod(map(int, _SPHERE_SIZES.findall(text)))
     if head[4:8] in (b"ftyp", b"moov", b"mdat", b"wide"):
         return _mp4_end(read, size)
     if head.startswith(b"\x1aE\xdf\xa3"):
@@ -104,4 +112,9 @@ def _ogg_end(read: Read, size: int) -> int:
         end, is_last = end + length, bool(page[5] & _LAST_PAGE_FLAG)
     if not is_last and size - end > 26:
         raise Unreadable(f"it is damaged at offset {end:,}")
+    if not is_last and end == size:
+        raise Unreadable(
+            "it lacks the mark of its end, so it may be cut short. If it is whole, as from some "
+            "recorders, `ffmpeg -i IN -c copy OUT` adds the mark"
+        )
     return end if is_last else size + 1

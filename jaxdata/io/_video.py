@@ -16,7 +16,7 @@ from jaxdata import _image_fields
 from jaxdata._storage import files
 from jaxdata.io import _arguments, _containers, _media
 from jaxdata.io._layout import View
-from jaxdata.io._picture import Unreadable
+from jaxdata.io._picture import AS_STORED, Orientation, Unreadable
 
 _MOST_FRAMES = 1 << 16
 _KEPT_INDEXES = 256
@@ -106,7 +106,7 @@ def _decode(x: Any, choose: Choice, size: Any, short_side: Any) -> Any:
     value = _media.given(x, "video")
     value = value if isinstance(value, bytes) else files.pin(value)
     with _media.opened(value) as file:
-        index = _kept(value.stamp) if isinstance(value, files.Pinned) else []
+        index = _kept(repr(value.stamp)) if isinstance(value, files.Pinned) else []
         index[:] = index or [_scan(file)]
         total = len(index[0].times)
         wanted = np.array(choose(total))
@@ -120,7 +120,7 @@ def _decode(x: Any, choose: Choice, size: Any, short_side: Any) -> Any:
 
 
 @functools.lru_cache(_KEPT_INDEXES)
-def _kept(stamp: Any) -> list[_Index]:
+def _kept(stamp: str) -> list[_Index]:
     """Room for the index of one version of a file, so that only its first clip reads all of it."""
     return []
 
@@ -199,9 +199,16 @@ def _pixels(frames: Iterator[Any], fit: View) -> list[np.ndarray]:
     converter = _media.library("av.video.reformatter", "video").VideoReformatter()
     for frame in frames:
         if not made:
-            turns = round(frame.rotation / 90)
-            order = -1 if turns % 2 else 1
-            height, width = fit.layout((frame.height, frame.width)[::order], None).size[::order]
+            turn = _orientation(frame)
+            height, width = turn.size(fit.layout(turn.size((frame.height, frame.width)), None).size)
         rgb = converter.reformat(frame, width, height, "rgb24", threads=1)
-        made.append(np.rot90(rgb.to_ndarray(), turns))
+        made.append(turn.apply(rgb.to_ndarray()))
     return made
+
+
+def _orientation(frame: Any) -> Orientation:
+    """The matrix may mirror too, as for a front camera, which an angle alone does not tell."""
+    if (matrix := frame.side_data.get("DISPLAYMATRIX")) is None:
+        return AS_STORED
+    a, b, _, c, d = np.frombuffer(matrix, np.int32)[:5].tolist()
+    return Orientation(c < 0, b < 0, True) if abs(b) > abs(a) else Orientation(d < 0, a < 0)

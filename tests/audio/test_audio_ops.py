@@ -13,6 +13,15 @@ KEY, SOUND = jax.random.key(0), record_whisper.sound()
 KEYS = jax.random.split(KEY, 200)
 
 
+def compiled(step, *args, **options):
+    """As one program. Run op by op, each would be compiled, which takes many times as long."""
+    return jax.device_get(jax.jit(partial(step, **options))(*args))
+
+
+def for_many_keys(step, x):
+    return compiled(jax.vmap(step, (0, None)), KEYS, x)
+
+
 def tone(hertz, count=4000):
     return np.sin(2 * np.pi * hertz * np.arange(count) / 16_000).astype(np.float32)
 
@@ -22,6 +31,7 @@ def padded(samples, count, fill=9.0):
     return {"audio": samples, "audio_length": length}
 
 
+@pytest.mark.slow(keep=1)
 @pytest.mark.parametrize("name", record_whisper.CASES)
 def test_log_mel_is_whispers(name):
     bands, count = record_whisper.CASES[name]
@@ -32,14 +42,18 @@ def test_log_mel_is_whispers(name):
     np.testing.assert_allclose(found["mel"], expected, atol=1e-4, rtol=0, strict=True)
 
 
+@pytest.mark.slow(keep=1)
 @pytest.mark.parametrize(("window", "hop"), [(256, 80), (101, 300), (64, 64)])
 def test_log_mel_puts_a_click_in_its_frame(window, hop):
     click = np.zeros(10 * hop + 7, np.float32)
     click[4 * hop] = 1
-    found = audio.log_mel(click, 8000, bands=8, window=window, hop=hop, normalize=False)
+    found = compiled(
+        audio.log_mel, click, rate=8000, bands=8, window=window, hop=hop, normalize=False
+    )
     assert (found.shape, found.sum(1).argmax(), found.min()) == ((10, 8), 4, pytest.approx(-10))
 
 
+@pytest.mark.slow(keep=1)
 @pytest.mark.parametrize(
     "step",
     [
@@ -52,7 +66,7 @@ def test_log_mel_puts_a_click_in_its_frame(window, hop):
 )
 def test_no_op_hears_the_padding_or_its_amount(step):
     flagged = {"audio": padded(SOUND, 20_000)["audio"], "audio_valid": np.arange(20_000) < 12_345}
-    short, long = (jax.jit(step)(KEY, x) for x in (padded(SOUND, 13_000, np.nan), flagged))
+    short, long = (compiled(step, KEY, x) for x in (padded(SOUND, 13_000, np.nan), flagged))
     field = "mel" if "mel" in short else "audio"
     length = int(short[f"{field}_length"])
     assert long.get(f"{field}_length", length) == length
@@ -62,28 +76,31 @@ def test_no_op_hears_the_padding_or_its_amount(step):
         assert long["audio_valid"].sum() == length
 
 
+@pytest.mark.slow
 def test_gain_and_noise_have_the_decibels_that_are_asked():
     def decibels(signal, other):
         return 10 * np.log10(np.sum(signal**2, -1) / np.sum(other**2, -1))
 
-    louder = jax.vmap(audio.random_gain, (0, None))(KEYS, SOUND)
+    louder = for_many_keys(audio.random_gain, SOUND)
     np.testing.assert_allclose(np.quantile(decibels(louder, SOUND), [0, 1]), [-6, 6], atol=0.3)
-    noisy = jax.vmap(audio.random_noise, (0, None))(KEYS, padded(SOUND, 30_000))["audio"]
+    noisy = for_many_keys(audio.random_noise, padded(SOUND, 30_000))["audio"]
     ratios = decibels(SOUND, noisy[:, : len(SOUND)] - SOUND)
     np.testing.assert_allclose(np.quantile(ratios, [0, 0.5, 1]), [10, 20, 30], atol=1.5)
-    assert not audio.random_noise(KEY, np.zeros(9, np.float32), noise=np.zeros(3)).any()
+    assert not compiled(audio.random_noise, KEY, np.zeros(9, np.float32), noise=np.zeros(3)).any()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("factor", [0.5, 0.9, 1, 1.1, 2])
 def test_speed_moves_a_tone_exactly_to_the_end_of_a_long_recording(factor):
-    found = audio.speed(tone(1000, 3_000_001), factor)
+    found = compiled(audio.speed, tone(1000, 3_000_001), factor=factor)
     assert len(found) == np.ceil(3_000_001 / factor)
     assert np.abs(found - tone(1000 * factor, len(found)))[50:-50].max() < 3e-3
 
 
+@pytest.mark.slow
 def test_speed_does_not_fold_high_tones_or_cut_slow_speech():
-    assert np.abs(audio.speed(tone(7000), 2))[50:-50].max() < 3e-3
-    found = jax.vmap(audio.random_speed, (0, None))(KEYS, {"audio": np.ones(900, np.float32)})
+    assert np.abs(compiled(audio.speed, tone(7000), factor=2))[50:-50].max() < 3e-3
+    found = for_many_keys(audio.random_speed, {"audio": np.ones(900, np.float32)})
     assert found["audio"].shape == (200, 1000)
     assert np.abs((found["audio"] > 0.5).sum(1) - found["audio_length"]).max() <= 1
     assert found["audio_length"].min() < 825 < 990 < found["audio_length"].max()
@@ -92,7 +109,7 @@ def test_speed_does_not_fold_high_tones_or_cut_slow_speech():
 def test_spec_augment_hides_runs_within_the_true_length():
     mel = np.random.default_rng(0).random((100, 20), np.float32) + (np.arange(100) >= 40)[:, None]
     step = partial(audio.spec_augment, band_masks=1, max_bands=5, time_masks=1)
-    found = jax.vmap(step, (0, None))(KEYS, {"mel": mel, "mel_length": 40})["mel"]
+    found = for_many_keys(step, {"mel": mel, "mel_length": 40})["mel"]
     hidden = np.asarray(found != mel.astype(np.float32))
     assert not hidden[:, 40:].any()
     np.testing.assert_allclose(found[hidden], mel[:40].mean(), rtol=1e-5)
@@ -101,11 +118,14 @@ def test_spec_augment_hides_runs_within_the_true_length():
     assert hidden.all(2).any(0)[:40].all()
 
 
+@pytest.mark.slow
 def test_a_padded_batch_gets_a_key_for_each_row_and_one_program_for_each_shape(programs):
     lengths = [800, 640, 800, 800, 1600, 320, 500, 800]
     data = {"audio": [tone(440, n) for n in lengths], "audio_length": lengths, "text": ["é"] * 8}
     ds = jd.Dataset.from_tensor_slices(data).padded_batch(2)
-    batches = list(ds.random_map(augment.per_example(audio.random_noise), seed=0))
+    batches = list(
+        ds.random_map(augment.per_example(audio.random_noise), seed=0).as_numpy_iterator()
+    )
     assert len(programs) == 2
     assert not np.allclose(*batches[1]["audio"], atol=1e-3)
     assert not batches[0]["audio"][1, 640:].any()
@@ -135,4 +155,4 @@ def test_a_rate_that_is_not_the_recordings_is_an_error_in_a_pipeline_too():
 )
 def test_errors(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
-        call()
+        jax.eval_shape(call)

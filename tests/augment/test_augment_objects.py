@@ -83,12 +83,13 @@ def test_crowds_and_boxes_with_no_mask_are_not_pasted(crowd):
 @pytest.mark.slow
 @pytest.mark.parametrize("op", [augment.mosaic, augment.copy_paste])
 def test_padding_is_never_mixed_in_and_a_mesh_gives_the_same(op):
-    ds = jd.Dataset.from_tensor_slices(scenes(6)).shuffle(seed=0)
+    given = {name: scenes(6)[name] for name in ("image", "boxes", "masks", "labels")}
+    ds = jd.Dataset.from_tensor_slices(given).shuffle(seed=0)
     ds = ds.batch(8, pad_remainder=True).map(
         lambda x: x | {"labels": x["labels"] + 999 * ~x["valid"][:, None]}
     )
     ds = ds.random_map(partial(op, p=1.0), seed=0)
-    batch = ds[0]
+    batch = jax.device_get(ds[0])
     assert batch["labels"][:6].max() < 999
     mesh = jax.sharding.Mesh(jax.devices()[:2], "data")
     (spread,) = ds.prefetch_to_device(mesh).iterator(epoch=0)

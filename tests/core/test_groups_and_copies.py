@@ -72,6 +72,7 @@ def speech(source, seed=None):
     return rows.batch_by(bands, 4, pad_remainder=True, padded_shapes=shapes, padding_values=0)
 
 
+@pytest.mark.slow
 def test_bands_of_lengths_compile_once_each_on_a_mesh(programs):
     source = Recordings(np.arange(50) % 12 + 1)
     ds = speech(source, 0)
@@ -83,6 +84,26 @@ def test_bands_of_lengths_compile_once_each_on_a_mesh(programs):
         assert x["sum"].tolist() == source.lengths[x["row"]].tolist()
         assert x["audio"].shape[1] - 4 < x["sum"].min()
     assert sorted(np.concatenate([x["row"][x["valid"]] for x in batches])) == list(range(50))
+
+
+@pytest.mark.parametrize("after", [lambda ds: ds, lambda ds: ds.map(lambda x: x + 1).repeat()])
+def test_a_short_batch_that_a_mesh_cannot_divide_is_refused_at_the_start(after):
+    def started(groups, **options):
+        ds = jd.Dataset.range(12).shuffle(seed=0).batch_by(groups, 4, **options)
+        with iter(after(ds).prefetch_to_device(jax.sharding.Mesh(jax.devices()[:2], "x"))) as it:
+            return next(it)
+
+    with pytest.raises(ValueError, match=r"size [13], which 2 devices cannot divide"):
+        started(np.arange(12) < 3)
+    assert len(started(np.arange(12) < 3, drop_remainder=True)) == 4
+    assert len(started(np.arange(12) < 2)) == 4
+
+
+@pytest.mark.slow
+def test_a_scan_meets_every_row_once():
+    ds = jd.Dataset.range(12).shuffle(seed=0).batch_by(np.arange(12) < 5, 3).repeat(2)
+    total, sizes = jd.scan(lambda total, x: (total + (3**x).sum(), len(x)), 0, ds)
+    assert (total, sorted(sizes.tolist())) == (3**12 - 1, [1, 1, 2, 2] + [3] * 6)
 
 
 def test_a_late_resume_reads_only_what_comes_next_and_takes_the_states_seed():
@@ -125,6 +146,7 @@ def test_groups_that_would_not_fit_the_rows_are_refused(before, message):
         before(jd.Dataset.range(6)).batch_by([0, 1] * 3, 2)
 
 
+@pytest.mark.slow(keep=1)
 @pytest.mark.parametrize("stream", [False, True])
 def test_copies_have_their_own_keys_and_resume_anywhere(stream):
     ds = jd.Dataset.range(4).shuffle(seed=0).repeat(2)

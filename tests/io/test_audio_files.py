@@ -43,6 +43,8 @@ FILES = {
     "float.wav": saved("WAV", "FLOAT"),
     "rf64.wav": saved("RF64"),
     "a.aiff": saved("AIFF"),
+    "a.au": saved("AU"),
+    "a.sph": saved("NIST"),
     "a.flac": saved("FLAC"),
     "a.mp3": saved("MP3"),
     "tagged.mp3": muxed("mp3", "libmp3lame"),
@@ -121,9 +123,10 @@ def test_a_dict_gains_the_length_and_the_rate():
         (saved("WAV", samples=SOUND[:0]), "no samples"),
         (saved("WAV", "FLOAT", SOUND * 32767), "full scale"),
         (saved("WAV", "FLOAT", SOUND * np.nan), "nan"),
+        (FILES["a.ogg"][: FILES["a.ogg"].rindex(b"OggS")], "lacks the mark of its end"),
         (b"<html>Not found</html>", "no audio"),
     ],
-    ids=["silent", "levels", "nan", "page"],
+    ids=["silent", "levels", "nan", "ogg", "page"],
 )
 def test_what_is_no_recording_is_refused(data, why):
     with pytest.raises(ValueError, match=why):

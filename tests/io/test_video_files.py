@@ -3,6 +3,7 @@ import io
 from fractions import Fraction
 
 import av
+import fsspec
 import numpy as np
 import pytest
 from image_files import difference, scene
@@ -32,13 +33,13 @@ KINDS = {
 WITH_A_LENGTH = [name for name in KINDS if not name.endswith((".h264", "fragments.mp4"))]
 
 
-def write(path, codec="libx264", variable=False, first=0, coding=None, options=None, turn=0):
+def write(path, codec="libx264", variable=False, first=0, coding=None, options=None, turn=None):
     steps = np.random.default_rng(0).integers(1, 6 if variable else 2, COUNT)
     with av.open(str(path), "w", options=options or {}) as container:
         coding = coding or {"g": "10", "bf": "2", "b_strategy": "0", "sc_threshold": "0"}
         stream = container.add_stream(codec, 25, coding, width=64, height=48)
         if turn:
-            stream.set_display_rotation(turn)
+            stream.set_display_rotation(turn[0], hflip=turn[1])
         for number, time in enumerate(np.cumsum(steps).tolist()):
             frame = av.VideoFrame.from_ndarray(scene(seed=number), "rgb24")
             frame.pts, frame.time_base = first + time - 1, Fraction(1, 25)
@@ -58,6 +59,7 @@ def plainly(path):
         return np.stack([frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)])
 
 
+@pytest.mark.slow(keep=3)
 @pytest.mark.parametrize("name", KINDS)
 def test_frames_equal_a_plain_decode_from_the_start(video, name):
     path, rng = video(name), np.random.default_rng(1)
@@ -100,15 +102,28 @@ def test_spread_and_random_clips(video):
     assert starts == {0, 1, 2, 3}
 
 
-def test_a_phones_video_is_turned_upright_and_then_resized(tmp_path):
-    path = write(tmp_path / "phone.mp4", turn=90)
-    upright = np.rot90(plainly(path)[3])
+def test_a_video_at_a_url(video):
+    path = video("h264.mp4")
+    with fsspec.open(url := f"memory://{path.parent.name}/a.mp4", "wb") as file:
+        file.write(path.read_bytes())
+    np.testing.assert_array_equal(jd.io.decode_video(url, [13, 2]), plainly(path)[[13, 2]])
+    file.fs.rm(url)
+
+
+@pytest.mark.slow(keep=2)
+@pytest.mark.parametrize("mirrored", [False, True])
+@pytest.mark.parametrize("turns", [0, 1, 2, -1])
+def test_a_phones_video_is_turned_upright_and_then_resized(tmp_path, turns, mirrored):
+    path = write(tmp_path / "phone.mp4", turn=(90 * turns, mirrored))
+    upright = np.rot90(plainly(path)[3], turns)[:, :: -1 if mirrored else 1]
     np.testing.assert_array_equal(jd.io.decode_video(path, [3])[0], upright)
-    expected = Image.fromarray(upright).resize((24, 32), Image.Resampling.BILINEAR)
-    for sizes in ({"short_side": 24}, {"size": (32, 24)}):
+    half = len(upright) // 2, upright.shape[1] // 2
+    expected = Image.fromarray(upright).resize(half[::-1], Image.Resampling.BILINEAR)
+    for sizes in ({"short_side": 24}, {"size": half}):
         assert difference(jd.io.decode_video(path, [3], **sizes)[0], np.array(expected)).mean() < 4
 
 
+@pytest.mark.slow(keep=3)
 @pytest.mark.parametrize("name", WITH_A_LENGTH)
 def test_a_cut_or_empty_video_is_named_though_the_clip_is_whole(video, name, tmp_path):
     data = video(name).read_bytes()
