@@ -29,7 +29,7 @@ def storage_options(url):
 class Server:
     """Starts the server with an empty bucket named "bucket". `fs` is a client with no cache.
 
-    Keys under public/ can be read by plain HTTP. SeaweedFS holds back writes for its first 15 seconds.
+    Keys under public/ can be read by plain HTTP. Writes wait during its first 15 seconds.
     """
 
     def __init__(self):

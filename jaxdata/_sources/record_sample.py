@@ -41,9 +41,11 @@ def is_small(files: Sequence[RecordFile]) -> bool:
 
 def are_compressed(files: Sequence[RecordFile]) -> bool:
     """Of many or remote files, only those of the sample are looked at, and one by its name."""
+    first = next((file for file in files if is_named_compressed(file.path)), None)
+    if first is not None and first.codec():
+        return True
     if not is_small(files) and len(files) > _TINY_FILES:
-        named = [file for file in files if is_named_compressed(file.path)][:1]
-        files = [*named, *(file for file, _ in _probes(files)[0])]
+        files = [file for file, _ in _probes(files)[0]]
     threads = indexing.threads_for(files) if _is_remote(files) else 1
     return any(indexing.in_parallel(lambda file: file.codec(), files, threads))
 
