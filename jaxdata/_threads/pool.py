@@ -32,6 +32,8 @@ _ARITHMETIC: tuple[Any, ...] = (
 )
 NAME = "jaxdata"
 _PATIENCE_SECONDS = 1.0
+# At exit the wait is renewed this often, while threads use so much of a core in each.
+_MOST_PATIENCE, _WORKING_SECONDS = 10, 0.02
 # Unlike a WeakSet, it can be listed in one step, while other threads add to it.
 _POOLS: "weakref.WeakKeyDictionary[Pool, None]" = weakref.WeakKeyDictionary()
 T = TypeVar("T")
@@ -286,7 +288,13 @@ def shut_down(pools: Sequence[Pool]) -> None:
 
 @atexit.register
 def _shut_down_all() -> None:
-    shut_down([pool for ref in _POOLS.keyrefs() if (pool := ref())])
+    """On a busy machine a decoder may need longer, and Python would abort if it ended first."""
+    for _ in range(_MOST_PATIENCE):
+        start, used = time.monotonic(), time.process_time() - time.thread_time()
+        shut_down([pool for ref in _POOLS.keyrefs() if (pool := ref())])
+        others = time.process_time() - time.thread_time() - used
+        if time.monotonic() - start < _PATIENCE_SECONDS or others < _WORKING_SECONDS:
+            break
 
 
 def crowd() -> int:
