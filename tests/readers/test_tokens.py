@@ -83,13 +83,28 @@ def test_files_that_cannot_be_right_are_refused(tmp_path, message):
         lists(jd.read_tokens(tmp_path / "*"))
 
 
-def test_a_file_that_is_written_again_is_an_error(tmp_path):
-    np.arange(100_000, dtype="<u2").tofile(tmp_path / "a.bin")
-    ds = D.from_windows(jd.read_tokens(tmp_path, "uint16"), 4)
-    assert ds[1].tolist() == [1, 2, 3, 4]
-    os.truncate(tmp_path / "a.bin", 0)  # Reading that would kill the process.
+@pytest.mark.parametrize("write", ["truncate", "in place", "mapped"])
+@pytest.mark.parametrize(("count", "link"), [(1, os.symlink), (20, os.symlink), (20, os.link)])
+def test_a_file_that_is_written_again_is_an_error(tmp_path, monkeypatch, count, link, write):
+    monkeypatch.setattr("jaxdata._storage.runs._TRUSTED_SECONDS", 60)
+    np.arange(10_000, dtype="<u2").tofile(file := tmp_path / "tokens")
+    os.utime(file, (0, 0))
+    (folder := tmp_path / "set").mkdir()
+    link(file, folder / "0.bin")
+    for number in range(1, count):
+        np.ones(4, "<u2").tofile(folder / f"{number}.bin")
+    ds = D.from_windows(jd.read_tokens(folder, "uint16"), 4)
+    assert ds[1].tolist() == ds[1].tolist() == [1, 2, 3, 4]
+    if write == "truncate":
+        os.truncate(file, 0)  # Reading that would kill the process.
+    elif write == "mapped":
+        (mapped := np.memmap(file, "<u2", "r+"))[:] = 7
+        mapped.flush()
+    else:
+        with file.open("r+b") as opened:
+            opened.write(bytes(20_000))
     with pytest.raises(ValueError, match="has changed"):
-        ds[90_000]
+        ds[9000]
 
 
 def test_tokens_are_read_from_a_store(tmp_path):
