@@ -44,6 +44,8 @@ class Sequences:
 
     def spans(self, records: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Where some records start, and their lengths."""
+        if isinstance(self.bounds, np.ndarray):
+            return (starts := self.bounds[records]), self.bounds[records + 1] - starts
         pairs = np.stack([records, records + 1], axis=1)
         for own in _chunks(len(records)):
             pairs[own] = self.bounds[pairs[own]]
@@ -62,18 +64,28 @@ class Sequences:
         starts, sizes = starts[sizes > 0], sizes[sizes > 0]
         if hasattr(values, "joined"):
             return values.joined(starts, sizes)
+        if isinstance(values, np.ndarray) and total and (np.diff(starts) == sizes[:-1]).all():
+            return buffers.copy(values[starts[0] : starts[0] + total])
         if isinstance(values, np.ndarray) and total < _LEAST_SLICED * len(sizes):
             return columns.take(values, ranges(starts, sizes))
         out, ends = buffers.empty((total, *values.shape[1:]), values.dtype), running(sizes)
+        # Bytes are sliced in half the time, but a memmap's would wait for the disk with the GIL.
+        if type(values) is np.ndarray and values.flags.c_contiguous and out.size:
+            data, step = values.reshape(-1).view(np.uint8).data, out.nbytes // total
+            runs = _slices(data, starts * step, sizes.astype(np.int64) * step)
+            out.reshape(-1).view(np.uint8).data[:] = b"".join(runs)
+            return out
         for own in _chunks(len(sizes)):
             if isinstance(values, np.ndarray):
-                pairs = zip(starts[own].tolist(), sizes[own].tolist(), strict=True)
-                values = np.asarray(values)
-                runs = [values[start : start + size] for start, size in pairs]
+                runs = _slices(np.asarray(values), starts[own], sizes[own])
             else:
                 runs = values.runs(starts[own], sizes[own])
             np.concatenate(runs, out=out[ends[own.start] : ends[own.stop]])
         return out
+
+
+def _slices(values: Any, starts: np.ndarray, sizes: np.ndarray) -> list[Any]:
+    return [values[a:b] for a, b in zip(starts.tolist(), (starts + sizes).tolist(), strict=True)]
 
 
 def _chunks(count: int) -> list[slice]:
@@ -135,6 +147,6 @@ def running(sizes: np.ndarray) -> np.ndarray:
 
 def ranges(starts: Any, sizes: np.ndarray) -> np.ndarray:
     """`range(start, start + size)` for each, joined."""
-    numbers = np.repeat(starts + sizes - np.cumsum(sizes), sizes)
+    numbers = (starts + sizes - sizes.cumsum()).repeat(sizes)
     numbers += np.arange(len(numbers))
     return numbers

@@ -58,6 +58,21 @@ def test_pack_stays_indexed_over_a_cache_and_follows_the_shuffle(tmp_path):
     assert ds.repeat().pack(8)[10**12]["segment_ids"].min() == 1
 
 
+@pytest.mark.parametrize("first", [lambda ds: ds, lambda ds: ds.repeat(2)])
+def test_pack_keeps_every_copy_of_repeat_each(first):
+    ds = first(D.from_tensor_slices([[1], [2, 3, 4], [5, 6]])).repeat_each(3)
+    documents = values(ds)
+    assert values(ds.pack(4)) == packed(documents, 4)
+    assert sorted(documents_in(values(ds.pack(4, whole=True)))) == sorted(documents)
+
+
+@pytest.mark.parametrize("dtype", ["?", "u2", "f8", jax.numpy.bfloat16])
+def test_pack_joins_long_documents_with_further_axes(dtype):
+    documents = [(np.arange(n * 3) % 7).reshape(n, 3).astype(dtype) for n in (100, 0, 156)]
+    rows = D.from_tensor_slices(documents).pack(128)["tokens"].as_numpy_iterator()
+    assert np.concatenate(list(rows)).tolist() == np.concatenate(documents).tolist()
+
+
 def test_pack_cuts_all_fields_alike():
     ds = D.from_tensor_slices({"ids": [[1, 2, 3], [4]], "loss": [[0.5, 1, 1], [2.0]]}).pack(2)
     assert [(e["ids"], e["loss"]) for e in values(ds)] == [([1, 2], [0.5, 1]), ([3, 4], [1, 2])]

@@ -191,11 +191,14 @@ class RowLayout:
             for name, each in numbers.items():
                 flat = np.repeat(each, sizes)
                 packed[prefix + name] = _rows(flat, count, real, self._padding(name), name)
-            # Temporaries are few, as they cost more than the work.
-            positions = buffers.copy(np.arange(sizes.sum(), dtype=np.int32))
-            positions -= np.repeat((np.cumsum(sizes) - sizes).astype(np.int32), sizes)
-            for name, flat in zip(_ADDED, (np.repeat(segments, sizes), positions), strict=True):
-                packed[prefix + name] = _rows(flat, count, real, 0, name)
+            # One temporary lives at a time, as new pages cost more than the work.
+            before = (sizes.cumsum() - sizes - (used.cumsum() - used)[pieces.rows]).astype(np.int32)
+            for name, each in zip(_ADDED, (segments, before), strict=True):
+                packed[prefix + name] = _rows(each.repeat(sizes), count, real, None, name, True)
+            positions = packed[prefix + "positions"]
+            np.subtract(np.arange(size, dtype=np.int32), positions, out=positions)
+            if real is not None:
+                positions *= real
         return packed
 
     def _padding(self, name: str) -> Any:
@@ -214,24 +217,27 @@ def _joined(documents: Documents) -> list[str]:
     return [name for name, field in documents.items() if field.bounds is not None]
 
 
-def _rows(flat: np.ndarray, count: int, real: np.ndarray | None, value: Any, name: str) -> Any:
+def _rows(
+    flat: np.ndarray, count: int, real: Any, value: Any, name: str, copy: bool = False
+) -> np.ndarray:
     """A padding value that does not fit is an error at once, and not only at the last row."""
-    shape = (0,) if real is None else real.shape
-    out = padding.filled((*shape, *flat.shape[1:]), [flat], value, repr(name))
     if real is None:
-        return flat.reshape(count, len(flat) // count, *flat.shape[1:])
+        if value is not None:
+            padding.filled((0,), [flat], value, repr(name))
+        rows = flat.reshape(count, len(flat) // count, *flat.shape[1:])
+        return buffers.copy(rows) if copy else rows
+    out = padding.filled((*real.shape, *flat.shape[1:]), [flat], value, repr(name))
     out[real] = flat
     return out
 
 
-def cut(bounds: np.ndarray, firsts: np.ndarray, size: int) -> Pieces:
-    """The rows that begin at the tokens `firsts`, of documents that lie end to end at `bounds`."""
-    lasts = np.minimum(firsts + size, bounds[-1])
-    first = np.searchsorted(bounds, firsts, side="right") - 1
-    counts = np.searchsorted(bounds, lasts, side="left") - first
-    rows, documents = np.repeat(np.arange(len(firsts)), counts), sequences.ranges(first, counts)
-    starts = bounds[documents]
-    return clipped(rows, documents, firsts[rows] - starts, size, bounds[documents + 1] - starts)
+def cut(bounds: Any, firsts: np.ndarray, lasts: np.ndarray) -> Pieces:
+    """The rows from the tokens `firsts` up to `lasts`, of documents that lie at `bounds`."""
+    first, stop = bounds.searchsorted(np.concatenate([firsts, lasts - 1]), "right").reshape(2, -1)
+    counts = stop + 1 - first
+    rows, documents = np.arange(len(firsts)).repeat(counts), sequences.ranges(first - 1, counts)
+    starts, sizes = Sequences(None, bounds).spans(documents)
+    return clipped(rows, documents, firsts[rows] - starts, (lasts - firsts)[rows], sizes)
 
 
 def clipped(
@@ -239,4 +245,5 @@ def clipped(
 ) -> Pieces:
     """Of documents of `sizes`, what lies within rows that begin `offsets` after they do."""
     begins, ends = np.maximum(offsets, 0), np.minimum(offsets + room, sizes)
-    return Pieces(*(array[begins < ends] for array in (rows, documents, begins, ends)))
+    found, filled = Pieces(rows, documents, begins, ends), begins < ends
+    return found if filled.all() else Pieces(*(array[filled] for array in found))

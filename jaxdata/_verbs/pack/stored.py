@@ -10,16 +10,16 @@ import numpy as np
 
 from jaxdata._elements import sequences
 from jaxdata._elements.columns import Columns
-from jaxdata._elements.sequences import Sequences
 from jaxdata._elements.trees import Spec, Tree
 from jaxdata._threads.memo import cached_property
 from jaxdata._verbs.from_stored import FromStored, kept, source_rows, stored_sequences
 from jaxdata._verbs.pack.fitting import Order, RowPlan
-from jaxdata._verbs.pack.layout import Pieces, RowLayout, clipped
+from jaxdata._verbs.pack.layout import Pieces, RowLayout, clipped, cut
 from jaxdata._verbs.pack.stream import PackStream
+from jaxdata._verbs.repeat_each import RepeatEach
 from jaxdata._verbs.route import Rows
 from jaxdata._verbs.slice import Slice
-from jaxdata._verbs.stage import Rounds, Specs, Stage
+from jaxdata._verbs.stage import Randomness, Rounds, Specs, Stage
 
 T = TypeVar("T")
 _CHUNK = 1 << 16
@@ -37,9 +37,9 @@ def pack(parent: Stage, layout: RowLayout) -> Stage:
         return stream
     moving, period = False, read.length
     for stage in chain:
-        if not (stage.keeps_all or stage.randomness or moving):
+        if not (_keeps_laps(stage) or stage.randomness or moving):
             period = stage.length
-        elif not stage.keeps_all:
+        elif not _keeps_laps(stage):
             return stream
         moving |= stage.redraws or stage.rounds is not None
     if not period or parent.length == 0:
@@ -48,6 +48,11 @@ def pack(parent: Stage, layout: RowLayout) -> Stage:
         return Whole(parent, layout, period)
     indexed = EndToEnd(parent, layout, period)
     return indexed if indexed.tokens else stream
+
+
+def _keeps_laps(stage: Stage) -> bool:
+    """Whether each of its repetitions holds those of its parent's documents, once each."""
+    return stage.keeps_all and not isinstance(stage, RepeatEach)
 
 
 class Stored(FromStored, kind=True):
@@ -61,7 +66,7 @@ class Stored(FromStored, kind=True):
 
     @abc.abstractmethod
     def pieces(self, rows: Rows) -> list[Pieces]:
-        """With the documents' numbers in the source. Those of one row are in order."""
+        """With the documents' numbers in the source. Each is in the order of its rows."""
 
     def describe(self) -> str:
         return str(self.layout)
@@ -73,9 +78,12 @@ class Stored(FromStored, kind=True):
         return self.layout.spec(specs.of(self.parent))
 
     def read(self, rows: Rows) -> Columns:
-        pieces = Pieces(*map(np.concatenate, zip(*self.pieces(rows), strict=True)))
-        order = np.argsort(pieces.rows, kind="stable")
-        return self.layout.fill(self.stored, Pieces(*(p[order] for p in pieces)), rows.shape[0])
+        pieces, *others = self.pieces(rows)
+        if others:
+            pieces = Pieces(*map(np.concatenate, zip(pieces, *others, strict=True)))
+            order = np.argsort(pieces.rows, kind="stable")
+            pieces = Pieces(*(each[order] for each in pieces))
+        return self.layout.fill(self.stored, pieces, rows.shape[0])
 
     def check(self, element: dict[str, Spec]) -> None:
         self.layout.spec(element)
@@ -90,7 +98,7 @@ class Stored(FromStored, kind=True):
         _, *chain = self.parent.walk()
         for stage in chain:
             if stage.randomness or not (
-                stage.keeps_all or (type(stage) is Slice and stage.step == 1)
+                _keeps_laps(stage) or (type(stage) is Slice and stage.step == 1)
             ):
                 return None
         return int(source_rows(self.parent, np.zeros(1, np.int64), 0)[0])
@@ -113,10 +121,17 @@ class Stored(FromStored, kind=True):
     def _count(self) -> int:
         return next(self.parent.walk()).length or 0
 
+    @kept
+    def _randomness(self) -> list[Randomness]:
+        return [stage.randomness for stage in self.parent.walk() if stage.randomness]
+
     def _orders(self, epochs: np.ndarray, laps: np.ndarray) -> Iterator[tuple[int, int, Any]]:
         """Each epoch and repetition that has an order of its own, with the rows that are in it."""
         if not self._moves:
             yield 0, 0, np.arange(len(laps))
+            return
+        if not ((laps != laps[0]) | (epochs != epochs[0])).any():
+            yield int(epochs[0]), int(laps[0]), np.arange(len(laps))
             return
         order = np.lexsort((epochs, laps))
         changes = np.flatnonzero((np.diff(laps[order]) != 0) | (np.diff(epochs[order]) != 0))
@@ -126,7 +141,7 @@ class Stored(FromStored, kind=True):
     def _recent(self, key: Hashable, make: Callable[[], T]) -> T:
         """What was made for one of the last few orders."""
         recent, lock = self.memo.get("recent", lambda: (dict[Hashable, Any](), threading.Lock()))
-        key = (key, *(stage.randomness.seed for stage in self.parent.walk() if stage.randomness))
+        key = (key, *(random.seed for random in self._randomness))
         with lock:
             if key not in recent:
                 if len(recent) >= min(max(_KEPT_DOCUMENTS // self.period, 2), _MOST_KEPT):
@@ -174,7 +189,7 @@ class EndToEnd(Stored):
     @cached_property
     def tokens(self) -> int:
         """In one repetition."""
-        first = 0 if all(stage.keeps_all for stage in self.parent.walk()) else self._first
+        first = 0 if all(map(_keeps_laps, self.parent.walk())) else self._first
         if self._bounds is not None and first is not None:
             return int(np.diff(self._bounds[np.array([first, first + self.period])])[0])
         chunks = (np.arange(n, min(n + _CHUNK, self.period)) for n in range(0, self.period, _CHUNK))
@@ -199,7 +214,7 @@ class EndToEnd(Stored):
         found = []
         for epoch, lap, own in self._orders(rows.epochs[owners], laps):
             if searches:
-                made = self._searched(firsts[own], lasts[own])
+                made = cut(self._bounds, firsts[own] + self._base, lasts[own] + self._base)
             else:
                 start, count = lap * together * self.period, together * self.period
                 count = min(count, (self.parent.length or start + count) - start)
@@ -210,16 +225,9 @@ class EndToEnd(Stored):
             found.append(made._replace(rows=owners[own][made.rows]))
         return found
 
-    def _searched(self, firsts: np.ndarray, lasts: np.ndarray) -> Pieces:
-        bounds = self._bounds
-        base = bounds[np.array([self._first])]
-        # The documents that hold each row's first and last token.
-        ends = bounds.searchsorted(np.concatenate([firsts, lasts - 1]) + base, "right") - 1
-        first, counts = ends[: len(firsts)], ends[len(firsts) :] + 1 - ends[: len(firsts)]
-        rows, documents = np.repeat(np.arange(len(firsts)), counts), sequences.ranges(first, counts)
-        starts, sizes = Sequences(None, bounds).spans(documents)
-        offsets = firsts[rows] + base - starts
-        return clipped(rows, documents, offsets, (lasts - firsts)[rows], sizes)
+    @kept
+    def _base(self) -> np.ndarray:
+        return self._bounds[np.array([self._first])]
 
 
 class _Sums:
@@ -236,6 +244,10 @@ class _Sums:
         self._sums[-1] = count // stage.period * stage.tokens
         self._front, self._back = 0, len(self._sums) - 1
         self._lock = threading.Lock()
+        self._order: np.ndarray | None = None
+        if self._stride == 1:  # A short lap is worked out at once, and its order kept.
+            self._order = self._documents(np.arange(count))
+            self._sums = sequences.running(self._sizes[self._order])
 
     def _strides(self, tokens: np.ndarray) -> np.ndarray:
         """The stride that holds each token."""
@@ -266,6 +278,9 @@ class _Sums:
         return source_rows(self._parent, self._start + positions, self._epoch)
 
     def pieces(self, firsts: np.ndarray, lasts: np.ndarray) -> Pieces:
+        if self._order is not None:
+            found = cut(self._sums, firsts, lasts)
+            return found._replace(documents=self._order[found.documents])
         first, last = np.split(self._strides(np.concatenate([firsts, lasts - 1])), 2)
         stop, sums = np.minimum((last + 1) * self._stride, self._count), self._sums
         counts = stop - first * self._stride

@@ -88,7 +88,8 @@ class PackStream(Sequential, Unary):
             documents, lengths, places = self._joined(held)
             bounds = sequences.running(layout.sizes(lengths))
             for some in np.split(firsts, range(layout.block_rows, len(firsts), layout.block_rows)):
-                rows = layout.fill(documents, cut(bounds, some, size), len(some))
+                pieces = cut(bounds, some, np.minimum(some + size, bounds[-1]))
+                rows = layout.fill(documents, pieces, len(some))
                 yield Block(rows, len(some), functools.partial(_token_mark, places, bounds, some))
             used = int(firsts[-1]) + size
             while held and (spent := int(layout.sizes(held[0].lengths).sum())) <= used:
