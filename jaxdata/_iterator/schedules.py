@@ -63,5 +63,6 @@ def _late_error(position: int) -> ValueError:
     return ValueError(
         f"The state is from another schedule of weights: the two part at position {position} of "
         "the mixture, and it may have drawn beyond that. Change only the weights that are still "
-        "to come. Positions count the mixture's elements, and not batches."
+        "to come. Positions count the mixture's elements, and not batches. After epoch 0, a change "
+        "among parts that end redraws up to 1,023 elements before it, so put it that far ahead."
     )

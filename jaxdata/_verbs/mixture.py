@@ -118,7 +118,10 @@ class Mixture(Union):
             return None
         saved = {(position, tuple(weights)) for position, weights in json.loads(later or "[]")}
         position, _ = min(saved.symmetric_difference(self.changes))
-        return max(position - _RUN + 1, 0) if epoch and self._pins_cuts else position
+        if not (epoch and self._pins_cuts):
+            return position
+        start = max((phase.start for phase in self.phases if phase.start < position), default=0)
+        return position - (position - start) % _RUN
 
     def uses(self, count: int) -> Sequence[float]:
         if self.is_stream:

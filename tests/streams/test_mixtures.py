@@ -196,7 +196,7 @@ def test_a_state_from_fixed_weights_takes_a_schedule(make):
     def endless(*bounds):
         return make(*bounds).repeat()
 
-    for parts, position in ((make, 1400), (endless, 300)):
+    for parts, position in ((make, 1024), (make, 1100), (endless, 300)):
         new = {0: [1, 1, 0], position: [1, 0, 1]}
         resumed, unbroken = resumed_under(parts, CHAINS["batch"], [1, 1, 0], new, epoch=2)
         assert resumed == unbroken
