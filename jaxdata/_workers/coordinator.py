@@ -23,8 +23,8 @@ from jaxdata._workers import nodes, worker
 
 NAMESPACE = "jaxdata"
 HEAD = "node:__internal_head__"
-RETRIES = 8
-"""How often Ray starts a task again after its worker dies."""
+Limits = tuple[int | None, int]
+"""A trainer's most workers, and how often Ray starts its task again after a worker dies."""
 _MOST_KEPT_BYTES = 1 << 30
 _MOST_KEPT = 4096
 _KEPT_SECONDS = 120
@@ -71,8 +71,7 @@ class Coordinator:
     """Ray runs its methods one at a time, so it needs no lock."""
 
     def __init__(self) -> None:
-        remote = ray.remote(num_returns=2, max_retries=RETRIES, runtime_env=_APART)
-        self._run: Any = remote(run)
+        self._run: Any = ray.remote(num_returns=2, runtime_env=_APART)(run)
         store = ray.cluster_resources().get("object_store_memory", 0) / len(ray.nodes())
         self._room = int(min(store // 4, _MOST_KEPT_BYTES))
         self._cpus = ray.cluster_resources().get("CPU", 0)
@@ -84,13 +83,13 @@ class Coordinator:
         threading.Thread(target=_tidy_every_second, args=[itself], daemon=True).start()
 
     def request(
-        self, trainer: tuple[str, ...], key: str, task: bytes, workers: int | None, payload: bytes
+        self, trainer: tuple[str, ...], key: str, task: bytes, limits: Limits, payload: bytes
     ) -> tuple[list[Any], bool, float] | None:
         """References to the rows and to a report, whether they are shared, and the cluster's cores.
 
         None asks for the request again, with the recipe's `payload`.
         """
-        (identity, name, recipe), now = trainer, time.monotonic()
+        (identity, name, recipe), (workers, retries), now = trainer, limits, time.monotonic()
         if payload:  # Ray does not copy an array, so a worker that has the recipe pays nothing.
             self._recipes[recipe] = ray.put(np.frombuffer(payload, np.uint8))
         if recipe not in self._recipes:
@@ -103,7 +102,8 @@ class Coordinator:
         self.forget(key)
         # With more workers than cores, as for slow storage, each claims a part of one.
         cpus = min(max(self._cpus * 100 // workers, 1) / 100, 1) if workers else 1
-        references = self._run.options(num_cpus=cpus).remote(recipe, self._recipes[recipe], task)
+        runner = self._run.options(num_cpus=cpus, max_retries=retries)
+        references = runner.remote(recipe, self._recipes[recipe], task)
         self._results[key] = _Result(references, now, self._typical, {identity})
         self._nbytes += self._typical
         self._evict()

@@ -24,11 +24,12 @@ from jaxdata._threads.pool import Limiter, done
 from jaxdata._verbs.executor import Remote, Threads
 from jaxdata._verbs.route import Rows
 from jaxdata._verbs.stage import Stage
-from jaxdata._workers import connection, coordinator, packaging, worker
+from jaxdata._workers import connection, packaging, worker
 
 _POLL_SECONDS = 0.5
 _PATIENCE_SECONDS = 60
 _COORDINATOR_TRIES = 6
+_RETRIES = 8
 _PROCESS = uuid.uuid4().hex
 
 
@@ -74,7 +75,7 @@ class RayExecutor(Remote):
                 break
         if isinstance(failure, exceptions.WorkerCrashedError | exceptions.OutOfMemoryError):
             raise RuntimeError(
-                f"{coordinator.RETRIES + 1} workers in a row died on {_span(rows)} of "
+                f"{_RETRIES + 1} workers in a row died on {_span(rows)} of "
                 f"{stage.describe()}. One of those elements may crash the function, "
                 "or take all the memory."
             )
@@ -85,8 +86,8 @@ class RayExecutor(Remote):
 
     def _ask(self, actor: Any, key: str, task: bytes, count: int) -> Columns:
         def request(payload: bytes = b"") -> Any:
-            workers = self._cluster.workers
-            return self._get(actor.request.remote(self._trainer, key, task, workers, payload))
+            limits = self._cluster.workers, _RETRIES
+            return self._get(actor.request.remote(self._trainer, key, task, limits, payload))
 
         if not (answer := request()):
             with self._sending:  # The other threads then find the recipe there.

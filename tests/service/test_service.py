@@ -81,7 +81,7 @@ ERRORS = {
     "path": "at the same path",
     "elsewhere": "cannot also use",
     "version": "The trainer has jaxdata 0.0.0",
-    "deadly": "died on positions 4 to 7",
+    "deadly": "2 workers in a row died on positions 4 to 7",
 }
 
 
