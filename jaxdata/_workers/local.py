@@ -13,6 +13,8 @@ import signal
 import subprocess
 import sys
 import threading
+import uuid
+import weakref
 from collections.abc import Hashable
 from concurrent.futures import CancelledError, Future, InvalidStateError
 from typing import Any, NamedTuple
@@ -38,6 +40,7 @@ _SUSPECTS = 8
 _MOST_DEATHS = 3
 # There is a worker for each core, so libraries need no threads of their own.
 _ONE_THREAD = {"OMP_NUM_THREADS": "1", "RAYON_NUM_THREADS": "1"}
+_NAMES: weakref.WeakKeyDictionary[Any, bytes] = weakref.WeakKeyDictionary()
 
 
 class LocalExecutor(Remote):
@@ -46,10 +49,11 @@ class LocalExecutor(Remote):
     def __init__(self, parcel: Parcel, owner: Hashable, limit: int, threads: Threads) -> None:
         self.parcel, self.owner, self.limit = parcel, owner, limit
         self._pool, self._stats = threads.pool, threads.stats
-        # Each build gets fresh copies of the functions, which then load their files again.
-        self.builds = watching.Builds()
-        self.surroundings = pickle.dumps((_environment(), sys.path, self.builds.names))
-        self.key = worker.digest(parcel.digest.encode(), self.surroundings)
+        self.builds = watching.builds()
+        self.surroundings = pickle.dumps((_environment(), sys.path, bool(self.builds)))
+        # A new Dataset or build gets fresh copies of the functions, which load their files again.
+        names = [_NAMES.setdefault(each, uuid.uuid4().bytes) for each in (owner, *self.builds)]
+        self.key = worker.digest(parcel.digest.encode(), self.surroundings, *names)
         self._requests, self._row_seconds = itertools.count(1), 0.0
         _crew.grow(limit)
 
@@ -140,22 +144,23 @@ class _Hand:
 
     def _make(self, order: _Order, deaths: int = 0) -> Columns:
         """If the worker dies, the rows are made again in ever smaller parts."""
-        count = len(order.rows.positions)
+        count, executor = len(order.rows.positions), order.executor
         if order.answer.cancelled() or _crew.closed:
             raise CancelledError
-        task = order.executor.parcel.task(order.stage, order.rows, order.given)
+        task = executor.parcel.task(order.stage, order.rows, order.given)
         if self._process is None or self._process.poll() is not None:
             self._start()
         try:
-            if (reply := self._exchange((order.executor.key, task))) is None:
-                reply = self._exchange((order.executor.surroundings, order.executor.parcel.payload))
+            if (reply := self._exchange((executor.key, executor.surroundings, task))) is None:
+                reply = self._exchange(executor.parcel.payload)
         except (EOFError, OSError, pickle.UnpicklingError):
             code = self._stop()
         else:
             (made, report), events = pickle.loads(reply[0]), reply[1]
-            order.executor.builds.tell(events)
+            for build, event in itertools.product(executor.builds, events):
+                build.note(*event)
             report.check()
-            order.executor.saw(report, count)
+            executor.saw(report, count)
             return worker.unpacked(made)
         if count > 1:
             parts = [self._make(order.part(piece)) for piece in _cut(count, _SUSPECTS)]

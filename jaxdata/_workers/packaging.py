@@ -40,11 +40,9 @@ _HELD: "weakref.WeakKeyDictionary[BuiltinSource, bytes]" = weakref.WeakKeyDictio
 def name(stage: Stage) -> str:
     """Digests of sources can take long to make, so each is kept until its source is changed."""
     for source in recipes.sources(stage, cached=True):
-        held = hashlib.sha256()
-        _dump(source, types.SimpleNamespace(write=held.update))
-        if _HELD.get(source) != held.digest():
+        if _HELD.get(source) != (held := _digest(source)):
             _DIGESTS.pop(source, None)
-            _HELD[source] = held.digest()
+            _HELD[source] = held
     seeds = [random.seed for random in recipes.randomness(stage)]
     folder = os.getcwd() if any(map(_may_open_relative_paths, stage.lineage())) else None
     # A worker keeps a recipe by its name, and must not run a function on threads of an earlier one.
@@ -67,9 +65,9 @@ class Parcel:
     def __init__(self, shared: tuple[Any, ...]) -> None:
         self.shared = shared
         sent = tuple(_unplaced(each) if isinstance(each, Stage) else each for each in shared)
-        file = io.BytesIO()
+        file, settings = io.BytesIO(), Settings(Settings.current().arithmetic)
         try:
-            _dump(worker.Payload(sent, Settings(Settings.current().arithmetic), os.getcwd()), file)
+            classes = _dump(worker.Payload(sent, settings, os.getcwd()), file)
         except Exception as error:
             steps = list(sent[0].walk() if isinstance(sent[0], Stage) else sent)
             culprit = next(itertools.filterfalse(_is_picklable, steps), steps[-1])
@@ -78,7 +76,8 @@ class Parcel:
                 f"{what} cannot be sent to workers: {error}. Make locks, connections and open "
                 "files inside the function, or move that step below on_workers."
             ) from error
-        self.payload = pickle.dumps((jaxdata.__version__, file.getvalue()))
+        states = {(os.getpid(), id(each)): _digest(each) for each in classes}
+        self.payload = pickle.dumps((jaxdata.__version__, file.getvalue(), states))
         self.digest = worker.digest(self.payload)
 
     def task(self, stage: Stage, rows: Rows, given: Columns) -> bytes:
@@ -117,17 +116,30 @@ def _is_picklable(value: Any) -> bool:
     return False
 
 
+def _digest(value: Any) -> bytes:
+    found = hashlib.sha256()
+    _dump(value, types.SimpleNamespace(write=found.update))
+    return found.digest()
+
+
 class _Pickler(cloudpickle.Pickler):
+    def __init__(self, file: Any) -> None:
+        super().__init__(file)
+        self.classes: list[type] = []
+
     def reducer_override(self, value: Any) -> Any:
         if place := isinstance(value, np.memmap) and digests.place_in_file(value):
             return _mapped, (*place, value.dtype)
         if isinstance(value, types.CodeType):  # cloudpickle drops the file, which tracebacks show.
             return marshal.loads, (marshal.dumps(value, _STEADY_MARSHAL),)
-        return super().reducer_override(value)
+        reduced = super().reducer_override(value)
+        if isinstance(value, type) and reduced is not NotImplemented:
+            self.classes.append(value)
+        return reduced
 
 
-def _dump(value: Any, file: Any) -> None:
-    """The user's own modules go along, since workers cannot import them."""
+def _dump(value: Any, file: Any) -> list[type]:
+    """Workers cannot import the user's own modules, so they go along. Gives their classes."""
     with _LOCK:
         already = cloudpickle.list_registry_pickle_by_value()
         own = [
@@ -141,7 +153,8 @@ def _dump(value: Any, file: Any) -> None:
         for module in own:
             cloudpickle.register_pickle_by_value(module)
         try:
-            _Pickler(file).dump(value)
+            (pickler := _Pickler(file)).dump(value)
+            return pickler.classes
         finally:
             for module in own:
                 cloudpickle.unregister_pickle_by_value(module)

@@ -35,13 +35,7 @@ def main() -> None:
 
     def payload() -> bytes:
         send(None)
-        surroundings, recipe = messages.get()
-        environment, sys.path[:], builds = pickle.loads(surroundings)
-        os.environ.clear()
-        os.environ.update(environment)
-        if builds:
-            watching.start()
-        return recipe
+        return messages.get()
 
     threading.Thread(target=listen, daemon=True).start()
     gc.disable()  # Imports make little garbage, and looking for it takes a tenth of their time.
@@ -49,8 +43,15 @@ def main() -> None:
 
     gc.freeze()
     gc.enable()
+    current = None
     while True:
-        key, task = messages.get()
+        key, surroundings, task = messages.get()
+        if surroundings != current:
+            environment, sys.path[:], builds = pickle.loads(current := surroundings)
+            os.environ.clear()
+            os.environ.update(environment)
+            if builds:
+                watching.start()
         send((worker.sent(*worker.run(key, payload, task)), watching.news()))
 
 

@@ -2,28 +2,17 @@
 
 import contextlib
 import functools
-import uuid
-import weakref
 from typing import Any
 
 from jaxdata._cache import inputs
 
 Event = tuple[Any, ...]
 _EVENTS: dict[Event, None] = {}
-_NAMES: weakref.WeakKeyDictionary[inputs.Watch, str] = weakref.WeakKeyDictionary()
 
 
-class Builds:
-    """Those that the trainer's thread works for. `names` differ for every build."""
-
-    def __init__(self) -> None:
-        self._watches = inputs._watches()
-        self.names = [_NAMES.setdefault(watch, uuid.uuid4().hex) for watch in self._watches]
-
-    def tell(self, events: list[Event]) -> None:
-        for watch in self._watches:
-            for event in events:
-                watch.note(*event)
+def builds() -> list[inputs.Watch]:
+    """Those that the trainer's thread works for."""
+    return list(inputs._watches())
 
 
 class _Log(inputs.Watch):

@@ -49,7 +49,14 @@ class TaskReport(NamedTuple):
             raise error
 
 
-_RECIPES: collections.OrderedDict[str, tuple[Payload, Pool]] = collections.OrderedDict()
+class _Kept(NamedTuple):
+    recipe: Payload
+    pool: Pool
+    classes: dict[Any, bytes]
+    """A digest of each of the user's classes in it."""
+
+
+_RECIPES: collections.OrderedDict[str, _Kept] = collections.OrderedDict()
 
 
 def digest(*pieces: bytes) -> str:
@@ -64,7 +71,7 @@ def run(key: str, payload: Callable[[], Any], task: bytes) -> tuple[Any, TaskRep
     """An error comes back as a value, so that it is not taken for the worker's own."""
     stats = Stats()
     try:
-        recipe, pool = _opened(key, payload)
+        recipe, pool, _ = _opened(key, payload)
         start = time.perf_counter()
         os.chdir(recipe.folder if os.path.isdir(recipe.folder) else "/")
         stage, rows, given = pickle.loads(task)
@@ -88,26 +95,31 @@ def sent(made: Any, report: TaskReport) -> bytes:
 
 def shared(number: int) -> Any:
     """A task is unpickled once its recipe has been opened, and so is the latest."""
-    return next(reversed(_RECIPES.values()))[0].shared[number]
+    return next(reversed(_RECIPES.values())).recipe.shared[number]
 
 
-def _opened(key: str, payload: Callable[[], Any]) -> tuple[Payload, Pool]:
+def _opened(key: str, payload: Callable[[], Any]) -> _Kept:
     if key not in _RECIPES:
-        version, pickled = pickle.loads(payload())
+        version, pickled, *rest = pickle.loads(payload())
         if version != jaxdata.__version__:
             raise RuntimeError(
                 f"The trainer has jaxdata {version}, and this worker {jaxdata.__version__}. "
                 "Install the same."
             )
+        # A process has each class once, so unpickling one changes it for every recipe.
+        (classes,) = rest
+        for old, kept in list(_RECIPES.items()):
+            if any(classes.get(name, state) != state for name, state in kept.classes.items()):
+                _RECIPES.pop(old).pool.close()
         try:
             recipe = pickle.loads(pickled)
         except Exception as error:
             error.add_note("Workers need the packages that the recipe uses, in the same versions.")
             faults.no_damage(error)
             raise
-        _RECIPES[key] = recipe, Pool(_THREADS, recipe.settings)
+        _RECIPES[key] = _Kept(recipe, Pool(_THREADS, recipe.settings), classes)
         if len(_RECIPES) > _KEPT_RECIPES:
-            _RECIPES.popitem(last=False)[1][1].close()
+            _RECIPES.popitem(last=False)[1].pool.close()
     _RECIPES.move_to_end(key)
     return _RECIPES[key]
 

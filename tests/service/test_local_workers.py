@@ -199,6 +199,34 @@ class TestWorkers:
         rows[1], factor[0] = 9, 3
         assert values(ds) == [3, 27, 9]
 
+    def test_a_change_that_is_taken_back_counts_too(self, monkeypatch):
+        class Options:
+            mode = ""
+
+        by_class = Dataset.range(1).map(lambda _: Options.mode, host=True).on_workers(workers=1)
+        by_variable = Dataset.range(1).map(lambda _: os.environ["MODE"], host=True)
+        by_variable = by_variable.on_workers(workers=1)
+        for Options.mode in "aba":
+            assert values(by_class) == [Options.mode]
+        for mode in "aba":
+            monkeypatch.setenv("MODE", mode)
+            assert values(by_variable) == [mode]
+
+    def test_what_a_function_has_loaded_lasts_as_long_as_its_dataset(self, tmp_path):
+        def cell(text):
+            (tmp_path / "words").write_text(text)
+            loaded = []
+
+            def load_once(_):
+                loaded[:] = loaded or [(tmp_path / "words").read_text()]
+                return loaded[0]
+
+            return Dataset.range(1).map(load_once, host=True).on_workers(workers=1)
+
+        assert values(first := cell("a")) == ["a"]
+        assert values(cell("b")) == ["b"]
+        assert values(first) == ["a"]
+
     def test_workers_build_a_cache_above_and_below(self, tmp_path):
         pids = Dataset.range(6).map(lambda _: os.getpid(), host=True)
         for ds in pids.on_workers().cache(tmp_path / "a"), pids.cache(tmp_path / "b").on_workers():
