@@ -101,7 +101,9 @@ def _as_column(value: Any, count: int, field: str, name: str) -> Columns:
         raise faults.no_damage(error)
     if not isinstance(value, list):
         return value
-    if isinstance(value[0], Mapping):
+    if any(row is None for row in value):
+        raise TypeError(f"{name} returned None for a row of {field}. To leave it out, use filter.")
+    if isinstance(value[0], Mapping | tuple):
         return columns.stack([columns.capture(row) for row in value], name)
     if (runs := _as_runs(value)) is not None:
         return runs.stacked()

@@ -75,6 +75,15 @@ def test_large_rows_come_in_smaller_numbers(monkeypatch):
     assert given[-4] == [128] * 64
 
 
+def test_a_row_may_be_a_tuple_but_not_none():
+    ds = Dataset.from_tensor_slices(["a", "", "bc"])
+    pairs = batched(ds, lambda texts: [(len(text), 0.5) for text in texts])
+    assert repr(listed(pairs.batch(3))) == "[([1, 0, 2], [0.5, 0.5, 0.5])]"
+    with pytest.raises(TypeError, match="returned None for a row") as caught:
+        listed(batched(ds, lambda texts: [text or None for text in texts]).batch(3))
+    assert "at position 1" in caught.value.__notes__[0]
+
+
 def test_columns_come_as_lists_and_arrays():
     seen = {}
     ds = Dataset.from_tensor_slices({"n": [1, 2], "ids": [[1], [2, 3]], "words": [["a"], []]})
