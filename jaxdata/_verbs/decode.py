@@ -230,8 +230,7 @@ class Decode(HostWork, Elementwise):
         try:
             yield
         except (TypeError, ValueError) as error:
-            records = list(dict.fromkeys(_records(self, rows.pick([row]))))
-            where = "" if None in records else " or ".join(map(str, records))
+            where = recipes.whereabouts(self, rows.pick([row]))
             if isinstance(error, DecodeError) and not error.path:
                 if where:
                     reason = ValueError(f"the image cannot be decoded, as {error.reason}")
@@ -267,22 +266,6 @@ def decode(
     if batching(stage):
         raise ValueError(f"{decoded.verb} takes single examples. Call it before batch.")
     return decoded
-
-
-def _records(stage: Stage, row: Rows) -> Iterator[str | None]:
-    """Where each record is that one element is made from, or None for what cannot be traced."""
-    above = [] if stage.is_stream or row.shape != (1,) else list(stage.above(row))
-    if isinstance(stage, Read) and row.shape == (1,):
-        if not stage.origin:
-            yield stage.source.locate(int(row.positions[0]))
-            return
-        # Without its seeds, the order in which a cache was built is not known.
-        if all(random.given for random in recipes.randomness(stage.origin)):
-            above = [(stage.origin, Rows.at(row.positions))]
-    if not above:
-        yield None
-    for parent, own in above:
-        yield from _records(parent, own)
 
 
 def _with_fields(fn: Callable[..., Any], fields: Mapping[str, Any]) -> Callable[..., Any]:

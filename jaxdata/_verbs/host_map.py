@@ -14,7 +14,7 @@ from jaxdata._elements.trees import Tree
 from jaxdata._threads import concurrency, machine, user_lock
 from jaxdata._threads.concurrency import Width
 from jaxdata._threads.pool import Limiter
-from jaxdata._verbs import checks, route
+from jaxdata._verbs import checks, recipes, route
 from jaxdata._verbs.executor import Request
 from jaxdata._verbs.map import Map
 from jaxdata._verbs.route import Rows
@@ -132,6 +132,10 @@ class _Calls:
                     kept = [self._keep(field, piece.start + i, x) for field, x in enumerate(made)]
                 except Exception as error:
                     error.add_note(f"Raised by {stage.describe()} at position {rows.positions[i]}.")
+                    # A file's bytes have no name, but their record has.
+                    is_file = any(isinstance(leaf, bytes) for leaf in jax.tree.leaves(element))
+                    if is_file and (where := recipes.whereabouts(stage, rows.pick([i]))):
+                        error.add_note(f"That element is from {where}.")
                     raise
                 results.append(structure.unflatten(kept))
         self._width.saw(start, len(results), turn.released_seconds if self._step else None)

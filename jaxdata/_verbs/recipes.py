@@ -5,7 +5,7 @@ import functools
 import itertools
 import math
 import threading
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import numpy as np
@@ -169,6 +169,27 @@ def _meets_short(stage: Stage, rows: Rows) -> bool:
     if stage.batch_size:
         return bool(stage.short) and stage.is_cut(rows)
     return any(itertools.starmap(_meets_short, stage.above(rows)))
+
+
+def whereabouts(stage: Stage, row: Rows) -> str:
+    """Where the records of one element are, or nothing if that cannot be traced."""
+    records = dict.fromkeys(_records(stage, row))
+    return "" if None in records else " or ".join(map(str, records))
+
+
+def _records(stage: Stage, row: Rows) -> Iterator[str | None]:
+    above = [] if stage.is_stream or row.shape != (1,) else list(stage.above(row))
+    if isinstance(stage, Read) and row.shape == (1,):
+        if not stage.origin:
+            yield stage.source.locate(int(row.positions[0]))
+            return
+        # Without its seeds, the order in which a cache was built is not known.
+        if all(random.given for random in randomness(stage.origin)):
+            above = [(stage.origin, Rows.at(row.positions))]
+    if not above:
+        yield None
+    for parent, own in above:
+        yield from _records(parent, own)
 
 
 def rebuilt(stage: Stage, changes: Callable[[Stage], dict[str, Any]]) -> Stage:

@@ -88,7 +88,9 @@ def copy_paste(key: jax.Array, batch: Batch, p: ArrayLike = 0.5) -> Batch:
         chosen &= (other["masks"] != 0).any((1, 2))
         masks = jnp.where(chosen[:, None, None], other["masks"], jnp.zeros((), own["masks"].dtype))
         cover = (masks != 0).any(0)
-        own, other = own | _covered(own, cover), other | {"masks": masks, "boxes_valid": chosen}
+        own, other = own | _covered(own, cover), other | {"masks": masks}
+        for name in (name for name in other if name.endswith("_valid")):
+            other[name] = (other[name] != 0) & jnp.expand_dims(chosen, range(1, other[name].ndim))
         made = {name: jnp.concatenate([own[name], other[name]]) for name in own}
         return made | {
             n: jnp.where(cover.reshape(*cover.shape, *[1] * (own[n].ndim - 2)), other[n], own[n])
@@ -108,7 +110,8 @@ def _collage(key: jax.Array, batch: Batch, count: int, make: Callable[..., Field
     ]
     whole = {name for name, kind in _image_fields.DECLARED.get().kinds if kind is Kind.KEEP}
     whole |= {"image_size", "label", "captions"}
-    given = flagged(batch, valid) | {"boxes": boxes}
+    flags = {f"{x.name}_valid": valid for x in found if x.kind in (Kind.BOXES, Kind.KEYPOINTS)}
+    given = flagged(flags | {**batch, "boxes": boxes}, valid)
     listed = [each.name for each in found] + ["image"]
     for name, value, _ in _image_fields.entries(given, "", dict.fromkeys(whole, Kind.KEEP)):
         shape = shape_of(value)

@@ -76,8 +76,10 @@ def test_a_collage_keeps_every_annotation_true(op, rows):
 def test_crowds_and_boxes_with_no_mask_are_not_pasted(crowd):
     given = {name: scenes(2)[name] for name in ("image", "boxes", "masks")}
     given[crowd] = np.int32([[1, 0, 0]] * 2)
-    found = jax.jit(augment.copy_paste)(KEY, given, 1.0)
-    assert np.asarray(found["boxes_valid"])[:, 3:].tolist() == [[False, True, False]] * 2
+    given |= {"faces": given["boxes"], "keypoints": given["boxes"][..., :2]}
+    found = jax.jit(augment.with_fields(augment.copy_paste, boxes=["faces"]))(KEY, given, 1.0)
+    for name in ("boxes_valid", "faces_valid", "keypoints_valid"):
+        assert np.asarray(found[name])[:, 3:].tolist() == [[False, True, False]] * 2
 
 
 @pytest.mark.slow

@@ -1,5 +1,6 @@
 """`read_coco`, `read_voc` and `read_yolo`."""
 
+import functools
 import json
 import warnings
 
@@ -180,6 +181,14 @@ def test_bad_coco_is_named(coco, read, spoil, message):
     spoil(coco)
     with pytest.raises((ValueError, FileNotFoundError), match=message):
         list(read(coco).as_numpy_iterator())
+
+
+def test_a_cut_image_is_named_from_within_a_host_map(coco, read, tmp_path):
+    text(tmp_path / "images/a.jpg", (tmp_path / "images/a.jpg").read_bytes()[:-9])
+    jitter = functools.partial(jd.io.decode_scale_jitter, size=(8, 8))
+    ds = read(coco).shuffle(seed=0).random_map(jitter, seed=0, host=True)
+    with pytest.raises(ValueError, match=r"(?s)cut short.*is from .*a\.jpg"):
+        list(ds.as_numpy_iterator())
 
 
 def voc_file(folder, name, *classes, size=(20, 40)):
