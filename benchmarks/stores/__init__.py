@@ -20,6 +20,6 @@ Method
   Bytes     The proxy counts the bodies of all answers, listings included.
   Peers     Each runs in its own process, and with one and two workers for each core, which send
             their batches to it. The fastest counts. They get plain HTTP URLs, so they list and
-            sign nothing. jaxdata tries 4 and 16 lanes.
+            sign nothing. jaxdata gets the same URLs, and `s3://` too. It tries 4 and 16 lanes.
   Cores     The server and the proxy use the same cores as the loader.
 """

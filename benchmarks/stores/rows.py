@@ -131,17 +131,19 @@ def peers(lab):
         files = shards.make(suffix, 16, lab.scaled(records), size)
         pattern, total = lab.upload(f"public/{suffix}", files), 16 * lab.scaled(records)
         with lab.proxy() as proxy:
-            ours = source(pattern, proxy)
-            tried = [lab.host("records", source=ours, lanes=lanes) for lanes in (4, 16)]
-            rates = {"jaxdata": _best("jaxdata", tried, total)}
             urls = [f"{proxy.url}/bucket/public/{suffix}/{base}" for base in files]
+            signed, rates = source(pattern, proxy), {}
+            plain = {"reader": signed["reader"], "pattern": urls}
+            for title, ours in {"jaxdata": plain, "through `s3://`": signed}.items():
+                tried = [lab.host("records", source=ours, lanes=lanes) for lanes in (4, 16)]
+                rates[title] = _best(title, tried, total)
             workers = sorted({0, *(min(n * os.cpu_count(), len(urls)) for n in (1, 2))})
             for peer, title in _PEERS.items():
                 if importlib.util.find_spec(peer) and (peer != "webdataset" or suffix == "tar"):
                     argument = json.dumps([peer, workers, suffix, urls])
                     tried = json.loads(lab.run("benchmarks.stores.peers", argument))
                     rates[title] = _best(title, tried.values(), total)
-        own, *others = rates.values()
+        own, _, *others = rates.values()
         yield Line(
             f"Records a second: {_way(pattern, True)}",
             "Ahead of the fastest peer",
