@@ -52,6 +52,8 @@ def entry(key: str, kind: str = KEPT) -> str | None:
             status = os.stat(root)
         if hasattr(os, "getuid") and (status.st_uid != os.getuid() or status.st_mode & 0o022):
             return None
+        if status.st_mode & 0o055:  # A write that met the folder's deletion has made it anew.
+            os.chmod(root, 0o700)
     except OSError:
         return None
     return os.path.join(root, kind, digest[:2], digest[2:])

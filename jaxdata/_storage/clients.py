@@ -13,6 +13,7 @@ import email.utils
 import functools
 import inspect
 import re
+import string
 import threading
 import time
 import urllib.parse
@@ -38,7 +39,7 @@ _CONNECT_SECONDS = 5.0
 _STEP_PAUSES = (0.01, 0.02, 0.05, 0.1)
 _SETTLED_SECONDS = 60.0  # A date has whole seconds, and clocks differ.
 _MARKS = ("generation", "etag", "blob_id", "crc", "mtime", "lastmodified", "updated", "created")
-_S3_KEPT = re.compile(r"user-agent|x-amz-(request-payer|server-side|expected)", re.IGNORECASE)
+_HARMLESS = re.compile(r"accept.*|range|referer|user-agent", re.IGNORECASE)
 _CLIENTS: "weakref.WeakKeyDictionary[Access, dict[str, Client]]" = weakref.WeakKeyDictionary()
 
 
@@ -183,51 +184,36 @@ class _S3(Client):
         }
         self.system = fsspec.filesystem("s3", **options | {"use_listings_cache": False})
         self.system.retries = 1
-        self._call = functools.partial(type(self.system)._call_s3, self.system)
         self.system._call_s3 = functools.partial(_insisting, self._call)
-        self._route: tuple[Any, str, dict[str, str], str | None] | None = None
+        self._turn, self._renewed = asyncio.Lock(), 0.0
+
+    async def _call(self, *arguments: Any, **options: Any) -> Any:
+        """botocore renews the keys of a role, but reads a file of keys only once."""
+        began = time.monotonic()
+        try:
+            return await type(self.system)._call_s3(self.system, *arguments, **options)
+        except PermissionError as error:
+            async with self._turn:
+                if "expired" in str(error) and self._renewed < began:
+                    await self.system.set_session(refresh=True)
+                    self._renewed = time.monotonic()
+            raise
 
     async def open(self, url: Url, start: int, stop: int | None) -> Body:
-        """A call of botocore takes twice the CPU of a signed request, so it only finds the way."""
         bucket, key, version = self.system.split_path(self.path(url))
-        if self._route and not version:
-            answer = await self._send(key, _range(start, stop))
-            if answer.status in (200, 206, 416):
-                return _body(answer, start, _web_marks(answer.headers)[:1])
-            answer.release()  # botocore follows a move, and explains a refusal.
         more = _range(start, stop) | ({"VersionId": version} if version else {})
         more |= self.system.req_kw | {"Bucket": bucket, "Key": key}
         try:
-            stream = (await self._call("get_object", self.system.kwargs, **more))["Body"]
+            answer = await self._call("get_object", self.system.kwargs, **more)
         except OSError as error:
             if url.found and "InvalidRange" in str(error.__cause__):
                 raise faults.changed(url, None, None) from None
             raise
-        answer = getattr(stream, "raw_stream", stream)
-        self._note_route(await self.system.get_s3(bucket), key, answer.request_info)
-        body = _body(answer, start, _web_marks(answer.headers)[:1])
-        return dataclasses.replace(body, read=stream.read, close=stream.close)
-
-    def _note_route(self, client: Any, key: str, sent: Any) -> None:
-        address, end = str(sent.url), urllib.parse.quote(key)
-        signed = sent.headers.get("Authorization", "")
-        region = re.match(r"AWS4-HMAC-SHA256 Credential=\S+/(.*?)/s3/aws4_request", signed)
-        if address.endswith(end) and (region or not signed):
-            kept = {name: value for name, value in sent.headers.items() if _S3_KEPT.match(name)}
-            self._route = client, address.removesuffix(end), kept, region and region[1]
-
-    async def _send(self, key: str, headers: dict[str, str]) -> Any:
-        from botocore.auth import S3SigV4Auth
-        from botocore.awsrequest import AWSRequest
-
-        assert self._route is not None
-        client, address, kept, region = self._route
-        address += urllib.parse.quote(key)
-        request = AWSRequest("GET", address, kept | headers, stream_output=True)
-        if region:
-            keys = await client._get_credentials().get_frozen_credentials()
-            S3SigV4Auth(keys, "s3", region).add_auth(request)
-        return (await client._endpoint.http_session.send(request.prepare())).raw
+        told, stream = answer["ResponseMetadata"], answer["Body"]
+        headers = {name.title(): value for name, value in told["HTTPHeaders"].items()}
+        marks = (_bare(answer["ETag"]),) if "ETag" in answer else ()
+        at, is_part, size = _extent(told["HTTPStatusCode"], headers, start)
+        return Body(at, marks, stream.read, stream.close, is_part, size)
 
 
 class _Web(Client):
@@ -279,12 +265,13 @@ class _Gcs(Client):
         # Its own retries take over half a minute, even for a mistyped address.
         once = inspect.unwrap(GCSFileSystem._request)
         self.system._request = functools.partial(_insisting, once, self.system)
-        self._web = _web_system({"client_kwargs": self.system.session_kwargs, "encoded": True})
+        self._web = _own_web_system(self.system.session_kwargs)
 
     async def open(self, url: Url, start: int, stop: int | None) -> Body:
-        address = self.system.url(self.path(url))
-        address += "".join(f"&{key}={value}" for key, value in self.system._get_params({}).items())
-        headers = self.system._get_headers(_range(start, stop))
+        address, headers = self.system.url(self.path(url)), _range(start, stop)
+        if payer := self.system.requester_pays:
+            address += f"&userProject={payer if isinstance(payer, str) else self.system.project}"
+        self.system.credentials.apply(headers)  # It renews a token that is about to expire.
         answer = await _request(self._web, "GET", address, headers)
         return _body(answer, start, tuple(answer.headers.getall("x-goog-generation", ())))
 
@@ -296,7 +283,7 @@ class _Hub(Client):
         import fsspec
 
         self.system = fsspec.filesystem("hf", **url.access.options)
-        self._web = _web_system({"client_kwargs": {"trust_env": True}, "encoded": True})
+        self._web = _own_web_system({"trust_env": True, "requote_redirect_url": False})
         self._downloads: dict[Any, tuple[str, tuple[str, ...]] | None] = {}
         self._turns: dict[Any, asyncio.Lock] = collections.defaultdict(asyncio.Lock)
 
@@ -326,11 +313,12 @@ class _Hub(Client):
 
     async def _resolve(self, url: Url, start: int, stop: int | None, key: Any) -> Body:
         from huggingface_hub import hf_hub_url
+        from huggingface_hub.utils import build_hf_headers
 
         at = await in_thread(self.system.resolve_path, self.path(url))
         place = {"repo_type": at.repo_type, "revision": at.revision}
         address = hf_hub_url(at.repo_id, at.path_in_repo, endpoint=self.system.endpoint, **place)
-        headers = self.system._api._build_hf_headers() | _range(start, stop)
+        headers = build_hf_headers(token=self.system.token) | _range(start, stop)
         answer = await _request(self._web, "GET", address, headers)
         linked = [
             tag for step in answer.history for tag in step.headers.getall("X-Linked-ETag", ())
@@ -375,12 +363,30 @@ def _web_system(options: dict[str, Any]) -> Any:
     return fsspec.filesystem("http", **{"get_client": _session} | options | own)
 
 
+def _own_web_system(session_options: dict[str, Any]) -> Any:
+    """The credentials that the user gave fsspec for the web are not for this store."""
+    none = {"headers": {}, "auth": None, "cookies": None, "params": None}
+    return _web_system({"client_kwargs": session_options, "encoded": True, **none})
+
+
 async def _session(**options: Any) -> Any:
     """Each open stream holds a connection to a server that sends only whole files."""
     import aiohttp
 
     connector = options.pop("connector", None) or aiohttp.TCPConnector(limit=0)
-    return aiohttp.ClientSession(connector=connector, **options)
+    trace = aiohttp.TraceConfig()
+    trace.on_request_redirect.append(_drop_secrets)
+    traces = [trace, *(options.pop("trace_configs", None) or ())]
+    return aiohttp.ClientSession(connector=connector, trace_configs=traces, **options)
+
+
+async def _drop_secrets(_session: Any, _context: Any, step: Any) -> None:
+    """aiohttp keeps only `Authorization` and cookies from another server, but any may be a key."""
+    here = step.url
+    there = here.join(type(here)(step.response.headers.get("Location", "")))
+    if (there.host, there.port) not in [(here.host, here.port), (here.host, 443)]:
+        for name in [name for name in step.headers if not _HARMLESS.fullmatch(name)]:
+            step.headers.popall(name, None)
 
 
 async def _request(
@@ -391,7 +397,8 @@ async def _request(
     options = {"allow_redirects": True, **system.kwargs}
     options["headers"] = {"Accept-Encoding": "identity", **options.get("headers", {}), **headers}
     # To encode a signed URL again would break its signature.
-    target = yarl.URL(address, encoded=True) if "?" in address else system.encode_url(address)
+    typed = urllib.parse.quote(address, safe=string.punctuation)
+    target = yarl.URL(typed, encoded=True) if "?" in address else system.encode_url(address)
     answer = await (await system.set_session()).request(method, target, **options)
     if raising and not answer.ok and answer.status != 416:
         answer.release()
@@ -403,14 +410,20 @@ async def _request(
 
 
 def _body(answer: Any, start: int, marks: tuple[str, ...]) -> Body:
-    is_part = answer.status != 200
-    told = re.fullmatch(r"bytes (\d*)\S*/(\d+)", answer.headers.get("Content-Range", ""))
-    at, size = (int(told[1] or start), int(told[2])) if told else (start * is_part, None)
-    if answer.status == 416:  # The file has become shorter, and the body is the server's words.
-        size = min(start, size or 0)
-    elif not (is_part or "Content-Encoding" in answer.headers):
-        size = answer.content_length
+    at, is_part, size = _extent(answer.status, answer.headers, start)
     return Body(at, marks, answer.content.read, answer.release, is_part, size)
+
+
+def _extent(status: int, headers: Mapping[str, str], start: int) -> tuple[int, bool, int | None]:
+    """Where an answer starts, whether it is a part, and the size of the whole file."""
+    is_part = status != 200
+    told = re.fullmatch(r"bytes (\d*)\S*/(\d+)", headers.get("Content-Range", ""))
+    at, size = (int(told[1] or start), int(told[2])) if told else (start * is_part, None)
+    if status == 416:  # The file has become shorter, and the body is the server's words.
+        size = min(start, size or 0)
+    elif "Content-Length" in headers and not (is_part or "Content-Encoding" in headers):
+        size = int(headers["Content-Length"])
+    return at, is_part, size
 
 
 def _range(start: int, stop: int | None) -> dict[str, str]:

@@ -79,7 +79,7 @@ def is_denial(error: BaseException) -> bool:
     """Whether a permission or a valid credential is lacking."""
     return any(
         isinstance(link, PermissionError)
-        or _status(link) in (401, 403)
+        or status(link) in (401, 403)
         or str(link).startswith("Forbidden")  # gcsfs says no more.
         or type(link).__name__ == "NoCredentialsError"
         for link in _with_causes(error)
@@ -109,7 +109,7 @@ def _is_outside(error: BaseException) -> bool:
         error, "__notes__", ()
     ):
         return True
-    if isinstance(error, ABSENT) or _status(error) in (404, 410):
+    if isinstance(error, ABSENT) or status(error) in (404, 410):
         return False
     stack = [f.f_globals.get("__name__", "") for f, _ in traceback.walk_tb(error.__traceback__)]
     if any(map(_STORES.match, stack)):
@@ -126,7 +126,7 @@ def _is_outside(error: BaseException) -> bool:
     return type(error) is OSError and _WORDS_OF_STORES.search(str(error)) is not None
 
 
-def _status(error: BaseException) -> int | None:
+def status(error: BaseException) -> int | None:
     """The HTTP status, wherever the error's library keeps it."""
     response: Any = getattr(error, "response", None)
     if isinstance(response, dict):
@@ -136,4 +136,4 @@ def _status(error: BaseException) -> int | None:
         for holder in (error, response)
         for name in ("status", "status_code", "code")
     )
-    return next((status for status in found if isinstance(status, int)), None)
+    return next((code for code in found if isinstance(code, int)), None)

@@ -37,7 +37,8 @@ def items(paths: Any, storage_options: Options = None) -> list[str]:
     given = list(paths) if isinstance(paths, Iterable) and not single else [paths]
     for item in given:
         if not isinstance(item, str | bytes | os.PathLike):
-            raise TypeError(f"Expected a path, a glob, a URL or a list of them. Got {item!r}.")
+            got = urls.redacted(repr(item))
+            raise TypeError(f"Expected a path, a glob, a URL or a list of them. Got {got}.")
     names = [os.fsdecode(item) for item in given]
     names = urls.with_options([n if is_url(n) else str(n) for n in names], storage_options)
     if not names or not all(names):

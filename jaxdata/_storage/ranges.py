@@ -14,7 +14,7 @@ from concurrent.futures import Future
 
 from jaxdata._storage import fetched, remote
 from jaxdata._storage.fetched import Span
-from jaxdata._storage.urls import Url
+from jaxdata._storage.urls import Url, is_web
 
 AHEAD_BYTES = 1 << 28
 """How far all the open streams of a process read ahead together."""
@@ -39,7 +39,9 @@ class File:
     def __init__(self, url: Url) -> None:
         assert url.found is not None
         self.url, self.size = url, url.found.size
-        version = str(url), url.access.place(), self.size, url.found.marks, url.found.nonce
+        # A web server's tag may be a mere size and time, and is for one asker's answer alone.
+        place = url.access.asker() if is_web(url) else url.access.place()
+        version = str(url), place, self.size, url.found.marks, url.found.nonce
         self.key = hashlib.sha256(ascii(version).encode()).hexdigest()
         self._lasts = self.size is not None and not url.startswith("memory://")
 

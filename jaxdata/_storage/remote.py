@@ -116,11 +116,7 @@ async def retried(
         told = url.access.scrubbed(f"{type(cause or error).__name__}: {cause or error}")
         told = told.rstrip(". :")
         if not _is_of_the_store(url, error):
-            if isinstance(error, faults.ABSENT):
-                raise type(error)(f"{url} does not exist.")
-            if urls.revealed(url) == url and "***" not in told:
-                raise error
-            raise ValueError(f"Cannot {verb} {url}: {told}.")
+            raise _shown(url, error, f"Cannot {verb} {url}: {told}.")
         if denials := faults.is_denial(error) and denials + 1:
             if denials > 2:  # Another attempt may renew a token.
                 raise PermissionError(
@@ -130,14 +126,29 @@ async def retried(
         elif done() != reached:
             failures, reached, since = 0, done(), time.monotonic()
         waited, is_known = time.monotonic() - since, url.found is not None or store in _ANSWERED
+        # The Hub counts its requests over five minutes.
+        patience = PATIENCE_SECONDS * (3 if faults.status(error) == 429 else is_known)
         spent = failures >= len(PAUSES) or (failures and waited > _FIRST_SECONDS)
-        if spent and not (is_known and waited < PATIENCE_SECONDS):
+        if spent and waited >= patience:
             raise faults.Unreachable(
                 f"Cannot {verb} {url} after {failures + 1} attempts in {waited:.0f} seconds "
                 f"({told}). Check the address, the network and the credentials."
             )
         await asyncio.sleep(PAUSES[min(failures, len(PAUSES) - 1)] * random.uniform(0.5, 1))
         failures += 1
+
+
+def _shown(url: Url, error: Exception, told: str) -> Exception:
+    """The error with no secret in it. It is damage only if this one name is at fault."""
+    if isinstance(error, faults.ABSENT):
+        if url.found and url.found.marks:  # Some stores answer an expired token so, too.
+            gone = f"{url} is gone since it was opened, or the credentials no longer show it."
+            return faults.no_damage(type(error)(gone))
+        return type(error)(f"{url} does not exist.")
+    if isinstance(error, faults.Changed | faults.Unreachable | MemoryError):
+        return error
+    shown = error if urls.revealed(url) == url and "***" not in told else ValueError(told)
+    return faults.no_damage(shown) if isinstance(error, ImportError | TypeError) else shown
 
 
 def _is_of_the_store(url: str, error: Exception) -> bool:

@@ -15,12 +15,14 @@ _LOGIN = re.compile(r"(?<=://)[^/\s]*:[^/\s]*@|(?:(?<=http://)|(?<=https://))[^/
 _QUERY = re.compile(r"(https?://[^?\s]*)\?(\S*)")
 _SHOWN_QUERY = re.compile(r"hidden-[0-9a-f]{12}")
 # These change whenever a URL is signed again, and the file stays the same.
+_SIGNED = re.compile(r"(^|&)(x-amz-|x-goog-)?sig(nature)?=", re.IGNORECASE)
 _SIGNING = re.compile(
     r"(x-amz-.*|x-goog-.*|awsaccesskeyid|googleaccessid|signature|expires|policy|key-pair-id"
-    r"|token|access_token|sig|s[eprtv]|spr|sk(oid|tid|[tesv]))=.*",
+    r"|sig|s[eprtv]|spr|sk(oid|tid|[tesv]))=.*",
     re.IGNORECASE,
 )
-_PLACE = re.compile(r"endpoint|host|port$|account_name|region|protocol", re.IGNORECASE)
+_TOKEN = re.compile(r"(access_token|token|expires)=.*", re.IGNORECASE)
+_PLACE = re.compile(r"endpoint(_url)?|host|port|account_(name|host)|region(_name)?|\w*protocol")
 
 
 @dataclasses.dataclass(repr=False, eq=False)
@@ -36,11 +38,15 @@ class Access:
 
     def place(self) -> list[str]:
         """The options that say where the store is."""
-        return sorted(str(value) for key, value in _leaves(self.options) if _PLACE.search(key))
+        return sorted(str(value) for key, value in _leaves(self.options) if _PLACE.fullmatch(key))
+
+    def asker(self) -> list[Any]:
+        """All that a web server may choose a file by. Only a digest of it may be kept."""
+        return [self.login, _unsigned(self.query), self.options]
 
     def scrubbed(self, text: str) -> str:
         """A client's words, without what it may have quoted of the credentials."""
-        values = [value for key, value in _leaves(self.options) if not _PLACE.search(key)]
+        values = [value for key, value in _leaves(self.options) if not _PLACE.fullmatch(key)]
         secrets = {value for value in values if isinstance(value, str)}
         secrets |= {word for secret in secrets for word in secret.split()[1:]}  # Bearer ...
         secrets |= {*re.split("[:@]", self.login), *re.findall("=([^&]{8,})", self.query)}
@@ -123,8 +129,8 @@ def like(name: str, text: str, found: Found | None = None) -> str:
     if not (is_url(name) and is_url(text)):
         return text
     access = of(name).access
-    if (access.login or access.query) and _server(name) != _server(text):
-        access = Access(access.options)
+    if (access.login or access.query or is_web(text)) and _server(name) != _server(text):
+        access = Access({} if is_web(text) else access.options)
     url = _parsed(text, access)
     url.found = found
     return url
@@ -161,10 +167,15 @@ def _parsed(text: str, access: Access) -> Url:
 
 def _shown(query: str) -> str:
     """A query may choose the file, so two that differ in more than a signature stay apart."""
-    kept = "&".join(part for part in query.split("&") if not _SIGNING.fullmatch(part))
+    kept = "&".join(part for part in _unsigned(query) if not _TOKEN.fullmatch(part))
     if kept and not _SHOWN_QUERY.match(kept):
         kept = f"hidden-{hashlib.sha256(kept.encode()).hexdigest()[:12]}"
     return kept and f"?{kept}"
+
+
+def _unsigned(query: str) -> list[str]:
+    is_signed = _SIGNED.search(query)
+    return [part for part in query.split("&") if not (is_signed and _SIGNING.fullmatch(part))]
 
 
 def _leaves(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:

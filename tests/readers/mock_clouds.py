@@ -34,6 +34,8 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         self.fault = cloud.fault(self.noted)
         if isinstance(self.fault, int):
             return self._send(self.fault)
+        if isinstance(self.fault, tuple):
+            return self._send(*self.fault)
         routes = {
             r"/storage/v1/b/bucket/o/?": self._gcs_list,
             r"/storage/v1/b/bucket/o/(.+)": lambda name: self._json(self._gcs_object(name)),
@@ -156,7 +158,10 @@ class _Cloud(http.server.ThreadingHTTPServer):
 
 @contextlib.contextmanager
 def running():
-    """Set `files`, `ranges`, and a `fault(request)`: a status or "cut". `log` has the requests."""
+    """Set `files`, `ranges`, and a `fault(request)`. `log` has the requests.
+
+    A fault is "cut", a status, or a status with a body and headers.
+    """
     with _Cloud(("127.0.0.1", 0), _Handler) as cloud:
         cloud.files, cloud.blobs, cloud.log, cloud.ranges = {}, {}, [], True
         cloud.fault, cloud.url = lambda _: None, f"http://127.0.0.1:{cloud.server_port}"

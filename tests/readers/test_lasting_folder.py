@@ -4,9 +4,11 @@ import os
 import pickle
 import random
 import shutil
+import signal
 import subprocess
 import sys
 import time
+import zlib
 
 import numpy as np
 import pytest
@@ -94,6 +96,12 @@ def test_a_folder_that_cannot_be_used_is_passed_over(cloud, cache_folder, monkey
     assert cache.put("a", [b"a"]) is cache.get("a") is None
 
 
+def test_a_folder_that_was_made_anew_becomes_private(cache_folder):
+    os.makedirs(cache.folder(), 0o755)
+    assert cache.put("a", [b"a"])
+    assert not os.stat(cache.folder()).st_mode & 0o077
+
+
 def test_a_limit_that_is_no_number(monkeypatch):
     monkeypatch.setenv("JAXDATA_CACHE_BYTES", "plenty")
     with pytest.raises(OSError, match="JAXDATA_CACHE_BYTES must be a number"):
@@ -101,23 +109,28 @@ def test_a_limit_that_is_no_number(monkeypatch):
 
 
 _READ = """
-import resource, signal, sys, zlib
-from jaxdata._storage import files
+import os, resource, signal, sys, zlib
+from jaxdata._storage import fetched, files
 signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-resource.setrlimit(resource.RLIMIT_FSIZE, (int(sys.argv[2]),) * 2)
-print(zlib.crc32(files.read_bytes(files.pin(sys.argv[1]))))
+for room in (int(sys.argv[2]), 1 << 30):
+    resource.setrlimit(resource.RLIMIT_FSIZE, (room, 1 << 30))
+    print(zlib.crc32(files.read_bytes(files.pin(sys.argv[1] + "a"))), flush=True)
+fetched.np.array = lambda *_: os.kill(os.getpid(), signal.SIGKILL)  # Before the rows are written.
+files.read_bytes(files.pin(sys.argv[1] + "b"))
 """
 
 
 @pytest.mark.slow
-def test_processes_share_it_and_a_full_disk_loses_nothing(cloud):
-    cloud.files, url = {"a": DATA}, cloud.url + "/web/a"
-    command = [sys.executable, "-B", "-c", _READ, url]
-    told = {subprocess.check_output([*command, str(room)]) for room in (len(DATA) + 20, 1 << 30)}
-    assert len(told) == 1
+def test_processes_share_it_and_a_full_disk_or_a_kill_loses_nothing(cloud, cache_folder):
+    cloud.files, root = {"a": DATA, "b": DATA[::-1]}, cloud.url + "/web/"
+    command = [sys.executable, "-B", "-c", _READ, root, str(len(DATA) + 20)]
+    child = subprocess.run(command, stdout=subprocess.PIPE, check=False)
+    assert (child.returncode, child.stdout) == (-signal.SIGKILL, b"%d\n" % zlib.crc32(DATA) * 2)
+    assert len(_entries(cache_folder)) == 2
     cloud.log.clear()
-    assert files.read_bytes(files.pin(url)) == DATA
+    assert files.read_bytes(files.pin(root + "a")) == DATA
     assert cloud.sent() < len(DATA) / 10
+    assert files.read_bytes(files.pin(root + "b")) == DATA[::-1]
 
 
 @pytest.mark.parametrize("start", ["", "memory:/"])

@@ -1,5 +1,6 @@
 """A passing fault is retried, a lasting one is raised, and neither is taken for damage."""
 
+import collections
 import errno
 import gzip
 import io
@@ -111,7 +112,7 @@ class _Bucket(AbstractFileSystem):
     """It fails as gcsfs does, with no errno."""
 
     protocol, cachable = "bucket", False
-    name, data, fetches, good = "", b"", 0, 10**9
+    data, fetches = b"", collections.Counter()
 
     def info(self, path, **_):
         return {"name": path, "size": len(self.data), "type": "file"}
@@ -122,9 +123,9 @@ class _Bucket(AbstractFileSystem):
 
 class _BucketFile(AbstractBufferedFile):
     def _fetch_range(self, start, end):
-        # An earlier case's requests may still be in flight.
-        _Bucket.fetches += self.path.endswith(_Bucket.name)
-        if _Bucket.fetches > _Bucket.good:
+        """A path begins with how many fetches succeed. Other reads may still be in flight."""
+        _Bucket.fetches[self.path] += 1
+        if _Bucket.fetches[self.path] > int(self.path.partition("/")[0]):
             raise OSError("no")
         return _Bucket.data[start:end]
 
@@ -133,14 +134,12 @@ class _BucketFile(AbstractBufferedFile):
 def test_an_error_with_no_errno_is_no_damage(name, monkeypatch, forgetful):
     fsspec.register_implementation("bucket", _Bucket, clobber=True)
     monkeypatch.setattr(_Bucket, "data", samples.content(name))
-    monkeypatch.setattr(_Bucket, "name", name)
-    monkeypatch.setattr(_Bucket, "fetches", 0)
-    assert samples.letters(samples.lenient(name, "bucket://b/" + name)) == ALL
-    for good in range(_Bucket.fetches):
-        monkeypatch.setattr(_Bucket, "good", good)
-        _Bucket.fetches = 0
+    monkeypatch.setattr(_Bucket, "fetches", collections.Counter())
+    assert samples.letters(samples.lenient(name, f"bucket://999/{name}")) == ALL
+    assert _Bucket.fetches[f"999/{name}"]
+    for good in range(_Bucket.fetches[f"999/{name}"]):
         with pytest.raises(faults.Unreachable, match="OSError: no"):
-            samples.letters(samples.lenient(name, "bucket://b/" + name))
+            samples.letters(samples.lenient(name, f"bucket://{good}/{name}"))
 
 
 def test_a_refusal_with_no_errno_is_a_permission_error(monkeypatch):

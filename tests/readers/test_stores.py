@@ -1,6 +1,7 @@
 """What is asked of a store, with the real clients: little, once, and with no secret shown."""
 
 import gzip
+import hashlib
 import io
 import json
 import pickle
@@ -10,6 +11,7 @@ import threading
 import time
 import traceback
 
+import fsspec
 import numpy as np
 import pytest
 from mock_clouds import TOKEN
@@ -357,6 +359,102 @@ def test_two_readers_of_one_place_keep_their_own_credentials(cloud, monkeypatch)
     assert TOKEN not in f"{one!r} {one.stamp} {one.url.access!r}"
     with pytest.raises(TypeError, match="storage_options must be a dict"):
         jd.read_csv(url, storage_options="anon")
+
+
+@pytest.mark.parametrize("query", ["", "?sig=HUSH"])
+def test_a_file_that_changes_or_vanishes_is_not_left_out(cloud, forgetful, query):
+    for later, kind in [({"a": b"c\nd\n"}, faults.Changed), ({}, FileNotFoundError)]:
+        cloud.files = {"a": b"a\nb\n"}
+        ds = jd.read_text_lines(f"{cloud.url}/web/a{query}").ignore_errors()
+        cloud.files = later
+        with pytest.raises(kind, match="since it was opened") as caught:
+            list(jd.as_numpy(ds))
+        assert "HUSH" not in _told(caught)
+
+
+def test_a_wrong_option_is_no_damage(cloud):
+    [name] = paths.items(cloud.url + "/web/a?sig=HUSH", {"heders": {}})
+    with pytest.raises(ValueError, match="heders") as caught:
+        files.read_bytes(name)
+    assert not faults.is_damage(caught.value)
+
+
+def test_answers_with_one_tag_for_other_askers_stay_apart(cloud):
+    def answer(request):
+        asker = f"{request.query}{request.headers['X-Key']}{request.headers['Authorization']}"
+        return 200, hashlib.sha256(asker.encode()).digest(), {"ETag": '"its time and size"'}
+
+    cloud.fault, url = answer, cloud.url + "/web/a"
+    asked = [(f"{url}?{key}={n}", None) for key in ("token", "sr") for n in "12"]
+    asked += [(url, {key: {"X-Key": n}}) for key in ("headers", "params") for n in "12"]
+    asked += [(url.replace("//", f"//me:{n}@"), None) for n in "12"]
+    assert len({files.read_bytes(_pinned(*each)[0]) for each in asked}) == len(asked)
+    first, again = (files.read_bytes(files.pin(f"{url}?se={n}&sig={n}")) for n in "12")
+    assert first == again
+
+
+@pytest.mark.parametrize("in_session", [False, True])
+def test_no_header_with_a_key_follows_a_redirect_to_another_server(cloud, in_session):
+    elsewhere = f"http://localhost:{cloud.server_port}/web/d/"
+    moves = {"/here/": "/away/", "/away/": elsewhere, "/here/a": elsewhere + "a"}
+    cloud.files = {"d/a": b"a"}
+    cloud.fault = lambda r: (302, b"", {"Location": moves[r.path]}) if r.path in moves else None
+    options = {"headers": {"Private-Token": "HUSH", "Authorization": "HUSH", "User-Agent": "me"}}
+    [name] = _pinned(cloud.url + "/here/", {"client_kwargs": options} if in_session else options)
+    assert files.read_bytes(name) == b"a"
+    for request in cloud.log:
+        assert str(request.headers).count("HUSH") == 2 * (request.path in moves)
+        assert request.headers["User-Agent"] == "me"
+    assert not paths.like(name, elsewhere).access.options
+
+
+@pytest.mark.slow
+def test_gcs_gets_its_token_and_payer_and_not_the_webs_keys(cloud, gcsfs, monkeypatch):
+    from google.oauth2.credentials import Credentials
+
+    monkeypatch.setitem(fsspec.config.conf, "https", {"headers": {"X-Key": "HUSH"}})
+    cloud.files, (root, options) = {"a": b"a"}, cloud.place("gs")
+    options |= {"token": Credentials(TOKEN), "requester_pays": "payer"}
+    assert files.read_bytes(paths.items(root + "a", options)[0]) == b"a"
+    [request] = cloud.log
+    assert request.headers["Authorization"] == f"Bearer {TOKEN}"
+    assert (request.query["userProject"], request.headers["X-Key"]) == ("payer", None)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::ResourceWarning")
+def test_s3_reads_a_file_of_keys_again_when_they_expire(cloud, s3fs, tmp_path, monkeypatch):
+    def allow(key):
+        keys.write_text(f"[lab]\naws_access_key_id = {key}\naws_secret_access_key = made-up\n")
+        cloud.fault = lambda r: (200, b"a") if key in r.headers["Authorization"] else (400, expired)
+
+    expired = b"<Error><Code>ExpiredToken</Code><Message>The token has expired.</Message></Error>"
+    monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(keys := tmp_path / "keys"))
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    [name] = paths.items("s3://bucket/a", {"endpoint_url": cloud.url, "profile": "lab"})
+    for key in ("FIRST", "SECOND"):
+        allow(key)
+        assert files.read_bytes(name) == b"a"
+
+
+def test_a_query_does_not_spoil_a_name_with_a_space(cloud):
+    cloud.files = {"a b é": b"a"}
+    assert files.read_bytes(cloud.url + "/web/a b é?sig=a%2Bb") == b"a"
+    assert cloud.log[0].query == {"sig": "a+b"}
+
+
+def test_only_the_options_that_place_a_store_may_be_shown():
+    options = {"endpoint_url": "there", "headers": {"X-Endpoint-Key": "HUSH", "Passport": "HUSH"}}
+    assert urls.Access(options).place() == ["there"]
+    with pytest.raises(TypeError, match="Expected a path") as caught:
+        paths.items([["https://me:HUSH@h/a?sig=HUSH"]])
+    assert "HUSH" not in str(caught.value)
+
+
+def test_a_store_that_limits_the_rate_is_waited_for_from_the_start(cloud):
+    cloud.files, limited = {"a": b"a"}, iter([429] * 20)
+    cloud.fault = lambda _: next(limited, None)
+    assert files.read_bytes(cloud.url + "/web/a") == b"a"
 
 
 def test_only_a_store_that_has_answered_is_waited_for(cloud):
