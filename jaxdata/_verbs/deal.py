@@ -71,7 +71,10 @@ EVERYTHING = Hand()
 
 
 class Files(Stream):
-    """A reader's files, end to end. A mark is a file's place among those read, and its own mark."""
+    """A reader's files, end to end.
+
+    A mark is a file's place among those read, its own mark, and the checksum of all the files.
+    """
 
     def __init__(self, reader: BuiltinSource | Stream, stored: BuiltinSource | Stream) -> None:
         """`stored` is the reader without its transforms."""
@@ -88,14 +91,16 @@ class Files(Stream):
         named: bool = False,
     ) -> Iterator[Piece]:
         numbers, turn = hand.files(len(self.files), epoch)
-        first, inner = mark or (0, None)
+        first, inner, checksum = mark or (0, None, self._checksum)
+        if checksum != self._checksum:  # After `allow_changed`, another file may have this place.
+            first, inner = max(min(first, len(numbers) - 1), 0), None
         for place in range(first, len(numbers)):
             file = self.files[numbers[place]]
             for rows, marks, nbytes in file.pieces(inner, report, turn):
                 if len(marks):
                     if named:
                         rows = rows, columns.objects([f"{file.name}"] * len(marks))
-                    yield Piece(rows, [(place, each) for each in marks], nbytes)
+                    yield Piece(rows, [(place, each, self._checksum) for each in marks], nbytes)
             inner = None
 
     def spec(self) -> Tree | None:

@@ -309,7 +309,8 @@ def frozen():
         return D.range(x, x + 2)
 
     parts = [files(9, 4, 7).shuffle(3, seed=1).flat_map(ids), D.range(-30, 0).shuffle(seed=2)]
-    return D.sample_from_datasets([part.repeat() for part in parts], seed=3).batch(6, lanes=2)
+    parts = [part.repeat() for part in [*parts, files(0, 0, 0, 5, 2)]]
+    return D.sample_from_datasets(parts, seed=3).batch(6, lanes=2)
 
 
 def test_a_frozen_state_opens():

@@ -158,3 +158,22 @@ def test_a_damaged_file_is_named_or_costs_its_own_records_alone(tmp_path):
         real(ids, 3)
     with pytest.warns(UserWarning, match="left out"):
         assert sorted(real(ids.ignore_errors(), 3)) == [*IDS[0], *IDS[2]]
+
+
+@pytest.mark.slow(keep=1)
+@pytest.mark.parametrize("name", ["json", "tar", "tfrecord"])
+def test_accepted_changes_carry_no_offset_into_another_file(name, tmp_path):
+    def batches():
+        return READERS[name](tmp_path).repeat().batch(2, lanes=2).take(40).as_numpy_iterator()
+
+    before = batches()
+    assert len(list(itertools.islice(before, 8))) == 8
+    state = before.get_state()
+    first, second, third = sorted(tmp_path.iterdir())
+    save(first.with_stem("+"), third.read_bytes())
+    save(first.with_stem("-"), second.read_bytes())
+    after = batches()
+    after.set_state(state, allow_changed=True)
+    rest = np.array(list(after))
+    assert rest.shape == (32, 2)
+    assert set(rest.ravel().tolist()) <= set(ALL)
