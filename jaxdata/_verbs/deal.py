@@ -131,8 +131,6 @@ class ByFile(Generate):
     """Whether each record is paired with its file's name."""
     hand: Hand = dataclasses.field(default=EVERYTHING, compare=False)
 
-    is_dealt = True
-
     def spec(self, specs: Specs) -> Tree:
         record = super().spec(specs)
         return (record, Spec((), np.dtype(object))) if self.named else record
@@ -200,7 +198,7 @@ class ByPosition(Sequential, Unary):
 
     hand: Hand = dataclasses.field(default=EVERYTHING, compare=False)
 
-    selects = distinct = is_dealt = True
+    selects = distinct = True
 
     def describe(self) -> str:
         return "lanes"
@@ -299,7 +297,7 @@ def _fix(stage: Stage) -> str:
 
 def for_lane(stage: Stage, hand: Hand) -> Stage:
     """One lane's copy of a recipe that is `streamed`."""
-    if stage.is_dealt:
+    if isinstance(stage, ByFile | ByPosition):
         return stage.with_parents(stage.parents, hand=hand)
     fields = stage.lane_fields(hand.lane) | _salted(hand.lane.first, stage, inner=False)
     if isinstance(stage, Repeat):

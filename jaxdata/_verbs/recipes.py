@@ -128,7 +128,7 @@ def direct_sources(
 
 
 def class_names(stage: Stage) -> tuple[str, ...] | None:
-    readers = [*sources(stage), *(step for step in stage.walk() if step.is_dealt)]
+    readers = [*sources(stage), *stage.walk()]  # Under lanes, a stage stands for the reader.
     named = {getattr(each, "class_names", None) for each in readers} - {None}
     return named.pop() if len(named) == 1 else None
 

@@ -98,8 +98,6 @@ class Stage(abc.ABC):
     """Its elements are those of recipes that its `inner_recipe` makes while it runs."""
     places = False
     """It puts elements on the devices of its `sharding`, and has a wish for `resident`."""
-    is_dealt = False
-    """It is where a lane's recipe starts, and has a `hand` that says which records are its own."""
     axes = 0
     """How many axes of batches it adds."""
 

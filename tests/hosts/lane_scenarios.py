@@ -60,13 +60,36 @@ def evaluation(folder):
     made, opened = taken(ds), sorted(reader.opened)
     batches = iter(ds)
     taken(batches, 50)  # By now most lanes have ended.
-    state = batches.get_state()
+    state, resumed = batches.get_state(), iter(ds)
+    resumed.set_state(state)
+    rest = taken(resumed)
+    batches.set_state(resumed.get_state())
+    assert not taken(batches)
 
     def step(totals, batch):
         return totals + jnp.stack([batch[1].sum(), (batch[0] * batch[1]).sum()]), None
 
     totals = jd.scan(step, jnp.zeros(2, jnp.int32), ds)[0].addressable_data(0).tolist()
-    return {"batches": made, "opened": opened, "totals": totals, "state": state}
+    return {"batches": made, "opened": opened, "totals": totals, "state": state, "rest": rest}
+
+
+def retried(folder):
+    """A file of process 1 fails once, while process 0 waits to agree on the end."""
+    faults, batches = [OSError("away")] * jax.process_index(), []
+
+    def on_open():
+        if 3 in reader.opened and faults:
+            raise faults.pop()
+
+    reader = ListFiles(numbered([2, 3, 1, 30]), on_open=on_open)
+    iterator, errors = iter(evaluated(reader, 2).prefetch_to_device(everywhere())), 0
+    while True:
+        try:
+            batches.append(pieces(next(iterator)))
+        except OSError:
+            errors += 1
+        except StopIteration:
+            return {"batches": batches, "errors": errors}
 
 
 def layouts(folder):

@@ -42,7 +42,7 @@ IN_TWO = [
         "one_host_looks",
     ],
     *["different_speeds", "scanning", "retried", "unlike_memory", "orbax_save"],
-    "lanes:alone",
+    *["lanes:alone", "lanes:retried"],
 ]
 IN_FOUR = [
     *(f"layout:{name}" for name in ["data_first", "model_first", "both_axes"]),

@@ -53,6 +53,7 @@ def test_an_evaluation_over_uneven_shards_counts_each_record_once(four):
     resumed = iter(ds)
     resumed.set_state(results[0]["state"])
     assert_equal(joined(scenarios.taken(resumed)), batches[50:])
+    assert_equal(joined(*field(results, "rest")), batches[50:])
 
 
 @pytest.mark.parametrize("name", scenarios.LAYOUTS)
@@ -67,6 +68,13 @@ def test_a_process_that_asks_for_the_state_alone_is_told_why_it_cannot(two):
     assert hosts.PATIENCE_SECONDS < 60
     assert first["states"] == second["states"] == [first["states"][0]] * 2
     assert first["states"][0]["position"] == 4
+
+
+def test_a_host_whose_lane_failed_may_try_again(two):
+    results = two["lanes:retried"]
+    assert field(results, "errors") == [0, 1]
+    unbroken = scenarios.evaluated(ListFiles(numbered([2, 3, 1, 30])), 2)
+    assert_same(field(results, "batches"), unbroken)
 
 
 def test_explain_says_what_each_host_reads(two):
