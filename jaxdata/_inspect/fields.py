@@ -65,7 +65,7 @@ def valid_rows(batch: Tree) -> Any:
 def scenes(example: Tree, class_names: Sequence[str] | None) -> list[Scene]:
     """One for each image of an example: those called `image`, or else any that look like one."""
     leaves = {name: _array(leaf) for name, leaf in named(example).items()}
-    if "image" not in leaves and np.ndim(leaves.get("video")) == 4:
+    if "image" not in leaves and np.ndim(leaves.get("video", 0)) == 4:
         leaves["image"] = leaves["video"][0]
     called = [name for name in leaves if "image" in name.split("/")]
     for names in (called, [name for name in leaves if not name.endswith(("mask", "valid"))]):
