@@ -57,6 +57,10 @@ class Stream(abc.ABC):
         """As for a `BuiltinSource`."""
         return None
 
+    def dealt_paths(self) -> Sequence[str] | None:
+        """If lanes deal its files: those whose names must be the same on every host."""
+        return None
+
     @cached_property
     def spans(self) -> tuple[Span, ...]:
         """As for a `BuiltinSource`."""

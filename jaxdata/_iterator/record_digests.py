@@ -23,7 +23,6 @@ from jaxdata._storage import paths
 from jaxdata._storage.files import size_of
 from jaxdata._threads import user_lock
 from jaxdata._verbs import hashing
-from jaxdata._verbs.deal import ByFile
 from jaxdata._verbs.generate import Generate
 from jaxdata._verbs.read import Read
 from jaxdata._verbs.stage import Stage
@@ -67,9 +66,9 @@ def of_repeatable(stage: Stage) -> list[tuple[str, Digests]]:
     """By the name of each source or cache. There are none for a source that could draw."""
     found = []
     for step in stage.walk():
-        if isinstance(step, ByFile):
+        if isinstance(step, Generate) and (dealt := step.stream.dealt_paths()) is not None:
             # A host opens only its own lanes' files. Sizes are in the recipe, and may all be alike.
-            names = [paths.base(name) for name in step.stream.paths()]
+            names = list(map(paths.base, dealt))
             found.append((step.describe(), {"#the names of its files": checksum(names)}))
         elif isinstance(step, Generate):
             found.append((step.describe(), _of_stream(step.stream, RECORDS)))

@@ -106,7 +106,7 @@ class Files(Stream):
     def spec(self) -> Tree | None:
         return self._stored.spec()
 
-    def paths(self) -> Sequence[str]:
+    def dealt_paths(self) -> Sequence[str]:
         """A saved set has none, since each copy of it may name its parts differently."""
         if isinstance(self.reader, BuiltinSource):
             return self.reader.files()
