@@ -256,7 +256,7 @@ def _largest_step(view: View, frames: frozenset[Size]) -> float:
         if not 0 < rows * columns <= pages.MOST_PAGE_ITEMS // 4:
             return math.inf, math.inf
         if not isinstance(view, RandomCrop):
-            window, inner, *_ = view.layout((rows, columns))
+            window, inner, *_ = view.layout((rows, columns), None)
             return window[2] / inner[0], window[3] / inner[1]
         # Both sides of a window are rounded.
         height = min(rows, (columns + 0.5) / view.ratio[0] + 1)
