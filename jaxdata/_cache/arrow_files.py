@@ -4,7 +4,6 @@ A field of rank 0 is a plain column. Any other is a list of each row's items, an
 has a second column of shapes. So the schema does not depend on whether rows happen to be alike.
 """
 
-import contextlib
 import hashlib
 import io
 import time
@@ -33,13 +32,15 @@ class Pending:
         self.rows, self.nbytes, self.since = 0, 0, time.monotonic()
         self.element: Any = None
         self._origin = origin
-        self._fields: dict[str, list[tuple[np.ndarray, np.ndarray]]] = {}
+        self._fields: dict[tuple[int, str], list[tuple[np.ndarray, np.ndarray]]] = {}
+        """By number, since two fields may have one name, as `a.b` and the `b` of `a` do."""
 
     def add(self, block: Columns) -> None:
         self.element = self.element if self.rows else jax.tree.map(lambda _: 0, block)
-        for name, (_, column) in columns.by_field([self.element, block], self._origin)[1]:
+        _, fields = columns.by_field([self.element, block], self._origin)
+        for number, (name, (_, column)) in enumerate(fields):
             items, shapes = _flat(column, name)
-            self._fields.setdefault(name, []).append((items, shapes))
+            self._fields.setdefault((number, name), []).append((items, shapes))
             self.nbytes += columns.nbytes(items) + shapes.nbytes
         self.rows += len(shapes)
 
@@ -50,8 +51,8 @@ class Pending:
         limits.check_record(self._origin, self.nbytes)
         names, arrays, fields = [], [], []
         paths = [path for path, _ in jax.tree.leaves_with_path(self.element)]
-        for path, name in zip(paths, list(self._fields), strict=True):
-            entry, own = _columns(self._fields.pop(name), name)
+        for path, key in zip(paths, list(self._fields), strict=True):
+            entry, own = _columns(self._fields.pop(key), key[1])
             title = jax.tree_util.keystr(path, simple=True, separator="/") or "value"
             names += [title, f"{title}.shape"][: len(own)]
             arrays += own
@@ -60,18 +61,25 @@ class Pending:
         with pa.ipc.new_file(sink, batch.schema) as writer:
             writer.write_batch(batch)
         del arrays, own, batch
-        data = sink.getvalue()
-        written = iter(pa.ipc.open_file(whole := pa.py_buffer(data)).get_batch(0).columns)
-        for entry in fields:
-            for name, buffer in _buffers(entry, written).items():
-                if buffer is not None and buffer.size:
-                    entry["at"][name] = buffer.address - whole.address
+        summed, sums, footer = _survey(sink.getvalue(), fields)
         # Arrow's readers go from the footer straight to the batch, and so pass over the checksums.
-        summed, view = len(data) - 10 - int.from_bytes(data[-10:-6], "little"), memoryview(data)
-        sums = checksums.sums_of(np.frombuffer(data, np.uint8, summed)).tobytes()
-        data = b"".join([view[:summed], sums, bytes(-len(sums) % 8), view[summed:]])
-        entry = {"bytes": len(data), "summed": summed, "sums": zlib.crc32(sums)}
-        return data, entry | {"rows": self.rows, "fields": fields}
+        sink.seek(summed)
+        sink.write(sums + bytes(-len(sums) % 8) + footer)
+        entry = {"bytes": sink.tell(), "summed": summed, "sums": zlib.crc32(sums)}
+        return sink.getvalue(), entry | {"rows": self.rows, "fields": fields}
+
+
+def _survey(data: bytes, fields: list[Json]) -> tuple[int, bytes, bytes]:
+    """Notes where each buffer lies. Gives the footer's start, the checksums, and the footer."""
+    import pyarrow as pa
+
+    written = iter(pa.ipc.open_file(whole := pa.py_buffer(data)).get_batch(0).columns)
+    for entry in fields:
+        for name, buffer in _buffers(entry, written).items():
+            if buffer is not None and buffer.size:
+                entry["at"][name] = buffer.address - whole.address
+    summed = len(data) - 10 - int.from_bytes(data[-10:-6], "little")
+    return summed, checksums.sums_of(np.frombuffer(data, np.uint8, summed)).tobytes(), data[summed:]
 
 
 def rank_error(name: str) -> ValueError:
@@ -93,7 +101,8 @@ def _flat(column: Column, name: str) -> tuple[np.ndarray, np.ndarray]:
         else:
             items, shapes = np.concatenate(rows, None), np.array([r.shape for r in rows], INDEX)
         items = items.view(columns.WHOLE) if columns.is_whole(rows[0].dtype) else items
-    for kind in set(map(type, items)) if items.dtype == object else ():
+    is_opaque = items.dtype == object or items.dtype.type is np.void
+    for kind in set(map(type, items)) if is_opaque else ():
         if not issubclass(kind, str | bytes | None):
             raise TypeError(
                 f"Files hold numbers, text and bytes, but {name} has a {kind.__name__}. "
@@ -152,19 +161,25 @@ def _texts(items: np.ndarray) -> tuple[str, Any]:
     import pyarrow as pa
 
     kinds = set(map(type, items)) - {type(None)}
-    with contextlib.suppress(UnicodeEncodeError):
-        for name, kind in (("string", str), ("binary", bytes)):
-            if all(issubclass(each, kind) for each in kinds):
-                return name, pa.array(items.tolist(), name)
-    tagged = [
-        b"s" + x.encode("utf-8", "surrogatepass")
-        if isinstance(x, str)
-        else None
-        if x is None
-        else b"b" + x
-        for x in items
-    ]
-    return "text", pa.array(tagged, "binary")
+    encode: Any
+    name, encode = "text", _tagged
+    if all(issubclass(kind, str) for kind in kinds):
+        name, encode = "string", str.encode
+    elif all(issubclass(kind, bytes) for kind in kinds):
+        name, encode = "binary", bytes
+    try:
+        encoded = [b"" if item is None else encode(item) for item in items]
+    except UnicodeEncodeError:
+        name, encoded = "text", [b"" if item is None else _tagged(item) for item in items]
+    # `pa.array` would import pandas, which takes longer than a small build.
+    valid = np.packbits(np.array([item is not None for item in items], bool), bitorder="little")
+    parts = valid, np.cumsum([0, *map(len, encoded)], dtype=INDEX), b"".join(encoded)
+    kind = pa.string() if name == "string" else pa.binary()
+    return name, pa.Array.from_buffers(kind, len(items), list(map(pa.py_buffer, parts)))
+
+
+def _tagged(item: str | bytes) -> bytes:
+    return b"s" + item.encode("utf-8", "surrogatepass") if isinstance(item, str) else b"b" + item
 
 
 def _buffers(entry: Json, written: Any) -> dict[str, Any]:

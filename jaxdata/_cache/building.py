@@ -14,7 +14,7 @@ import uuid
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from jaxdata._cache import checksums, inputs, parts, records, saved, spot_checks
+from jaxdata._cache import checksums, inputs, parts, records, saved
 from jaxdata._cache.checksums import Json
 from jaxdata._cache.folder import Folder
 from jaxdata._cache.parts import SavedPart
@@ -132,7 +132,10 @@ class Builder:
 
     def _is_alone(self) -> bool:
         """Whether it must make all by itself. It can only if it has not skipped any."""
-        return self._in_order is not None and not (self._run.is_steady and self._all_steady)
+        return self._in_order is not None and not self._is_steady()
+
+    def _is_steady(self) -> bool:
+        return self._run.is_steady and self._all_steady and not self._judge.saw_table
 
     def _chains(self) -> dict[str, list[Json]]:
         """For each part, the records to keep."""
@@ -140,20 +143,19 @@ class Builder:
         groups, self._all_steady = judge.usable(wanted, run.name)
         others, holds = [], []
         for group in () if self._is_alone() else groups:
-            holds.append(judge.holds(group, wanted))
+            holds.append(judge.holds(group, wanted, bool(run.records)))
             if holds[-1]:
                 succeeds = judge.success(group, wanted)
                 stale = {record["part"] for record in group if succeeds and record["left_out"]}
                 others += [record for record in group if record["part"] not in stale]
         keys = dict.fromkeys(part.key for part in wanted)
         own = [record for record in run.records if record["part"] in keys and judge.has(record)]
-        if self._in_order is None and not (run.is_steady and self._all_steady):
-            holds.append(run.is_steady or not own or judge.holds(own, wanted))
+        if self._is_alone():
+            others = []
+        elif not self._is_steady():
+            holds.append(run.is_steady or not own or judge.holds(own, wanted, True))
             if not all(holds):
-                raise RuntimeError(
-                    f"A function above {self._verb} learns from the elements that it has seen, so "
-                    "parts cannot be built apart. Run it again, and one process builds them all."
-                )
+                raise records.learning_error(self._folder)
         known = {(record["part"], record["start"]): record for record in [*others[::-1], *own]}
         return {key: records.chain(key, known) for key in keys}
 
@@ -184,10 +186,7 @@ class Builder:
             if any(record[name] != filled[0][name] for name in ("names", "structure")):
                 both = [sample.stored, judge.sample(record, self._parts).stored]
                 columns.by_field(both, self._verb)  # It raises, and shows the two.
-        fields = sample.fields
-        if all(record["run"] == self._run.name for record in filled):  # Others have been tried.
-            took = sum(record["seconds"] for record in kept)
-            fields = judge.run(spot_checks.repeated_fields, sample, took)
+        fields = judge.repeated(sample, kept)
         is_mixed = any(step.randomness and step.selects for step in judge.origin.lineage())
         in_order = any(each.in_class_order for each in recipes.sources(judge.origin, cached=True))
         gone = inputs.Inputs.joined(record["inputs"] for record in self._run.records).gone()
@@ -202,7 +201,7 @@ class Builder:
             "records": list(map(name_of, kept)),
             "first": {
                 "fields": fields,
-                "all": fields == sample.fields,
+                "all": fields == sample.fields and not judge.saw_table,
                 "seeds": filled[0]["seeds"],
             },
             "gone": sorted({*gone, *(judge.manifest or {}).get("gone", ())}),

@@ -41,8 +41,9 @@ def save(stage: Stage, path: Any, version: Any, storage_options: Any) -> Stage:
     folder = Folder(path, storage_options)
     inputs.install_hook()
     with user_lock.released(), inputs.unwatched():
-        _builder(recipes.pinned(stage), folder, "save", version, inputs.Watch()).open_or_build()
-    return Read(saved.load(folder))
+        builder = _builder(recipes.pinned(stage), folder, "save", version, inputs.Watch())
+        # By now another process may have put a set of its own there.
+        return Read(saved.load(folder, builder.open_or_build()[0].manifest))
 
 
 def load(path: Any, storage_options: Any) -> Stage:

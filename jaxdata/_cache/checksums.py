@@ -9,6 +9,7 @@ from typing import Any
 
 import google_crc32c
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 
 from jaxdata._cache import inputs
 from jaxdata._cache.folder import Folder
@@ -22,8 +23,8 @@ DAMAGED = ".damaged"
 """A reader leaves a file with this suffix beside one that fails, so that it is built again."""
 _SUM = np.dtype("<u4")
 _MOST_MAPS = 1 << 14
-WIDE_BYTES, _FEW_ROWS = 1 << 14, 8
-"""Rows are copied one by one if they are this wide, or if a file has fewer than this many."""
+WIDE_BYTES = 1 << 14
+"""Rows are copied one by one if they are this wide."""
 
 
 class ChecksumError(OSError):
@@ -93,23 +94,25 @@ class CheckedFiles:
         return _slices(*self._located(starts, sizes), sizes)
 
     def rows(self, starts: np.ndarray, width: int) -> np.ndarray:
-        """A copy of `width` bytes at each address. Within a file, they are rows of one table."""
-        out = buffers.empty((len(starts), width), np.uint8)
-        if not out.size:
-            return out
+        """A copy of `width` bytes at each address."""
+        if not (len(starts) and width):
+            return np.empty((len(starts), width), np.uint8)
         arrays, owners, offsets = self._located(starts, width)
-        order = owners.argsort()
-        cuts = (np.diff(owners[order]).nonzero()[0] + 1).tolist()
-        if width >= WIDE_BYTES or len(starts) < _FEW_ROWS * len(cuts):
+        if width >= WIDE_BYTES:
+            out = buffers.empty((len(starts), width), np.uint8)
             np.concatenate(_slices(arrays, owners, offsets, width), out=out.reshape(-1))
             return out
-        by_file = buffers.empty(out.shape, np.uint8) if cuts else out
-        rows, skipped = np.divmod(offsets[order] if cuts else offsets, width)
-        for first, stop in itertools.pairwise([0, *cuts, len(starts)]):
-            data = arrays[owners[order[first]]][skipped[first] :]
-            table = np.ndarray((len(data) // width, width), np.uint8, data)
-            table.take(rows[first:stop], 0, by_file[first:stop], "clip")
-        return by_file.take(order.argsort(), 0, out, "clip") if cuts else out
+        joined = self._joined if self.maps else _Joined(arrays)
+        # Version 1 has no checksums to vouch for an offset. A negative one is huge without a sign.
+        if ((offsets + (width - 1)).view(np.uint64) >= joined.sizes[owners]).any():
+            raise ChecksumError(errno.EIO, f"{self._folder} is damaged. Delete it.")
+        found = joined.table(width)[joined.starts[owners] + offsets]
+        found = found.view(np.uint8).reshape(-1, width)
+        return found if found.nbytes < WIDE_BYTES else buffers.copy(found)
+
+    @cached_property
+    def _joined(self) -> "_Joined":
+        return _Joined(self.maps)
 
     def _verify(self, starts: np.ndarray, sizes: Any) -> None:
         if self._is_sound or self._verified[blocks := _blocks(starts, sizes)].all():
@@ -198,6 +201,27 @@ class CheckedFiles:
             f"{self._folder} is damaged: {name} {what}. The next run of the save or cache that "
             "made it builds that file again.",
         )
+
+
+class _Joined:
+    """The memory from the first of some arrays to the last, so that one gather spans them all.
+
+    What lies between them must never be touched.
+    """
+
+    def __init__(self, arrays: list[np.ndarray]) -> None:
+        addresses = np.array([array.ctypes.data for array in arrays])
+        self.sizes = np.array(list(map(len, arrays)), np.uint64)
+        self.starts, self._first = addresses - addresses.min(), arrays[addresses.argmin()]
+        self._length = int((self.starts + self.sizes.view(np.int64)).max())
+        self._tables: dict[int, np.ndarray] = {}
+
+    def table(self, width: int) -> np.ndarray:
+        """Item `i` is the `width` bytes from `i` on."""
+        if width not in self._tables:
+            wide = as_strided(self._first, (self._length, width), (1, 1), writeable=False)
+            self._tables[width] = wide.view(f"V{width}")[:, 0]
+        return self._tables[width]
 
 
 def _blocks(starts: np.ndarray, sizes: Any) -> np.ndarray:

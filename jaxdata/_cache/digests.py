@@ -136,7 +136,7 @@ class Digests:
             name = re.split(r"\W", fn.__qualname__)[0]
             return name.encode(), [] if function.is_named(fn) else [*closure.values()]
         attributes = {k: v for k, v in vars(fn).items() if k == "__wrapped__" or k[:1] != "_"}
-        members = {"defaults": (fn.__defaults__, fn.__kwdefaults__), **closure}
+        members = {"defaults": (fn.__defaults__, fn.__kwdefaults__ or None), **closure}
         members |= {"code": fn.__code__, "attributes": attributes}
         if packages.is_users(fn):
             names = _names(fn.__code__)

@@ -85,11 +85,9 @@ class Fingerprint(Digests):
         names = sorted((before.keys() | self.parts.keys()) - set(recorded["counters"]))
         return [n for n in names if self._past(n).isdisjoint((before.get(n), after.get(n)))]
 
-    def has_learnt(self, since: "Fingerprint") -> bool:
-        """Whether a function keeps something of the elements, beyond counting them, or noting
-        that it has warned as Hugging Face's tokenizers do."""
-        moved = (name for name in self._differing(since) if name not in self.tallies)
-        return any(not (name.endswith("the source") or "warn" in name) for name in moved)
+    def learnt(self, since: "Fingerprint") -> set[str]:
+        """What functions have changed, but for noting a warning as Hugging Face's tokenizers do."""
+        return {n for n in self._differing(since) if not (n.endswith("the source") or "warn" in n)}
 
     def changes_from_version_1(self, recorded: Recorded, stage: Stage, built: float) -> list[str]:
         """It had other names for verbs, and other digests of readers, whose files' ages tell."""

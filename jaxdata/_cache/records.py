@@ -36,6 +36,13 @@ class StaleError(Exception):
     """Says why a folder cannot be served."""
 
 
+def learning_error(folder: Folder) -> RuntimeError:
+    return RuntimeError(
+        f"A function learns from the elements that it has seen, so {folder} cannot be built in "
+        "parts. Run it again in one process, which then builds it from the start."
+    )
+
+
 def name_of(record: Json, suffix: str = ".json") -> str:
     return f"parts/{record['part']}/{record['run']}-{record['number']}{suffix}"
 
@@ -73,6 +80,8 @@ class Judge:
         self.records: dict[str, Json] = {}
         self.manifest: Json | None = None
         self._verdicts: dict[Any, Any] = {}
+        self.saw_table = False
+        """Whether a list or an integer has turned out to do more than count a function's calls."""
 
     def fingerprint(self, stage: Stage | None = None) -> Fingerprint:
         with inputs.unwatched():
@@ -178,14 +187,30 @@ class Judge:
             lambda: self.run(spot_checks.difference, self.sample(first, parts), manifest["first"]),
         )
 
-    def holds(self, group: list[Json], parts: list[SavedPart]) -> bool:
+    def repeated(self, sample: spot_checks.FirstRows, records: list[Json]) -> list[str]:
+        """The fields that come out the same again. A count of calls moves then, and a table not."""
+        took, tallies = sum(record["seconds"] for record in records), self._tallies(records)
+        before = self.fingerprint() if tallies else None
+        fields = self.run(spot_checks.repeated_fields, sample, took)
+        self.saw_table |= bool(before and tallies - self.fingerprint().learnt(before))
+        return fields
+
+    def _tallies(self, records: list[Json]) -> set[str]:
+        return {name for record in self.of_same_runs(records) for name in record["tallies"]}
+
+    def holds(self, group: list[Json], parts: list[SavedPart], has_begun: bool) -> bool:
         """Whether its first elements come out the same here, every time and in every field."""
         filled, manifest = [record for record in group if record["files"]], self.manifest or {}
 
         def repeats() -> bool:
-            sample, took = self.sample(filled[0], parts), sum(r["seconds"] for r in group)
-            again = functools.partial(self.run, spot_checks.repeated_fields, sample, took)
-            return again() == sample.fields == again()
+            sample = self.sample(filled[0], parts)
+            once = self.repeated(sample, group) == sample.fields
+            twice = once and self.repeated(sample, group) == sample.fields
+            if not twice and (once or has_begun) and self._tallies(group):
+                # The function has now seen these elements, so it cannot start afresh here.
+                self.folder.delete([*self.records.keys() - set(manifest.get("records", ()))])
+                raise learning_error(self.folder)
+            return twice
 
         with contextlib.suppress(checksums.ChecksumError):
             if filled and name_of(filled[0]) in manifest.get("records", ()):

@@ -61,7 +61,7 @@ class BuildRun:
         """Whether its elements may stand beside those of another run."""
         self._head = spot_checks.Head.of(judge.origin)
         self._warm: Fingerprint | None = None
-        self._last, self._next_look = judge.now, 0.0
+        self._last, self._next_look, self._learnt = judge.now, 0.0, set[str]()
 
     @functools.cached_property
     def _known(self) -> set[str]:
@@ -118,7 +118,8 @@ class BuildRun:
         if is_end or time.monotonic() >= self._next_look:
             self._last = judge.fingerprint()
             self._next_look = time.monotonic() + 10 * (time.thread_time() - clock - _CHEAP_SECONDS)
-            self.is_steady &= not (self._warm and self._last.has_learnt(self._warm))
+            self._learnt |= self._last.learnt(self._warm or self._last)
+            self.is_steady &= self._learnt <= self._last.tallies.keys()
         some = [left_out.pop() for _ in range(len(left_out))]
         record: Json = place | {
             "stop": place["start"] + pending.rows,
@@ -138,6 +139,7 @@ class BuildRun:
             record |= {
                 "fingerprint": judge.now.record(self._last),
                 "is_steady": self.is_steady,
+                "tallies": sorted(self._learnt & self._last.tallies.keys()),
                 "inputs": judge.watch.news(self._known, judge.folder.path),
                 "first": self._head.count,
                 "seeds": [str(each.seed) for each in recipes.randomness(judge.origin)],

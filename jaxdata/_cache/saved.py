@@ -28,8 +28,8 @@ MANIFEST = "manifest.json"
 _PIECE_ROWS, _PIECE_BYTES = 1024, 1 << 20
 
 
-def load(folder: Folder) -> "Saved":
-    if manifest := read_manifest(folder):
+def load(folder: Folder, manifest: Json | None = None) -> "Saved":
+    if manifest := manifest or read_manifest(folder):
         return Saved(folder, manifest, f"Dataset.load({str(folder)!r})")
     if folder.read([MARKER]) == [None]:
         raise FileNotFoundError(f"{folder} is not a folder that save wrote.")
@@ -196,7 +196,7 @@ def to_json(tree: Tree) -> Any:
         return ["namedtuple", kind, *map(to_json, tree)]
     raise TypeError(
         f"A saved element is made of dicts, tuples and namedtuples, and this has a "
-        f"{type(tree).__name__} that cannot be written. LaneTurn it into a dict with text for keys."
+        f"{type(tree).__name__} that cannot be written. Turn it into a dict with text for keys."
     )
 
 

@@ -85,6 +85,16 @@ def test_a_flipped_bit_in_any_file_is_never_served(tmp_path):
             assert contents(sample_recipe(copy)) == EXPECTED
 
 
+def test_rows_are_gathered_across_files_and_never_from_outside_them(tmp_path):
+    for name in "ab":
+        (tmp_path / name).write_bytes(name.encode() * 7 + b"!")
+    reader = checksums.CheckedFiles(Folder(tmp_path), [{"name": n, "bytes": 8} for n in "ab"])
+    assert reader.rows(np.array([reader.bases[1] + 5, 1]), 3).tobytes() == b"bb!aaa"
+    for start in (6, -1, 1 << 40):
+        with pytest.raises((OSError, IndexError), match=r"damaged|out of bounds"):
+            reader.rows(np.array([start]), 3)
+
+
 @pytest.mark.parametrize("mapped", [True, False])
 @pytest.mark.parametrize("seed", range(3))
 def test_a_read_fails_exactly_if_it_touches_a_damaged_block(seed, mapped, tmp_path):
@@ -273,7 +283,8 @@ def test_a_cache_larger_than_the_process_may_be_is_built_and_read(tmp_path):
     program = """
         import resource, sys, numpy as np, psutil, jaxdata as jd
 
-        list(jd.Dataset.range(9).map(int, host=True).batch(2))
+        # At its first use, Arrow's allocator reserves what addresses it can get, up to 1 GB.
+        list(jd.Dataset.range(9).map(int, host=True).cache(sys.argv[1]).batch(2))
         cap = psutil.Process().memory_info().data + 400_000_000
         resource.setrlimit(resource.RLIMIT_DATA, (cap, cap))
         ds = jd.Dataset.range(3000).map(lambda i: np.full(250_000, i % 251, np.uint8), host=True)

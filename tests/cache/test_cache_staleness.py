@@ -475,6 +475,13 @@ def test_a_cache_of_version_1_is_served_until_something_changes(change, monkeypa
     assert builds() != old
 
 
+def test_a_cache_of_version_1_is_served_after_a_compiled_lambda():
+    served(D.range(7).map(lambda x: x * 2))
+    old = as_version_1(**{"step 2, <lambda>.defaults": "f69da9514e1ef8f553673c81"})
+    assert served(D.range(7).map(lambda x: x * 2)) == list(range(0, 14, 2))
+    assert builds() == old
+
+
 def test_files_that_are_older_than_a_cache_of_version_1_are_as_they_were():
     def make():
         return jd.read_text_lines("lines.txt").map(int, host=True)

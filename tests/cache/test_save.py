@@ -76,6 +76,7 @@ ELEMENTS = [
     lambda i: np.full((1 + (i == 37), 2, i % 3), i, jnp.bfloat16),
     lambda i: {1: np.datetime64(i, "D"), 2: np.zeros((0, 3)), 3: np.complex64(i)},
     lambda i: collections.OrderedDict(z=2**62 + i, a=np.full(2000, i, np.float16)),
+    lambda i: {"a.b": i, "a": {"b": -i}},
 ]
 
 
@@ -202,6 +203,7 @@ class Custom:
         (lambda: Dataset.range(3).map(Custom, host=True).save("out"), "has a Custom"),
         (lambda: Dataset.range(3).map(lambda i: {str(i): i}, host=True).save("out"), "structure"),
         (lambda: Dataset.range(3).map(lambda i: np.ones([1] * i), host=True).save("out"), "rank"),
+        (lambda: Dataset.range(3).map(lambda _: np.ones(1, "i,f"), host=True).save("out"), "void"),
         (lambda: Dataset.load("absent"), "not a folder that save wrote"),
     ],
 )
@@ -427,6 +429,53 @@ def test_steps_that_look_beyond_one_element_give_what_the_recipe_does(make):
     for change in (tuple, tuple, lambda: shard(0), lambda: os.remove("raw/part0.jsonl")):
         change()
         same(make().save("out"), make())
+
+
+def vocabulary():
+    words = []
+
+    def number(n):
+        if n not in words:
+            words.append(n)
+        return words.index(n)
+
+    return number
+
+
+def counter():
+    count = 0
+
+    def number(_):
+        nonlocal count
+        return (count := count + 1) - 1
+
+    return number
+
+
+@pytest.mark.slow(keep=1)
+@pytest.mark.parametrize("make", [vocabulary, lambda: functools.cache(counter()), counter])
+def test_a_list_or_an_integer_that_decides_elements_is_never_split(make, small_files):
+    def recipe(calls):
+        return corpus().map(calls, host=True).map(make(), host=True)
+
+    shard(1), shard(2)
+    killed(recipe, 219)
+    if make is counter:  # Our check has used up its first numbers.
+        with pytest.raises(RuntimeError, match="Run it again"):
+            recipe(Calls()).save("out")
+    assert rows(recipe(Calls()).save("out")) == list(range(40))
+    shard(3)
+    assert rows(recipe(Calls()).save("out")) == list(range(60))
+
+
+def test_save_returns_its_own_set_if_another_follows_at_once(monkeypatch):
+    def put_then_replace(name, data):
+        put(name, other if name.endswith("manifest.json") else data)
+
+    Dataset.range(5).save("other")
+    put, other = writing.put, pathlib.Path("other/manifest.json").read_bytes()
+    monkeypatch.setattr(writing, "put", put_then_replace)
+    assert rows(Dataset.range(3).save("out")) == [0, 1, 2]
 
 
 @pytest.mark.filterwarnings("ignore:ignore_errors left out")
