@@ -365,7 +365,7 @@ def _web_system(options: dict[str, Any]) -> Any:
 
 def _own_web_system(session_options: dict[str, Any]) -> Any:
     """The credentials that the user gave fsspec for the web are not for this store."""
-    none = {"headers": {}, "auth": None, "cookies": None, "params": None}
+    none: dict[str, Any] = {"headers": {}, "auth": None, "cookies": None, "params": None}
     return _web_system({"client_kwargs": session_options, "encoded": True, **none})
 
 
