@@ -132,7 +132,8 @@ def _probe(stage: Stage, short: bool, least: bool = False) -> Tree:
         made = _first_few(stage, least) if stage.is_stream else _ends(stage, short)
         if not made:
             raise ValueError(f"{stage.describe()} has no element to learn shapes and dtypes from.")
-        if not (stage.is_stream or short) and stage.length and any(map(_is_blank, made)):
+        varies = any(map(_is_blank, made)) or not all(b.in_order for b in recipes.batches(stage))
+        if not (stage.is_stream or short) and stage.length and varies:
             made += _spread(stage)
         merged = _common_element(made, stage)
         loose = [b.batch_size for b in recipes.batches(stage) if may_be_short(b)]

@@ -237,7 +237,9 @@ class Decode(HostWork, Elementwise):
                     advice = "Replace it, or leave it out with ds.ignore_errors()."
                     notes = getattr(error, "__notes__", [])
                     raise located(reason, where, " ".join([*notes, advice])) from None
-                error.add_note("To learn which file it is, decode straight after the reader.")
+                error.add_note(
+                    "To learn which file it is, decode straight after the reader, without lanes."
+                )
             source = f", which is from {where}" if where else ""
             error.add_note(
                 f"Raised by {self.describe()} at position {rows.positions[row]}{source}."

@@ -48,6 +48,9 @@ class RepeatEach(Reorder):
                 yield Block(columns.take_all(rows, copies // self.count), len(copies), own)
             given = 0
 
+    def uses(self, count: int) -> list[float]:
+        return [-(-count // self.count)]
+
     def reach(self, above: float) -> float:
         return math.inf
 
