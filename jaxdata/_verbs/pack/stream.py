@@ -92,9 +92,11 @@ class PackStream(Sequential, Unary):
                 rows = layout.fill(documents, pieces, len(some))
                 yield Block(rows, len(some), functools.partial(_token_mark, places, bounds, some))
             used = int(firsts[-1]) + size
-            while held and (spent := int(layout.sizes(held[0].lengths).sum())) <= used:
-                del held[0]
-                used, tokens = used - spent, tokens - spent
+            spent = int(bounds.searchsorted(used, "right")) - 1
+            used, tokens = used - int(bounds[spent]), tokens - int(bounds[spent])
+            while held and spent >= held[0].lengths.shape[1]:
+                spent -= held.pop(0).lengths.shape[1]
+            held[:1] = [read.part(spent, read.lengths.shape[1]) for read in held[:1]]
 
     def _whole(
         self, context: Context, place: Mark, given: int, guard: EmptyRepeatGuard
