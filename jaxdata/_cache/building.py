@@ -155,7 +155,7 @@ class Builder:
         elif not self._is_steady():
             holds.append(run.is_steady or not own or judge.holds(own, wanted, True))
             if not all(holds):
-                raise records.learning_error(self._folder)
+                judge.give_up()
         known = {(record["part"], record["start"]): record for record in [*others[::-1], *own]}
         return {key: records.chain(key, known) for key in keys}
 
@@ -187,6 +187,10 @@ class Builder:
                 both = [sample.stored, judge.sample(record, self._parts).stored]
                 columns.by_field(both, self._verb)  # It raises, and shows the two.
         fields = judge.repeated(sample, kept)
+        repeats = fields == sample.fields and not judge.saw_table
+        learns = not self._run.is_steady or (not repeats and any(r["tallies"] for r in kept))
+        if learns and self._in_order is None and {r["run"] for r in kept} == {self._run.name}:
+            judge.give_up()  # It took the parts out of order, and no other run shows that it may.
         is_mixed = any(step.randomness and step.selects for step in judge.origin.lineage())
         in_order = any(each.in_class_order for each in recipes.sources(judge.origin, cached=True))
         gone = inputs.Inputs.joined(record["inputs"] for record in self._run.records).gone()
@@ -199,11 +203,7 @@ class Builder:
             "in_class_order": in_order and not is_mixed,
             "files": [file for record in kept for file in record["files"]],
             "records": list(map(name_of, kept)),
-            "first": {
-                "fields": fields,
-                "all": fields == sample.fields and not judge.saw_table,
-                "seeds": filled[0]["seeds"],
-            },
+            "first": {"fields": fields, "all": repeats, "seeds": filled[0]["seeds"]},
             "gone": sorted({*gone, *(judge.manifest or {}).get("gone", ())}),
         }
 

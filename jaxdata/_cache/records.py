@@ -11,7 +11,7 @@ import functools
 import os
 import re
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import numpy as np
@@ -34,13 +34,6 @@ is_record = re.compile(r"parts/\w+/\w+-\d+\.json").fullmatch
 
 class StaleError(Exception):
     """Says why a folder cannot be served."""
-
-
-def learning_error(folder: Folder) -> RuntimeError:
-    return RuntimeError(
-        f"A function learns from the elements that it has seen, so {folder} cannot be built in "
-        "parts. Run it again in one process, which then builds it from the start."
-    )
 
 
 def name_of(record: Json, suffix: str = ".json") -> str:
@@ -207,9 +200,7 @@ class Judge:
             once = self.repeated(sample, group) == sample.fields
             twice = once and self.repeated(sample, group) == sample.fields
             if not twice and (once or has_begun) and self._tallies(group):
-                # The function has now seen these elements, so it cannot start afresh here.
-                self.folder.delete([*self.records.keys() - set(manifest.get("records", ()))])
-                raise learning_error(self.folder)
+                self.give_up()
             return twice
 
         with contextlib.suppress(checksums.ChecksumError):
@@ -217,6 +208,14 @@ class Judge:
                 return manifest["first"]["all"] and not self._difference(filled, parts)
             return not filled or self._once(filled[0]["run"], repeats)
         return False
+
+    def give_up(self) -> NoReturn:
+        """A function that has seen some elements cannot start afresh, but the next run's can."""
+        self.folder.delete([*self.records.keys() - set((self.manifest or {}).get("records", ()))])
+        raise RuntimeError(
+            f"A function learns from the elements that it has seen, so {self.folder} cannot be "
+            "built in parts. Run it again in one process, which then builds it from the start."
+        )
 
     def success(self, records: list[Json], parts: list[SavedPart]) -> str | None:
         if not (records := [record for record in records if record["left_out"]]):

@@ -26,6 +26,7 @@ from PIL import Image
 import jaxdata as jd
 from jaxdata import Dataset
 from jaxdata._cache import arrow_files, checksums, parts
+from jaxdata._cache.folder import Folder
 from jaxdata._storage import writing
 
 Pair = collections.namedtuple("Pair", "x y")
@@ -466,6 +467,20 @@ def test_a_list_or_an_integer_that_decides_elements_is_never_split(make, small_f
     assert rows(recipe(Calls()).save("out")) == list(range(40))
     shard(3)
     assert rows(recipe(Calls()).save("out")) == list(range(60))
+
+
+@pytest.mark.slow(keep=1)
+@pytest.mark.parametrize("make", [vocabulary, counter])
+def test_a_function_that_learns_never_takes_its_parts_out_of_order(make, monkeypatch):
+    def recipe():
+        return corpus().map(lambda row: int(row["n"]), host=True).map(make(), host=True)
+
+    shard(1), shard(2)
+    answers = itertools.chain([False], itertools.repeat(True))  # A process that then dies.
+    monkeypatch.setattr(Folder, "claim", lambda *_: contextlib.nullcontext(next(answers)))
+    with pytest.raises(RuntimeError, match="Run it again"):
+        recipe().save("out")
+    assert rows(recipe().save("out")) == list(range(40))
 
 
 def test_save_returns_its_own_set_if_another_follows_at_once(monkeypatch):
