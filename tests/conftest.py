@@ -54,6 +54,11 @@ def pytest_configure(config):
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 
+def pytest_make_parametrize_id(val, argname):
+    """A file's bytes may differ between processes, and pytest-xdist's must agree on each name."""
+    return argname if isinstance(val, bytes) else None
+
+
 def pytest_collection_modifyitems(config, items):
     """Makes the run a quick one, unless `--slow`, `-m` or the name of a file asks for all."""
     if config.getoption("stores"):
