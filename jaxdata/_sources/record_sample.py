@@ -70,12 +70,7 @@ def by_index(form: RecordFormat, shards: Shards, nbytes: int, name: str) -> None
 def by_stream(form: RecordFormat, files: Sequence[RecordFile], streamed: bool, name: str) -> bool:
     """With no index, and no more of a store than a small share. Returns whether it saw all."""
     errors: list[ValueError] = []
-    if _is_remote(files):
-        in_order = len(files) <= _TINY_FILES and all(file.path.size is not None for file in files)
-        in_order = in_order and _size(files) <= _TINY_BYTES
-    else:
-        in_order = streamed
-    if in_order:
+    if _is_tiny(files) if _is_remote(files) else streamed:
         streams = [(file, file.stream(None, EVERY_RECORD)) for file in files]
         sample, whole = _taken(streams, form.sample_size, _STREAM_BYTES, errors)
     else:
@@ -170,6 +165,11 @@ def _learn(form: RecordFormat, sample: Sample, name: str) -> None:
 
 def _is_remote(files: Sequence[RecordFile]) -> bool:
     return any(file.path.remote for file in files)
+
+
+def _is_tiny(files: Sequence[RecordFile]) -> bool:
+    is_few = len(files) <= _TINY_FILES and all(file.path.size is not None for file in files)
+    return is_few and _size(files) <= _TINY_BYTES
 
 
 def _size(files: Sequence[RecordFile]) -> int:

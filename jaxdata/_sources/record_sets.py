@@ -49,6 +49,8 @@ def read(
     if known := record_sample.recall(key):
         streamed, more, form.learned = known
     else:
+        for file in files:
+            file.index.wait_out_tick()
         streamed, more = form.streams and record_sample.are_compressed(files), False
     if streamed and skip_bad:
         raise ValueError(

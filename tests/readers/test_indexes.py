@@ -117,7 +117,8 @@ def prepare(reader, pattern, tmp_path):
 
 @pytest.fixture
 def scans(monkeypatch):
-    """The base names of the files that are scanned."""
+    """The base names of the files that are scanned. None counts as tiny."""
+    monkeypatch.setattr(index, "TINY_BYTES", -1)
     names, scan = [], RecordFile.scan
     monkeypatch.setattr(
         RecordFile, "scan", lambda file: names.append(os.path.basename(file.path)) or scan(file)
@@ -210,7 +211,7 @@ def test_only_a_changed_file_is_indexed_again(tmp_path, kind, scans):
 
 @pytest.mark.slow(keep=2)
 @pytest.mark.parametrize("seed", range(16))
-def test_a_damaged_index_is_made_again(tmp_path, cache_folder, seed):
+def test_a_damaged_index_is_made_again(tmp_path, cache_folder, seed, scans):
     rng = random.Random(seed)
     read, rows = write(tmp_path / "a", PLAIN[seed % 4])
     prepare(read, tmp_path / "a", tmp_path)
@@ -268,6 +269,32 @@ def test_a_prepared_index_is_not_used_for_other_content(tmp_path, in_place):
     assert lists(jd.read_text_lines(path)) == ["a", "b", "c"]
 
 
+@pytest.mark.parametrize("order", [[], [2999], [9]])
+def test_a_copy_that_differs_between_its_samples_is_refused(tmp_path, order):
+    data = (b"x" * 99 + b"\n") * 30_000
+    prepare(jd.read_text_lines, path := save(tmp_path / "a" / "x.txt", data), tmp_path)
+    status = path.stat()
+    other = save(tmp_path / "b", data[:300_050] + b"\n" + b"y" * 120 + data[300_171:])
+    os.utime(other, ns=(status.st_atime_ns, status.st_mtime_ns))
+    other.replace(path)
+    with pytest.raises(ValueError, match=r"x\.txt differs from its index"):
+        source(jd.read_text_lines(path)).read(np.array([*order, 3000]))
+    path.touch()
+    assert jd.read_text_lines(path)[3000] == "x" * 50
+
+
+def test_tiny_files_share_one_note(tmp_path, cache_folder, monkeypatch):
+    read, rows = write(tmp_path / "a", "jsonl", [3] * 20)
+    read(tmp_path / "a")
+    assert len([*cache_folder.glob("*/kept/*/*")]) == 2  # Their counts, and their fields.
+    with monkeypatch.context() as patch:
+        patch.setattr(RecordFile, "scan", None)
+        ds = read(tmp_path / "a")
+        assert len(ds) == 60
+    check(pickle.loads(pickle.dumps(ds)), rows)
+    check(ds, rows)
+
+
 def test_the_frozen_index(store, scans):
     store.files = {path.name: path.read_bytes() for path in FROZEN.iterdir()}
     store.files[beside.NAME] = store.files.pop("index")
@@ -312,6 +339,14 @@ def test_a_store_is_asked_only_for_a_sample_and_the_rows(tmp_path, store, monkey
     assert 0 < asked.total() < 0.08 * sum(map(len, store.files.values()))
 
 
+def test_a_few_compressed_files_in_a_store_are_not_all_looked_at(tmp_path, store):
+    read, _ = write(tmp_path, "jsonl.gz", [100] * 8, width=4000)
+    store.files, asked = {path.name: path.read_bytes() for path in tmp_path.glob("0*")}, set()
+    store.fault = lambda _, request: asked.add(request.path) if request.command == "GET" else None
+    read(f"{store.url}{{0000..0007}}.jsonl.gz")
+    assert asked == {"/0000.jsonl.gz", "/0007.jsonl.gz"}
+
+
 def test_what_a_probe_finds_deep_in_a_large_file_counts(tmp_path, large, monkeypatch):
     monkeypatch.setattr(record_sample, "_PROBED_RECORDS", 64)
     numbers = [*range(500), *[0.5] * 500]
@@ -346,6 +381,24 @@ def test_array_records_hold_no_descriptors(tmp_path):
     before = len(os.listdir("/dev/fd"))
     check(ds := read(tmp_path), rows)
     assert len(os.listdir("/dev/fd")) <= before + 2, ds
+
+
+def test_array_records_that_stay_open_are_checked_like_the_others(tmp_path):
+    pytest.importorskip("array_record")
+    payloads = [b"<%d>" % n for n in range(3000)]
+    files.array_records(tmp_path / "a", payloads[:9], "group_size:1")
+    path = files.array_records(tmp_path / "b", payloads[9:], "group_size:1,uncompressed")
+    save(path, files.flip(data := path.read_bytes(), data.index(b"<2009>")))
+    records = source(jd.read_array_records([tmp_path / "a", path], parse=False))
+    for _ in range(2):
+        assert records.read(np.array([2999, 3, 9])).tolist() == [b"<2999>", b"<3>", b"<9>"]
+        with pytest.raises(ValueError, match="b is damaged at record 2000"):
+            records.read(np.arange(2000, 2020))
+    records = source(jd.read_array_records(path, parse=False))
+    records.read(np.array([0]))
+    save(path, data)
+    with pytest.raises(ValueError, match="b has changed"):
+        records.read(np.array([0]))
 
 
 @pytest.mark.slow(keep=2)

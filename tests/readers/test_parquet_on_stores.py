@@ -139,6 +139,7 @@ def test_a_second_start_reads_no_footer_until_a_file_changes(tmp_path, monkeypat
         ([1], {"x": [2], "y": [3]}, "has a column 'y'", {"columns": ["x"]}, 2),
         ([1], {"y": [2]}, "has no column 'x'", None, None),
         ([{"a": 1}], {"x": [{"a": 1, "b": 2}]}, "str", {"dtypes": {"x": str}}, '{"a": 1, "b": 2}'),
+        ([[1]], {"x": [[0.5]]}, "list.*float", {"dtypes": {"x": float}}, 0.5),
         ([1], {"X": np.int8([2])}, None, {}, 2),
     ],
 )
@@ -173,6 +174,14 @@ def test_lanes_give_each_row_once_and_resume(tmp_path, seed):
         next(iterator)
     resumed.set_state(json.loads(json.dumps(iterator.get_state())))
     np.testing.assert_equal(list(resumed), list(iterator))
+
+
+def test_a_lane_names_a_row_that_does_not_fit(cloud, read):
+    cloud.files = {
+        f"d/{n}.parquet": parquet({"x": [1, 2, None if n == 1 else 3]}) for n in range(3)
+    }
+    with pytest.raises(ValueError, match=r"row 2 of .*1\.parquet.*lacks a value"):
+        in_lanes(read()["x"], 9, 1)
 
 
 def test_damage_in_a_lane_is_named_and_can_be_left_out(tmp_path):

@@ -1,13 +1,16 @@
 """ArrayRecord files: groups of records, then a footer that lists them, then a postscript."""
 
-from typing import NamedTuple
+import contextlib
+import threading
+import weakref
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxdata._adapters.damage import find_bad
 from jaxdata._adapters.stream import LaneTurn
 from jaxdata._sources.formats import riegeli, signatures
-from jaxdata._sources.formats.fetching import Fetching
+from jaxdata._sources.formats.fetching import Fetching, alone
 from jaxdata._sources.formats.index import Scan
 from jaxdata._sources.formats.record_file import (
     RUN_RECORDS,
@@ -21,6 +24,9 @@ from jaxdata._storage import compression, faults, limits
 from jaxdata._storage.content import read_spans
 
 _FOOTER_TAGS = [8, 16, 24]  # A group's offset, decoded size and count of records.
+# A few local files of many small records stay open in the package, which is ten times as quick.
+_MOST_OPEN, _OPEN_BYTES, _LEAST_RECORDS, _SMALL_BYTES = 8, 1 << 28, 1024, 1 << 13
+_open: weakref.WeakSet["ArrayRecordFile"] = weakref.WeakSet()
 
 
 class _Fetched(NamedTuple):
@@ -97,8 +103,25 @@ class ArrayRecordFile(RecordFile):
             raise ValueError("its footer is of an unknown form")
         return offsets, sizes, counts, end
 
-    def fetch(self, indices: np.ndarray) -> Fetching[list[_Fetched]]:
+    def _opened(self) -> tuple[Any, threading.Lock] | None:
+        size, total = self._content().size(), len(self)
+        is_apt = total >= _LEAST_RECORDS and size <= min(_OPEN_BYTES, _SMALL_BYTES * total)
+        if self.path.remote or not is_apt or len(_open) >= _MOST_OPEN:
+            return None
+        offsets = alone(self._numbers(np.arange(-(-total // self.entry.facts["group"]))))
+        with contextlib.suppress(RuntimeError, IndexError):
+            if riegeli.decoded_sizes(self._content().view(), offsets).max() <= _least_limit():
+                _open.add(self)
+                return riegeli.reader(str(self.path)), threading.Lock()
+        return None
+
+    def fetch(self, indices: np.ndarray) -> Fetching[list[_Fetched | bytes]]:
         size, total, numbers = self.entry.facts["group"], len(self), indices.tolist()
+        if opened := self._memo.get("opened", self._opened):
+            # After any failure, the other way tells the cause and the place.
+            with contextlib.suppress(RuntimeError), opened[1], self.path.checked():
+                if opened[0].ok():
+                    return opened[0].read(numbers)
         groups = sorted({number // size for number in numbers})
         starts, stops = yield from self._bounds(np.array(groups))
         chunks, found = {}, (yield from self._ranges(starts, stops))
@@ -108,14 +131,15 @@ class ArrayRecordFile(RecordFile):
         return [_Fetched(self.path, n, *chunks[n // size], n % size) for n in numbers]
 
     @staticmethod
-    def unpack(fetched: list[_Fetched]) -> list[bytes]:
-        records = []
-        for row, outcome in find_bad(_decoded, fetched):
+    def unpack(fetched: list[Any]) -> list[bytes]:
+        records, coded = [], [each for each in fetched if type(each) is _Fetched]
+        for row, outcome in find_bad(_decoded, coded) if coded else ():
             if isinstance(outcome, Exception):
-                path, number, *_ = fetched[row]
+                path, number, *_ = coded[row]
                 raise ValueError(f"{path} is damaged at record {number}: {outcome}.")
             records += outcome
-        return records
+        records.reverse()
+        return [records.pop() if type(each) is _Fetched else each for each in fetched]
 
 
 def _decoded(fetched: list[_Fetched]) -> list[bytes]:

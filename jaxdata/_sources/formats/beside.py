@@ -2,10 +2,10 @@
 
 import collections
 import contextlib
+import hashlib
 import os
 import pathlib
 import tempfile
-import zlib
 from collections.abc import Iterable
 from typing import Any
 
@@ -94,11 +94,12 @@ def _inode(index: Index) -> tuple[int, int]:
     return status.st_ino, status.st_ctime_ns
 
 
-def _sampled(index: Index) -> int:
+def _sampled(index: Index) -> str:
+    """A CRC would not do, since gzip files end in their own."""
     last = max(index.path.stamp[1] - _SAMPLE_BYTES, 0)
     starts = sorted({last * number // (_SAMPLES - 1) for number in range(_SAMPLES)})
     spans = [(index.path, start, start + _SAMPLE_BYTES) for start in starts]
-    return zlib.crc32(b"".join(files.read_ranges(spans)))
+    return hashlib.sha256(b"".join(files.read_ranges(spans))).hexdigest()[:16]
 
 
 def _entry(index: Index) -> Entry:

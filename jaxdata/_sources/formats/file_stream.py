@@ -102,7 +102,7 @@ class RecordStream(FileStream):
             return
         for row, outcome in damage.find_bad(piece, range(len(records))):
             if isinstance(outcome, ValueError):
-                where = self._file.where(marks[row], records[row])
+                where = self._file.where(marks[row], records[row : row + 1][0])
                 report(damage.located(outcome, where, _HINT))
             elif isinstance(outcome, Exception):
                 raise outcome

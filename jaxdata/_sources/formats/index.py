@@ -18,6 +18,9 @@ from jaxdata._storage.files import Pinned
 HELD_PAGES = 1 << 15
 """How many pages a process keeps in memory. Others are read again each time."""
 
+TINY_BYTES = 1 << 15
+"""A local file of up to this size is scanned sooner than its index is stored."""
+
 _TICK_NS = 10**7  # The longest step of a kernel's clock for files.
 _held = [0]
 _spool = Spool()  # For what is neither held nor safe in the cache.
@@ -43,6 +46,7 @@ class Index:
         _, size, mark = path.stamp
         self._mark = mark[0] if path.remote and mark else mark
         self.path, self.key = path, f"{kind}/{paths.base(path)}/{size}/{self._mark}"
+        self.is_tiny = not path.remote and size <= TINY_BYTES
         self.entry: Entry | None = None
         self.place: tuple[str, int] | None = None
         self._spilled: tuple[int, int] | None = None
@@ -64,7 +68,7 @@ class Index:
         return f"index 1 {self.key} {self.path.remote.key}" if lasts else None
 
     def wait_out_tick(self) -> None:
-        """Call it before a scan: a write within the tick would not change the file's times."""
+        """Call it before a file is read: a write within the tick would not change its times."""
         if not self.path.remote:
             changed = os.stat(self.path).st_ctime_ns
             tick = _TICK_NS if changed % _TICK_NS else 2 * 10**9
@@ -72,7 +76,7 @@ class Index:
 
     def load(self) -> bool:
         """Whether the cache has it."""
-        if (name := self.name()) and (path := cache.get(name)):
+        if not self.is_tiny and (name := self.name()) and (path := cache.get(name)):
             with contextlib.suppress(OSError, KeyError), open(path, "rb") as file:
                 head = file.read(PAGE)
                 self.use(str(path), *index_file.entries(head)[self.key])
@@ -98,7 +102,7 @@ class Index:
         entry = Entry(scan.records, scan.facts, len(pages))
         if "damage" not in scan.facts:
             data = index_file.header({self.key: entry}) + index_file.stored(self.key, pages)
-        path = cache.put(name, [data]) if name and data else None
+        path = cache.put(name, [data]) if name and data and not self.is_tiny else None
         if _held[0] + len(pages) <= HELD_PAGES:
             self._hold(dict(enumerate(pages)))
         elif not path or self.entry:  # A cache that is too small would lose it again.

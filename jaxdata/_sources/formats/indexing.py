@@ -28,13 +28,19 @@ def index_all(files: Sequence[IndexedFile]) -> None:
         return
     if noted := recall(key := set_key("counts", files)):
         for index, (entry, place) in zip(indexes, json.loads(noted), strict=True):
-            index.use(place[0], Entry(*entry), place[1])
+            index.place, index.entry = place and tuple(place), Entry(*entry)
         return
     beside.use(index for index in indexes if index.entry is None)
     build(files)
-    # A remote index file has all the counts in one place already.
-    if all(index.place and not getattr(index.place[0], "remote", None) for index in indexes):
+    if all(map(_is_worth_noting, files)):
         note(key, json.dumps([(index.entry, index.place) for index in indexes]).encode())
+
+
+def _is_worth_noting(file: IndexedFile) -> bool:
+    """A remote index file has all the counts in one place already."""
+    if place := file.index.place:
+        return not getattr(place[0], "remote", None)
+    return file.index.is_tiny and "damage" not in file.entry.facts
 
 
 def build(files: Sequence[IndexedFile]) -> None:

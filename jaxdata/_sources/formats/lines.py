@@ -21,7 +21,7 @@ from jaxdata._sources.formats.record_file import (
     joined,
     skipping,
 )
-from jaxdata._storage import compression, limits
+from jaxdata._storage import compression, faults, limits
 from jaxdata._storage.compression import Blocks
 from jaxdata._storage.content import Content, Spool
 
@@ -105,9 +105,18 @@ class LineFile(RecordFile):
         has_blank = "blank" in self.entry.facts
         starts, stops = yield from self._bounds(indices)
         if not has_blank and starts[1:] == stops[:-1]:
-            return _split((yield Needed(self._content(), starts[:1], stops[-1:]))[0])
-        found = yield from self._ranges(starts, stops)
-        return [_bare(data.partition(b"\n")[0]) for data in found]
+            found = yield Needed(self._content(), starts[:1], stops[-1:])
+            lines, ends = _split(found[0]), indices[-1:]
+            fits = len(lines) == len(starts)
+        else:
+            found = yield from self._ranges(starts, stops)
+            lines, ends = [_bare(data.partition(b"\n")[0]) for data in found], indices
+            fits = has_blank or b"".join(found).count(b"\n") <= len(found)
+        # Lines have no checksum, and a copy of a file is known to its index only by a sample.
+        ended = found[: ends.searchsorted(len(self) - 1)]
+        if not (fits and all(data[-1:] == b"\n" for data in ended)):
+            raise faults.Changed(f"{self.path} differs from its index. To mend that, `touch` it.")
+        return lines
 
     def _recoding(self) -> Any:
         """The encoding, and whether lone returns end the lines. None if it is stored as it is."""

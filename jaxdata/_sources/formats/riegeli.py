@@ -13,6 +13,7 @@ import re
 import struct
 import tempfile
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -50,14 +51,30 @@ def varints(data: bytes) -> np.ndarray:
     return np.add.reduceat((codes & 127).astype(np.int64) << 7 * shifts, starts[:-1])
 
 
-def decode(
-    chunks: Sequence[bytes], counts: Sequence[int], which: Sequence[int], rows: Sequence[int]
-) -> list[bytes]:
-    """For each i, record `rows[i]` of `chunks[which[i]]`. Damage is a ValueError."""
+def decoded_sizes(file: memoryview, offsets: np.ndarray) -> np.ndarray:
+    """What the headers of the chunks at those offsets say."""
+    inner, starts = np.arange(HEADER.size - 8, HEADER.size), offsets[:, None]
+    places = starts + inner + _BLOCK_HEADER * (inner >= -starts % BLOCK)
+    return np.frombuffer(file, np.uint8)[places].view("<u8")
+
+
+def reader(path: str) -> Any:
+    """The package's. Its failures are RuntimeErrors."""
     try:
         from array_record.python.array_record_module import ArrayRecordReader
     except ImportError as error:
         raise ImportError("ArrayRecord needs its package: pip install array-record.") from error
+    options = "readahead_buffer_size:0,max_parallelism:0"
+    found = ArrayRecordReader(path, options, file_reader_buffer_size=1 << 15)
+    if not found.ok():
+        found.close()  # Raises with the cause.
+    return found
+
+
+def decode(
+    chunks: Sequence[bytes], counts: Sequence[int], which: Sequence[int], rows: Sequence[int]
+) -> list[bytes]:
+    """For each i, record `rows[i]` of `chunks[which[i]]`. Damage is a ValueError."""
     group, parts, offset = max(counts), [bytes(FIRST)], FIRST
     # The package takes the size of every group from the first, and reads only what it is asked.
     about = b"\x08\x01\x10" + _varint(len(chunks)) + b"\x18" + _varint(len(chunks) * group)
@@ -75,11 +92,8 @@ def decode(
         file.writelines(parts)
         file.truncate(last + BLOCK)
         try:
-            options = "readahead_buffer_size:0,max_parallelism:0"
-            reader = ArrayRecordReader(f"/dev/fd/{file.fileno()}", options)
-            if not reader.ok():
-                reader.close()  # Raises with the cause.
-            return reader.read([at * group + row for at, row in zip(which, rows, strict=True)])
+            numbers = [at * group + row for at, row in zip(which, rows, strict=True)]
+            return reader(f"/dev/fd/{file.fileno()}").read(numbers)
         except RuntimeError as error:
             if re.search(r"\b(p?read|open|fstat|lseek)\(\) failed", str(error)):
                 raise OSError(errno.EIO, f"Cannot read a temporary file: {error}") from None

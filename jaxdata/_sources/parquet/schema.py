@@ -70,7 +70,7 @@ class ParquetSchema:
             and not self._fits(field, stored)
             and survey.has_values(file, name)
         ):
-            numbers = survey.is_number(stored) and survey.is_number(field.type)
+            numbers = survey.has_numbers(stored) and survey.has_numbers(field.type)
             raise Refused(
                 f"Cannot read {file.path}: column {field.name!r} is {stored}, but {field.type} in "
                 f"the files that were sampled. Choose one type, as in dtypes={{{field.name!r}: "

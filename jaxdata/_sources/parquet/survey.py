@@ -157,7 +157,10 @@ def _stored(file: ParquetFile) -> list[str]:
     return [name for name in file.schema.names if not re.fullmatch(r"__index_level_\d+__", name)]
 
 
-def is_number(kind: Any) -> bool:
+def has_numbers(kind: Any) -> bool:
+    """Whether its values are numbers, or lists of them with no fixed length."""
+    if _is.is_list(kind) or _is.is_large_list(kind):
+        return has_numbers(kind.value_type)
     return _is.is_integer(kind) or _is.is_floating(kind)
 
 
@@ -192,8 +195,9 @@ def _join(
                 f"files. Choose one type, as in dtypes={{{field!r}: str}}."
             )
         joined = pa.large_string() if both is None else both
-    if is_sample and field in dtypes and is_number(joined) and dtypes[field].kind in "iuf":
-        joined = pa.from_numpy_dtype(f"{dtypes[field].kind}8")  # For what other files may hold.
+    if is_sample and field in dtypes and has_numbers(joined) and dtypes[field].kind in "iuf":
+        widest = pa.from_numpy_dtype(f"{dtypes[field].kind}8")  # For what other files may hold.
+        joined = arrow_types.replaced(joined, has_numbers, widest)
     elif is_sample and dtypes.get(field) is arrow_columns.TEXT and not arrow_types.is_list(joined):
         joined = pa.large_string()
     elif len(kinds) > 1 and not joined.num_fields:
