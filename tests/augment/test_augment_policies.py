@@ -29,8 +29,8 @@ IN_PILLOW = {
     Op.IDENTITY: (0.4, lambda image: image),
     Op.SHEAR_X: (0.27, moved(1, 0.27, 0, 0, 1, 0)),
     Op.SHEAR_Y: (-0.27, moved(1, 0, 0, -0.27, 1, 0)),
-    Op.TRANSLATE_X: (4, moved(1, 0, -4, 0, 1, 0)),
-    Op.TRANSLATE_Y: (-4, moved(1, 0, 0, 0, 1, 4)),
+    Op.TRANSLATE_X: (4.7, moved(1, 0, -4, 0, 1, 0)),
+    Op.TRANSLATE_Y: (-4.7, moved(1, 0, 0, 0, 1, 4)),
     Op.ROTATE: (19, lambda image: image.rotate(19)),
     Op.BRIGHTNESS: (0.4, lambda image: ImageEnhance.Brightness(image).enhance(1.4)),
     Op.COLOR: (-0.4, lambda image: ImageEnhance.Color(image).enhance(0.6)),
@@ -50,7 +50,9 @@ IN_PILLOW = {
 def test_each_step_is_pillows(op, shape):
     image, (size, in_pillow) = make_images(shape, np.uint8), IN_PILLOW[op]
     source = warp.canvas(image, "nearest", "constant", 0, 0)
-    result = steps.apply(source, jnp.int32(op), jnp.float32(size), jnp.float32(255)).image
+    result = steps.apply(
+        source, jnp.int32(op), steps.rounded(op, jnp.float32(size)), jnp.float32(255)
+    ).image
     np.testing.assert_allclose(
         np.int32(result), np.int32(in_pillow(Image.fromarray(image))), atol=1
     )

@@ -264,10 +264,12 @@ def torch_name(op):
 def test_each_step_of_a_policy_in_torchvision(image, agrees, op, method):
     if op.name == "POSTERIZE":  # Its docstring says how floats differ.
         image = np.uint8(np.round(augment.to_float(image) * 255))
-    sizes = {"TRANSLATE_X": 5, "TRANSLATE_Y": -5, "ROTATE": 19, "POSTERIZE": 5}
+    sizes = {"TRANSLATE_X": 5.7, "TRANSLATE_Y": -5.7, "ROTATE": 19, "POSTERIZE": 5}
     size, white = sizes.get(op.name, 0.27), 255 if image.dtype == np.uint8 else 1
     source = warp.canvas(image, method, "constant", 0, 0)
-    ours = steps.apply(source, jnp.int32(op), jnp.float32(size), jnp.float32(white))
+    ours = steps.apply(
+        source, jnp.int32(op), steps.rounded(op, jnp.float32(size)), jnp.float32(white)
+    )
 
     def theirs():
         apply = v2.RandAugment()._apply_image_or_video_transform

@@ -173,7 +173,7 @@ def _read(
 
 def _run(source: Canvas, white: jax.Array, drawn: list[magnitudes.Step]) -> Example:
     for which, size in drawn:
-        source = steps.apply(source, which, size.astype(white.dtype), white)
+        source = steps.apply(source, which, steps.rounded(which, size).astype(white.dtype), white)
     return with_image(source.x, source.image)
 
 
@@ -200,7 +200,7 @@ def _mix(
             which, size = magnitudes.mix_step(key, label, severity, image.shape[:2], geometry)
             which = jnp.where(i < length, which, 0)
             part = steps.apply_to_image(
-                part, which, size.astype(white.dtype), white, border, method
+                part, which, steps.rounded(which, size).astype(white.dtype), white, border, method
             )
         parts.append(part)
     terms = [unfused(weights[i] * part.astype(white.dtype)) for i, part in enumerate(parts)]

@@ -135,7 +135,6 @@ def _step(key: jax.Array, label: str, op: jax.Array, magnitude: jax.Array, range
     tops[[Op.TRANSLATE_Y, Op.TRANSLATE_X]] = np.multiply(ranges.pixels, 1 + 1e-6)
     tops[Op.ROTATE] = ranges.degrees
     size = unfused(share * jnp.asarray(tops)[op])
-    size = jnp.where((op == Op.TRANSLATE_Y) | (op == Op.TRANSLATE_X), jnp.trunc(size), size)
     signed = jnp.where(_random.coin(key, f"{label} sign"), -size, size)
     bits = jnp.round(ranges.bits[0] + unfused(share * (ranges.bits[1] - ranges.bits[0])))
     return op, jnp.where(op == Op.POSTERIZE, bits, jnp.where(op == Op.SOLARIZE, 1 - share, signed))

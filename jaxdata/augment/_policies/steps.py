@@ -102,6 +102,11 @@ def apply_to_image(
     return bounded(result)
 
 
+def rounded(op: jax.Array, amount: jax.Array) -> jax.Array:
+    """torchvision translates by whole pixels, rounded towards 0."""
+    return jnp.where((op == Op.TRANSLATE_X) | (op == Op.TRANSLATE_Y), jnp.trunc(amount), amount)
+
+
 def _is_geometric(op: jax.Array) -> jax.Array:
     return (op >= Op.SHEAR_X) & (op <= Op.ROTATE)
 
