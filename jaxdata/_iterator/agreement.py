@@ -37,7 +37,7 @@ class Hosts:
         self._exchange = Exchange(sharding)
         self.processes = self._exchange.processes
         self._everywhere = replicated(sharding.mesh)
-        self._row_specs: str | None = None
+        self._row_specs: dict[tuple[int, ...], str] = {}
         self.resident: list[bool] | None = None
         self._sure_until = -1
         self._restores = 0
@@ -123,13 +123,12 @@ class Hosts:
         agreed = zip(decided, self.resident, strict=True)
         return {source: Residency("", held=yes, resident=yes) for source, yes in agreed}
 
-    def agree_on_rows(self, specs: str) -> None:
-        """Each process sees only its own rows, so their shapes are compared once and then kept."""
-        if self._row_specs is None:
+    def agree_on_rows(self, specs: str, groups: tuple[int, ...]) -> None:
+        """Each process sees only its own rows, so shapes are compared once for each group."""
+        if groups not in self._row_specs:
             self._compare(self.exchange("the first batch", [specs]), _ONE_SHAPE)
-            self._row_specs = specs
-        elif specs != self._row_specs:
-            raise ValueError(f"Examples were {self._row_specs}, and are now {specs}. {_ONE_SHAPE}")
+        if (first := self._row_specs.setdefault(groups, specs)) != specs:
+            raise ValueError(f"Examples were {first}, and are now {specs}. {_ONE_SHAPE}")
 
 
 def _layout(sharding: Any) -> str:

@@ -96,6 +96,7 @@ class _Started(NamedTuple):
     cut: bool
     has_rows: bool | None
     position: int
+    groups: tuple[int, ...]
     chunk: Future
     taken: Future | None
     """Once the consumer has the chunk, there is room on the devices for another."""
@@ -145,7 +146,7 @@ class Prefetcher:
             return
         if isinstance(chunk, Launch):
             if run.hosts and chunk.local_rows:
-                run.hosts.agree_on_rows(chunk.local_rows)
+                run.hosts.agree_on_rows(chunk.local_rows, started.groups)
             chunk = chunk.run()
         self.ready.extend(chunk)
         if started.place:
@@ -200,7 +201,7 @@ def _started(work: Iterator[Work], run: Run, fetcher: Fetcher, pace: "Pace") -> 
         chunk = fetcher.pool.submit(
             position, make, inputs, limiter=on_devices if taken else None, until=taken
         )
-        yield _Started(size, place, cut, has_rows, position, chunk, taken)
+        yield _Started(size, place, cut, has_rows, position, route.groups, chunk, taken)
 
 
 def _succeeded(future: Future) -> bool:

@@ -173,6 +173,7 @@ class BatchBy(Unary):
     def route(self, rows: Rows, route: Route) -> Expr:
         above, kinds = self._found(rows)
         group, size = kinds.reshape(-1, 2)[0]
+        route.groups += (int(group),)
         route.short |= bool(size < self.size)
         unlike = (kinds != kinds[:1]).reshape(len(kinds), -1).any(1)
         route.even = int(min([route.even, *np.flatnonzero(unlike)[:1]]))

@@ -102,6 +102,8 @@ class Route:
     """How many elements, from the first, are alike in having or lacking a short batch."""
     short: bool
     """Whether the first element has a short batch."""
+    groups: tuple[int, ...] = ()
+    """Those of the first element's batches, where each group may have shapes of its own."""
 
     @classmethod
     def to(cls, stage: Any, rows: Rows) -> "Route":
@@ -120,7 +122,7 @@ class Route:
             Fetch(x.stage, x.rows.pick(index)) if isinstance(x, Fetch) else x[index]
             for x in self.inputs
         ]
-        return Route(self.expr, inputs, self.even, self.short)
+        return Route(self.expr, inputs, self.even, self.short, self.groups)
 
 
 def evaluate(
