@@ -24,17 +24,37 @@ _FIXED = (
 )
 
 
-class Batch(Unary):
+class Stacking(Unary, kind=True):
+    """Makes batches of `size`. One that lacks rows is short, dropped or padded."""
+
     size: int
     drop: bool
     pad: bool
 
-    in_order = regroups = True
+    regroups = True
     axes = 1
+    verb = "batch"
 
     def describe(self) -> str:
         option = ", drop_remainder=True" * self.drop + ", pad_remainder=True" * self.pad
-        return f"batch({self.size}{option})"
+        return f"{self.verb}({self.size}{option})"
+
+    @property
+    def batch_size(self) -> int:
+        return self.size
+
+    @property
+    def batch_sizes(self) -> range:
+        # The last batch's size is not asked for, since that may mean counting the elements.
+        return range(self.size if self.drop or self.pad else 1, self.size + 1)
+
+    @cached_property
+    def is_padded(self) -> bool:
+        return self.pad or self.parent.is_padded
+
+
+class Batch(Stacking):
+    in_order = True
 
     def signature(self) -> str:
         return f"batch({self.size}, drop_remainder={self.drop}, pad_remainder={self.pad})"
@@ -107,19 +127,6 @@ class Batch(Unary):
 
     def only(self, field: str) -> Stage:
         return self if field == VALID else self.with_parents((self.parent.only(field),))
-
-    @property
-    def batch_size(self) -> int:
-        return self.size
-
-    @property
-    def batch_sizes(self) -> range:
-        # The last batch's size is not asked for, since that may mean counting the elements.
-        return range(self.size if self.drop or self.pad else 1, self.size + 1)
-
-    @cached_property
-    def is_padded(self) -> bool:
-        return self.pad or self.parent.is_padded
 
     @property
     def short(self) -> int:

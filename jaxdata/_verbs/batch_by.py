@@ -13,10 +13,10 @@ from jaxdata._elements.padding import Padding
 from jaxdata._elements.trees import Spec, Tree
 from jaxdata._threads.memo import cached_property
 from jaxdata._verbs import hashing, recipes
-from jaxdata._verbs.batch import PadRows
+from jaxdata._verbs.batch import PadRows, Stacking
 from jaxdata._verbs.executor import Request
 from jaxdata._verbs.route import Expr, Fetch, Group, Route, Rows, with_valid
-from jaxdata._verbs.stage import Elementwise, Reorder, Specs, Stage, Unary
+from jaxdata._verbs.stage import Elementwise, Reorder, Specs, Stage
 
 _KEPT_PLANS = 3
 
@@ -71,7 +71,7 @@ def batch_by(
     elif values is not None:
         raise ValueError("padding_values has no effect without padded_shapes.")
     dense = dense.astype(np.min_scalar_type(len(numbers)))
-    made = BatchBy(stage, dense, size, drop, pad, paddings, element)
+    made = BatchBy(stage, size, drop, pad, dense, paddings, element)
     _ = made.rows_of_group  # It checks the shapes.
     return made
 
@@ -82,21 +82,14 @@ def _steps(stage: Stage) -> list[Any]:
     return [stage, *(_steps(stage.parents[0]) if follows else ())]
 
 
-class BatchBy(Unary):
+class BatchBy(Stacking):
     groups: np.ndarray
     """For each record, from 0 on."""
-    size: int
-    drop: bool
-    pad: bool
     paddings: tuple[Padding, ...] | None
     element: Callable[[], Tree] = dataclasses.field(compare=False)
 
-    distinct = regroups = True
-    axes = 1
-
-    def describe(self) -> str:
-        option = ", drop_remainder=True" * self.drop + ", pad_remainder=True" * self.pad
-        return f"batch_by({self.size}{option})"
+    distinct = True
+    verb = "batch_by"
 
     def signature(self) -> str:
         return f"{self.describe()} of groups {hashing.digest(self.groups.astype('<i8'))}"
@@ -191,20 +184,8 @@ class BatchBy(Unary):
         return request.merge([(self, m, request.rows.pick(m)) for m in masks], self.describe())
 
     @property
-    def batch_size(self) -> int:
-        return self.size
-
-    @property
-    def batch_sizes(self) -> range:
-        return range(self.size if self.drop or self.pad else 1, self.size + 1)
-
-    @property
     def short_sizes(self) -> set[int]:
         return set() if self.pad else {*np.unique(self._plan(0).sizes).tolist()} - {self.size}
-
-    @cached_property
-    def is_padded(self) -> bool:
-        return self.pad or self.parent.is_padded
 
     @property
     def instant(self) -> bool:

@@ -69,7 +69,7 @@ def test_quick_runs_every_part_without_tfds_or_peers(tmp_path):
     text = (tmp_path / "results.md").read_text(encoding="utf-8")
     assert text.strip() == done.stdout.strip()
     assert "| 128 | by hand |" in text
-    assert "| pipelines | 4 of 8 |" in text
+    assert "| pipelines | 4 of 9 |" in text
     assert "H100" not in text
 
 

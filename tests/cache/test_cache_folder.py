@@ -234,7 +234,7 @@ PROGRAM = """
         if x == 150 and os.environ.get("DIE"):
             os.kill(os.getpid(), 9)
         with open(sys.argv[1] + ".calls", "a") as calls:
-            calls.write(".")
+            print(x, file=calls)
         time.sleep(0.02)
         return x
 
@@ -256,7 +256,10 @@ def test_after_a_kill_two_processes_build_one_cache_once(tmp_path, monkeypatch):
     (tmp_path / "cache.calls").unlink()
     both = [start(PROGRAM, tmp_path / "cache") for _ in range(2)]
     assert [process.communicate()[0] for process in both] == ["19900\n"] * 2
-    assert len((tmp_path / "cache.calls").read_text()) == 200 + 2 * 8
+    calls = np.bincount(np.loadtxt(tmp_path / "cache.calls", int))
+    assert calls[8:].tolist() == [1] * 192
+    # Each process checks the first eight, and again if it saw the part before the manifest.
+    assert set(calls[:8]) in ({3}, {4}, {5})
 
 
 @pytest.mark.slow
