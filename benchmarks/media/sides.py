@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 SIDE, BATCH, RECORDINGS, FRAMES, STRIDE = 640, 16, 32, 16, 2
-_SECONDS, _WARMING_SECONDS = 3, 0.7
+_SECONDS, _WARMING_SECONDS = 2, 0.5
 
 Counts = Iterator[int]
 
