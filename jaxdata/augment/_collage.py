@@ -53,7 +53,8 @@ def mosaic(
         point = jnp.round(point).astype(jnp.int32)
         parts = [_quarter(row, point, *divmod(n, 2)) for n, row in enumerate(rows)]
         made = {name: jnp.concatenate([part[name] for part in parts]) for name in parts[0]}
-        return made | {name: _joined([row[name] for row in rows], point) for name in pixels}
+        # Outside its quarter each part is 0.
+        return made | {n: _added([part[n] for part in parts]) for n in pixels}
 
     return _collage(key, batch, 4, joined)
 
@@ -134,17 +135,8 @@ def _collage(key: jax.Array, batch: Batch, count: int, make: Callable[..., Field
     return flagged(_image_fields.replaced(batch, made), made["boxes_valid"])
 
 
-def _joined(images: list[jax.Array], point: jax.Array) -> jax.Array:
-    """The two images of a side give different rows, so one canvas of two images' size holds all."""
-    (height, width, *_), step = images[0].shape, channel_count(images[0])
-    rows, parts = jnp.arange(height), [*map(as_rows, images)]
-    is_upper = (rows >= height - point[0])[:, None]
-    canvas = jnp.hstack([jnp.where(is_upper, parts[side], parts[2 + side]) for side in (0, 1)])
-
-    def row(number: jax.Array) -> jax.Array:
-        return jax.lax.dynamic_slice(canvas, (number, (width - point[1]) * step), (1, width * step))
-
-    return jax.vmap(row)((rows - point[0]) % height).reshape(images[0].shape)
+def _added(parts: list[jax.Array]) -> jax.Array:
+    return sum(parts[1:], parts[0])
 
 
 def _quarter(row: Mapping[str, Any], point: jax.Array, below: int, after: int) -> Fields:

@@ -160,7 +160,7 @@ def _frames(stream: Any, index: _Index, times: list[int]) -> Iterator[Any]:
         key = bisect.bisect(index.keys, wanted, key=lambda key: key[0]) - 1
         if run is None or (index.keys and now < index.keys[key][0] - 1):
             run = (
-                _from_key(stream, index, key)
+                _from_key(stream, index, key, wanted)
                 if index.keys
                 else enumerate(_run(stream, _packets(stream)))
             )
@@ -174,7 +174,7 @@ def _frames(stream: Any, index: _Index, times: list[int]) -> Iterator[Any]:
         yield frame
 
 
-def _from_key(stream: Any, index: _Index, key: int) -> Iterator[tuple[int, Any]]:
+def _from_key(stream: Any, index: _Index, key: int, wanted: int) -> Iterator[tuple[int, Any]]:
     """Formats seek more or less exactly. So this looks for the key frame, from ever earlier."""
     shown = index.keys[key][0]
     for _, place in [*index.keys[max(key - 1, 0) : key + 1][::-1], (0, index.keys[0][1] - 1)]:
@@ -183,9 +183,19 @@ def _from_key(stream: Any, index: _Index, key: int) -> Iterator[tuple[int, Any]]
         first = next((p for p in packets if p.is_keyframe and p.pts >= shown), None)
         if first is not None and first.pts == shown:
             # Frames that are shown before a key frame may be stored after it, but need others.
-            frames = _run(stream, itertools.chain([first], packets))
+            frames = _run(stream, _hurried(stream, itertools.chain([first], packets), wanted))
             return ((frame.pts, frame) for frame in frames if frame.pts >= shown)
     raise Unreadable("FFmpeg cannot seek in it, which remuxing it as MP4 would mend")
+
+
+def _hurried(stream: Any, packets: Iterator[Any], wanted: int) -> Iterator[Any]:
+    """Before the clip, H.264 may skip frames that no other needs. HEVC's marks are less sure."""
+    context = stream.codec_context
+    for packet in packets:
+        context.skip_frame = (
+            "NONREF" if packet.pts < wanted and context.name == "h264" else "DEFAULT"
+        )
+        yield packet
 
 
 def _run(stream: Any, packets: Iterator[Any]) -> Iterator[Any]:
