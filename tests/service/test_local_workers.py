@@ -345,7 +345,8 @@ def test_explain_marks_what_workers_run():
 
 
 def test_a_look_starts_no_process(monkeypatch):
-    monkeypatch.setattr(local, "_crew", None)
+    for name in ("add", "grow"):  # An earlier test's worker may still need the rest of the crew.
+        monkeypatch.setattr(local._Crew, name, None)
     ds = Dataset.range(4).map(lambda x: -x, host=True).on_workers()
     assert (repr(ds), ds[3]) == ("<Dataset: 4 elements of int32[]>", -3)
 
