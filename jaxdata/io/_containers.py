@@ -7,6 +7,7 @@ import zlib
 from collections.abc import Callable
 from typing import IO
 
+from jaxdata._storage.files import read_at
 from jaxdata.io._picture import Unreadable
 
 Read = Callable[[int, int], bytes]
@@ -29,8 +30,7 @@ def check_whole(file: IO[bytes]) -> None:
     """Raises if the file says that it has more bytes than it does."""
 
     def read(offset: int, count: int) -> bytes:
-        file.seek(min(offset, size))
-        return file.read(count)
+        return read_at(file, min(offset, size), count)
 
     size = file.seek(0, io.SEEK_END)
     if not size:
