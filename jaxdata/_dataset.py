@@ -9,6 +9,7 @@ from typing import Any, Literal, Self, TypeVar
 import jax
 import numpy as np
 
+from jaxdata import _leaks
 from jaxdata._adapters import conversion
 from jaxdata._adapters.adapt import adapt
 from jaxdata._adapters.arrays import Arrays, Range, Windows
@@ -22,14 +23,12 @@ from jaxdata._elements.padding import Known, Padding
 from jaxdata._elements.trees import Spec, Tree
 from jaxdata._iterator import explain, specs, streams
 from jaxdata._iterator.iterator import Iterator, element_at
-from jaxdata._leaks import dividing, upstream
 from jaxdata._storage import paths
 from jaxdata._storage.file_sets import matching
 from jaxdata._threads import concurrency
 from jaxdata._verbs import checks, recipes
 from jaxdata._verbs.batch import Batch, PaddedBatch, PadRows
 from jaxdata._verbs.batch_by import batch_by
-from jaxdata._verbs.batched_map import BatchedMap
 from jaxdata._verbs.bucket import Buckets
 from jaxdata._verbs.concatenate import concatenate
 from jaxdata._verbs.decode import decode
@@ -39,8 +38,8 @@ from jaxdata._verbs.enumerate import Enumerate
 from jaxdata._verbs.field import OneField
 from jaxdata._verbs.filter import Filter
 from jaxdata._verbs.function import Function
-from jaxdata._verbs.generate import Generate
-from jaxdata._verbs.host_map import HostMap
+from jaxdata._verbs.generate import Generate, is_generated
+from jaxdata._verbs.host_map import BatchedMap, HostMap
 from jaxdata._verbs.ignore_errors import IgnoreErrors
 from jaxdata._verbs.interleave import Interleave
 from jaxdata._verbs.lanes import in_lanes
@@ -211,8 +210,7 @@ class Dataset:
         The first element sets the structure, dtypes and ranks; sizes may vary. `output_signature`
         is an element with `.shape` and `.dtype` in place of each array, and fixes those too.
         """
-        stream = Generator(generator, tuple(args), output_signature)
-        return Dataset(Generate(stream))
+        return Dataset(Generate(Generator(generator, tuple(args), output_signature)))
 
     @staticmethod
     def sample_from_datasets(
@@ -299,9 +297,8 @@ class Dataset:
         on its own. A stream goes through a buffer of `buffer_size` elements.
         """
         size = checks.count(buffer_size, "buffer_size")
-        again = reshuffle_each_iteration is None or checks.flag(
-            reshuffle_each_iteration, "reshuffle_each_iteration"
-        )
+        given = reshuffle_each_iteration
+        again = given is None or checks.flag(given, "reshuffle_each_iteration")
         return self._with(shuffle(self._stage, size, seed, again))
 
     def batch(
@@ -362,16 +359,11 @@ class Dataset:
         >>> [batch.tolist() for batch in jd.Dataset.range(5).batch_by([0, 1, 1, 0, 1], 2)]
         [[1, 2], [0, 3], [4]]
         """
-        stage = batch_by(
-            checks.indexed(self._stage, "batch_by"),
-            groups,
-            checks.integer(batch_size, "batch_size", 1),
-            *checks.remainder(drop_remainder, pad_remainder),
-            padded_shapes,
-            padding_values,
-            functools.partial(specs.likely, self._stage),
-        )
-        return self._with(stage)
+        stage = checks.indexed(self._stage, "batch_by")
+        size = checks.integer(batch_size, "batch_size", 1)
+        drop, pad = checks.remainder(drop_remainder, pad_remainder)
+        how = Padding(padded_shapes, padding_values)
+        return self._with(batch_by(stage, groups, size, drop, pad, how, self._likely))
 
     def repeat_each(self, count: int) -> Self:
         """Each element `count` times in a row. In later random maps, each copy has its own key.
@@ -398,7 +390,7 @@ class Dataset:
         """
         start = checks.count(checks.integer(count, "count"), "count")
         allow = checks.flag(allow_overlap, "allow_overlap")
-        return self._with(dividing.skip(self._stage, start, allow))
+        return self._with(_leaks.skip(self._stage, start, allow))
 
     def shard(self, num_shards: int, index: int, *, allow_overlap: bool = False) -> Self:
         """Every `num_shards`-th element, from `index` on.
@@ -409,7 +401,7 @@ class Dataset:
         shards = checks.integer(num_shards, "num_shards", 1)
         index = checks.integer(index, "index", 0)
         allow = checks.flag(allow_overlap, "allow_overlap")
-        return self._with(dividing.shard(self._stage, shards, index, allow))
+        return self._with(_leaks.shard(self._stage, shards, index, allow))
 
     def split(
         self, *fractions: float, seed: Any = None, allow_overlap: bool = False
@@ -425,7 +417,7 @@ class Dataset:
         [8, 2]
         """
         allow = checks.flag(allow_overlap, "allow_overlap")
-        return tuple(map(self._with, dividing.split(self._stage, fractions, seed, allow)))
+        return tuple(map(self._with, _leaks.split(self._stage, fractions, seed, allow)))
 
     def select(self, indices: Any, *, allow_overlap: bool = False) -> Self:
         """The elements at `indices`, in that order, or those where a bool mask is True.
@@ -433,7 +425,7 @@ class Dataset:
         It is refused where `shard` is.
         """
         allow = checks.flag(allow_overlap, "allow_overlap")
-        return self._with(dividing.select(checks.indexed(self._stage, "select"), indices, allow))
+        return self._with(_leaks.select(self._stage, indices, allow))
 
     def sample(self, weights: Any, *, seed: Any = None) -> Self:
         """Draws `len(self)` elements with replacement, each with a chance that follows its weight.
@@ -444,9 +436,8 @@ class Dataset:
 
     def concatenate(self, dataset: "Dataset") -> Self:
         """These elements, then those of `dataset`, which have the same fields and dtypes."""
-        return self._with(
-            specs.checked(concatenate(self._stage, self._stage_of(dataset, "concatenate")))
-        )
+        second = self._stage_of(dataset, "concatenate")
+        return self._with(specs.checked(concatenate(self._stage, second)))
 
     def enumerate(self, start: int = 0) -> Self:
         """Pairs of a running number and the element."""
@@ -665,13 +656,7 @@ class Dataset:
             paths = {tuple(name.split("/")): _length(n) for name, n in lengths.items()}
         else:
             raise TypeError(f"pad_to takes a length for each field's name. Got {lengths!r}.")
-        stage = PadTo(
-            self._stage,
-            paths,
-            value,
-            functools.partial(specs.likely, self._stage),
-            checks.flag(cut, "cut"),
-        )
+        stage = PadTo(self._stage, paths, value, self._likely, checks.flag(cut, "cut"))
         return self._with(specs.checked(stage))
 
     def padded_batch(
@@ -693,10 +678,9 @@ class Dataset:
         size = checks.integer(batch_size, "batch_size", 1)
         drop = checks.flag(drop_remainder, "drop_remainder")
         how = Padding(padded_shapes, padding_values)
-        element = functools.partial(specs.likely, self._stage)
         if lanes is None and not checks.flag(pad_remainder, "pad_remainder"):
-            return self._with(PaddedBatch(self._stage, size, drop, False, how, element))
-        padded = self._with(PadRows(self._stage, how, element))
+            return self._with(PaddedBatch(self._stage, size, drop, False, how, self._likely))
+        padded = self._with(PadRows(self._stage, how, self._likely))
         return padded.batch(size, drop, pad_remainder=pad_remainder, lanes=lanes)
 
     def bucket_by_sequence_length(
@@ -727,7 +711,7 @@ class Dataset:
             None if checks.flag(no_padding, "no_padding") else how,
             checks.flag(pad_to_bucket_boundary, "pad_to_bucket_boundary"),
             checks.flag(drop_remainder, "drop_remainder"),
-            functools.partial(specs.likely, self._stage),
+            self._likely,
             functools.partial(_known, self._stage),
         )
         return self._with(stage)
@@ -764,9 +748,7 @@ class Dataset:
         >>> sorted(row["tokens"].tolist() for row in documents.pack(4, whole=True))
         [[1, 2, 0, 0], [3, 4, 5, 6]]
         """
-        each = isinstance(length, Mapping) and {
-            name: _length(length[name]) for name in sorted(length)
-        }
+        each = isinstance(length, Mapping) and {n: _length(length[n]) for n in sorted(length)}
         whole = checks.flag(whole, "whole")
         layout = RowLayout(each or _length(length), whole, too_long, copy.copy(padding_values))
         return self._with(pack(self._stage, layout))
@@ -818,11 +800,9 @@ class Dataset:
 
     def _nested(self, verb: str, fn: Any, cycle: int, block: int | None) -> Self:
         function = Function(checks.function(fn, verb))
-        recipe_of = functools.partial(_returned, function.name)
-        if upstream.is_generated(self._stage):
-            recipe_of = functools.partial(upstream.noted, function, recipe_of)
+        notes = (functools.partial(_leaks.noted, function),) if is_generated(self._stage) else ()
         random = checks.randomness(None)
-        return self._with(Interleave(self._stage, function, recipe_of, cycle, block, random))
+        return self._with(Interleave(self._stage, function, cycle, block, random, notes))
 
     # Running it, and looking at it.
 
@@ -940,6 +920,11 @@ class Dataset:
     def _with(self, stage: Stage) -> Self:
         return type(self)(stage)
 
+    @property
+    def _likely(self) -> Callable[[], Tree]:
+        """Padding asks for the specs of an element only when it meets nothing but empty lists."""
+        return functools.partial(specs.likely, self._stage)
+
     def _map(self, verb: str, fn: Any, host: Any, random: Randomness | None, threads: Any) -> Self:
         host, threads = checks.flag(host, "host"), checks.threads(threads)
         function = Function(checks.function(fn, verb), traced=not host)
@@ -971,7 +956,7 @@ def _ahead(size: Any, name: str) -> int:
 def _known(stage: Stage) -> Known:
     if (declared := specs.declared(stage)) is not None:
         return Known(declared, certain=True)
-    return Known(None if upstream.is_generated(stage) else specs.sampled(stage))
+    return Known(None if is_generated(stage) else specs.sampled(stage))
 
 
 def _length(value: Any) -> int:
@@ -979,12 +964,3 @@ def _length(value: Any) -> int:
     if length > _LONGEST_ROW:
         raise ValueError(f"A length must be at most 2**28. Got {length}.")
     return length
-
-
-def _returned(name: str, result: Any) -> Stage:
-    if not isinstance(result, Dataset):
-        raise TypeError(
-            f"{name} must return a Dataset, such as Dataset.from_tensor_slices(items). "
-            f"Got {type(result).__name__}."
-        )
-    return result._stage

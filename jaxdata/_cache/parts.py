@@ -120,7 +120,7 @@ def _over(stage: Stage, base: Stage, other: Stage) -> Stage:
     if stage is base:
         return other
     # As for one of several lanes, it is no error if all of a part's elements fail.
-    fields = stage.lane_fields(LaneTurn(0, 2)) if isinstance(stage, IgnoreErrors) else {}
+    fields = {"turn": LaneTurn(0, 2)} if isinstance(stage, IgnoreErrors) else {}
     return stage.with_parents((_over(stage.parents[0], base, other),), **fields)
 
 

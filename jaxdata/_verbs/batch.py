@@ -16,7 +16,7 @@ from jaxdata._elements.trees import Spec, Tree
 from jaxdata._threads.memo import cached_property
 from jaxdata._verbs.executor import Request
 from jaxdata._verbs.route import VALID, Expr, Fetch, Group, Route, Rows, with_valid
-from jaxdata._verbs.stage import Elementwise, HostWork, Rounds, Specs, Stage, Unary
+from jaxdata._verbs.stage import Columnwise, HostWork, Rounds, Specs, Stage, Unary
 
 _FIXED = (
     "With lanes or pad_remainder, padded_batch needs fixed shapes. Give padded_shapes a size for "
@@ -52,6 +52,35 @@ class Stacking(Unary, kind=True):
     def is_padded(self) -> bool:
         return self.pad or self.parent.is_padded
 
+    def _stacked(self, row: Tree, size: int | None) -> Tree:
+        batch = jax.tree.map(lambda spec: Spec((size, *spec.shape), spec.dtype), row)
+        valid = Spec((size,), np.dtype(bool))
+        return with_valid(batch, valid, self.parent.is_padded) if self.pad else batch
+
+    def _are_alike(self, kinds: np.ndarray, route: Route) -> bool:
+        """It also tells the route how many of its elements are like the first."""
+        unlike = (kinds != kinds[:1]).reshape(len(kinds), -1).any(axis=1)
+        route.even = int(min([route.even, *np.flatnonzero(unlike)[:1]]))
+        return bool((kinds == kinds.flat[0]).all())
+
+    def _grouped(self, parent: Stage, rows: Rows, route: Route) -> Expr:
+        """Batches of the parent's `rows`."""
+        child = parent.route(rows, route)
+        valid = route.feed(self.valid(rows)) if self.pad else None
+        return Group(child, len(rows.shape) - 1, valid, self.pad and self.parent.is_padded)
+
+    def valid(self, rows: Rows) -> Fetch | np.ndarray:
+        return rows.live
+
+    def fetch(self, request: Request) -> Future:
+        """Batches of different kinds are made apart."""
+        kinds = self.kinds(request.rows)
+        masks = (kinds == kind for kind in np.unique(kinds))
+        return request.merge([(self, m, request.rows.pick(m)) for m in masks], self.describe())
+
+    def role(self) -> str | None:
+        return super().role() if self.on_host else "chooses indices, and moves no data"
+
 
 class Batch(Stacking):
     in_order = True
@@ -71,13 +100,7 @@ class Batch(Stacking):
         return inner and inner._replace(step=inner.step * self.size)
 
     def spec(self, specs: Specs) -> Tree:
-        size = self._size_in(specs)
-        batch = jax.tree.map(
-            lambda spec: Spec((size, *spec.shape), spec.dtype), specs.of(self.parent)
-        )
-        if not self.pad:
-            return batch
-        return with_valid(batch, Spec((size,), np.dtype(bool)), self.parent.is_padded)
+        return self._stacked(specs.of(self.parent), self._size_in(specs))
 
     def _size_in(self, specs: Specs) -> int | None:
         if self.is_stream:
@@ -86,7 +109,7 @@ class Batch(Stacking):
 
     def locate(self, rows: Rows) -> Rows:
         """Adds an axis. Unless every batch asked for is the short one, short ones are padded."""
-        size = self.short if self.short and self._is_short(rows).all() else self.size
+        size = self.short if self.short and self.kinds(rows).all() else self.size
         positions = rows.positions[..., None] * self.size + self.order(size)
         epochs = np.broadcast_to(rows.epochs[..., None], positions.shape)
         live = np.broadcast_to(rows.live[..., None], positions.shape)
@@ -99,31 +122,17 @@ class Batch(Stacking):
         """Which of a batch's elements each of its rows holds."""
         return np.arange(size)
 
-    def valid(self, rows: Rows) -> Fetch | np.ndarray:
-        return rows.live
-
     def span(self, first: int, last: int) -> tuple[int, int]:
         stop, available = (last + 1) * self.size, self.parent.length
         return first * self.size, (stop if available is None else min(stop, available)) - 1
 
     def route(self, rows: Rows, route: Route) -> Expr:
         if self.short:
-            short = self._is_short(rows).reshape(len(rows.positions), -1)
+            short = self.kinds(rows)
             route.short |= bool(short[0].any())
-            unlike = np.flatnonzero((short != short[0]).any(axis=1))
-            route.even = int(min([route.even, *unlike[:1]]))
-            if short.any() and not short.all():
+            if not self._are_alike(short, route):
                 return route.feed(Fetch(self, rows))
-        above = self.locate(rows)
-        child = self.parent.route(above, route)
-        valid = route.feed(self.valid(above)) if self.pad else None
-        return Group(child, len(rows.shape), valid, self.pad and self.parent.is_padded)
-
-    def fetch(self, request: Request) -> Future:
-        """Batches of two sizes are made apart."""
-        short = self._is_short(request.rows)
-        parts = [(self, mask, request.rows.pick(mask)) for mask in (short, ~short)]
-        return request.merge(parts, self.describe())
+        return self._grouped(self.parent, self.locate(rows), route)
 
     def only(self, field: str) -> Stage:
         return self if field == VALID else self.with_parents((self.parent.only(field),))
@@ -132,15 +141,13 @@ class Batch(Stacking):
     def short(self) -> int:
         return 0 if self.drop or self.pad else (self.parent.length or 0) % self.size
 
-    def _is_short(self, rows: Rows) -> np.ndarray:
+    def kinds(self, rows: Rows) -> np.ndarray:
+        """Whether each is the short one."""
         return rows.positions == (self.length - 1 if self.length and self.short else -1)
 
     def is_cut(self, rows: Rows) -> bool:
         uneven = not self.drop and (self.parent.length or 0) % self.size
         return bool(uneven and (rows.positions + 1 == self.length).any())
-
-    def role(self) -> str | None:
-        return super().role() if self.on_host else "chooses indices, and moves no data"
 
     def reach(self, above: float) -> float:
         return -(-above // self.size)
@@ -158,7 +165,7 @@ class PaddedBatch(HostWork, Batch):
         return self.padding.spec(specs.of(self.parent), self._size_in(specs))
 
     def fetch(self, request: Request) -> Future:
-        rows, short = request.rows, self._is_short(request.rows)
+        rows, short = request.rows, self.kinds(request.rows)
         if short.any() != short.all():
             return Batch.fetch(self, request)
         above = request.ask(self.parent, self.locate(rows).flat())
@@ -178,7 +185,7 @@ class PaddedBatch(HostWork, Batch):
         return self  # The padding may name the other fields.
 
 
-class PadRows(HostWork, Elementwise):
+class PadRows(Columnwise):
     """The padding of `padded_batch`, where it needs no other row, as all shapes are fixed."""
 
     padding: Padding
@@ -196,11 +203,7 @@ class PadRows(HostWork, Elementwise):
         batch = self.padding.spec(specs.of(self.parent), 1)
         return jax.tree.map(lambda spec: Spec(spec.shape[1:], spec.dtype), batch)
 
-    def fetch(self, request: Request) -> Future:
-        above = request.ask(self.parent, request.rows)
-        return request.finish(request.timed("host_map_seconds", self._padded), [above])
-
-    def _padded(self, rows: Columns) -> Columns:
+    def apply(self, rows: Columns) -> Columns:
         rows = padding.informed(rows, self.element)
         padded = self.padding.batch(rows)
 

@@ -1,21 +1,18 @@
 """`batch_by`: batches of rows from one group. Groups are known beforehand, so it stays indexed."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
-from concurrent.futures import Future
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
-from jaxdata._elements import columns
+from jaxdata._elements import columns, sequences
 from jaxdata._elements.padding import Padding
-from jaxdata._elements.trees import Spec, Tree
+from jaxdata._elements.trees import Tree
 from jaxdata._threads.memo import cached_property
 from jaxdata._verbs import hashing, recipes
 from jaxdata._verbs.batch import PadRows, Stacking
-from jaxdata._verbs.executor import Request
-from jaxdata._verbs.route import Expr, Fetch, Group, Route, Rows, with_valid
+from jaxdata._verbs.route import Expr, Fetch, Route, Rows
 from jaxdata._verbs.stage import Elementwise, Reorder, Specs, Stage
 
 _KEPT_PLANS = 3
@@ -36,8 +33,7 @@ def batch_by(
     size: int,
     drop: bool,
     pad: bool,
-    shapes: Any,
-    values: Any,
+    padding: Padding,
     element: Callable[[], Tree],
 ) -> Stage:
     if stage.length is None or any(step.axes for step in stage.walk()):
@@ -62,7 +58,7 @@ def batch_by(
                 "another number of batches. Call it before any shuffle, or after batch_by."
             )
     numbers, dense = np.unique(given.astype(np.int64), return_inverse=True)
-    paddings = None
+    shapes, values, paddings = padding.shapes, padding.values, None
     if shapes is not None:
         by_number = shapes if isinstance(shapes, Mapping) else dict(enumerate(shapes))
         if lacking := [number for number in numbers.tolist() if number not in by_number]:
@@ -89,6 +85,8 @@ class BatchBy(Stacking):
     element: Callable[[], Tree] = dataclasses.field(compare=False)
 
     distinct = True
+    instant = False  # Neighbouring batches are seldom alike, so they are made one by one.
+    rounds = None
     verb = "batch_by"
 
     def signature(self) -> str:
@@ -97,36 +95,18 @@ class BatchBy(Stacking):
     def count_elements(self) -> int:
         return len(self._plan(0).starts)
 
-    @property
-    def rounds(self) -> None:
-        return None
-
     @cached_property
     def rows_of_group(self) -> list[Stage]:
-        padded: list[Stage] = [
-            PadRows(self.parent, how, self.element) for how in self.paddings or ()
-        ]
-        return padded or [self.parent] * (int(self.groups.max(initial=0)) + 1)
+        if self.paddings:
+            return [PadRows(self.parent, how, self.element) for how in self.paddings]
+        return [self.parent] * (int(self.groups.max(initial=0)) + 1)
 
     def spec(self, specs: Specs) -> Tree:
         row = columns.common_spec([*map(specs.of, {*self.rows_of_group})], self.describe())
-        size = self.size if self.drop or self.pad else None
-        batch = jax.tree.map(lambda spec: Spec((size, *spec.shape), spec.dtype), row)
-        valid = Spec((size,), np.dtype(bool))
-        return with_valid(batch, valid, self.parent.is_padded) if self.pad else batch
-
-    @cached_property
-    def _plans(self) -> dict[Any, _Plan]:
-        return {}
+        return self._stacked(row, self.size if self.drop or self.pad else None)
 
     def _plan(self, epoch: int) -> _Plan:
-        # Restoring a state may change the seeds.
-        key = epoch, *(random.seed for random in recipes.randomness(self.parent))
-        if (plan := self._plans.get(key)) is None:
-            plan = self._plans[key] = self._planned(epoch)
-            for old in list(self._plans)[:-_KEPT_PLANS]:
-                self._plans.pop(old, None)
-        return plan
+        return recipes.recent(self, epoch, lambda: self._planned(epoch), _KEPT_PLANS)
 
     def _planned(self, epoch: int) -> _Plan:
         """Each batch comes when its last row has, as it would from buckets."""
@@ -136,60 +116,48 @@ class BatchBy(Stacking):
         groups = self.groups[rows.positions]
         positions, counts = np.argsort(groups, kind="stable"), np.bincount(groups)
         ends = np.repeat(counts.cumsum(), counts)
-        (starts,) = np.nonzero(
-            (np.arange(len(ends)) - ends + np.repeat(counts, counts)) % self.size == 0
-        )
+        within = sequences.ranges(0, counts)
+        starts = np.flatnonzero(within % self.size == 0)
         sizes = np.minimum(ends[starts] - starts, self.size)
         order = np.argsort(positions[starts + sizes - 1])
         order = order[sizes[order] == self.size] if self.drop else order
         return _Plan(positions, starts[order], sizes[order], groups[positions[starts[order]]])
 
-    def _found(self, rows: Rows) -> tuple[Rows, np.ndarray]:
-        """The parent's rows, padded; and the group and the delivered size of each batch."""
-        positions = np.empty((*rows.shape, self.size), np.int64)
-        kinds, lead = np.empty((*rows.shape, 2), np.int64), (*rows.shape, 1)
-        for epoch in np.unique(rows.epochs).tolist():
-            plan, own = self._plan(epoch), rows.epochs == epoch
-            batches = rows.positions[own]
-            within = np.minimum(np.arange(self.size), plan.sizes[batches, None] - 1)
-            positions[own] = plan.positions[plan.starts[batches, None] + within]
-            kinds[own] = np.stack([plan.groups[batches], plan.sizes[batches]], -1)
-        live = rows.live.reshape(lead) & (np.arange(self.size) < kinds[..., 1:])
-        if self.pad:
-            kinds[..., 1] = self.size
-        return Rows(positions, np.broadcast_to(rows.epochs.reshape(lead), live.shape), live), kinds
+    def _plans(self, rows: Rows) -> Iterator[tuple[_Plan, np.ndarray, np.ndarray]]:
+        """For each epoch: its plan, a mask over `rows`, and the numbers of those batches."""
+        for epoch in np.unique(hashing.collapse(rows.epochs)).tolist():
+            own = rows.epochs == epoch
+            yield self._plan(epoch), own, rows.positions[own]
+
+    def kinds(self, rows: Rows) -> np.ndarray:
+        """Each is `group * size`, plus the rows that the batch lacks when it is delivered."""
+        kinds = np.empty(rows.shape, np.int64)
+        for plan, own, batches in self._plans(rows):
+            lacking = 0 if self.pad else self.size - plan.sizes[batches]
+            kinds[own] = plan.groups[batches].astype(np.int64) * self.size + lacking
+        return kinds
 
     def locate(self, rows: Rows) -> Rows:
-        above, kinds = self._found(rows)
-        return above.pick((..., slice(kinds[..., 1].max())))
+        """Adds an axis. Batches that are shorter than the longest are padded."""
+        positions = np.empty((*rows.shape, self.size), np.int64)
+        sizes, steps = np.empty((*rows.shape, 1), np.int64), np.arange(self.size)
+        for plan, own, batches in self._plans(rows):
+            sizes[own] = plan.sizes[batches, None]
+            within = np.minimum(steps, sizes[own] - 1)
+            positions[own] = plan.positions[plan.starts[batches, None] + within]
+        epochs = np.broadcast_to(rows.epochs[..., None], positions.shape)
+        above = Rows(positions, epochs, rows.live[..., None] & (steps < sizes))
+        return above if self.pad else above.pick((..., slice(sizes.max())))
 
     def route(self, rows: Rows, route: Route) -> Expr:
-        above, kinds = self._found(rows)
-        group, size = kinds.reshape(-1, 2)[0]
-        route.groups += (int(group),)
-        route.short |= bool(size < self.size)
-        unlike = (kinds != kinds[:1]).reshape(len(kinds), -1).any(1)
-        route.even = int(min([route.even, *np.flatnonzero(unlike)[:1]]))
-        if (kinds != (group, size)).any():
+        kinds = self.kinds(rows)
+        group, lacking = divmod(int(kinds.flat[0]), self.size)
+        route.groups += (group,)
+        route.short |= lacking > 0
+        if not self._are_alike(kinds, route):
             return route.feed(Fetch(self, rows))
-        above = above.pick((..., slice(size)))
-        child = self.rows_of_group[group].route(above, route)
-        valid = route.feed(above.live) if self.pad else None
-        return Group(child, len(rows.shape), valid, self.pad and self.parent.is_padded)
-
-    def fetch(self, request: Request) -> Future:
-        """Batches of different groups and sizes are made apart."""
-        _, kinds = self._found(request.rows)
-        masks = [(kinds == kind).all(1) for kind in np.unique(kinds, axis=0)]
-        return request.merge([(self, m, request.rows.pick(m)) for m in masks], self.describe())
+        return self._grouped(self.rows_of_group[group], self.locate(rows), route)
 
     @property
     def short_sizes(self) -> set[int]:
         return set() if self.pad else {*np.unique(self._plan(0).sizes).tolist()} - {self.size}
-
-    @property
-    def instant(self) -> bool:
-        return False  # Neighbouring batches are seldom alike, so they are made one by one.
-
-    def role(self) -> str:
-        return "chooses indices, and moves no data"

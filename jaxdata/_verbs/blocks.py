@@ -28,8 +28,6 @@ Report = Callable[[Exception], None]
 T = TypeVar("T")
 BLOCK_ROWS = 1024
 BLOCK_BYTES = 1 << 22
-
-
 _SUSPICIOUS_ROWS = 1_000_000
 
 
@@ -218,6 +216,11 @@ class BlockReader:
             return Block(rows, total, chained([(part.size, part.marks) for part in parts]))
         return parts[0] if parts else Block(None, 0, self.places())
 
+    def last(self) -> list[Columns]:
+        """The last row that has come from the blocks, if any has."""
+        rows, size, _ = self._block
+        return [columns.part(rows, size - 1, size)] if size else []
+
     def skip_to(self, ordinal: int) -> None:
         while self.ordinal < ordinal and self.wait():
             self._advance(min(self.available, ordinal - self.ordinal))
@@ -237,6 +240,24 @@ def chained(parts: Sequence[tuple[int, Marks]]) -> Marks:
         return parts[part][1](row - starts[part])
 
     return marks
+
+
+def picked(marks: Marks, rows: Any) -> Marks:
+    """The marks of some `rows` of a block."""
+    return lambda row: marks(int(rows[row]))
+
+
+def divided(marks: Marks, bounds: Any, starts: Any) -> Marks:
+    """For rows that begin at `starts`, within elements that lie end to end at `bounds`.
+
+    Each is the mark of an element, and how much of it has been given.
+    """
+
+    def mark(row: int) -> Mark:
+        element = bisect.bisect_right(bounds, starts[row]) - 1
+        return marks(element), int(starts[row] - bounds[element])
+
+    return mark
 
 
 def weave(readers: Mapping[int, BlockReader], owners: np.ndarray, origin: str) -> Block:

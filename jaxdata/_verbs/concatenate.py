@@ -19,11 +19,9 @@ def concatenate(first: Stage, second: Stage) -> Stage:
     if first.endless:
         raise ValueError("The first dataset never ends, so the second would never be reached.")
     parts = [
-        part
-        for stage in (first, second)
-        for part in (stage.parts if isinstance(stage, Concatenate) else [stage])
+        stage.parts if isinstance(stage, Concatenate) else [stage] for stage in (first, second)
     ]
-    return Concatenate(tuple(parts))
+    return Concatenate((*parts[0], *parts[1]))
 
 
 class Union(HostWork, Join, kind=True):
@@ -66,6 +64,8 @@ class Union(HostWork, Join, kind=True):
 class Concatenate(Union):
     """Only the last part may be endless."""
 
+    keeps_order = True
+
     def describe(self) -> str:
         return f"concatenate({len(self.parts)} datasets)"
 
@@ -96,6 +96,3 @@ class Concatenate(Union):
         for number in range(first, len(self.parts)):
             for block in context.blocks(self.parts[number], inner if number == first else None):
                 yield block.within(number)
-
-    def reach(self, above: float) -> float:
-        return above

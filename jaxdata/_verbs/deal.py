@@ -2,10 +2,9 @@
 
 import dataclasses
 import functools
-import itertools
 import json
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from typing import Any, NamedTuple
 
@@ -24,19 +23,10 @@ from jaxdata._verbs import hashing, recipes
 from jaxdata._verbs.blocks import Block, Context, Mark, Report
 from jaxdata._verbs.executor import Request
 from jaxdata._verbs.generate import Generate
-from jaxdata._verbs.read import Read
+from jaxdata._verbs.read import Read, in_pieces
 from jaxdata._verbs.repeat import Repeat
 from jaxdata._verbs.route import Rows
-from jaxdata._verbs.stage import (
-    Elementwise,
-    HostWork,
-    Randomness,
-    Reorder,
-    Sequential,
-    Specs,
-    Stage,
-    Unary,
-)
+from jaxdata._verbs.stage import Elementwise, HostWork, Reorder, Sequential, Specs, Stage, Unary
 
 
 class Hand(NamedTuple):
@@ -168,25 +158,15 @@ class _Transforming(HostWork, Elementwise):
         return element
 
     def fetch(self, request: Request) -> Future:
-        count, width = len(request.rows.positions), self.width
-        above, limiter = request.ask(self.parent, request.rows), request.limiter(self.chain, width)
-        apply = request.timed("read_seconds", self._apply)
-        ways = 1 if request.threads.pool.is_inline else width.pieces(count)
-        pieces = [
-            request.piece(functools.partial(apply, *ends), [above], limiter)
-            for ends in itertools.pairwise(count * i // ways for i in range(ways + 1))
-        ]
-        return request.finish(self._joined, pieces, self.chain)
+        above, width = request.ask(self.parent, request.rows), self.width
+        limiter = request.limiter(self.chain, width)
+        return in_pieces(request, self._apply, [above], self.chain, self.describe(), width, limiter)
 
     def _apply(self, start: int, stop: int, pairs: Columns) -> Columns:
-        began, (rows, names) = concurrency.clocks(), columns.part(pairs, start, stop)
+        rows, names = columns.part(pairs, start, stop)
         for transform in self.chain:
             rows = transform.located(rows, lambda row: f"a record of {names[row]}")
-        self.width.saw(began, stop - start)
         return rows
-
-    def _joined(self, *parts: Columns) -> Columns:
-        return parts[0] if len(parts) == 1 else columns.merge(parts, None, self.describe())
 
     @property
     def width(self) -> Width:
@@ -210,8 +190,8 @@ class ByPosition(Sequential, Unary):
         return specs.of(self.parent)
 
     def blocks(self, context: Context, mark: Mark) -> Iterator[Block]:
-        own = _OneOfEachRun(self.parent, self.hand.lane, int(self.hand.key(context.epoch)[0]))
-        return context.blocks(own, mark)
+        key = int(self.hand.key(context.epoch)[0])
+        return context.blocks(_OneOfEachRun(self.parent, key, turn=self.hand.lane), mark)
 
     @property
     def redraws(self) -> bool:
@@ -224,7 +204,6 @@ class ByPosition(Sequential, Unary):
 class _OneOfEachRun(Reorder):
     """Each run starts at a random lane, or a pattern in the data could favour some records."""
 
-    lane: LaneTurn
     key: int
 
     def describe(self) -> str:
@@ -236,14 +215,14 @@ class _OneOfEachRun(Reorder):
     def count_elements(self) -> int | None:
         if self.parent.length is None:
             return None
-        runs = self.parent.length // self.lane.of
+        runs = self.parent.length // self.turn.of
         return runs + int(self._positions(np.array([runs]))[0] < self.parent.length)
 
     def locate(self, rows: Rows) -> Rows:
         return rows.moved(self._positions(rows.positions))
 
     def _positions(self, runs: np.ndarray) -> np.ndarray:
-        lane, lanes = self.lane
+        lane, lanes = self.turn
         offsets = (hashing.fold(self.key, runs) % lanes).astype(np.int64)
         return runs * lanes + (lane + offsets) % lanes
 
@@ -299,7 +278,7 @@ def for_lane(stage: Stage, hand: Hand) -> Stage:
     """One lane's copy of a recipe that is `streamed`."""
     if isinstance(stage, ByFile | ByPosition):
         return stage.with_parents(stage.parents, hand=hand)
-    fields = stage.lane_fields(hand.lane) | _salted(hand.lane.first, stage, inner=False)
+    fields = {"turn": hand.lane} | _salted(hand.lane.first, stage, inner=False)
     if isinstance(stage, Repeat):
         hand = hand._replace(anew=True)
     elif stage.selects and stage.randomness:
@@ -312,11 +291,8 @@ def _salted(lane: int, stage: Any, inner: bool = True) -> dict[str, Any]:
     fields: dict[str, Any] = {}
     if (random := stage.randomness) and (not inner or (random.given and stage.redraws)):
         seed = int(hashing.fold(hashing.LANE, random.seed, lane)[0])
-        fields["random"] = Randomness(seed, given=True)
+        fields["random"] = dataclasses.replace(random, seed=seed, given=True)
     if stage.nests:
-        fields["recipe_of"] = functools.partial(_inner, lane, stage.recipe_of)
+        salted = functools.partial(recipes.rebuilt, changes=functools.partial(_salted, lane))
+        fields["filters"] = (*stage.filters, salted)
     return fields
-
-
-def _inner(lane: int, recipe_of: Callable[[Any], Stage], result: Any) -> Stage:
-    return recipes.rebuilt(recipe_of(result), functools.partial(_salted, lane))

@@ -2,9 +2,9 @@
 
 import collections
 import hashlib
+import itertools
 import numbers
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import Future
 from typing import Any, cast
 
 import jax
@@ -15,14 +15,16 @@ from jaxdata._elements import columns
 from jaxdata._elements.columns import Column, Columns, Ragged
 from jaxdata._elements.trees import Spec, Tree
 from jaxdata._verbs import recipes
-from jaxdata._verbs.executor import Request
 from jaxdata._verbs.read import Read
 from jaxdata._verbs.route import Rows
-from jaxdata._verbs.stage import Elementwise, HostWork, Specs, Stage
+from jaxdata._verbs.stage import Columnwise, Specs, Stage
 
 ID = np.dtype(np.int32)
 ROWS_AT_ONCE = 8192
 _MOST_KNOWN = 1 << 20
+_BLAKE = hashlib.blake2b(digest_size=8)
+Rule = dict[str, int] | int
+"""The id of each category's `key`, or a count of buckets."""
 
 
 def key(value: Any) -> str:
@@ -39,10 +41,14 @@ def key(value: Any) -> str:
     return str(int(value) if whole else value)
 
 
-def bucket(text: str, buckets: int) -> int:
+def buckets(texts: list[str], count: int) -> np.ndarray:
     """Trained models depend on this, so it must never change."""
-    digest = hashlib.blake2b(text.encode(errors="surrogatepass"), digest_size=8).digest()
-    return int.from_bytes(digest, "little") % buckets if text else buckets
+    digests = bytearray()
+    for text in texts:
+        hasher = _BLAKE.copy()  # That takes half as long as making one.
+        hasher.update(text.encode("utf-8", "surrogatepass"))
+        digests += hasher.digest()
+    return np.where(list(map(bool, texts)), np.frombuffer(digests, "<u8") % count, count)
 
 
 def cells(column: Column) -> list[Any]:
@@ -62,48 +68,39 @@ def by_path(element: Tree, wanted: Any) -> dict[str, Any]:
     return found
 
 
-class _Ids(dict[Any, int]):
-    """Works out the id of each distinct value once."""
-
-    def __init__(self, rule: Mapping[str, int] | int) -> None:
-        self._rule = rule
-
-    def __missing__(self, value: Any) -> int:
-        rule, text = self._rule, key(value)
-        self[value] = id_ = (
-            bucket(text, rule) if isinstance(rule, int) else rule.get(text, len(rule))
-        )
-        return id_
-
-    def of(self, column: Any) -> Any:
-        if isinstance(column, Ragged):
-            rows = columns.objects([self.of(row) for row in column.rows.flat])
-            return Ragged(rows.reshape(column.shape))
-        ids = np.fromiter(map(self.__getitem__, cells(column)), ID, column.size)
-        return ids.reshape(column.shape)
+def _ids(column: Column, rule: Rule, known: dict[Any, int]) -> Column:
+    """The id of each distinct value is worked out once, and kept in `known`."""
+    if isinstance(column, Ragged):
+        rows = columns.objects([_ids(row, rule, known) for row in column.rows.flat])
+        return Ragged(rows.reshape(column.shape))
+    values = cells(column)
+    ids = np.fromiter(map(known.get, values, itertools.repeat(-1)), ID, len(values))
+    if unknown := [values[i] for i in np.flatnonzero(ids < 0).tolist()]:
+        new: Any = dict.fromkeys(unknown)
+        texts = list(new if set(map(type, new)) == {str} else map(key, new))
+        if isinstance(rule, int):
+            found = buckets(texts, rule).tolist()
+        else:
+            found = [rule.get(text, len(rule)) for text in texts]
+        known.update(zip(new, found, strict=True))
+        ids[ids < 0] = list(map(known.__getitem__, unknown))
+    return ids.reshape(column.shape)
 
 
 class Encoder(Transform):
-    """`rules` has, for each field, the id of each category's `key`, or a count of buckets."""
-
     instant = True
 
-    def __init__(
-        self,
-        rules: dict[str, dict[str, int] | int],
-        needs_all: bool = True,
-        known: dict[str, _Ids] | None = None,
-    ) -> None:
+    def __init__(self, rules: dict[str, Rule], needs_all: bool = True, known: Any = None) -> None:
         self.rules, self._needs_all, self._known = rules, needs_all, known
         self.__name__ = ", ".join(rules)
         self.suffix = f".encode({self.__name__})"
 
     def __call__(self, rows: Columns) -> Columns:
-        ids = {} if self._known is None else self._known
-        for name, rule in self.rules.items():
-            if name not in ids or len(ids[name]) > _MOST_KNOWN:
-                ids[name] = _Ids(rule)
-        return self._each(rows, lambda name, column: ids[name].of(column))
+        known = {} if self._known is None else self._known
+        for name in self.rules:
+            if name not in known or len(known[name]) > _MOST_KNOWN:
+                known[name] = {}
+        return self._each(rows, lambda name, column: _ids(column, self.rules[name], known[name]))
 
     def spec(self, element: Tree) -> Tree:
         return self._each(element, lambda _, spec: Spec(spec.shape, ID))
@@ -126,10 +123,11 @@ class Encoder(Transform):
         return jax.tree.structure(tree).unflatten(leaves)
 
 
-class Encode(HostWork, Elementwise):
+class Encode(Columnwise):
     encoder: Encoder
 
     keeps_all = transforms = True
+    instant = False
 
     def describe(self) -> str:
         return f"encode({self.encoder.__name__})"
@@ -137,15 +135,8 @@ class Encode(HostWork, Elementwise):
     def spec(self, specs: Specs) -> Tree:
         return self.encoder.spec(specs.of(self.parent))
 
-    def fetch(self, request: Request) -> Future:
-        above = request.ask(self.parent, request.rows)
-        return request.finish(
-            request.timed("host_map_seconds", self.encoder), [above], self.encoder
-        )
-
-    @property
-    def instant(self) -> bool:
-        return False
+    def apply(self, rows: Columns) -> Columns:
+        return self.encoder(rows)
 
 
 def encode(stage: Stage, fields: Mapping[str, Sequence[Any] | int]) -> Stage:
@@ -162,7 +153,7 @@ def encode(stage: Stage, fields: Mapping[str, Sequence[Any] | int]) -> Stage:
     return recipes.rebuilt(stage, lambda step: encoded if step is read else {})
 
 
-def _rule(field: str, given: Any) -> dict[str, int] | int:
+def _rule(field: str, given: Any) -> Rule:
     if isinstance(given, numbers.Integral) and not isinstance(given, bool):
         if not 0 < int(given) <= np.iinfo(ID).max:
             raise ValueError(f"{field!r} needs from 1 to 2**31 - 1 buckets. Got {given}.")

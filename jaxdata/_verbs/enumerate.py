@@ -1,11 +1,7 @@
 """`enumerate`."""
 
-import dataclasses
-from typing import Any
-
 import numpy as np
 
-from jaxdata._adapters.stream import LaneTurn
 from jaxdata._elements.trees import Spec, Tree
 from jaxdata._verbs.route import Expr, Nest, Route, Rows
 from jaxdata._verbs.stage import Elementwise, Specs
@@ -13,7 +9,6 @@ from jaxdata._verbs.stage import Elementwise, Specs
 
 class Enumerate(Elementwise):
     start: int
-    step: int = dataclasses.field(default=1, compare=False)
 
     def describe(self) -> str:
         return f"enumerate({self.start})"
@@ -23,10 +18,8 @@ class Enumerate(Elementwise):
 
     def route(self, rows: Rows, route: Route) -> Expr:
         child = self.parent.route(rows, route)
-        return Nest((route.feed(rows.positions * self.step + self.start), child), None)
-
-    def lane_fields(self, lane: LaneTurn) -> dict[str, Any]:
-        return {"start": self.start + lane.first, "step": lane.of}
+        numbers = rows.positions * self.turn.of + self.turn.first + self.start
+        return Nest((route.feed(numbers), child), None)
 
     def placement(self, above: list[Tree]) -> Tree:
         return None if above[0] is None else (None, above[0])

@@ -12,7 +12,7 @@ import numpy as np
 from jaxdata._elements import columns
 from jaxdata._elements.columns import Column, Ragged
 from jaxdata._elements.trees import Tree
-from jaxdata._verbs.blocks import Block, Context, EmptyRepeatGuard, Mark, Marks
+from jaxdata._verbs.blocks import Block, Context, EmptyRepeatGuard, Mark, picked
 from jaxdata._verbs.map import answers
 from jaxdata._verbs.stage import Sequential, Specs, Stage, Unary
 
@@ -22,7 +22,7 @@ class Filter(Sequential, Unary):
 
     stops: bool
 
-    selects = distinct = True
+    selects = distinct = keeps_order = True
     looks_ahead = needs_values = False
 
     def describe(self) -> str:
@@ -46,8 +46,8 @@ class Filter(Sequential, Unary):
             if keep.any():
                 guard.gave()
                 kept = np.flatnonzero(keep)
-                rows = jax.tree.map(functools.partial(_picked, kept), rows)
-                yield Block(rows, len(kept), functools.partial(_kept_mark, block.marks, kept))
+                rows = jax.tree.map(functools.partial(_kept, kept), rows)
+                yield Block(rows, len(kept), picked(block.marks, kept))
             if self.stops and not keep.all():
                 return
             guard.read(block.size)
@@ -58,15 +58,8 @@ class Filter(Sequential, Unary):
     def role(self) -> None:
         return None  # Its function is the stage above.
 
-    def reach(self, above: float) -> float:
-        return above
 
-
-def _picked(kept: np.ndarray, column: Column) -> Column:
+def _kept(kept: np.ndarray, column: Column) -> Column:
     if isinstance(column, Ragged):  # Nobody else has these rows, so they need no copy.
         return columns.stack_rows(column.rows[kept].tolist())
     return columns.take(column, kept)
-
-
-def _kept_mark(marks: Marks, kept: np.ndarray, row: int) -> Mark:
-    return marks(int(kept[row]))

@@ -12,7 +12,7 @@ from jaxdata._elements.columns import Columns
 from jaxdata._elements.sequences import Sequences
 from jaxdata._elements.trees import Spec
 from jaxdata._storage.mapped import MappedFiles
-from jaxdata._threads.memo import Memo, cached_property
+from jaxdata._threads.memo import cached_property
 from jaxdata._verbs.executor import Request
 from jaxdata._verbs.field import OneField
 from jaxdata._verbs.read import Read
@@ -42,8 +42,8 @@ def stored_sequences(stage: Stage) -> dict[str, Sequences] | None:
     return named if all(isinstance(field, Sequences) for field in named.values()) else None
 
 
-def source_rows(stage: Stage, positions: np.ndarray, epoch: int) -> np.ndarray:
-    """Which of its source's records such a stage has at some positions."""
+def records(stage: Stage, positions: np.ndarray, epoch: int = 0) -> np.ndarray:
+    """Which of its source's records a stage that only chooses has at some positions."""
     rows = Rows.at(positions, epoch)
     while isinstance(stage, Unary):
         rows, stage = stage.locate(rows), stage.parent
@@ -73,18 +73,14 @@ class FromStored(HostWork, Unary, kind=True):
         return iter(())
 
     def fetch(self, request: Request) -> Future:
-        read = request.timed("read_seconds", functools.partial(self._checked, request.rows))
-        return request.finish(read, may_block=not self.instant)
+        def read(rows: Rows) -> Columns:
+            self._mapped.check()
+            made = self.read(rows)
+            self._mapped.check()
+            return made
 
-    def _checked(self, rows: Rows) -> Columns:
-        self._mapped.check()
-        made = self.read(rows)
-        self._mapped.check()
-        return made
-
-    @cached_property
-    def memo(self) -> Memo:
-        return Memo()
+        timed = request.timed("read_seconds", functools.partial(read, request.rows))
+        return request.finish(timed, may_block=not self.instant)
 
     @kept
     def stored(self) -> dict[str, Sequences]:
@@ -102,6 +98,6 @@ class FromStored(HostWork, Unary, kind=True):
         return MappedFiles(field.values for field in self.stored.values())
 
     @cached_property
-    def _moves(self) -> bool:
+    def moves(self) -> bool:
         """Whether its parent's order differs between epochs or repetitions."""
         return any(s.redraws or (s.randomness and s.rounds) for s in self.parent.walk())

@@ -10,7 +10,7 @@ from jaxdata._elements import columns
 from jaxdata._elements.trees import Spec, Tree
 from jaxdata._threads.pool import ReadAhead
 from jaxdata._verbs.blocks import BLOCK_BYTES, BLOCK_ROWS, Block, Context, Mark
-from jaxdata._verbs.stage import Sequential, Specs
+from jaxdata._verbs.stage import Sequential, Specs, Stage
 
 
 class Generate(Sequential):
@@ -55,3 +55,8 @@ class Generate(Sequential):
 
     def replay(self) -> str | None:
         return self.stream.replay and f"replays {self.stream.replay}"
+
+
+def is_generated(stage: Stage) -> bool:
+    """A user's generator may block, or be good for one pass only, so it is never read ahead."""
+    return any(isinstance(s, Generate) and s.stream.identity() is None for s in stage.walk())

@@ -3,9 +3,7 @@
 import dataclasses
 import warnings
 from collections.abc import Iterator
-from typing import Any
 
-from jaxdata._adapters.stream import LaneTurn
 from jaxdata._elements.trees import Tree
 from jaxdata._storage import faults
 from jaxdata._verbs.blocks import Block, Context, Mark, Streak
@@ -17,10 +15,7 @@ _HOPELESS_ERRORS = 1000
 
 
 class IgnoreErrors(Sequential, Unary):
-    in_lane: bool = dataclasses.field(default=False, compare=False)
-    """One lane of many may be dealt nothing but damage, and its count is not the pass's."""
-
-    selects = distinct = True
+    selects = distinct = keeps_order = True
     looks_ahead = False
 
     def describe(self) -> str:
@@ -35,7 +30,7 @@ class IgnoreErrors(Sequential, Unary):
     def blocks(self, context: Context, mark: Mark) -> Iterator[Block]:
         errors, rests, worked = 0, 0, mark is not None
         last: Exception | None = None
-        endless, most = self.endless, 1 if self.in_lane else _MOST_WARNINGS
+        endless, most = self.endless, 1 if self.turn.of > 1 else _MOST_WARNINGS
 
         def hopeless(count: int) -> RuntimeError:
             return RuntimeError(
@@ -61,8 +56,8 @@ class IgnoreErrors(Sequential, Unary):
         for block in dataclasses.replace(context, report=Streak(report)).blocks(self.parent, mark):
             worked = True
             yield block
-        if self.in_lane:
-            return
+        if self.turn.of > 1:
+            return  # One lane of many may be dealt only damage, and its count is not the pass's.
         if errors and not worked:
             raise hopeless(errors) from last
         if errors > _MOST_WARNINGS:
@@ -70,14 +65,8 @@ class IgnoreErrors(Sequential, Unary):
             message = f"ignore_errors left out {errors - rests} elements in this pass{more}."
             warnings.warn(message, stacklevel=1)
 
-    def lane_fields(self, lane: LaneTurn) -> dict[str, Any]:
-        return {"in_lane": lane.of > 1}
-
     def only(self, field: str) -> Stage:
         return self  # An element is left out if any of its fields fails.
 
     def guesses(self, specs: Specs) -> bool:
         return True
-
-    def reach(self, above: float) -> float:
-        return above

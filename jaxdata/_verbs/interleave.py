@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
 import numpy as np
 
@@ -10,20 +11,8 @@ from jaxdata._elements import columns
 from jaxdata._elements.trees import Tree
 from jaxdata._storage import faults
 from jaxdata._threads import user_lock
-from jaxdata._verbs import hashing, recipes, rereading
-from jaxdata._verbs.blocks import (
-    BLOCK_ROWS,
-    Block,
-    BlockReader,
-    Context,
-    EmptyRepeatGuard,
-    Inner,
-    Mark,
-    Marks,
-    Where,
-    shorter_error,
-    weave,
-)
+from jaxdata._verbs import blocks, hashing, recipes, rereading
+from jaxdata._verbs.blocks import Block, BlockReader, Context, Inner, Mark, Marks, Where
 from jaxdata._verbs.function import Function
 from jaxdata._verbs.rereading import Rereader, Stretch
 from jaxdata._verbs.stage import Randomness, Sequential, Specs, Stage, Unary
@@ -32,14 +21,15 @@ _WHOLE = 2**62
 
 
 class Interleave(Sequential, Unary):
-    """`recipe_of` turns what `function` returns into a stage. A `block` of None is `flat_map`."""
+    """A `block` of None is `flat_map`."""
 
     function: Function
-    recipe_of: Callable[[Tree], Stage] = dataclasses.field(compare=False)
     cycle: int
     block: int | None
     random: Randomness
     """Stands in for the seeds that the inner datasets lack, so that a state can record it."""
+    filters: tuple[Callable[[Stage], Stage], ...] = dataclasses.field(default=(), compare=False)
+    """Each inner recipe passes through these, which may check it or give another."""
 
     nests = distinct = transforms = mixes_dtypes = True
     redraws = False
@@ -67,8 +57,9 @@ class Interleave(Sequential, Unary):
         def open_next(slot: int, place: Where | None) -> None:
             origin, ordinal = context.place(self, outer.where), outer.ordinal
             element = columns.row(outer.some(1).columns, 0)
+            make = functools.partial(self.inner_recipe, element, ordinal, step)
             try:
-                inner = self.inner_recipe(element, ordinal, step)
+                inner = make()
             except Exception as error:
                 context.report(faults.losing_rest(error))
                 if context.on_left_out:
@@ -77,55 +68,43 @@ class Interleave(Sequential, Unary):
                 epoch = int(hashing.fold(hashing.INNER, context.epoch, ordinal)[0])
                 inners[slot] = Inner(origin, inner)
                 if context.on_inner:
-                    context.on_inner(
-                        inners[slot], lambda: self.inner_recipe(element, ordinal, step)
-                    )
+                    context.on_inner(inners[slot], make)
                 within = dataclasses.replace(context, epoch=epoch, inside=inners[slot])
                 readers[slot] = within.reader(inner, place)
 
-        def marks(
-            woven: Marks,
-            owners: np.ndarray,
-            taken: int,
-            reached: Marks,
-            made: dict[int, Inner],
-            row: int,
-        ) -> Mark:
-            opened = sorted(
-                (made[slot].origin.mark.ordinal, slot, place, made[slot])
-                for slot, place in woven(row).items()
-            )
-            now = reached(0)
-            origins = [Stretch(inner.origin.mark, ordinal + 1) for ordinal, *_, inner in opened]
-            oldest = rereading.place([*origins, Stretch(now, now.ordinal)], least)
-            return oldest, now.ordinal, int(owners[row]), (taken + row) % run, opened
+        def marks(woven: Marks, owners: np.ndarray) -> Marks:
+            """They are asked for later, so what they need is copied now."""
+            first, reached, made = taken, outer.places(), dict(inners)
+
+            def mark(row: int) -> Mark:
+                now, places = reached(0), woven(row).items()
+                opened = sorted((made[n].origin.mark.ordinal, n, at, made[n]) for n, at in places)
+                held = [Stretch(inner.origin.mark, ordinal + 1) for ordinal, *_, inner in opened]
+                oldest = rereading.place([*held, Stretch(now, now.ordinal)], least)
+                return oldest, now.ordinal, int(owners[row]), (first + row) % run, opened
+
+            return mark
 
         for ordinal, slot, place, *_ in saved:
             outer.skip_to(ordinal)
             if not outer.wait():
-                raise shorter_error(self.parent.describe())
+                raise blocks.shorter_error(self.parent.describe())
             open_next(slot, place)
         outer.skip_to(read)
 
-        more, guard = True, EmptyRepeatGuard(self.parent, self.describe(), mark is not None)
+        more = True
+        guard = blocks.EmptyRepeatGuard(self.parent, self.describe(), mark is not None)
         while more or readers:
             if turn not in readers and more and (more := bool(outer.wait())):
                 open_next(turn, None)
             elif turn in readers and readers[turn].wait():
                 guard.gave()
                 owners = _turns(readers, turn, cycle, more)
-                rounds = (taken + np.arange(BLOCK_ROWS)) // run
+                rounds = (taken + np.arange(blocks.BLOCK_ROWS)) // run
                 whole = len(owners) == len(readers) and (len(readers) == cycle or not more)
                 owners = owners[rounds % len(owners) if whole else rounds[rounds < len(owners)]]
-                block = weave(readers, owners, self.describe())
-                known = (
-                    block.marks,
-                    owners[: block.size].copy(),
-                    taken,
-                    outer.places(),
-                    dict(inners),
-                )
-                yield block._replace(marks=functools.partial(marks, *known))
+                block = blocks.weave(readers, owners, self.describe())
+                yield block._replace(marks=marks(block.marks, owners[: block.size].copy()))
                 taken = (taken + block.size) % run
                 turn = (int(owners[block.size - 1]) + (not taken)) % cycle
             else:
@@ -141,6 +120,16 @@ class Interleave(Sequential, Unary):
             error.add_note(f"Raised by {self.describe()} at position {ordinal}.")
             raise
         return recipes.seeded(inner, self.random.seed)
+
+    def recipe_of(self, result: Any) -> Stage:
+        if not isinstance(inner := getattr(result, "_stage", None), Stage):
+            raise TypeError(
+                f"{self.function.name} must return a Dataset, such as "
+                f"Dataset.from_tensor_slices(items). Got {type(result).__name__}."
+            )
+        for each in self.filters:
+            inner = each(inner)
+        return inner
 
     @property
     def looks_ahead(self) -> bool:

@@ -24,6 +24,7 @@ from jaxdata._threads.pool import Limiter, Pool
 from jaxdata._verbs import deal
 from jaxdata._verbs.batch import Batch
 from jaxdata._verbs.blocks import Block, BlockReader, Context, Inner, Mark, Marks, Where, chained
+from jaxdata._verbs.enumerate import Enumerate
 from jaxdata._verbs.executor import Request
 from jaxdata._verbs.repeat import Repeat
 from jaxdata._verbs.route import Fetch, Rows
@@ -65,7 +66,7 @@ def _hoisted(stage: Stage, last: bool = True) -> tuple[list[Stage], Stage]:
 
     They pass a repeat or a shuffle, unless they count their elements.
     """
-    if isinstance(stage, Elementwise) and (last or not stage.lane_fields(LaneTurn())):
+    if isinstance(stage, Elementwise) and (last or not isinstance(stage, Enumerate)):
         maps, rest = _hoisted(stage.parent, last)
         return [*maps, stage], rest
     shuffles = stage.selects and stage.distinct and stage.randomness
@@ -162,45 +163,29 @@ class _Taken(NamedTuple):
     places: Marks
     error: Exception | None
 
-    @property
-    def nbytes(self) -> int:
-        return sum(map(columns.nbytes, self.parts))
+
+def _take(reader: BlockReader, wanted: int, before: _Taken | None = None) -> _Taken:
+    """A lane that has no more rows gives its last one again, to pad with."""
+    blocks, size, error = [], 0, before and before.error
+    try:
+        while size < wanted and not error and reader.wait():
+            blocks.append(reader.some(wanted - size))
+            size += blocks[-1].size
+    except Exception as raised:
+        error = raised
+    if not blocks:
+        return _Taken(reader.last(), 0, reader.places(), error)
+    places = chained([(block.size, block.marks) for block in blocks])
+    return _Taken([block.columns for block in blocks], size, places, error)
 
 
-class _Lane:
-    def __init__(self, context: Context, recipe: Stage, where: Any) -> None:
-        self._error: Exception | None = None
-        self._last = last = collections.deque[Block](maxlen=1)
-
-        def blocks(mark: Mark) -> Iterator[Block]:
-            for block in context.blocks(recipe, mark):
-                last.append(block)
-                yield block
-
-        self._reader = BlockReader(blocks, Where(*where or ()), recipe.describe())
-
-    def take(self, wanted: int, *_: _Taken) -> _Taken:
-        reader, blocks, size = self._reader, [], 0
-        try:
-            while size < wanted and not self._error and reader.wait():
-                blocks.append(reader.some(wanted - size))
-                size += blocks[-1].size
-        except Exception as error:
-            self._error = error
-        if blocks:
-            places = chained([(block.size, block.marks) for block in blocks])
-            return _Taken([block.columns for block in blocks], size, places, self._error)
-        last = [columns.part(block.columns, block.size - 1, block.size) for block in self._last]
-        return _Taken(last, 0, reader.places(), self._error)
-
-
-def _rounds(pool: Pool, lanes: list[_Lane], rows: int) -> Iterator[tuple[int, list[_Taken]]]:
+def _rounds(pool: Pool, lanes: list[BlockReader], rows: int) -> Iterator[tuple[int, list[_Taken]]]:
     """A number of batches, and their `rows` from each lane. One that waits holds up no other."""
     limiter, pending = Limiter(lambda: _LANES_AT_ONCE), collections.deque[Any]()
     batches, latest = 1, [list[Future]()] * len(lanes)
     for number in itertools.count():
         while len(pending) < (_ROUNDS_AHEAD if number else 1):
-            tasks = (functools.partial(lane.take, batches * rows) for lane in lanes)
+            tasks = (functools.partial(_take, lane, batches * rows) for lane in lanes)
             latest = [
                 [pool.submit(number, task, before, limiter=limiter, may_block=True)]
                 for task, before in zip(tasks, latest, strict=True)
@@ -210,7 +195,7 @@ def _rounds(pool: Pool, lanes: list[_Lane], rows: int) -> Iterator[tuple[int, li
         start = time.perf_counter()
         taken = [future.result() for (future,) in futures]
         is_quick = time.perf_counter() - start < _ROUND_SECONDS * (1 + len(lanes) / _LANES_AT_ONCE)
-        fitting = _ROUND_BYTES * asked // max(sum(each.nbytes for each in taken), 1)
+        fitting = _ROUND_BYTES * asked // max(columns.nbytes([each.parts for each in taken]), 1)
         batches = max(min(batches * (1 + is_quick), _ROUND_ROWS // rows, fitting), 1)
         yield asked, taken
 
@@ -270,23 +255,22 @@ class Lanes(Sequential, Unary):
                 skipped, count = max(position - first, 0), given * size
                 where = {n: (each.places, each.size) for n, each in zip(own, taken, strict=True)}
                 column = np.broadcast_to(columns.objects([made]), count - skipped)
-                yield Block(
-                    column, len(column), functools.partial(self._mark, first, skipped, where)
-                )
+                marks = functools.partial(self._mark, first, skipped, where)
+                yield Block(column, len(column), marks)
                 first += count
             elif not failed:
                 return
             if failed:
                 raise cast(Exception, min(failed, key=lambda each: each.size).error)
 
-    def _open(self, context: Context, number: int, where: Any) -> _Lane:
+    def _open(self, context: Context, number: int, where: Any) -> BlockReader:
         recipe = self.lane(number)
         inside = Inner(context.place(self, Where(None, number)), recipe)
-        return _Lane(dataclasses.replace(context, inside=inside), recipe, where)
+        return dataclasses.replace(context, inside=inside).reader(recipe, where)
 
     def _any_row(self, context: Context) -> list[Columns]:
         """What pads a lane that has no row at all. It is the same on every host."""
-        taken = _Lane(context, self.parent, None).take(1)
+        taken = _take(context.reader(self.parent), 1)
         if taken.error:
             raise taken.error
         return taken.parts
@@ -300,9 +284,7 @@ class Lanes(Sequential, Unary):
         rows = columns.merge([part for each in parts for part in each], None, "the lanes")
         return Round(first, rows, starts, sizes)
 
-    def _mark(
-        self, first: int, skipped: int, where: dict[int, tuple[Marks, int]], row: int
-    ) -> Mark:
+    def _mark(self, first: int, skipped: int, where: dict[int, Any], row: int) -> Mark:
         read = (skipped + row) // (self.count * self.rows) * self.rows
         places = {lane: marks(min(read, size)) for lane, (marks, size) in where.items()}
         return first + skipped + row, [places.get(lane, False) for lane in range(self.count)]

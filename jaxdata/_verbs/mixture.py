@@ -18,8 +18,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxdata._adapters.stream import LaneTurn
-from jaxdata._threads.memo import Memo, cached_property
+from jaxdata._threads.memo import cached_property
 from jaxdata._threads.stats import Stats
 from jaxdata._verbs import checks, hashing
 from jaxdata._verbs.blocks import BLOCK_ROWS, Block, Context, Mark, Marks, weave
@@ -96,9 +95,7 @@ class Mixture(Union):
     stops: bool
     """Whether it ends as soon as one part does."""
     changes: tuple[tuple[int, Weights], ...] = ()
-    """Later weights, each with the position from which they hold."""
-    lanes: int = 1
-    """How many copies of it run side by side. The positions of `changes` count them all."""
+    """Later weights, each with the position from which they hold. It counts all lanes."""
     fence: int | None = dataclasses.field(default=None, compare=False)
     tag: object = dataclasses.field(default_factory=object, compare=False)
     """What its copies share, so that they count together."""
@@ -142,28 +139,24 @@ class Mixture(Union):
         return self._tally(self.owners(rows)[0])
 
     def tally_stream(self, stats: Stats, start: int, stop: int, epoch: int) -> dict[Any, int]:
-        ends, counts = dict(stats.ends.get(self.tag, {})), collections.Counter[Any]()
-        counts.update(dict.fromkeys(self.counters, 0))
+        ends = dict(stats.ends.get(self.tag, {}))
+        counts = collections.Counter[Any](dict.fromkeys(self.counters, 0))
         while start < stop:
             ended = [part for part, position in ends.items() if position <= start]
-            most = (
-                min([stop, start + _TALLIED, *(end for end in ends.values() if end > start)])
-                - start
-            )
-            owners = self._drawn(start, ended, epoch, most)
+            until = min([stop, start + _TALLIED, *(end for end in ends.values() if end > start)])
+            owners = self._drawn(start, ended, epoch, until - start)
             if not len(owners) or (self.stops and ended):
                 break
             counts.update(self._tally(owners))
             start += len(owners)
         return counts
 
-    def lane_fields(self, lane: LaneTurn) -> dict[str, Any]:
-        return {"lanes": lane.of}
-
     def _at(self, position: int) -> tuple[Weights, int | None]:
         """The weights at one of its own positions, and where they next change."""
-        passed = bisect.bisect_right(self.changes, position * self.lanes, key=lambda each: each[0])
-        until = -(-self.changes[passed][0] // self.lanes) if passed < len(self.changes) else None
+        passed = bisect.bisect_right(
+            self.changes, position * self.turn.of, key=lambda each: each[0]
+        )
+        until = -(-self.changes[passed][0] // self.turn.of) if passed < len(self.changes) else None
         return self.changes[passed - 1][1] if passed else self.weights, until
 
     @property
@@ -173,16 +166,12 @@ class Mixture(Union):
     def _phases_in(self, epoch: int) -> list[Phase]:
         """Only their `used` depends on the epoch."""
         epoch = epoch if self.changes and not self._pins_cuts else 0
-        return self._phases.get((self.random.seed, epoch), lambda: list(self._divided(epoch)))
+        return self.memo.get((self.random.seed, epoch), lambda: list(self._divided(epoch)))
 
     @cached_property
     def _pins_cuts(self) -> bool:
         """Whether a run in which the weights change is drawn as in epoch 0, to keep one length."""
         return not self.is_stream and any(part.length is not None for part in self.parts)
-
-    @cached_property
-    def _phases(self) -> Memo:
-        return Memo()
 
     def _divided(self, epoch: int) -> Iterator[Phase]:
         lengths = [part.length for part in self.parts]
@@ -221,11 +210,12 @@ class Mixture(Union):
 
     def _check_end(self, position: int, remain: Sequence[bool]) -> None:
         """All that has a weight has run out. That must not hide what is still to come."""
+        position *= self.turn.of
         for start, weights in self.changes:
-            if start > position * self.lanes and any(itertools.compress(weights, remain)):
+            if start > position and any(itertools.compress(weights, remain)):
                 raise ValueError(
-                    f"The datasets that have a weight run out at position {position * self.lanes} "
-                    f"of sample_from_datasets, before the weights of position {start} begin. "
+                    f"The datasets that have a weight run out at position {position} of "
+                    f"sample_from_datasets, before the weights of position {start} begin. "
                     "Repeat them, or change the weights sooner."
                 )
 
@@ -272,8 +262,8 @@ class Mixture(Union):
 
     def fetch(self, request: Request) -> Future:
         position = int(request.rows.positions.max())
-        if self._room(position) <= 0:
-            return request.finish(self._raise_at_fence)
+        if self.fence is not None and position * self.turn.of >= self.fence:
+            return request.finish(functools.partial(self._room, position))
         now = next(phase for phase in reversed(self.phases) if phase.start <= position)
         for part, weight in enumerate(self._at(position)[0]):
             if weight and not now.weights[part]:
@@ -281,12 +271,11 @@ class Mixture(Union):
         return super().fetch(request)
 
     def _room(self, position: int) -> int:
-        return (
-            checks.MOST_ELEMENTS if self.fence is None else -(-self.fence // self.lanes) - position
-        )
-
-    def _raise_at_fence(self) -> None:
-        raise FenceError(self.fence)
+        """How many elements there are from here to the `fence`. It raises at the fence."""
+        fence = checks.MOST_ELEMENTS if self.fence is None else -(-self.fence // self.turn.of)
+        if position >= fence:
+            raise FenceError(self.fence)
+        return fence - position
 
     def _drawn(self, position: int, ended: Collection[int], epoch: int, most: int) -> np.ndarray:
         """The parts of a stream's next elements. To find that one has ended takes a draw too."""
@@ -318,8 +307,9 @@ class Mixture(Union):
             return first + row, tuple(found.get(*each) for each in enumerate(closed))
 
         spent: list[int] = []
-        while (room := self._room(position)) > 0:
-            owners = self._drawn(position, ended, context.epoch, min(BLOCK_ROWS, room))
+        while True:
+            most = min(BLOCK_ROWS, self._room(position))
+            owners = self._drawn(position, ended, context.epoch, most)
             if not len(owners):
                 self._check_end(position, [n not in ended for n in range(len(self.parts))])
                 return
@@ -340,7 +330,6 @@ class Mixture(Union):
             spent.append(number)
             if self.stops:
                 return
-        self._raise_at_fence()
 
 
 def _warn_of_end(part: int) -> None:

@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping
-from concurrent.futures import Future
 from typing import Any
 
 import jax
@@ -13,11 +12,10 @@ from jaxdata._elements import columns, padding
 from jaxdata._elements.columns import Column, Columns
 from jaxdata._elements.trees import Spec, Tree
 from jaxdata._image_fields import OF_OBJECTS, PER_OBJECT, Kind
-from jaxdata._verbs.executor import Request
-from jaxdata._verbs.stage import Elementwise, HostWork, Specs
+from jaxdata._verbs.stage import Columnwise, Specs
 
 
-class PadTo(HostWork, Elementwise):
+class PadTo(Columnwise):
     """`lengths` maps a path of keys to a length. The empty path is the whole element."""
 
     lengths: Mapping[tuple[Any, ...], int]
@@ -30,13 +28,9 @@ class PadTo(HostWork, Elementwise):
         return f"pad_to({shown.get('', shown)})"
 
     def spec(self, specs: Specs) -> Tree:
-        return self._padded(specs.of(self.parent))
+        return self.apply(specs.of(self.parent))
 
-    def fetch(self, request: Request) -> Future:
-        above = request.ask(self.parent, request.rows)
-        return request.finish(request.timed("host_map_seconds", self._padded), [above])
-
-    def _padded(self, rows: Columns) -> Columns:
+    def apply(self, rows: Columns) -> Columns:
         """Takes columns, or one element's specs."""
         rows = padding.informed(rows, self.element)
         if () in self.lengths and isinstance(rows, dict) and "boxes" in rows:

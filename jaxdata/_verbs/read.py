@@ -2,7 +2,8 @@
 
 import contextlib
 import functools
-from collections.abc import Sequence
+import itertools
+from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import Future
 
 import numpy as np
@@ -14,6 +15,7 @@ from jaxdata._elements.columns import Columns
 from jaxdata._elements.trees import Tree
 from jaxdata._threads import concurrency
 from jaxdata._threads.concurrency import Width
+from jaxdata._threads.pool import Limiter
 from jaxdata._verbs.executor import Request
 from jaxdata._verbs.stage import HostWork, Specs, Stage
 
@@ -23,7 +25,7 @@ class Read(HostWork):
     origin: Stage | None = None
     """The recipe that made the records, if they are a cache."""
 
-    keeps_all = True
+    keeps_all = keeps_order = True
 
     def describe(self) -> str:
         return self.source.name
@@ -46,30 +48,17 @@ class Read(HostWork):
         return specs.probe(self) if spec is None else spec
 
     def fetch(self, request: Request) -> Future:
-        """Cuts a slow read into pieces, so that every core works whatever the batch size."""
         source, indices = self.source, request.rows.positions
         width = request.threads.once((Width, source), lambda: self.width)
-        timed = request.timed("read_seconds", source.read_lazily if request.lazy else source.read)
+        whole = source.read_lazily if request.lazy else source.read
 
-        def read(piece: np.ndarray) -> Columns:
-            start = concurrency.clocks()
-            records = timed(piece)
-            width.saw(start, len(piece))
-            if not width.record_bytes:
-                width.record_bytes = columns.nbytes(records) // len(piece)
+        def read(start: int, stop: int) -> Columns:
+            records = whole(indices[start:stop])
+            width.record_bytes = width.record_bytes or columns.nbytes(records) // (stop - start)
             return records
 
-        def join(*parts: Columns) -> Columns:
-            return parts[0] if len(parts) == 1 else columns.merge(parts, None, source.name)
-
         limiter = None if source.instant else request.limiter(source, width)
-        pieces = _cut(indices, 1 if request.threads.pool.is_inline else width.pieces(len(indices)))
-        if len(pieces) == 1:
-            return request.finish(
-                lambda: read(indices), (), source, limiter=limiter, may_block=True
-            )
-        reads = [request.piece(functools.partial(read, piece), (), limiter) for piece in pieces]
-        return request.finish(join, reads, source)
+        return in_pieces(request, read, [], source, source.name, width, limiter)
 
     @property
     def made_from(self) -> tuple[Stage, ...]:
@@ -106,14 +95,32 @@ class Read(HostWork):
     def mixes_dtypes(self) -> bool:
         return self.source.spec() is None
 
-    def reach(self, above: float) -> float:
-        return above
 
+def in_pieces(
+    request: Request,
+    read: Callable[..., Columns],
+    needs: Sequence[Future],
+    owner: Hashable,
+    name: str,
+    width: Width,
+    limiter: Limiter | None,
+) -> Future:
+    """Joins `read(start, stop, *needs)` of several threads, so that all work at any batch size."""
+    positions, timed = request.rows.positions, request.timed("read_seconds", read)
 
-def _cut(indices: np.ndarray, ways: int) -> list[np.ndarray]:
-    """Padding repeats a record, and the copies stay together so that it can be read once."""
+    def piece(start: int, stop: int, *given: Columns) -> Columns:
+        began = concurrency.clocks()
+        made = timed(start, stop, *given)
+        width.saw(began, stop - start)
+        return made
+
+    ways = 1 if request.threads.pool.is_inline else width.pieces(len(positions))
     if ways == 1:
-        return [indices]
-    starts = np.flatnonzero(np.diff(indices, prepend=-1))
-    ways = min(ways, len(starts))
-    return np.split(indices, starts[len(starts) * np.arange(1, ways) // ways])
+        whole = functools.partial(piece, 0, len(positions))
+        return request.finish(whole, needs, owner, limiter=limiter, may_block=True)
+    # Padding repeats a record, and the copies stay together so that it can be read once.
+    starts = np.flatnonzero(np.diff(positions, prepend=-1))
+    bounds = [*np.unique(starts[len(starts) * np.arange(ways) // ways]).tolist(), len(positions)]
+    tasks = (functools.partial(piece, *ends) for ends in itertools.pairwise(bounds))
+    made = [request.piece(task, needs, limiter) for task in tasks]
+    return request.finish(lambda *parts: columns.merge(parts, None, name), made, owner)

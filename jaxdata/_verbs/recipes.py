@@ -5,13 +5,14 @@ import functools
 import itertools
 import math
 import threading
-from collections.abc import Callable, Collection, Iterator
-from typing import Any
+from collections.abc import Callable, Collection, Hashable, Iterator
+from typing import Any, TypeVar
 
 import numpy as np
 
 from jaxdata._adapters.base import BuiltinSource, Skipped
 from jaxdata._threads.concurrency import Width
+from jaxdata._threads.memo import Memo
 from jaxdata._verbs import hashing
 from jaxdata._verbs.map import Map
 from jaxdata._verbs.read import Read
@@ -20,6 +21,7 @@ from jaxdata._verbs.route import Rows
 from jaxdata._verbs.slice import Slice
 from jaxdata._verbs.stage import Randomness, Stage, Unary
 
+T = TypeVar("T")
 _EPOCH_LOCK = threading.Lock()
 _SURVEYED_ELEMENTS = 1 << 16
 
@@ -36,6 +38,12 @@ def next_epoch(stage: Stage) -> int:
 
 def randomness(stage: Stage) -> list[Randomness]:
     return [step.randomness for step in stage.lineage() if step.randomness]
+
+
+def recent(stage: Stage, key: Hashable, make: Callable[[], T], most: int) -> T:
+    """What was made for one of the stage's last few orders. A restore may change its seeds."""
+    memos = stage.memo.get(recent, lambda: functools.lru_cache(most)(lambda *_: Memo()))
+    return memos(key, *(random.seed for random in randomness(stage))).get(None, make)
 
 
 def signature(stage: Stage, loose: Stage | None = None, marked: bool = True) -> list[str]:
@@ -169,6 +177,15 @@ def _meets_short(stage: Stage, rows: Rows) -> bool:
     if stage.batch_size:
         return bool(stage.short) and stage.is_cut(rows)
     return any(itertools.starmap(_meets_short, stage.above(rows)))
+
+
+def unlike(stage: Stage) -> list[int]:
+    """The position of an element for each kind of batch that indexed data has in epoch 0."""
+    count = _SURVEYED_ELEMENTS if stage.length is None else min(stage.length, 1 << 22)
+    rows = Rows.at(np.arange(count))
+    while isinstance(stage, Unary) and stage.fetched_from and not stage.batch_size:
+        rows, stage = stage.locate(rows), stage.parent
+    return np.unique(stage.kinds(rows), return_index=True)[1].tolist()
 
 
 def whereabouts(stage: Stage, row: Rows) -> str:

@@ -1,19 +1,16 @@
 """`repeat`. Each repetition has an epoch of its own, and so its own order and keys."""
 
-import dataclasses
 import itertools
 import math
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
-from jaxdata._adapters.stream import LaneTurn
 from jaxdata._verbs import checks, hashing
 from jaxdata._verbs.blocks import Block, Context, Mark
 from jaxdata._verbs.route import Rows
 from jaxdata._verbs.slice import Slice
-from jaxdata._verbs.stage import Reorder, Rounds, Stage, Unary
+from jaxdata._verbs.stage import Reorder, Rounds, Stage
 
 _HOPELESS_DRAWS = 64
 
@@ -31,7 +28,6 @@ class Repeat(Reorder):
     """Its parent has an end."""
 
     count: int | None
-    lanes: int = dataclasses.field(default=1, compare=False)
 
     keeps_all = True
     needs_values = False
@@ -44,21 +40,31 @@ class Repeat(Reorder):
 
     @property
     def _period(self) -> int:
-        assert self.parent.length is not None
-        return self.parent.length
+        return self.parent.length or 0
 
     def count_elements(self) -> int | None:
         if self.count is None and not self._period:
             empty = next(step for step in self.parent.walk() if step.length == 0)
-            why = f"The dataset is empty from {empty.describe()} on."
-            if empty.batch_size:
-                why = _too_few(empty.batch_size, empty.parents[0].length)
-            raise ValueError(f"repeat() would never give an element. {why}")
+            raise self._empty_error(f"the dataset is empty from {empty.describe()} on")
         if self.count and self.count * self._period > checks.MOST_ELEMENTS:
             raise ValueError(
-                f"repeat({self.count}) makes over 2**62 elements. Use repeat() for no end."
+                f"{self.describe()} makes over 2**62 elements. Use repeat() for no end."
             )
         return None if self.count is None else self.count * self._period
+
+    def _empty_error(self, why: str, context: Context | None = None) -> ValueError:
+        for step in self.walk():
+            if not (step.batch_size and getattr(step, "drop", False)):
+                continue
+            count = step.parents[0].length
+            if count is None and context:
+                count = context.reader(step.parents[0]).take(step.batch_size).size
+            if count and count < step.batch_size:
+                why += (
+                    f". Batches of {step.batch_size} with drop_remainder=True leave nothing of "
+                    f"{count} elements. Use a smaller batch, or repeat before batch"
+                )
+        return ValueError(f"repeat() would never give an element, since {why}.")
 
     def never_ends(self) -> bool:
         return self.count is None
@@ -80,46 +86,21 @@ class Repeat(Reorder):
         # Random draws may leave one repetition empty and not the next.
         random = any(step.redraws and not step.keeps_all for step in self.walk())
         # The only record that is kept may go to other lanes for a long time.
-        hopeless = max(_HOPELESS_DRAWS, _HOPELESS_DRAWS // 2 * self.lanes) if random else 1
+        hopeless = max(_HOPELESS_DRAWS, _HOPELESS_DRAWS // 2 * self.turn.of) if random else 1
         empties = 0
         for number in itertools.count(first) if self.count is None else range(first, self.count):
-            epoch = hashing.repetition_epochs(
-                np.array([context.epoch], np.uint64), np.array([number])
-            )
+            (epoch,) = hashing.fold(hashing.REPEAT, context.epoch, number)
             empties += 1
-            for block in context.at(epoch[0]).blocks(self.parent, inner, lazy=True):
+            for block in context.at(epoch).blocks(self.parent, inner, lazy=True):
                 empties = 0
                 yield block.within(number)
             if self.count is None and empties >= hopeless:
-                raise ValueError(
-                    f"repeat() would never give an element, since {self.parent.describe()} gave "
-                    f"none in repetition {number}.{_why_empty(context.at(epoch[0]), self.parent)}"
-                )
+                why = f"{self.parent.describe()} gave none in repetition {number}"
+                raise self._empty_error(why, context.at(epoch))
             inner = None
-
-    def lane_fields(self, lane: LaneTurn) -> dict[str, Any]:
-        return {"lanes": lane.of}
 
     def copies(self) -> str | None:
         return None if self.count in (0, 1) else "repeat"
 
     def reach(self, above: float) -> float:
         return above if self.count == 1 else math.inf
-
-
-def _why_empty(context: Context, stage: Stage) -> str:
-    while isinstance(stage, Unary):
-        if stage.batch_size and getattr(stage, "drop", False):
-            reader = context.reader(stage.parent)
-            reader.skip_to(stage.batch_size)
-            if 0 < reader.ordinal < stage.batch_size:
-                return f" {_too_few(stage.batch_size, reader.ordinal)}"
-        stage = stage.parent
-    return ""
-
-
-def _too_few(size: int, elements: int | None) -> str:
-    return (
-        f"Batches of {size} with drop_remainder=True leave nothing of {elements} elements. "
-        "Use a smaller batch, or repeat before batch."
-    )

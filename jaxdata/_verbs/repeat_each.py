@@ -1,14 +1,12 @@
 """`repeat_each`. The copies have positions of their own, and so keys of their own in later maps."""
 
-import functools
-import math
 from collections.abc import Iterator
 
 import numpy as np
 
 from jaxdata._elements import columns
 from jaxdata._verbs import checks
-from jaxdata._verbs.blocks import Block, Context, Mark, Marks
+from jaxdata._verbs.blocks import Block, Context, Mark, divided
 from jaxdata._verbs.route import Rows
 from jaxdata._verbs.stage import Reorder, Rounds
 
@@ -42,19 +40,12 @@ class RepeatEach(Reorder):
         """A mark is that of an element, and how many of its copies have been given."""
         inner, given = mark or (None, 0)
         for rows, size, marks in context.blocks(self.parent, inner):
-            for start in range(given, size * self.count, size):
-                copies = np.arange(start, min(start + size, size * self.count))
-                own = functools.partial(_mark, marks, start, self.count)
+            bounds = range(0, size * self.count, self.count)
+            for start in range(given, bounds.stop, size):
+                copies = np.arange(start, min(start + size, bounds.stop))
+                own = divided(marks, bounds, copies)
                 yield Block(columns.take_all(rows, copies // self.count), len(copies), own)
             given = 0
 
     def uses(self, count: int) -> list[float]:
         return [-(-count // self.count)]
-
-    def reach(self, above: float) -> float:
-        return math.inf
-
-
-def _mark(marks: Marks, start: int, count: int, row: int) -> Mark:
-    element, given = divmod(start + row, count)
-    return marks(element), given

@@ -12,7 +12,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from jaxdata._verbs.blocks import BLOCK_ROWS, Block, BlockReader, Context, Mark, Where
-from jaxdata._verbs.generate import Generate
+from jaxdata._verbs.generate import is_generated
 from jaxdata._verbs.stage import Stage
 
 _QUICK_SECONDS = 0.5
@@ -27,7 +27,7 @@ class Stretch(NamedTuple):
 
 def least_gap(stage: Stage) -> float:
     """About how many rows take as long to read as the stage takes to start again elsewhere."""
-    if any(isinstance(step, Generate) and step.stream.identity() is None for step in stage.walk()):
+    if is_generated(stage):
         return math.inf  # A generator would go back to its start, and some can run only once.
     return BLOCK_ROWS + sum(getattr(step, "rereads", 0) for step in stage.walk())
 

@@ -26,6 +26,8 @@ class Sample(Reorder):
     """The running sum of the weights, which ends at 1."""
     random: Randomness
 
+    rounds = None
+
     def describe(self) -> str:
         return f"sample({len(self.shares):,} weights, {self.random})"
 
@@ -38,10 +40,6 @@ class Sample(Reorder):
 
     def count_elements(self) -> int | None:
         return self.parent.length
-
-    @property
-    def rounds(self) -> None:
-        return None
 
     def locate(self, rows: Rows) -> Rows:
         epochs = hashing.collapse(rows.epochs)

@@ -14,6 +14,7 @@ class Select(Reorder):
     indices: np.ndarray
 
     looks_ahead = False
+    rounds = None
 
     def describe(self) -> str:
         return f"select({len(self.indices):,} indices)"
@@ -27,10 +28,6 @@ class Select(Reorder):
 
     def count_elements(self) -> int:
         return len(self.indices)
-
-    @property
-    def rounds(self) -> None:
-        return None
 
     def locate(self, rows: Rows) -> Rows:
         return rows.moved(self.indices[rows.positions])

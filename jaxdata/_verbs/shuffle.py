@@ -2,7 +2,6 @@
 
 import collections
 import dataclasses
-import functools
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -12,8 +11,7 @@ import numpy as np
 from jaxdata._elements import columns
 from jaxdata._elements.trees import Tree
 from jaxdata._verbs import checks, hashing
-from jaxdata._verbs.blocks import Block, Context, Mark, Marks
-from jaxdata._verbs.interleave import Interleave
+from jaxdata._verbs.blocks import Block, Context, Mark, Marks, picked
 from jaxdata._verbs.route import Rows
 from jaxdata._verbs.stage import Randomness, Reorder, Sequential, Specs, Stage, Unary
 
@@ -55,21 +53,17 @@ class Shuffle(Reorder):
         return self.parent.length
 
     def locate(self, rows: Rows) -> Rows:
-        epochs = hashing.collapse(rows.epochs) if self.reshuffle else np.zeros(1, np.uint64)
-        rounds = self.rounds
-        if rounds is None:
-            assert self.length is not None
-            return rows.moved(self._permute(rows.positions, self.length, epochs))
-        number = (rounds.offset + rows.positions * rounds.step) // rounds.period
+        epochs = rows.epochs if self.reshuffle else np.zeros(1, np.uint64)
+        if (rounds := self.rounds) is None:
+            return rows.moved(self._permute(rows.positions, self.length or 0, epochs))
+        number = rounds.number(rows.positions)
         start, stop = rounds.start(number), rounds.start(number + 1)
         sizes = (stop if self.length is None else np.minimum(stop, self.length)) - start
         epochs = np.broadcast_to(hashing.repetition_epochs(epochs, number), rows.shape)
         positions = rows.positions - start
         for size in np.unique(hashing.collapse(sizes)):
             same = sizes == size
-            positions[same] = self._permute(
-                positions[same], int(size), hashing.collapse(epochs[same])
-            )
+            positions[same] = self._permute(positions[same], int(size), epochs[same])
         return rows.moved(positions + start)
 
     def dealt(self) -> Stage | None:
@@ -78,7 +72,7 @@ class Shuffle(Reorder):
         return BufferedShuffle(self.parent, self.buffer, self.random, self.reshuffle)
 
     def _permute(self, positions: np.ndarray, length: int, epochs: np.ndarray) -> np.ndarray:
-        keys = hashing.fold(self.tag, self.random.seed, length, epochs)
+        keys = hashing.fold(self.tag, self.random.seed, length, hashing.collapse(epochs))
         return hashing.permute(positions, length, keys)
 
 
@@ -108,7 +102,7 @@ class BufferedShuffle(Sequential, Unary):
         places, stride = collections.deque([reader.where]), max(size // 4, _LEAST_STRIDE)
 
         # A restore has no need of the newest row's place, but checks the inner Datasets in it.
-        has_inners = any(isinstance(step, Interleave) for step in self.walk())
+        has_inners = any(step.nests and not step.lane_count for step in self.walk())
 
         def block(out: list[Tree], newest: Marks) -> Block:
             first, place = given, places[0]
@@ -125,15 +119,13 @@ class BufferedShuffle(Sequential, Unary):
             ordinals = np.arange(first, first + count)
             drawn = (hashing.fold(*salt, ordinals) % size).astype(np.int64)
             slots = np.where(ordinals < size, ordinals, drawn).tolist()
-            out = []
-            for ordinal, slot, element in zip(
-                ordinals.tolist(), slots, columns.elements(rows), strict=True
-            ):
+            out, arrivals = [], zip(slots, columns.elements(rows), strict=True)
+            for ordinal, (slot, element) in enumerate(arrivals, first):
                 if ordinal - size >= given:
                     out.append(held[slot][1])
                 held[slot] = ordinal, element
             if out:
-                yield block(out, functools.partial(_later, marks, count - len(out) + 1))
+                yield block(out, picked(marks, range(count - len(out) + 1, count + 1)))
                 given += len(out)
             if reader.ordinal % stride == 0:
                 places.append(reader.where)
@@ -156,7 +148,3 @@ class BufferedShuffle(Sequential, Unary):
 
     def replay(self) -> str:
         return "replays from the oldest element that it held"
-
-
-def _later(marks: Marks, skipped: int, row: int) -> Mark:
-    return marks(skipped + row)

@@ -12,14 +12,15 @@ import dataclasses
 import math
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
-from typing import Any, ClassVar, NamedTuple, Protocol, dataclass_transform
+from typing import Any, NamedTuple, Protocol, dataclass_transform
 
 import numpy as np
 
-from jaxdata._adapters.stream import FileStream, LaneTurn
+from jaxdata._adapters.stream import EVERY_RECORD, FileStream, LaneTurn
+from jaxdata._elements.columns import Columns
 from jaxdata._elements.trees import Tree
 from jaxdata._threads.concurrency import Width
-from jaxdata._threads.memo import cached_property
+from jaxdata._threads.memo import Memo, cached_property
 from jaxdata._threads.stats import Stats
 from jaxdata._verbs.blocks import Block, Context, Mark
 from jaxdata._verbs.executor import Request
@@ -33,7 +34,10 @@ class Rounds(NamedTuple):
     offset: int = 0
     step: int = 1
 
-    def start(self, number: np.ndarray) -> np.ndarray:
+    def number(self, position: Any) -> Any:
+        return (self.offset + position * self.step) // self.period
+
+    def start(self, number: Any) -> np.ndarray:
         return np.maximum(-((self.offset - number * self.period) // self.step), 0)
 
 
@@ -72,13 +76,15 @@ class Specs(Protocol):
 
 
 @dataclass_transform(eq_default=False, frozen_default=True, field_specifiers=(dataclasses.field,))
+@dataclasses.dataclass(frozen=True, eq=False)
 class Stage(abc.ABC):
     """One step of a recipe. Each subclass is a frozen dataclass, which is equal only to itself.
 
     A cache is stale when a field's value differs. One that decides no element has `compare=False`.
     """
 
-    __dataclass_fields__: ClassVar[dict[str, Any]]
+    turn: LaneTurn = dataclasses.field(default=EVERY_RECORD, compare=False, kw_only=True)
+    """Which lane this copy of the stage runs in, and of how many."""
 
     on_host = False
     """The host makes its elements, so that no program reaches above it."""
@@ -86,6 +92,8 @@ class Stage(abc.ABC):
     """It takes its parent's rows in order, so over a stream it works as over indexed data."""
     selects = False
     """It only chooses and reorders elements."""
+    keeps_order = False
+    """Its elements come in the order of its parents' rows. That follows from `in_order`."""
     keeps_all = False
     """In every repetition it gives the same elements: one for each of its parent's."""
     transforms = False
@@ -140,6 +148,11 @@ class Stage(abc.ABC):
     def blocks(self, context: Context, mark: Mark) -> Iterator[Block]:
         """The elements of a stream from a mark on, unless it is `in_order`."""
         raise ValueError(f"{self.describe()} needs indexed data. Call it after cache().")
+
+    @cached_property
+    def memo(self) -> Memo:
+        """For what is large, or slow to make. It is not sent to workers."""
+        return Memo()
 
     # The shape of the recipe.
 
@@ -267,6 +280,10 @@ class Stage(abc.ABC):
         """Those of any other short batches, for which its spec leaves the first size open."""
         return set()
 
+    def kinds(self, rows: Rows) -> np.ndarray:
+        """A number for each of these batches. Those with one number have the same shapes."""
+        return np.zeros_like(rows.positions)
+
     @cached_property
     def is_padded(self) -> bool:
         """Whether its elements carry the field `valid` of `pad_remainder`."""
@@ -288,10 +305,6 @@ class Stage(abc.ABC):
         None if it needs all the elements, or their positions.
         """
         return self if self.in_order or type(self).blocks is not Stage.blocks else None
-
-    def lane_fields(self, lane: LaneTurn) -> dict[str, Any]:
-        """The fields that differ in one lane's copy, apart from seeds, which are hashed anyway."""
-        return {}
 
     def in_one_lane(self) -> dict[str, Any]:
         """The fields with which it gives elements of the same spec, from as little as will do."""
@@ -383,7 +396,7 @@ class Stage(abc.ABC):
 
     def reach(self, above: float) -> float:
         """With how many of its next elements a window may share rows, given its parents' number."""
-        return above if self.in_order else math.inf
+        return above if self.in_order or self.keeps_order else math.inf
 
 
 class Unary(Stage, kind=True):
@@ -417,12 +430,8 @@ class Unary(Stage, kind=True):
     def uses(self, count: int) -> Sequence[float]:
         if self.in_order:
             return [self.span(0, count - 1)[1] + 1]
-        rounds = (
-            self.parent.rounds if self.keeps_all and self.distinct and not self.is_stream else None
-        )
-        if rounds:  # It moves elements within their repetitions.
-            number = (rounds.offset + (count - 1) * rounds.step) // rounds.period
-            return [int(rounds.start(np.array(number + 1)))]
+        if self.keeps_all and self.distinct and not self.is_stream and (rounds := self.rounds):
+            return [int(rounds.start(rounds.number(count - 1) + 1))]  # It stays within these.
         return super().uses(count)
 
     def only(self, field: str) -> Stage:
@@ -480,6 +489,17 @@ class HostWork(Stage, kind=True):
 
     def route(self, rows: Rows, route: Route) -> Expr:
         return route.feed(Fetch(self, rows))
+
+
+class Columnwise(HostWork, Elementwise, kind=True):
+    """Changes its parent's columns on the host, by a function that cannot block."""
+
+    @abc.abstractmethod
+    def apply(self, rows: Columns) -> Columns: ...
+
+    def fetch(self, request: Request) -> Future:
+        above = request.ask(self.parent, request.rows)
+        return request.finish(request.timed("host_map_seconds", self.apply), [above])
 
 
 class Sequential(Stage, kind=True):

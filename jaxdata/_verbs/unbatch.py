@@ -1,15 +1,14 @@
 """`unbatch`."""
 
-import functools
 from collections.abc import Iterator
 
 import jax
 import numpy as np
 
 from jaxdata._elements import columns, trees
-from jaxdata._elements.columns import Column, Ragged
+from jaxdata._elements.columns import Column, Columns, Ragged
 from jaxdata._elements.trees import Spec, Tree
-from jaxdata._verbs.blocks import Block, Context, EmptyRepeatGuard, Mark, Marks
+from jaxdata._verbs.blocks import Block, Context, EmptyRepeatGuard, Mark, divided, picked
 from jaxdata._verbs.stage import Sequential, Specs, Unary
 
 
@@ -35,30 +34,18 @@ class Unbatch(Sequential, Unary):
         while reader.wait():
             ordinal = reader.ordinal
             batches, count, places = reader.some()
-            leaves, treedef = jax.tree.flatten(batches)
-            sizes = np.array([_first_sizes(leaf) for leaf in leaves])
+            sizes = np.array([_first_sizes(leaf) for leaf in jax.tree.leaves(batches)])
             bad = np.flatnonzero((sizes != sizes[0]).any(axis=0) | (sizes[0] < 0)).tolist()
             for first, stop in zip([0, *(row + 1 for row in bad)], [*bad, count], strict=True):
                 bounds = np.append(0, np.cumsum(sizes[0, first:stop]))
-                if bounds[-1] > given:
+                if own := range(given, bounds[-1]):
                     guard.gave()
                     rows = jax.tree.map(_flattened, columns.part(batches, first, stop))
-                    marks = functools.partial(_inner_mark, places, first, bounds - given)
-                    yield Block(
-                        columns.part(rows, given, bounds[-1]), int(bounds[-1] - given), marks
-                    )
+                    marks = divided(picked(places, range(first, stop)), bounds, own)
+                    yield Block(columns.part(rows, own.start, own.stop), len(own), marks)
                 given = 0
                 if stop < count:
-                    fields = zip(trees.field_names(treedef), leaves, strict=True)
-                    shapes = ", ".join(
-                        f"{n} has shape {columns.rows_of(x)[stop].shape}" for n, x in fields
-                    )
-                    context.report(
-                        ValueError(
-                            f"unbatch needs one first axis in all fields, but at position "
-                            f"{ordinal + stop}, {shapes}."
-                        )
-                    )
+                    context.report(_uneven_error(batches, stop, ordinal + stop))
             guard.read(count)
 
 
@@ -74,6 +61,10 @@ def _flattened(column: Column) -> Column:
     return column.reshape(len(column) * column.shape[1], *column.shape[2:])
 
 
-def _inner_mark(places: Marks, first: int, bounds: np.ndarray, row: int) -> Mark:
-    batch = int(np.searchsorted(bounds, row, side="right")) - 1
-    return places(first + batch), row - int(bounds[batch])
+def _uneven_error(batches: Columns, row: int, position: int) -> ValueError:
+    leaves, treedef = jax.tree.flatten(batches)
+    fields = zip(trees.field_names(treedef), leaves, strict=True)
+    shapes = ", ".join(f"{name} has shape {columns.rows_of(x)[row].shape}" for name, x in fields)
+    return ValueError(
+        f"unbatch needs one first axis in all fields. At position {position}, {shapes}."
+    )

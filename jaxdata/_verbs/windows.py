@@ -8,26 +8,20 @@ import numpy as np
 from jaxdata._elements import sequences
 from jaxdata._elements.columns import Columns
 from jaxdata._elements.trees import Spec, Tree
-from jaxdata._verbs import checks
-from jaxdata._verbs.from_stored import (
-    FromStored,
-    kept,
-    source_rows,
-    stored_element,
-    stored_sequences,
-)
+from jaxdata._verbs import checks, from_stored
+from jaxdata._verbs.from_stored import FromStored, kept
 from jaxdata._verbs.route import Rows
 from jaxdata._verbs.stage import Specs, Stage
 
 
 def windows(parent: Stage, size: int, stride: int) -> Stage:
-    if not stored_sequences(parent):
+    if not from_stored.stored_sequences(parent):
         raise TypeError(
             "from_windows takes arrays, or a Dataset of stored arrays of numbers, as from "
             "read_tokens, Dataset.load or cache(). Call cache() after any map or filter."
         )
     arrays, stage = checks.finite(parent, "from_windows"), StoredWindows(parent, size, stride)
-    if stage._moves:
+    if stage.moves:
         raise ValueError("from_windows needs a fixed order. Shuffle the windows, not the arrays.")
     short = int((np.diff(stage.bounds) == 0).sum())
     advice = "To join them end to end instead, use pack."
@@ -45,6 +39,8 @@ class StoredWindows(FromStored):
     size: int
     stride: int
 
+    rounds = None
+
     def describe(self) -> str:
         return f"from_windows({self.size}, {self.stride})"
 
@@ -53,10 +49,6 @@ class StoredWindows(FromStored):
 
     def count_elements(self) -> int:
         return int(self.bounds[-1])
-
-    @property
-    def rounds(self) -> None:
-        return None
 
     @property
     def overlap(self) -> int:
@@ -75,7 +67,7 @@ class StoredWindows(FromStored):
 
     @kept
     def _records(self) -> np.ndarray:
-        return source_rows(self.parent, np.arange(self.parent.length or 0), 0)
+        return from_stored.records(self.parent, np.arange(self.parent.length or 0))
 
     @kept
     def bounds(self) -> np.ndarray:
@@ -92,14 +84,12 @@ class StoredWindows(FromStored):
 
     @kept
     def _element(self) -> Tree:
-        return stored_element(self.parent)
+        return from_stored.stored_element(self.parent)
 
     def read(self, rows: Rows) -> Columns:
         arrays = np.searchsorted(self.bounds, rows.positions, side="right") - 1
-        records, offsets = (
-            self._records[arrays],
-            (rows.positions - self.bounds[arrays]) * self.stride,
-        )
+        records = self._records[arrays]
+        offsets = (rows.positions - self.bounds[arrays]) * self.stride
 
         def cut(field: sequences.Sequences) -> np.ndarray:
             if field.bounds is None:

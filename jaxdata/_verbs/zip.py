@@ -13,7 +13,7 @@ from jaxdata._verbs.stage import Join, Rounds, Specs
 class Zip(Join):
     treedef: TreeDef
 
-    distinct = True
+    distinct = keeps_order = True
 
     def describe(self) -> str:
         return f"zip({len(self.parts)} datasets)"
@@ -60,9 +60,6 @@ class Zip(Join):
 
     def placement(self, above: list[Tree]) -> Tree:
         return None if all(each is None for each in above) else self.treedef.unflatten(above)
-
-    def reach(self, above: float) -> float:
-        return above
 
 
 def _each(marks: tuple[Marks, ...], row: int) -> Mark:

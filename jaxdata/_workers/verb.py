@@ -1,16 +1,13 @@
 """The verb `on_workers`."""
 
 import dataclasses
-import functools
 import sys
 import warnings
 import weakref
-from collections.abc import Callable
 from typing import Any
 
 from jaxdata._adapters.arrays import Arrays
 from jaxdata._cache.cached import Cached
-from jaxdata._elements.trees import Tree
 from jaxdata._threads import machine
 from jaxdata._threads.memo import Memo
 from jaxdata._threads.pool import Pool
@@ -76,8 +73,8 @@ class Cluster:
                 above = step.with_parents((above,))
             return OnWorkers(above, self, fed=True)
         fields = {}
-        if isinstance(stage, Interleave) and getattr(stage.recipe_of, "func", None) != self._inner:
-            fields["recipe_of"] = functools.partial(self._inner, stage.recipe_of)
+        if isinstance(stage, Interleave) and self._inner not in stage.filters:
+            fields["filters"] = (*stage.filters, self._inner)
         return stage.with_parents(tuple(map(self.spread, stage.parents)), **fields)
 
     def _takes_whole(self, stage: Stage) -> bool:
@@ -91,8 +88,7 @@ class Cluster:
             return not isinstance(stage, Read | HostMap) and stage.width is not None
         return any(not isinstance(step, Read) and step.width for step in stage.walk())
 
-    def _inner(self, recipe_of: Callable[[Tree], Stage], returned: Tree) -> Stage:
-        stage = recipe_of(returned)
+    def _inner(self, stage: Stage) -> Stage:
         return self.spread(stage) if recipes.maps(stage, host=True) else stage
 
 

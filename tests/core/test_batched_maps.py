@@ -66,7 +66,7 @@ def test_a_state_resumes_within_a_call(source):
 
 
 def test_large_rows_come_in_smaller_numbers(monkeypatch):
-    monkeypatch.setattr("jaxdata._verbs.batched_map._CALL_BYTES", 100 * 8)
+    monkeypatch.setattr("jaxdata._verbs.host_map._CALL_BYTES", 100 * 8)
     given = listed(batched(Dataset.range(1000), lambda x: [len(x)] * len(x)).batch(1000))
     assert given == [[100] * 1000]
     monkeypatch.undo()

@@ -3,12 +3,14 @@
 import bisect
 import collections
 import itertools
+import json
 import random
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+import pytest
 
 import jaxdata as jd
 
@@ -289,3 +291,23 @@ class Chain:
 def plain(elements):
     """Each array as its shape and its values, since empty lists hide shapes."""
     return [jax.tree.map(lambda x: [np.shape(x), np.asarray(x).tolist()], e) for e in elements]
+
+
+def run(iterator):
+    elements, states = [], [json.dumps(iterator.get_state())]
+    for element in iterator:
+        elements += plain([element])
+        states.append(json.dumps(iterator.get_state()))
+    return elements, states
+
+
+def values(ds):
+    return [jax.tree.map(lambda leaf: leaf.tolist(), e) for e in ds.as_numpy_iterator()]
+
+
+WAYS = {
+    "stored": D.from_tensor_slices,
+    "generated": lambda rows: D.from_generator(lambda: rows),
+    "mapped": lambda rows: D.range(len(rows)).map(lambda i: rows[i], host=True),
+}
+each_way = pytest.mark.parametrize("make", WAYS.values(), ids=WAYS)

@@ -6,7 +6,7 @@ import random
 
 import numpy as np
 import pytest
-from stream_chains import plain
+from stream_chains import plain, run
 
 import jaxdata as jd
 from jaxdata import Dataset
@@ -78,14 +78,6 @@ def test_a_late_restore_reads_little(name, monkeypatch):
     for module in (rereading, streams):  # So that a short run is long beside what is read ahead.
         monkeypatch.setattr(module, "BLOCK_ROWS", 8)
     assert read_by_restore(RECIPES[name], 8000) < 5000
-
-
-def run(iterator):
-    elements, states = [], [json.dumps(iterator.get_state())]
-    for element in iterator:
-        elements += plain([element])
-        states.append(json.dumps(iterator.get_state()))
-    return elements, states
 
 
 @pytest.mark.slow(keep=1)

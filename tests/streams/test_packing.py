@@ -8,21 +8,12 @@ import jax
 import numpy as np
 import pytest
 from hypothesis import strategies as st
+from stream_chains import WAYS, each_way, values
 
 import jaxdata as jd
 from jaxdata._verbs.pack import stored, stream
 
 D = jd.Dataset
-WAYS = {
-    "stored": D.from_tensor_slices,
-    "generated": lambda rows: D.from_generator(lambda: rows),
-    "mapped": lambda rows: D.range(len(rows)).map(lambda i: rows[i], host=True),
-}
-each_way = pytest.mark.parametrize("make", WAYS.values(), ids=WAYS)
-
-
-def values(ds):
-    return [jax.tree.map(lambda leaf: leaf.tolist(), e) for e in ds.as_numpy_iterator()]
 
 
 def packed(documents, size):

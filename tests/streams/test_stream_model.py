@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from stream_chains import Chain, plain
+from stream_chains import Chain, plain, run
 
 pytestmark = pytest.mark.filterwarnings("ignore:ignore_errors left out", "ignore:.* has run out")
 
@@ -16,14 +16,6 @@ def test_a_chain_gives_what_the_model_does(seed):
     assert plain(ds.as_numpy_iterator()) == plain(chain.expected), chain
     if seed % 4 == 0:
         assert plain(ds) == plain(chain.expected), chain
-
-
-def run(iterator):
-    elements, states = [], [json.dumps(iterator.get_state())]
-    for element in iterator:
-        elements += plain([element])
-        states.append(json.dumps(iterator.get_state()))
-    return elements, states
 
 
 @pytest.mark.slow(keep=4)

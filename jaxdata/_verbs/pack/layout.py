@@ -109,9 +109,7 @@ class RowLayout:
         for name, column in fields_of(rows).items():
             if (found := sequences.join(column)) is None:
                 self.spec(jax.tree.map(lambda column: columns.spec_of(column, 1), rows))
-                raise ValueError(
-                    f"pack joins {name!r} on its first axis, but its other axes differ."
-                )
+                raise ValueError(f"pack joins {name!r} on its first axis, but other axes differ.")
             named[name] = found
         self.spec({name: field.spec for name, field in named.items()})
         return named
@@ -167,13 +165,15 @@ class RowLayout:
 
     def fill(self, documents: Documents, pieces: Pieces, count: int) -> Columns:
         """`count` rows."""
-        segments = sequences.ranges(1, np.bincount(pieces.rows)).astype(np.int32)
-        numbers = {
-            name: field.values[pieces.documents]
-            for name, field in documents.items()
-            if field.bounds is None
-        }
-        packed = {}
+        counts, packed = np.bincount(pieces.rows, minlength=count), {}
+        # Each row has a place for each of its pieces, and a last one for its padding.
+        places, lasts = np.arange(len(pieces.rows)) + pieces.rows, (counts + 1).cumsum() - 1
+        tables = {"segment_ids": np.zeros(lasts[-1] + 1, np.int32)}
+        tables["segment_ids"][places] = sequences.ranges(1, counts)
+        for name, field in documents.items():
+            if field.bounds is None:
+                tables[name] = self._padded(name, (lasts[-1] + 1,), field.values)
+                tables[name][places] = field.values[pieces.documents]
         for prefix, size, names in self._groups(_joined(documents)):
             lead = documents[names[0]]
             starts, own = lead.spans(pieces.documents)
@@ -186,23 +186,29 @@ class RowLayout:
                 spans = () if field.bounds is lead.bounds else field.spans(pieces.documents)
                 if not all(map(np.array_equal, spans, (starts, own))):
                     raise self.unequal_error(documents, names[0], name)
-                flat = field.joined(starts + begins, sizes)
-                packed[name] = _rows(flat, count, real, self._padding(name), name)
-            for name, each in numbers.items():
-                flat = np.repeat(each, sizes)
-                packed[prefix + name] = _rows(flat, count, real, self._padding(name), name)
-            # One temporary lives at a time, as new pages cost more than the work.
-            before = (sizes.cumsum() - sizes - (used.cumsum() - used)[pieces.rows]).astype(np.int32)
-            for name, each in zip(_ADDED, (segments, before), strict=True):
-                packed[prefix + name] = _rows(each.repeat(sizes), count, real, None, name, True)
-            positions = packed[prefix + "positions"]
-            np.subtract(np.arange(size, dtype=np.int32), positions, out=positions)
+                packed[name] = self._rows(name, field.joined(starts + begins, sizes), count, real)
+            widths = np.empty(lasts[-1] + 1, np.int64)
+            widths[places], widths[lasts] = sizes, size - used
+            for name, table in tables.items():
+                packed[prefix + name] = buffers.copy(table.repeat(widths)).reshape(count, size)
+            firsts = ((widths.cumsum() - widths) % size).astype(np.int32).repeat(widths)
+            packed[prefix + "positions"] = positions = buffers.empty((count, size), np.int32)
+            np.subtract(np.arange(size, dtype=np.int32), firsts.reshape(count, size), out=positions)
             if real is not None:
                 positions *= real
         return packed
 
-    def _padding(self, name: str) -> Any:
-        return self.padding.get(name) if isinstance(self.padding, Mapping) else self.padding
+    def _rows(self, name: str, flat: np.ndarray, count: int, real: np.ndarray | None) -> np.ndarray:
+        if real is None:
+            self._padded(name, (0,), flat)  # A value that does not fit is an error in every row.
+            return flat.reshape(count, len(flat) // count, *flat.shape[1:])
+        out = self._padded(name, (*real.shape, *flat.shape[1:]), flat)
+        out[real] = flat
+        return out
+
+    def _padded(self, name: str, shape: tuple[int, ...], like: np.ndarray) -> np.ndarray:
+        value = self.padding.get(name) if isinstance(self.padding, Mapping) else self.padding
+        return padding.filled(shape, [like], value, repr(name))
 
 
 def fields_of(element: Tree) -> dict[str, Any]:
@@ -215,20 +221,6 @@ def fields_of(element: Tree) -> dict[str, Any]:
 
 def _joined(documents: Documents) -> list[str]:
     return [name for name, field in documents.items() if field.bounds is not None]
-
-
-def _rows(
-    flat: np.ndarray, count: int, real: Any, value: Any, name: str, copy: bool = False
-) -> np.ndarray:
-    """A padding value that does not fit is an error at once, and not only at the last row."""
-    if real is None:
-        if value is not None:
-            padding.filled((0,), [flat], value, repr(name))
-        rows = flat.reshape(count, len(flat) // count, *flat.shape[1:])
-        return buffers.copy(rows) if copy else rows
-    out = padding.filled((*real.shape, *flat.shape[1:]), [flat], value, repr(name))
-    out[real] = flat
-    return out
 
 
 def cut(bounds: Any, firsts: np.ndarray, lasts: np.ndarray) -> Pieces:

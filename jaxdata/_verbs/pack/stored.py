@@ -2,8 +2,9 @@
 
 import abc
 import functools
+import itertools
 import threading
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import numpy as np
@@ -12,14 +13,15 @@ from jaxdata._elements import sequences
 from jaxdata._elements.columns import Columns
 from jaxdata._elements.trees import Spec, Tree
 from jaxdata._threads.memo import cached_property
-from jaxdata._verbs.from_stored import FromStored, kept, source_rows, stored_sequences
+from jaxdata._verbs import recipes
+from jaxdata._verbs.from_stored import FromStored, kept, records, stored_sequences
 from jaxdata._verbs.pack.fitting import Order, RowPlan
 from jaxdata._verbs.pack.layout import Pieces, RowLayout, clipped, cut
 from jaxdata._verbs.pack.stream import PackStream
 from jaxdata._verbs.repeat_each import RepeatEach
 from jaxdata._verbs.route import Rows
 from jaxdata._verbs.slice import Slice
-from jaxdata._verbs.stage import Randomness, Rounds, Specs, Stage
+from jaxdata._verbs.stage import Rounds, Specs, Stage
 
 T = TypeVar("T")
 _CHUNK = 1 << 16
@@ -95,13 +97,11 @@ class Stored(FromStored, kind=True):
     @cached_property
     def _first(self) -> int | None:
         """The first document, if every repetition is the same stretch of the source, in order."""
-        _, *chain = self.parent.walk()
-        for stage in chain:
-            if stage.randomness or not (
-                _keeps_laps(stage) or (type(stage) is Slice and stage.step == 1)
-            ):
+        for stage in self.parent.walk():
+            is_stretch = type(stage) is Slice and stage.step == 1
+            if stage.randomness or not (is_stretch or _keeps_laps(stage)):
                 return None
-        return int(source_rows(self.parent, np.zeros(1, np.int64), 0)[0])
+        return int(records(self.parent, np.zeros(1, np.int64))[0])
 
     @kept
     def _lengths(self) -> np.ndarray:
@@ -111,9 +111,7 @@ class Stored(FromStored, kind=True):
             stop = min(start + _STORED_CHUNK, self._count)
             lengths = self.layout.lengths(self.stored, slice(start, stop))
             dtype = np.promote_types(np.min_scalar_type(lengths.max()), out.dtype)
-            if dtype != out.dtype:
-                narrow, out = out, np.empty(out.shape, dtype)
-                out[:, :start] = narrow[:, :start]
+            out = out.astype(dtype, copy=False)
             out[:, start:stop] = lengths
         return out
 
@@ -121,33 +119,19 @@ class Stored(FromStored, kind=True):
     def _count(self) -> int:
         return next(self.parent.walk()).length or 0
 
-    @kept
-    def _randomness(self) -> list[Randomness]:
-        return [stage.randomness for stage in self.parent.walk() if stage.randomness]
-
     def _orders(self, epochs: np.ndarray, laps: np.ndarray) -> Iterator[tuple[int, int, Any]]:
         """Each epoch and repetition that has an order of its own, with the rows that are in it."""
-        if not self._moves:
-            yield 0, 0, np.arange(len(laps))
-            return
-        if not ((laps != laps[0]) | (epochs != epochs[0])).any():
-            yield int(epochs[0]), int(laps[0]), np.arange(len(laps))
-            return
+        if not self.moves:
+            epochs = laps = np.zeros_like(laps)
         order = np.lexsort((epochs, laps))
-        changes = np.flatnonzero((np.diff(laps[order]) != 0) | (np.diff(epochs[order]) != 0))
-        for own in np.split(order, changes + 1):
-            yield int(epochs[own[0]]), int(laps[own[0]]), own
+        epochs, laps = epochs[order], laps[order]
+        changes = np.flatnonzero((laps[1:] != laps[:-1]) | (epochs[1:] != epochs[:-1])) + 1
+        for start, stop in itertools.pairwise([0, *changes.tolist(), len(order)]):
+            yield int(epochs[start]), int(laps[start]), order[start:stop]
 
-    def _recent(self, key: Hashable, make: Callable[[], T]) -> T:
-        """What was made for one of the last few orders."""
-        recent, lock = self.memo.get("recent", lambda: (dict[Hashable, Any](), threading.Lock()))
-        key = (key, *(random.seed for random in self._randomness))
-        with lock:
-            if key not in recent:
-                if len(recent) >= min(max(_KEPT_DOCUMENTS // self.period, 2), _MOST_KEPT):
-                    del recent[next(iter(recent))]
-                recent[key] = make()
-            return recent[key]
+    def _recent(self, make: Callable[[int, int], T], epoch: int, lap: int) -> T:
+        most = min(max(_KEPT_DOCUMENTS // self.period, 2), _MOST_KEPT)
+        return recipes.recent(self, (epoch, lap), lambda: make(epoch, lap), most)
 
 
 class EndToEnd(Stored):
@@ -193,14 +177,13 @@ class EndToEnd(Stored):
         if self._bounds is not None and first is not None:
             return int(np.diff(self._bounds[np.array([first, first + self.period])])[0])
         chunks = (np.arange(n, min(n + _CHUNK, self.period)) for n in range(0, self.period, _CHUNK))
-        return sum(int(self._sizes[source_rows(self.parent, own, 0)].sum()) for own in chunks)
+        return sum(int(self._sizes[records(self.parent, own, 0)].sum()) for own in chunks)
 
     def pieces(self, rows: Rows) -> list[Pieces]:
         """A *lap* is one repetition, or so many short ones that a row has few laps."""
         searches = self._first is not None and self._bounds is not None
-        together = (
-            1 if searches else min(-(-_LEAST_LAP // self.period), self._repetitions or _CHUNK)
-        )
+        most = 1 if searches else self._repetitions or _CHUNK
+        together = min(-(-_LEAST_LAP // self.period), most)
         size, lap_tokens = self.layout.size, together * self.tokens
         firsts = rows.positions * size
         lasts = firsts + size
@@ -216,11 +199,7 @@ class EndToEnd(Stored):
             if searches:
                 made = cut(self._bounds, firsts[own] + self._base, lasts[own] + self._base)
             else:
-                start, count = lap * together * self.period, together * self.period
-                count = min(count, (self.parent.length or start + count) - start)
-                sums = self._recent(
-                    (epoch, lap), functools.partial(_Sums, self, epoch, start, count)
-                )
+                sums = self._recent(functools.partial(_Sums, self, together), epoch, lap)
                 made = sums.pieces(firsts[own], lasts[own])
             found.append(made._replace(rows=owners[own][made.rows]))
         return found
@@ -236,9 +215,13 @@ class _Sums:
     They are added up as they are needed, from the nearer end of those that are still unknown.
     """
 
-    def __init__(self, stage: EndToEnd, epoch: int, start: int, count: int) -> None:
-        self._parent, self._sizes = stage.parent, stage._sizes
-        self._epoch, self._start, self._count = epoch, start, count
+    def __init__(self, stage: EndToEnd, repetitions: int, epoch: int, lap: int) -> None:
+        count = repetitions * stage.period
+        start = lap * count
+        count = min(count, (stage.parent.length or start + count) - start)
+        parent = stage.parent  # The stage keeps this, so it must not be referred to.
+        self._documents = lambda positions: records(parent, start + positions, epoch)
+        self._sizes, self._count = stage._sizes, count
         self._stride = -(-count // _MOST_SUMS)
         self._sums = np.zeros(-(-count // self._stride) + 1, np.int64)
         self._sums[-1] = count // stage.period * stage.tokens
@@ -273,9 +256,6 @@ class _Sums:
         positions = np.arange(first * self._stride, min(stop * self._stride, self._count))
         sizes = self._sizes.take(self._documents(positions))
         return np.add.reduceat(sizes, np.arange(0, len(sizes), self._stride), dtype=np.int64)
-
-    def _documents(self, positions: np.ndarray) -> np.ndarray:
-        return source_rows(self._parent, self._start + positions, self._epoch)
 
     def pieces(self, firsts: np.ndarray, lasts: np.ndarray) -> Pieces:
         if self._order is not None:
@@ -324,11 +304,9 @@ class Whole(Stored):
         too_long, step = 0, _CHUNK if self._first is None else _STORED_CHUNK
         for start in range(0, self.period, step):
             stop = min(start + step, self.period)
-            numbers: Any
             if self._first is None:
-                numbers = source_rows(
-                    self.parent, lap * self.period + np.arange(start, stop), epoch
-                )
+                positions = lap * self.period + np.arange(start, stop)
+                numbers: Any = records(self.parent, positions, epoch)
                 lengths = self._lengths.take(numbers, axis=1)
             else:
                 numbers = range(self._first + start, self._first + stop)
@@ -341,7 +319,7 @@ class Whole(Stored):
     def _survey(self) -> tuple[RowPlan, int, list[np.ndarray]]:
         """The plan, how many documents are too long, and for a fixed order their lengths."""
         lengths, too_long = self._fitted(0, 0)
-        return RowPlan(lengths, self.layout.limits), too_long, [] if self._moves else [lengths]
+        return RowPlan(lengths, self.layout.limits), too_long, [] if self.moves else [lengths]
 
     @property
     def _plan(self) -> RowPlan:
@@ -355,8 +333,8 @@ class Whole(Stored):
         plan, found = self._plan, []
         laps, within = np.divmod(rows.positions, plan.rows)
         for epoch, lap, own in self._orders(rows.epochs, laps):
-            order = self._recent((epoch, lap), functools.partial(self._order, epoch, lap))
+            order = self._recent(self._order, epoch, lap)
             made = plan.pieces(order, within[own])
-            documents = source_rows(self.parent, lap * self.period + made.documents, epoch)
+            documents = records(self.parent, lap * self.period + made.documents, epoch)
             found.append(made._replace(rows=own[made.rows], documents=documents))
         return found

@@ -1,15 +1,14 @@
 """`pack` over documents whose lengths are known only once they are made."""
 
-import functools
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from jaxdata._adapters.stream import LaneTurn
 from jaxdata._elements import columns, sequences
 from jaxdata._elements.trees import Tree
-from jaxdata._verbs.blocks import Block, Context, EmptyRepeatGuard, Mark, Marks, chained
+from jaxdata._verbs import blocks
+from jaxdata._verbs.blocks import Block, Context, EmptyRepeatGuard, Mark, Marks
 from jaxdata._verbs.pack.fitting import RowPlan
 from jaxdata._verbs.pack.layout import Documents, RowLayout, cut
 from jaxdata._verbs.stage import Sequential, Specs, Unary
@@ -29,14 +28,12 @@ class _Read(NamedTuple):
 
     def part(self, start: int, stop: int) -> "_Read":
         documents = {name: field.part(start, stop) for name, field in self.documents.items()}
-        places = functools.partial(_later, self.places, start)
+        places = blocks.picked(self.places, range(start, stop + 1))
         return _Read(documents, self.lengths[:, start:stop], places)
 
 
 class PackStream(Sequential, Unary):
     layout: RowLayout
-    lanes: int = 1
-    """How many copies run side by side. They share one window's memory, as far as they can."""
 
     distinct = True
 
@@ -53,19 +50,14 @@ class PackStream(Sequential, Unary):
     def counters(self) -> tuple[str, ...]:
         return self.layout.counters
 
-    def lane_fields(self, lane: LaneTurn) -> dict[str, Any]:
-        return {"lanes": lane.of}
-
     def replay(self) -> str | None:
         return "reads the window of documents that it was in" if self.layout.whole else None
 
     def blocks(self, context: Context, mark: Mark) -> Iterator[Block]:
         guard = EmptyRepeatGuard(self.parent, self.describe(), mark is not None)
-        rows = self._whole if self.layout.whole else self._end_to_end
         place, done = mark or (None, 0)
-        for block in rows(context, place, done, guard):
-            guard.gave()
-            yield block
+        rows = self._whole if self.layout.whole else self._end_to_end
+        return rows(context, place, done, guard)
 
     def _end_to_end(
         self, context: Context, place: Mark, used: int, guard: EmptyRepeatGuard
@@ -90,7 +82,7 @@ class PackStream(Sequential, Unary):
             for some in np.split(firsts, range(layout.block_rows, len(firsts), layout.block_rows)):
                 pieces = cut(bounds, some, np.minimum(some + size, bounds[-1]))
                 rows = layout.fill(documents, pieces, len(some))
-                yield Block(rows, len(some), functools.partial(_token_mark, places, bounds, some))
+                yield Block(rows, len(some), blocks.divided(places, bounds, some))
             used = int(firsts[-1]) + size
             spent = int(bounds.searchsorted(used, "right")) - 1
             used, tokens = used - int(bounds[spent]), tokens - int(bounds[spent])
@@ -106,28 +98,27 @@ class PackStream(Sequential, Unary):
         for (documents, lengths, places), too_long in self._windows(context, place):
             context.stats.tally(dict.fromkeys(layout.counters, 0 if given else too_long))
             plan = RowPlan(lengths, layout.limits)
-            order, start = plan.order(lengths), places(0)
+            order = plan.order(lengths)
             for first in range(given, plan.rows, layout.block_rows):
                 rows = np.arange(first, min(first + layout.block_rows, plan.rows))
                 packed = layout.fill(documents, plan.pieces(order, rows), len(rows))
-                yield Block(packed, len(rows), functools.partial(_row_mark, start, first))
+                guard.gave()
+                yield Block(packed, len(rows), blocks.divided(places, [0], rows))
             guard.read(lengths.shape[1])
             given = 0
 
     def _windows(self, context: Context, place: Mark) -> Iterator[tuple[_Read, int]]:
         """Each with how many of its documents were too long. Only lengths decide where one ends."""
         layout, reader = self.layout, context.reader(self.parent, place)
-        rows = max(
-            min(_WINDOW_TOKENS // layout.size, _WINDOW_ROWS) // self.lanes, _LEAST_WINDOW_ROWS
-        )
+        # Lanes share one window's memory, as far as they can.
+        share = min(_WINDOW_TOKENS // layout.size, _WINDOW_ROWS) // self.turn.of
         rounds = None if self.parent.is_stream else self.parent.rounds
         first, rest = reader.ordinal, None
         while rest or reader.wait():
             stop = first + _WINDOW_DOCUMENTS
             if rounds:  # Or a row could hold one document twice.
-                number = (rounds.offset + first * rounds.step) // rounds.period
-                stop = min(stop, int(rounds.start(np.array(number + 1))))
-            held, room, too_long = [], rows * layout.size, 0
+                stop = min(stop, int(rounds.start(rounds.number(first) + 1)))
+            held, room, too_long = [], max(share, _LEAST_WINDOW_ROWS) * layout.size, 0
             while room > 0 and first < stop and (rest or reader.wait()):
                 read = rest or self._measured(reader.some())
                 numbers = range(first, first + read.lengths.shape[1])
@@ -148,18 +139,5 @@ class PackStream(Sequential, Unary):
             return held[0]
         treedef, fields = columns.by_field([read.documents for read in held], self.describe())
         documents = treedef.unflatten(sequences.end_to_end(each, name) for name, each in fields)
-        places = chained([(read.lengths.shape[1], read.places) for read in held])
+        places = blocks.chained([(read.lengths.shape[1], read.places) for read in held])
         return _Read(documents, np.concatenate([read.lengths for read in held], axis=1), places)
-
-
-def _later(places: Marks, skipped: int, row: int) -> Mark:
-    return places(skipped + row)
-
-
-def _token_mark(places: Marks, bounds: np.ndarray, firsts: np.ndarray, row: int) -> Mark:
-    document = int(np.searchsorted(bounds, firsts[row], side="right")) - 1
-    return places(document), int(firsts[row] - bounds[document])
-
-
-def _row_mark(place: Mark, first: int, row: int) -> Mark:
-    return place, first + row

@@ -1,1 +1,0 @@
-"""Refuses recipes whose parts or shards could share an example."""
