@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-import pytest
 
 import jaxdata as jd
 
@@ -299,15 +298,3 @@ def run(iterator):
         elements += plain([element])
         states.append(json.dumps(iterator.get_state()))
     return elements, states
-
-
-def values(ds):
-    return [jax.tree.map(lambda leaf: leaf.tolist(), e) for e in ds.as_numpy_iterator()]
-
-
-WAYS = {
-    "stored": D.from_tensor_slices,
-    "generated": lambda rows: D.from_generator(lambda: rows),
-    "mapped": lambda rows: D.range(len(rows)).map(lambda i: rows[i], host=True),
-}
-each_way = pytest.mark.parametrize("make", WAYS.values(), ids=WAYS)

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 import pytest
 from hypothesis import strategies as st
-from stream_chains import WAYS, each_way, values
+from sequence_ways import WAYS, each_way, values
 
 import jaxdata as jd
 from jaxdata._verbs.pack import stored, stream

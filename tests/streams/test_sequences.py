@@ -1,7 +1,7 @@
 import jax
 import numpy as np
 import pytest
-from stream_chains import each_way, values
+from sequence_ways import each_way, values
 
 import jaxdata as jd
 
