@@ -33,13 +33,12 @@ def mock_data(num_examples: int | Mapping[str, int] = 512, *, seed: int = 0) -> 
     """
     from jaxdata._sources.tfds import mock  # It imports protobuf.
 
-    sizes: int | dict[str, int]
-    if isinstance(num_examples, Mapping):
-        sizes = {name: checks.integer(n, "A split's size", 1) for name, n in num_examples.items()}
+    sizes = num_examples
+    if isinstance(sizes, Mapping):
+        sizes = {name: checks.integer(n, "A split's size", 1) for name, n in sizes.items()}
     else:
-        sizes = checks.integer(num_examples, "num_examples", 1)
-    options = mock.MockOptions(sizes, checks.integer(seed, "seed", 0))
-    mock.ACTIVE.append(options)
+        sizes = checks.integer(sizes, "num_examples", 1)
+    mock.ACTIVE.append(options := (sizes, checks.integer(seed, "seed", 0)))
     try:
         yield
     finally:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from jaxdata._sources import messages
+from jaxdata._storage.faults import Refused
 
 
 def check(columns: Any) -> tuple[str, ...] | None:
@@ -19,7 +20,7 @@ def check(columns: Any) -> tuple[str, ...] | None:
     return tuple(map(str, given))
 
 
-def loose(name: str) -> str:
+def _loose(name: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
 
 
@@ -27,24 +28,23 @@ def find(wanted: str, known: Sequence[str]) -> str | None:
     """The exact name, or else the only one that differs just in case or spacing."""
     if wanted in known:
         return wanted
-    close = [name for name in known if loose(name) == loose(wanted)]
+    close = [name for name in known if _loose(name) == _loose(wanted)]
     return close[0] if len(close) == 1 else None
 
 
 def require(wanted: str, known: Sequence[str], path: str, advice: str = "") -> str:
-    found = find(wanted, known)
-    if found is None:
-        raise ValueError(messages.unknown("column", wanted, path, known) + advice)
+    if (found := find(wanted, known)) is None:
+        raise Refused(messages.unknown("column", wanted, path, known) + advice)
     return found
 
 
-def match_all(fields: Sequence[str], known: Sequence[str], path: str, first: str) -> list[str]:
-    """The names in one more file of the `fields` that the `first` file has, which must be all."""
-    advice = f" {first} has it. To read what all files share, pass columns=[...]."
+def match(
+    fields: Sequence[str], known: Sequence[str], path: str, first: str | None, advice: str = ""
+) -> list[str]:
+    """A file's names for `fields`. If they are those of a `first` file, it may have no others."""
+    shared = "To read what all files share, pass columns=[...]."
+    advice = f" {first} has it. {shared}" if first else advice
     found = [require(field, known, path, advice) for field in fields]
-    if extra := [name for name in known if name not in found]:
-        raise ValueError(
-            f"{path} has a column {extra[0]!r}, which {first} lacks. To read what all files "
-            "share, pass columns=[...]."
-        )
+    if first and (extra := [name for name in known if name not in found]):
+        raise Refused(f"{path} has a column {extra[0]!r}, which {first} lacks. {shared}")
     return found

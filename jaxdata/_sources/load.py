@@ -1,7 +1,7 @@
 """`load` and `load_arrays`: datasets by name."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -60,16 +60,20 @@ def load(
         raise ValueError("batch_size must be positive, or -1 for the whole split. Got 0.")
     store = _open(name, data_dir, download, manual_dir, storage_options)
 
-    def one(spec: Any) -> Any:
-        parts = every[spec] if split is None else store.select(spec)
-        source = _source(store, spec, parts, as_supervised, decode)
+    def one(spec: Any, parts: list[Part] | None = None) -> Any:
+        # `jax.tree.map` would sort a dict, and pass over None, which is to be refused.
+        if isinstance(spec, Mapping):
+            return {key: one(value) for key, value in spec.items()}
+        if isinstance(spec, list | tuple):
+            return getattr(spec, "_make", type(spec))(map(one, spec))
+        source = _source(store, spec, as_supervised, decode, parts)
         if batch_size == -1:
             return jax.tree.map(_padded, source.columns())
         dataset = Dataset(Read(source))
         return dataset if batch_size is None else dataset.batch(batch_size)
 
     every = store.every_split()
-    data = _map_splits(one, {stored: stored for stored in every} if split is None else split)
+    data = {name: one(name, every[name]) for name in every} if split is None else one(split)
     return (data, store.info()) if with_info else data
 
 
@@ -124,15 +128,14 @@ def load_arrays(
             f"load_arrays takes a pair of splits, such as ('train', 'test'). Got {split!r}. "
             "For one split, use load(name, split, batch_size=-1, as_supervised=True)."
         )
-    sources = [_source(store, spec, store.select(spec), True, True) for spec in split]
-    return tuple(map(_like_keras, sources))
+    return tuple(_like_keras(_source(store, spec, True, True)) for spec in split)
 
 
 def _has_labelled_test(store: Store) -> bool:
     """A benchmark may keep the labels of its test split secret, and tfds then stores -1."""
     if "test" not in store.every_split():
         return False
-    source = _source(store, "test", store.select("test"), True, False)
+    source = _source(store, "test", True, False)
     some = np.linspace(0, len(source) - 1, 16).astype(np.int64)
     labels = jax.tree.leaves(source.read(some)[1:2]) if source.class_names else []
     return not labels or not all(np.array_equal(x, np.full(len(some), -1)) for x in labels)
@@ -152,21 +155,12 @@ def _open(
 
 
 def _source(
-    store: Store, spec: Any, parts: list[Part], supervised: bool, decode: bool
+    store: Store, spec: Any, supervised: bool, decode: bool, parts: list[Part] | None = None
 ) -> BuiltinSource:
+    parts = parts or store.select(spec)
     ranges = "+".join(f"{split}[{start}:{stop}]" for split, start, stop in parts)
     name = f"load({store.name!r}, {str(spec) if isinstance(spec, str) else ranges!r})"
     return store.source(name, parts, supervised, decode)
-
-
-def _map_splits(fn: Callable[[Any], Any], split: Any) -> Any:
-    """Like `jax.tree.map`, but a dict keeps its order, and None reaches `fn` to be refused."""
-    if isinstance(split, Mapping):
-        return {key: _map_splits(fn, value) for key, value in split.items()}
-    if isinstance(split, list | tuple):
-        results = [_map_splits(fn, item) for item in split]
-        return getattr(split, "_make", type(split))(results)
-    return fn(split)
 
 
 def _padded(column: Column) -> np.ndarray:

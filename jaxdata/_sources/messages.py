@@ -25,3 +25,8 @@ def unknown(kind: str, wrong: str, owner: str, known: Collection[str]) -> str:
     """Says that `owner` has no such split, config or version, and which it has."""
     choices = f"It has {listing(map(repr, known))}." if known else f"It has no {kind}s."
     return f"{owner} has no {kind} {wrong!r}.{nearest(wrong, known)} {choices}"
+
+
+def no_default(dataset: str, configs: Collection[str]) -> str:
+    advice = f"Name one, as in '{dataset}/{next(iter(configs))}'."
+    return f"{dataset} has the configs {listing(configs)}, and no default. {advice}"

@@ -10,8 +10,8 @@ from jaxdata._sources import messages
 ShardLengths = Mapping[str, Sequence[int]]
 """For each split, the number of examples in each of its files."""
 
-_TERM = re.compile(r"([\w-]+)(?:\[(.*)\])?")
-_BOUND = re.compile(r"(?:(-?[\d_.]+)(%|shard)?)?")
+_BOUND = r"\s*(?:(-?[\d_.]+)(%|shard)?)?\s*"
+_TERM = re.compile(rf"([\w-]+)(\[{_BOUND}(:{_BOUND})?\])?")
 
 
 class Part(NamedTuple):
@@ -29,8 +29,7 @@ class Part(NamedTuple):
 def resolve(spec: Any, splits: ShardLengths, dataset: str) -> list[Part]:
     """The examples that a string, or one of tfds' split objects, selects. None is empty."""
     if isinstance(spec, str):
-        terms = [term.strip() for term in spec.split("+")]
-        parts = [part for term in terms for part in _parse(term, splits, dataset)]
+        parts = [part for term in spec.split("+") for part in _parse(term.strip(), splits, dataset)]
     elif hasattr(spec, "to_absolute"):
         parts = _ask(spec, splits, dataset)
     else:
@@ -69,74 +68,53 @@ def _ask(spec: Any, splits: ShardLengths, dataset: str) -> list[Part]:
         for name, lengths in splits.items()
     }
     try:
-        ranges = spec.to_absolute(sizes)
+        ranges = [(str(each.splitname), each.from_, each.to) for each in spec.to_absolute(sizes)]
     except (AssertionError, ValueError) as error:
         raise ValueError(f"The split {spec!r} does not fit {dataset}: {error}") from None
     return [
-        Part(
-            str(found.splitname),
-            int(found.from_ or 0),
-            sizes[found.splitname].num_examples if found.to is None else int(found.to),
-        )
-        for found in ranges
+        Part(name, int(start or 0), sum(splits[name]) if stop is None else int(stop))
+        for name, start, stop in ranges
     ]
 
 
 def _parse(term: str, splits: ShardLengths, dataset: str) -> list[Part]:
-    match = _TERM.fullmatch(term)
-    if not match:
-        raise _malformed(term)
-    name, selector = match.groups()
-    if name == "all":
-        if selector is not None:
-            sliced = "+".join(f"{split}[{selector}]" for split in splits)
-            raise ValueError(f"'all' cannot be sliced. Slice each split, as in {sliced!r}.")
+    if term == "all":
         return [Part(split, 0, sum(lengths)) for split, lengths in splits.items()]
+    if term.startswith("all["):
+        sliced = "+".join(split + term.removeprefix("all") for split in splits)
+        raise ValueError(f"'all' cannot be sliced. Slice each split, as in {sliced!r}.")
+    try:
+        name, start, stop, unit = _bounds(term)
+    except ValueError:
+        raise ValueError(
+            f"Cannot read the split {term!r}. Write it like 'train', 'train[:80%]', "
+            "'train[100:200]', 'train[:2shard]' or 'train+test'. For several datasets, pass a list."
+        ) from None
     if name not in splits:
         raise ValueError(messages.unknown("split", name, dataset, splits))
-    lengths = splits[name]
-    total = sum(lengths)
-    start, stop, unit = _bounds(term, ":" if selector is None else selector)
+    lengths, total = splits[name], sum(splits[name])
     if unit == "shard":
         chosen = range(len(lengths))[start:stop]
         return [Part(name, sum(lengths[: chosen.start]), sum(lengths[: chosen.stop]))]
-
-    def position(bound: float | None, default: int) -> int:
-        if bound is None:
-            return default
-        if abs(bound) > (100 if unit else total):
-            raise ValueError(
-                f"The slice {term!r} reaches outside the {total} examples of {name!r} in "
-                f"{dataset}. Keep its bounds within {'100%' if unit else total}."
-            )
-        index = round(bound * total / 100) if unit else int(bound)
-        return index + total if index < 0 else index
-
-    return [Part(name, position(start, 0), position(stop, total))]
+    if max(abs(start or 0), abs(stop or 0)) > (100 if unit else total):
+        raise ValueError(
+            f"The slice {term!r} reaches outside the {total} examples of {name!r} in "
+            f"{dataset}. Keep its bounds within {'100%' if unit else total}."
+        )
+    if unit:
+        start, stop = (None if at is None else round(at * total / 100) for at in (start, stop))
+    chosen = range(total)[start:stop]
+    return [Part(name, chosen.start, chosen.stop)]
 
 
-def _bounds(term: str, selector: str) -> tuple[Any, Any, str | None]:
-    """Start, stop and unit. As in tfds, a unit on one bound holds for both."""
-    texts = selector.split(":")
-    found = [match for text in texts if (match := _BOUND.fullmatch(text.strip()))]
-    units = {match[2] for match in found if match[2]}
-    if len(found) != len(texts) or len(units) > 1:
-        raise _malformed(term)
-    unit = units.pop() if units else None
-    number = float if unit == "%" else int
-    try:
-        bounds: list[Any] = [None if match[1] is None else number(match[1]) for match in found]
-    except ValueError:
-        raise _malformed(term) from None
-    if len(bounds) == 1 and unit == "shard":
-        return bounds[0], bounds[0] + 1 or None, unit
-    if len(bounds) != 2:
-        raise _malformed(term)
-    return bounds[0], bounds[1], unit
-
-
-def _malformed(term: str) -> ValueError:
-    return ValueError(
-        f"Cannot read the split {term!r}. Write it like 'train', 'train[:80%]', 'train[100:200]', "
-        "'train[:2shard]' or 'train+test'. For several datasets, pass a list."
-    )
+def _bounds(term: str) -> tuple[str, Any, Any, str | None]:
+    """The split, start, stop and unit. As in tfds, a unit on one bound holds for both."""
+    if not (match := _TERM.fullmatch(term)):
+        raise ValueError
+    name, sliced, first, first_unit, colon, last, last_unit = match.groups()
+    unit = first_unit or last_unit
+    if last_unit not in (None, unit) or (sliced and not colon and unit != "shard"):
+        raise ValueError
+    number: Any = float if unit == "%" else int
+    start, stop = (text and number(text) for text in (first, last))
+    return name, start, (start + 1 or None) if sliced and not colon else stop, unit

@@ -8,7 +8,7 @@ import pytest
 from reader_files import flip, lists, save, source, whole
 
 import jaxdata as jd
-from jaxdata._sources.parquet import row_groups
+from jaxdata._sources.parquet import rows as row_groups
 from jaxdata._sources.parquet.file import ParquetFile
 from jaxdata._storage import limits
 
@@ -117,7 +117,7 @@ def test_a_row_group_is_not_decoded_for_each_row(tmp_path, monkeypatch, shuffle)
     for indices in np.split(order, 1000):
         assert table.read(indices)["x"].tolist() == indices.tolist()
     assert len(decoded) <= (30 if shuffle else 20)
-    assert bool(table._rows.groups._spooled) == shuffle
+    assert bool(table._rows._spooled) == shuffle
 
 
 def test_errors(tmp_path, monkeypatch):

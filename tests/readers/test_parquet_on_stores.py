@@ -12,7 +12,8 @@ from reader_files import flip, save, source
 
 import jaxdata as jd
 from jaxdata._sources.formats import indexing
-from jaxdata._sources.parquet import row_groups, survey
+from jaxdata._sources.parquet import rows as row_groups
+from jaxdata._sources.parquet import schema
 from jaxdata._sources.parquet.file import ParquetFile
 
 
@@ -46,7 +47,7 @@ def touched(cloud):
 
 @pytest.fixture
 def read(cloud, forgetful, monkeypatch):
-    monkeypatch.setattr(survey, "SAMPLED_FILES", 2)
+    monkeypatch.setattr(schema, "SAMPLED_FILES", 2)
     root, options = cloud.place("hf")
     return lambda **more: jd.read_parquet(root + "d", storage_options=options, **more)
 

@@ -8,7 +8,8 @@ import pytest
 import tfds_builders as toys
 
 import jaxdata as jd
-from jaxdata._sources.tfds import gfile
+from jaxdata._sources.tfds import tensorflow_shim
+from jaxdata._sources.tfds.tensorflow_shim import gfile
 
 
 @pytest.mark.parametrize("file_format", ["tfrecord", "array_record", "parquet"])
@@ -51,6 +52,6 @@ def test_a_builder_is_not_shown_fewer_files_than_there_are(tmp_path, monkeypatch
     def refuse(path):
         raise PermissionError(path)
 
-    monkeypatch.setattr(gfile, "listdir", refuse)
+    monkeypatch.setattr(tensorflow_shim, "_listdir", refuse)
     with pytest.raises(PermissionError):
         list(gfile.walk(tmp_path))

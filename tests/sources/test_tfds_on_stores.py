@@ -7,7 +7,7 @@ import pytest
 import tfds_builders as toys
 
 import jaxdata as jd
-from jaxdata._sources.parquet import row_groups
+from jaxdata._sources.parquet import rows as row_groups
 from jaxdata._sources.parquet.file import ParquetFile
 from jaxdata._threads import machine
 from tests.readers import mock_clouds

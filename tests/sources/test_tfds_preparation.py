@@ -22,7 +22,7 @@ from tfds_builders import output_of, start_python, wait_until
 
 import jaxdata as jd
 from jaxdata._sources import download
-from jaxdata._sources.tfds import download_manager
+from jaxdata._sources.tfds import prepare
 
 LOAD_GATED = """
     import jaxdata as jd, tfds_builders
@@ -326,7 +326,7 @@ def test_a_slow_answer_does_not_stop_the_other_downloads(server, dead_port, arch
 def test_the_page_of_google_drive_is_clicked_through(server, archive, monkeypatch):
     page = server.url.replace("toy.tar.gz", "uc")
     archive.with_name("uc").write_text('<form action="toy.tar.gz"><input name="id" value="7">')
-    monkeypatch.setattr(download_manager, "_DRIVE", page)
+    monkeypatch.setattr(prepare, "_DRIVE", page)
     monkeypatch.setenv("TOY_URL", page)
     assert indices("toy_download") == [3, 5, 8]
     assert server == ["/uc", "/toy.tar.gz?id=7"]

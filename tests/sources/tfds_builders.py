@@ -13,7 +13,7 @@ import numpy as np
 import tensorflow_datasets as tfds
 from PIL import Image
 
-from jaxdata._sources.tfds import tfds_import
+from jaxdata._sources.tfds import catalogue
 
 F = tfds.features
 SHAPES = ["circle", "square", "triangle"]
@@ -207,7 +207,7 @@ def wait_until(condition):
 
 def write(cls, data_dir, file_format="tfrecord", shards=1, **choices):
     """Has tfds write a dataset in a layout that `load` would not choose. Returns its folder."""
-    with tfds_import.patched(cls.name):
+    with catalogue.patched(cls.name):
         builder = cls(data_dir=data_dir, file_format=file_format, **choices)
         config = tfds.download.DownloadConfig(num_shards=shards, try_download_gcs=False)
         builder.download_and_prepare(download_config=config)

@@ -200,11 +200,8 @@ def _join(
 ) -> dict[str, Cells]:
     chunks: dict[str, list[pa.Array]] = {field: [] for field in asked or tables[0]}
     for name, table in zip(names, tables, strict=True):
-        if asked:
-            advice = _NO_HEADER if len(asked) == len(table) else ""
-            own = [column_names.require(field, list(table), name, advice) for field in asked]
-        else:
-            own = column_names.match_all(list(chunks), list(table), name, names[0])
+        advice = _NO_HEADER if len(chunks) == len(table) else ""
+        own = column_names.match([*chunks], [*table], name, None if asked else names[0], advice)
         for field, column in zip(chunks, own, strict=True):
             chunks[field] += table[column].chunks
     return {field: pa.chunked_array(parts, TEXT) for field, parts in chunks.items()}

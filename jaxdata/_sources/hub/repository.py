@@ -2,11 +2,14 @@
 
 import functools
 import re
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import yaml
 
 from jaxdata._sources import messages
+from jaxdata._sources.formats import indexing
+from jaxdata._sources.parquet.file import ParquetFile
 from jaxdata._storage import file_sets, paths, urls
 from jaxdata._storage.files import pin_all, read_bytes
 
@@ -22,8 +25,8 @@ _PLACES = (r"(^|[/\-._ \d])({})([\-._ \d].*)?/", r"(^|[/\-._ \d])({})[\-._ \d][^
 _NO_DATA = re.compile(r"\.(md|py|ipynb)$|/(metadata\.\w+|LICENSE\S*|dataset_infos?\.json)$")
 
 
-class Repository:
-    """One config of a dataset. A split's files are listed when they are first asked for."""
+class Repository(Mapping[str, Sequence[int]]):
+    """One config's splits. Their files are listed, and counted, only when they are asked for."""
 
     def __init__(self, name: str, options: paths.Options) -> None:
         if not (match := _NAME.fullmatch(name)):
@@ -45,7 +48,30 @@ class Repository:
         """As the card describes them, if it does."""
         self._patterns = _patterns(settings.get("data_files"))
         self._files = {} if self._patterns else self._by_their_names()
-        self.splits = list(self._patterns or self._files)
+        self._opened: dict[str, list[ParquetFile]] = {}
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._patterns or self._files)
+
+    def __len__(self) -> int:
+        return len(self._patterns or self._files)
+
+    def __contains__(self, split: object) -> bool:
+        return split in (self._patterns or self._files)
+
+    def __getitem__(self, split: str) -> Sequence[int]:
+        """The length of each of its files."""
+        indexing.index_all(self.files(split))
+        return list(map(len, self.files(split)))
+
+    def files(self, split: str) -> list[ParquetFile]:
+        if split not in self._opened:
+            if not (names := self._files.get(split)):
+                globs = [_below(self._folder, glob) for glob in self._patterns[split]]
+                found = [name for name in paths.expand(globs) if not paths.is_folder(name)]
+                names = self._parquet(found, globs[0])
+            self._opened[split] = list(map(ParquetFile, names))
+        return self._opened[split]
 
     def _card(self) -> dict[str, Any]:
         try:
@@ -55,10 +81,8 @@ class Repository:
                 f"{self.url} does not exist, or is private. Spell its name as on the Hub, or pass "
                 "storage_options={'token': ...}."
             ) from None
-        text = (
-            read_bytes(entries["README.md"]).decode("utf-8-sig") if "README.md" in entries else ""
-        )
-        header = re.match(r"\s*---[ \t]*\r?\n(.*?)\n---", text, re.DOTALL)
+        text = read_bytes(entries["README.md"]) if "README.md" in entries else b""
+        header = re.match(r"\s*---[ \t]*\r?\n(.*?)\n---", text.decode("utf-8-sig"), re.DOTALL)
         try:  # This loader keeps all values as text, such as a class named `no`.
             return (header and yaml.load(header[1], yaml.BaseLoader)) or {}
         except yaml.YAMLError as error:
@@ -72,10 +96,7 @@ class Repository:
             return named[chosen]
         if wanted:
             raise ValueError(messages.unknown("config", wanted, self.url, named))
-        raise ValueError(
-            f"{self.url} has the configs {messages.listing(named)}, and no default. "
-            f"Name one, as in '{self.name}/{next(iter(named))}'."
-        )
+        raise ValueError(messages.no_default(self.name, named))
 
     def _by_their_names(self) -> dict[str, list[str]]:
         files = self._parquet(paths.files(self._folder), self._folder)
@@ -92,13 +113,6 @@ class Repository:
             }
         order = dict.fromkeys([*_WORDS, *sorted(found)])
         return {split: found[split] for split in order if split in found} or {"train": files}
-
-    def files(self, split: str) -> list[str]:
-        if split not in self._files:
-            globs = [_below(self._folder, glob) for glob in self._patterns[split]]
-            found = [name for name in paths.expand(globs) if not paths.is_folder(name)]
-            self._files[split] = self._parquet(found, globs[0])
-        return self._files[split]
 
     def _parquet(self, files: list[str], typed: str) -> list[str]:
         data = [file for file in files if not _NO_DATA.search(file)]

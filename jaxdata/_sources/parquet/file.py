@@ -10,13 +10,13 @@ import pyarrow.compute as pc
 import pyarrow.parquet
 
 from jaxdata._elements.arrow.arrow_types import leaves
-from jaxdata._sources.formats import signatures
+from jaxdata._sources.formats import indexing, signatures
 from jaxdata._sources.formats.index import Scan
 from jaxdata._sources.formats.record_file import IndexedFile
 from jaxdata._storage import limits
 from jaxdata._storage.content import read_spans
-from jaxdata._threads.memo import cached_property
 
+MOST_AT_ONCE = 64
 _ROWS_MEASURED = 64
 # So much of a file's end is fetched in the hope that it holds the footer.
 _FOOTER_BYTES, _FOOTER_SHARE = 1 << 16, 1024
@@ -38,9 +38,6 @@ class ParquetFile(IndexedFile):
 
     kind = "parquet"
     _unit = "us"  # Of INT96 times. In nanoseconds, the year 9999 wraps around.
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_footer"}
 
     def codec(self) -> None:
         return None
@@ -64,10 +61,9 @@ class ParquetFile(IndexedFile):
 
     @property
     def is_read(self) -> bool:
-        """Whether it holds its footer."""
-        return "_footer" in vars(self)
+        return any(isinstance(each, _Footer) for each in self._memo.values())
 
-    @cached_property
+    @property
     def _footer(self) -> _Footer:
         return self._memo.get(_Footer, self._read_footer)
 
@@ -107,22 +103,21 @@ class ParquetFile(IndexedFile):
                     file.reader.read_row_group(group, wanted, use_threads=False)
                 if [c.physical_type for c in self.chunks(names, group).values()] != kinds:
                     raise OSError("its footer's types disagree")
-        self._keep_nanoseconds(names)
+        old = [leaf for leaf, kind in zip(wanted, kinds, strict=True) if kind == "INT96"]
+        if old and not any(b"apache.spark" in key for key in self._footer.metadata.metadata or ()):
+            self._keep_nanoseconds(names, old)
 
     def chunks(self, names: Sequence[str], group: int) -> dict[int, Any]:
         """What the footer says of the stored columns in a row group, by their numbers."""
         row = self._footer.metadata.row_group(group)
         return {i: row.column(i) for name in names for i in self._footer.leaves[name]}
 
-    def _keep_nanoseconds(self, names: Sequence[str]) -> None:
+    def has_values(self, name: str) -> bool:
+        groups = (self.chunks([name], group) for group, rows in enumerate(self.groups) if rows)
+        return any(null_count(c) != c.num_values for chunks in groups for c in chunks.values())
+
+    def _keep_nanoseconds(self, names: Sequence[str], old: list[int]) -> None:
         """INT96 times state no unit. Spark's have microseconds, and others' must be looked at."""
-        column = self._footer.metadata.schema.column
-        old = [
-            i for n in names for i in self._footer.leaves[n] if column(i).physical_type == "INT96"
-        ]
-        notes = self._footer.metadata.metadata or ()
-        if not old or any(b"apache.spark" in key for key in notes):
-            return
         ticks = []
         chunks = [c for n in range(len(self.groups)) for c in self.chunks(names, n).items()]
         for self._unit in ("ns", "us"):
@@ -145,10 +140,7 @@ class ParquetFile(IndexedFile):
         """About how much a row group takes when decoded, but for text that repeats."""
         size, column, rows = 0, self._footer.metadata.schema.column, self.groups[group]
         for leaf, chunk in self.chunks(names, group).items():
-            width, count = (
-                max(8, column(leaf).length or 0),
-                max(chunk.num_values, rows),
-            )
+            width, count = max(8, column(leaf).length or 0), max(chunk.num_values, rows)
             size += max(chunk.total_uncompressed_size, width * count)
         return self._limited(group, size)
 
@@ -167,10 +159,8 @@ class ParquetFile(IndexedFile):
         texts = {i: c.encodings for i, c in chunks.items() if "BYTE_ARRAY" in c.physical_type}
         prefixed = [i for i in texts if "DELTA_BYTE_ARRAY" in texts[i]]
         coded = [i for i in texts if _CODED.intersection(texts[i]) and i not in prefixed]
-        with self._open(
-            chunks.values(), f" in row group {group}", read_dictionary=coded or None
-        ) as file:
-            size = 0
+        place, size = f" in row group {group}", 0
+        with self._open(chunks.values(), place, read_dictionary=coded or None) as file:
             if prefixed:  # Each value may repeat all of the one before.
                 for rows in file.reader.iter_batches(_ROWS_MEASURED, [group], prefixed, False):
                     size = self._limited(group, size + rows.nbytes)
@@ -189,11 +179,7 @@ class ParquetFile(IndexedFile):
         """pyarrow's reader, for these chunks only."""
         size, metadata = self._content().size(), self._footer.metadata
         spans = sorted((_start(c), _start(c) + c.total_compressed_size) for c in chunks)
-        spans = [
-            (start, min(stop + _SPARE_BYTES, size))
-            for start, stop in spans
-            if 0 <= start <= stop <= size
-        ]
+        spans = [(at, min(end + _SPARE_BYTES, size)) for at, end in spans if 0 <= at <= end <= size]
         parts = dict(zip((start for start, _ in spans), self._fetch(spans), strict=True))
         with self._blamed(place):
             yield pyarrow.parquet.ParquetFile(
@@ -210,10 +196,20 @@ class ParquetFile(IndexedFile):
         try:
             yield
         except _DAMAGE as error:
-            cause = str(error).strip().rstrip(".")
-            raise ValueError(
-                f"{self.path} is not Parquet, or is damaged{place}: {cause}."
-            ) from None
+            cause = f"{place}: {str(error).strip().rstrip('.')}"
+            raise ValueError(f"{self.path} is not Parquet, or is damaged{cause}.") from None
+
+
+def read_footers(files: Sequence[ParquetFile]) -> None:
+    if unread := [file for file in files if not file.is_read]:
+        threads = MOST_AT_ONCE if unread[0].path.remote else 1
+        indexing.in_parallel(lambda file: file.groups, unread, threads)
+
+
+def null_count(chunk: Any) -> int | None:
+    # Here a damaged width would make pyarrow abort the process.
+    statistics = None if chunk.physical_type == "FIXED_LEN_BYTE_ARRAY" else chunk.statistics
+    return statistics.null_count if statistics and statistics.has_null_count else None
 
 
 class _NotFetched(OSError):

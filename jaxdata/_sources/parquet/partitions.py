@@ -1,6 +1,5 @@
 """Which Parquet files a path stands for, and the columns that their folders add."""
 
-import contextlib
 import functools
 import json
 import os
@@ -8,16 +7,16 @@ import pathlib
 import re
 import tempfile
 import urllib.parse
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import pyarrow as pa
 
 from jaxdata._sources.formats import indexing
-from jaxdata._sources.parquet.file import ParquetFile
+from jaxdata._sources.parquet.file import MOST_AT_ONCE, ParquetFile
 from jaxdata._storage import file_sets, paths, urls
 from jaxdata._storage.content import Spool
-from jaxdata._storage.files import pin_all, read_bytes, read_ranges, size_of
+from jaxdata._storage.files import read_all, read_bytes
 
 _USUAL = r"\.(parquet|parq|pq)$"
 _LOG, _LAST = "_delta_log", "_last_checkpoint"
@@ -34,46 +33,34 @@ class ParquetTable(NamedTuple):
     evolves: bool = False
     """They are of Delta tables, whose older files lack the columns that were added later."""
 
+    def key_column(self, key: str, as_text: bool) -> pa.Array:
+        """`month=01` is a number, and `zip=02134` is text."""
+        whole = all(v is None or re.fullmatch(r"\d\d?|-?[1-9]\d{0,17}", v) for v in self.keys[key])
+        array = pa.array(self.keys[key], pa.large_string())
+        return array.cast(pa.int64()) if whole and not as_text else array
+
 
 def find(path: paths.Paths) -> ParquetTable:
-    files: list[str] = []
-    pairs, delta = [], []
-    current = functools.cache(_delta_files)
-    found = [
-        (typed, file_sets.find(typed, _USUAL))
-        for typed in paths.looked_up(paths.items(path), patterns=True)
-    ]
-    parents = {name: _parent(name) for _, names in found for name in names}
-    real = {f: f if paths.is_url(f) else os.path.realpath(f) + "/" for f in {*parents.values()}}
-    roots = _delta_roots(real.values())
-    for typed, names in found:
-        before = len(files)
-        for name in names:
-            root = roots[folder := real[parents[name]]]
-            if root is None:
-                keys: Keys | None = _hive_keys(name, typed)
-            else:
-                keys = current(root).get(paths.join(folder, paths.base(name)))
-            if keys is not None:
-                files.append(name)
-                pairs.append(keys)
-                delta.append(root is not None)
-        if len(files) == before:
-            raise ValueError(
-                f"{typed} lies in a Delta table, and holds none of its current rows. "
-                "Pass the table's folder."
-            )
+    patterns = paths.looked_up(paths.items(path), patterns=True)
+    found = [(typed, name) for typed in patterns for name in file_sets.find(typed, _USUAL)]
+    real = functools.cache(lambda at: at if paths.is_url(at) else os.path.realpath(at) + "/")
+    folders = [real(_parent(name)) for _, name in found]
+    roots, current, kept = _delta_roots(folders), functools.cache(_delta_files), []
+    for (typed, name), folder in zip(found, folders, strict=True):
+        if (root := roots[folder]) is None:
+            kept.append((typed, name, _hive_keys(name, typed)))
+        elif (keys := current(root).get(paths.join(folder, paths.base(name)))) is not None:
+            kept.append((typed, name, keys))
+    if stale := set(patterns) - {typed for typed, _, _ in kept}:
+        raise ValueError(
+            f"{min(stale)} lies in a Delta table, and holds none of its current rows. "
+            "Pass the table's folder."
+        )
+    (_, names, pairs), spool = zip(*kept, strict=True), Spool()
     shared = [key for key in pairs[0] if all(key in each for each in pairs)]
     values = {key: [each[key] for each in pairs] for key in shared}
-    spool = Spool()
-    return ParquetTable([ParquetFile(name, spool=spool) for name in files], values, all(delta))
-
-
-def key_column(values: list[str | None], as_text: bool) -> pa.Array:
-    """A key's values. `month=01` is a number, and `zip=02134` is text."""
-    whole = all(v is None or re.fullmatch(r"\d\d?|-?[1-9]\d{0,17}", v) for v in values)
-    array = pa.array(values, pa.large_string())
-    return array.cast(pa.int64()) if whole and not as_text else array
+    files = [ParquetFile(name, spool=spool) for name in names]
+    return ParquetTable(files, values, None not in roots.values())
 
 
 def _hive_keys(name: str, typed: str) -> Keys:
@@ -103,7 +90,7 @@ def _delta_roots(folders: Iterable[str]) -> dict[str, str | None]:
         while parent := _parent(chain[-1]):
             chain.append(parent)
     above = list({folder for chain in chains.values() for folder in chain})
-    threads = 64 if any(map(paths.is_url, above)) else 1
+    threads = MOST_AT_ONCE if any(map(paths.is_url, above)) else 1
     is_delta = dict(zip(above, indexing.in_parallel(_is_delta, above, threads), strict=True))
     return {folder: next(filter(is_delta.get, chain), None) for folder, chain in chains.items()}
 
@@ -115,25 +102,17 @@ def _is_delta(folder: str) -> bool:
         return False
 
 
-@contextlib.contextmanager
-def _local_log(root: str) -> Iterator[str]:
+def _local_log(root: str, copy: str) -> str:
     """A folder with the table's log. deltalake would open a URL with credentials of its own."""
     if not paths.is_url(root):
-        yield root
-        return
-    log = {
-        paths.base(name): name
-        for name, inner in paths.children(paths.join(root, _LOG))
-        if not inner
-    }
+        return root
+    log = {paths.base(n): n for n, inner in paths.children(paths.join(root, _LOG)) if not inner}
     last = json.loads(read_bytes(log[_LAST]))["version"] if _LAST in log else 0
-    needed = pin_all(name for base, name in log.items() if base >= f"{last:020}")
-    with tempfile.TemporaryDirectory() as copy:
-        os.mkdir(os.path.join(copy, _LOG))
-        contents = read_ranges([(name, 0, size_of(name)) for name in needed])
-        for name, content in zip(needed, contents, strict=True):
-            pathlib.Path(copy, _LOG, paths.base(name)).write_bytes(content)
-        yield copy
+    needed = [name for base, name in log.items() if base >= f"{last:020}"]
+    os.mkdir(os.path.join(copy, _LOG))
+    for name, content in zip(needed, read_all(needed), strict=True):
+        pathlib.Path(copy, _LOG, paths.base(name)).write_bytes(content)
+    return copy
 
 
 def _delta_files(root: str) -> dict[str, Keys]:
@@ -145,7 +124,8 @@ def _delta_files(root: str) -> dict[str, Keys]:
             f"{root} is a Delta table, whose folder also holds deleted rows. To read the current "
             "ones, run: pip install 'jaxdata[delta]'"
         ) from None
-    with _local_log(root) as folder:
+    with tempfile.TemporaryDirectory() as copy:
+        folder = _local_log(root, copy)
         try:
             table = deltalake.DeltaTable(folder)
             features = table.protocol().reader_features or ()

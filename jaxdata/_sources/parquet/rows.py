@@ -1,6 +1,10 @@
 """The rows of many Parquet files: by position, and file by file for lanes."""
 
+import collections
+import functools
 import itertools
+import threading
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -9,18 +13,19 @@ import pyarrow as pa
 
 from jaxdata._adapters.stream import LaneTurn
 from jaxdata._elements.arrow import arrow_types
-from jaxdata._elements.columns import Columns
 from jaxdata._elements.trees import Tree
 from jaxdata._sources.formats import indexing
 from jaxdata._sources.formats.file_stream import RecordStream
 from jaxdata._sources.formats.record_file import RUN_BYTES, RUN_RECORDS, Mark, RecordRun, Runs
-from jaxdata._sources.parquet.file import ParquetFile
-from jaxdata._sources.parquet.row_groups import Decode, RowGroups
+from jaxdata._sources.parquet.file import MOST_AT_ONCE, ParquetFile, read_footers
+from jaxdata._storage.content import Spool
 from jaxdata._storage.files import stamp
 from jaxdata._threads import pool
 from jaxdata._threads.memo import Memo
 
-_MOST_AT_ONCE, _BYTES_AT_ONCE = 64, 1 << 28
+_BYTES_AT_ONCE = 1 << 28
+# Groups stay in memory until there are this many, and they take this much.
+_RECENT_GROUPS, _RECENT_BYTES = 2, 1 << 26
 
 
 class RowRange(NamedTuple):
@@ -33,42 +38,38 @@ class RowRange(NamedTuple):
 
     def bounds(self) -> np.ndarray:
         """Where each row group of the file starts, and then its length."""
-        if self.total not in (None, found := sum(self.file.groups)):
-            raise ValueError(
-                f"{self.file.path} holds {found} records, but should hold {self.total}."
-            )
+        path, found = self.file.path, sum(self.file.groups)
+        if self.total not in (None, found):
+            raise ValueError(f"{path} holds {found} records, but should hold {self.total}.")
         return np.cumsum([0, *self.file.groups])
 
 
-class _Visit(NamedTuple):
-    """Some rows of one group, and their places in a read."""
-
-    file: ParquetFile
-    group: int
-    rows: np.ndarray
-    places: np.ndarray
-
-
-def read_footers(files: Sequence[ParquetFile]) -> None:
-    if unread := [file for file in files if not file.is_read]:
-        threads = _MOST_AT_ONCE if unread[0].path.remote else 1
-        indexing.in_parallel(lambda file: file.groups, unread, threads)
-
-
 class ParquetRows:
-    """Runs of rows, end to end. A file is first touched when it must be counted or read."""
+    """Runs of rows, end to end. A file is first touched when it must be counted or read.
 
-    def __init__(self, name: str, runs: Sequence[RowRange], decode: Decode) -> None:
-        self.runs, self.groups, self._memo = runs, RowGroups(name, decode), Memo()
-        self._jumps = self._taken = self._last = 0
+    Parquet cannot be read a row at a time, so the last few groups that `decode` gave are kept. So
+    that a shuffle does not decode a group for each row, others then go to a temporary file.
+    """
+
+    def __init__(self, name: str, runs: Sequence[Any], decode: Callable[..., pa.Table]) -> None:
+        self._name, self.runs, self._decode = name, [RowRange(*run) for run in runs], decode
+        self._memo, self._spool, self._lock = Memo(), Spool(), threading.Lock()
+        # These three have a path and the number of a group for their key.
+        self._held = weakref.WeakValueDictionary[Any, Any]()
+        self._recent = collections.OrderedDict[Any, Any]()
+        self._spooled = dict[Any, tuple[int, int]]()
+        self._recent_bytes = self._jumps = self._taken = self._last = 0
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._name, self.runs, self._decode)
 
     @property
     def _starts(self) -> np.ndarray:
-        return self._memo.get(None, self._count)
+        def count() -> np.ndarray:
+            indexing.index_all([run.file for run in self.runs if run.stop is None])
+            return np.cumsum([0, *((run.stop or len(run.file)) - run.start for run in self.runs)])
 
-    def _count(self) -> np.ndarray:
-        indexing.index_all([run.file for run in self.runs if run.stop is None])
-        return np.cumsum([0, *((run.stop or len(run.file)) - run.start for run in self.runs)])
+        return self._memo.get(None, count)
 
     def __len__(self) -> int:
         return int(self._starts[-1])
@@ -78,55 +79,43 @@ class ParquetRows:
         owner = int(np.searchsorted(self._starts, index, side="right")) - 1
         return self.runs[owner].file, int(index - self._starts[owner] + self.runs[owner].start)
 
-    def fingerprint(self) -> list[Any]:
-        return [(stamp(run.file.path), run.start, run.stop) for run in self.runs]
-
-    def streams(
-        self, parse: Callable[[Any], Columns], spec: Tree, options: Any
-    ) -> list[RecordStream]:
+    def streams(self, parse: Callable[[Any], Any], spec: Tree, options: Any) -> list[RecordStream]:
         """`parse` takes a table."""
         return [
-            RecordStream(_InOrder(run, self.groups), parse, spec, options, run.start, run.stop)
+            RecordStream(_InOrder(run, self), parse, spec, options, run.start, run.stop)
             for run in self.runs
         ]
 
     def take(self, indices: np.ndarray) -> pa.Table:
         """The rows at `indices`, in that order."""
-        visits = list(self._visits(indices))
-        order = np.argsort(np.concatenate([visit.places for visit in visits]), kind="stable")
-        starts = indices - np.concatenate([visit.rows for visit in visits])[order]
-        scattered = self._is_scattered(starts)
-
-        def piece(visit: _Visit) -> pa.Table:
-            return self.groups.table(visit.file, visit.group, scattered).take(visit.rows)
-
-        pieces = indexing.in_parallel(piece, visits, self._threads(visits))
-        if len(pieces) > 1:  # Each group has dictionaries of its own.
-            stored = pieces[0].schema
-            plain = self._memo.get(pa.Schema, lambda: _plain(stored))
-            pieces = [each if each.schema == plain else each.cast(plain) for each in pieces]
-        table = pa.concat_tables(pieces) if len(pieces) > 1 else pieces[0]
-        return table if (np.diff(order) > 0).all() else table.take(order)
-
-    def _visits(self, indices: np.ndarray) -> Iterator[_Visit]:
         order = np.argsort(indices, kind="stable")
-        owners = np.searchsorted(self._starts, indices[order], side="right") - 1
-        touched = _equal_runs(owners)
-        read_footers([self.runs[owner].file for owner, _ in touched])
-        for owner, some in touched:
-            run, places = self.runs[owner], order[some]
-            rows, bounds = indices[places] - self._starts[owner] + run.start, run.bounds()
-            for group, own in _equal_runs(np.searchsorted(bounds, rows, side="right") - 1):
-                yield _Visit(run.file, group, rows[own] - bounds[group], places[own])
-
-    def _threads(self, visits: list[_Visit]) -> int:
-        """Only groups that must come from a store are worth fetching side by side."""
+        visits, back = list(self._visits(indices[order])), np.argsort(order, kind="stable")
+        scattered = self._is_scattered(indices - np.concatenate([own for _, own in visits])[back])
+        # Only groups that must come from a store are worth fetching side by side.
         sizes = [
             (file.path.size or 0) // len(file.groups)
-            for file, group, *_ in visits
-            if file.path.remote and not self.groups.has(file, group)
+            for (file, number), _ in visits
+            if file.path.remote and not self._has((file.path, number))
         ]
-        return min(len(sizes), _MOST_AT_ONCE, _BYTES_AT_ONCE // max([1, *sizes]))
+        threads = min(len(sizes), MOST_AT_ONCE, _BYTES_AT_ONCE // max([1, *sizes]))
+        pieces = indexing.in_parallel(
+            lambda visit: self._table(*visit[0], scattered).take(visit[1]), visits, threads
+        )
+        table = pieces[0]
+        if len(pieces) > 1:  # Each group has dictionaries of its own.
+            kind = pa.struct(table.schema)
+            plain = self._memo.get(pa.Schema, lambda: pa.schema(arrow_types.plain(kind)))
+            table = pa.concat_tables(p if p.schema == plain else p.cast(plain) for p in pieces)
+        return table if (np.diff(order) > 0).all() else table.take(back)
+
+    def _visits(self, rising: np.ndarray) -> Iterator[tuple[tuple[ParquetFile, int], np.ndarray]]:
+        """Each group once, as its file and number, with the rows that are wanted of it."""
+        touched = _divided(rising, self._starts)
+        read_footers([self.runs[owner].file for owner, _ in touched])
+        for owner, inner in touched:
+            run = self.runs[owner]
+            for number, rows in _divided(inner + run.start, run.bounds()):
+                yield (run.file, number), rows
 
     def _is_scattered(self, starts: np.ndarray) -> bool:
         """Whether reads jump back among the groups more often than new passes explain.
@@ -137,12 +126,66 @@ class ParquetRows:
         self._last, self._taken = int(starts[-1]), self._taken + len(starts)
         return self._jumps > 2 + 2 * self._taken // len(self)
 
+    def group(self, file: ParquetFile, number: int) -> Callable[[], pa.Table]:
+        """It decodes the group once for all who hold it."""
+        with self._lock:
+            made = functools.partial(Memo().get, None, lambda: self._decode(file, number))
+            return self._held.setdefault((file.path, number), made)
+
+    def _has(self, key: tuple[str, int]) -> bool:
+        return key in self._recent or key in self._spooled
+
+    def _table(self, file: ParquetFile, number: int, scattered: bool) -> pa.Table:
+        if (key := (file.path, number)) in self._spooled:
+            return pa.ipc.open_stream(self._spool.view(*self._spooled[key])).read_all()
+        table = (group := self.group(file, number))()
+        with self._lock:
+            if self._has(key):
+                return table
+            while len(self._recent) >= _RECENT_GROUPS and self._recent_bytes >= _RECENT_BYTES:
+                if scattered:
+                    with pa.ipc.new_stream(sink := pa.BufferOutputStream(), table.schema) as writer:
+                        writer.write_table(table)
+                    self._spooled[key] = self._spool.append(self._name, [sink.getvalue()])
+                    return table
+                self._recent_bytes -= self._recent.popitem(last=False)[1]().nbytes
+            self._recent[key] = group
+            self._recent_bytes += table.nbytes
+        return table
+
+    def forget_recent(self) -> None:
+        with self._lock:
+            self._recent.clear()
+            self._recent_bytes = 0
+
+
+class ParquetRecords(ParquetRows):
+    """One record in each row, as tfds writes them. It stands where `Shards` does for others."""
+
+    @staticmethod
+    def decode(file: ParquetFile, group: int) -> pa.Table:
+        file.prepare(["data"])
+        return file.read(group, ["data"])
+
+    def read(self, indices: np.ndarray) -> list[bytes]:
+        return self.take(indices)[0].to_pylist()
+
+    def fingerprint(self) -> list[Any]:
+        return [(stamp(run.file.path), run.start, run.stop) for run in self.runs]
+
+    def streams(self, parse: Callable[[Any], Any], spec: Tree, options: Any) -> list[RecordStream]:
+        return super().streams(functools.partial(_parsed, parse), spec, options)
+
+
+def _parsed(parse: Callable[[list[bytes]], Any], rows: pa.Table) -> Any:
+    return parse(rows[0].to_pylist())
+
 
 class _InOrder:
     """A file for `RecordStream`. Lanes that share it share its decoded groups."""
 
-    def __init__(self, run: RowRange, groups: RowGroups) -> None:
-        self.path, self._run, self._groups = run.file.path, run, groups
+    def __init__(self, run: RowRange, rows: ParquetRows) -> None:
+        self.path, self._run, self._rows = run.file.path, run, rows
 
     def __len__(self) -> int:
         return len(self._run.file)
@@ -154,26 +197,20 @@ class _InOrder:
         run = self._run
         if not run.file.is_read:  # Footers would add up, file after file.
             run = run._replace(file=ParquetFile(self.path))
-        start = mark[0] if mark else run.start
         for number, (first, end) in enumerate(itertools.pairwise(run.bounds().tolist())):
-            rows = range(max(first, start), min(end, run.stop or end))
+            rows = range(max(first, mark[0] if mark else run.start), min(end, run.stop or end))
             if not (rows := rows[turn.among(rows.start)]):
                 continue
-            group = self._groups.group(run.file, number)
-            row_bytes = group.table.nbytes // (end - first) + 1
+            group = self._rows.group(run.file, number)
+            row_bytes = group().nbytes // (end - first) + 1
             step = min(RUN_BYTES // pool.crowd() // row_bytes + 1, RUN_RECORDS)
             for some in (rows[at : at + step] for at in range(0, len(rows), step)):
-                taken = group.table.take(np.arange(some.start, some.stop, some.step) - first)
+                taken = group().take(np.arange(some.start, some.stop, some.step) - first)
                 yield RecordRun(list(zip(some)), taken, row_bytes * len(some))
 
 
-def _plain(schema: pa.Schema) -> pa.Schema:
-    return pa.schema({field.name: arrow_types.plain(field.type) for field in schema})
-
-
-def _equal_runs(values: np.ndarray) -> list[tuple[int, slice]]:
-    """Each of some rising values once, with where it stands."""
-    if values[0] == values[-1]:
-        return [(int(values[0]), slice(None))]
-    cuts = [0, *(np.flatnonzero(np.diff(values)) + 1).tolist(), len(values)]
-    return [(int(values[start]), slice(start, stop)) for start, stop in itertools.pairwise(cuts)]
+def _divided(rising: np.ndarray, starts: np.ndarray) -> list[tuple[int, np.ndarray]]:
+    """The number of each part that some places lie in, with those places from its start."""
+    cuts = np.searchsorted(rising, starts)
+    reached = np.flatnonzero(cuts[1:] > cuts[:-1]).tolist()
+    return [(part, rising[cuts[part] : cuts[part + 1]] - starts[part]) for part in reached]

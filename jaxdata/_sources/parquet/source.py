@@ -16,18 +16,15 @@ from jaxdata._elements.trees import Tree
 from jaxdata._sources import column_names
 from jaxdata._sources.base import FileSource, dataset
 from jaxdata._sources.parquet import partitions
-from jaxdata._sources.parquet.file import ParquetFile
 from jaxdata._sources.parquet.rows import ParquetRows, RowRange
 from jaxdata._sources.parquet.schema import ParquetSchema
-from jaxdata._sources.parquet.survey import Choices
 from jaxdata._storage import paths
-from jaxdata._storage.paths import Paths
 
 _LARGE_BYTES = 1 << 28
 
 
 def read_parquet(
-    path: Paths,
+    path: paths.Paths,
     *,
     columns: Sequence[str] | None = None,
     dtypes: Mapping[str, Any] | None = None,
@@ -56,30 +53,24 @@ def read_parquet(
         storage_options: Arguments for the fsspec file system of a URL.
     """
     asked, fill = column_names.check(columns), arrow_columns.by_column(fill, "fill")
-    choices = Choices(asked, arrow_columns.dtypes_of(dtypes), fill)
-    return dataset(ParquetSource(partitions.find(paths.items(path, storage_options)), choices))
+    dtypes = arrow_columns.dtypes_of(dtypes)
+    options = (asked, repr(dtypes), repr(fill)) if dtypes or fill else asked
+    table = partitions.find(paths.items(path, storage_options))
+    schema = ParquetSchema(table, asked, dtypes, fill)
+    return dataset(ParquetSource(list(map(RowRange, table.files)), schema, options))
 
 
 class ParquetSource(FileSource):
-    """The rows of `table`, or of some `runs` of its files. They are counted only when asked."""
+    """Its rows are counted only when asked."""
 
     max_readers: int | None = 1  # Reads that come in order decode each group once.
 
-    def __init__(
-        self,
-        table: partitions.ParquetTable,
-        choices: Choices,
-        runs: Sequence[RowRange] | None = None,
-    ) -> None:
-        asked, dtypes, fill = choices
-        options = (asked, repr(dtypes), repr(fill)) if dtypes or fill else asked
-        runs = runs or list(map(RowRange, table.files))
+    def __init__(self, runs: Sequence[RowRange], schema: ParquetSchema, options: Any) -> None:
         super().__init__("read_parquet", [run.file.path for run in runs], options)
-        self._schema = ParquetSchema(table, choices)
-        self._rows = ParquetRows(self.name, runs, self._schema.decode)
-        self._whole_row_bytes = self._schema.row_bytes
+        self._schema, self._rows = schema, ParquetRows(self.name, runs, schema.decode)
+        self._whole_row_bytes = schema.row_bytes
 
-    def record_files(self) -> list[ParquetFile]:
+    def record_files(self) -> list[Any]:
         return [run.file for run in self._rows.runs]
 
     def __len__(self) -> int:
@@ -96,7 +87,7 @@ class ParquetSource(FileSource):
 
     def columns(self) -> Columns:
         whole = super().columns()
-        self._rows.groups.forget_recent()
+        self._rows.forget_recent()
         return whole
 
     def sample(self, indices: np.ndarray) -> Columns:
@@ -104,7 +95,7 @@ class ParquetSource(FileSource):
         return self.read(indices[:1] if is_large else indices)
 
     def only(self, field: str) -> "ParquetSource":
-        if (name := top_field(field, self.spec())) is None:
+        if (name := top_field(field, self._schema.spec)) is None:
             return self
         schema = self._schema.only(name)
         rows = ParquetRows(self.name, self._rows.runs, schema.decode)
@@ -116,8 +107,11 @@ class ParquetSource(FileSource):
 
     def read(self, indices: np.ndarray) -> Columns:
         rows = self._rows.take(indices)
-        return parse_or_locate(self._schema.columns, rows, lambda at: self.locate(int(indices[at])))
+        return parse_or_locate(self._parse, rows, lambda at: self.locate(int(indices[at])))
+
+    def _parse(self, rows: Any) -> Columns:
+        return self._schema.columns(rows)
 
     def by_file(self) -> Sequence[FileStream]:
         options = self._options, repr(self.spec())
-        return self._rows.streams(self._schema.columns, self.spec(), options)
+        return self._rows.streams(self._parse, self.spec(), options)

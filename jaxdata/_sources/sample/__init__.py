@@ -11,9 +11,8 @@ from jaxdata._adapters.base import Span
 from jaxdata._elements import buffers, columns
 from jaxdata._elements.columns import Columns
 from jaxdata._elements.trees import Spec
-from jaxdata._sources import info
 from jaxdata._sources.splits import Part
-from jaxdata._sources.store import Store
+from jaxdata._sources.store import Store, describe, feature
 from jaxdata.io import _png
 
 NAME, VERSION = "fashion_mnist_sample", "1.0.0"
@@ -40,9 +39,9 @@ class SampleStore(Store):
         return _SampleRecords(whole, name, self.spans(parts))
 
     def info(self) -> Any:
-        image = info.feature(Spec((28, 28, 1), np.dtype(np.uint8)))
-        label = info.feature(Spec((), np.dtype(np.int64)), _CLASS_NAMES)
-        return info.describe(
+        image = feature(Spec((28, 28, 1), np.dtype(np.uint8)))
+        label = feature(Spec((), np.dtype(np.int64)), _CLASS_NAMES)
+        return describe(
             self,
             name=NAME,
             version=VERSION,

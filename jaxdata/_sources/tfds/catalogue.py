@@ -1,109 +1,97 @@
-"""A dataset's name, and the questions that only the code of tfds and its builders can answer."""
+"""Imports tfds, and asks what only its code and its builders can answer.
 
-import fnmatch
+The patches here and in `prepare` rest on private names, so pyproject.toml bounds tfds' version.
+"""
+
+import contextlib
+import logging
 import os
-import pathlib
-import re
-from typing import Any, NamedTuple
+import threading
+from collections.abc import Iterator
+from typing import Any
+from unittest import mock
 
 from google.protobuf import json_format
 
 from jaxdata._elements.trees import Tree
-from jaxdata._sources import messages
-from jaxdata._sources.tfds import features, tfds_import
+from jaxdata._sources.tfds import features
 
 # A data directory that cannot exist, for builders that must describe themselves from code alone.
 _NOWHERE = os.path.join(os.devnull, "nowhere")
-# With its version, a prepared name is read even if the catalogue has a builder of that name.
-BY_FOLDERS = "data_dir and the name of its folders there, as in 'name/config:1.0.0'"
-_NAME = re.compile(r"([a-zA-Z][\w-]*)(?:/([\w+.-]+))?(?::((?:\d+|\*)(?:\.(?:\d+|\*)){2}))?")
+# A patch holds for the whole process, and tfds' builders are not thread-safe.
+_lock = threading.RLock()
 
 
-class Name(NamedTuple):
-    dataset: str
-    config: str | None
-    version: str | None
+@contextlib.contextmanager
+def patched(dataset: str) -> Iterator[Any]:
+    """Yields tfds, made to work without TensorFlow. A missing package is blamed on `dataset`."""
+    with _lock, contextlib.ExitStack() as undo:
+        # tfds logs through absl, which configures the root logger if that has no handler.
+        logging.root.addHandler(placeholder := logging.NullHandler())
+        undo.callback(logging.root.removeHandler, placeholder)
+        try:
+            import tensorflow_datasets as tfds
 
-    def allows(self, version: str) -> bool:
-        """Whether a version fits this name's, which may be None or a pattern such as `3.*.*`."""
-        return fnmatch.fnmatchcase(version, self.version or "*")
+            lazy_tensorflow = tfds.core.utils.lazy_imports_utils.tensorflow
+        except (ImportError, AttributeError) as error:  # It swallows its own import errors.
+            raise ImportError(
+                "Every dataset but 'fashion_mnist_sample' needs tfds: pip install "
+                "tensorflow-datasets. If it is installed but broken, this tells why: "
+                "python -c 'import tensorflow_datasets'"
+            ) from error
+        from jaxdata._sources.tfds import tensorflow_shim  # It imports parts of tfds.
+
+        with (
+            # Without it no builder can extract an archive, encode an image or write a TFRecord.
+            mock.patch.dict(vars(lazy_tensorflow), _module=tensorflow_shim.tensorflow),
+            # Each new builder would leave a temporary folder behind, even under `mock_data`. Some
+            # builds of tfds would also ask Google's bucket about data that is here already.
+            mock.patch.object(tfds.core.DatasetInfo, "initialize_from_bucket", return_value=None),
+        ):
+            try:
+                yield tfds
+            except ImportError as error:
+                raise ImportError(f"The builder of {dataset} {_lack(error)}") from error
 
 
-def parse_name(text: str) -> Name:
-    if match := _NAME.fullmatch(text):
-        return Name(*match.groups())
-    if re.match(r"[\w-]+:[a-zA-Z]", text):
-        raise ValueError(
-            f"{text!r} names a community dataset, which jaxdata does not fetch. Prepare it with "
-            f"tfds, and pass {BY_FOLDERS}."
+def _lack(error: ImportError) -> str:
+    """Advice on the first failed import. tfds wraps errors in copies that lose its name."""
+    cause: Any = error
+    while cause and not (isinstance(cause, ModuleNotFoundError) and cause.name):
+        cause = cause.__cause__ or cause.__context__
+    if not cause:
+        return f"cannot be loaded: {error}"
+    if (package := cause.name.partition(".")[0]) == "tensorflow":
+        return (
+            f"needs TensorFlow itself ({cause}). Prepare it once where tensorflow-cpu is "
+            "installed; reading the prepared data_dir needs no TensorFlow."
         )
-    raise ValueError(
-        f"Cannot read the dataset name {text!r}. Write it like 'mnist', 'mnist:3.*.*' or "
-        "'imdb_reviews/plain_text:1.0.0'. A folder goes in data_dir."
-    )
+    return f"needs the module {package!r}. Install it, and try again."
 
 
 def builder_class(dataset: str) -> Any:
     """The registered builder of that name, or None."""
-    with tfds_import.patched(dataset) as tfds:
-        try:
-            return tfds.core.registered.imported_builder_cls(dataset)
-        except tfds.core.registered.DatasetNotFoundError:
-            return None
+    with patched(dataset) as tfds, contextlib.suppress(tfds.core.registered.DatasetNotFoundError):
+        return tfds.core.registered.imported_builder_cls(dataset)
 
 
-def is_described_in_a_bucket(cls: Any) -> bool:
-    """Whether making the builder reads Google's bucket, as those of Open X-Embodiment do."""
-    return hasattr(cls, "_GCS_BUCKET")
-
-
-def dataset_names() -> list[str]:
-    with tfds_import.patched("the catalogue") as tfds:
-        return tfds.list_builders(with_community_datasets=False)
-
-
-def configs(cls: Any) -> list[str]:
-    """The configs of a builder's class, the default first."""
-    if cls is None:
-        return []
-    names = [config.name for config in cls.BUILDER_CONFIGS]
-    return sorted(names, key=lambda name: name != cls.DEFAULT_BUILDER_CONFIG_NAME)
-
-
-def new_builder(cls: Any, config: Any, version: Any, root: str | pathlib.Path = _NOWHERE) -> Any:
+def new_builder(cls: Any, config: Any, version: Any, root: str = _NOWHERE) -> Any:
     """A None is left for the builder to choose. Not every one takes both arguments."""
-    choices = {"config": config, "version": version, "data_dir": os.fspath(root)}
-    with tfds_import.patched(cls.name):
+    choices = {"config": config, "version": version, "data_dir": root}
+    with patched(cls.name):
         return cls(**{key: value for key, value in choices.items() if value is not None})
-
-
-def find_builder(cls: Any, name: Name, stored_versions: list[str]) -> Any:
-    """A builder of the named config and version that has looked at no file."""
-    known: list[str] = []
-    # A config may be listed once for each of its versions.
-    for config in [item for item in cls.BUILDER_CONFIGS if item.name == name.config] or [None]:
-        builder = new_builder(cls, config, None)
-        if name.version is None:
-            return builder
-        known += map(str, builder.versions)
-        for version in filter(name.allows, known):
-            return new_builder(cls, config, version)
-    choices = dict.fromkeys(known + stored_versions)
-    raise ValueError(messages.unknown("version", str(name.version), name.dataset, choices))
 
 
 def declared_features(info: Any) -> Tree:
     """The tree of `Leaf` that a builder's `DatasetInfo` declares."""
-    with tfds_import.patched(info.name):
+    with patched(info.name):
         return features.parse(json_format.MessageToDict(info.features.to_proto()))
 
 
 def declared_names(info: Any, leaf: features.Leaf) -> tuple[str, ...] | None:
     """The class names that a builder's `DatasetInfo`, if there is one, gives to a field."""
     try:
-        feature = info.features
-        for key in leaf.path:
-            feature = feature[key]
+        feature = leaf.of(info.features)
         return tuple(feature.names) if feature.num_classes else None
     except (KeyError, AttributeError, TypeError):  # The code may have changed since it was run.
         return None

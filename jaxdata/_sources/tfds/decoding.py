@@ -1,9 +1,8 @@
 """From a batch of `tf.Example`s to columns, and then from images' bytes to their pixels."""
 
-import contextlib
 import math
 import zlib
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection
 from typing import Any
 
 import jax
@@ -13,7 +12,7 @@ from jaxdata._adapters.images import decode_column
 from jaxdata._adapters.transformed import Transform
 from jaxdata._elements.columns import Column, Columns, Ragged, objects, rows_of, stack_rows
 from jaxdata._elements.trees import Tree
-from jaxdata._sources.formats.example import Examples, Values
+from jaxdata._sources.formats.example import Examples
 from jaxdata._sources.tfds import features
 from jaxdata._sources.tfds.features import Leaf, Shape
 from jaxdata.io._decoder import Decoder
@@ -22,16 +21,15 @@ from jaxdata.io._decoder import Decoder
 def parse(leaves: Tree, records: list[bytes]) -> Columns:
     """The column of each leaf, with images as bytes. What does not fit raises ValueError."""
     examples = Examples(records)
+    return jax.tree.map(lambda leaf: _in_field(_column, leaf.undecoded(), examples), leaves)
 
-    def column(leaf: Leaf) -> Column:
-        with _in_field(leaf):
-            return _column(leaf.undecoded(), examples)
 
-    return jax.tree.map(column, leaves)
+def has_images(leaves: Tree) -> bool:
+    return any(leaf.encoding == "image" for leaf in jax.tree.leaves(leaves))
 
 
 class DecodeImageFeatures(Transform):
-    """Decodes the images among the columns that `parse` gave for `leaves`."""
+    """Decodes the images among the columns of `leaves`."""
 
     advice = "decode=False gives the image's bytes."
 
@@ -39,18 +37,13 @@ class DecodeImageFeatures(Transform):
         self._leaves = leaves
 
     def __call__(self, rows: Columns) -> Columns:
-        def decode(leaf: Leaf, column: Column) -> Column:
-            with _in_field(leaf):
-                return _decode(leaf, column) if leaf.encoding == "image" else column
-
-        return jax.tree.map(decode, self._among(rows), rows)
+        return jax.tree.map(lambda *pair: _in_field(_decoded, *pair), self._among(rows), rows)
 
     def spec(self, element: Tree) -> Tree:
         return jax.tree.map(Leaf.spec, self._among(element))
 
     def inputs(self, field: str) -> Collection[str]:
-        leaves = jax.tree.leaves(features.only(self._leaves, field) or self._leaves)
-        return [field] if any(leaf.encoding == "image" for leaf in leaves) else []
+        return [field] if has_images(features.only(self._leaves, field) or self._leaves) else []
 
     def fingerprint(self) -> Any:
         return self._leaves
@@ -60,32 +53,30 @@ class DecodeImageFeatures(Transform):
         return {key: self._leaves[key] for key in tree} if isinstance(tree, dict) else self._leaves
 
 
-@contextlib.contextmanager
-def _in_field(leaf: Leaf) -> Iterator[None]:
+def _in_field(make: Callable[[Leaf, Any], Column], leaf: Leaf, given: Any) -> Column:
     try:
-        yield
+        return make(leaf, given)
     except ValueError as error:
         raise ValueError(f"in field {leaf.key!r}, {error}") from None
 
 
-def _decode(leaf: Leaf, column: Column) -> Column:
+def _decoded(leaf: Leaf, column: Column) -> Column:
+    def sequence(files: Any, ragged_axes: int) -> np.ndarray:
+        if ragged_axes:
+            return objects([sequence(inner, ragged_axes - 1) for inner in files])
+        if not files.size:
+            return np.zeros([*files.shape, *(size or 0 for size in leaf.shape)], leaf.dtype)
+        if isinstance(images := _pixels(leaf, files.ravel()), Ragged):
+            return images.rows.reshape(files.shape)
+        return images.reshape(files.shape + images.shape[1:])
+
+    if leaf.encoding != "image":
+        return column
     if not leaf.lengths:
         return _pixels(leaf, column)
     if None not in leaf.lengths + leaf.shape:
-        return _decode_sequence(leaf, column, 0)
-    return _stacked([_decode_sequence(leaf, row, leaf.ragged_axes) for row in rows_of(column)])
-
-
-def _decode_sequence(leaf: Leaf, files: Any, ragged_axes: int) -> np.ndarray:
-    """An array of files as an array of images, or an object array of those whose shapes differ."""
-    if ragged_axes:
-        return objects([_decode_sequence(leaf, inner, ragged_axes - 1) for inner in files])
-    if not files.size:
-        return np.zeros([*files.shape, *(size or 0 for size in leaf.shape)], leaf.dtype)
-    images = _pixels(leaf, files.ravel())
-    if isinstance(images, Ragged):
-        return images.rows.reshape(files.shape)
-    return images.reshape(files.shape + images.shape[1:])
+        return sequence(column, 0)
+    return _stacked([sequence(row, leaf.ragged_axes) for row in rows_of(column)])
 
 
 def _pixels(leaf: Leaf, files: Any) -> Column:
@@ -103,53 +94,40 @@ def _stacked(rows: list[np.ndarray]) -> Column:
 
 
 def _column(leaf: Leaf, examples: Examples) -> Column:
-    key = f"{leaf.key}/value" if _has_stored_shape(leaf) else leaf.key
+    nested = len(leaf.lengths) > 1  # Nested sequences are stored as one, with their lengths.
+    outer, key = (None,) if nested else leaf.lengths, leaf.key
+
+    def stored(key: str, dtype: np.dtype) -> tuple[np.ndarray, np.ndarray]:
+        flat, counts = examples.values(f"{key}/ragged_flat_values" if nested else key)
+        kind = "O" if dtype.hasobject else "i" if dtype.kind in "biu" else "f"
+        if flat.size and flat.dtype.kind != kind:
+            raise ValueError(f"it holds {flat.dtype} values, not {dtype}")
+        return flat.astype(dtype, copy=False), counts  # It wraps, which undoes how uint64 is kept.
+
     if leaf.encoding == "none":
-        rows = _plain(leaf, _stored(leaf, examples, key, leaf.dtype))
-    else:
-        rows = _encoded(leaf, _stored(leaf, examples, key, np.dtype(object)), examples)
-    if len(leaf.lengths) > 1:
-        levels = [
-            _split(examples.values(f"{key}/ragged_row_lengths_{level}"))
-            for level in range(len(leaf.lengths) - 1)
+        (flat, counts), shape = stored(key, leaf.dtype), outer + leaf.shape
+        sizes = [size for size in shape if size is not None]
+        if len(sizes) == len(shape) and (counts == math.prod(sizes)).all():
+            return flat.reshape(len(counts), *sizes)
+        rows = [
+            _absent(leaf, shape) if leaf.optional and not row.size else _reshape(row, shape)
+            for row in _split(flat, counts)
         ]
-        rows = [_nest(leaf, items, sizes) for items, *sizes in zip(rows, *levels, strict=True)]
-    return rows if isinstance(rows, np.ndarray) else _stacked(rows)
+    else:
+        shapes = None
+        if leaf.shape.count(None) > 1:
+            shapes, key = stored(f"{key}/shape", np.dtype(np.int64))[0], f"{key}/value"
+        strings, counts = stored(key, np.dtype(object))
+        rows = [_row(leaf, outer, own) for own in _split(_tensors(leaf, strings, shapes), counts)]
+    for axis in range(len(leaf.lengths) - 1, 0, -1):
+        level = _split(*examples.values(f"{key}/ragged_row_lengths_{axis - 1}"))
+        rows = [_nest(leaf, axis, *pair) for pair in zip(rows, level, strict=True)]
+    return _stacked(rows)
 
 
-def _has_stored_shape(leaf: Leaf) -> bool:
-    return leaf.encoding != "none" and leaf.shape.count(None) > 1
-
-
-def _stored(leaf: Leaf, examples: Examples, key: str, dtype: np.dtype) -> Values:
-    """The values under `key`, cast to `dtype`."""
-    flat, counts = examples.values(f"{key}/ragged_flat_values" if len(leaf.lengths) > 1 else key)
-    kind = "O" if dtype.hasobject else "i" if dtype.kind in "biu" else "f"
-    if flat.size and flat.dtype.kind != kind:
-        raise ValueError(f"it holds {flat.dtype} values, not {dtype}")
-    # The cast wraps, which undoes how uint64 is stored.
-    return Values(flat.astype(dtype, copy=False), counts)
-
-
-def _split(values: Values) -> list[np.ndarray]:
-    stops = np.cumsum(values.counts).tolist()
-    return [values.flat[start:stop] for start, stop in zip([0, *stops], stops, strict=False)]
-
-
-def _outer_shape(leaf: Leaf) -> Shape:
-    """The axes before an item's own. Nested sequences are stored as one."""
-    return (None,) if len(leaf.lengths) > 1 else leaf.lengths
-
-
-def _plain(leaf: Leaf, values: Values) -> np.ndarray | list[np.ndarray]:
-    shape = _outer_shape(leaf) + leaf.shape
-    sizes = [size for size in shape if size is not None]
-    if len(sizes) == len(shape) and (values.counts == math.prod(sizes)).all():
-        return values.flat.reshape(len(values.counts), *sizes)
-    return [
-        _absent(leaf, shape) if leaf.optional and not row.size else _reshape(row, shape)
-        for row in _split(values)
-    ]
+def _split(flat: np.ndarray, counts: np.ndarray) -> list[np.ndarray]:
+    stops = np.cumsum(counts).tolist()
+    return [flat[start:stop] for start, stop in zip([0, *stops], stops, strict=False)]
 
 
 def _reshape(flat: np.ndarray, shape: Shape) -> np.ndarray:
@@ -162,51 +140,39 @@ def _reshape(flat: np.ndarray, shape: Shape) -> np.ndarray:
 
 def _absent(leaf: Leaf, shape: Shape) -> np.ndarray:
     """What `tfds.load` gives for an optional field that has no value."""
-    filled = np.zeros([size or 0 for size in shape], leaf.dtype)
-    if leaf.dtype.hasobject:
-        filled.fill(b"")
-    elif leaf.dtype.kind != "b":
-        limits = np.iinfo if leaf.dtype.kind in "iu" else jax.dtypes.finfo
-        filled.fill(limits(leaf.dtype).min)
-    return filled
+    limits = np.iinfo if leaf.dtype.kind in "iu" else jax.dtypes.finfo
+    value = b"" if leaf.dtype.hasobject else leaf.dtype.kind != "b" and limits(leaf.dtype).min
+    return np.full([size or 0 for size in shape], value, leaf.dtype)
 
 
-def _encoded(leaf: Leaf, values: Values, examples: Examples) -> list[np.ndarray]:
-    """Tensors of which each is stored as one string."""
-    strings = values.flat.tolist()
+def _tensors(leaf: Leaf, strings: Any, stored_shapes: np.ndarray | None) -> np.ndarray:
+    """An object array of the tensors, each of which is stored as one string."""
     shapes = [leaf.shape] * len(strings)
-    if _has_stored_shape(leaf):
-        sizes = _stored(leaf, examples, f"{leaf.key}/shape", np.dtype(np.int64)).flat
-        shapes = list(map(tuple, sizes.reshape(len(strings), len(leaf.shape)).tolist()))
+    if stored_shapes is not None:
+        shapes = list(map(tuple, stored_shapes.reshape(len(strings), len(leaf.shape)).tolist()))
     try:
         raw = map(zlib.decompress, strings) if leaf.encoding == "zlib" else strings
         flat = [np.frombuffer(data, leaf.dtype).copy() for data in raw]
     except zlib.error as error:
         raise ValueError(f"it cannot be decompressed ({error})") from None
-    outer = _outer_shape(leaf)
+    return objects(list(map(_reshape, flat, shapes)))
+
+
+def _row(leaf: Leaf, outer: Shape, tensors: np.ndarray) -> np.ndarray:
     expected = outer[0] if outer else 1
-
-    def row(items: np.ndarray) -> np.ndarray:
-        if not len(items) and (leaf.optional or not expected):
-            return _absent(leaf, outer + leaf.shape)
-        if expected not in (None, len(items)):
-            raise ValueError(f"it holds {len(items)} values, not {expected}")
-        if not outer:
-            return items[0]
-        return np.stack(list(items)) if len({item.shape for item in items}) == 1 else items
-
-    tensors = objects(list(map(_reshape, flat, shapes)))
-    return list(map(row, _split(Values(tensors, values.counts))))
+    if not len(tensors) and (leaf.optional or not expected):
+        return _absent(leaf, outer + leaf.shape)
+    if expected not in (None, len(tensors)):
+        raise ValueError(f"it holds {len(tensors)} values, not {expected}")
+    if not outer:
+        return tensors[0]
+    return np.stack(list(tensors)) if len({each.shape for each in tensors}) == 1 else tensors
 
 
-def _nest(leaf: Leaf, items: np.ndarray, levels: list[np.ndarray]) -> np.ndarray:
-    """Rebuilds one example's nested sequences, from the innermost outwards."""
-    for axis in range(len(levels), 0, -1):
-        sizes = levels[axis - 1]
-        if sizes.sum() != len(items):
-            raise ValueError(f"its row lengths add up to {sizes.sum()}, not {len(items)}")
-        if axis > leaf.ragged_axes:
-            items = items.reshape(len(sizes), leaf.lengths[axis] or 0, *items.shape[1:])
-        else:
-            items = objects(_split(Values(items, sizes)))
-    return items
+def _nest(leaf: Leaf, axis: int, items: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    """Rebuilds one level of an example's nested sequences."""
+    if sizes.sum() != len(items):
+        raise ValueError(f"its row lengths add up to {sizes.sum()}, not {len(items)}")
+    if axis > leaf.ragged_axes:
+        return items.reshape(len(sizes), leaf.lengths[axis] or 0, *items.shape[1:])
+    return objects(_split(items, sizes))

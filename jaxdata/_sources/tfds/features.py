@@ -1,36 +1,33 @@
 """tfds' description of an example, reduced to a tree of plain leaves."""
 
 import dataclasses
+import functools
 import json
+import operator
+import re
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxdata._adapters.base import top_field
+from jaxdata._adapters.base import BuiltinSource, top_field
 from jaxdata._elements.trees import Spec, Tree
 from jaxdata._sources import messages
+from jaxdata._storage.faults import Refused
 
 Shape = tuple[int | None, ...]
 _TEXT = np.dtype(object)
 
+_KINDS = ["featuresDict", "sequence", "tensor", "text", "classLabel", "translation"]
+_KINDS += ["image", "video", "audio", "boundingBox"]
 # Older files name a feature by its class alone.
-_KINDS = {
-    "Audio": "audio",
+_CLASSES = {kind[0].upper() + kind[1:]: kind for kind in _KINDS} | {
     "BBoxFeature": "boundingBox",
-    "ClassLabel": "classLabel",
     "Dataset": "sequence",
-    "FeaturesDict": "featuresDict",
-    "Image": "image",
     "LabeledImage": "image",
     "Scalar": "tensor",
-    "Sequence": "sequence",
-    "Tensor": "tensor",
-    "Text": "text",
-    "Translation": "translation",
     "TranslationVariableLanguages": "translation",
-    "Video": "video",
 }
 
 
@@ -55,17 +52,16 @@ class Leaf:
     """Whether an image is turned as its EXIF says."""
 
     @property
-    def key(self) -> str:
-        """Its name in a `tf.Example`."""
-        return "/".join(self.path)
+    def ragged_axes(self) -> int:
+        """The sequences outside the innermost one of varying length, which are object arrays."""
+        return max((axis for axis, size in enumerate(self.lengths) if size is None), default=0)
 
     @property
-    def ragged_axes(self) -> int:
-        """How many sequences lie outside the innermost one of varying length.
+    def key(self) -> str:
+        return "/".join(self.path)
 
-        These become an object array, each item of which is an array.
-        """
-        return max((axis for axis, size in enumerate(self.lengths) if size is None), default=0)
+    def of(self, example: Any) -> Any:
+        return functools.reduce(operator.getitem, self.path, example)
 
     def spec(self) -> Spec:
         if self.ragged_axes:
@@ -79,8 +75,22 @@ class Leaf:
         return dataclasses.replace(self, shape=(), dtype=_TEXT, encoding="none")
 
 
-def supervised(dataset: str, leaves: Tree, keys: Tree | None) -> Tree:
-    """The leaves that `as_supervised` delivers, in the structure of the dataset's `keys`."""
+class LeafSource(BuiltinSource):
+    """Gives the fields `leaves` of each example, with images as bytes."""
+
+    leaves: Tree
+
+    def spec(self) -> Tree:
+        return jax.tree.map(lambda leaf: leaf.undecoded().spec(), self.leaves)
+
+    def only(self, field: str) -> BuiltinSource:
+        return self.narrowed(leaves=leaves) if (leaves := only(self.leaves, field)) else self
+
+
+def chosen(dataset: str, leaves: Tree, keys: Tree | None, supervised: bool) -> Tree:
+    """All the leaves, or those of `as_supervised`, in the structure of the dataset's `keys`."""
+    if not supervised:
+        return leaves
     known = leaves if isinstance(leaves, dict) else {}
     if keys is None or not set(jax.tree.leaves(keys)) <= set(known):
         raise ValueError(
@@ -122,10 +132,6 @@ def class_names(
     return None
 
 
-class UnknownFeatureError(ValueError):
-    """A feature that only its own Python class can interpret."""
-
-
 def parse(node: dict[str, Any], path: tuple[str, ...] = (), lengths: Shape = ()) -> Tree:
     """A tree of `Leaf` from the contents of `features.json`, in any of the forms it has had."""
     kind, body = _unwrap(node, path)
@@ -149,14 +155,13 @@ def parse(node: dict[str, Any], path: tuple[str, ...] = (), lengths: Shape = ())
         return Leaf(path, lengths, (), _TEXT, optional=True)
     if kind == "boundingBox":
         return Leaf(path, lengths, (4,), np.dtype(np.float32))
-    shape = _shape(body.get("shape") or {})
+    sizes = body.get("shape") or {}
+    shape = tuple(map(_size, sizes.get("dimensions", []) if isinstance(sizes, dict) else sizes))
+    if kind == "video":
+        lengths, shape = (*lengths, shape[0]), shape[1:]
     if kind in ("image", "video"):
-        if kind == "video":
-            lengths, shape = (*lengths, shape[0]), shape[1:]
-        height, width, channels = shape
-        dtype = _dtype(body.get("dtype", "uint8"))
-        classes = _classes(body.get("label", {}))
-        shape = (height, width, channels or None)
+        (height, width, channels), dtype = shape, _dtype(body.get("dtype", "uint8"))
+        shape, classes = (height, width, channels or None), _classes(body.get("label", {}))
         return Leaf(path, lengths, shape, dtype, "image", num_classes=classes)
     encoding = body.get("encoding", "none").lower()
     if encoding not in ("none", "bytes", "zlib"):
@@ -166,38 +171,27 @@ def parse(node: dict[str, Any], path: tuple[str, ...] = (), lengths: Shape = ())
 
 def _unwrap(node: dict[str, Any], path: tuple[str, ...]) -> tuple[str, dict[str, Any]]:
     """A node's kind, and its settings as the current form of the file spells them."""
-    for kind in _KINDS.values():
-        if kind in node:
-            return kind, node[kind]
+    if kind := next((kind for kind in _KINDS if kind in node), None):
+        return kind, node[kind]
     if "jsonFeature" in node:
         owner, body = node["pythonClassName"], node["jsonFeature"]["json"]
     else:
         owner, body = node["type"], node["content"]
-    name = owner.rpartition(".")[2]
-    if name not in _KINDS:
-        raise UnknownFeatureError(
+    if (name := owner.rpartition(".")[2]) not in _CLASSES:
+        raise Refused(
             f"The feature {'/'.join(path)!r} is a {owner}, which only its own TensorFlow code "
             "can decode. Read this dataset with tfds.load, or rebuild it with standard features."
         )
     body = json.loads(body) if isinstance(body, str) else body
     if name == "FeaturesDict" and not node.get("proto_cls"):
-        return _KINDS[name], {"features": body}
-    body = {_camel_case(key): value for key, value in body.items()}
+        return _CLASSES[name], {"features": body}
+    body = {re.sub("_(.)", lambda m: m[1].upper(), key): value for key, value in body.items()}
     body["variableLanguagesPerExample"] = name == "TranslationVariableLanguages"
-    return _KINDS[name], body
-
-
-def _camel_case(key: str) -> str:
-    first, *rest = key.split("_")
-    return first + "".join(word.title() for word in rest)
+    return _CLASSES[name], body
 
 
 def _size(value: str | int | None) -> int | None:
     return None if value is None or int(value) == -1 else int(value)
-
-
-def _shape(value: dict[str, Any] | list[int | None]) -> Shape:
-    return tuple(map(_size, value.get("dimensions", []) if isinstance(value, dict) else value))
 
 
 def _classes(body: dict[str, Any]) -> int | None:
@@ -205,5 +199,4 @@ def _classes(body: dict[str, Any]) -> int | None:
 
 
 def _dtype(name: str) -> np.dtype:
-    dtype = _TEXT if name == "string" else np.dtype(name)
-    return _TEXT if dtype.kind in "SU" else dtype
+    return _TEXT if name == "string" or np.dtype(name).kind in "SU" else np.dtype(name)

@@ -1,12 +1,10 @@
 """The made-up examples that `load` serves under `jd.testing.mock_data`, or tfds' own mock."""
 
-import functools
-import operator
 import re
 import sys
 import zlib
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any
 
 import jax
 import numpy as np
@@ -17,18 +15,12 @@ from jaxdata._elements.columns import Columns
 from jaxdata._elements.trees import Tree
 from jaxdata._sources.splits import Part
 from jaxdata._sources.store import Store
-from jaxdata._sources.tfds import catalogue, features, tfds_import
+from jaxdata._sources.tfds import catalogue, features
 from jaxdata._sources.tfds.features import Leaf
 from jaxdata.io import _png
 
-
-class MockOptions(NamedTuple):
-    sizes: int | Mapping[str, int]
-    seed: int
-
-
-ACTIVE: list[MockOptions] = []
-"""One for each open `jd.testing.mock_data`, the innermost last. It holds for all threads."""
+ACTIVE: list[tuple[int | Mapping[str, int], int]] = []
+"""The sizes and seed of each open `mock_data`, the innermost last. It holds for all threads."""
 
 
 def is_active() -> bool:
@@ -43,80 +35,69 @@ class MockStore(Store):
 
     def __init__(self, name: str, builder: Any) -> None:
         self.name, self._builder, self.identity = name, builder, builder.info.full_name
-        self._options = ACTIVE[-1] if ACTIVE else None
-        self._leaves = catalogue.declared_features(builder.info)
-        if self._options is None:
-            named = list(builder.info.splits) or ["train", "test"]
-            sizes: Any = {split: len(self._from_tfds(split)) for split in named}
-        elif isinstance(sizes := self._options.sizes, int):
+        self._sizes, self._seed = ACTIVE[-1] if ACTIVE else (None, None)  # None is tfds' mock.
+        self._leaves, sizes = catalogue.declared_features(builder.info), self._sizes
+        if sizes is None:
+            sizes = {s: len(self._from_tfds(s)) for s in builder.info.splits or ["train", "test"]}
+        elif isinstance(sizes, int):
             sizes = {"train": sizes, "test": sizes}
         self.splits = {split: (size,) for split, size in sizes.items()}
 
     def select(self, spec: Any) -> list[Part]:
-        if self._options is None:  # In tfds' mock, every slice holds all the examples.
+        if self._sizes is None:  # In tfds' mock, every slice holds all the examples.
             return [Part(spec, 0, len(self._from_tfds(spec)))]
-        if isinstance(self._options.sizes, int) and isinstance(spec, str):
+        if isinstance(self._sizes, int) and isinstance(spec, str):
             asked = set(re.findall(r"(?:^|\+)\s*([\w-]+)", spec)) - {"all"}
-            self.splits = {**self.splits, **dict.fromkeys(sorted(asked), (self._options.sizes,))}
+            self.splits = {**self.splits, **dict.fromkeys(sorted(asked), (self._sizes,))}
         return super().select(spec)
 
-    def source(
-        self, name: str, parts: Sequence[Part], supervised: bool, decode: bool
-    ) -> BuiltinSource:
+    def source(self, name: str, parts: list[Part], supervised: bool, decode: bool) -> BuiltinSource:
         info = self._builder.info
-        leaves = self._leaves
-        if supervised:
-            leaves = features.supervised(self.name, leaves, info.supervised_keys)
-        origin = self._options.seed if self._options else self._from_tfds(parts[0].split)
+        leaves = features.chosen(self.name, self._leaves, info.supervised_keys, supervised)
+        origin = self._from_tfds(parts[0].split) if self._sizes is None else self._seed
         records = _MockRecords(parts, leaves, decode, origin)
         records.class_names = features.class_names(
             self._leaves, info.supervised_keys, lambda leaf: catalogue.declared_names(info, leaf)
         )
-        records.name = f"made-up {name}"  # A cache of these must never pass for real.
-        records.spans = self.spans(parts)
+        # A cache of these must never pass for real.
+        records.name, records.spans = f"made-up {name}", self.spans(parts)
         return records
 
     def info(self) -> Any:
-        if self._options:
-            with tfds_import.patched(self.name) as tfds:
+        if self._sizes is not None:
+            with catalogue.patched(self.name) as tfds:
                 splits = [tfds.core.SplitInfo(name, list(n), 0) for name, n in self.splits.items()]
                 self._builder.info.set_splits(tfds.core.SplitDict(splits))
         return self._builder.info
 
     def _from_tfds(self, split: Any) -> Any:
-        with tfds_import.patched(self.name):
+        with catalogue.patched(self.name):
             return self._builder.as_data_source(split=split)
 
 
-class _MockRecords(BuiltinSource):
+class _MockRecords(features.LeafSource):
     """`origin` is the seed to make examples up from, or the examples that tfds has made up."""
 
-    def __init__(self, parts: Sequence[Part], leaves: Tree, decode: bool, origin: Any) -> None:
-        self._parts, self._leaves, self._decode, self._origin = parts, leaves, decode, origin
+    def __init__(self, parts: list[Part], leaves: Tree, decode: bool, origin: Any) -> None:
+        self._parts, self.leaves, self._decode, self._origin = parts, leaves, decode, origin
         self._starts = np.cumsum([0, *(part.size for part in parts)])
 
     def __len__(self) -> int:
         return int(self._starts[-1])
 
     def spec(self) -> Tree:
-        leaves = self._leaves if self._decode else jax.tree.map(Leaf.undecoded, self._leaves)
-        return jax.tree.map(Leaf.spec, leaves)
+        return jax.tree.map(Leaf.spec, self.leaves) if self._decode else super().spec()
 
     def fingerprint(self) -> Any:
-        if not isinstance(self._origin, int):
-            return None
-        return self._origin, list(map(tuple, self._parts)), repr(self.spec())
-
-    def only(self, field: str) -> BuiltinSource:
-        leaves = features.only(self._leaves, field)
-        return self.narrowed(_leaves=leaves) if leaves else self
+        own = self._origin, list(map(tuple, self._parts)), repr(self.spec())
+        return own if isinstance(self._origin, int) else None
 
     def read(self, indices: np.ndarray) -> Columns:
         make = _random_field if isinstance(self._origin, int) else _tfds_field
         examples = list(map(self._example, indices.tolist()))
         return jax.tree.map(
             lambda leaf: columns.stack_rows([make(leaf, x, self._decode) for x in examples]),
-            self._leaves,
+            self.leaves,
         )
 
     def _example(self, index: int) -> Any:
@@ -129,7 +110,7 @@ class _MockRecords(BuiltinSource):
 
 
 def _tfds_field(leaf: Leaf, example: Any, decode: bool) -> np.ndarray:
-    value = np.array(functools.reduce(operator.getitem, leaf.path, example), leaf.dtype)
+    value = np.array(leaf.of(example), leaf.dtype)
     if leaf.dtype.hasobject:
         texts = [text.encode() if isinstance(text, str) else text for text in value.flat]
         return columns.objects(texts).reshape(value.shape)
