@@ -7,39 +7,34 @@ use_directory_urls: false # So that the site also opens from a disk.
 
 nav:
   - Home: index.md
-  - Guide: guide.md
+  - Tutorial: tutorial.md
+  - How to:
+      - Photographs: photographs.md
+      - Detection: detection.md
+      - Tables and records: tables.md
+      - Language models: language-models.md
+      - Speech and video: speech-and-video.md
+      - Buckets and many hosts: buckets.md
+      - Configs: configs.md
+      - Is loading the bottleneck?: bottleneck.md
+      - A source of your own: own-source.md
+  - How it works: how-it-works.md
   - Porting: porting.md
-  - Sources:
-      - Datasets by name: tfds.md
-      - Images: images.md
-      - Photographs at full speed: photographs.md
-      - Detection and segmentation: detection.md
-      - Speech, video and volumes: speech-and-video.md
-      - Records and tables: files.md
-      - Streams and text: streams.md
-      - Indexes of record files: indexes.md
-      - Caching: cache.md
-      - Saving and loading: saving.md
-  - Language models: language-models.md
-  - Augmentation: augment.md
-  - Published recipes: recipes.md
-  - Sharding and resume: sharding-and-resume.md
-  - Training from a bucket: buckets.md
-  - Threads, memory and compiling: hardware.md
-  - Configs and the command line: configs.md
-  - The service: service.md
-  - Speed:
-      - Loading: performance.md
-      - Augmentation: augment_speed.md
-  - API reference:
-      - jaxdata: reference/jaxdata.md
-      - Dataset: reference/dataset.md
-      - Iterator: reference/iterator.md
-      - Source: reference/source.md
-      - augment: reference/augment.md
-      - audio: reference/audio.md
-      - io: reference/io.md
-      - testing: reference/testing.md
+  - Performance: performance.md
+  - Reference:
+      - reference/index.md
+      - reference/sources.md
+      - reference/files.md
+      - reference/tables.md
+      - reference/media.md
+      - reference/transformations.md
+      - reference/augment.md
+      - reference/iteration.md
+      - reference/caching.md
+      - reference/workers.md
+      - reference/configs.md
+      - reference/formats.md
+  - Changelog: changelog.md
   - Contributing: contributing.md
 
 theme:
@@ -63,9 +58,8 @@ plugins:
             docstring_options:
               warn_missing_types: false
               warn_unknown_params: false
-            filters: public
-            members_order: alphabetical
-            heading_level: 1
+            members: false # Each has a line of its own on a page.
+            heading_level: 3
             separate_signature: true
             line_length: 88
             show_bases: false

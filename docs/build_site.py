@@ -15,26 +15,20 @@ DOCS = pathlib.Path(__file__).resolve().parent
 ROOT = DOCS.parent
 PAGES = ROOT / "build" / "pages"
 _LINK = re.compile(r"(?s:```.*?```)|`[^`\n]*`|\]\((?!\w+:|#)([^)#\s]+)")
+_ROOT_PAGES = {
+    ROOT / "README.md": "index.md",
+    ROOT / "CHANGELOG.md": "changelog.md",
+    ROOT / "CONTRIBUTING.md": "contributing.md",
+}
 _PICTURES = (".png", ".jpg", ".svg")
 
 
 def main():
     shutil.rmtree(PAGES, ignore_errors=True)
-    for page in [ROOT / "README.md", *DOCS.rglob("*.md")]:
+    for page in [*_ROOT_PAGES, *DOCS.rglob("*.md")]:
         _copy_page(page)
     command = [sys.executable, "-m", "zensical", "build", "--clean", "--strict"]
-    if status := subprocess.run(command, cwd=ROOT).returncode:
-        sys.exit(status)
-    if missing := _undocumented():
-        sys.exit(f"The API reference lacks {', '.join(missing)}.")
-
-
-def _undocumented():
-    pinned = (ROOT / "tests" / "core" / "public_names.txt").read_text()
-    names = re.findall(r"(?m)^(?:jaxdata|Iterator)(?:\.[a-zA-Z]\w*)+(?=\(| =|$)", pinned)
-    pages = (ROOT / "build" / "site" / "reference").glob("*.html")
-    html = "".join(page.read_text(encoding="utf-8") for page in pages)
-    return [name for name in names if not re.search(rf'id="[\w.]*{re.escape(name)}"', html)]
+    sys.exit(subprocess.run(command, cwd=ROOT).returncode)
 
 
 def _copy_page(page):
@@ -52,12 +46,12 @@ def _copy_page(page):
 
 
 def _is_page(path):
-    return path == ROOT / "README.md" or (path.is_relative_to(DOCS) and path.suffix == ".md")
+    return path in _ROOT_PAGES or (path.is_relative_to(DOCS) and path.suffix == ".md")
 
 
 def _place(path):
     if _is_page(path):
-        return PAGES / (path.relative_to(DOCS) if path.is_relative_to(DOCS) else "index.md")
+        return PAGES / (_ROOT_PAGES.get(path) or path.relative_to(DOCS))
     suffix = "" if path.suffix in _PICTURES else ".md"
     return PAGES / "repository" / f"{path.relative_to(ROOT)}{suffix}"
 

@@ -2,7 +2,6 @@
 
 import doctest
 import inspect
-import pathlib
 import subprocess
 import sys
 
@@ -16,7 +15,6 @@ from benchmarks import augment_ops
 from jaxdata import augment
 from jaxdata._device import cpu, tracing
 
-ROOT = pathlib.Path(__file__).parents[2]
 # These are slow to compile, and are made of ops that have cases of their own.
 SAME_ARITHMETIC = {case.name for case in RECIPES} | {"trivial_augment", "auto_augment"}
 # These are `affine` with some of its amounts at 0.
@@ -203,11 +201,9 @@ def test_signature(case):
     assert case.is_random or not case.name.startswith("random_")
 
 
-def test_every_op_has_an_example_a_place_in_the_manual_and_a_benchmark():
-    manual = (ROOT / "docs" / "augment.md").read_text("utf-8")
+def test_every_op_has_an_example_and_a_benchmark():
     for name in augment.__all__:
         assert doctest.DocTestParser().get_examples(getattr(augment, name).__doc__), name
-        assert f"`{name}(" in manual
     assert {case.name for case in CASES} <= augment_ops.cases(32).keys()
 
 

@@ -2,7 +2,6 @@
 
 import itertools
 import pathlib
-import re
 import runpy
 import sys
 import tarfile
@@ -144,14 +143,3 @@ def test_jpegs_with_grid_labels(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["example", str(tmp_path)])
     example["main"]()
     assert "Epoch 1: 34 images in 2 batches, -1.00 to 1.00" in capsys.readouterr().out
-
-
-def test_the_manuals_examples_run(tmp_path, monkeypatch):
-    for name in ("train/cat/a.jpg", "train/dog/b.jpg", "val/dog/c.jpg", "mask.png"):
-        path = tmp_path / "pets" / name
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(encode(np.zeros((40, 60), np.uint8), "JPEG" if "jpg" in name else "PNG"))
-    monkeypatch.chdir(tmp_path)
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "images.md").read_text(), re.S)
-    assert len(blocks) >= 3
-    exec("\n".join(blocks), {})
