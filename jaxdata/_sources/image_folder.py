@@ -134,7 +134,7 @@ class ClassFolder(BuiltinSource):
         try:
             for content in self._stored(indices):
                 picture = _open.open_image(content, None)
-                picture.pixels(picture.shrinks[0])
+                picture.pixels(picture.most_shrink)
         except FileNotFoundError as error:
             raise Unreadable("it does not exist, or is a broken link") from error
 

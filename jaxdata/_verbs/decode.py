@@ -18,7 +18,6 @@ from jaxdata._elements import buffers, columns, pages, trees
 from jaxdata._elements.columns import Columns, LazyGather, Ragged
 from jaxdata._elements.trees import Spec, Tree
 from jaxdata._threads import concurrency
-from jaxdata._threads.concurrency import Width
 from jaxdata._verbs import hashing, recipes
 from jaxdata._verbs.executor import Request
 from jaxdata._verbs.map import batching
@@ -26,14 +25,13 @@ from jaxdata._verbs.read import Read
 from jaxdata._verbs.route import Rows
 from jaxdata._verbs.stage import Elementwise, HostWork, Randomness, Specs, Stage
 from jaxdata.io import _annotations
-from jaxdata.io._decoder import DecodeError, Decoder, Images, Placement
-from jaxdata.io._layout import MOST_DRAWS, Random
-from jaxdata.io._open import to_jpeg
+from jaxdata.io._decoder import DecodeError, Decoder, Placed
+from jaxdata.io._layout import MOST_DRAWS
 
 _KINDS = [kind.value for kind in _image_fields.Kind]
 
-# For one example and view: the fields that have moved with the image.
-Moved = dict[str, Any]
+Moved = list[list[dict[str, Any]]]
+"""For each of some examples, and each view: the fields that have moved with the image."""
 
 
 class _Owner:
@@ -64,7 +62,9 @@ class Decode(HostWork, Elementwise):
         return f"{self.verb}({', '.join(sizes)})"
 
     def signature(self) -> str | None:
-        return self.verb if self.random else None
+        """All that decides the windows. The size that they are brought to may change."""
+        spans = (f"scale={view.scale}, ratio={view.ratio}" for view in self.decoder.views)
+        return f"{self.verb}({'; '.join(spans)})" if self.random else None
 
     def spec(self, specs: Specs) -> Tree:
         element = specs.of(self.parent)
@@ -73,26 +73,25 @@ class Decode(HostWork, Elementwise):
             return specs.probe(self)
         images = [Spec(shape, self.decoder.dtype) for shape in self.decoder.shapes]
         images = [Spec((), np.dtype(object))] if self.jpeg_quality else images
-        return self._element([_with_image(element, image) for image in images])
+        views = [_with_image(element, image) for image in images]
+        return tuple(views) if self.as_tuple else views[0]
 
     def guesses(self, specs: Specs) -> bool:
         return self._has_annotations(specs.of_any(self.parent))
 
     def fetch(self, request: Request) -> Future:
         """Threads each decode some of the rows, straight into the batch's arrays."""
-        rows, count = request.rows, len(request.rows.positions)
+        rows, count, pool = request.rows, len(request.rows.positions), request.threads.pool
         limiter = request.limiter(self.owner, self.width)
         lazy = request.ask(self.parent, rows, lazy=True)
-        above = request.threads.pool.submit(request.priority, self._only_image_lazy, [lazy])
-        batch = self._allocate(count)
-        draws = self._draws(rows) if self.random else None
+        above = pool.submit(request.priority, functools.partial(self._begin, rows), [lazy])
         decode = request.timed("host_map_seconds", self._decode)
-        ways = 1 if request.threads.pool.is_inline else self.width.pieces(count)
+        ways = 1 if pool.is_inline else self.width.pieces(count)
         pieces = [
-            request.piece(functools.partial(decode, rows, draws, batch, *ends), [above], limiter)
+            request.piece(functools.partial(decode, rows, *ends), [above], limiter)
             for ends in itertools.pairwise(count * i // ways for i in range(ways + 1))
         ]
-        return request.finish(functools.partial(self._join, batch), [above, *pieces], self.owner)
+        return request.finish(self._join, [above, *pieces], self.owner)
 
     def only(self, field: str) -> Stage:
         """A label needs no decoding, if its source says beforehand that it is one."""
@@ -110,33 +109,37 @@ class Decode(HostWork, Elementwise):
         return self.random is None
 
     @property
-    def width(self) -> Width:
+    def width(self) -> concurrency.Width:
         return concurrency.width_of(self.owner, 1, concurrency.most_threads())
 
     def role(self) -> str:
         return f"on the host, a batch at a time, on up to {self.width.most} threads"
 
-    def _only_image_lazy(self, given: Columns) -> Columns:
-        return _with_image(columns.gathered(_with_image(given, None)), self._image(given))
+    # With `host=False` these three differ. Each takes the column of images that was given.
 
-    # With `host=False` these three differ.
-
-    def _allocate(self, count: int) -> list[Any]:
+    def _allocate(self, images: Any, count: int) -> list[Any]:
         if self.jpeg_quality:
             return [[None] * count]
         return self.decoder.allocate(count, buffers.empty)
 
-    def _fill(self, images: Any, batch: Any, randoms: Any, start: int) -> list[list[Placement]]:
+    def _fill(self, images: Any, batch: Any, randoms: Any, start: int) -> list[Placed]:
         return self.decoder.decode(values(images), batch, randoms, start)
 
-    def _column(self, made: Any, images: Any) -> Any:
-        """One view's column, from its part of the batch and the column that was given."""
+    def _column(self, images: Any, made: Any) -> Any:
+        """One view's column, from its part of the batch."""
         stack = columns.objects if self.jpeg_quality else columns.stack_rows
         return stack(made) if isinstance(made, list) else made
 
-    def _draws(self, rows: Rows) -> np.ndarray:
+    def _begin(self, rows: Rows, given: Columns) -> tuple[Columns, list[Any], Any]:
+        """The columns with only the images left lazy, room for the batch, and each row's draws."""
+        images = self._image(given)
+        given = _with_image(columns.gathered(_with_image(given, None)), images)
+        return given, self._allocate(images, len(rows.positions)), self._draws(rows)
+
+    def _draws(self, rows: Rows) -> np.ndarray | None:
         """Fractions of shape (rows, views, MOST_DRAWS). Users' windows depend on every bit."""
-        assert self.random is not None
+        if self.random is None:
+            return None
         upstream = list(self.parent.lineage())
         earlier = sum(isinstance(step, Decode) and step.random is not None for step in upstream)
         shards = [number for step in upstream for number in getattr(step, "shard", None) or ()]
@@ -145,68 +148,55 @@ class Decode(HostWork, Elementwise):
         slots = np.arange(len(self.decoder.views) * MOST_DRAWS).reshape(-1, MOST_DRAWS)
         return hashing.fractions(keys[:, None, None], slots)
 
-    def _decode(
-        self,
-        rows: Rows,
-        draws: np.ndarray | None,
-        batch: list[Images],
-        start: int,
-        stop: int,
-        given: Columns,
-    ) -> list[list[Moved]]:
-        """Fills rows `start` up to `stop` of `batch`, and gives what moved with them."""
-        began, part = concurrency.clocks(), columns.part(given, start, stop)
-        randoms = None if draws is None else _randoms(draws[start:stop])
+    def _decode(self, rows: Rows, start: int, stop: int, begun: tuple[Any, ...]) -> Moved:
+        """Fills rows `start` up to `stop` of the batch."""
+        (given, batch, draws), began = begun, concurrency.clocks()
+        part, randoms, moved = columns.part(given, start, stop), None, []
+        if draws is not None:
+            randoms = [[iter(view).__next__ for view in row] for row in draws[start:stop].tolist()]
         try:
-            placements = self._fill(self._image(part), batch, randoms, start)
+            placed = self._fill(self._image(part), batch, randoms, start)
         except DecodeError as error:
-            with self._blaming(rows, start + error.row):
+            with self._blaming(rows, given, start + error.row):
                 raise
-        if self.jpeg_quality:
-            for row in range(start, stop):
-                with self._blaming(rows, row):
-                    batch[0][row] = to_jpeg(batch[0][row], self.jpeg_quality)
-        moved: list[list[Moved]] = [[{}] * len(batch)] * len(placements)
+        for row in range(start, stop) if self.jpeg_quality else ():
+            with self._blaming(rows, given, row):
+                batch[0][row] = _to_jpeg(batch[0][row], self.jpeg_quality)
         if self._has_annotations(part):
             move = _with_fields(self._moved, self.fields)
             others, images = _with_image(part, None), values(self._image(part))
-            for row, placed in enumerate(placements):
+            for row, (turn, layouts) in enumerate(placed):
                 example = _with_image(columns.row(others, row), images[row])
-                with self._blaming(rows, start + row):
-                    moved[row] = [move(example, each) for each in placed]
+                with self._blaming(rows, given, start + row):
+                    moved.append([move(example, turn, layout) for layout in layouts])
         self.width.saw(began, stop - start)
         return moved
 
-    def _moved(self, example: dict[str, Any], placed: Placement) -> Moved:
-        result = _image_fields.replaced(example, _annotations.moved(example, placed, self.decoder))
-        return {key: value for key, value in result.items() if value is not example.get(key)}
+    def _moved(self, x: dict[str, Any], *placement: Any) -> dict[str, Any]:
+        result = _image_fields.replaced(x, _annotations.moved(x, *placement, self.decoder))
+        return {key: value for key, value in result.items() if value is not x.get(key)}
 
-    def _join(self, batch: list[Images], given: Columns, *pieces: list[list[Moved]]) -> Columns:
-        views = []
-        for number, images in enumerate(batch):
+    def _join(self, begun: tuple[Any, ...], *pieces: Moved) -> Columns:
+        (given, batch, _), views = begun, []
+        for number, made in enumerate(batch):
             own = given if number == 0 else copy.deepcopy(_with_image(given, None))
             moved = [row[number] for piece in pieces for row in piece]
             # A mask that one image left as it was may have moved with another.
             if keys := {key for row in moved for key in row}:
                 kept = {key: given[key] for key in keys if key in given}
-                made = [columns.capture(columns.row(kept, i) | row) for i, row in enumerate(moved)]
-                own = own | columns.stack(made, self.describe())
-            views.append(_with_image(own, self._column(images, self._image(given))))
-        return self._element(views)
-
-    def _element(self, views: list[Tree]) -> Tree:
+                rows = [columns.capture(columns.row(kept, i) | row) for i, row in enumerate(moved)]
+                own = own | columns.stack(rows, self.describe())
+            views.append(_with_image(own, self._column(self._image(given), made)))
         return tuple(views) if self.as_tuple else views[0]
 
     def _image(self, element: Tree) -> Any:
         """Takes columns, or one element's specs."""
-        image = element
-        if isinstance(element, dict):
-            image = element.get("image")
-        elif isinstance(element, tuple):
-            image, *rest = element
-            labels = [_spec(leaf) for leaf in jax.tree.leaves(rest)]
-            if any(label.shape or not trees.is_numeric(label.dtype) for label in labels):
-                image = None  # Only a name could say whether it must move with the image.
+        image = element.get("image") if isinstance(element, dict) else element
+        if isinstance(element, tuple):
+            labels = map(_spec, jax.tree.leaves(element[1:]))
+            # Of anything else, only a name could say whether it must move with the image.
+            if all(not label.shape and trees.is_numeric(label.dtype) for label in labels):
+                image = element[0]
         if not isinstance(image, np.ndarray | Ragged | LazyGather | Spec):
             raise TypeError(
                 f"{self.verb} takes an image, a dict with one under 'image', or a tuple of one and "
@@ -217,46 +207,37 @@ class Decode(HostWork, Elementwise):
 
     def _has_annotations(self, element: Tree) -> bool:
         """Whether any field may have to move. Takes columns, or one element's specs."""
-        if not isinstance(element, dict):
-            if self.fields:
-                raise TypeError(f"{self.verb} was given fields, but the elements are not dicts.")
-            return False
-        others = {key: value for key, value in element.items() if key != "image"}
-        return bool(self.fields) or _annotations.may_move(jax.tree.map(_spec, others))
+        if isinstance(element, dict):
+            others = jax.tree.map(_spec, element | {"image": None})
+            return bool(self.fields) or _annotations.may_move(others)
+        if self.fields:
+            raise TypeError(f"{self.verb} was given fields, but the elements are not dicts.")
+        return False
 
     @contextlib.contextmanager
-    def _blaming(self, rows: Rows, row: int) -> Iterator[None]:
+    def _blaming(self, rows: Rows, given: Columns, row: int) -> Iterator[None]:
         """Says which element an error is of. Bytes have no name, but their record has."""
         try:
             yield
         except (TypeError, ValueError) as error:
-            where = recipes.whereabouts(self, rows.pick([row]))
-            if isinstance(error, DecodeError) and not error.path:
-                if where:
-                    reason = ValueError(f"the image cannot be decoded, as {error.reason}")
-                    advice = "Replace it, or leave it out with ds.ignore_errors()."
-                    notes = getattr(error, "__notes__", [])
-                    raise located(reason, where, " ".join([*notes, advice])) from None
-                error.add_note(
-                    "To learn which file it is, decode straight after the reader, without lanes."
-                )
-            source = f", which is from {where}" if where else ""
-            error.add_note(
-                f"Raised by {self.describe()} at position {rows.positions[row]}{source}."
-            )
+            where = recipes.whereabouts(self, rows.pick([row])) or _named(given, row)
+            if isinstance(error, DecodeError) and not error.path and where:
+                reason = ValueError(f"the image cannot be decoded, as {error.reason}")
+                advice = "Replace it, or leave it out with ds.ignore_errors()."
+                notes = getattr(error, "__notes__", [])
+                raise located(reason, where, " ".join([*notes, advice])) from None
+            hint = "To learn its file, decode straight after the reader, without lanes."
+            error.add_note(f"Raised by {self.describe()} at position {rows.positions[row]}.")
+            error.add_note(f"That element is from {where}." if where else hint)
             if "with_fields" in str(error):
                 error.add_note("This verb takes with_fields' arguments as fields={...}.")
             raise
 
 
 def decode(
-    stage: Stage,
-    decoder: Decoder,
-    fields: Mapping[str, Any] | None,
-    random: Randomness | None = None,
-    as_tuple: bool = False,
-    jpeg_quality: int | None = None,
+    stage: Stage, decoder: Decoder, fields: Mapping[str, Any] | None, *more: Any, **options: Any
 ) -> Decode:
+    """Checks `fields`. The other arguments are the further fields of `Decode`."""
     fields = {} if fields is None else fields
     if not isinstance(fields, Mapping) or not set(fields) <= set(_KINDS):
         raise TypeError(
@@ -264,10 +245,21 @@ def decode(
             f"{{'masks': ['labels'], 'keep': ['original']}}. Got {fields!r}."
         )
     _with_fields(dict, fields)  # It checks the names.
-    decoded = Decode(stage, decoder, copy.deepcopy(dict(fields)), random, as_tuple, jpeg_quality)
+    decoded = Decode(stage, decoder, copy.deepcopy(dict(fields)), *more, **options)
     if batching(stage):
         raise ValueError(f"{decoded.verb} takes single examples. Call it before batch.")
     return decoded
+
+
+def values(images: Any) -> Any:
+    """A column's images, one by one. None is copied."""
+    return pages.views(images.column, images.indices) if isinstance(images, LazyGather) else images
+
+
+def _named(given: Columns, row: int) -> str:
+    """Below a stream a row cannot be traced to its record, but it may carry that record's name."""
+    names = [key for key in ("__key__", "image_id") if isinstance(given, dict) and key in given]
+    return " and ".join(f"the example whose {key} is {given[key][row]}" for key in names)
 
 
 def _with_fields(fn: Callable[..., Any], fields: Mapping[str, Any]) -> Callable[..., Any]:
@@ -278,21 +270,18 @@ def _with_fields(fn: Callable[..., Any], fields: Mapping[str, Any]) -> Callable[
     return augment.with_fields(fn, **fields)
 
 
-def values(images: Any) -> Any:
-    """A column's images, one by one. None is copied."""
-    return pages.views(images.column, images.indices) if isinstance(images, LazyGather) else images
+def _to_jpeg(pixels: np.ndarray, quality: Any) -> bytes:
+    """As in cameras, four pixels share a colour."""
+    import simplejpeg
 
-
-def _randoms(draws: np.ndarray) -> list[list[Random]]:
-    return [[iter(view).__next__ for view in row] for row in draws.tolist()]
+    colours = ("GRAY", "Gray") if pixels.shape[2] == 1 else ("RGB", "420")
+    return simplejpeg.encode_jpeg(pixels, quality, *colours)
 
 
 def _with_image(element: Tree, image: Any) -> Tree:
-    if isinstance(element, dict):
-        return element | {"image": image}
     if isinstance(element, tuple):
         return getattr(element, "_make", tuple)([image, *element[1:]])
-    return image
+    return element | {"image": image} if isinstance(element, dict) else image
 
 
 def _spec(leaf: Any) -> Spec:

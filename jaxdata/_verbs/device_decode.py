@@ -26,9 +26,9 @@ from jaxdata._verbs.resampling import Resampling
 from jaxdata._verbs.route import Apply, Expr, Fetch, Route, Rows
 from jaxdata._verbs.stage import Specs, Stage
 from jaxdata.io import _nvjpeg
-from jaxdata.io._decoder import Decoder, Placement, Plan
-from jaxdata.io._layout import RandomCrop, View
-from jaxdata.io._picture import AS_STORED, Picture, Size, to_depth
+from jaxdata.io._decoder import Decoder, Placed, Plan
+from jaxdata.io._layout import RandomCrop
+from jaxdata.io._picture import AS_STORED, Size, to_depth
 
 # Where the recipe says nothing of the images' sizes, a canvas takes a window of this many pixels a
 # side, as far as that is between these multiples of the result.
@@ -36,16 +36,14 @@ _USUAL_SIDE, _USUAL_STEPS = 512, (2, 4)
 _LARGEST_STEP = 8
 
 
-@functools.partial(
-    jax.tree_util.register_dataclass, data_fields=["canvas", "geometry"], meta_fields=["how"]
-)
+@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Uncut:
     """Stands in the place of an image, from the host to the program."""
 
     canvas: Any
     geometry: Any
-    how: Resampling
+    how: Resampling = dataclasses.field(metadata={"static": True})
 
 
 def resample(element: Tree) -> Tree:
@@ -68,57 +66,41 @@ class _Sheet(NamedTuple):
     """One view of a batch, as the host fills it in."""
 
     how: Resampling
-    canvases: np.ndarray
-    """They are never touched, and take no memory, if the images are resident."""
-    frames: np.ndarray
-    windows: np.ndarray
-    inners: np.ndarray
+    canvases: Any
+    """None if the images are resident."""
+    places: np.ndarray
+    """For each row: the image's size, the window, and the size that this is brought to."""
     files: dict[int, bytes] | None
     """The rows that are left to a GPU's decoder, if there is one."""
 
-    def note(self, row: int, frame: Size, window: Any, inner: Size) -> None:
-        self.frames[row], self.windows[row], self.inners[row] = frame, window, inner
-
     def takes(self, row: int, frame: Size, window: Any, inner: Size) -> bool:
         """Notes a window, and says whether the canvas can hold it."""
-        self.note(row, frame, window, inner)
+        self.places[row] = *frame, *window, *inner
         return window[2] <= inner[0] * self.how.step and window[3] <= inner[1] * self.how.step
 
 
 class _Cutter(Decoder):
     """Leaves the resizing to the program. Its batch is a `_Sheet` for each view."""
 
-    def draw(
-        self,
-        picture: Picture,
-        placed: list[Placement],
-        plan: Plan | None,
-        batch: Any,
-        row: int,
-        is_callers: bool,
-    ) -> None:
-        if batch[0].files is not None and placed[0].orientation is AS_STORED:
-            fits = all(
-                sheet.takes(row, frame, layout.window, layout.inner)
-                for sheet, (frame, _, layout) in zip(batch, placed, strict=True)
-            )
-            if fits and (data := picture.plain_jpeg()):
-                for sheet in batch:
-                    sheet.files[row] = data
+    def draw(self, plan: Plan, batch: list[_Sheet], row: int) -> None:
+        picture, turn, layouts, shrink, frame, rows, windows = plan
+        if turn is AS_STORED and batch[0].files is not None:
+            fits = (s.takes(row, *layout[:3]) for s, layout in zip(batch, layouts, strict=True))
+            if all(fits) and (data := picture.plain_jpeg()):
+                batch[0].files[row] = data
                 return
-        if plan and placed[0].orientation is AS_STORED:
-            views = zip(batch, plan.windows, placed, strict=True)
-            if all(s.takes(row, plan.frame, window, p.layout.inner) for s, window, p in views):
-                pixels = picture.pixels(plan.shrink, plan.rows)
-                for sheet in batch:
-                    (top, left), (bottom, right) = sheet.how.regions(plan.frame, sheet.windows[row])
-                    part = to_depth(pixels[top:bottom, left:right], self.dtype)
-                    sheet.canvases[row, : part.shape[0], : part.shape[1]] = part
-                return
-        corners = [s.canvases[:, : s.how.size[0], : s.how.size[1]] for s in batch]
-        super().draw(picture, placed, plan, corners, row, is_callers)
+        views = zip(batch, windows, layouts, strict=True)
+        fits = (sheet.takes(row, frame, window, layout.inner) for sheet, window, layout in views)
+        if turn is AS_STORED and windows and all(fits):
+            pixels = picture.pixels(shrink, rows)
+            for how, canvases, places, _ in batch:
+                (top, left), (bottom, right) = how.regions(places[row])
+                part = to_depth(pixels[top:bottom, left:right], self.dtype)
+                canvases[row, : part.shape[0], : part.shape[1]] = part
+            return
+        super().draw(plan, [s.canvases[:, : s.how.size[0], : s.how.size[1]] for s in batch], row)
         for sheet in batch:
-            sheet.note(row, sheet.how.size, (0, 0, *sheet.how.size), sheet.how.size)
+            sheet.takes(row, sheet.how.size, (0, 0, *sheet.how.size), sheet.how.size)
 
 
 class DeviceDecode(Decode):
@@ -159,42 +141,39 @@ class DeviceDecode(Decode):
         is_rgb = (self.decoder.channels, self.decoder.dtype) == (3, np.uint8)
         return is_rgb and _nvjpeg.serves(jax.default_backend())
 
-    def _allocate(self, count: int) -> list[Any]:
-        sheets = []
-        for how, shape in zip(self.resamplings, self.decoder.shapes, strict=True):
-            canvases = buffers.empty((count, *how.canvas, shape[2]), self.decoder.dtype)
-            frames, inners = np.empty((2, count, 2), np.int64)
-            files: Any = {} if self.uses_nvjpeg else None
-            sheets.append(_Sheet(how, canvases, frames, np.empty((count, 4)), inners, files))
+    def _allocate(self, images: Any, count: int) -> list[Any]:
+        sheets, files = [], dict[int, bytes]() if self.uses_nvjpeg else None
+        for how in self.resamplings:
+            shape: Any = count, *how.canvas, self.decoder.channels
+            room = None if self._is_resident(images) else buffers.empty(shape, self.decoder.dtype)
+            sheets.append(_Sheet(how, room, np.empty((count, 8)), files))
         return sheets
 
-    def _fill(self, images: Any, batch: Any, randoms: Any, start: int) -> list[list[Placement]]:
-        if not self._is_resident(images):
+    def _fill(self, images: Any, batch: Any, randoms: Any, start: int) -> list[Placed]:
+        if batch[0].canvases is not None:
             return _Cutter(*self.decoder).decode(values(images), batch, randoms, start)
-        placements = []
-        for row, (height, width) in enumerate(pages.frames(images.column, images.indices).tolist()):
-            placed = self.decoder.place((height, width), AS_STORED, randoms and randoms[row])
-            for sheet, (frame, _, layout) in zip(batch, placed, strict=True):
-                sheet.note(start + row, frame, layout.window, layout.inner)
-            placements.append(placed)
-        return placements
+        frames = enumerate(map(tuple, pages.frames(images.column, images.indices).tolist()))
+        laid = [self.decoder.layouts(frame, randoms and randoms[row]) for row, frame in frames]
+        for sheet, layouts in zip(batch, zip(*laid, strict=True), strict=True):
+            sheet.places[start:][: len(laid)] = [x.frame + x.window + x.inner for x in layouts]
+        return [(AS_STORED, layouts) for layouts in laid]
 
-    def _column(self, made: Any, images: Any) -> Uncut:
-        how, canvases, frames, windows, inners, files = made
-        origins, stops = how.regions(frames, windows)
+    def _column(self, images: Any, made: _Sheet) -> Uncut:
+        how, canvases, places, files = made
+        origins, stops = how.regions(places)
         if files:
             ends = enumerate(zip(origins.tolist(), stops.tolist(), strict=True))
             regions = [_nvjpeg.Region(files[i], *end) if i in files else None for i, end in ends]
             encoded = _nvjpeg.JpegCanvases(canvases, regions)
             canvases = LazyGather(encoded, np.arange(len(regions)), None)
-        elif self._is_resident(images):
+        elif canvases is None:
             size = np.minimum(how.canvas, _largest(pages.distinct_frames(images.column)))
-            origins = np.minimum(origins, np.maximum(frames - size, 0))
+            origins = np.minimum(origins, np.maximum(places[:, :2] - size, 0))
             corners = np.empty(len(origins), pages.CORNER)
             corners["image"], corners["origin"] = images.indices, origins
             column: Any = pages.Canvases(images.column, tuple(size.tolist()))
             canvases = LazyGather(column, corners, images.table)
-        return Uncut(canvases, how.geometry(frames, windows, inners, origins), how)
+        return Uncut(canvases, how.geometry(places, origins), how)
 
     def _is_resident(self, images: Any) -> bool:
         """The answer is that of the whole table, so that all batches and hosts have one program."""
@@ -249,14 +228,14 @@ def _largest(frames: frozenset[Size]) -> np.ndarray:
 
 
 @functools.lru_cache(maxsize=64)
-def _largest_step(view: View, frames: frozenset[Size]) -> float:
+def _largest_step(view: Any, frames: frozenset[Size]) -> float:
     """At most how many rows or columns of such images go to one of the view's."""
 
     def steps(rows: int, columns: int) -> tuple[float, float]:
         if not 0 < rows * columns <= pages.MOST_PAGE_ITEMS // 4:
             return math.inf, math.inf
         if not isinstance(view, RandomCrop):
-            window, inner, *_ = view.layout((rows, columns), None)
+            _, window, inner, *_ = view.layout((rows, columns))
             return window[2] / inner[0], window[3] / inner[1]
         # Both sides of a window are rounded.
         height = min(rows, (columns + 0.5) / view.ratio[0] + 1)

@@ -28,7 +28,7 @@ _FINENESS = 1024
 class Resampling(NamedTuple):
     """All that the program knows of one view beforehand.
 
-    The host's methods take `windows` (..., 4) and `inners` (..., 2), which are those of `Layout`s.
+    The host's methods take `places` (..., 8): the `frame`, `window` and `inner` of `Layout`s.
     """
 
     size: Size
@@ -48,23 +48,22 @@ class Resampling(NamedTuple):
         height, width = (math.ceil(side * self.step) + 2 * self.margin + 1 for side in self.size)
         return height, width
 
-    def regions(self, frames: Any, windows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def regions(self, places: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The first (row, column) that each window needs, and the one past the last."""
-        starts, stops = windows[..., :2], np.ceil(windows[..., :2] + windows[..., 2:])
-        firsts = np.maximum(starts.astype(np.int64) - self.margin, 0)
-        return firsts, np.minimum(stops.astype(np.int64) + self.margin, frames)
+        frames, starts, extents = places[..., :2], places[..., 2:4], places[..., 4:6]
+        stops = np.minimum(np.ceil(starts + extents) + self.margin, frames)
+        return np.maximum(starts.astype(np.int64) - self.margin, 0), stops.astype(np.int64)
 
-    def geometry(
-        self, frames: np.ndarray, windows: np.ndarray, inners: np.ndarray, origins: np.ndarray
-    ) -> np.ndarray:
-        """(..., 2, 6) float32 for `resample`. `frames` are the images' heights and widths.
+    def geometry(self, places: np.ndarray, origins: np.ndarray) -> np.ndarray:
+        """(..., 2, 6) float32 for `resample`.
 
         A canvas begins at the pixel `origins` of its image, and must cover the window's region.
         What else it holds does not matter.
         """
+        frames, corners, extents, inners = np.split(places, 4, axis=-1)
         # Counted from the window's first pixel, places are precise and do not depend on the canvas.
-        zeros, starts = np.divmod(windows[..., :2], 1)
-        parts = starts, windows[..., 2:] / inners, inners, -zeros, frames - zeros, origins - zeros
+        zeros, starts = np.divmod(corners, 1)
+        parts = starts, extents / inners, inners, -zeros, frames - zeros, origins - zeros
         return np.stack(parts, axis=-1).astype(np.float32)
 
     def resample(self, canvas: jax.Array, geometry: jax.Array) -> jax.Array:

@@ -3,28 +3,26 @@
 import math
 import operator
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Any, Literal, NoReturn
 
 import numpy as np
 
 from jaxdata.io._decoder import Decoder
-from jaxdata.io._layout import Fit, RandomCrop, ScaleJitter, View
+from jaxdata.io._layout import Fit, RandomCrop, ScaleJitter
 from jaxdata.io._picture import MOST_PIXELS, Size
 from jaxdata.io._resize import METHODS
 
 Method = Literal["bilinear", "bicubic", "lanczos"]
 
-_FITS = ("stretch", "crop", "pad")
-_DTYPES = (np.dtype(np.uint8), np.dtype(np.uint16))
+_DTYPES = [np.dtype(np.uint8), np.dtype(np.uint16)]
 _NUMBERS = (int, float, np.integer, np.floating)
 
 
 def fitting(
     size: Any,
-    *,
     channels: Any,
-    fit: Any,
-    crop_fraction: Any,
+    fit: Any = "stretch",
+    crop_fraction: Any = 1,
     short_side: Any = None,
     method: Any = "bilinear",
     fill: Any = 0,
@@ -33,68 +31,50 @@ def fitting(
     upright: Any = True,
 ) -> Decoder:
     """Takes the arguments of `decode_image`."""
-    channels = _channels(channels)
+    channels, upright, dtype, method = options = _options(channels, method, dtype, upright)
     view = _fit(None if size is None else _size(size, channels), fit, crop_fraction, short_side)
-    decoder = _decoder((view,), channels, method, dtype, upright)
     if method != "bilinear" and not (view.size or view.short_side):
         raise ValueError(f"method={method!r} has no effect without a size or a short_side.")
-    if view.size and view.short_side:
-        decoder = decoder._replace(may_shrink=False)
-    if type(fill) is type(mask_fill) is int and fill == mask_fill == 0:
-        return decoder
     if not isinstance(mask_fill, _NUMBERS):
-        raise TypeError(f"mask_fill must be one number. Got {mask_fill!r}.")
-    decoder = decoder._replace(fill=_fill(fill, decoder), mask_fill=np.array(mask_fill).item())
-    if fit != "pad" and (any(decoder.fill) or mask_fill):
+        _refuse("mask_fill", "one number", mask_fill, TypeError)
+    fill = (0.0,) if type(fill) is int and fill == 0 else _fill(fill, channels)
+    if fit != "pad" and (any(fill) or mask_fill):
         raise ValueError(f"fill and mask_fill have no effect with fit={fit!r}. Pass fit='pad'.")
-    return decoder
+    may_shrink = method == "bilinear" and not (view.size and view.short_side)
+    return Decoder((view,), *options, fill, np.array(mask_fill).item(), may_shrink)
 
 
 def cropping(
-    sizes: list[Any],
-    scale: Any,
-    ratio: Any,
-    *,
-    channels: Any,
-    method: Any,
-    dtype: Any,
-    upright: Any,
+    sizes: list[Any], scale: Any, ratio: Any, channels: Any, method: Any, dtype: Any, upright: Any
 ) -> Decoder:
     """Takes the arguments of `decode_random_resized_crop`, with a size or a dict for each view."""
-    channels, crops = _channels(channels), []
+    options, crops = _options(channels, method, dtype, upright), []
     for size in sizes:
-        view = {"size": size, "scale": scale, "ratio": ratio}
-        if not isinstance(size, tuple) and isinstance(size, Mapping):
-            if "size" not in size or not view.keys() >= size.keys():
-                raise ValueError(
-                    f"A view has a 'size', and may have a 'scale' and a 'ratio'. Got {size!r}."
-                )
-            view |= size
-        spans = _span(view["scale"], "scale", 1), _span(view["ratio"], "ratio")
-        crops.append(RandomCrop(_size(view["size"], channels), *spans))
-    return _decoder(tuple(crops), channels, method, dtype, upright)
+        own = size if isinstance(size, Mapping) else {"size": size}
+        if "size" not in own or not own.keys() <= {"size", "scale", "ratio"}:
+            _refuse("A view", "a dict that has a 'size', and may have a 'scale' and a 'ratio'", own)
+        spans = _span(own.get("scale", scale), "scale", 1), _span(own.get("ratio", ratio), "ratio")
+        crops.append(RandomCrop(_size(own["size"], channels), *spans))
+    return Decoder(tuple(crops), *options, may_shrink=method == "bilinear")
 
 
-def jittering(size: Any, scale: Any, **options: Any) -> Decoder:
+def jittering(size: Any, scale: Any, channels: Any, method: Any, *fills: Any) -> Decoder:
     """Takes the arguments of `decode_scale_jitter`."""
-    decoder = fitting(size, fit="pad", crop_fraction=1, **options)
-    view = ScaleJitter(_size(size, decoder.channels), _span(scale, "scale", 64))
-    return decoder._replace(views=(view,))
+    decoder = fitting(size, channels, "pad", 1, None, method, *fills)
+    return decoder._replace(views=(ScaleJitter(_size(size, channels), _span(scale, "scale", 64)),))
 
 
 def views(size: Any) -> list[Any]:
     """The views that `size` lists. There are none if it is a single size."""
-    is_list = isinstance(size, (list, tuple))
-    return (
-        list(size) if is_list and any(isinstance(v, (Mapping, list, tuple)) for v in size) else []
-    )
+    items = list(size) if isinstance(size, list | tuple) else []
+    return items if any(isinstance(item, Mapping | list | tuple) for item in items) else []
 
 
 def jpeg_quality(value: Any, decoder: Decoder) -> int | None:
     if value is None:
         return None
-    if not (_is_integer(value) and 1 <= value <= 100):
-        raise ValueError(f"jpeg_quality must be an integer from 1 to 100. Got {value!r}.")
+    if not _is_integer(value, 1, 100):
+        _refuse("jpeg_quality", "an integer from 1 to 100", value)
     if decoder.channels not in (1, 3) or decoder.dtype != np.uint8:
         raise ValueError("A JPEG holds uint8, with channels=1 or 3. Leave jpeg_quality out.")
     return int(value)
@@ -102,16 +82,15 @@ def jpeg_quality(value: Any, decoder: Decoder) -> int | None:
 
 def flag(value: Any, name: str) -> bool:
     if not isinstance(value, (bool, np.bool_)):
-        raise TypeError(f"{name} must be True or False. Got {value!r}.")
+        _refuse(name, "True or False", value, TypeError)
     return bool(value)
 
 
 def count(value: Any, name: str, least: float = 1, most: float = math.inf) -> int:
-    if not _is_integer(value):
-        raise TypeError(f"{name} must be an integer. Got {value!r}.")
+    if not _is_integer(value, -math.inf, math.inf):
+        _refuse(name, "an integer", value, TypeError)
     if not least <= value <= most:
-        limit = f"at least {least}" if value < least else f"at most {most:,}"
-        raise ValueError(f"{name} must be {limit}. Got {value}.")
+        _refuse(name, f"at least {least}" if value < least else f"at most {most:,}", int(value))
     return int(value)
 
 
@@ -123,92 +102,64 @@ def generator(rng: Any, call: str) -> None:
         )
 
 
-def _decoder(
-    views: tuple[View, ...], channels: int | None, method: Any, dtype: Any, upright: Any
-) -> Decoder:
+def _refuse(name: str, expected: str, value: Any, kind: type[Exception] = ValueError) -> NoReturn:
+    raise kind(f"{name} must be {expected}. Got {value!r}.") from None
+
+
+def _is_integer(value: Any, least: float, most: float) -> bool:
+    is_whole = isinstance(value, (int, np.integer)) and not isinstance(value, bool)
+    return is_whole and least <= value <= most
+
+
+def _options(channels: Any, method: Any, dtype: Any, upright: Any) -> tuple[Any, bool, Any, str]:
+    """The fields of a `Decoder` that follow its views."""
+    if channels is not None and not _is_integer(channels, 1, 4):
+        kinds = "1 (grey), 2 (grey and alpha), 3 (RGB), 4 (RGBA), or None for those of each file"
+        _refuse("channels", kinds, channels)
     if not isinstance(method, str) or method not in METHODS:
-        raise ValueError(f"method must be 'bilinear', 'bicubic' or 'lanczos'. Got {method!r}.")
+        _refuse("method", "'bilinear', 'bicubic' or 'lanczos'", method)
     try:
         depth = _DTYPES[_DTYPES.index(dtype)]
     except (TypeError, ValueError):
-        raise ValueError(
-            f"dtype must be uint8 or uint16. Got {dtype!r}. For floats, add a map of "
-            "augment.to_float, which runs on the device."
-        ) from None
-    upright = flag(upright, "upright")
-    return Decoder(views, channels, upright, depth, method, may_shrink=method == "bilinear")
+        _refuse("dtype", "uint8 or uint16 (for floats, add a map of augment.to_float)", dtype)
+    return channels and int(channels), flag(upright, "upright"), depth, method
 
 
 def _fit(size: Size | None, fit: Any, crop_fraction: Any, short_side: Any) -> Fit:
-    if not isinstance(fit, str) or fit not in _FITS:
-        raise ValueError(f"fit must be 'stretch', 'crop' or 'pad'. Got {fit!r}.")
+    if not isinstance(fit, str) or fit not in ("stretch", "crop", "pad"):
+        _refuse("fit", "'stretch', 'crop' or 'pad'", fit)
     if fit != "stretch" and size is None:
         raise ValueError(f"fit={fit!r} needs a size to fit into, such as size=(224, 224).")
     if not isinstance(crop_fraction, _NUMBERS) or not 0 < crop_fraction <= 1:
-        raise ValueError(
-            f"crop_fraction must be above 0 and at most 1, as 224 / 256 is. Got {crop_fraction!r}."
-        )
-    if crop_fraction != 1 and fit != "crop":
-        raise ValueError(f"crop_fraction has no effect with fit={fit!r}. Pass fit='crop'.")
-    if short_side is None:
-        return Fit(size, fit, float(crop_fraction))
-    if not _is_integer(short_side) or not max(size or [1]) <= short_side <= MOST_PIXELS**0.5:
-        raise ValueError(
-            f"short_side must be an integer from {max(size or [1])} to 16,384, such as 256 for a "
-            f"size of (224, 224). Got {short_side!r}."
-        )
-    if size and (fit != "crop" or crop_fraction != 1):
-        raise ValueError(
-            "With short_side, size is a central crop's. Pass fit='crop', and no crop_fraction."
-        )
-    return Fit(size, fit, short_side=int(short_side))
+        _refuse("crop_fraction", "above 0 and at most 1, as 224 / 256 is", crop_fraction)
+    if crop_fraction != 1 and (fit != "crop" or short_side is not None):
+        raise ValueError("crop_fraction needs fit='crop', and no short_side.")
+    if short_side is not None:
+        if not _is_integer(short_side, least := max(size or [1]), MOST_PIXELS**0.5):
+            _refuse("short_side", f"an integer from {least} to 16,384", short_side)
+        if size and fit != "crop":
+            raise ValueError("With short_side, size is a central crop's. Pass fit='crop'.")
+    return Fit(size, fit, float(crop_fraction), short_side and int(short_side))
 
 
-def _fill(value: Any, decoder: Decoder) -> tuple[float, ...]:
+def _fill(value: Any, channels: int | None) -> tuple[float, ...]:
     given = np.asarray(value)
-    if given.dtype.kind not in "iuf" or given.shape not in ((), (1,), (decoder.channels,)):
-        raise ValueError(
-            f"fill must be one number, or one for each of the channels, {decoder.channels}. "
-            f"Got {value!r}."
-        )
+    if given.dtype.kind not in "iuf" or given.shape not in ((), (1,), (channels,)):
+        _refuse("fill", f"one number, or one for each of the channels, {channels}", value)
     if not ((given >= 0) & (given <= 1)).all():
-        raise ValueError(
-            f"fill is a fraction of full scale, from 0 to 1, as 114 / 255 is. Got {value!r}."
-        )
+        _refuse("fill", "a fraction of full scale, from 0 to 1, as 114 / 255 is", value)
     return tuple(given.astype(float).ravel().tolist())
 
 
-def _is_integer(value: Any) -> bool:
-    return isinstance(value, (int, np.integer)) and not isinstance(value, bool)
-
-
-def _channels(value: Any) -> int | None:
-    if value is None:
-        return None
-    if _is_integer(value) and 1 <= value <= 4:
-        return int(value)
-    raise ValueError(
-        "channels must be 1 (grey), 2 (grey and alpha), 3 (RGB), 4 (RGBA), or None for those of "
-        f"each file. Got {value!r}."
-    )
-
-
-def _size(value: Any, channel_count: int | None) -> Size:
+def _size(value: Any, channels: int | None) -> Size:
     try:
         height, width, *rest = map(operator.index, value)
     except (TypeError, ValueError):
-        raise TypeError(
-            f"size must be integers (height, width), such as (224, 224). Got {value!r}."
-        ) from None
-    if rest and rest != [channel_count]:
-        raise ValueError(
-            f"size must be (height, width), and a third number must equal the channels, "
-            f"{channel_count}. Got {value!r}."
-        )
+        _refuse("size", "integers (height, width), such as (224, 224)", value, TypeError)
+    if rest and rest != [channels]:
+        _refuse("size", f"(height, width), with no third number but {channels}", value)
     if height < 1 or width < 1 or height * width > MOST_PIXELS:
-        raise ValueError(
-            f"size must be at least (1, 1), and at most {MOST_PIXELS:,} pixels. Got {value!r}."
-        )
+        _refuse("size", f"at least (1, 1), and at most {MOST_PIXELS:,} pixels", value)
     return height, width
 
 
@@ -216,8 +167,7 @@ def _span(value: Any, name: str, most: float = math.inf) -> tuple[float, float]:
     try:
         lower, upper = map(float, value)
     except (TypeError, ValueError):
-        raise TypeError(f"{name} must be a range (lower, upper). Got {value!r}.") from None
+        _refuse(name, "a range (lower, upper)", value, TypeError)
     if not 0 < lower <= upper <= most or upper == math.inf:
-        limit = f" <= {most:g}" if most < math.inf else ""
-        raise ValueError(f"{name} must have 0 < lower <= upper{limit}. Got {value!r}.")
+        _refuse(name, f"a finite range with 0 < lower <= upper <= {most:g}", value)
     return lower, upper

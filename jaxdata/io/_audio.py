@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from jaxdata import _image_fields
-from jaxdata.io import _arguments, _containers, _media
+from jaxdata.io import _arguments, _media
 from jaxdata.io._picture import Unreadable
 
 # It guesses the length of some MP3s, and stops there. Of a chain of Oggs it reads only the first.
@@ -32,7 +32,7 @@ def decode_audio(x: Any, rate: int | None = None, *, mono: bool = True) -> Any:
         mono: Whether to average the channels, for shape (N,). Otherwise it is (N, channels).
     """
     rate, mono = checked_rate(rate), _arguments.flag(mono, "mono")
-    with _media.opened(_media.given(x, "audio")) as file:
+    with _media.opened(x, "audio") as (file, _):
         samples, rate = decoded(file.read(), rate, mono)
     if not isinstance(x, Mapping):
         return samples
@@ -46,7 +46,7 @@ def checked_rate(rate: Any) -> int | None:
 
 def decoded(data: bytes, rate: int | None, mono: bool = True) -> tuple[np.ndarray, int]:
     """The samples of a file, and their rate."""
-    _containers.check_whole(io.BytesIO(data))
+    _media.check_whole(io.BytesIO(data))
     is_chain = data.startswith(_FIRST_OGG_PAGE) and data.find(_FIRST_OGG_PAGE, 1) > 0
     found = _with_libsndfile(data) if _FOR_LIBSNDFILE.match(data) and not is_chain else None
     samples, stored = found or _with_ffmpeg(data)

@@ -5,65 +5,40 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxdata._storage import urls
 from jaxdata.io import _open, _png, _resize
-from jaxdata.io._layout import Fit, KnownSize, Layout, Random, View, Window
-from jaxdata.io._picture import AS_STORED, Orientation, Picture, Size, Unreadable, to_depth
+from jaxdata.io._layout import Fit, Layout, Random
+from jaxdata.io._open import DecodeError as DecodeError
+from jaxdata.io._picture import AS_STORED, Orientation, Picture, Size, Unreadable, Window, to_depth
 
 Images = np.ndarray | list[Any]
 """One (N, H, W, C) array if the shape is known beforehand, or else an array for each image."""
+
+Placed = tuple[Orientation, list[Layout]]
+"""How an image became its results: it was turned upright, and then laid out for each view."""
 
 # Python runs several times faster while a decode has not emptied the processor's caches. So this
 # many bytes of files are opened and planned together, and then decoded together.
 _GROUP_BYTES = 1 << 21
 
 
-class DecodeError(ValueError):
-    """An image cannot be decoded. `reason` is a clause that says why."""
-
-    reason: str
-    path: str | None
-    row: int
-    """Which of the given images it is."""
-
-
-def failure(value: _open.Input, error: Unreadable, row: int = 0) -> DecodeError:
-    """The error for the user, which says whose bytes they were."""
-    if isinstance(value, str):
-        value = urls.redacted(value) if urls.is_url(value) else value
-        fix = "Replace the file, or leave it out with ds.ignore_errors()."
-        failed = DecodeError(f"Cannot decode {value}: {error}. {fix}")
-    else:
-        what = f"these {len(value):,} bytes" if isinstance(value, bytes) else "this array"
-        failed = DecodeError(f"Cannot decode {what} as an image: {error}.")
-    failed.reason, failed.row = str(error), row
-    failed.path = value if isinstance(value, str) else None
-    return failed
-
-
-class Placement(NamedTuple):
-    """How an image became its result. `frame` is its size when upright."""
-
-    frame: Size
-    orientation: Orientation
-    layout: Layout
-
-
 class Plan(NamedTuple):
-    """The factor to decode at; and at that scale the size, the rows needed and each window."""
+    """How to decode as little of a picture as will do."""
 
+    picture: Picture
+    orientation: Orientation
+    layouts: list[Layout]
     shrink: int
     frame: Size
+    """This and the rest are as stored, and at the scale of `shrink`."""
     rows: int
     windows: list[Window]
-    largest: int
-    """The pixels in the largest result."""
+    """There are none if the pixels are wanted as they are."""
 
 
 class Decoder(NamedTuple):
     """What to make of each image. `_arguments` makes one from what a user passes."""
 
-    views: tuple[View, ...] = (Fit(),)
+    views: tuple[Any, ...] = (Fit(),)
     """Each gives a result of its own, and one decode serves them all."""
     channels: int | None = 3
     upright: bool = True
@@ -84,7 +59,7 @@ class Decoder(NamedTuple):
         As in TensorFlow, nothing is turned, and the flawed JPEGs that such sets hold are read.
         """
         height, width, channels = shape
-        view = KnownSize((height, width)) if height and width else Fit()
+        view = Fit((height, width) if height and width else None, "declared")
         return cls((view,), channels, upright=False, dtype=np.dtype(dtype), strict=False)
 
     @property
@@ -109,109 +84,72 @@ class Decoder(NamedTuple):
         return batch[0][0]
 
     def decode(
-        self,
-        values: Sequence[Any],
-        batch: list[Images],
-        randoms: Sequence[Sequence[Random]] | None = None,
-        start: int = 0,
-    ) -> list[list[Placement]]:
+        self, values: Sequence[Any], batch: Any, randoms: Any = None, start: int = 0
+    ) -> list[Placed]:
         """Writes the images of some paths, files' bytes or arrays into `batch`, from row `start`.
 
-        `randoms`, which random views need, and the result have an item for each view of each image.
+        `randoms`, which random views need, has an item for each image.
         """
         value: _open.Input = b""
-        count, view = len(values), self.views[0]
-        if isinstance(view, KnownSize) and _png.decode_small(values, batch[0][start:][:count]):
-            return [[Placement(view.size, AS_STORED, view.layout(view.size))]] * count
-        placements: list[list[Placement]] = []
+        count, view, placed = len(values), self.views[0], list[Placed]()
+        if not self.strict and _png.decode_small(values, batch[0][start:][:count]):
+            return [(AS_STORED, [view.layout(view.size)])] * count
         try:
-            while len(placements) < count:
+            while len(placed) < count:
                 group, nbytes = [], 0
-                while (row := len(placements)) < count and nbytes < _GROUP_BYTES:
-                    value = _open.normalize(values[row], "The image")
+                while (row := len(placed)) < count and nbytes < _GROUP_BYTES:
+                    value = _open.normalize(values[row])
                     picture = _open.open_image(value, self.channels, self.strict)
-                    placed = self.place(
-                        picture.frame, picture.orientation, randoms and randoms[row]
-                    )
-                    placements.append(placed)
-                    group.append((row, value, picture, placed, self._plan(picture, placed)))
+                    plan = self._plan(picture, randoms and randoms[row])
+                    group.append((row, value, plan))
+                    placed.append((plan.orientation, plan.layouts))
                     nbytes += picture.nbytes
-                for row, value, picture, placed, plan in group:
-                    is_callers = isinstance(value, np.ndarray)
-                    self.draw(picture, placed, plan, batch, start + row, is_callers)
+                for row, value, plan in group:  # noqa: B007 (the error names the value)
+                    self.draw(plan, batch, start + row)
         except Unreadable as error:
-            raise failure(value, error, row) from None
-        return placements
+            raise DecodeError.of(value, error, row) from None
+        return placed
 
-    def place(self, stored: Size, orientation: Orientation, randoms: Any) -> list[Placement]:
-        orientation = orientation if self.upright else AS_STORED
-        frame = orientation.size(stored)
-        return [
-            Placement(frame, orientation, view.layout(frame, randoms and randoms[number]))
-            for number, view in enumerate(self.views)
-        ]
+    def layouts(self, frame: Size, randoms: Sequence[Random] | None) -> list[Layout]:
+        return [view.layout(frame, randoms and randoms[n]) for n, view in enumerate(self.views)]
 
-    def _plan(self, picture: Picture, placed: list[Placement]) -> Plan | None:
-        """How to decode as little as will do. None if the pixels are wanted as they are."""
-        frame, orientation, layout = placed[0]
-        if len(placed) == 1 and layout.inner == frame == layout.window[2:]:
-            return None
-        rows, columns = picture.frame
-        # On a tiny image several factors give one size, and the decoder would pick its own.
-        most, wanted = min(rows, columns) / 8 if self.may_shrink else 1, []
-        for _, _, layout in placed:
-            window, size = layout.stored(orientation, picture.frame)
-            most = min(most, min(window[2] / size[0], window[3] / size[1]) / picture.coarseness)
-            wanted.append((window, size))
-        for shrink in picture.shrinks:
-            if shrink <= most:
-                break
-        resizer, windows, needed, largest = _resize.resizer(self.method), [], 0, 0
-        for (top, left, height, width), size in wanted:
+    def _plan(self, picture: Picture, randoms: Sequence[Random] | None) -> Plan:
+        turn, frame = picture.orientation if self.upright else AS_STORED, picture.frame
+        layouts = self.layouts(turn.size(frame), randoms)
+        if len(layouts) == 1 and layouts[0].inner == layouts[0].frame == layouts[0].window[2:]:
+            return Plan(picture, turn, layouts, 1, frame, frame[0], [])
+        shrink, windows, rows = picture.most_shrink if self.may_shrink else 1, [], 0
+        for _, (_, _, height, width), inner, _, _ in layouts:
+            most = min(height / inner[0], width / inner[1]) / picture.coarseness
+            while shrink > 1 and shrink > most:
+                shrink //= 2
+        for layout in layouts:
+            top, left, height, width = turn.stored(layout.window, frame)
             windows.append(window := (top / shrink, left / shrink, height / shrink, width / shrink))
-            needed = max(needed, resizer.rows(window, size))
-            largest = max(largest, size[0] * size[1])
-        shrunk = -(-rows // shrink), -(-columns // shrink)
-        return Plan(shrink, shrunk, needed, windows, largest)
+            _, stop = _resize.reach(self.method, window[0], window[2], layout.inner[turn.swap])
+            rows = max(rows, stop)
+        shrunk = -(-frame[0] // shrink), -(-frame[1] // shrink)
+        return Plan(picture, turn, layouts, shrink, shrunk, rows, windows)
 
-    def draw(
-        self,
-        picture: Picture,
-        placed: list[Placement],
-        plan: Plan | None,
-        batch: list[Images],
-        row: int,
-        is_callers: bool,
-    ) -> None:
-        if plan:
-            resizer = _resize.resizer(self.method)
-            in_place = picture.takes_rgbx and self.dtype.itemsize == 1
-            rgbx = resizer.buffer(plan.frame, plan.largest) if in_place else None
-            pixels = to_depth(picture.pixels(plan.shrink, plan.rows, rgbx), self.dtype)
-        else:
-            pixels = to_depth(picture.pixels(), self.dtype)
-        for number, (_, orientation, layout) in enumerate(placed):
-            images, pads = batch[number], layout.inner != layout.size
-            if isinstance(images, list):
-                if not (plan or pads or is_callers) and orientation is AS_STORED:
-                    images[row] = np.ascontiguousarray(pixels)
-                    return
+    def draw(self, plan: Plan, batch: Any, row: int) -> None:
+        picture, turn, layouts, shrink, frame, rows, windows = plan
+        resizer = _resize.resizer(self.method) if windows else None
+        rgbx = resizer.buffer(frame) if resizer and self.dtype.itemsize == 1 else None
+        pixels = to_depth(picture.pixels(shrink, rows, rgbx), self.dtype)
+        for number, layout in enumerate(layouts):
+            if isinstance(images := batch[number], list):
                 images[row] = np.empty((*layout.size, picture.channels), self.dtype)
-            out = self._padded(images[row], layout) if pads else images[row]
-            if orientation is not AS_STORED:  # Turning the result is the cheaper way.
-                out = orientation.inverse().apply(out)
-            if plan:
-                resizer.resize(pixels, plan.frame, plan.windows[number], out)
+            out = images[row] if layout.inner == layout.size else self._padded(images[row], layout)
+            out = out if turn is AS_STORED else turn.undo(out)  # Turning the result is cheaper.
+            if resizer:
+                resizer.resize(pixels, frame, windows[number], out)
             else:
                 out[...] = pixels
 
     def _padded(self, out: np.ndarray, layout: Layout) -> np.ndarray:
         """Fills `out`, and gives the part of it that the image is to cover."""
         if len(self.fill) not in (1, out.shape[2]):
-            raise ValueError(
-                f"fill must be one number, or one for each of an image's {out.shape[2]} channels. "
-                f"Got {self.fill}."
-            )
+            raise ValueError(f"An image has {out.shape[2]} channels, so fill must be one number.")
         out[0] = np.rint(np.multiply(self.fill, np.iinfo(out.dtype).max))
         out[1:] = out[0]
         return layout.inside(out)

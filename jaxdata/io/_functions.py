@@ -8,7 +8,7 @@ import numpy as np
 from jaxdata import _image_fields
 from jaxdata._batch_check import is_batch
 from jaxdata._threads import user_lock
-from jaxdata.io import _annotations, _arguments
+from jaxdata.io import _annotations, _arguments, _open
 from jaxdata.io._arguments import Method
 from jaxdata.io._decoder import Decoder
 from jaxdata.io._layout import Random
@@ -60,31 +60,16 @@ def decode_image(
     >>> decode_image({"image": file, "label": 7}, (8, 8), fit="pad")["image"].shape
     (8, 8, 3)
     """
-    mask = _arguments.flag(mask, "mask")
+    channels = 1 if _arguments.flag(mask, "mask") else channels
     decoder = _arguments.fitting(
-        size,
-        channels=1 if mask else channels,
-        fit=fit,
-        crop_fraction=crop_fraction,
-        short_side=short_side,
-        method=method,
-        fill=fill,
-        mask_fill=mask_fill,
-        dtype=dtype,
-        upright=upright,
+        size, channels, fit, crop_fraction, short_side, method, fill, mask_fill, dtype, upright
     )
     if not mask:
         return _decode(path_or_bytes, decoder)
     if isinstance(path_or_bytes, Mapping):
-        raise ValueError(
-            "mask=True is for a single file. In a dict, put the mask under 'mask' and leave "
-            "mask=True out."
-        )
+        raise ValueError("In a dict, put the mask under 'mask', and leave mask=True out.")
     if method != "bilinear" or any(decoder.fill) or decoder.dtype != np.uint8:
-        raise ValueError(
-            "method, fill and dtype have no effect with mask=True. A mask keeps its numbers, and "
-            "is padded with mask_fill."
-        )
+        raise ValueError("With mask=True, method, fill and dtype have no effect. Use mask_fill.")
     with user_lock.released():
         return _annotations.decode_mask(path_or_bytes, decoder)
 
@@ -119,9 +104,7 @@ def decode_random_resized_crop(
     (8, 8, 3)
     """
     _arguments.generator(rng, "decode_random_resized_crop(rng, x, size)")
-    decoder = _arguments.cropping(
-        [size], scale, ratio, channels=channels, method=method, dtype=dtype, upright=upright
-    )
+    decoder = _arguments.cropping([size], scale, ratio, channels, method, dtype, upright)
     return _decode(path_or_bytes, decoder, [[rng.random]])
 
 
@@ -151,25 +134,17 @@ def decode_scale_jitter(
     (8, 8, 3)
     """
     _arguments.generator(rng, "decode_scale_jitter(rng, x, size)")
-    decoder = _arguments.jittering(
-        size, scale, channels=channels, method=method, fill=fill, mask_fill=mask_fill
-    )
+    decoder = _arguments.jittering(size, scale, channels, method, fill, mask_fill)
     return _decode(path_or_bytes, decoder, [[rng.random]])
 
 
 def _decode(x: Any, decoder: Decoder, randoms: list[list[Random]] | None = None) -> Any:
-    is_example = isinstance(x, (dict, Mapping))
-    if is_example and "image" not in x:
-        raise ValueError(
-            f"A dict must hold its path or bytes under 'image', but has the fields {list(x)}. "
-            "Rename the field, or pass its value alone."
-        )
-    value = x["image"] if is_example else x
+    value = _open.field(x, "image")
     if isinstance(value, np.ndarray) and value.ndim in (2, 3) and is_batch(value.shape):
         raise ValueError(f"The image, of shape {value.shape}, is a batch. Decode before batch().")
     with user_lock.released():
-        ((placed,),) = decoder.decode([value], batch := decoder.allocate(1), randoms)
-        if not is_example:
+        ((turn, (layout,)),) = decoder.decode([value], batch := decoder.allocate(1), randoms)
+        if value is x:
             return batch[0][0]
-        changes = {"image": batch[0][0]} | _annotations.moved(x, placed, decoder)
-        return _image_fields.replaced(x, changes)
+        changes = _annotations.moved(x, turn, layout, decoder)
+        return _image_fields.replaced(x, {"image": batch[0][0]} | changes)

@@ -1,5 +1,6 @@
 """JPEG through libjpeg-turbo, decoding no more than the result needs."""
 
+import contextlib
 import re
 import struct
 from collections.abc import Iterator
@@ -36,9 +37,6 @@ _sound = np.zeros(1 << _SLOT_BITS, np.uint32).data
 class Jpeg(Picture):
     """With `strict`, flaws that libjpeg could paint over are errors, unless they are harmless."""
 
-    # libjpeg has other eighths too, but without SIMD they cost as much as the full size.
-    shrinks: tuple[int, ...] = (8, 4, 2, 1)
-
     def __init__(self, data: bytes, channels: int | None, strict: bool) -> None:
         self._data, self._strict, self.nbytes = data, strict, len(data)
         exif = b""
@@ -56,37 +54,34 @@ class Jpeg(Picture):
             raise Unreadable(f"it is a JPEG of {bits} bits, and only 8 are supported")
         self.frame = height, width
         self.channels = channels or (1 if self._components == 1 else 3)
-        self.takes_rgbx = self.channels == 3 and self._components != 4
         self._height_at, self._sequential = start + 1, marker in _SEQUENTIAL
         # libjpeg keeps the detail of 4:2:0's colour as it shrinks, but not that of 4:2:2's.
         if sampling >> 4 != sampling & 15 and self.channels > 2:
             self.coarseness = 2
-        if marker & 3 == 3:  # Lossless.
-            self.shrinks = (1,)
+        # Lossless files cannot shrink, and on a tiny image several factors would give one size.
+        # libjpeg has other eighths too, but without SIMD they cost as much as the full size.
+        if marker & 3 != 3:
+            self.most_shrink = 1 << min(max(min(height, width).bit_length() - 4, 0), 3)
 
     def pixels(self, shrink: int = 1, rows: int | None = None, rgbx: Any = None) -> np.ndarray:
-        pixels = self._down_to(shrink, rows, rgbx)
+        is_rgb = self.channels == 3 and self._components != 4
+        pixels = self._down_to(shrink, rows or self.frame[0], rgbx if is_rgb else None)
         return pixels if self.channels == 3 else _picture.to_channels(pixels, self.channels)
 
     def plain_jpeg(self) -> bytes | None:
         """Only decoding shows damage, so the first call for a file costs most of a decode."""
-        if not self._sequential:
-            return None
-        try:
-            _, _, *colours = simplejpeg.decode_jpeg_header(self._data)
-            if tuple(colours) not in _PLAIN_COLOURS:
-                return None
-            slot, mark = _slot(self._data)
-            if _sound[slot] != mark:
-                simplejpeg.decode_jpeg(self._data, "GRAY", min_height=1, min_width=1)
-                _sound[slot] = mark
-        except (ValueError, KeyError):  # The second is for a subsampling that it has no name for.
-            return None
-        return self._data
+        with contextlib.suppress(ValueError, KeyError):  # It has no name for some subsamplings.
+            if self._sequential and simplejpeg.decode_jpeg_header(self._data)[2:] in _PLAIN_COLOURS:
+                slot, mark = _slot(self._data)
+                if _sound[slot] != mark:
+                    simplejpeg.decode_jpeg(self._data, "GRAY", min_height=1, min_width=1)
+                    _sound[slot] = mark
+                return self._data
+        return None
 
-    def _down_to(self, shrink: int, rows: int | None, rgbx: Any) -> np.ndarray:
+    def _down_to(self, shrink: int, rows: int, rgbx: Any) -> np.ndarray:
         data, height, slot = self._data, self.frame[0], None
-        needed = height if rows is None else -(-(rows + _SPARE_ROWS) * shrink // 8) * 8
+        needed = -(-(rows + _SPARE_ROWS) * shrink // 8) * 8
         if needed <= height * _WORTH_STOPPING and self._sequential:
             slot, mark = _slot(data)
             if _sound[slot] == mark:
@@ -159,13 +154,6 @@ class Jpeg(Picture):
         return b"".join(parts), stop
 
 
-def encode(pixels: np.ndarray, quality: int) -> bytes:
-    """A file from grey or RGB uint8. As in cameras, four pixels share a colour."""
-    return simplejpeg.encode_jpeg(
-        pixels, quality, *(("GRAY", "Gray") if pixels.shape[2] == 1 else ("RGB", "420"))
-    )
-
-
 def _slot(data: bytes) -> tuple[int, int]:
     """Where a file is or would be in `_sound`, and what stands for it there."""
     high, first = divmod(google_crc32c.value(data), len(_sound))
@@ -196,8 +184,7 @@ def _is_padding(warning: str, before_end: bytes) -> bool:
 
     Damaged data leaves bytes over too, but they are seldom few and never all alike.
     """
-    surplus = _SURPLUS.search(warning)
-    if not surplus:
+    if not (surplus := _SURPLUS.search(warning)):
         return False
     count = int(surplus[1])
     return count <= _ALIGNMENT_BYTES or (surplus[2] == "d9" and len(set(before_end[-count:])) == 1)

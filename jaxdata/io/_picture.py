@@ -1,11 +1,14 @@
 """An opened image: its size, how it lies, and its pixels, which may not be decoded yet."""
 
+import contextlib
 import struct
 from typing import Any, NamedTuple
 
 import numpy as np
 
 Size = tuple[int, int]
+Window = tuple[float, float, float, float]
+"""Top, left, height and width."""
 
 # 16,384 squared, which is above a phone's 200 megapixels. In RGB it takes 768 MiB.
 MOST_PIXELS = 1 << 28
@@ -15,7 +18,7 @@ _INTEGER_TYPES = {1: "B", 3: "H", 4: "I"}
 
 
 class Unreadable(ValueError):
-    """Why some bytes give no image, as a clause. The caller knows whose bytes they are."""
+    """Why some bytes cannot be decoded, as a clause. The caller knows whose bytes they are."""
 
 
 class Orientation(NamedTuple):
@@ -30,15 +33,24 @@ class Orientation(NamedTuple):
         flipped = pixels[:: -1 if self.flip_y else 1, :: -1 if self.flip_x else 1]
         return flipped.swapaxes(0, 1) if self.swap else flipped
 
+    def undo(self, pixels: np.ndarray) -> np.ndarray:
+        return (Orientation(self.flip_x, self.flip_y, True) if self.swap else self).apply(pixels)
+
     def points(self, points: np.ndarray) -> np.ndarray:
-        """The same for (..., 2) of (y, x), from 0 to 1."""
+        """`apply` for (..., 2) of (y, x), from 0 to 1."""
         return np.where(self[:2], 1 - points, points)[..., :: -1 if self.swap else 1]
 
     def size(self, size: Size) -> Size:
         return (size[1], size[0]) if self.swap else size
 
-    def inverse(self) -> "Orientation":
-        return Orientation(self.flip_x, self.flip_y, True) if self.swap else self
+    def stored(self, window: Window, frame: Size) -> Window:
+        """Where an upright window lies among stored pixels of size `frame`."""
+        top, left, height, width = window
+        if self.swap:
+            top, left, height, width = left, top, width, height
+        top = max(frame[0] - top - height, 0) if self.flip_y else top
+        left = max(frame[1] - left - width, 0) if self.flip_x else left
+        return top, left, height, width
 
 
 AS_STORED = Orientation()
@@ -60,10 +72,8 @@ def exif_orientation(exif: bytes) -> int:
     Pillow's reader takes longer than decoding a thumbnail, and warns about tags that we ignore.
     """
     exif = exif.removeprefix(EXIF_PREFIX)
-    order = {b"II": "<", b"MM": ">"}.get(exif[:2])
-    if order is None:
-        return 1
-    try:
+    with contextlib.suppress(KeyError, struct.error):
+        order = {b"II": "<", b"MM": ">"}[exif[:2]]
         (start,) = struct.unpack_from(order + "I", exif, 4)
         (count,) = struct.unpack_from(order + "H", exif, start)
         for entry in range(start + 2, start + 2 + 12 * count, 12):
@@ -71,8 +81,6 @@ def exif_orientation(exif: bytes) -> int:
             if tag == ORIENTATION_TAG and kind in _INTEGER_TYPES:
                 (value,) = struct.unpack_from(order + _INTEGER_TYPES[kind], exif, entry + 8)
                 return value if value in ORIENTATIONS else 1
-    except struct.error:
-        pass
     return 1
 
 
@@ -80,26 +88,21 @@ class Picture:
     """Pixels that are decoded already. `Jpeg` is the kind that waits to be told what is needed."""
 
     orientation = AS_STORED
-
-    shrinks: tuple[int, ...] = (1,)
-    """The factors by which `pixels` can shrink the image as it decodes, from the largest."""
-
+    most_shrink = 1
+    """By how much `pixels` can shrink the image as it decodes: any power of two up to this."""
     coarseness = 1
     """How many pixels share a colour when it has been shrunk so."""
 
-    takes_rgbx = False
-
     def __init__(self, pixels: np.ndarray, orientation: Orientation = AS_STORED) -> None:
-        self._pixels, self.orientation = pixels, orientation
+        self._pixels, self.orientation, self.nbytes = pixels, orientation, pixels.nbytes
         self.frame: Size = pixels.shape[0], pixels.shape[1]
         self.channels: int = pixels.shape[2]
-        self.nbytes: int = pixels.nbytes
 
     def pixels(self, shrink: int = 1, rows: int | None = None, rgbx: Any = None) -> np.ndarray:
         """The (H, W, C) image as stored, with each side divided by `shrink` and rounded up.
 
-        With `rows`, the result may end anywhere after that many of its own. If it `takes_rgbx`, it
-        may decode into that buffer, with a fourth byte to each pixel that means nothing.
+        With `rows`, the result may end anywhere after that many of its own. RGB may be decoded into
+        the buffer `rgbx`, with a fourth byte to each pixel that means nothing.
         """
         return self._pixels
 
@@ -131,10 +134,8 @@ def to_channels(pixels: np.ndarray, channels: int | None) -> np.ndarray:
         colour = np.rint(colour @ [[0.299], [0.587], [0.114]]).astype(pixels.dtype)
     if channels in (1, 3):
         return np.array(colour, order="C")
-    if stored % 2 == 0:
-        return np.concatenate([colour, pixels[..., -1:]], axis=-1)
-    opaque = np.full_like(pixels[..., :1], np.iinfo(pixels.dtype).max)
-    return np.concatenate([colour, opaque], axis=-1)
+    last = pixels[..., -1:]
+    return np.dstack([colour, ~np.zeros_like(last) if stored % 2 else last])
 
 
 def to_depth(pixels: np.ndarray, dtype: Any) -> np.ndarray:

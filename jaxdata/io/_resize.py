@@ -1,27 +1,28 @@
 """Resizes a window of an image into a given array, with SIMD, through `cykooz.resizer`."""
 
+import functools
 import math
+import mmap
 import threading
 from typing import Any
 
 import numpy as np
 
-from jaxdata.io._layout import Layout, Window
-from jaxdata.io._picture import Size
+from jaxdata.io._picture import Size, Window
 
 # Each filter's name in the library, and how many pixels it reaches. They are Pillow's filters.
 METHODS = {"bilinear": ("bilinear", 1), "bicubic": ("catmull_rom", 2), "lanczos": ("lanczos3", 3)}
 # The resizer reads a Pillow image through its C structure, so a new version may crash it.
 _TESTED_PILLOWS = ("11.", "12.", "13.")
-_MOST_BUFFER_PIXELS = 1 << 21
-_MOST_WRAPPERS = 512
+_BUFFER_PIXELS = 1 << 21
+_threads = threading.local()
 
 
 class Resizer:
     """Antialiased resizing. It keeps its buffers from one image to the next, so serves one thread.
 
     The library copies an array in and out while it holds the GIL, but reads and writes a Pillow
-    image where it lies. So RGB goes into `buffer`, which it is shown as such an image.
+    image where it lies. So RGB goes through two buffers of RGBX, which it is shown as such images.
     Its Python wrappers cost a twentieth of a decode, and are left out.
     """
 
@@ -29,31 +30,27 @@ class Resizer:
         import cykooz_resizer as library
         from PIL import Image
 
-        self._library, self._pillow = library, Image
-        self._engine = library.rust_lib.RustResizer()
-        name, self._radius = METHODS[method]
-        algorithm = library.ResizeAlg.convolution(library.FilterType[name])
+        def rgbx() -> tuple[np.ndarray, Any]:
+            """Its pages take no memory until they are used."""
+
+            def as_image(size: Size) -> Any:
+                image = Image.frombuffer("RGBA", size[::-1], words.data, "raw", "RGBA", 0, 1)
+                return library.rust_lib.PilImageWrapper(image)
+
+            words = np.frombuffer(mmap.mmap(-1, 4 * _BUFFER_PIXELS, access=mmap.ACCESS_COPY), "u4")
+            return words, functools.lru_cache(512)(as_image)
+
+        self._library, self._engine, self._method = library, library.rust_lib.RustResizer(), method
+        algorithm = library.ResizeAlg.convolution(library.FilterType[METHODS[method][0]])
         self._options = library.ResizeOptions(algorithm).rust_options
         self._without_alpha = self._options.set_use_alpha(False)
-        self._source, self._target = np.empty(0, np.uint32), np.empty(0, np.uint32)
-        self._wrappers: dict[tuple[bool, Size], Any] = {}
-        self._in_place = Image.__version__.startswith(_TESTED_PILLOWS) and _packs_in_order()
+        (self._source, self._as_source), (self._target, self._as_target) = rgbx(), rgbx()
+        is_safe = Image.__version__.startswith(_TESTED_PILLOWS) and _packs_in_order()
+        self._bytes = self._source.view(np.uint8) if is_safe else None
 
-    def buffer(self, frame: Size, result_pixels: int) -> np.ndarray | None:
-        """Room for an RGBX image of size `frame`, unless it or its largest result is too large."""
-        pixels = frame[0] * frame[1]
-        if pixels > len(self._source) or result_pixels > len(self._target):
-            if not self._in_place or max(pixels, result_pixels) > _MOST_BUFFER_PIXELS:
-                return None
-            self._wrappers.clear()
-            self._source = np.empty(max(pixels, len(self._source)), np.uint32)
-            self._source_bytes = self._source.view(np.uint8)
-            self._target = np.empty(max(result_pixels, len(self._target)), np.uint32)
-        return self._source_bytes
-
-    def rows(self, window: Window, size: Size) -> int:
-        """How many rows of the image are needed."""
-        return self._reach(window[0], window[2], size[0])[1]
+    def buffer(self, frame: Size) -> np.ndarray | None:
+        """Room for an RGBX image of size `frame`, unless that is too large."""
+        return self._bytes if frame[0] * frame[1] <= _BUFFER_PIXELS else None
 
     def resize(self, pixels: np.ndarray, frame: Size, window: Window, out: np.ndarray) -> None:
         """Fills `out` from an (H, W, C) image of size `frame`, which may lack its last rows.
@@ -63,54 +60,30 @@ class Resizer:
         if not out.flags.c_contiguous:
             self.resize(pixels, frame, window, whole := np.empty(out.shape, out.dtype))
             out[...] = whole
-        elif pixels.shape[2] > out.shape[2] or self._took(pixels, frame, window, out):
-            options = self._without_alpha.set_crop_box(*_box(window, frame))
-            source, target = self._wrapper(False, frame), self._wrapper(True, out.shape[:2])
-            self._engine.resize_pil(source, target, options)
-            _pack(self._target, out)
-        else:
-            self._resize_copy(pixels, window, out)
-
-    def _took(self, pixels: np.ndarray, frame: Size, window: Window, out: np.ndarray) -> bool:
-        """Puts the rows that are needed into `buffer`, if they are plain RGB and it has room."""
-        is_plain = pixels.shape[2] == 3 and pixels.itemsize == 1 and pixels.flags.c_contiguous
-        if not is_plain or self.buffer(frame, out.size // 3) is None:
-            return False
-        first, stop = self._reach(window[0], window[2], len(out))
-        _unpack(pixels[first:stop], self._source[first * frame[1] :])
-        return True
-
-    def _wrapper(self, is_target: bool, size: Any) -> Any:
-        if (found := self._wrappers.get((is_target, size))) is None:
-            if len(self._wrappers) > _MOST_WRAPPERS:
-                self._wrappers.clear()
-            memory: Any = self._target if is_target else self._source
-            image = self._pillow.frombuffer("RGBA", size[::-1], memory, "raw", "RGBA", 0, 1)
-            found = self._wrappers[is_target, size] = self._library.rust_lib.PilImageWrapper(image)
-        return found
+            return
+        (top, left, height, width), (down, across, channels) = window, out.shape
+        is_rgb = channels == 3 and out.itemsize == 1 and pixels.flags.c_contiguous
+        in_place = is_rgb and down * across <= _BUFFER_PIXELS and self.buffer(frame) is not None
+        if not in_place or pixels.shape[2] == 3:
+            rows = slice(*reach(self._method, top, height, down))
+            columns = slice(*reach(self._method, left, width, across))
+            if not in_place:
+                window = top - rows.start, left - columns.start, height, width
+                return self._resize_copy(pixels[rows, columns, :channels], window, out)
+            _unpack(pixels[rows], columns, self._source[rows.start * frame[1] :])
+        options = self._without_alpha.set_crop_box(*_box(window, frame))
+        self._engine.resize_pil(self._as_source(frame), self._as_target((down, across)), options)
+        _pack(self._target, out)
 
     def _resize_copy(self, pixels: np.ndarray, window: Window, out: np.ndarray) -> None:
-        (top, left, height, width), channels = window, out.shape[2]
-        rows = self._reach(top, height, out.shape[0])
-        columns = self._reach(left, width, out.shape[1])
-        pixels = pixels[slice(*rows), slice(*columns)]
-        box = _box((top - rows[0], left - columns[0], height, width), pixels.shape)
-        image = self._library.rust_lib.Image
-        kind = self._library.PixelType[f"U{8 * out.itemsize}x{channels}".removesuffix("x1")].value
+        image, name = self._library.rust_lib.Image, f"U{8 * out.itemsize}x{out.shape[2]}"
+        kind = self._library.PixelType[name.removesuffix("x1")].value
         # A memoryview copies a window by rows, and does not hand the GIL over as NumPy would.
         data = pixels.reshape(len(pixels), -1).data.tobytes()
         source = image(pixels.shape[1], pixels.shape[0], kind, data)
         target = image(out.shape[1], out.shape[0], kind, None)
-        self._engine.resize(source, target, self._options.set_crop_box(*box))
+        self._engine.resize(source, target, self._options.set_crop_box(*_box(window, pixels.shape)))
         out.data.cast("B")[:] = target.buffer()
-
-    def _reach(self, start: float, extent: float, count: int) -> tuple[int, int]:
-        """The pixels along one axis that the filter touches."""
-        margin = max(extent / count, 1) * (self._radius - 0.5) + 1
-        return max(math.floor(start - margin), 0), math.ceil(start + extent + margin)
-
-
-_threads = threading.local()
 
 
 def resizer(method: str) -> Resizer:
@@ -119,17 +92,10 @@ def resizer(method: str) -> Resizer:
     return own.get(method) or own.setdefault(method, Resizer(method))
 
 
-def nearest(values: np.ndarray, layout: Layout, fill: float) -> np.ndarray:
-    """An upright (H, W, C) mask, laid out with each pixel taken from under its centre."""
-    rows, columns = (
-        np.minimum(start + (np.arange(count) + 0.5) * extent / count, side - 1).astype(np.intp)
-        for start, extent, count, side in zip(
-            layout.window[:2], layout.window[2:], layout.inner, values.shape, strict=False
-        )
-    )
-    result = np.full((*layout.size, values.shape[2]), fill, values.dtype)
-    layout.inside(result)[...] = values[rows][:, columns]
-    return result
+def reach(method: str, start: float, extent: float, count: int) -> tuple[int, int]:
+    """The pixels along one axis that a filter touches, as it makes `count` of them."""
+    margin = max(extent / count, 1) * (METHODS[method][1] - 0.5) + 1
+    return max(math.floor(start - margin), 0), math.ceil(start + extent + margin)
 
 
 def _box(window: Window, frame: tuple[int, ...]) -> Window:
@@ -152,11 +118,12 @@ def _pack(rgbx: np.ndarray, out: np.ndarray) -> None:
     out[-1, -1] = np.ndarray(3, np.uint8, rgbx, 4 * last)
 
 
-def _unpack(rgb: np.ndarray, rgbx: np.ndarray) -> None:
-    """The reverse of `_pack`. Each pixel takes the first byte of the next one with it."""
-    last = rgb.size // 3 - 1
-    rgbx[:last] = np.ndarray(last, np.uint32, rgb, 0, (3,))
-    np.ndarray(3, np.uint8, rgbx, 4 * last)[:] = rgb[-1, -1]
+def _unpack(rgb: np.ndarray, columns: slice, rgbx: np.ndarray) -> None:
+    """The reverse, for some columns. Above the last row, a pixel takes the next byte with it."""
+    shape = len(rgb) - 1, rgb.shape[1]
+    words = np.ndarray(shape, np.uint32, rgb, 0, (3 * shape[1], 3))
+    np.ndarray(shape, np.uint32, rgbx)[:, columns] = words[:, columns]
+    np.ndarray((shape[1], 3), np.uint8, rgbx, words.nbytes, (4, 1))[columns] = rgb[-1, columns]
 
 
 def _packs_in_order() -> bool:

@@ -13,16 +13,11 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 
 from jaxdata import _image_fields
-from jaxdata._storage import files
-from jaxdata.io import _arguments, _containers, _media
-from jaxdata.io._layout import View
+from jaxdata.io import _arguments, _media
+from jaxdata.io._layout import Fit
 from jaxdata.io._picture import AS_STORED, Orientation, Unreadable
 
 _MOST_FRAMES = 1 << 16
-_KEPT_INDEXES = 256
-
-Choice = Callable[[int], Sequence[int]]
-"""From the number of frames in a video to those that are wanted."""
 
 
 class _Index(NamedTuple):
@@ -59,19 +54,16 @@ def decode_video(
     if np.ndim(frames):
         if (start, stride) != (0, 1):
             raise ValueError("start and stride have no effect when frames is a list of numbers.")
-        _arguments.count(len(frames), "The length of frames", most=_MOST_FRAMES)  # type: ignore[arg-type]
         listed = [_arguments.count(n, "A frame's number", -np.inf) for n in np.asarray(frames)]
+        _arguments.count(len(listed), "The length of frames", most=_MOST_FRAMES)
         return _decode(x, lambda _: listed, size, short_side)
-    steps = np.arange(_arguments.count(frames, "frames", most=_MOST_FRAMES))
     start = _arguments.count(start, "start", 0)
-    if stride is not None:
-        steps = steps * _arguments.count(stride, "stride")
-        return _decode(x, lambda _: (start + steps).tolist(), size, short_side)
+    steps = _steps(frames, 1 if stride is None else stride)
 
-    def spread(total: int) -> list[int]:
-        return (start + (2 * steps + 1) * max(total - start, 0) // (2 * len(steps))).tolist()
+    def spread(total: int) -> np.ndarray:
+        return start + (2 * steps + 1) * max(total - start, 0) // (2 * len(steps))
 
-    return _decode(x, spread, size, short_side)
+    return _decode(x, spread if stride is None else lambda _: start + steps, size, short_side)
 
 
 def decode_random_clip(
@@ -88,45 +80,41 @@ def decode_random_clip(
     `rng` is what `random_map(fn, host=True)` passes to `fn`.
     """
     _arguments.generator(rng, "decode_random_clip(rng, x, frames)")
-    steps = np.arange(_arguments.count(frames, "frames", most=_MOST_FRAMES))
-    steps *= _arguments.count(stride, "stride")
-
-    def drawn(total: int) -> list[int]:
-        return (rng.integers(max(total - steps[-1], 1)) + steps).tolist()
-
-    return _decode(x, drawn, size, short_side)
+    steps = _steps(frames, stride)
+    return _decode(x, lambda n: rng.integers(max(n - steps[-1], 1)) + steps, size, short_side)
 
 
-def _decode(x: Any, choose: Choice, size: Any, short_side: Any) -> Any:
+def _steps(frames: Any, stride: Any) -> np.ndarray:
+    count = _arguments.count(frames, "frames", most=_MOST_FRAMES)
+    return np.arange(count) * _arguments.count(stride, "stride")
+
+
+def _decode(x: Any, choose: Callable[[int], Any], size: Any, short_side: Any) -> Any:
+    """`choose` takes the number of frames in the video, and gives those that are wanted."""
     if size is not None and short_side is not None:
         raise ValueError("Pass size or short_side. To have both, crop afterwards with augment.")
-    (fit,) = _arguments.fitting(
-        size, channels=3, fit="stretch", crop_fraction=1, short_side=short_side
-    ).views
-    value = _media.given(x, "video")
-    value = value if isinstance(value, bytes) else files.pin(value)
-    with _media.opened(value) as file:
-        index = _kept(repr(value.stamp)) if isinstance(value, files.Pinned) else []
-        index[:] = index or [_scan(file)]
-        total = len(index[0].times)
-        wanted = np.array(choose(total))
+    (fit,) = _arguments.fitting(size, 3, short_side=short_side).views
+    with _media.opened(x, "video") as (file, stamp):
+        kept = _kept(stamp) if stamp else []
+        kept[:] = (index,) = kept or [_scan(file)]
+        wanted = np.array(choose(total := len(index.times)))
         if (outside := wanted[(wanted >= total) | (wanted < -total)]).size:
             raise Unreadable(f"it has {total:,} frames, and the clip needs frame {outside[-1]:,}")
         distinct, places = np.unique(wanted % total, return_inverse=True)
         with _media.ffmpeg_stream(file, "video") as stream:
-            made = _pixels(_frames(stream, index[0], index[0].times[distinct].tolist()), fit)
+            made = _pixels(_frames(stream, index, index.times[distinct].tolist()), fit)
     clip = np.stack([made[place] for place in places])
     return _image_fields.replaced(x, {"video": clip}) if isinstance(x, Mapping) else clip
 
 
-@functools.lru_cache(_KEPT_INDEXES)
+@functools.lru_cache(256)
 def _kept(stamp: str) -> list[_Index]:
     """Room for the index of one version of a file, so that only its first clip reads all of it."""
     return []
 
 
 def _scan(file: IO[bytes]) -> _Index:
-    _containers.check_whole(file)
+    _media.check_whole(file)
     times, keys = [], []
     with _media.ffmpeg_stream(file, "video") as stream:
         for packet in _packets(stream):
@@ -154,27 +142,22 @@ def _packets(stream: Any) -> Iterator[Any]:
 
 def _frames(stream: Any, index: _Index, times: list[int]) -> Iterator[Any]:
     """The frames at some rising times."""
-    run: Iterator[tuple[int, Any]] | None = None
-    now = -np.inf
+    run: Iterator[tuple[int, Any]] = enumerate(_run(stream, _packets(stream)))
+    now, needed = -np.inf, set(times)
     for wanted in times:
         key = bisect.bisect(index.keys, wanted, key=lambda key: key[0]) - 1
-        if run is None or (index.keys and now < index.keys[key][0] - 1):
-            run = (
-                _from_key(stream, index, key, wanted)
-                if index.keys
-                else enumerate(_run(stream, _packets(stream)))
-            )
+        if index.keys and now < index.keys[key][0] - 1:
+            run = _from_key(stream, index, key, needed)
         for now, frame in run:
             if now >= wanted or frame.is_corrupt:
                 break
         if now != wanted or frame.is_corrupt:
-            raise Unreadable(
-                f"it is damaged at or before frame {index.times.searchsorted(wanted):,}"
-            )
+            number = index.times.searchsorted(wanted)
+            raise Unreadable(f"it is damaged at or before frame {number:,}")
         yield frame
 
 
-def _from_key(stream: Any, index: _Index, key: int, wanted: int) -> Iterator[tuple[int, Any]]:
+def _from_key(stream: Any, index: _Index, key: int, needed: set[int]) -> Iterator[Any]:
     """Formats seek more or less exactly. So this looks for the key frame, from ever earlier."""
     shown = index.keys[key][0]
     for _, place in [*index.keys[max(key - 1, 0) : key + 1][::-1], (0, index.keys[0][1] - 1)]:
@@ -183,34 +166,29 @@ def _from_key(stream: Any, index: _Index, key: int, wanted: int) -> Iterator[tup
         first = next((p for p in packets if p.is_keyframe and p.pts >= shown), None)
         if first is not None and first.pts == shown:
             # Frames that are shown before a key frame may be stored after it, but need others.
-            frames = _run(stream, _hurried(stream, itertools.chain([first], packets), wanted))
+            frames = _run(stream, itertools.chain([first], packets), needed)
             return ((frame.pts, frame) for frame in frames if frame.pts >= shown)
     raise Unreadable("FFmpeg cannot seek in it, which remuxing it as MP4 would mend")
 
 
-def _hurried(stream: Any, packets: Iterator[Any], wanted: int) -> Iterator[Any]:
-    """Before the clip, H.264 may skip frames that no other needs. HEVC's marks are less sure."""
+def _run(stream: Any, packets: Iterator[Any], needed: set[int] | None = None) -> Iterator[Any]:
+    """H.264 may skip frames that neither the clip nor others need. HEVC's marks are less sure."""
     context = stream.codec_context
     for packet in packets:
-        context.skip_frame = (
-            "NONREF" if packet.pts < wanted and context.name == "h264" else "DEFAULT"
-        )
-        yield packet
+        if needed and context.name == "h264":
+            context.skip_frame = "DEFAULT" if packet.pts in needed else "NONREF"
+        yield from context.decode(packet)
+    yield from context.decode(None)
 
 
-def _run(stream: Any, packets: Iterator[Any]) -> Iterator[Any]:
-    for packet in itertools.chain(packets, [None]):
-        yield from stream.codec_context.decode(packet)
-
-
-def _pixels(frames: Iterator[Any], fit: View) -> list[np.ndarray]:
+def _pixels(frames: Iterator[Any], fit: Fit) -> list[np.ndarray]:
     made: list[np.ndarray] = []
     # Each frame has a converter of its own, which takes longer to set up than to use.
     converter = _media.library("av.video.reformatter", "video").VideoReformatter()
     for frame in frames:
         if not made:
             turn = _orientation(frame)
-            height, width = turn.size(fit.layout(turn.size((frame.height, frame.width)), None).size)
+            height, width = turn.size(fit.layout(turn.size((frame.height, frame.width))).size)
         rgb = converter.reformat(frame, width, height, "rgb24", threads=1)
         made.append(turn.apply(rgb.to_ndarray()))
     return made

@@ -149,7 +149,7 @@ def test_sixteen_bits_can_stay(channels):
 def test_resizing_in_place_changes_no_pixel(monkeypatch):
     files = [encode(scene(90 + n, 131, noise=30), "JPEG", n) for n in range(1, 9)]
     files += [by_pillow(file) for file in files] + [scene(1, 1), scene(1, 9), scene()[::2, ::-1]]
-    assert _resize.resizer("bilinear").buffer((8, 8), 1) is not None, "Test this Pillow with it."
+    assert _resize.resizer("bilinear").buffer((8, 8)) is not None, "Test this Pillow with it."
     in_place = [crop(seed, file, (31, 47)) for seed, file in enumerate(files)]
     monkeypatch.setattr(_resize.Resizer, "buffer", lambda *_: None)
     np.testing.assert_array_equal([crop(s, f, (31, 47)) for s, f in enumerate(files)], in_place)
