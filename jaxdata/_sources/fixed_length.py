@@ -1,7 +1,5 @@
 """`read_fixed_length_records`."""
 
-import contextlib
-import re
 from typing import Any
 
 import numpy as np
@@ -49,7 +47,9 @@ class FixedLength(FileSource):
         for name in names:
             # The records have no checksums, so no part of a damaged stream can be trusted.
             with self.opening(name):
-                files.append(_StreamedFile(Content(name, _codec(name), spool), width))
+                # A record may begin with any bytes, so the name must agree with the content.
+                head = compression.head(name, 16) if compression.is_named(name) else b""
+                files.append(_StreamedFile(Content(name, compression.codec_of(head), spool), width))
         for rest in filter(None, map(FixedFile.remainder, files)):
             self.report(rest, "Check record_bytes. ")
         self._shards, self._width, self._fixed = Shards.of(files), width, files
@@ -82,21 +82,12 @@ class _StreamedFile(FixedFile):
 
     def stream(self, mark: Mark | None, turn: LaneTurn) -> Runs:
         step = min(max(RUN_BYTES // self.width, 1), RUN_RECORDS)
-        with contextlib.nullcontext() if self.content.codec else open_stream(self.path) as file:
+        with self.content.open() if self.content.codec else open_stream(self.path) as file:
             for first in range(mark[0] if mark else 0, len(self), step):
                 numbers, own = np.arange(first, min(first + step, len(self))), turn.among(first)
-                if file:
-                    data = read_at(file, first * self.width, len(numbers) * self.width)
-                    rows: Any = np.frombuffer(data, np.uint8).reshape(-1, self.width)[own].copy()
-                else:
-                    rows = self.read(numbers[own])
+                data = read_at(file, first * self.width, len(numbers) * self.width)
+                rows: Any = np.frombuffer(data, np.uint8).reshape(-1, self.width)[own].copy()
                 yield RecordRun(list(zip(numbers[own].tolist())), rows, rows.nbytes)
 
     def where(self, mark: Mark, record: Any) -> str:
         return self.locate(mark[0])
-
-
-def _codec(name: str) -> str | None:
-    """A record may begin with any bytes, so the name must agree with the content."""
-    suffix = re.search(compression.SUFFIX + "$", paths.base(name), re.I)
-    return compression.codec_of(compression.head(name, 16)) if suffix and suffix[0] else None

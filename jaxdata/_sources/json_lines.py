@@ -16,6 +16,7 @@ from jaxdata._elements.arrow import arrow_columns, arrow_types, json_fields
 from jaxdata._elements.columns import Columns
 from jaxdata._sources import column_names, messages, record_sets, text_lines
 from jaxdata._storage import compression
+from jaxdata._storage.faults import Refused
 from jaxdata._storage.paths import Options, Paths
 
 # Python parses this much before Arrow has started.
@@ -130,7 +131,12 @@ class JsonLines(text_lines.TextLines):
                 array = self._quickly(records)
         if array is None:
             values = [_parsed(record, _AS_WRITTEN) for record in records]
-            array = json_fields.array(self._root, self._kind, values)
+            try:
+                array = json_fields.array(self._root, self._kind, values)
+            except ValueError as error:
+                # The line is sound, and only a sample says that its kind of value is a stray one.
+                has_fix = self.is_sample and "dtypes=" in str(error)
+                raise Refused(str(error)) if has_fix else error from None
         if self._only is not None:  # Whole lines are parsed, but making objects costs more.
             array = pa.StructArray.from_arrays([array.field(self._only)], [self._only])
         return self._converter(array)

@@ -12,7 +12,7 @@ from jaxdata._elements.columns import Columns
 from jaxdata._elements.trees import Spec
 from jaxdata._sources import record_sets
 from jaxdata._sources.formats.array_record import ArrayRecordFile
-from jaxdata._sources.formats.example_schema import Schema
+from jaxdata._sources.formats.example import Schema
 from jaxdata._sources.formats.record_file import RecordFile
 from jaxdata._sources.formats.tfrecord import TFRecordFile
 from jaxdata._sources.record_format import RecordFormat
@@ -64,11 +64,8 @@ class ExampleRecords(RecordFormat):
         self.options = self.is_strict = checks.flag(parse, "parse")
         self.spec = Spec((), np.dtype(object))
         if parse:
-            self.learned, self.sample_size, self.survey_bytes = (
-                Schema(),
-                SURVEY_RECORDS,
-                SURVEY_BYTES,
-            )
+            self.learned = Schema()
+            self.sample_size, self.survey_bytes = SURVEY_RECORDS, SURVEY_BYTES
 
     def file(self, name: str, salvage: bool, spool: Spool) -> RecordFile:
         return self._kind(name, salvage, spool)

@@ -1,8 +1,10 @@
 """Many files of records as one source, or as one stream if they are compressed."""
 
 import contextlib
+import io
 import itertools
 import os
+import pickle
 import re
 import zlib
 from collections.abc import Callable, Iterator
@@ -17,7 +19,7 @@ from jaxdata._adapters.stream import Piece, Stream
 from jaxdata._dataset import Dataset
 from jaxdata._elements.columns import Columns
 from jaxdata._elements.trees import Tree
-from jaxdata._sources import record_sample
+from jaxdata._sources import record_format
 from jaxdata._sources.base import FileSource, dataset
 from jaxdata._sources.formats import indexing
 from jaxdata._sources.formats.file_stream import RecordStream
@@ -34,6 +36,8 @@ from jaxdata._verbs.generate import Generate
 _BRACES = re.compile(r"\{(?:(\d+)\.\.(\d+)|([^{}]*,[^{}]*))\}")
 _NAMES_AT_ONCE = 1 << 14
 _SPOOLS = 8  # Each unpacks one file at a time.
+_LEARNERS = ("jaxdata._elements.arrow.", "jaxdata._sources.formats.example")
+_PLAIN_TYPES = {"bool", "int", "float", "str", "list", "dict", "set", "Counter"}
 
 
 def read(
@@ -46,12 +50,12 @@ def read(
     topic = jaxdata.__version__, form.reader, form.options, form.sample_size, form.survey_bytes
     learns_all = skip_bad and form.is_strict
     key = None if learns_all else indexing.set_key((topic, skip_bad), files)
-    if known := record_sample.recall(key):
-        streamed, more, form.learned = known
+    if known := _recall(key):
+        streamed, more, form.is_sample, form.learned = known
     else:
         for file in files:
-            file.index.wait_out_tick()
-        streamed, more = form.streams and record_sample.are_compressed(files), False
+            file.wait_out_tick()
+        streamed, more = form.streams and record_format.are_compressed(files), False
     if streamed and skip_bad:
         raise ValueError(
             "Compressed files are read as a stream, which cannot be checked beforehand. "
@@ -59,18 +63,19 @@ def read(
         )
     source: BuiltinSource
     source = records = IndexedFiles(form, files, skip_bad)
-    is_indexed = not streamed and (skip_bad or record_sample.is_small(files))
+    is_indexed = not streamed and (skip_bad or record_format.is_small(files))
     shards = records.shards() if is_indexed else None
     if learns_all:
         source = damage.SkipBad(records, records.learn, records.stored_bytes())
     elif form.sample_size and not known and (shards is None or len(shards) or not records.skipped):
         with _advising(not streamed):
             if shards is None:
-                more = not record_sample.by_stream(form, files, streamed, records.name)
+                more = not form.learn_by_stream(files, streamed, records.name)
             else:
-                record_sample.by_index(form, shards, records.stored_bytes(), records.name)
+                form.learn_by_index(shards, records.stored_bytes(), records.name)
+        form.is_sample &= not skip_bad  # That looks at every record, and lists what it leaves out.
     if not known and not records.skipped:
-        record_sample.remember(key, (streamed, more, form.learned))
+        _remember(key, (streamed, more, form.is_sample, form.learned))
     if form.sample_size and not (source.skipped and not len(source)):
         form.settle(records.name, more)
     if streamed:
@@ -78,6 +83,34 @@ def read(
     if skip_bad and not learns_all:
         source = damage.SkipBad(records, stored_bytes=records.stored_bytes())
     return dataset(source, stacklevel=4)
+
+
+def _remember(key: str | None, value: Any) -> None:
+    class Pickler(pickle.Pickler):
+        def persistent_id(self, each: Any) -> str | None:
+            return str(each) if isinstance(each, np.dtype) else None
+
+    with contextlib.suppress(pickle.PicklingError, TypeError, AttributeError):
+        Pickler(data := io.BytesIO()).dump(value)
+        indexing.note(key, data.getvalue())
+
+
+def _recall(key: str | None) -> Any:
+    """What was remembered, or None. Nothing in it can run code."""
+
+    class Unpickler(pickle.Unpickler):
+        persistent_load = np.dtype
+
+        def find_class(self, module: str, name: str) -> Any:
+            if module in ("builtins", "collections") or module.startswith(_LEARNERS):
+                found = super().find_class(module, name)
+                is_own = isinstance(found, type) and found.__module__.startswith(_LEARNERS)
+                if is_own or name in _PLAIN_TYPES:
+                    return found
+            raise pickle.UnpicklingError
+
+    with contextlib.suppress(Exception):
+        return Unpickler(io.BytesIO(indexing.recall(key) or b"")).load()
 
 
 def _find(patterns: list[str], usual: str) -> list[str]:
@@ -109,19 +142,15 @@ def _advising(can_skip: bool = True) -> Iterator[None]:
     try:
         yield
     except ValueError as error:
-        told = str(error)
-        if (
-            can_skip
-            and not isinstance(error, faults.Refused)
-            and not told.startswith("Cannot read")
-        ):
-            error.args = (told.removesuffix(f" {damage.SKIP_HINT}") + f" {damage.SKIP_HINT}",)
+        is_advised = isinstance(error, faults.Refused) or str(error).startswith("Cannot read")
+        if can_skip and not is_advised:
+            error.args = (str(error).removesuffix(f" {damage.SKIP_HINT}") + f" {damage.SKIP_HINT}",)
         raise
 
 
-def _streams(form: RecordFormat, files: list[RecordFile]) -> list[RecordStream]:
+def _stream(form: RecordFormat, file: RecordFile, start: int = 0) -> RecordStream:
     options = form.reader, form.options, repr(form.spec)
-    return [RecordStream(file, form.parse, form.spec, options) for file in files]
+    return RecordStream(file, form.parse, form.spec, options, start, is_sample=form.is_sample)
 
 
 class IndexedFiles(FileSource):
@@ -169,15 +198,18 @@ class IndexedFiles(FileSource):
     def _apply(self, fn: Callable[[list[Any]], Any], indices: np.ndarray) -> Any:
         with _advising():
             records = self.shards().read(indices)
-        return damage.parse_or_locate(
-            fn, records, lambda row: self.locate(int(indices[row])), self._format.advice
-        )
+        try:
+            return damage.parse_or_locate(
+                fn, records, lambda row: self.locate(int(indices[row])), self._format.advice
+            )
+        except faults.Refused as error:
+            raise faults.no_damage(error) if self._format.is_sample else error from None
 
     def locate(self, index: int) -> str:
         return self.shards().locate(index)
 
     def by_file(self) -> list[RecordStream]:
-        return _streams(self._format, self._record_files)
+        return [_stream(self._format, file) for file in self._record_files]
 
     def only(self, field: str) -> BuiltinSource:
         spec = self.spec()
@@ -208,12 +240,12 @@ class StreamedFiles(Stream):
         return self._format.reader, self._format.options, stamps
 
     def by_file(self) -> list[RecordStream]:
-        return _streams(self._format, self._files)
+        return [_stream(self._format, file) for file in self._files]
 
     def pieces(self, mark: Any, report: Callable[[Exception], None]) -> Iterator[Piece]:
-        (first, start), form = mark or (0, 0), self._format
+        first, start = mark or (0, 0)
         for number in range(first, len(self._files)):
-            own = RecordStream(self._files[number], form.parse, form.spec, start=start)
+            own = _stream(self._format, self._files[number], start)
             with contextlib.closing(own.pieces(None, report)) as pieces:
                 for piece in pieces:
                     yield piece._replace(marks=[(number, each[0]) for each in piece.marks])

@@ -1,8 +1,6 @@
 """`read_tokens`: Megatron's `.bin` and `.idx`, `.npy` files, and plain arrays of tokens."""
 
-import io
 import os
-import re
 import struct
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -14,6 +12,7 @@ from jaxdata._elements import columns, sequences
 from jaxdata._elements.sequences import Sequences
 from jaxdata._elements.trees import Spec
 from jaxdata._sources.base import FileSource, dataset
+from jaxdata._sources.formats import signatures
 from jaxdata._storage import compression, file_sets, files, paths, urls
 from jaxdata._storage.files import Pinned
 from jaxdata._storage.runs import FileRuns
@@ -42,9 +41,7 @@ def read_tokens(
     """
     wanted = None if dtype is None else np.dtype(dtype)
     if wanted is not None and wanted.kind not in "iu":
-        raise TypeError(
-            f"Tokens are integers, so dtype must be one such as 'uint16'. Got {wanted}."
-        )
+        raise TypeError(f"dtype must be an integer one, such as 'uint16'. Got {wanted}.")
     found = file_sets.find(paths.items(pattern, storage_options), r"\.(bin|npy)$")
     return dataset(TokenFiles(_opened(found, wanted)))
 
@@ -88,15 +85,11 @@ def _opened(found: list[str], dtype: np.dtype | None) -> list[TokenFile]:
         _megatron(name, indexes[name], head) if name in indexes else _array(name, head, dtype)
         for name, head in zip(data, heads, strict=True)
     ]
+    why = f"dtype is {dtype}" if dtype else f"{opened[0].data} holds {opened[0].dtype}"
     for file in opened:
         if file.dtype != (dtype or opened[0].dtype):
-            other = (
-                f"{opened[0].data} holds {opened[0].dtype}"
-                if dtype is None
-                else f"dtype is {dtype}"
-            )
             raise ValueError(
-                f"{file.data} holds {file.dtype}, but {other}. Read files of one dtype, and cast "
+                f"{file.data} holds {file.dtype}, but {why}. Read files of one dtype, and cast "
                 "their rows in a map."
             )
     return opened
@@ -113,8 +106,7 @@ def _megatron(data: Pinned, index: Pinned, head: bytes) -> TokenFile:
 
 def _array(name: Pinned, head: bytes, dtype: np.dtype | None) -> TokenFile:
     size, offset, count = files.size_of(name), 0, None
-    suffix = re.search(rf"(\.npz|{compression.SUFFIX})$", paths.base(name), re.IGNORECASE)
-    if suffix and suffix[0]:
+    if compression.is_named(name) or paths.base(name).lower().endswith(".npz"):
         raise ValueError(f"{name} is compressed, and tokens are read in place. Unpack it first.")
     if head.startswith(np.lib.format.MAGIC_PREFIX):
         (count,), dtype, offset = _npy(name, head)
@@ -135,20 +127,16 @@ def _array(name: Pinned, head: bytes, dtype: np.dtype | None) -> TokenFile:
 
 
 def _npy(name: str, head: bytes) -> tuple[tuple[int, ...], np.dtype, int]:
-    file, npy = io.BytesIO(head), np.lib.format
     try:
-        read = (
-            npy.read_array_header_1_0 if npy.read_magic(file)[0] == 1 else npy.read_array_header_2_0
-        )
-        shape, _, dtype = read(file)
-    except Exception:  # It parses Python, and raises whatever that does.
+        shape, _, dtype, offset = signatures.npy_header(head)
+    except ValueError:
         raise ValueError(f"The header of {name} is damaged. Copy it again.") from None
     if len(shape) != 1 or dtype.kind not in "iu":
         raise ValueError(
             f"{name} holds {dtype}{list(shape)}, and tokens are integers with one axis. For other "
             "arrays, use Dataset.from_tensor_slices(np.load(path, mmap_mode='r'))."
         )
-    return shape, dtype, file.tell()
+    return shape, dtype, offset
 
 
 def _ends(file: TokenFile, index: bytes) -> np.ndarray:
@@ -159,11 +147,8 @@ def _ends(file: TokenFile, index: bytes) -> np.ndarray:
     firsts = np.frombuffer(index, "<i8", file.documents + 1, start + 12 * count)
     bounds, item = sequences.running(lengths), file.dtype.itemsize
     in_order = (lengths >= 0).all() and (np.diff(firsts) >= 0).all()
-    if not (
-        in_order
-        and (firsts[0], firsts[-1]) == (0, count)
-        and (bounds[:-1] * item == pointers).all()
-    ):
+    is_whole = (firsts[0], firsts[-1]) == (0, count) and (bounds[:-1] * item == pointers).all()
+    if not (in_order and is_whole):
         raise ValueError(f"{file.idx} is damaged: its documents do not lie end to end.")
     if bounds[-1] * item != file.data.size:
         raise ValueError(
@@ -214,9 +199,8 @@ class TokenFiles(FileSource):
         bounds, starts = np.zeros(len(self) + 1, np.int64), self._tokens.starts
         bounds[self._firsts] = starts
         indexed = [(n, file.idx) for n, file in enumerate(self._each) if file.idx]
-        step = max(
-            _INDEX_BYTES_AT_ONCE // max((files.size_of(i) for _, i in indexed), default=1), 1
-        )
+        largest = max((files.size_of(index) for _, index in indexed), default=1)
+        step = max(_INDEX_BYTES_AT_ONCE // largest, 1)
         for first in range(0, len(indexed), step):
             numbers, names = zip(*indexed[first : first + step], strict=True)
             for n, index in zip(numbers, files.read_all(names), strict=True):

@@ -19,7 +19,7 @@ from jaxdata._elements import columns
 from jaxdata._elements.columns import Column, Columns
 from jaxdata._elements.trees import Spec
 from jaxdata._sources import column_names, messages, record_sets
-from jaxdata._sources.formats import tar
+from jaxdata._sources.formats import signatures, tar
 from jaxdata._sources.record_format import RecordFormat
 from jaxdata._storage import compression, limits, paths, urls
 from jaxdata._storage.content import Spool
@@ -105,9 +105,8 @@ class WebDataset(RecordFormat):
         """Files that lie apart look like samples of one file each."""
         counts = self.learned[0]
         seen = {suffix for suffixes in counts for suffix in suffixes}
-        is_odd = len(set(map(frozenset, counts))) > 1 or not all(
-            map(seen.intersection, self._fields.values())
-        )
+        has_all = all(map(seen.intersection, self._fields.values()))
+        is_odd = len(set(map(frozenset, counts))) > 1 or not has_all
         lone = sum(count for suffixes, count in counts.items() if len(suffixes) == 1)
         if found := 2 * lone > counts.total() and (is_cheap or is_odd):
             self._forget()
@@ -145,7 +144,8 @@ class WebDataset(RecordFormat):
         for sample in records if self._wanted is None else ():
             if sample.files.keys() != self._fields.keys():
                 for extra in sorted(sample.files.keys() - self._fields.keys()):
-                    raise ValueError(f"it has a .{extra} file, which most samples lack. {_ADVICE}")
+                    kind = Refused if self.is_sample else ValueError
+                    raise kind(f"it has a .{extra} file, which most samples lack. {_ADVICE}")
         keys = {KEY: columns.objects([s.key for s in records])} if KEY in self.spec else {}
         return keys | {field: self._column(field, records) for field in self._fields}
 
@@ -202,14 +202,8 @@ def _gunzipped(suffix: str, data: bytes) -> bytes:
 
 def _npy(data: bytes) -> np.ndarray:
     """Unlike `np.load`, it sets no memory aside on the header's word."""
-    file, npy = io.BytesIO(data), np.lib.format
-    try:
-        first = npy.read_magic(file) == (1, 0)
-        read = npy.read_array_header_1_0 if first else npy.read_array_header_2_0
-        shape, fortran, dtype = read(file)
-    except Exception as error:  # The header is Python source, so its errors are of many types.
-        raise ValueError(f"its header is damaged ({error})") from None
+    shape, fortran, dtype, start = signatures.npy_header(data)
     if dtype.hasobject or min(shape, default=0) < 0:
         raise ValueError("it holds pickled objects, or has a negative size")
-    flat = np.frombuffer(data, dtype, math.prod(shape), file.tell())
+    flat = np.frombuffer(data, dtype, math.prod(shape), start)
     return columns.to_array(flat.reshape(shape, order="F" if fortran else "C"))

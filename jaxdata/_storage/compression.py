@@ -1,6 +1,7 @@
 """Reads a file from start to end, decompressing it if need be."""
 
 import bz2
+import collections
 import contextlib
 import gzip
 import io
@@ -8,18 +9,15 @@ import lzma
 import re
 import zipfile
 import zlib
-from collections.abc import Generator, Iterator
+from collections.abc import Iterator
 from typing import IO, Any
 
-from jaxdata._storage import faults, limits, paths
-from jaxdata._storage.files import is_ranged, open_stream, pin, size_of
+from jaxdata._storage import faults, files, limits, paths
+from jaxdata._storage.files import Blocks as Blocks
 from jaxdata._threads import pool
 
 SUFFIX = r"(?:\.(?:gz|gzip|bz2|xz|zip|zlib|zst|zstd))?"
 """A pattern for the end of a name that may be compressed."""
-
-Blocks = Generator[bytes, None, None]
-"""It holds a file open. Close it: an error's traceback keeps it alive, through a local name."""
 
 _BLOCK = 1 << 20
 _MAGIC = {
@@ -63,34 +61,47 @@ def read(name: str) -> bytes:
     return b"".join(blocks(name, codec_of(head(name, 16))))
 
 
-def blocks(
-    name: str,
-    codec: str | None,
-    size: int = _BLOCK,
-    *,
-    start: int = 0,
-    glance: bool = False,
-    tried: bool = False,
-) -> Blocks:
-    """Yields the content in pieces. Damage is a ValueError, after all that precedes it.
+def is_named(name: str) -> bool:
+    """Whether a name ends as that of a compressed file does."""
+    return bool(re.search(rf"(\.tgz|(?=\.){SUFFIX})$", paths.base(name), re.IGNORECASE))
 
-    A plain file may be read from `start`, and its first pieces are small.
-    """
-    name, size = pin(name), min(size, _BLOCK // pool.crowd())
-    with open_stream(name, glance) as file:
-        if codec is None:
-            file.seek(start)
-            yield from iter(lambda: file.read1(size), b"")  # type: ignore[attr-defined]
-            return
-        done, blank, stored = 0, 0, size_of(name)
+
+def blocks(
+    name: str, codec: str | None, size: int = _BLOCK, *, start: int = 0, glance: bool = False
+) -> Blocks:
+    """The content from `start` on. Damage is a ValueError, after all that precedes it."""
+    name, size = files.pin(name), min(size, _BLOCK // pool.crowd())
+    if codec is None:
+        return files.blocks(name, start, size, glance)
+    return skipping(_checked(name, codec, size, glance, tried=False), start)
+
+
+def open_unpacked(name: str, codec: str | None) -> contextlib.AbstractContextManager[IO[bytes]]:
+    """The content as a stream."""
+    return files.open_stream(name, unpacked=blocks(name, codec) if codec else None)
+
+
+def skipping(stream: Blocks, size: int) -> Blocks:
+    with contextlib.closing(stream):
+        for block in stream:
+            if size < len(block):
+                yield block[size:]
+            size = max(size - len(block), 0)
+
+
+def _checked(name: str, codec: str, size: int, glance: bool, tried: bool) -> Blocks:
+    done, blank, stored = 0, 0, files.size_of(name)
+    with files.open_stream(name, glance) as file:
         try:
             for block in _unpack(name, file, codec, size):
                 limits.check_expansion(name, stored, done + len(block))
                 limits.check_blank(name, blank := blank + len(block) if block.isspace() else 0)
                 grown = done > max(_SUSPECT_BYTES, limits.EXPANSION * file.tell())
-                if not tried and (grown or _is_repetitive(block)):
-                    tried = True
-                    _meet_limit(name, codec)
+                if not tried and (tried := grown or _is_repetitive(block)):
+                    # A run with nothing kept refuses a file that is past the limit quickly.
+                    # Damage is reported when the reader gets there.
+                    with faults.salvaging():
+                        collections.deque(_checked(name, codec, _BLOCK, False, tried), maxlen=0)
                 yield block
                 done += len(block)
         except (*ZIP_ERRORS, OSError) as error:
@@ -106,17 +117,6 @@ def _is_repetitive(block: bytes) -> bool:
     """Such a block may hold a million lines, which would keep the limit minutes away."""
     parts = block[: 1 << 14], block  # The first settles it for nearly all real data.
     return len(block) >= 1 << 18 and all(100 * len(zlib.compress(p, 1)) < len(p) for p in parts)
-
-
-def _meet_limit(name: str, codec: str) -> None:
-    """Runs through the file with nothing kept, so that one past the limit is refused quickly."""
-    try:
-        for _ in blocks(name, codec, tried=True):
-            pass
-    except limits.Refused:
-        raise
-    except ValueError:
-        return  # Damage is reported when the reader gets there.
 
 
 def _unpack(name: str, file: IO[bytes], codec: str, size: int) -> Iterator[bytes]:
@@ -174,13 +174,10 @@ def _streams(file: IO[bytes], codec: str, size: int) -> Iterator[bytes]:
 
 def open_zip(name: str, file: IO[bytes]) -> tuple[zipfile.ZipFile, list[zipfile.ZipInfo]]:
     """An archive and its files, without litter."""
-    archive = zipfile.ZipFile(file if is_ranged(pin(name)) else io.BytesIO(file.read()))
-    members = [
-        member
-        for member in archive.infolist()
-        if not member.is_dir() and not paths.is_litter(member.filename.rpartition("/")[2])
-    ]
-    return archive, members
+    whole = None if files.is_ranged(files.pin(name)) else io.BytesIO(files.read_bytes(name))
+    archive = zipfile.ZipFile(whole or file)
+    members = (member for member in archive.infolist() if not member.is_dir())
+    return archive, [x for x in members if not paths.is_litter(x.filename.rpartition("/")[2])]
 
 
 def _only_member(name: str, file: IO[bytes]) -> Any:

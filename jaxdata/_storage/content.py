@@ -1,22 +1,17 @@
 """Random access to a file's bytes, even where it is compressed or remote."""
 
 import contextlib
-import functools
 import mmap
 import tempfile
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import IO, Any
 
-from jaxdata._storage import compression, limits
-from jaxdata._storage.compression import Blocks
-from jaxdata._storage.files import is_ranged, open_stream, pin, read_at, read_ranges, size_of
+from jaxdata._storage import compression, faults, files
+from jaxdata._storage.files import Blocks
 
 _BLOCK = 1 << 20
-
-Reader = Callable[[int, int], bytes]
-"""From an offset and a size to the bytes there. They are fewer only at the end."""
 
 
 class Spool:
@@ -70,7 +65,7 @@ class Content:
     def __init__(
         self, path: str, codec: str | None = None, spool: Spool | None = None, salvage: bool = False
     ) -> None:
-        self.path, self.codec = pin(path), codec
+        self.path, self.codec = files.pin(path), codec
         self.damage: str | None = None
         self._salvage = salvage
         self._spool, self._is_spooled = spool or Spool(), bool(codec)
@@ -82,7 +77,7 @@ class Content:
 
     @property
     def is_in_place(self) -> bool:
-        return not self._is_spooled and is_ranged(self.path)
+        return not self._is_spooled and files.is_ranged(self.path)
 
     def copied(self) -> "Content":
         """From now on a remote file is fetched only once, for a reader that goes over it often."""
@@ -90,7 +85,7 @@ class Content:
         return self
 
     def size(self) -> int:
-        return self._unpacked()[1] if self.codec or self.path.size is None else size_of(self.path)
+        return self._unpacked()[1] if self.codec or self.path.size is None else self.path.size
 
     def where(self, offset: int) -> str:
         return f"offset {offset}{f' of its {self.codec} content' if self.codec else ''}"
@@ -111,23 +106,12 @@ class Content:
         if not self.codec:
             self.path.check()
 
-    @contextlib.contextmanager
-    def open(self, scan: bool = False) -> Iterator[Reader]:
-        """Trust what was read only after the `with`, whose end checks the version.
-
-        Each read of a remote file is a request, unless this is a `scan` from front to back.
-        """
-        if self._is_spooled or not (scan or self.is_in_place):
-            view = self.view()
-            yield lambda offset, size: bytes(view[offset : offset + size])
-        elif not self.path.remote:
-            with open(self.path, "rb", buffering=0) as file, self.path.checked(file.fileno()):
-                yield functools.partial(read_at, file)
-        elif scan:
-            with open_stream(self.path) as stream:
-                yield functools.partial(read_at, stream)
-        else:
-            yield lambda offset, size: read_ranges([(self.path, offset, offset + size)])[0]
+    def open(self) -> contextlib.AbstractContextManager[IO[bytes]]:
+        """For a pass from front to back. Trust what was read only after the `with`."""
+        if not self._is_spooled:
+            return (files.open_stream if self.path.remote else files.open_file)(self.path)
+        view = self.view()
+        return files.as_file(self.path, lambda offset, size: view[offset : offset + size])
 
     def blocks(self) -> Blocks:
         """All the bytes, in order."""
@@ -141,22 +125,19 @@ class Content:
     def _unpacked(self) -> tuple[int, int]:
         with self._lock:
             if self._span is None:
-                with contextlib.closing(self._blocks()) as blocks:
+                with contextlib.closing(self.unpack()) as blocks:
                     self._span = self._spool.append(self.path, blocks)
             return self._span
 
-    def _blocks(self) -> Blocks:
-        try:
+    def unpack(self) -> Blocks:
+        with faults.salvaging(self._salvage) as met:
             yield from compression.blocks(self.path, self.codec)
-        except ValueError as error:
-            if not self._salvage or isinstance(error, limits.Refused):
-                raise
-            self.damage = str(error)
+        self.damage = str(met[0]) if met else None
 
 
 def read_spans(requests: Sequence[tuple[Content, int, int]]) -> list[bytes]:
     """As `files.read_ranges`, for each (content, start, stop)."""
-    direct = iter(read_ranges([(c.path, a, b) for c, a, b in requests if c.is_in_place]))
+    direct = iter(files.read_ranges([(c.path, a, b) for c, a, b in requests if c.is_in_place]))
     views = {c: c.view() for c in {c for c, _, _ in requests} if not c.is_in_place}
     return [
         bytes(views[c][start:stop]) if c in views else next(direct) for c, start, stop in requests

@@ -4,6 +4,7 @@ Leaving out what the network or a permission withheld would lose sound data, and
 run.
 """
 
+import contextlib
 import errno
 import re
 import traceback
@@ -44,6 +45,18 @@ class Unreachable(OSError):
 def changed(name: str, then: int | None, now: int | None) -> Changed:
     sizes = f": it had {then} bytes then, and now has {now}" * (now != then)
     return Changed(f"{name} has changed since it was opened{sizes}. Make the Dataset again.")
+
+
+@contextlib.contextmanager
+def salvaging(allowed: bool = True) -> Iterator[list[ValueError]]:
+    """If that is allowed, damage only ends the block, and is put into the list."""
+    met: list[ValueError] = []
+    try:
+        yield met
+    except ValueError as error:
+        if not allowed or isinstance(error, Refused):
+            raise
+        met.append(error)
 
 
 def losing_rest(error: Exception) -> Exception:
@@ -105,9 +118,8 @@ def _handled_within(error: BaseException) -> BaseException | None:
 
 def _is_outside(error: BaseException) -> bool:
     certain = Changed | Unreachable | MemoryError | PermissionError | ConnectionError | TimeoutError
-    if isinstance(error, certain | CancelledError) or _NOT_DAMAGE in getattr(
-        error, "__notes__", ()
-    ):
+    is_noted = _NOT_DAMAGE in getattr(error, "__notes__", ())
+    if is_noted or isinstance(error, certain | CancelledError):
         return True
     if isinstance(error, ABSENT) or status(error) in (404, 410):
         return False

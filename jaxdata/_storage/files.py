@@ -1,137 +1,34 @@
 """Opens every file, local or remote, and notices one that was written again.
 
 What comes of a `Pinned` name is from the pinned version, so no reader mixes old records with new
-ones. Use each file in a `with`: parsers turn the errors of a read into errors of their own, and
-leaving the block raises the true one.
+ones. Parsers turn the errors of a read into errors of their own, so leaving a file's `with` raises
+the true one.
 """
 
 import collections
 import contextlib
 import errno
+import functools
 import hashlib
 import io
 import os
 import platform
 import stat
-from collections.abc import Iterable, Iterator, Sequence
+import sys
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from typing import IO, Any
 
 from jaxdata._storage import faults, paths, ranges, urls
 from jaxdata._threads import pool
 
 Stamp = tuple[str, int, Any]
+Blocks = Generator[bytes, None, None]
+"""It holds a file open. Close it: an error's traceback keeps it alive, through a local name."""
 
 _HOST = platform.node()
-_WHOLE_BYTES = 1 << 18
-_SAMPLES, _SAMPLE_BYTES = 4, 4096
+_WHOLE_BYTES, _SAMPLES, _SAMPLE_BYTES = 1 << 18, 4, 4096
 _FIRST_BLOCK, _BLOCK = 1 << 16, 1 << 18
-_ALL_BYTES = 1 << 24
-
-
-def open_file(name: str) -> IO[bytes]:
-    """For reading here and there. A store is asked for just what is read.
-
-    Trust what was read only after the `with`, whose end checks it.
-    """
-    name = pin(name)
-    if name.remote:  # A buffer would only round the ranges up.
-        return _CheckedFile(_RemoteFile(name, stream=not is_ranged(name)), 1)
-    return _CheckedFile(_LocalFile(name, stream=False))
-
-
-def open_stream(name: str, glance: bool = False) -> IO[bytes]:
-    """For reading onward from any offset. Each read is checked.
-
-    A store is read ahead, unless this is only a `glance` at the first bytes.
-    """
-    name = pin(name)
-    raw = _RemoteFile(name, True, glance) if name.remote else _LocalFile(name, stream=True)
-    return _CheckedFile(raw, _FIRST_BLOCK if glance else _BLOCK // pool.crowd())
-
-
-def read_ranges(requests: Sequence[tuple[str, int, int]]) -> list[bytes]:
-    """The bytes of each (name, start, stop), which are fewer only at the end of a file.
-
-    Those of remote files are all asked for at once, and neighbours in one request.
-    """
-    found: list[Any] = [None] * len(requests)
-    far, near = {}, collections.defaultdict(list)
-    for number, (name, start, stop) in enumerate(requests):
-        if (name := pin(name)).remote:
-            far[number] = name.remote, int(start), int(stop)
-        else:
-            near[name, name.stamp].append((number, start, stop))
-    for (name, _), spans in near.items():
-        with open(name, "rb", buffering=0) as file, name.checked(file.fileno()):
-            for number, start, stop in spans:
-                found[number] = read_at(file, start, stop - start)
-    for number, data in zip(far, ranges.read([*far.values()]) if far else (), strict=True):
-        found[number] = data
-    return found
-
-
-def read_at(file: IO[bytes], offset: int, size: int) -> bytes:
-    file.seek(offset)
-    data = file.read(size)
-    while len(data) < size and (more := file.read(size - len(data))):
-        data += more
-    return data
-
-
-def read_bytes(name: str) -> bytes:
-    return read_all([name])[0]
-
-
-def read_all(names: Sequence[str]) -> list[bytes]:
-    """Whole files, remote ones all at once. A URL that was not listed or pinned is read anew."""
-    new = {n: urls.of(name) for n, name in enumerate(names) if urls.is_url(name)}
-    new = {n: url for n, url in new.items() if not url.found}
-    found = dict(zip(new, ranges.whole([*new.values()]), strict=True))
-    pinned = {n: pin(name) for n, name in enumerate(names) if n not in new}
-    far = {n: (name, 0, name.size) for n, name in pinned.items() if name.remote and name.size}
-    found |= zip(far, read_ranges([*far.values()]), strict=True)
-    for number in pinned.keys() - far:
-        with open_stream(pinned[number]) as file:
-            found[number] = file.read()
-    return [found[number] for number in range(len(names))]
-
-
-def is_ranged(name: "Pinned") -> bool:
-    """Whether a part can be read without all before it. Not every web server allows that."""
-    if not name.remote:
-        return True
-    assert name.url.found is not None
-    if name.url.found.ranged is None:
-        ranges.probe(name.url)
-    return bool(name.url.found.ranged)
-
-
-def size_of(name: str) -> int:
-    found = pin(name).size
-    if found is None:
-        raise OSError(f"The server does not tell the size of {name}. Download the file first.")
-    return found
-
-
-def stamp(name: str) -> Stamp:
-    """A file's name, size and version as they are now, or as its store listed them."""
-    return Pinned(name).stamp
-
-
-def pin(name: str | os.PathLike[str]) -> "Pinned":
-    return name if isinstance(name, Pinned) else Pinned(os.fspath(name))
-
-
-def pin_known(name: str, size: int, version: str) -> "Pinned":
-    """Asks no store. For a file that never changes under its name, and whose reader checks it."""
-    return pin(
-        urls.like(name, name, urls.Found(False, size, (), not urls.is_web(name) or None, version))
-    )
-
-
-def pin_all(names: Iterable[str]) -> list["Pinned"]:
-    """A store is asked about all at once, and not at all about those that it listed."""
-    return list(map(pin, paths.looked_up(list(names))))
+_FAR_BYTES = 1 << 22  # A stream reads on over so much, as to begin anew would take longer.
 
 
 class Pinned(str):
@@ -159,7 +56,11 @@ class Pinned(str):
             self.size, self._mark = url.found.size, list(url.found.marks)
             return self
         self = super().__new__(cls, name)
-        self.size, self._mark, self._digest, self._host = known or (*_look(name), None, _HOST)
+        if not known:
+            if stat.S_ISFIFO((status := os.stat(str(name))).st_mode):  # A second open would hang.
+                raise OSError(f"{name} is a pipe, which can be read only once. Save it as a file.")
+            known = status.st_size, status.st_mtime_ns, None, _HOST
+        self.size, self._mark, self._digest, self._host = known
         self._status = self.size, self._mark
         return self
 
@@ -228,30 +129,179 @@ def _digest(descriptor: int, size: int) -> bytes:
     return digest.digest()[:8]
 
 
-def _look(name: str) -> tuple[int | None, Any]:
-    """The size, and what else changes with the content."""
-    status = os.stat(str(name))
-    if stat.S_ISFIFO(status.st_mode):  # A second open would wait for ever.
-        raise OSError(f"{name} is a pipe, which can be read only once. Save it as a file.")
-    return status.st_size, status.st_mtime_ns
+def pin(name: str | os.PathLike[str]) -> Pinned:
+    return name if isinstance(name, Pinned) else Pinned(os.fspath(name))
+
+
+def pin_all(names: Iterable[str]) -> list[Pinned]:
+    """A store is asked about all at once, and not at all about those that it listed."""
+    return list(map(pin, paths.looked_up(list(names))))
+
+
+def pin_known(name: str, size: int, version: str) -> Pinned:
+    """Asks no store. For a file that never changes under its name, and whose reader checks it."""
+    found = urls.Found(False, size, (), not urls.is_web(name) or None, version)
+    return pin(urls.like(name, name, found))
+
+
+def stamp(name: str) -> Stamp:
+    """A file's name, size and version as they are now, or as its store listed them."""
+    return Pinned(name).stamp
+
+
+def size_of(name: str) -> int:
+    if (size := pin(name).size) is None:
+        raise OSError(f"The server does not tell the size of {name}. Download the file first.")
+    return size
+
+
+def is_ranged(name: Pinned) -> bool:
+    """Whether a part can be read without all before it. Not every web server allows that."""
+    if not (name.remote and (found := name.url.found)):
+        return True
+    if found.ranged is None and found.size:
+        ranges.fetch({name.remote: [(0, 1)]})  # The answer tells.
+    return bool(found.ranged)
+
+
+def read_ranges(requests: Sequence[tuple[str, int, int]]) -> list[bytes]:
+    """The bytes of each (name, start, stop), which are fewer only at the end of a file.
+
+    Those of remote files are all asked for at once, and neighbours in one request.
+    """
+    found: list[Any] = [None] * len(requests)
+    far, near = {}, collections.defaultdict(list)
+    for number, (name, start, stop) in enumerate(requests):
+        if (name := pin(name)).remote:
+            far[number] = name.remote, int(start), int(stop)
+        else:
+            near[name, name.stamp].append((number, start, stop))
+    for (name, (_, size, _)), spans in near.items():
+        with open(name, "rb", buffering=0) as file, name.checked(file.fileno()):
+            for number, start, stop in spans:
+                found[number] = read_at(file, start, min(stop - start, size))
+    for number, data in zip(far, ranges.read([*far.values()]) if far else (), strict=True):
+        found[number] = data
+    return found
+
+
+def read_at(file: IO[bytes], offset: int, size: int) -> bytes:
+    file.seek(offset)
+    data = file.read(size)
+    while len(data) < size and (more := file.read(size - len(data))):
+        data += more
+    return data
+
+
+def read_all(names: Sequence[str]) -> list[bytes]:
+    """Whole files, remote ones all at once. A URL that was not listed or pinned is read anew."""
+    new = {n for n, name in enumerate(names) if urls.is_url(name) and not urls.of(name).found}
+    files = [(ranges.File(urls.of(names[n])), 0, sys.maxsize) for n in sorted(new)]
+    fresh = iter(ranges.read(files) if files else ())
+    known = iter(read_ranges([(x, 0, sys.maxsize) for n, x in enumerate(names) if n not in new]))
+    return [next(fresh if n in new else known) for n in range(len(names))]
+
+
+def read_bytes(name: str) -> bytes:
+    return read_all([name])[0]
+
+
+def blocks(name: Pinned, start: int = 0, size: int = _BLOCK, glance: bool = False) -> Blocks:
+    """The bytes from `start` on, at most `size` at a time and fewer at first. Each is checked.
+
+    A store is read ahead, unless this is only a `glance` at the first bytes.
+    """
+    if name.remote:
+        with contextlib.closing(ranges.blocks(name.remote, start, glance)) as fetched:
+            for block in fetched:
+                yield from (block[at : at + size] for at in range(0, len(block), size))
+        return
+    most, crowd = min(size, _FIRST_BLOCK), pool.crowd()
+    with contextlib.closing(file := io.FileIO(name)):
+        # The end shows nothing that the check of the last bytes did not.
+        while start != name.size or not start:
+            if file.closed:
+                [block] = read_ranges([(name, start, start + most)])
+            else:
+                with name.checked(file.fileno()):
+                    block = read_at(file, start, most)
+            if crowd > 2:  # A process may have about a thousand files open, and more lanes.
+                file.close()
+            if not block:
+                return
+            yield block
+            start, most = start + len(block), size
+
+
+@contextlib.contextmanager
+def open_file(name: str) -> Iterator[IO[bytes]]:
+    """For reading here and there. A store is asked for just what is read.
+
+    Trust what was read only after the `with`, whose end checks it.
+    """
+    if not (name := pin(name)).remote:
+        with (
+            open(name, "rb", buffering=0) as disk,
+            name.checked(disk.fileno()),
+            as_file(name, functools.partial(read_at, disk)) as file,
+        ):
+            yield file
+    elif is_ranged(name):  # A buffer would only round the ranges up.
+        with as_file(name, lambda at, size: read_ranges([(name, at, at + size)])[0], 1) as file:
+            yield file
+    else:
+        with open_stream(name) as file:
+            yield file
+
+
+@contextlib.contextmanager
+def open_stream(name: str, glance: bool = False, unpacked: Blocks | None = None) -> Iterator[IO]:
+    """For reading onward from any offset. If it gives the `unpacked` blocks, it cannot go back."""
+    pinned, block, start = pin(name), memoryview(b""), 0
+    begin = functools.partial(blocks, pinned, size=_BLOCK // pool.crowd(), glance=glance)
+    stream = unpacked or begin()
+
+    def read(offset: int, size: int) -> memoryview:
+        nonlocal stream, block, start
+        is_far = offset > start + (len(block) and len(block) + _FAR_BYTES)
+        if offset < start or (is_far and not unpacked and is_ranged(pinned)):
+            assert not unpacked
+            stream.close()
+            stream, block, start = begin(offset), memoryview(b""), offset
+        while offset >= start + len(block) and (more := next(stream, None)):
+            block, start = memoryview(more), start + len(block)
+        return block[offset - start : offset - start + size]
+
+    try:
+        with as_file(pinned, read, _FIRST_BLOCK // pool.crowd()) as file:
+            yield file
+    finally:
+        stream.close()
+
+
+@contextlib.contextmanager
+def as_file(name: str, read: Callable[[int, int], Any], buffer: int = 4096) -> Iterator[IO[bytes]]:
+    """`read` takes an offset and a size, and gives at least one of those bytes if there is any."""
+    raw = _RawFile(name, read)
+    try:
+        with io.BufferedReader(raw, buffer) as file:
+            yield file
+    finally:
+        if raw.fault:
+            raise raw.fault
 
 
 class _RawFile(io.RawIOBase):
-    """It notes a fault that is no damage, which a parser may hide."""
-
-    def __init__(self, name: Pinned, stream: bool) -> None:
-        self.name, self.stream = name, stream
+    def __init__(self, name: str, read: Callable[[int, int], Any]) -> None:
+        self.name, self._read, self._position = name, read, 0
         self.fault: Exception | None = None
-        self._position = 0
+        """One that is no damage, which a parser may hide."""
 
     def readable(self) -> bool:
         return True
 
     def seekable(self) -> bool:
         return True
-
-    def tell(self) -> int:
-        return self._position
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
         offset += size_of(self.name) if whence == io.SEEK_END else self._position * whence
@@ -261,105 +311,11 @@ class _RawFile(io.RawIOBase):
         return offset
 
     def readinto(self, buffer: Any) -> int:
-        with self._noting_faults():
-            count = self._fill(memoryview(buffer))
-        self._position += count
-        return count
-
-    def readall(self) -> bytes:
-        return b"".join(iter(lambda: self.read(_ALL_BYTES), b""))
-
-    def check(self) -> None:
-        """Raises if what was read may be of another version."""
-
-    def _fill(self, view: memoryview) -> int:
-        raise NotImplementedError
-
-    @contextlib.contextmanager
-    def _noting_faults(self) -> Iterator[None]:
         try:
-            yield
+            data = self._read(self._position, len(buffer))
         except Exception as error:
-            if not faults.is_damage(error):
-                self.fault = error
+            self.fault = self.fault if faults.is_damage(error) else error
             raise
-
-
-class _LocalFile(_RawFile):
-    _file: Any = None
-
-    def __init__(self, name: Pinned, stream: bool) -> None:
-        super().__init__(name, stream)
-        self._file, self._most = io.FileIO(str(name)), _FIRST_BLOCK if stream else None
-        # A process may have only about a thousand files open, and more lanes than that.
-        self._closes = stream and pool.crowd() > 2
-
-    def check(self) -> None:
-        self.name.check(None if self._file.closed else self._file.fileno())
-
-    def close(self) -> None:
-        if self._file:
-            self._file.close()
-        super().close()
-
-    def _fill(self, view: memoryview) -> int:
-        if self._file.closed:
-            self._file = io.FileIO(str(self.name))
-        self._file.seek(self._position)
-        count, self._most = self._file.readinto(view[: self._most]), None
-        # The end shows nothing that the check of the last bytes did not.
-        if self.stream and (count or self._position != self.name.size):
-            self.check()
-        if self._closes:
-            self._file.close()
-        return count
-
-
-class _RemoteFile(_RawFile):
-    _stream: ranges.Cursor | None = None
-    _block = b""  # It ends where the stream is.
-
-    def __init__(self, name: Pinned, stream: bool, glance: bool = False) -> None:
-        super().__init__(name, stream)
-        self._glance = glance
-
-    def close(self) -> None:
-        if self._stream:
-            self._stream.close()
-        super().close()
-
-    def _fill(self, view: memoryview) -> int:
-        at, data = self._position, memoryview(b"")
-        if not self.stream:
-            data = memoryview(read_ranges([(self.name, at, at + len(view))])[0])
-        elif (stream := self._stream_past(at, len(view))).at > at:
-            data = memoryview(self._block)[at - stream.at :][: len(view)]
-        view[: len(data)] = data
+        buffer[: len(data)] = data
+        self._position += len(data)
         return len(data)
-
-    def _stream_past(self, at: int, wanted: int) -> ranges.Cursor:
-        stream = self._stream
-        if not stream or not (0 < stream.at - at <= len(self._block) or stream.reaches(at)):
-            if stream:
-                stream.close()
-            assert self.name.remote is not None
-            stream = self._stream = ranges.Cursor(self.name.remote, at, self._glance)
-            self._block = b""
-        while stream.at <= at and (block := stream.next(wanted)):
-            self._block = block
-        return stream
-
-
-class _CheckedFile(io.BufferedReader):
-    raw: _RawFile
-
-    def __exit__(self, kind: Any, error: Any, trace: Any) -> None:
-        fault, self.raw.fault = self.raw.fault, None
-        with_result = error is None or (isinstance(error, Exception) and faults.is_damage(error))
-        try:
-            if fault is not None and fault is not error:
-                raise fault
-            if with_result and not self.raw.stream and not self.closed:
-                self.raw.check()
-        finally:
-            self.close()

@@ -1,4 +1,11 @@
-"""The bytes of remote files: from the lasting folder, or else fetched and kept there."""
+"""The bytes of remote files: from the lasting folder, or else fetched and kept there.
+
+Blocks of a fixed size would make each host fetch its neighbours' records too. So an entry in the
+folder is a sparse copy of one segment of a file, and after it a table of the pieces that it holds:
+their start, stop and checksum. Writers need no lock, as they only append rows and write the same
+bytes to the same places. The checksum covers the file's version, so whatever happened to an entry,
+it gives the right bytes or none.
+"""
 
 import bisect
 import collections
@@ -6,171 +13,211 @@ import contextlib
 import functools
 import hashlib
 import itertools
+import operator
+import os
 import sys
 import threading
-import weakref
-from collections.abc import Iterable, Iterator, Sequence
+import zlib
+from collections.abc import Generator, Iterable, Sequence
 from concurrent.futures import Future
 
-from jaxdata._storage import fetched, remote
-from jaxdata._storage.fetched import Span
-from jaxdata._storage.urls import Url, is_web
+import numpy as np
+
+from jaxdata._storage import cache, remote, urls
 
 AHEAD_BYTES = 1 << 28
 """How far all the open streams of a process read ahead together."""
 
-_FIRST_BYTES = 1 << 16
-_REQUEST_BYTES = 1 << 22
+_FIRST_BYTES, _REQUEST_BYTES = 1 << 16, 1 << 22
 _LEAST_AHEAD, _MOST_AHEAD = 1 << 17, 1 << 25
 _WASTE = 0.05  # The share of bytes that may be fetched only to save requests.
-_HEAD_BYTES, _HEADS_BYTES, _HEADS = 1 << 20, 1 << 25, 512
+_HEAD_BYTES, _HEADS = 1 << 16, 512
+_SEGMENT, _PIECE = 1 << 23, 1 << 15
+_ROW = np.dtype([("start", "<u4"), ("stop", "<u4"), ("check", "<u4")])
+_WRITE = os.O_WRONLY | getattr(os, "O_BINARY", 0)
 
+Span = tuple[int, int]
 Pieces = list[tuple[int, bytes]]
+"""Some bytes of a file, each after its offset, in rising order."""
 
 # Readers look at the start of a file several times, and the lasting folder may be full.
 _heads: collections.OrderedDict[str, bytes] = collections.OrderedDict()
 _heads_lock = threading.Lock()
-_streams: "weakref.WeakSet[Cursor]" = weakref.WeakSet()
+_streams: set[remote.Download] = set()
+_start = operator.itemgetter(0)
 
 
 class File:
-    """One version of a remote file."""
+    """One version of a remote file. If its store was not asked about it, nothing is kept."""
 
-    def __init__(self, url: Url) -> None:
-        assert url.found is not None
-        self.url, self.size = url, url.found.size
+    def __init__(self, url: urls.Url) -> None:
+        found = url.found or urls.Found(False)
+        self.url, self.end = url, sys.maxsize if found.size is None else found.size
         # A web server's tag may be a mere size and time, and is for one asker's answer alone.
-        place = url.access.asker() if is_web(url) else url.access.place()
-        version = str(url), place, self.size, url.found.marks, url.found.nonce
+        place = url.access.asker() if urls.is_web(url) else url.access.place()
+        version = str(url), place, found.size, found.marks, found.nonce, bool(url.found)
         self.key = hashlib.sha256(ascii(version).encode()).hexdigest()
-        self._lasts = self.size is not None and not url.startswith("memory://")
+        self._lasts = found.size is not None and not url.startswith("memory://")
 
     def kept(self, spans: Sequence[Span]) -> Pieces:
-        head = [(0, data)] if spans[0][0] < len(data := _heads.get(self.key, b"")) else []
-        if not self._lasts or (head and spans[-1][1] <= len(data)):
-            return head
-        return sorted(head + fetched.get(self.key, self.size or 0, spans))
+        """What is at hand within or around the rising `spans`."""
+        pieces = [(0, head := _heads.get(self.key, b""))]
+        if self._lasts and spans[-1][1] > len(head):
+            for base, inner in _by_segment(spans).items():
+                with contextlib.suppress(OSError):
+                    pieces += self._read(base, inner)
+        outer, end = [], 0
+        for start, data in sorted(pieces, key=_start):
+            if start + len(data) > end:
+                outer.append((start, data))
+                end = start + len(data)
+        return outer
 
     def keep(self, pieces: Pieces) -> None:
-        if self._lasts:
-            fetched.put(self.key, self.size or 0, pieces, self.url.access.made)
+        size = sum(len(data) + len(data) // 2048 + 4096 for _, data in pieces)
+        if self._lasts and cache.entry(self.key) and cache.reserve(size, self.url.access.made):
+            for start, data in pieces:
+                for base, [(low, high)] in _by_segment([(start, start + len(data))]).items():
+                    with contextlib.suppress(OSError):
+                        self._write(base, low, data[base + low - start : base + high - start])
 
-    def keep_head(self, start: int, data: bytes) -> None:
-        with _heads_lock:
-            if start == len(head := _heads.get(self.key, b"")) <= _HEAD_BYTES - len(data):
-                _heads[self.key] = head + data
-                while len(_heads) > _HEADS or sum(map(len, _heads.values())) > _HEADS_BYTES:
-                    _heads.popitem(last=False)
+    def _entry(self, base: int) -> tuple[str, int]:
+        """A segment's path, which is empty if it can have none, and where its table begins."""
+        path = cache.entry(f"{self.key} {base}", cache.FETCHED)
+        return path or "", min(_SEGMENT, self.end - base) + 1
+
+    def _checksum(self, offset: int, data: bytes) -> int:
+        import google_crc32c  # Slow to import.
+
+        return google_crc32c.extend(zlib.crc32(f"{self.key} {offset}".encode()), data)
+
+    def _read(self, base: int, spans: list[Span]) -> Pieces:
+        (path, table_start), (starts, stops), pieces = self._entry(base), np.array(spans).T, []
+        with open(path, "rb", buffering=0) as file:
+            file.seek(table_start)
+            table = file.readall()
+            rows = np.frombuffer(table, _ROW, len(table) // _ROW.itemsize)
+            # A piece is wanted if the first span that ends after its start begins before its stop.
+            firsts = np.append(starts, _SEGMENT)[stops.searchsorted(rows["start"], "right")]
+            is_sound = (rows["stop"] - rows["start"] - 1 < _PIECE).all()
+            for start, stop, check in set(rows[firsts < rows["stop"]].tolist()) if is_sound else ():
+                file.seek(start)
+                pieces.append((base + start, file.read(stop - start)))
+                is_sound = is_sound and self._checksum(*pieces[-1]) == check
+        if not is_sound:
+            os.remove(path)
+            return []
+        os.utime(path)
+        return pieces
+
+    def _write(self, base: int, start: int, data: bytes) -> None:
+        path, table_start = self._entry(base)
+        pieces = ((start + at, data[at : at + _PIECE]) for at in range(0, len(data), _PIECE))
+        rows = [(at, at + len(piece), self._checksum(base + at, piece)) for at, piece in pieces]
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        with open(os.open(path, _WRITE | os.O_CREAT, 0o600), "wb") as file:
+            file.seek(start)
+            file.write(data)
+            file.seek(table_start - 1)
+            file.write(b"\n")  # Rows are appended after it.
+        with open(os.open(path, _WRITE | os.O_APPEND), "ab") as file:
+            if torn := (file.tell() - table_start) % _ROW.itemsize:  # As a full disk leaves a row.
+                file.truncate(file.tell() - torn)
+            file.write(np.array(rows, _ROW).tobytes())
 
 
 def read(requests: Sequence[tuple[File, int, int]]) -> list[bytes]:
     """The bytes from each start to its stop, or to the end of the file."""
-    wanted: dict[str, tuple[File, list[Span]]] = {}
-    for file, start, stop in requests:
-        if start < (stop := min(stop, sys.maxsize if file.size is None else file.size)):
-            wanted.setdefault(file.key, (file, []))[1].append((start, stop))
-    pieces, missing, downloads = {}, {}, {}
-    for key, (file, spans) in wanted.items():
-        pieces[key] = file.kept(spans := _merged(spans))
-        if gaps := _gaps(spans, pieces[key]):
-            missing[key] = _as_requests(gaps) if file.size is not None else gaps
-            downloads[key] = remote.Download(file.url)
-    calls = [functools.partial(downloads[k].read, *span) for k in missing for span in missing[k]]
+    wanted = [(file, start, min(stop, file.end)) for file, start, stop in requests]
+    kept = {file: file.kept(spans) for file, spans in _by_file(wanted).items()}
+    begun = [_cut(kept.get(file, []), start, stop) for file, start, stop in wanted]
+    rest = [(f, at + len(data), stop) for (f, at, stop), data in zip(wanted, begun, strict=True)]
+    new = fetch(_by_file(rest))
+    return [
+        data + _cut(new.get(f, []), *span) for (f, *span), data in zip(rest, begun, strict=True)
+    ]
+
+
+def fetch(wanted: dict[File, list[Span]]) -> dict[File, Pieces]:
+    """Asks the stores for all the rising spans at once, and keeps what they send."""
+    asked = {file: _as_requests(spans, file.end) for file, spans in wanted.items()}
+    downloads = {file: remote.Download(file.url) for file in asked}
+    calls = [functools.partial(downloads[f].read, *span) for f in asked for span in asked[f]]
     try:
         answers = iter(remote.each(calls))
     finally:
         for download in downloads.values():
             download.close()
-    for key, spans in missing.items():
-        wanted[key][0].keep(new := [(start, next(answers)) for start, _ in spans])
-        pieces[key] = sorted(pieces[key] + new)
-    pieces = {key: _disjoint(own) for key, own in pieces.items()}
-    return [_cut(pieces.get(file.key, []), start, stop) for file, start, stop in requests]
+    new = {file: [(start, next(answers)) for start, _ in spans] for file, spans in asked.items()}
+    for file, pieces in new.items():
+        file.keep(pieces)
+    return new
 
 
-def whole(urls: Sequence[Url]) -> list[bytes]:
-    """Files of which nothing is known, in one request each."""
-
-    async def get(download: remote.Download) -> bytes:
-        with contextlib.closing(download):
-            return await download.read(0, sys.maxsize)
-
-    return remote.each([functools.partial(get, remote.Download(url)) for url in urls])
-
-
-def probe(url: Url) -> None:
-    """Learns whether the server sends parts of the file."""
-    if url.found and url.found.size:
-        with contextlib.closing(remote.Download(url)) as download:
-            remote.each([lambda: download.read(0, 1)])
-
-
-class Cursor:
-    """Reads on from an offset. It is as far ahead as thrice what it has given, within bounds.
+def blocks(file: File, at: int, glance: bool) -> Generator[bytes, None, None]:
+    """The bytes from `at` on. It is as far ahead as thrice what it has given, within bounds.
 
     A `glance` at the start of a file reads nothing ahead.
     """
+    access, start, asked, download = file.url.access, at, at, remote.Download(file.url)
+    least = _REQUEST_BYTES if access.reads_through else _FIRST_BYTES
+    ahead: collections.deque[tuple[bytes, Future[bytes] | None, int]] = collections.deque()
+    _streams.add(download)
+    try:
+        while at < file.end:
+            most = min(max(AHEAD_BYTES // len(_streams), _LEAST_AHEAD), _MOST_AHEAD)
+            window = _FIRST_BYTES if glance else min(max(3 * (at - start), least), most)
+            step = min(max(window // 4, min(window, 4 * _FIRST_BYTES)), _REQUEST_BYTES)
+            while asked < file.end and asked + step <= at + window:
+                stop = min(asked + step, file.end)
+                data = _cut(file.kept([(asked, stop)]), asked, stop)
+                gap, asked = asked + len(data), stop
+                ahead.append(
+                    (data, remote.start(download.read(gap, stop)) if gap < stop else None, stop)
+                )
+                if gap == stop:
+                    break  # What is kept takes no time to get.
+            data, future, stop = ahead.popleft()
+            if future:
+                [new] = remote.results([future])
+                file.keep([(at + len(data), new)])
+                data += new
+            if not at:
+                _keep_head(file.key, data[:_HEAD_BYTES])
+            at += len(data)
+            if data:
+                yield data
+            if at < stop:
+                return
+    finally:
+        _streams.discard(download)
+        access.reads_through = access.reads_through if glance else at == file.end
+        for future in filter(None, (future for _, future, _ in ahead)):
+            future.cancel()
+        download.close()
 
-    def __init__(self, file: File, start: int, glance: bool) -> None:
-        self._glance = glance
-        self._file, self._asked, self._given = file, start, 0
-        self._end = sys.maxsize if file.size is None else file.size
-        self._download: remote.Download | None = None
-        self._ahead: collections.deque[tuple[Span, Pieces, dict[int, Future[bytes]]]]
-        self._ahead = collections.deque()
-        self._first = _REQUEST_BYTES if file.url.access.reads_through else 0
-        self.at = start
-        _streams.add(self)
 
-    def next(self, wanted: int) -> bytes:
-        """The next bytes, and none at the end."""
-        most = min(max(AHEAD_BYTES // max(len(_streams), 1), _LEAST_AHEAD), _MOST_AHEAD)
-        window = max(min(max(3 * self._given, self._first), most), _FIRST_BYTES)
-        step = min(max(window // 4, min(window, 4 * _FIRST_BYTES)), _REQUEST_BYTES)
-        if self._glance:
-            window = step = min(max(wanted, _FIRST_BYTES), _REQUEST_BYTES)
-        while self._asked < self._end and self._asked + step <= self.at + window:
-            if not self._ask(min(self._asked + step, self._end)):
-                break  # What is kept takes no time to get.
-        if not self._ahead:
-            return b""
-        (start, stop), kept, futures = self._ahead[0]
-        self._file.keep(new := list(zip(futures, remote.results([*futures.values()]), strict=True)))
-        self._ahead.popleft()
-        data = _cut(_disjoint(sorted(kept + new)), start, stop)
-        if self._glance or not start:
-            self._file.keep_head(start, data)
-        self.at, self._given = start + len(data), self._given + len(data)
-        if self.at < stop:
-            self.close()
-        return data
+def _keep_head(key: str, data: bytes) -> None:
+    with _heads_lock:
+        _heads[key] = data
+        if len(_heads) > _HEADS:
+            _heads.popitem(last=False)
 
-    def reaches(self, offset: int) -> bool:
-        """Whether to read on is a better way there than to start anew."""
-        found = self._file.url.found
-        return self.at <= offset and (offset <= self._asked or not (found and found.ranged))
 
-    def close(self) -> None:
-        if self in _streams and not self._glance:
-            self._file.url.access.reads_through = self.at == self._file.size
-        self._end = self.at
-        _streams.discard(self)
-        while self._ahead:
-            for future in self._ahead.pop()[2].values():
-                future.cancel()
-        if self._download:
-            self._download.close()
+def _by_file(requests: Iterable[tuple[File, int, int]]) -> dict[File, list[Span]]:
+    files = collections.defaultdict(list)
+    for file, start, stop in requests:
+        if start < stop:
+            files[file].append((start, stop))
+    return {file: _merged(spans) for file, spans in files.items()}
 
-    def _ask(self, stop: int) -> bool:
-        """Whether it took a request."""
-        span, futures = (self._asked, stop), {}
-        kept = self._file.kept([span])
-        for gap in _as_requests(_gaps([span], kept), waste=1):
-            self._download = self._download or remote.Download(self._file.url)
-            futures[gap[0]] = remote.start(self._download.read(*gap))
-        self._ahead.append((span, kept, futures))
-        self._asked = stop
-        return bool(futures)
+
+def _by_segment(spans: Sequence[Span]) -> dict[int, list[Span]]:
+    segments = collections.defaultdict(list)
+    for start, stop in spans:
+        for base in range(start - start % _SEGMENT, stop, _SEGMENT):
+            segments[base].append((max(start - base, 0), min(stop - base, _SEGMENT)))
+    return segments
 
 
 def _merged(spans: Iterable[Span], gap: int = 0) -> list[Span]:
@@ -183,47 +230,22 @@ def _merged(spans: Iterable[Span], gap: int = 0) -> list[Span]:
     return merged
 
 
-def _gaps(spans: Sequence[Span], pieces: Pieces) -> list[Span]:
-    """What the pieces lack of the spans."""
-    held = _merged((start, start + len(data)) for start, data in pieces)
-    stops, gaps = [stop for _, stop in held], []
-    for at, stop in spans:
-        number = bisect.bisect_right(stops, at)
-        while at < stop:
-            low, high = held[number] if number < len(held) else (stop, stop)
-            if at < low:
-                gaps.append((at, min(low, stop)))
-            at, number = high, number + 1
-    return gaps
-
-
-def _as_requests(spans: Sequence[Span], waste: float = _WASTE) -> list[Span]:
-    """Joins spans across the narrowest gaps that `waste` allows, and divides long ones."""
-    spare, widest = waste * sum(stop - start for start, stop in spans), 0
+def _as_requests(spans: list[Span], end: int) -> list[Span]:
+    """Joins spans across the narrowest gaps that may be wasted, and divides long ones."""
+    spare, widest = _WASTE * sum(stop - start for start, stop in spans), 0
     gaps = collections.Counter(b[0] - a[1] for a, b in itertools.pairwise(spans))
     for gap, count in sorted(gaps.items()):
         if (spare := spare - gap * count) >= 0:
             widest = gap
-    return [part for span in _merged(spans, widest) for part in _divided(*span)]
-
-
-def _divided(start: int, stop: int) -> Iterator[Span]:
-    return ((at, min(at + _REQUEST_BYTES, stop)) for at in range(start, stop, _REQUEST_BYTES))
-
-
-def _disjoint(pieces: Pieces) -> Pieces:
-    kept, end = [], 0
-    for start, data in pieces:
-        if start + len(data) > end:
-            kept.append((max(start, end), data[max(end - start, 0) :]))
-            end = start + len(data)
-    return kept
+    step = end if end == sys.maxsize else _REQUEST_BYTES  # A file of unknown size comes in one.
+    joined = _merged(spans, widest)
+    return [(at, min(at + step, stop)) for start, stop in joined for at in range(start, stop, step)]
 
 
 def _cut(pieces: Pieces, start: int, stop: int) -> bytes:
-    parts = []
-    number = max(bisect.bisect_right(pieces, start, key=lambda piece: piece[0]) - 1, 0)
-    while number < len(pieces) and (at := pieces[number][0]) < stop:
-        parts.append(pieces[number][1][max(start - at, 0) : stop - at])
-        number += 1
+    """What the pieces have from `start` on, up to `stop` or their first gap."""
+    parts, number = [], max(bisect.bisect_right(pieces, start, key=_start) - 1, 0)
+    while number < len(pieces) and (at := pieces[number][0]) <= start < stop:
+        parts.append(pieces[number][1][start - at : stop - at])
+        start, number = start + len(parts[-1]), number + 1
     return b"".join(parts)

@@ -21,19 +21,20 @@ from reader_files import lists, save, source
 import jaxdata as jd
 from jaxdata._adapters.stream import LaneTurn
 from jaxdata._cli.main import main
-from jaxdata._sources import record_sample
-from jaxdata._sources.formats import beside, index, indexing
+from jaxdata._sources import record_format
+from jaxdata._sources.formats import index, indexing
 from jaxdata._sources.formats.record_file import RecordFile
 from jaxdata._storage.files import Pinned
 
 FROZEN = pathlib.Path(__file__).parents[1] / "formats" / "index_v1"
 
 
-def _tar(rows):
+def _tar(rows, suffixes=("id", "txt")):
     sink = io.BytesIO()
     with tarfile.open(fileobj=sink, mode="w") as tar:
         for n, text in rows:
-            for suffix, data in ("id", b"%d" % n), ("txt", text.encode()):
+            for suffix in suffixes:
+                data = b"%d" % n if suffix == "id" else text.encode()
                 info = tarfile.TarInfo(f"{n}.{suffix}")
                 info.size = len(data)
                 tar.addfile(info, io.BytesIO(data))
@@ -112,7 +113,7 @@ def prepare(reader, pattern, tmp_path):
         main, ["prepare", str(save(tmp_path / "c.yaml", config)), "--indexes"]
     )
     assert result.exit_code == 0, result.output
-    assert beside.NAME in result.output
+    assert index.BESIDE in result.output
 
 
 @pytest.fixture
@@ -129,7 +130,7 @@ def scans(monkeypatch):
 @pytest.fixture
 def large(monkeypatch):
     """Every set counts as too large to be indexed at once."""
-    monkeypatch.setattr(record_sample, "SMALL_BYTES", 0)
+    monkeypatch.setattr(record_format, "SMALL_BYTES", 0)
 
 
 @pytest.mark.slow(keep=2)
@@ -190,7 +191,7 @@ def test_a_second_start_scans_and_learns_nothing(tmp_path, kind, scans, monkeypa
     read, rows = write(tmp_path, kind)
     spec = read(tmp_path).element_spec
     assert len(scans) == 3
-    monkeypatch.setattr(record_sample, "_learn", None)
+    monkeypatch.setattr(record_format.RecordFormat, "_learn", None)
     check(ds := read(tmp_path), rows)
     check(pickle.loads(pickle.dumps(ds)), rows)
     assert (len(scans), ds.element_spec) == (3, spec)
@@ -215,7 +216,7 @@ def test_a_damaged_index_is_made_again(tmp_path, cache_folder, seed, scans):
     rng = random.Random(seed)
     read, rows = write(tmp_path / "a", PLAIN[seed % 4])
     prepare(read, tmp_path / "a", tmp_path)
-    stored = [*cache_folder.glob("*/kept/*/*"), tmp_path / "a" / beside.NAME]
+    stored = [*cache_folder.glob("*/kept/*/*"), tmp_path / "a" / index.BESIDE]
     contents = [path.read_bytes() for path in stored]
     for _ in range(4):
         for path, data in zip(stored, contents, strict=True):
@@ -243,7 +244,7 @@ def test_pages_are_not_all_held_and_the_cache_may_go(
         shutil.rmtree(cache_folder, ignore_errors=True)
         check(ds, rows)
     assert len(scans) == (2 if room == "0" else 4)
-    assert not any(file.index._pages for file in source(ds).record_files())
+    assert not any(file._held for file in source(ds).record_files())
 
 
 @pytest.mark.slow(keep=2)
@@ -297,7 +298,7 @@ def test_tiny_files_share_one_note(tmp_path, cache_folder, monkeypatch):
 
 def test_the_frozen_index(store, scans):
     store.files = {path.name: path.read_bytes() for path in FROZEN.iterdir()}
-    store.files[beside.NAME] = store.files.pop("index")
+    store.files[index.BESIDE] = store.files.pop("index")
     rows = [(n, "ab" * n) for n in range(9)]
     store.files |= {f"a.{kind}": gzip.decompress(store.files[f"a.{kind}.gz"]) for kind in PLAIN}
     for kind in "tfrecord", "tar", "jsonl":
@@ -327,16 +328,34 @@ def test_a_store_is_asked_only_for_a_sample_and_the_rows(tmp_path, store, monkey
     assert not scans or kind == "array_record"
     indexing.index_all(own := source(ds).record_files())
     monkeypatch.setattr(
-        beside.writing, "put", lambda _, x: store.files.update({beside.NAME: x.read_bytes()})
+        indexing.writing, "put", lambda _, x: store.files.update({index.BESIDE: x.read_bytes()})
     )
     indexing.write_beside(own)
-    monkeypatch.setattr(beside, "_WHOLE_BYTES", 0)
+    monkeypatch.setattr(index, "_WHOLE_BYTES", 0)
     ds = read(pattern)
     scans.clear(), asked.clear()
     check(ds, rows, 48)
-    del asked[f"/{beside.NAME}"]
+    del asked[f"/{index.BESIDE}"]
     assert not scans
     assert 0 < asked.total() < 0.08 * sum(map(len, store.files.values()))
+
+
+@pytest.mark.slow(keep=1)
+@pytest.mark.parametrize("kind", ["tfrecord", "tar", "jsonl"])
+def test_a_sound_record_that_a_stores_sample_missed_is_never_left_out(tmp_path, store, kind):
+    read, rows = write(tmp_path, kind, [2] * 9)
+    store.files = {path.name: path.read_bytes() for path in tmp_path.glob("0*")}
+    store.files[f"0004.{kind}"], fix = {
+        "tfrecord": (files.tfrecords([files.example(id=[8, 9], txt=b"")]), {"skip_bad": True}),
+        "tar": (_tar([(8, "")], ["id", "txt", "json"]), {"columns": ["id", "txt"]}),
+        "jsonl": (b'{"id": "eight", "txt": ""}', {"dtypes": {"id": str}}),
+    }[kind]
+    pattern = f"{store.url}{{0000..0008}}.{kind}"
+    ds = read(pattern).ignore_errors()
+    for way in ds, ds.batch(2, pad_remainder=True, lanes=2):
+        with pytest.raises(ValueError, match=f"0004.*{min(fix)}="):
+            list(jd.as_numpy(way))
+    assert len(lists(read(pattern, **fix))) == len(rows) - 1
 
 
 def test_a_few_compressed_files_in_a_store_are_not_all_looked_at(tmp_path, store):
@@ -348,7 +367,7 @@ def test_a_few_compressed_files_in_a_store_are_not_all_looked_at(tmp_path, store
 
 
 def test_what_a_probe_finds_deep_in_a_large_file_counts(tmp_path, large, monkeypatch):
-    monkeypatch.setattr(record_sample, "_PROBED_RECORDS", 64)
+    monkeypatch.setattr(record_format, "_PROBED_RECORDS", 64)
     numbers = [*range(500), *[0.5] * 500]
     path = save(tmp_path / "a", "".join(f'{{"x": {x}}}\n' for x in numbers))
     assert files.whole(jd.read_json_lines(path))["x"].tolist() == numbers
@@ -366,7 +385,7 @@ def test_a_compressed_file_that_no_probe_met_is_still_read(tmp_path, large):
 
 
 def test_a_large_tar_whose_files_lie_apart(tmp_path, large, monkeypatch):
-    monkeypatch.setattr(record_sample, "_PROBED_RECORDS", 2)
+    monkeypatch.setattr(record_format, "_PROBED_RECORDS", 2)
     with tarfile.open(tmp_path / "a.tar", "w") as tar:
         for suffix, n in ((suffix, n) for suffix in ("txt", "id") for n in range(5)):
             tar.add(save(tmp_path / "f", str(n)), f"{n}.{suffix}")

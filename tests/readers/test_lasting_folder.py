@@ -13,7 +13,7 @@ import zlib
 import numpy as np
 import pytest
 
-from jaxdata._storage import cache, compression, fetched, files, paths, writing
+from jaxdata._storage import cache, compression, files, paths, ranges, writing
 
 DATA = np.random.default_rng(0).bytes(1 << 20)
 
@@ -36,7 +36,7 @@ def _harm(path, chance, others):
 
 @pytest.mark.parametrize("seed", range(3))
 def test_any_reads_and_any_harm(cloud, cache_folder, monkeypatch, seed):
-    monkeypatch.setattr(fetched, "SEGMENT", 100_000)
+    monkeypatch.setattr(ranges, "_SEGMENT", 100_000)
     chance, cloud.files = random.Random(seed), {"d/a": DATA[:350_000], "d/b": DATA[-350_000:]}
     names = files.pin_all(paths.files(cloud.url + "/web/d/"))
     for _ in range(40):
@@ -110,12 +110,14 @@ def test_a_limit_that_is_no_number(monkeypatch):
 
 _READ = """
 import os, resource, signal, sys, zlib
-from jaxdata._storage import fetched, files
+from jaxdata._storage import files, ranges
 signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
 for room in (int(sys.argv[2]), 1 << 30):
     resource.setrlimit(resource.RLIMIT_FSIZE, (room, 1 << 30))
     print(zlib.crc32(files.read_bytes(files.pin(sys.argv[1] + "a"))), flush=True)
-fetched.np.array = lambda *_: os.kill(os.getpid(), signal.SIGKILL)  # Before the rows are written.
+def array(*given, make=ranges.np.array):  # It dies before the rows are written.
+    return os.kill(os.getpid(), signal.SIGKILL) if given[1:] else make(*given)
+ranges.np.array = array
 files.read_bytes(files.pin(sys.argv[1] + "b"))
 """
 

@@ -27,7 +27,7 @@ def _no_index(monkeypatch):
         assert not read.has_files, "The files were counted."
         return len(read.source)
 
-    monkeypatch.setattr("jaxdata._sources.record_sample.is_small", lambda files: False)
+    monkeypatch.setattr("jaxdata._sources.record_format.is_small", lambda files: False)
     monkeypatch.setattr(Read, "count_elements", counted)
     monkeypatch.setattr(IndexedFiles, "shards", lambda _: pytest.fail("The files were indexed."))
 

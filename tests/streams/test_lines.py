@@ -193,8 +193,13 @@ def test_a_bad_json_line_names_its_place(save, line, message, monkeypatch):
     path = save(f'{{"a": 1}}\n\n{line}\n{{"a": 2}}')
     with pytest.raises(ValueError, match=f"line 3 of {path}: .*{message}"):
         list(jd.read_json_lines(path))
-    with pytest.warns(UserWarning, match="line 3"):
-        assert values(jd.read_json_lines(path).ignore_errors()) == [{"a": 1}, {"a": 2}]
+    lenient = jd.read_json_lines(path).ignore_errors()
+    if line.startswith("{") and line.endswith("}"):  # It is sound, and the sample missed its kind.
+        with pytest.raises(ValueError, match=r"(?s)line 3 .*dtypes=.*no damage in the data"):
+            values(lenient)
+    else:
+        with pytest.warns(UserWarning, match="line 3"):
+            assert values(lenient) == [{"a": 1}, {"a": 2}]
 
 
 def test_one_stray_line_does_not_decide_a_field(save):

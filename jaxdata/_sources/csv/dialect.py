@@ -32,8 +32,8 @@ class CsvText:
         self._content = Content(
             path, compression.codec_of(compression.head(path, 16)), spool
         ).copied()
-        with self._content.open() as read:
-            signatures.refuse_others(path, read(0, signatures.HEAD), "csv")
+        with self._content.open() as file:
+            signatures.refuse_others(path, file.read(signatures.HEAD), "csv")
         with contextlib.closing(self._content.blocks()) as blocks:
             self._encoding = encoding or (
                 any(map(encodings.is_telling, blocks)) and encodings.of_table(path, self._content)

@@ -10,10 +10,10 @@ import numpy as np
 from jaxdata._adapters.damage import find_bad
 from jaxdata._adapters.stream import LaneTurn
 from jaxdata._sources.formats import riegeli, signatures
-from jaxdata._sources.formats.fetching import Fetching, alone
 from jaxdata._sources.formats.index import Scan
 from jaxdata._sources.formats.record_file import (
     RUN_RECORDS,
+    Fetch,
     Mark,
     RecordFile,
     RecordRun,
@@ -87,12 +87,12 @@ class ArrayRecordFile(RecordFile):
     def _footer(self) -> tuple[np.ndarray, np.ndarray, np.ndarray, int]:
         def records(start: int, stop: int) -> list[bytes]:
             [data] = read_spans([(content, start, stop)]) if 0 <= start < stop else [b""]
-            chunk = riegeli.chunk_at(start, data)
-            if not riegeli.has_sound_header(chunk):
+            if not riegeli.has_sound_header(chunk := riegeli.chunk_at(start, data)):
                 raise ValueError(f"its footer is not at offset {max(start, 0)}")
             count = riegeli.HEADER.unpack_from(chunk)[2]
-            chunk = _checked(self.path, start, chunk, count)
-            return riegeli.decode([chunk], [count], [0] * count, range(count))
+            return riegeli.decode(
+                [self._chunk(start, data, count)], [count], [0] * count, range(count)
+            )
 
         content, last = self._content(), self._content().size() - riegeli.BLOCK
         end = int(riegeli.varints(records(last, last + 256)[0])[1])
@@ -103,32 +103,45 @@ class ArrayRecordFile(RecordFile):
             raise ValueError("its footer is of an unknown form")
         return offsets, sizes, counts, end
 
+    def _chunk(self, offset: int, data: bytes, count: int) -> bytes:
+        """Without its padding. The package would allocate any size that a header gives."""
+        chunk = riegeli.chunk_at(offset, data)
+        stored, _, _, decoded = riegeli.HEADER.unpack_from(chunk.ljust(riegeli.HEADER.size))
+        if decoded > _least_limit() and riegeli.has_sound_header(chunk):
+            _check_size(self.path, offset, stored, decoded, count)
+        return chunk[: riegeli.HEADER.size + stored]
+
     def _opened(self) -> tuple[Any, threading.Lock] | None:
         size, total = self._content().size(), len(self)
         is_apt = total >= _LEAST_RECORDS and size <= min(_OPEN_BYTES, _SMALL_BYTES * total)
         if self.path.remote or not is_apt or len(_open) >= _MOST_OPEN:
             return None
-        offsets = alone(self._numbers(np.arange(-(-total // self.entry.facts["group"]))))
+        offsets = self._numbers(np.arange(-(-total // self.entry.facts["group"])))
         with contextlib.suppress(RuntimeError, IndexError):
             if riegeli.decoded_sizes(self._content().view(), offsets).max() <= _least_limit():
                 _open.add(self)
                 return riegeli.reader(str(self.path)), threading.Lock()
         return None
 
-    def fetch(self, indices: np.ndarray) -> Fetching[list[_Fetched | bytes]]:
+    def fetch(self, indices: np.ndarray) -> Fetch:
         size, total, numbers = self.entry.facts["group"], len(self), indices.tolist()
         if opened := self._memo.get("opened", self._opened):
             # After any failure, the other way tells the cause and the place.
             with contextlib.suppress(RuntimeError), opened[1], self.path.checked():
                 if opened[0].ok():
-                    return opened[0].read(numbers)
+                    records = opened[0].read(numbers)
+                    return Fetch([], lambda _: records)
+
+        def coded(found: list[bytes]) -> list[_Fetched]:
+            chunks = {}
+            for group, start, data in zip(groups, starts, found, strict=True):
+                count = min(size, total - group * size)
+                chunks[group] = self._chunk(start, data, count), count
+            return [_Fetched(self.path, n, *chunks[n // size], n % size) for n in numbers]
+
         groups = sorted({number // size for number in numbers})
-        starts, stops = yield from self._bounds(np.array(groups))
-        chunks, found = {}, (yield from self._ranges(starts, stops))
-        for group, start, data in zip(groups, starts, found, strict=True):
-            count = min(size, total - group * size)
-            chunks[group] = _checked(self.path, start, riegeli.chunk_at(start, data), count), count
-        return [_Fetched(self.path, n, *chunks[n // size], n % size) for n in numbers]
+        starts, stops = self._bounds(np.array(groups))
+        return self._ranges(starts, stops, coded)
 
     @staticmethod
     def unpack(fetched: list[Any]) -> list[bytes]:
@@ -148,14 +161,6 @@ def _decoded(fetched: list[_Fetched]) -> list[bytes]:
     _, _, chunks, counts, _ = zip(*groups.values(), strict=True)
     which = [places[id(each.chunk)] for each in fetched]
     return riegeli.decode(chunks, counts, which, [each.row for each in fetched])
-
-
-def _checked(name: str, offset: int, chunk: bytes, count: int) -> bytes:
-    """The chunk without its padding. The package would allocate any size that a header gives."""
-    stored, _, _, decoded = riegeli.HEADER.unpack_from(chunk.ljust(riegeli.HEADER.size))
-    if decoded > _least_limit() and riegeli.has_sound_header(chunk):
-        _check_size(name, offset, stored, decoded, count)
-    return chunk[: riegeli.HEADER.size + stored]
 
 
 def _least_limit() -> int:

@@ -5,13 +5,16 @@ schema that reads the same bytes as parallel lists of keys and values, one call 
 parses a whole batch, and Python never visits a record's features one by one.
 """
 
+import dataclasses
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from google.protobuf import descriptor_pb2, descriptor_pool, message, message_factory
 
-from jaxdata._elements.columns import objects
+from jaxdata._elements.columns import Column, objects, stack_rows
+from jaxdata._elements.trees import Spec
+from jaxdata._storage.faults import Refused
 
 # Each message's fields in the order of their numbers. A lower-case type is repeated.
 _SCHEMA = {
@@ -43,13 +46,18 @@ def _message_classes(*names: str) -> list[Any]:
 
 
 # Feature lists are laid out as `Features` are, and the steps of one as `Bytes`.
-_Example, _Feature, _Lists, _Steps = _message_classes("Example", "Feature", "Features", "Bytes")
+_Example, _Values, _Lists, _Steps = _message_classes("Example", "Feature", "Features", "Bytes")
 
 # An entry that marks where a record ends. Real keys are UTF-8, which never holds this byte.
 _END_KEY = b"\xff"
 _END = _Example(features={"entries": {"keys": [_END_KEY], "values": [b""]}}).SerializeToString()
 # Protobuf refuses a message of 2 GiB.
 _MOST_BYTES = 1 << 28
+_KINDS = {"O": "bytes", "f": "floats", "i": "integers"}
+_EMPTY = (b"", b"\n\0", b"\x12\0", b"\n\0\x12\0")
+_SURVEY_ALL = (
+    "Only a sample of the records was looked at. Pass skip_bad=True, which looks at all of them."
+)
 
 
 class Values(NamedTuple):
@@ -161,7 +169,7 @@ def _feature_lists(record: bytes) -> dict[bytes, bytes]:
 
 def _decode(serialized: bytes) -> np.ndarray:
     """The values of a serialized `Feature`, or of several laid end to end."""
-    lists = [(field.name, box.value) for field, box in _parse(_Feature, serialized).ListFields()]
+    lists = [(field.name, box.value) for field, box in _parse(_Values, serialized).ListFields()]
     lists = [(kind, values) for kind, values in lists if values] or lists[:1]
     if not lists:
         return np.empty(0, np.int64)
@@ -176,3 +184,134 @@ def _parse(kind: Any, serialized: bytes) -> Any:
         return kind.FromString(serialized)
     except message.DecodeError:
         raise ValueError("it is not a tf.Example") from None
+
+
+@dataclasses.dataclass
+class _Feature:
+    name: str
+    count: int | None = 0
+    """How many values each record has. None where that varies."""
+    dtype: np.dtype | None = None
+    """None while no record has had a value."""
+
+    def spec(self) -> Spec:
+        return Spec(() if self.count == 1 else (self.count,), self.dtype or np.dtype(np.int64))
+
+    def values(self, examples: Examples) -> Any:
+        return examples.values(self.name)
+
+    def learn(self, values: Any, is_first: bool) -> None:
+        if is_first:
+            self.count = int(values.counts[0])
+        if self.dtype is None and len(values.flat):
+            self.dtype = values.flat.dtype
+        self._check_type(values.flat)
+        if (values.counts != self.count).any():
+            self.count = None
+
+    def column(self, values: Any) -> Column:
+        flat, counts = self._checked(values), values.counts
+        return stack_rows(_split(flat, counts)) if self.count is None else flat
+
+    def _checked(self, values: Values) -> np.ndarray:
+        """With a row for each count if they are all the same, and else flat."""
+        flat, counts = values
+        if self.count is not None and (odd := counts[counts != self.count]).size:
+            raise Refused(
+                f"its feature {self.name!r} has {odd[0]} values, where others have {self.count}. "
+                + _SURVEY_ALL
+            )
+        self._check_type(flat)
+        flat = flat.astype(self.dtype or np.int64, copy=False)
+        return flat if self.count in (None, 1) else flat.reshape(len(counts), self.count)
+
+    def _check_type(self, flat: np.ndarray) -> None:
+        if len(flat) and flat.dtype != (dtype := self.dtype or np.dtype(np.int64)):
+            raise Refused(
+                f"its feature {self.name!r} holds {_KINDS[flat.dtype.kind]}, where other records "
+                f"hold {_KINDS[dtype.kind]}. Write it with one type, or pass parse=False for the "
+                "bytes."
+            )
+
+
+@dataclasses.dataclass
+class _FeatureList(_Feature):
+    """`count` is that of each step. Steps that differ in it make an object array of arrays."""
+
+    has_steps: bool = False
+
+    def spec(self) -> Spec:
+        step = super().spec()
+        if self.count is None:
+            return Spec((None,), np.dtype(object))
+        return Spec((None, *step.shape), step.dtype)
+
+    def values(self, examples: Examples) -> tuple[Values, np.ndarray]:
+        return examples.steps(self.name)
+
+    def learn(self, values: Any, is_first: bool) -> None:
+        if values[1].any():
+            super().learn(values[0], not self.has_steps)
+            self.has_steps = True
+
+    def column(self, values: Any) -> Column:
+        steps = self._checked(values[0])
+        if self.count is None:
+            steps = objects(_split(steps, values[0].counts))
+        return stack_rows(_split(steps, values[1]))
+
+
+def _split(flat: np.ndarray, counts: np.ndarray) -> list[np.ndarray]:
+    return np.split(flat, np.cumsum(counts))[:-1]
+
+
+@dataclasses.dataclass
+class Schema:
+    """Learns from records, and then turns records into columns that agree with what it learned.
+
+    A record that is sound, but unlike the others, raises `Refused`.
+    """
+
+    features: dict[str, _Feature] = dataclasses.field(default_factory=dict)
+    is_partial: bool = False
+    has_learned: bool = False
+
+    def spec(self) -> dict[str, Spec]:
+        return {name: feature.spec() for name, feature in self.features.items()}
+
+    def only(self, name: str) -> "Schema":
+        return Schema({name: self.features[name]}, is_partial=True)
+
+    def learn(self, records: Sequence[bytes]) -> None:
+        examples = _examples(records)
+        features = self._new(examples) | self.features
+        # All is parsed first, so that nothing is learned from a damaged record.
+        found = {name: feature.values(examples) for name, feature in features.items()}
+        for name in sorted(found):
+            self.features.setdefault(name, features[name]).learn(found[name], not self.has_learned)
+        self.has_learned = True
+
+    def columns(self, records: Sequence[bytes]) -> dict[str, Column]:
+        examples = _examples(records)
+        if (new := self._new(examples)) and not self.is_partial:
+            raise Refused(f"it has a feature {min(new)!r} that others lack. {_SURVEY_ALL}")
+        return {name: each.column(each.values(examples)) for name, each in self.features.items()}
+
+    def _new(self, examples: Examples) -> dict[str, _Feature]:
+        known = dict(self.features)
+        for kind, names in (_Feature, examples.names()), (_FeatureList, examples.list_names()):
+            for name in names:
+                if type(known.setdefault(name, kind(name))) is not kind:
+                    raise Refused(
+                        f"{name!r} names both a feature and a feature list. Rename one, or pass "
+                        "parse=False for the bytes."
+                    )
+        return {name: known[name] for name in known.keys() - self.features.keys()}
+
+
+def _examples(records: Sequence[bytes]) -> Examples:
+    """Protobuf passes over fields that it does not know, so other messages seem to be empty."""
+    examples = Examples(records)
+    if any(records[row] not in _EMPTY for row in examples.empty_rows()):
+        raise ValueError("it is not a tf.Example")
+    return examples

@@ -9,12 +9,8 @@ from jaxdata._adapters import damage
 from jaxdata._adapters.stream import EVERY_RECORD, FileStream, LaneTurn, Piece
 from jaxdata._elements.columns import Columns
 from jaxdata._elements.trees import Tree
-from jaxdata._sources.formats.record_file import (
-    Mark,
-    Runs,
-    is_named_compressed,
-)
-from jaxdata._storage import faults
+from jaxdata._sources.formats.record_file import Mark, Runs
+from jaxdata._storage import compression, faults
 
 _HINT = "To leave out what is damaged, add ignore_errors()."
 Report = Callable[[Exception], None]
@@ -27,6 +23,7 @@ class RecordStream(FileStream):
         file: A `RecordFile`, or anything with its `path`, `stream` and `where`.
         parse: From records to columns. It raises ValueError for damage.
         options: Whatever else decides the elements, for the fingerprint.
+        is_sample: Whether the fields come from a sample, so that a sound record may be refused.
     """
 
     def __init__(
@@ -38,13 +35,12 @@ class RecordStream(FileStream):
         start: int = 0,
         stop: int | None = None,
         total: int | None = None,
+        is_sample: bool = False,
     ) -> None:
         self.name, self._file, self._parse, self._spec = file.path, file, parse, spec
         self._options, self._start, self._stop, self._total = options, start, stop, total
-
-    @property
-    def replay(self) -> str | None:  # type: ignore[override]
-        return FileStream.replay if is_named_compressed(self.name) else None
+        self.replay = FileStream.replay if compression.is_named(self.name) else None
+        self._is_sample = is_sample
 
     def spec(self) -> Tree:
         return self._spec
@@ -57,9 +53,8 @@ class RecordStream(FileStream):
         return self._options, self._file.path.stamp, self._start, self._stop
 
     def count(self) -> int | None:
-        stop = (
-            len(self._file) if self._stop is None and isinstance(self._file, Sized) else self._stop
-        )
+        is_open = self._stop is None and isinstance(self._file, Sized)
+        stop = len(self._file) if is_open else self._stop
         return stop and stop - self._start
 
     def pieces(
@@ -76,19 +71,15 @@ class RecordStream(FileStream):
 
     def _runs(self, mark: Any, report: Report, turn: LaneTurn) -> Runs:
         last: list[int] = []
-        try:
-            with contextlib.closing(self._file.stream(mark, turn)) as runs:
-                for run in runs:
-                    last = [run.marks[-1][0]] if run.marks else last
-                    yield run
+        with faults.salvaging() as met, contextlib.closing(self._file.stream(mark, turn)) as runs:
+            for run in runs:
+                last = [run.marks[-1][0]] if run.marks else last
+                yield run
             if self._total is not None and last != [*range(self._total)[turn.among(0)][-1:]]:
                 raise ValueError(f"{self.name} does not hold the {self._total} records it should.")
-            return
-        except faults.Refused:
-            raise
-        except ValueError as error:
-            cause = f"{error} To leave out the rest of the file, add ignore_errors()."
-        report(faults.losing_rest(ValueError(cause)))
+        if met:
+            cause = f"{met[0]} To leave out the rest of the file, add ignore_errors()."
+            report(faults.losing_rest(ValueError(cause)))
 
     def _parsed(
         self, marks: Sequence[Mark], records: list[Any], nbytes: int, report: Report
@@ -103,7 +94,9 @@ class RecordStream(FileStream):
         for row, outcome in damage.find_bad(piece, range(len(records))):
             if isinstance(outcome, ValueError):
                 where = self._file.where(marks[row], records[row : row + 1][0])
-                report(damage.located(outcome, where, _HINT))
+                error = damage.located(outcome, where, _HINT)
+                is_sound = self._is_sample and isinstance(error, faults.Refused)
+                report(faults.no_damage(error) if is_sound else error)
             elif isinstance(outcome, Exception):
                 raise outcome
             else:

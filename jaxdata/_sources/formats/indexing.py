@@ -1,136 +1,122 @@
-"""Finds or makes the indexes of many files at once."""
+"""Finds or makes the indexes of many files at once, and keeps notes on sets of files.
 
-import collections
+The processes of a JAX run share out the work through the key-value store of its coordination
+service, which is no collective. So any thread may do it, and no process waits for one that never
+makes the Dataset: only work that was begun is waited for.
+"""
+
 import contextlib
+import functools
 import hashlib
 import json
+import pathlib
+import tempfile
 import threading
+import time
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
-from jaxdata._sources.formats import beside, fetching, index_file, sharing
-from jaxdata._sources.formats.index_file import Entry
-from jaxdata._sources.formats.record_file import IndexedFile
-from jaxdata._storage import cache
+import jax
+from jax._src import distributed
+
+from jaxdata._sources.formats import index
+from jaxdata._sources.formats.index import Entry, IndexedFile
+from jaxdata._storage import cache, paths, remote, writing
 from jaxdata._threads import machine, pool, progress
 
 T = TypeVar("T")
 
 _REMOTE_THREADS, _LOCAL_THREADS = 32, 8
+_PATIENCE_SECONDS = 600.0  # How long another process may take over one file.
 _bar_lock = threading.Lock()
 _bars: list[progress.Bar] = []  # The one bar, once for each call that shows on it.
 
 
 def index_all(files: Sequence[IndexedFile]) -> None:
     """A note in the cache has all their counts, so that a later start opens no index."""
-    indexes = [file.index for file in files]
-    if all(index.entry for index in indexes):
+    if all(file.known for file in files):
         return
     if noted := recall(key := set_key("counts", files)):
-        for index, (entry, place) in zip(indexes, json.loads(noted), strict=True):
-            index.place, index.entry = place and tuple(place), Entry(*entry)
+        for file, (entry, place) in zip(files, json.loads(noted), strict=True):
+            file.place, file.known = place and tuple(place), Entry(*entry)
         return
-    beside.use(index for index in indexes if index.entry is None)
+    index.look_beside(file for file in files if not file.known)
     build(files)
-    if all(map(_is_worth_noting, files)):
-        note(key, json.dumps([(index.entry, index.place) for index in indexes]).encode())
-
-
-def _is_worth_noting(file: IndexedFile) -> bool:
-    """A remote index file has all the counts in one place already."""
-    if place := file.index.place:
-        return not getattr(place[0], "remote", None)
-    return file.index.is_tiny and "damage" not in file.entry.facts
+    # A remote index file has all the counts in one place already.
+    near = (not paths.is_url(file.place[0]) if file.place else file.is_tiny for file in files)
+    if all(near) and not any("damage" in file.entry.facts for file in files):
+        note(key, json.dumps([(file.known, file.place) for file in files]).encode())
 
 
 def build(files: Sequence[IndexedFile]) -> None:
     """From the cache, from another process of this run, or else by a scan."""
-    if not (files := [file for file in files if file.index.entry is None]):
+    if not (files := [file for file in files if not file.known]):
         return
-    (rank, count), theirs = sharing.rank(), []
+    # Unlike JAX's own count of processes, this starts no backend.
+    run, theirs = distributed.global_state, list[IndexedFile]()
+    count = (run.num_processes or 1) if run.client else 1
 
-    def begin(file: IndexedFile) -> None:
-        with file.index.lock:
-            if file.index.entry is None and not file.index.load():
-                if count == 1 or not (name := file.index.name()):
+    def find(file: IndexedFile, waits: bool = False) -> None:
+        with file.lock:
+            if not (file.known or file.load()):
+                if count == 1 or not (key := file.cache_key()):
                     file.scan()
-                elif not sharing.made_here(name, file.scan):
-                    return theirs.append((file, name))
-        return advance()
-
-    def finish(pair: tuple[IndexedFile, str]) -> None:
-        file, name = pair
-        with file.index.lock:
-            if file.index.entry is None and not file.index.adopt(sharing.received(name)):
-                file.scan()
+                elif not (waits or _made_here(file, key)):
+                    theirs.append(file)
+                    return
+                elif waits:
+                    _receive(file, key)
         advance()
 
-    first = len(files) * rank // count  # Each begins with a share of its own.
+    first = len(files) * run.process_id // count % len(files)  # Each begins with its own share.
     with _shown(len(files)) as advance:
-        in_parallel(begin, [*files[first:], *files[:first]], threads_for(files))
-        in_parallel(finish, theirs, threads_for(files))
+        in_parallel(find, [*files[first:], *files[:first]], threads_for(files))
+        in_parallel(functools.partial(find, waits=True), theirs, threads_for(files))
 
 
-def write_beside(files: Sequence[IndexedFile]) -> list[str]:
-    """The names of the index files. The files must have been indexed."""
-    owners = {file.index: file for file in files}
-    return beside.write(
-        owners, lambda index: fetching.alone(owners[index].pages(range(index.entry.pages)))
-    )
-
-
-def set_key(topic: Any, files: Sequence[IndexedFile]) -> str | None:
-    """For a note that holds as long as all these files stay the same."""
-    names: list[Any] = [file.index.name() for file in files]
-    return hashlib.sha256(ascii([topic, names]).encode()).hexdigest() if all(names) else None
-
-
-def recall(key: str | None) -> bytes | None:
-    with contextlib.suppress(OSError):
-        if key and (path := cache.get(key)):
-            own, _, payload = (index_file.unsealed(path.read_bytes()) or b"").partition(b" ")
-            return payload if own == key.encode() else None
-    return None
-
-
-def note(key: str | None, payload: bytes) -> None:
-    if key:
-        cache.put(key, [index_file.sealed(f"{key} ".encode() + payload)])
-
-
-def threads_for(files: Sequence[IndexedFile]) -> int:
-    return _REMOTE_THREADS if files[0].path.remote else min(machine.cores(), _LOCAL_THREADS)
-
-
-def in_parallel(fn: Callable[[Any], T], items: Sequence[Any], threads: int) -> list[T]:
-    """Raises the error of the first item that fails. No thread keeps Python from exiting."""
-    if min(threads, len(items)) < 2:
-        return list(map(fn, items))
-    waiting, results = collections.deque(enumerate(items)), {}
-    errors: dict[int, BaseException] = {}
-
-    def work() -> None:
-        with contextlib.suppress(IndexError):
-            while not errors:
-                number, item = waiting.popleft()
-                try:
-                    results[number] = fn(item)
-                except BaseException as error:
-                    errors[number] = error
-
-    workers = [threading.Thread(target=work, daemon=True) for _ in range(min(threads, len(items)))]
+def _made_here(file: IndexedFile, key: str) -> bool:
+    """Makes the index and hands it to the others, unless one of them has begun to."""
+    service: Any = distributed.global_state.client
+    if service.key_value_increment(_shared(key, "begun"), 1) > 1:
+        return False
+    data = b""
     try:
-        for worker in workers:
-            worker.start()
-        for worker in workers:
-            while worker.is_alive():
-                worker.join(0.1)
-                pool.raise_if_closed()
-    finally:
-        waiting.clear()
-    if errors:
-        raise errors[min(errors)]
-    return [results[number] for number in range(len(items))]
+        data = file.scan()
+    finally:  # After a failure, each meets the error for itself.
+        service.key_value_set_bytes(_shared(key, "made"), zlib.compress(data, 1))
+    _taken(key)
+    return True
+
+
+def _receive(file: IndexedFile, key: str) -> None:
+    """The file is scanned after all if the other process failed, or made the index long ago."""
+    service: Any = distributed.global_state.client
+    deadline, data = time.monotonic() + _PATIENCE_SECONDS, None
+    while data is None and time.monotonic() < deadline:
+        try:
+            data = zlib.decompress(service.blocking_key_value_get_bytes(_shared(key, "made"), 1000))
+            _taken(key)
+        except jax.errors.JaxRuntimeError as error:
+            data = None if "DEADLINE_EXCEEDED" in str(error) else b""
+            pool.raise_if_closed()
+    if data:
+        file.adopt(data, key)
+    else:
+        file.scan()
+
+
+def _taken(key: str) -> None:
+    """The last process to take an index frees the service's memory."""
+    run: Any = distributed.global_state
+    with contextlib.suppress(jax.errors.JaxRuntimeError):
+        if run.client.key_value_increment(_shared(key, "taken"), 1) == run.num_processes:
+            nothing = zlib.compress(b"")
+            run.client.key_value_set_bytes(_shared(key, "made"), nothing, allow_overwrite=True)
+
+
+def _shared(key: str, what: str) -> str:
+    return f"jaxdata/{hashlib.sha256(ascii(key).encode()).hexdigest()[:32]}/{what}"
 
 
 @contextlib.contextmanager
@@ -146,3 +132,59 @@ def _shown(count: int) -> Iterator[Callable[[], Any]]:
             _bars.pop()
             if not _bars:
                 bar.close()
+
+
+def write_beside(files: Sequence[IndexedFile]) -> list[str]:
+    """The names of the index files that it writes. What they had for other files stays."""
+    written = []
+    for name, head, own in index.beside(f for f in files if "damage" not in f.entry.facts):
+        new = {file.key: file for file in own}
+        replaced = {tuple(key.split("/")[:2]) for key in new}  # A format and a base name.
+        old = {k: e for k, e in index.entries(head).items() if (*k.split("/")[:2],) not in replaced}
+        entries = {key: entry for key, (entry, _) in old.items()}
+        for key, file in new.items():
+            proof = {} if file.path.remote else {"copy": index.proof(file.path)}
+            entries[key] = file.entry._replace(facts=file.entry.facts | proof)
+        with tempfile.TemporaryDirectory() as folder:
+            with open(whole := pathlib.Path(folder, "index"), "wb") as out:
+                out.write(index.header(entries))
+                for entry, start in old.values():
+                    size = entry.pages * index.STORED_PAGE
+                    out.write(index.read_stored(name, [(start, start + size)])[0].ljust(size))
+                for key, file in new.items():
+                    out.write(index.paged(key, file.pages(range(file.entry.pages))))
+            writing.put(paths.like(name, str(name)), whole)
+        written.append(name)
+    return written
+
+
+def set_key(topic: Any, files: Sequence[IndexedFile]) -> str | None:
+    """For a note that holds as long as all these files stay the same."""
+    keys = [file.cache_key() for file in files]
+    return hashlib.sha256(ascii([topic, keys]).encode()).hexdigest() if all(keys) else None
+
+
+def recall(key: str | None) -> bytes | None:
+    with contextlib.suppress(OSError):
+        if key and (path := cache.get(key)):
+            own, _, payload = index.unsealed(path.read_bytes()).partition(b" ")
+            return payload if own == key.encode() else None
+    return None
+
+
+def note(key: str | None, payload: bytes) -> None:
+    if key:
+        cache.put(key, [index.sealed(f"{key} ".encode() + payload)])
+
+
+def threads_for(files: Sequence[IndexedFile]) -> int:
+    return _REMOTE_THREADS if files[0].path.remote else min(machine.cores(), _LOCAL_THREADS)
+
+
+def in_parallel(fn: Callable[[Any], T], items: Sequence[Any], threads: int) -> list[T]:
+    """Raises the error of the first item that fails. No thread keeps Python from exiting."""
+    if min(threads, len(items)) < 2:
+        return list(map(fn, items))
+    with contextlib.closing(pool.Pool(threads, pool.Settings.current())) as workers:
+        calls = (functools.partial(fn, item) for item in items)
+        return remote.results([workers.submit(0, call, may_block=True) for call in calls])

@@ -10,20 +10,19 @@ import numpy as np
 
 from jaxdata._adapters.stream import EVERY_RECORD, LaneTurn
 from jaxdata._sources.formats import encodings
-from jaxdata._sources.formats.fetching import Fetching, Needed, alone
 from jaxdata._sources.formats.index import Scan
 from jaxdata._sources.formats.record_file import (
     RUN_RECORDS,
+    Fetch,
     Mark,
     RecordFile,
     RecordRun,
     Runs,
-    joined,
-    skipping,
+    longer,
 )
 from jaxdata._storage import compression, faults, limits
 from jaxdata._storage.compression import Blocks
-from jaxdata._storage.content import Content, Spool
+from jaxdata._storage.content import Content, Spool, read_spans
 
 _HEAD_BYTES = 1 << 16
 # A line that begins with any other byte is not blank.
@@ -49,12 +48,12 @@ class LineFile(RecordFile):
 
     def locate(self, index: int) -> str:
         blank = len(self) + 1 + np.arange(self.entry.facts.get("blank", 0))
-        before = alone(self._numbers(blank)).searchsorted(index, "right") if len(blank) else 0
+        before = self._numbers(blank).searchsorted(index, "right") if len(blank) else 0
         return self.where([index + int(before)], None)
 
     def stream(self, mark: Mark | None, turn: LaneTurn) -> Runs:
         line, offset, number = mark or (0, 0, 0)
-        with contextlib.closing(joined(self._blocks(offset))) as blocks:
+        with contextlib.closing(_joined(self._blocks(offset))) as blocks:
             for piece, bounds, kept in self._pieces(blocks, line):
                 own, lines = kept[turn.among(number)], _split(piece)
                 numbers = range(number, number + len(kept))[turn.among(number)]
@@ -63,17 +62,13 @@ class LineFile(RecordFile):
                     whole = len(own) == len(lines)
                     records = lines[some] if whole else [lines[row] for row in rows.tolist()]
                     places = (line + rows).tolist(), (offset + bounds[rows]).tolist(), numbers[some]
-                    yield RecordRun(
-                        list(zip(*places, strict=True)), records, sum(map(len, records))
-                    )
+                    marks = list(zip(*places, strict=True))
+                    yield RecordRun(marks, records, sum(map(len, records)))
                 line, offset = line + len(bounds) - 1, offset + len(piece)
                 number += len(kept)
 
     def stream_near(self, offset: int) -> Runs | None:
-        if not self._content().is_in_place:
-            return None
-        with self._content().open() as read:
-            found = read(offset, _HEAD_BYTES).find(b"\n")
+        found = read_spans([(self._content(), offset, offset + _HEAD_BYTES)])[0].find(b"\n")
         return None if found < 0 else self.stream((0, offset + found + 1, 0), EVERY_RECORD)
 
     def _pieces(self, blocks: Blocks, line: int) -> Iterator[tuple[bytes, np.ndarray, np.ndarray]]:
@@ -101,22 +96,26 @@ class LineFile(RecordFile):
         body = np.concatenate([*starts, [size], *blank], dtype="<i8").tobytes()
         return Scan(count, {name: fact for name, fact in facts.items() if fact}, body)
 
-    def fetch(self, indices: np.ndarray) -> Fetching[list[bytes]]:
-        has_blank = "blank" in self.entry.facts
-        starts, stops = yield from self._bounds(indices)
-        if not has_blank and starts[1:] == stops[:-1]:
-            found = yield Needed(self._content(), starts[:1], stops[-1:])
-            lines, ends = _split(found[0]), indices[-1:]
-            fits = len(lines) == len(starts)
-        else:
-            found = yield from self._ranges(starts, stops)
-            lines, ends = [_bare(data.partition(b"\n")[0]) for data in found], indices
-            fits = has_blank or b"".join(found).count(b"\n") <= len(found)
-        # Lines have no checksum, and a copy of a file is known to its index only by a sample.
-        ended = found[: ends.searchsorted(len(self) - 1)]
-        if not (fits and all(data[-1:] == b"\n" for data in ended)):
-            raise faults.Changed(f"{self.path} differs from its index. To mend that, `touch` it.")
-        return lines
+    def fetch(self, indices: np.ndarray) -> Fetch:
+        has_blank, (starts, stops) = "blank" in self.entry.facts, self._bounds(indices)
+        is_run = not has_blank and starts[1:] == stops[:-1]
+
+        def checked(found: list[bytes]) -> list[bytes]:
+            """Lines have no checksum, and its index knows a copy of a file only by a sample."""
+            if is_run:
+                lines, ends = _split(found[0]), indices[-1:]
+                fits = len(lines) == len(starts)
+            else:
+                lines, ends = [_bare(data.partition(b"\n")[0]) for data in found], indices
+                fits = has_blank or b"".join(found).count(b"\n") <= len(found)
+            ended = found[: ends.searchsorted(len(self) - 1)]
+            if not (fits and all(data[-1:] == b"\n" for data in ended)):
+                raise faults.Changed(
+                    f"{self.path} differs from its index. To mend that, `touch` it."
+                )
+            return lines
+
+        return self._ranges(*((starts[:1], stops[-1:]) if is_run else (starts, stops)), checked)
 
     def _recoding(self) -> Any:
         """The encoding, and whether lone returns end the lines. None if it is stored as it is."""
@@ -131,19 +130,18 @@ class LineFile(RecordFile):
             returns = "\r" in start[:-1] and "\n" not in start
             return (encoding, returns) if returns or encoding != "utf-8" else None
 
-        known = self.index.entry
-        return known.facts.get("recode") if known else self._memo.get("recode", find)
+        return self.known.facts.get("recode") if self.known else self._memo.get("recode", find)
 
     def _blocks(self, offset: int) -> Blocks:
-        if recoding := self._recoding():
-            return skipping(encodings.recoded(self.path, super()._blocks(0), *recoding), offset)
-        return super()._blocks(offset)
+        if self._recoding():
+            return compression.skipping(self._content().unpack(), offset)
+        return compression.blocks(self.path, self.codec(), start=offset)
 
     def _content(self) -> Content:
         if not (recoding := self._recoding()):
             return super()._content()
         return self._memo.get(
-            "content", lambda: _Recoded(self.path, self.codec(), self._spool, recoding)
+            "text", lambda: _Recoded(self.path, self.codec(), self._spool, recoding)
         )
 
 
@@ -152,9 +150,25 @@ class _Recoded(Content):
         super().__init__(path, "text", spool)
         self._stored_as, self._recoding = codec, recoding
 
-    def _blocks(self) -> Blocks:
+    def unpack(self) -> Blocks:
         blocks = compression.blocks(self.path, self._stored_as)
         return encodings.recoded(self.path, blocks, *self._recoding)
+
+
+def _joined(blocks: Blocks) -> Blocks:
+    """A decompressor gives small pieces, which are slow to parse. The first come soon."""
+    parts, size, most = list[bytes](), 0, 1 << 14
+    with contextlib.closing(blocks):
+        try:
+            for block in blocks:
+                parts.append(block)
+                if (size := size + len(block)) >= most:
+                    yield b"".join(parts)
+                    parts, size, most = [], 0, longer(most)
+        except ValueError:
+            yield b"".join(parts)
+            raise
+    yield b"".join(parts)
 
 
 def _split(piece: bytes) -> list[bytes]:

@@ -17,8 +17,6 @@ from typing import Any
 
 import numpy as np
 
-from jaxdata._sources.formats.highway import digest
-
 BLOCK = 1 << 16
 FIRST = 64
 """The offset of the first chunk after the signature."""
@@ -28,6 +26,14 @@ HEADER = struct.Struct("<8xQ8xBIxxxQ")
 _BLOCK_HEADER = 24
 _USABLE = BLOCK - _BLOCK_HEADER
 _MAGIC = 0x71930E704FDAE05E
+
+_M32, _M64 = 2**32 - 1, 2**64 - 1
+_KEY = struct.unpack("<4Q", b"Riegeli/records\n" * 2)
+_MUL0 = (0xDBE6D5D5FE4CCE2F, 0xA4093822299F31D0, 0x13198A2E03707344, 0x243F6A8885A308D3)
+_MUL1 = (0x3BD39E10CB0EF593, 0xC0ACF169B5F18A8C, 0xBE5466CF34E90C6C, 0x452821E638D01377)
+_LANES = struct.Struct("<4Q")
+_ZIPPER = (3, 12, 2, 5, 14, 1, 15, 0, 11, 4, 10, 13, 9, 6, 8, 7)
+_ZIPPED = bytes(half + at for half in (0, 16) for at in _ZIPPER).translate
 
 
 def chunk_at(offset: int, data: bytes) -> bytes:
@@ -40,7 +46,7 @@ def chunk_at(offset: int, data: bytes) -> bytes:
 
 
 def has_sound_header(chunk: bytes) -> bool:
-    return digest(chunk[8 : HEADER.size]) == chunk[:8]
+    return _hash(chunk[8 : HEADER.size]) == chunk[:8]
 
 
 def varints(data: bytes) -> np.ndarray:
@@ -113,7 +119,7 @@ def _lay(parts: list[bytes], offset: int, chunk: bytes, count: int) -> int:
     parts.append(chunk[:room])
     for at, block in enumerate(range(offset + room, end, BLOCK)):
         header = struct.pack("<QQ", block - offset, end - block)
-        parts += digest(header) + header, chunk[room + at * _USABLE : room + (at + 1) * _USABLE]
+        parts += _hash(header) + header, chunk[room + at * _USABLE : room + (at + 1) * _USABLE]
     return end
 
 
@@ -121,8 +127,8 @@ def _chunk_of(records: list[bytes]) -> bytes:
     """Not compressed. Each record is shorter than 128 bytes."""
     data = b"".join([b"\0", _varint(len(records)), bytes(map(len, records)), *records])
     kind, size = len(records) << 8 | ord("r"), sum(map(len, records))
-    header = struct.pack("<Q8sQQ", len(data), digest(data), kind, size)
-    return digest(header) + header + data
+    header = struct.pack("<Q8sQQ", len(data), _hash(data), kind, size)
+    return _hash(header) + header + data
 
 
 def _varint(number: int) -> bytes:
@@ -135,3 +141,40 @@ def _varint(number: int) -> bytes:
 
 def _position(offset: int) -> int:
     return offset // BLOCK * _USABLE + max(offset % BLOCK - _BLOCK_HEADER, 0)
+
+
+def _swapped(lane: int) -> int:
+    return (lane >> 32 | lane << 32) & _M64
+
+
+def _hash(data: bytes) -> bytes:
+    """The 64-bit HighwayHash, with Riegeli's key. It is slow, and meant for headers."""
+    mul0, mul1 = list(_MUL0), list(_MUL1)
+    v0 = [mul ^ key for mul, key in zip(mul0, _KEY, strict=True)]
+    v1 = [mul ^ _swapped(key) for mul, key in zip(mul1, _KEY, strict=True)]
+
+    def update(*lanes: int) -> None:
+        for i, lane in enumerate(lanes):
+            v1[i] = high = (v1[i] + mul0[i] + lane) & _M64
+            mul0[i] ^= (high & _M32) * (v0[i] >> 32)
+            v0[i] = low = (v0[i] + mul1[i]) & _M64
+            mul1[i] ^= (low & _M32) * (high >> 32)
+        for to, other in ((v0, v1), (v1, v0)):
+            a, b, c, d = _LANES.unpack(_ZIPPED(_LANES.pack(*other) * 8))
+            to[:] = (to[0] + a) & _M64, (to[1] + b) & _M64, (to[2] + c) & _M64, (to[3] + d) & _M64
+
+    left = len(data) % 32
+    for lanes in _LANES.iter_unpack(data[: len(data) - left]):
+        update(*lanes)
+    if left:
+        v0[:] = ((lane + (left << 32) + left) & _M64 for lane in v0)
+        halves = struct.unpack("<8I", _LANES.pack(*v1))
+        turned = ((half << left | half >> 32 - left) & _M32 for half in halves)
+        v1[:] = _LANES.unpack(struct.pack("<8I", *turned))
+        words, odd = data[-left:][: left & ~3], data[-left:][left & ~3 :]
+        three = odd and bytes([odd[0], odd[len(odd) >> 1], odd[-1]])
+        packet = words.ljust(28, b"\0") + data[-4:] if left & 16 else words.ljust(16, b"\0") + three
+        update(*_LANES.unpack(packet.ljust(32, b"\0")))
+    for _ in range(4):
+        update(*map(_swapped, v0[2:] + v0[:2]))
+    return ((v0[0] + v1[0] + mul0[0] + mul1[0]) & _M64).to_bytes(8, "little")

@@ -1,14 +1,19 @@
 """Runs of records in many files, read as one sequence."""
 
+import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from jaxdata._sources.formats import beside, fetching, indexing
+from jaxdata._sources.formats import indexing
+from jaxdata._sources.formats.index import look_beside
 from jaxdata._sources.formats.record_file import RecordFile
+from jaxdata._storage.content import read_spans
 from jaxdata._storage.files import stamp
 from jaxdata._threads.memo import Memo
+
+_MOST_THREADS = 64
 
 
 class FileRange(NamedTuple):
@@ -42,10 +47,11 @@ class Shards:
         rising = indices[order]
         owners = np.searchsorted(self._starts, rising, side="right") - 1
         cuts = (np.flatnonzero(np.diff(owners)) + 1).tolist()
-        touched = _with_indexes(self.runs[owner] for owner in owners[[0, *cuts]].tolist())
-        if any(file.index.entry is None for file in touched):
-            self._memo.get("beside", self._look_beside)
-            indexing.build(touched)
+        touched = (self.runs[owner].file for owner in owners[[0, *cuts]].tolist())
+        if new := [file for file in touched if isinstance(file, RecordFile) and not file.known]:
+            unknown = (file for file in self.record_files() if not file.known)
+            self._memo.get("beside", lambda: look_beside(unknown))
+            indexing.build(new)
         for first, last in zip([0, *cuts], [*cuts, len(rising)], strict=True):
             owner = owners[first]
             file, start, _, total = self.runs[owner]
@@ -55,16 +61,17 @@ class Shards:
 
     def read(self, indices: np.ndarray) -> list[Any]:
         """The records at `indices`, in that order."""
-        files, inner, places = zip(*self.visits(indices), strict=True)
-        parts = fetching.together([f.fetch(own) for f, own in zip(files, inner, strict=True)])
-        found = files[0].unpack([each for part in parts for each in part])
+        visits = list(self.visits(indices))
+        threads = sum(file.waits_for_pages() for file, _, _ in visits[:_MOST_THREADS])
+        fetches = indexing.in_parallel(lambda visit: visit[0].fetch(visit[1]), visits, threads)
+        data = iter(read_spans([span for spans, _ in fetches for span in spans]))
+        parts = (finish([*itertools.islice(data, len(spans))]) for spans, finish in fetches)
+        found = visits[0][0].unpack([each for part in parts for each in part])
+        places = [own for _, _, own in visits]
         return [found[at] for at in np.argsort(np.concatenate(places)).tolist()]
 
     def record_files(self) -> list[RecordFile]:
-        return _with_indexes(self.runs)
-
-    def _look_beside(self) -> None:
-        beside.use(file.index for file in self.record_files() if file.index.entry is None)
+        return [run.file for run in self.runs if isinstance(run.file, RecordFile)]
 
     def find(self, index: int) -> tuple[Any, int]:
         """The file of a record, and its index there."""
@@ -79,7 +86,3 @@ class Shards:
 
     def fingerprint(self) -> list[Any]:
         return [(stamp(run.file.path), int(run.start), int(run.stop)) for run in self.runs]
-
-
-def _with_indexes(runs: Iterable[FileRange]) -> list[RecordFile]:
-    return [run.file for run in runs if isinstance(run.file, RecordFile)]

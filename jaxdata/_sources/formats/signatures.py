@@ -1,8 +1,10 @@
-"""Tells from its first bytes that a file was given to the wrong reader."""
+"""What its first bytes tell of a file, such as that it was given to the wrong reader."""
 
+import io
 import re
 
 import google_crc32c
+import numpy as np
 
 HEAD = 32
 _KINDS = {
@@ -25,6 +27,17 @@ def masked_crc(data: bytes) -> bytes:
 
 def begins_tfrecord(data: bytes) -> bool:
     return masked_crc(data[:8]) == data[8:12]
+
+
+def npy_header(data: bytes) -> tuple[tuple[int, ...], bool, np.dtype, int]:
+    """The shape, whether the order is Fortran's, the dtype, and the offset of the values."""
+    file, npy = io.BytesIO(data), np.lib.format
+    try:
+        is_first = npy.read_magic(file) == (1, 0)
+        read = npy.read_array_header_1_0 if is_first else npy.read_array_header_2_0
+        return *read(file), file.tell()
+    except Exception as error:  # The header is Python source, so its errors are of many types.
+        raise ValueError(f"its header is damaged ({error})") from None
 
 
 def refuse_others(name: str, head: bytes, expected: str) -> None:
