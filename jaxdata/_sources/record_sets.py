@@ -1,10 +1,8 @@
 """Many files of records as one source, or as one stream if they are compressed."""
 
 import contextlib
-import io
 import itertools
 import os
-import pickle
 import re
 import zlib
 from collections.abc import Callable, Iterator
@@ -36,8 +34,6 @@ from jaxdata._verbs.generate import Generate
 _BRACES = re.compile(r"\{(?:(\d+)\.\.(\d+)|([^{}]*,[^{}]*))\}")
 _NAMES_AT_ONCE = 1 << 14
 _SPOOLS = 8  # Each unpacks one file at a time.
-_LEARNERS = ("jaxdata._elements.arrow.", "jaxdata._sources.formats.example")
-_PLAIN_TYPES = {"bool", "int", "float", "str", "list", "dict", "set", "Counter"}
 
 
 def read(
@@ -50,7 +46,7 @@ def read(
     topic = jaxdata.__version__, form.reader, form.options, form.sample_size, form.survey_bytes
     learns_all = skip_bad and form.is_strict
     key = None if learns_all else indexing.set_key((topic, skip_bad), files)
-    if known := _recall(key):
+    if known := indexing.recall(key):
         streamed, more, form.is_sample, form.learned = known
     else:
         for file in files:
@@ -75,7 +71,7 @@ def read(
                 form.learn_by_index(shards, records.stored_bytes(), records.name)
         form.is_sample &= not skip_bad  # That looks at every record, and lists what it leaves out.
     if not known and not records.skipped:
-        _remember(key, (streamed, more, form.is_sample, form.learned))
+        indexing.remember(key, (streamed, more, form.is_sample, form.learned))
     if form.sample_size and not (source.skipped and not len(source)):
         form.settle(records.name, more)
     if streamed:
@@ -83,34 +79,6 @@ def read(
     if skip_bad and not learns_all:
         source = damage.SkipBad(records, stored_bytes=records.stored_bytes())
     return dataset(source, stacklevel=4)
-
-
-def _remember(key: str | None, value: Any) -> None:
-    class Pickler(pickle.Pickler):
-        def persistent_id(self, each: Any) -> str | None:
-            return str(each) if isinstance(each, np.dtype) else None
-
-    with contextlib.suppress(pickle.PicklingError, TypeError, AttributeError):
-        Pickler(data := io.BytesIO()).dump(value)
-        indexing.note(key, data.getvalue())
-
-
-def _recall(key: str | None) -> Any:
-    """What was remembered, or None. Nothing in it can run code."""
-
-    class Unpickler(pickle.Unpickler):
-        persistent_load = np.dtype
-
-        def find_class(self, module: str, name: str) -> Any:
-            if module in ("builtins", "collections") or module.startswith(_LEARNERS):
-                found = super().find_class(module, name)
-                is_own = isinstance(found, type) and found.__module__.startswith(_LEARNERS)
-                if is_own or name in _PLAIN_TYPES:
-                    return found
-            raise pickle.UnpicklingError
-
-    with contextlib.suppress(Exception):
-        return Unpickler(io.BytesIO(indexing.recall(key) or b"")).load()
 
 
 def _find(patterns: list[str], usual: str) -> list[str]:

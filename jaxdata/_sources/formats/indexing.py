@@ -8,8 +8,9 @@ makes the Dataset: only work that was begun is waited for.
 import contextlib
 import functools
 import hashlib
-import json
+import io
 import pathlib
+import pickle
 import tempfile
 import threading
 import time
@@ -18,6 +19,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import jax
+import numpy as np
 from jax._src import distributed
 
 from jaxdata._sources.formats import index
@@ -29,6 +31,8 @@ T = TypeVar("T")
 
 _REMOTE_THREADS, _LOCAL_THREADS = 32, 8
 _PATIENCE_SECONDS = 600.0  # How long another process may take over one file.
+_LEARNERS = ("jaxdata._elements.arrow.", "jaxdata._sources.formats.example")
+_PLAIN_TYPES = {"bool", "int", "float", "str", "list", "dict", "set", "Counter"}
 _bar_lock = threading.Lock()
 _bars: list[progress.Bar] = []  # The one bar, once for each call that shows on it.
 
@@ -38,15 +42,16 @@ def index_all(files: Sequence[IndexedFile]) -> None:
     if all(file.known for file in files):
         return
     if noted := recall(key := set_key("counts", files)):
-        for file, (entry, place) in zip(files, json.loads(noted), strict=True):
-            file.place, file.known = place and tuple(place), Entry(*entry)
+        for file, (entry, place) in zip(files, noted, strict=True):
+            file.place, file.known = place, Entry(*entry)
         return
     index.look_beside(file for file in files if not file.known)
     build(files)
     # A remote index file has all the counts in one place already.
     near = (not paths.is_url(file.place[0]) if file.place else file.is_tiny for file in files)
     if all(near) and not any("damage" in file.entry.facts for file in files):
-        note(key, json.dumps([(file.known, file.place) for file in files]).encode())
+        places = (file.place and (str(file.place[0]), file.place[1]) for file in files)
+        remember(key, [((*file.entry,), place) for file, place in zip(files, places, strict=True)])
 
 
 def build(files: Sequence[IndexedFile]) -> None:
@@ -164,17 +169,37 @@ def set_key(topic: Any, files: Sequence[IndexedFile]) -> str | None:
     return hashlib.sha256(ascii([topic, keys]).encode()).hexdigest() if all(keys) else None
 
 
-def recall(key: str | None) -> bytes | None:
-    with contextlib.suppress(OSError):
+def remember(key: str | None, value: Any) -> None:
+    """Keeps a note of plain data, dtypes, and objects that learn fields."""
+
+    class Pickler(pickle.Pickler):
+        def persistent_id(self, each: Any) -> str | None:
+            return str(each) if isinstance(each, np.dtype) else None
+
+    with contextlib.suppress(pickle.PicklingError, TypeError, AttributeError):
+        if key:
+            Pickler(data := io.BytesIO()).dump({key: value})
+            cache.put(key, [index.sealed(data.getvalue())])
+
+
+def recall(key: str | None) -> Any:
+    """What was remembered, or None. Nothing in it can run code."""
+
+    class Unpickler(pickle.Unpickler):
+        persistent_load = staticmethod(np.dtype)
+
+        def find_class(self, module: str, name: str) -> Any:
+            if module in ("builtins", "collections") or module.startswith(_LEARNERS):
+                found = super().find_class(module, name)
+                is_own = isinstance(found, type) and found.__module__.startswith(_LEARNERS)
+                if is_own or name in _PLAIN_TYPES:
+                    return found
+            raise pickle.UnpicklingError
+
+    with contextlib.suppress(Exception):
         if key and (path := cache.get(key)):
-            own, _, payload = index.unsealed(path.read_bytes()).partition(b" ")
-            return payload if own == key.encode() else None
+            return Unpickler(io.BytesIO(index.unsealed(path.read_bytes()))).load()[key]
     return None
-
-
-def note(key: str | None, payload: bytes) -> None:
-    if key:
-        cache.put(key, [index.sealed(f"{key} ".encode() + payload)])
 
 
 def threads_for(files: Sequence[IndexedFile]) -> int:

@@ -14,7 +14,7 @@ import jaxdata
 from jaxdata._elements import columns
 from jaxdata._elements.arrow import arrow_columns, arrow_types
 from jaxdata._elements.columns import Columns
-from jaxdata._sources import column_names, record_sample
+from jaxdata._sources import column_names
 from jaxdata._sources.formats import indexing
 from jaxdata._sources.parquet.file import ParquetFile, null_count, read_footers
 from jaxdata._sources.parquet.partitions import ParquetTable
@@ -43,8 +43,8 @@ class ParquetSchema:
             seen = [seen[at] for at in np.linspace(0, len(seen) - 1, SAMPLED_FILES, dtype=int)]
         topic = asked, dtypes, [*table.keys], table.evolves, bool(self._is_sample)
         key = indexing.set_key((jaxdata.__version__, pa.__version__, topic), seen)
-        if not (learned := record_sample.recall(key)):
-            record_sample.remember(key, learned := self._learn(seen, [*table.keys], dtypes))
+        if not (learned := indexing.recall(key)):
+            indexing.remember(key, learned := self._learn(seen, [*table.keys], dtypes))
         stored, keys, self._whole, self._row_bytes, self._stats = learned
         self._types = pa.ipc.read_schema(pa.py_buffer(stored))
         self._fields, self._keys = self._types.names, {}
@@ -62,7 +62,7 @@ class ParquetSchema:
         """The stored fields' types; the partition key that each other field is; the fields with
         integers in some files and floats in others; each field's bytes in a row; their stats."""
         for file in seen:
-            file.index.wait_out_tick()
+            file.wait_out_tick()
         read_footers(seen)
         stored = [name for file in (seen if self._evolves else seen[:1]) for name in _stored(file)]
         known = list(dict.fromkeys([*seen[0].schema.names, *stored, *partitions]))
