@@ -13,8 +13,8 @@ from jaxdata._sources.formats import riegeli, signatures
 from jaxdata._sources.formats.index import Scan
 from jaxdata._sources.formats.record_file import (
     RUN_RECORDS,
-    Fetch,
     Mark,
+    Needed,
     RecordFile,
     RecordRun,
     Runs,
@@ -123,14 +123,14 @@ class ArrayRecordFile(RecordFile):
                 return riegeli.reader(str(self.path)), threading.Lock()
         return None
 
-    def fetch(self, indices: np.ndarray) -> Fetch:
+    def fetch(self, indices: np.ndarray) -> Needed:
         size, total, numbers = self.entry.facts["group"], len(self), indices.tolist()
         if opened := self._memo.get("opened", self._opened):
             # After any failure, the other way tells the cause and the place.
             with contextlib.suppress(RuntimeError), opened[1], self.path.checked():
                 if opened[0].ok():
                     records = opened[0].read(numbers)
-                    return Fetch([], lambda _: records)
+                    return Needed([], lambda _: records)
 
         def coded(found: list[bytes]) -> list[_Fetched]:
             chunks = {}

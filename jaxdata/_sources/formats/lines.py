@@ -13,8 +13,8 @@ from jaxdata._sources.formats import encodings
 from jaxdata._sources.formats.index import Scan
 from jaxdata._sources.formats.record_file import (
     RUN_RECORDS,
-    Fetch,
     Mark,
+    Needed,
     RecordFile,
     RecordRun,
     Runs,
@@ -96,7 +96,7 @@ class LineFile(RecordFile):
         body = np.concatenate([*starts, [size], *blank], dtype="<i8").tobytes()
         return Scan(count, {name: fact for name, fact in facts.items() if fact}, body)
 
-    def fetch(self, indices: np.ndarray) -> Fetch:
+    def fetch(self, indices: np.ndarray) -> Needed:
         has_blank, (starts, stops) = "blank" in self.entry.facts, self._bounds(indices)
         is_run = not has_blank and starts[1:] == stops[:-1]
 

@@ -33,7 +33,7 @@ class RecordRun(NamedTuple):
 Runs = Generator[RecordRun, None, None]
 
 
-class Fetch(NamedTuple):
+class Needed(NamedTuple):
     """A read in two steps, so that those of many files share their trip to a store."""
 
     spans: list[tuple[Content, int, int]]
@@ -49,7 +49,7 @@ class RecordFile(IndexedFile):
         """The records of `turn` from `mark` on. A ValueError ends it, after all that is sound."""
 
     @abc.abstractmethod
-    def fetch(self, indices: np.ndarray) -> Fetch:
+    def fetch(self, indices: np.ndarray) -> Needed:
         """For the records at rising `indices`."""
 
     @staticmethod
@@ -88,7 +88,9 @@ class RecordFile(IndexedFile):
         both = self._numbers(np.concatenate([indices, indices + 1])).tolist()
         return both[: len(indices)], both[len(indices) :]
 
-    def _ranges(self, starts: list[int], stops: list[int], finish: Callable, gap: int = 0) -> Fetch:
+    def _ranges(
+        self, starts: list[int], stops: list[int], finish: Callable, gap: int = 0
+    ) -> Needed:
         """Of the content. Neighbours are read as one: in a store, if at most `gap` apart."""
         most, content = gap if self.path.remote else _SKIPPABLE, self._content()
         cuts = [i for i in range(1, len(starts)) if not 0 <= starts[i] - stops[i - 1] <= most]
@@ -103,7 +105,7 @@ class RecordFile(IndexedFile):
             return finish(parts)
 
         spans = [(content, starts[first], stops[last - 1]) for first, last in runs]
-        return Fetch(spans, finish if len(runs) == len(starts) else divided)
+        return Needed(spans, finish if len(runs) == len(starts) else divided)
 
 
 def longer(nbytes: int) -> int:

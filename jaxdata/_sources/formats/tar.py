@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxdata._adapters.stream import LaneTurn
 from jaxdata._sources.formats.index import PAGE, Scan
-from jaxdata._sources.formats.record_file import Fetch, Mark, RecordFile, Runs, in_runs
+from jaxdata._sources.formats.record_file import Mark, Needed, RecordFile, Runs, in_runs
 from jaxdata._storage import compression, faults, limits, paths
 
 MAKE_AGAIN = "Make the archive again with `tar --dereference --hard-dereference`."
@@ -199,7 +199,7 @@ class TarFile(RecordFile):
         texts = (data[a - shifts[a // PAGE] : b - shifts[a // PAGE]] for a, b in spans)
         return [text.decode("utf-8", "surrogateescape").split("\0") for text in texts]
 
-    def fetch(self, indices: np.ndarray) -> Fetch:
+    def fetch(self, indices: np.ndarray) -> Needed:
         samples, places, starts, stops = [], [], [], []
         for key, *fields in self._described(indices):
             files: dict[str, bytes | None] = dict.fromkeys(fields[::3], b"")

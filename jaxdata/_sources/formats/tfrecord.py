@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxdata._adapters.stream import EVERY_RECORD, LaneTurn
 from jaxdata._sources.formats.index import Scan
-from jaxdata._sources.formats.record_file import Fetch, Mark, RecordFile, Runs, in_runs
+from jaxdata._sources.formats.record_file import Mark, Needed, RecordFile, Runs, in_runs
 from jaxdata._sources.formats.signatures import begins_tfrecord, masked_crc, refuse_others
 from jaxdata._storage import compression, faults, limits
 from jaxdata._storage.files import read_at
@@ -79,7 +79,7 @@ class TFRecordFile(RecordFile):
                     yield (number, offset), payload if is_sound else self._damaged(offset), stride
                 number, offset = number + 1, offset + stride
 
-    def fetch(self, indices: np.ndarray) -> Fetch:
+    def fetch(self, indices: np.ndarray) -> Needed:
         def checked(frames: list[bytes]) -> list[bytes]:
             payloads = [data[_HEADER:-_FOOTER] for data in frames]
             for offset, data, payload in zip(starts, frames, payloads, strict=True):
