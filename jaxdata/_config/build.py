@@ -20,7 +20,7 @@ from jaxdata._config import compose, nodes, signatures, yaml_text
 from jaxdata._config.nodes import Node, errors_at
 from jaxdata._config.signatures import ANYTHING, Callee, Role, Syntax
 from jaxdata._dataset import Dataset
-from jaxdata._inspect import coordinates
+from jaxdata._inspect import fields
 from jaxdata._iterator import specs
 from jaxdata._sources import messages
 from jaxdata._storage import urls
@@ -67,14 +67,15 @@ class ConfigBuilder:
             self._built[name] = self._datasets(self.config.datasets[name])
         return self._built[name]
 
-    def check_shapes(self, dataset: Dataset) -> None:
+    def checked(self, name: str) -> Dataset:
         """Finds the step at fault if a device map refuses its input. It runs host maps."""
-        for stage in dataset._stage.lineage():
+        for stage in self.dataset(name)._stage.lineage():
             if isinstance(stage, DeviceMap) and stage.length != 0:
                 specs.of(stage.parent)
                 with errors_at(self._steps[stage.function]):
                     specs.of(stage)
-                    coordinates.check(stage)
+                    fields.check_coordinates(stage)
+        return self.dataset(name)
 
     def _datasets(self, node: Node) -> Any:
         """Of a name, a list of steps, or several of those."""
@@ -122,7 +123,7 @@ class ConfigBuilder:
             if stage not in self._steps:
                 self._steps[stage] = node
                 self._steps.setdefault(getattr(stage, "function", None), node)  # Lanes copy a map.
-                if stage.transforms and not (stage.is_stream or coordinates.has_cache(stage)):
+                if stage.transforms and not (stage.is_stream or fields.has_cache(stage)):
                     with errors_at(node):
                         specs.declared(stage)  # It traces a map, if that needs no read.
         return result

@@ -1,14 +1,15 @@
 """Draws scenes in a grid. Text is only ever drawn as its characters."""
 
 import colorsys
+import contextlib
 import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from jaxdata._inspect.fields import Scene
+from jaxdata._inspect.fields import Scene, Shown
 from jaxdata._iterator.explain import printable
 
 _GAP, _LINE, _MARGIN = 8, 15, 52
@@ -17,35 +18,30 @@ _PAPER, _INK, _FAINT = "#ffffff", "#1a1a1a", "#6b6b6b"
 _NOT_FINITE = (255, 0, 255)
 
 
-class Cell(NamedTuple):
-    """One example: a scene for each row of the grid, and a note above them."""
-
-    note: str
-    scenes: list[Scene | None]
-
-
-def sheet(title: str, row_names: list[str], cells: list[Cell], columns: int) -> Image.Image:
-    rows = [[cell.scenes[i] for cell in cells] for i in range(len(row_names))]
-    scenes = [scene for row in rows for scene in row if scene]
-    side = min(max(max(s.image.shape[:2]) for s in scenes), _LARGEST_TILE)
+def sheet(shown: list[Shown], title: str, columns: int) -> Image.Image:
+    """Each example has a column of scenes, under its record's number."""
+    views, compares = max(len(each.after) for each in shown), any(each.before for each in shown)
+    names = [f"view {i + 1}" for i in range(views)] if views > 1 else ["after" * compares]
+    names = ["before"] * compares + names
+    cells = [[*[e.before] * compares, *e.after, *[None] * (views - len(e.after))] for e in shown]
+    rows = [[scene for scene in row if scene] for row in zip(*cells, strict=True)]
+    side = min(max(max(scene.image.shape[:2]) for row in rows for scene in row), _LARGEST_TILE)
     side *= -(-_SMALLEST_TILE // side)
-    heights = [
-        side + _LINE * max(len(scene.label.splitlines()[:2]) for scene in row if scene) + 4
-        for row in rows
-    ]
-    ranges = [_value_range([scene.image for scene in row if scene]) for row in rows]
+    heights = [side + _LINE * max(len(s.label.splitlines()[:2]) for s in row) + 4 for row in rows]
+    ranges = [_value_range([scene.image for scene in row]) for row in rows]
     if None in ranges:
         title += " (values stretched to be visible)"
-    left, top = _MARGIN if any(row_names) else _GAP, _LINE + 2 * _GAP
+    left, top = _MARGIN if any(names) else _GAP, _LINE + 2 * _GAP
     band, columns = _LINE + sum(heights) + _GAP, min(columns, len(cells))
     size = left + columns * (side + _GAP), top + -(-len(cells) // columns) * band
     paper = Image.new("RGB", size, _PAPER)
     _write(paper, (left, _GAP), title, size[0] - left, _INK)
-    for i, cell in enumerate(cells):
+    for i, (each, cell) in enumerate(zip(shown, cells, strict=True)):
         x, y = left + i % columns * (side + _GAP), top + i // columns * band
-        _write(paper, (x, y), cell.note, side, _FAINT)
+        note = "padding" if each.is_padding else "" if each.record is None else f"#{each.record}"
+        _write(paper, (x, y), note, side, _FAINT)
         y += _LINE
-        for name, scene, height, span in zip(row_names, cell.scenes, heights, ranges, strict=True):
+        for name, scene, height, span in zip(names, cell, heights, ranges, strict=True):
             if i % columns == 0:
                 _write(paper, (_GAP, y + (side - _LINE) // 2), name, left - _GAP, _FAINT)
             if scene:
@@ -69,7 +65,7 @@ def _value_range(images: Sequence[np.ndarray]) -> tuple[float, float] | None:
     return (0, 255) if low >= 0 and 16 < high <= 255 else None
 
 
-def pixels(image: np.ndarray, span: tuple[float, float] | None) -> np.ndarray:
+def _pixels(image: np.ndarray, span: tuple[float, float] | None) -> np.ndarray:
     """uint8 RGB. With no `span`, the image's own least and greatest values are black and white."""
     values = image[..., : 3 if image.shape[2] >= 3 else 1].astype(np.float64)
     finite = np.isfinite(values)
@@ -81,7 +77,7 @@ def pixels(image: np.ndarray, span: tuple[float, float] | None) -> np.ndarray:
 
 
 def _tile(scene: Scene, span: tuple[float, float] | None, side: int) -> Image.Image:
-    rgb = pixels(scene.image, span)
+    rgb = _pixels(scene.image, span)
     if scene.mask is not None:
         mask = scene.mask.reshape(*rgb.shape[:2], -1).astype(np.float64)
         classes = mask.argmax(-1) if mask.shape[2] > 1 else np.rint(np.nan_to_num(mask[..., 0]))
@@ -123,8 +119,6 @@ def _write(paper: Image.Image, at: tuple[float, float], text: str, width: float,
 @functools.cache
 def _font() -> Any:
     for name in ("DejaVuSans.ttf", "Arial Unicode.ttf", "arial.ttf"):
-        try:
+        with contextlib.suppress(OSError):
             return ImageFont.truetype(name, 11)
-        except OSError:
-            continue
     return ImageFont.load_default(12)

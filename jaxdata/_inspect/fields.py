@@ -1,24 +1,27 @@
 """Describes an example's fields, and finds the images, label and annotations among them."""
 
 import contextlib
-import dataclasses
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from jaxdata import io
-from jaxdata._elements import trees
+from jaxdata._device import coordinates
+from jaxdata._elements import columns, trees
 from jaxdata._elements.trees import Tree
+from jaxdata._iterator import specs, streams
+from jaxdata._verbs import recipes
+from jaxdata._verbs.map import DeviceMap, Map
+from jaxdata._verbs.stage import Stage
 
 _MOST_CHANNELS = 4
 _LEAST_SIDE = 5
 _LEAST_SHARE = 0.005
 
 
-@dataclasses.dataclass
-class Scene:
+class Scene(NamedTuple):
     image: np.ndarray
     """(H, W, C), of any dtype."""
     label: str
@@ -26,6 +29,46 @@ class Scene:
     """The corners, class number and class name of each valid box."""
     keypoints: np.ndarray
     mask: np.ndarray | None
+
+
+class Shown(NamedTuple):
+    """One example of a picture. Its `record` is not known in a stream."""
+
+    step: int
+    record: int | None
+    where: str | None
+    is_padding: bool
+    before: Scene | None
+    after: list[Scene]
+
+
+def batch_axes(stage: Stage) -> int:
+    """How many leading axes the recipe's own batching gives each field."""
+    return max(sum(map(batch_axes, stage.made_from[:1])) + stage.axes, 0)
+
+
+def is_one_to_one(stage: Stage) -> bool:
+    """Whether it makes each element from its parent's in the same place."""
+    return stage.in_order and not (stage.selects or stage.axes)
+
+
+def has_cache(stage: Stage) -> bool:
+    return any(step.made_from != step.parents for step in stage.walk())
+
+
+def check_coordinates(*device_maps: Map) -> None:
+    """Raises ahead of a run if one of the maps would get boxes or keypoints in pixels."""
+    for last in device_maps:
+        maps, examples = [last], []
+        while isinstance(above := maps[0].parent, DeviceMap):
+            maps.insert(0, above)
+        is_cheap = not (has_cache(above) or recipes.remotes(above))
+        with contextlib.suppress(Exception):  # Iteration reports it, when it gets there.
+            if is_cheap and coordinates.fields(specs.of(above)):
+                with streams.blocks(recipes.head(above, 4)) as blocks:
+                    examples = [columns.row(b.columns, i) for b in blocks for i in range(b.size)]
+        for example in examples:
+            coordinates.check_example([(m.function, m.random is not None) for m in maps], example)
 
 
 def named(tree: Tree) -> dict[str, Any]:
@@ -41,17 +84,12 @@ def describe(tree: Tree) -> dict[str, dict[str, Any]]:
     described = {}
     for name, leaf in named(tree).items():
         dtype = str(getattr(leaf, "dtype", "object"))
-        described[name] = {
-            "shape": list(getattr(leaf, "shape", ())),
-            "dtype": "text" if dtype == "object" else dtype,
-        }
+        shape = list(getattr(leaf, "shape", ()))
+        described[name] = {"shape": shape, "dtype": "text" if dtype == "object" else dtype}
         if isinstance(leaf, jax.Array):
-            devices: list[Any] = list(leaf.sharding.device_set)
-            devices.sort(key=lambda device: device.id)
-            described[name] |= {
-                "devices": [f"{device.platform}:{device.id}" for device in devices],
-                "shard_shape": list(leaf.sharding.shard_shape(leaf.shape)),
-            }
+            devices: list[Any] = sorted(leaf.sharding.device_set, key=lambda device: device.id)
+            described[name]["devices"] = [f"{device.platform}:{device.id}" for device in devices]
+            described[name]["shard_shape"] = list(leaf.sharding.shard_shape(leaf.shape))
     return described
 
 
@@ -70,8 +108,7 @@ def scenes(example: Tree, class_names: Sequence[str] | None) -> list[Scene]:
     called = [name for name in leaves if "image" in name.split("/")]
     for names in (called, [name for name in leaves if not name.endswith(("mask", "valid"))]):
         images = {name: _image(leaves[name], names is called) for name in names}
-        found = [_scene(n, x, leaves, class_names) for n, x in images.items() if x is not None]
-        if found:
+        if found := [_scene(n, x, leaves, class_names) for n, x in images.items() if x is not None]:
             return found
     return []
 
@@ -101,9 +138,7 @@ def _scene(
     def beside(*options: str) -> Any:
         return next((leaves[folder + key] for key in options if folder + key in leaves), None)
 
-    label = beside("label")
-    if label is None:
-        label = leaves.get("label", leaves.get("1"))
+    label = leaves.get(f"{folder}label", leaves.get("label", leaves.get("1")))
     boxes, classes = beside("boxes", "objects/bbox"), beside("objects/label", "classes", "labels")
     drawn = []
     if boxes is not None and boxes.shape[1:] == (4,):
@@ -124,10 +159,8 @@ def _scene(
         if valid is not None and valid.shape == masks.shape[:1]:
             covered &= valid.astype(bool)[:, None, None]
         mask = np.where(covered.any(0), covered.argmax(0) + 1, 0)
-    shown = "" if label is None else label_text(label, names)
-    return Scene(
-        image, shown, drawn, (points if seen is None else points[seen]).reshape(-1, 2), mask
-    )
+    points = (points if seen is None else points[seen]).reshape(-1, 2)
+    return Scene(image, "" if label is None else label_text(label, names), drawn, points, mask)
 
 
 def label_text(label: Any, names: Sequence[str] | None) -> str:

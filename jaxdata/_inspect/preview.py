@@ -1,9 +1,10 @@
-"""`show_examples`, and what `jaxdata preview` draws."""
+"""`show_examples`: delivered examples, each with its record and its form before augmentation."""
 
+import dataclasses
 import itertools
 import os
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
@@ -12,20 +13,22 @@ from jaxdata._dataset import Dataset
 from jaxdata._elements import trees
 from jaxdata._elements.columns import objects
 from jaxdata._elements.trees import Tree
-from jaxdata._inspect import coordinates, fields, provenance
+from jaxdata._inspect import fields
+from jaxdata._inspect.fields import Scene, Shown
 from jaxdata._verbs import checks, recipes
+from jaxdata._verbs.batch import Batch, PaddedBatch
+from jaxdata._verbs.batch_by import BatchBy
+from jaxdata._verbs.function import Function
+from jaxdata._verbs.host_map import HostMap
+from jaxdata._verbs.read import Read
+from jaxdata._verbs.route import Rows
+from jaxdata._verbs.shuffle import BufferedShuffle
+from jaxdata._verbs.stage import Join, Reorder, Stage
 
 if TYPE_CHECKING:
     from PIL import Image
 
 MOST_EXAMPLES = 1024
-
-
-class Shown(NamedTuple):
-    step: int
-    origin: provenance.Provenance
-    before: fields.Scene | None
-    after: list[fields.Scene]
 
 
 def show_examples(
@@ -52,14 +55,17 @@ def show_examples(
         columns: The width of the grid, in examples.
         out: A file to write the picture to.
     """
-    picture = draw(examples(ds, count, epoch, step), f"epoch {epoch}, step {step}", columns)
+    from jaxdata._inspect import drawing  # It imports Pillow.
+
+    shown, columns = examples(ds, count, epoch, step), checks.integer(columns, "columns", 1)
+    picture = drawing.sheet(shown, f"epoch {epoch}, step {step}", columns)
     if out is not None:
         picture.save(os.path.expanduser(out))
     return picture
 
 
 def examples(
-    ds: Dataset, count: int, epoch: int, step: int, *, one_batch: bool = False
+    ds: Dataset, count: int, epoch: int, step: int, one_batch: bool = False
 ) -> list[Shown]:
     stage = Dataset._stage_of(ds, "show_examples")
     if checks.integer(count, "count", 1) > MOST_EXAMPLES:
@@ -69,43 +75,98 @@ def examples(
             f"There is no step {step}: an epoch has {stage.length}, counted from 0. "
             "For a later epoch, give its number, and the step within it."
         )
-    for each in recipes.maps(stage, host=False):
-        coordinates.check(each)
-    names, shown = ds.class_names, []
-    rows = list(itertools.islice(_rows(ds, epoch, step, one_batch), count))
-    if not rows:
+    fields.check_coordinates(*recipes.maps(stage, host=False))
+    if not (rows := list(itertools.islice(_rows(ds, epoch, step, one_batch), count))):
         raise ValueError(f"The stream ends before step {step}.")
-    before = _before(ds, epoch, step, len(rows))
+    names, before, shown = ds.class_names, _before(ds, epoch, step, len(rows)), []
     for position, place, example in rows:
         if not (after := fields.scenes(example, names)):
             raise ValueError(
                 f"There is no image to draw in {ds._spec()}. An image has the shape (H, W) or "
                 "(H, W, C) in each example."
             )
-        origin = provenance.trace(stage, epoch, position, place)
+        record, where, is_padding = _trace(stage, Rows.at(np.array([position]), epoch), list(place))
         if stage.is_stream and stage.is_padded:
-            origin = origin._replace(is_padding=bool(fields.valid_rows(example) == np.False_))
-        shown.append(Shown(position, origin, before.get((position, place)), after))
+            is_padding = bool(fields.valid_rows(example) == np.False_)
+        shown.append(
+            Shown(position, record, where, is_padding, before.get((position, place)), after)
+        )
     return shown
 
 
-def _before(ds: Dataset, epoch: int, step: int, count: int) -> dict[Any, fields.Scene]:
+def _trace(stage: Stage, row: Rows, place: list[int]) -> tuple[int | None, str | None, bool]:
+    """The record at `place` in a batch, where it is, and whether it pads. `zip`'s first counts."""
+    while not stage.is_stream:
+        if isinstance(stage, Read):
+            if not stage.origin or stage.origin.is_stream:
+                record = int(row.positions[0])
+                return record, stage.source.locate(record), not row.live[0]
+            stage, row = stage.origin, Rows.at(row.positions)._replace(live=row.live)
+        elif above := next(stage.above(row), None):
+            stage, row = above
+            row = row.pick((slice(None), place.pop(0))) if len(row.shape) > 1 else row
+        else:
+            break
+    return None, None, not row.live[0]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Box:
+    example: Tree
+
+
+def _boxed(*parts: Any) -> dict[str, _Box]:
+    return {"box": _Box(parts[0] if len(parts) == 1 else parts)}
+
+
+def _before(ds: Dataset, epoch: int, step: int, count: int) -> dict[Any, Scene]:
     """The examples before augmentation, by step and place: their first form with an image."""
-    for replay in provenance.replays(ds._stage):
-        found = {}
+    work, found = {stage for stage in ds._stage.walk() if stage.transforms}, {}
+    for device_maps in range(len(work)):
+        replay = _replay(ds._stage, device_maps)
+        if not replay or work.issubset(replay.walk()):  # That would be the example as delivered.
+            continue
         for position, place, row in itertools.islice(_rows(Dataset(replay), epoch, step), count):
-            if scenes := fields.scenes(provenance.unboxed(row), ds.class_names):
+            leaves = (np.asarray(leaf).item() for leaf in jax.tree.leaves(row))
+            box = next(leaf for leaf in leaves if isinstance(leaf, _Box))
+            if scenes := fields.scenes(box.example, ds.class_names):
                 found[position, place] = scenes[0]
         if found:
-            return found
-    return {}
+            break
+    return found
+
+
+def _replay(stage: Stage, device_maps: int) -> Stage | None:
+    """A recipe with the same example at each place, after so many maps and nothing random.
+
+    Each example is put in a box, and only what orders and batches the boxes follows. There is none
+    where a later step, such as a filter, looks at the augmented values.
+    """
+    passes = fields.is_one_to_one(stage) or stage.ahead is not None
+    passes &= not any(parent.lane_count for parent in stage.parents)
+    ignores_values = isinstance(stage, Reorder | BufferedShuffle | Join | Batch | BatchBy)
+    work = [step for step in stage.walk() if step.transforms and step.in_order]
+    if not (fields.batch_axes(stage) or any(step.randomness for step in work)):
+        early = sum(not step.on_host for step in work) <= device_maps
+        if early or not (passes or ignores_values):
+            return HostMap(stage, Function(_boxed))
+    if not (passes or ignores_values):
+        return None
+    parents = [replay for parent in stage.parents if (replay := _replay(parent, device_maps))]
+    if len(parents) < len(stage.parents):
+        return None
+    if isinstance(stage, PaddedBatch):  # Boxes take no padding of their shapes.
+        return Batch(parents[0], stage.size, stage.drop, stage.pad)
+    if isinstance(stage, BatchBy):
+        return stage.with_parents(tuple(parents), paddings=None)
+    return parents[0] if passes else stage.with_parents(tuple(parents))
 
 
 def _rows(
     ds: Dataset, epoch: int, step: int, one_batch: bool = False
 ) -> Iterator[tuple[int, tuple[int, ...], Tree]]:
     """Each example as it is delivered, with its step and its place in the batch."""
-    axes = provenance.batch_axes(ds._stage)
+    axes = fields.batch_axes(ds._stage)
     with ds.iterator(epoch, step) as iterator:
         for position, element in enumerate(iterator, step):
             batch = jax.tree.map(_on_host, element)
@@ -124,19 +185,3 @@ def _on_host(leaf: Any) -> np.ndarray:
 
 def _row(batch: Tree, place: tuple[int, ...], lead: tuple[int, ...]) -> Tree:
     return jax.tree.map(lambda x: x[place] if x.shape[: len(lead)] == lead else x, batch)
-
-
-def draw(shown: list[Shown], title: str, columns: int) -> "Image.Image":
-    from jaxdata._inspect import drawing  # It imports Pillow.
-
-    compares = any(each.before for each in shown)
-    views = max(len(each.after) for each in shown)
-    names = ["before"] * compares
-    names += [f"view {i + 1}" for i in range(views)] if views > 1 else ["after" * compares]
-    cells = []
-    for each in shown:
-        _, record, is_padding = each.origin
-        note = "padding" if is_padding else "" if record is None else f"#{record}"
-        scenes = [*[each.before] * compares, *each.after, *[None] * (views - len(each.after))]
-        cells.append(drawing.Cell(note, scenes))
-    return drawing.sheet(title, names, cells, checks.integer(columns, "columns", 1))

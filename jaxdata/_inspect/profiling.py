@@ -21,7 +21,7 @@ import numpy as np
 from jaxdata._dataset import Dataset
 from jaxdata._device import residency, sharding
 from jaxdata._elements.trees import Tree
-from jaxdata._inspect import fields, provenance
+from jaxdata._inspect import fields
 from jaxdata._iterator import lanes
 from jaxdata._threads import concurrency, machine, progress
 from jaxdata._threads.stats import Stats
@@ -62,9 +62,9 @@ class Tally:
 class Loop:
     """One epoch after another, counted into `stats`."""
 
-    def __init__(self, ds: Dataset, stats: Stats, epochs: int | None = None) -> None:
-        self._batches = _batches(ds, stats, epochs)
-        self._axes = provenance.batch_axes(ds._stage)
+    def __init__(self, ds: Dataset, epochs: int | None, stats: Stats | None = None) -> None:
+        self._batches = _batches(ds, stats or Stats(), epochs)
+        self._axes = fields.batch_axes(ds._stage)
         self._padded = ds._stage.is_padded
         start = time.perf_counter()
         self.first = next(self._batches, None)
@@ -162,10 +162,12 @@ def profile(ds: Dataset, seconds: float) -> dict[str, Any]:
                 break
         return tally, spent, compiles
 
+    def timing_streams(step: Stage) -> dict[str, Any]:
+        return {"stream": _TimedStream(step.stream, timeline)} if isinstance(step, Generate) else {}
+
     timeline = Timeline()
-    with contextlib.closing(
-        Loop(Dataset(_with_timed_streams(ds._stage, timeline)), timeline)
-    ) as loop:
+    copy = Dataset(recipes.rebuilt(ds._stage, timing_streams))
+    with contextlib.closing(Loop(copy, None, timeline)) as loop:
         free, _, _ = steady()
         timeline.waits_for_devices = True
         timed, spent, late_compiles = steady()
@@ -213,15 +215,6 @@ class _TimedStream:
             yield piece
 
 
-def _with_timed_streams(stage: Stage, timeline: Timeline) -> Stage:
-    def changes(step: Stage) -> dict[str, Any]:
-        if not isinstance(step, Generate):
-            return {}
-        return {"stream": _TimedStream(step.stream, timeline)}
-
-    return recipes.rebuilt(stage, changes)
-
-
 def _uses_nvjpeg(step: Decode) -> bool:
     return isinstance(step, DeviceDecode) and step.uses_nvjpeg and not _is_cached(step)
 
@@ -253,7 +246,6 @@ def _decoding_advice(step: Decode, platform: str) -> Iterator[str]:
 
 def _advice(slowest: str, stage: Stage) -> Iterator[str]:
     target = sharding.Target.of(stage, numpy=False)
-    on_cpu = target.is_cpu
     host_maps = recipes.maps(stage, host=True)
     decodes = [step for step in stage.walk() if isinstance(step, Decode)]
     if across_hosts := lanes.advice(stage, target):
@@ -295,11 +287,10 @@ def _advice(slowest: str, stage: Stage) -> Iterator[str]:
     elif slowest == "device":
         crops = [step.verb for step in decodes if isinstance(step, DeviceDecode)]
         maps = [step.function.name for step in recipes.maps(stage, host=False)]
-        names = ", ".join(crops + maps)
-        yield f"The device program runs: {names or 'only the gather'}."
-        if names:
+        yield f"The device program runs: {', '.join(crops + maps) or 'only the gather'}."
+        if crops or maps:
             yield "Crop or shrink before costly ops, and `cache` after maps that are not random."
-        if on_cpu:
+        if target.is_cpu:
             yield "The device is a CPU. Profile again on the accelerator that you will train on."
     elif slowest == "workers":
         yield "Nothing here is busy, so it waits for the workers or the network. Add workers."
@@ -307,5 +298,5 @@ def _advice(slowest: str, stage: Stage) -> Iterator[str]:
         yield "Shapes keep changing, and each compiles. Fix them with pad_to, pack or a resize."
     else:
         yield "No stage is busy: the time goes into handing batches over."
-        batched = provenance.batch_axes(stage)
+        batched = fields.batch_axes(stage)
         yield "Use larger batches, or jd.scan." if batched else "Add a batch step."

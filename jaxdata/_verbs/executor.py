@@ -23,25 +23,17 @@ _GATHERED_BYTES = 1 << 26
 
 
 class Executor(abc.ABC):
-    """Makes elements on the host: with this process's threads, or with workers elsewhere."""
-
-    @abc.abstractmethod
-    def submit(self, stage: Any, rows: Rows, priority: int) -> Future:
-        """The columns of a `Stage` at `rows`, which have one axis. Low priorities go first."""
-
-
-class Remote(Executor):
-    """The executor of other processes, for one pass."""
+    """Makes elements in other processes, for one pass, as `Threads` does in this one."""
 
     least_rows = 1
     """A request for fewer costs too much beside the work in it."""
 
     @abc.abstractmethod
-    def submit(self, stage: Any, rows: Rows, priority: int, given: Future | None = None) -> Future:
-        """`given` has the columns of the stage's root, if this process supplies them."""
+    def submit(self, stage: Any, rows: Rows, given: Future, priority: int) -> Future:
+        """`given` has the columns of the stage's root if this process supplies them, or None."""
 
 
-class Threads(Executor):
+class Threads(abc.ABC):
     """The executor of this process, for one pass. Only one thread submits to it.
 
     Its tasks hold no reference to an iterator, so one that is dropped stops.
@@ -56,7 +48,10 @@ class Threads(Executor):
 
     @abc.abstractmethod
     def submit(self, stage: Any, rows: Rows, priority: int, lazy: bool = False) -> Future:
-        """With `lazy`, the rows of a source in memory may come as a `LazyGather`."""
+        """The columns of a `Stage` at `rows`, which have one axis. Low priorities go first.
+
+        With `lazy`, the rows of a source in memory may come as a `LazyGather`.
+        """
 
     @property
     def request_bytes(self) -> int:

@@ -12,9 +12,8 @@ from jaxdata._elements.trees import Tree
 from jaxdata._threads import pool
 from jaxdata._threads.memo import cached_property
 from jaxdata._verbs import gathering
-from jaxdata._verbs.executor import Remote, Request, Threads
+from jaxdata._verbs.executor import Executor, Request, Threads
 from jaxdata._verbs.host_map import HostMap
-from jaxdata._verbs.route import Rows
 from jaxdata._verbs.stage import Elementwise, HostWork, Specs, Stage
 
 
@@ -24,7 +23,7 @@ class Workers(Protocol):
     def spread(self, stage: Stage) -> Stage:
         """The recipe with its host work on these workers."""
 
-    def connect(self, shared: tuple[object, ...], threads: Threads) -> Remote:
+    def connect(self, shared: tuple[object, ...], threads: Threads) -> Executor:
         """The executor for one pass, whose workers get `shared` once, and not with each request."""
 
     def requests(self) -> int:
@@ -61,8 +60,10 @@ class OnWorkers(HostWork, Elementwise):
         shared = tuple(step.function for step in maps) or (self.parent,)
         given = request.ask(maps[0].parent, request.rows) if maps else pool.done(None)
         owner = shared, tuple(step.random and step.random.seed for step in maps)
-        executor = self.workers.connect(shared, threads)
-        submit = functools.partial(_submit, executor, self._sent, request.priority)
+        executor = threads.once(
+            (self.workers, shared), lambda: self.workers.connect(shared, threads)
+        )
+        submit = functools.partial(executor.submit, self._sent, priority=request.priority)
         if each := self._weight(request, executor.least_rows):
             made = request.gathered(owner, submit, given, self.remote_requests, each)
         else:
@@ -91,10 +92,6 @@ class OnWorkers(HostWork, Elementwise):
 
     def role(self) -> None:
         return None
-
-
-def _submit(executor: Remote, stage: Stage, priority: int, rows: Rows, given: Future) -> Future:
-    return executor.submit(stage, rows, priority, given=given)
 
 
 class Supplied(HostWork):

@@ -36,7 +36,7 @@ _RATE_SECONDS = 10
 _APART = {"env_vars": {"JAXDATA_WORKER": "1"}}
 
 
-def run(key: str, payload: np.ndarray, task: bytes) -> tuple[Any, worker.TaskReport]:
+def run(key: str, payload: np.ndarray, task: bytes) -> tuple[Any, worker.Report]:
     os.environ.update(worker.NO_ACCELERATORS)
     jax.config.update("jax_platforms", "cpu")
     if nodes.REAL_HOME in os.environ:

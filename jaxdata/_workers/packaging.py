@@ -65,9 +65,9 @@ class Parcel:
     def __init__(self, shared: tuple[Any, ...]) -> None:
         self.shared = shared
         sent = tuple(_unplaced(each) if isinstance(each, Stage) else each for each in shared)
-        file, settings = io.BytesIO(), Settings(Settings.current().arithmetic)
+        classes: list[type] = []
         try:
-            classes = _dump(worker.Payload(sent, settings, os.getcwd()), file)
+            pickled = _dumps((sent, Settings(Settings.current().arithmetic), os.getcwd()), classes)
         except Exception as error:
             steps = list(sent[0].walk() if isinstance(sent[0], Stage) else sent)
             culprit = next(itertools.filterfalse(_is_picklable, steps), steps[-1])
@@ -77,7 +77,7 @@ class Parcel:
                 "files inside the function, or move that step below on_workers."
             ) from error
         states = {(os.getpid(), id(each)): _digest(each) for each in classes}
-        self.payload = pickle.dumps((jaxdata.__version__, file.getvalue(), states))
+        self.payload = pickle.dumps((jaxdata.__version__, pickled, states))
         self.digest = worker.digest(self.payload)
 
     def task(self, stage: Stage, rows: Rows, given: Columns) -> bytes:
@@ -98,21 +98,13 @@ class _TaskWriter(cloudpickle.Pickler):
         return super().reducer_override(value)
 
 
-@functools.lru_cache(64)
-def _structure(treedef: Any) -> bytes:
-    file = io.BytesIO()
-    _dump(treedef, file)
-    return file.getvalue()
-
-
 def _unplaced(stage: Stage) -> Stage:
     return recipes.rebuilt(stage, lambda s: {"sharding": None} if s.places else {})
 
 
 def _is_picklable(value: Any) -> bool:
     with contextlib.suppress(Exception):
-        _dump(value, io.BytesIO())
-        return True
+        return bool(_digest(value))
     return False
 
 
@@ -122,10 +114,16 @@ def _digest(value: Any) -> bytes:
     return found.digest()
 
 
+def _dumps(value: Any, classes: list[type] | None = None) -> bytes:
+    _dump(value, file := io.BytesIO(), classes)
+    return file.getvalue()
+
+
+_structure = functools.lru_cache(64)(_dumps)
+
+
 class _Pickler(cloudpickle.Pickler):
-    def __init__(self, file: Any) -> None:
-        super().__init__(file)
-        self.classes: list[type] = []
+    classes: list[type]
 
     def reducer_override(self, value: Any) -> Any:
         if place := isinstance(value, np.memmap) and digests.place_in_file(value):
@@ -138,8 +136,10 @@ class _Pickler(cloudpickle.Pickler):
         return reduced
 
 
-def _dump(value: Any, file: Any) -> list[type]:
-    """Workers cannot import the user's own modules, so they go along. Gives their classes."""
+def _dump(value: Any, file: Any, classes: list[type] | None = None) -> None:
+    """Workers cannot import the user's own modules, so they go along. It notes their `classes`."""
+    pickler = _Pickler(file)
+    pickler.classes = [] if classes is None else classes
     with _LOCK:
         already = cloudpickle.list_registry_pickle_by_value()
         own = [
@@ -153,8 +153,7 @@ def _dump(value: Any, file: Any) -> list[type]:
         for module in own:
             cloudpickle.register_pickle_by_value(module)
         try:
-            (pickler := _Pickler(file)).dump(value)
-            return pickler.classes
+            pickler.dump(value)
         finally:
             for module in own:
                 cloudpickle.unregister_pickle_by_value(module)

@@ -1,5 +1,6 @@
 """A local worker. It answers on its standard output, and ends when its standard input closes."""
 
+import contextlib
 import ctypes
 import gc
 import os
@@ -11,6 +12,7 @@ import threading
 from typing import Any
 
 _PR_SET_PDEATHSIG = 1
+_IDLE_SECONDS = 300
 
 
 def main() -> None:
@@ -39,20 +41,31 @@ def main() -> None:
 
     threading.Thread(target=listen, daemon=True).start()
     gc.disable()  # Imports make little garbage, and looking for it takes a tenth of their time.
-    from jaxdata._workers import watching, worker
+    from jaxdata._cache import inputs
+    from jaxdata._workers import worker
 
     gc.freeze()
     gc.enable()
-    current = None
+    events: dict[Any, None] = {}
+    log: Any = inputs.Watch()  # A cache's build must learn which files are read here.
+    log.note = lambda *event: events.setdefault(event)
+    current, watching = None, None
     while True:
-        key, surroundings, task = messages.get()
+        try:
+            key, surroundings, task = messages.get(timeout=_IDLE_SECONDS)
+        except queue.Empty:
+            os._exit(0)
         if surroundings != current:
             environment, sys.path[:], builds = pickle.loads(current := surroundings)
             os.environ.clear()
             os.environ.update(environment)
-            if builds:
-                watching.start()
-        send((worker.sent(*worker.run(key, payload, task)), watching.news()))
+            if builds and not watching:
+                inputs.install_hook()
+                (watching := contextlib.ExitStack()).enter_context(log.active())
+        answer, news = worker.sent(*worker.run(key, payload, task)), list(events)
+        for event in news:
+            del events[event]
+        send((answer, news))
 
 
 if __name__ == "__main__":

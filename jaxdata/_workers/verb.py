@@ -10,19 +10,19 @@ from jaxdata._adapters.arrays import Arrays
 from jaxdata._cache.cached import Cached
 from jaxdata._threads import machine
 from jaxdata._threads.memo import Memo
-from jaxdata._threads.pool import Pool
+from jaxdata._threads.pool import Pool, Settings
 from jaxdata._verbs import checks, recipes
-from jaxdata._verbs.executor import Remote, Threads
+from jaxdata._verbs.executor import Executor, Threads
 from jaxdata._verbs.host_map import HostMap
 from jaxdata._verbs.interleave import Interleave
 from jaxdata._verbs.on_workers import OnWorkers, last_maps
 from jaxdata._verbs.read import Read
 from jaxdata._verbs.stage import Stage
-from jaxdata._workers import addresses
+from jaxdata._workers import nodes
 
 _MOST_WORKERS = 1024
-# A pass pickles each recipe once, for all its lanes and inner Datasets.
-_PACKED: weakref.WeakKeyDictionary[Pool, Memo] = weakref.WeakKeyDictionary()
+# What all the lanes and inner Datasets of a pass share, such as each pickled recipe.
+_SHARED: weakref.WeakKeyDictionary[Pool, Memo] = weakref.WeakKeyDictionary()
 
 
 @dataclasses.dataclass(eq=False)
@@ -39,21 +39,20 @@ class Cluster:
         ray = sys.modules.get("ray")
         return not (self.address or (ray and ray.is_initialized()))
 
-    def connect(self, shared: tuple[object, ...], threads: Threads) -> Remote:
+    def connect(self, shared: tuple[object, ...], threads: Threads) -> Executor:
         from jaxdata._workers import local, packaging
 
-        def connected() -> Remote:
-            packed = _PACKED.setdefault(threads.pool, Memo())
-            parcel = packed.get(shared, lambda: packaging.Parcel(shared))
-            if self.is_local:
-                self.cores = machine.cores()
-                return local.LocalExecutor(parcel, self, self.workers or machine.cores(), threads)
-            addresses.import_ray(self.address)
-            from jaxdata._workers.executor import RayExecutor
+        memo = _SHARED.setdefault(threads.pool, Memo())
+        parcel = memo.get(shared, lambda: packaging.Parcel(shared))
+        if self.is_local:
+            self.cores = machine.cores()
+            limit = self.workers or self.cores
+            callers = memo.get(self, lambda: _ending_with(threads.pool, limit))
+            return local.LocalExecutor(parcel, self, limit, callers, threads)
+        nodes.import_ray(self.address)
+        from jaxdata._workers.service import RayExecutor
 
-            return RayExecutor(parcel, self, threads)
-
-        return threads.once((self, shared), connected)
+        return RayExecutor(parcel, self, threads)
 
     def requests(self) -> int:
         return 2 * min(self.workers or int(self.cores), _MOST_WORKERS)
@@ -92,10 +91,16 @@ class Cluster:
         return self.spread(stage) if recipes.maps(stage, host=True) else stage
 
 
+def _ending_with(pool: Pool, size: int) -> Pool:
+    other = Pool(size, Settings.current())
+    pool.future().add_done_callback(lambda _: other.close())
+    return other
+
+
 def on_workers(stage: Stage, address: Any, workers: Any) -> Stage:
     if address is not None:
-        addresses.split(address)
-        addresses.check_installed()
+        nodes.split(address)
+        nodes.check_installed()
     count = checks.count(workers, "workers")
     if count is not None and not 1 <= count <= _MOST_WORKERS:
         raise ValueError(f"workers must be from 1 to {_MOST_WORKERS}, or None. Got {count}.")

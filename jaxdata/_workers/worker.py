@@ -30,33 +30,28 @@ _KEPT_RECIPES = 8
 _THREADS = 4096
 
 
-class Payload(NamedTuple):
+class Recipe(NamedTuple):
     shared: tuple[Any, ...]
     """What tasks refer to by number: a whole recipe, or the functions of some host maps."""
     settings: Settings
     folder: str
     """The trainer's working folder, for relative paths."""
+    classes: dict[Any, bytes]
+    """A digest of each of the user's classes in it."""
+    pool: Pool
 
 
-class TaskReport(NamedTuple):
+class Report(NamedTuple):
     nbytes: int
     seconds: dict[str, float]
     error: bytes | None = None
 
     def check(self) -> None:
         if self.error:
-            error, error.__notes__ = pickle.loads(self.error)
-            raise error
+            raise _revived(self.error)
 
 
-class _Kept(NamedTuple):
-    recipe: Payload
-    pool: Pool
-    classes: dict[Any, bytes]
-    """A digest of each of the user's classes in it."""
-
-
-_RECIPES: collections.OrderedDict[str, _Kept] = collections.OrderedDict()
+_RECIPES: collections.OrderedDict[str, Recipe] = collections.OrderedDict()
 
 
 def digest(*pieces: bytes) -> str:
@@ -67,57 +62,57 @@ def digest(*pieces: bytes) -> str:
     return found.hexdigest()[:32]
 
 
-def run(key: str, payload: Callable[[], Any], task: bytes) -> tuple[Any, TaskReport]:
+def run(key: str, payload: Callable[[], Any], task: bytes) -> tuple[Any, Report]:
     """An error comes back as a value, so that it is not taken for the worker's own."""
     stats = Stats()
     try:
-        recipe, pool, _ = _opened(key, payload)
+        recipe = _opened(key, payload)
         start = time.perf_counter()
         os.chdir(recipe.folder if os.path.isdir(recipe.folder) else "/")
         stage, rows, given = pickle.loads(task)
         stage = stage if given is None else on_workers.fed(stage, unpacked(given))
         with recipe.settings.applied():
-            made = Fetcher(pool, stats, {}).submit(stage, rows, 0).result()
+            made = Fetcher(recipe.pool, stats, {}).submit(stage, rows, 0).result()
     except BaseException as error:
-        return None, TaskReport(0, {}, _portable(error))
+        return None, Report(0, {}, _portable(error))
     seconds = {name: stats.totals()[name] for name in ("read_seconds", "host_map_seconds")}
     seconds["worker_seconds"] = time.perf_counter() - start
-    return packed(made), TaskReport(columns.nbytes(made), seconds)
+    return packed(made), Report(columns.nbytes(made), seconds)
 
 
-def sent(made: Any, report: TaskReport) -> bytes:
+def sent(made: Any, report: Report) -> bytes:
     try:
         return cloudpickle.dumps((made, report))
     except Exception as error:
         error.add_note("What a function returns on a worker must be picklable.")
-        return pickle.dumps((None, TaskReport(0, {}, _portable(error))))
+        return pickle.dumps((None, Report(0, {}, _portable(error))))
 
 
 def shared(number: int) -> Any:
     """A task is unpickled once its recipe has been opened, and so is the latest."""
-    return next(reversed(_RECIPES.values())).recipe.shared[number]
+    return next(reversed(_RECIPES.values())).shared[number]
 
 
-def _opened(key: str, payload: Callable[[], Any]) -> _Kept:
+def _opened(key: str, payload: Callable[[], Any]) -> Recipe:
     if key not in _RECIPES:
-        version, pickled, *rest = pickle.loads(payload())
+        version, *rest = pickle.loads(payload())
         if version != jaxdata.__version__:
             raise RuntimeError(
                 f"The trainer has jaxdata {version}, and this worker {jaxdata.__version__}. "
                 "Install the same."
             )
         # A process has each class once, so unpickling one changes it for every recipe.
-        (classes,) = rest
+        pickled, classes = rest
         for old, kept in list(_RECIPES.items()):
             if any(classes.get(name, state) != state for name, state in kept.classes.items()):
                 _RECIPES.pop(old).pool.close()
         try:
-            recipe = pickle.loads(pickled)
+            parts, settings, folder = pickle.loads(pickled)
         except Exception as error:
             error.add_note("Workers need the packages that the recipe uses, in the same versions.")
             faults.no_damage(error)
             raise
-        _RECIPES[key] = _Kept(recipe, Pool(_THREADS, recipe.settings), classes)
+        _RECIPES[key] = Recipe(parts, settings, folder, classes, Pool(_THREADS, settings))
         if len(_RECIPES) > _KEPT_RECIPES:
             _RECIPES.popitem(last=False)[1].pool.close()
     _RECIPES.move_to_end(key)
@@ -150,24 +145,18 @@ def _portable(error: BaseException) -> bytes:
     if isinstance(error, FileNotFoundError | PermissionError):
         notes.append("Workers read files themselves, so each node needs them at the same path.")
     # Pickle calls the class with `args`, which suits no exception with arguments of its own.
-    for copy in (error, _Bare(error, error.args, vars(error)), _Bare(error, (str(error),), {})):
+    bare = [vars(error) | {"args": error.args}, {"args": (str(error),)}]
+    for form, state in [(error, {}), *((type(error), state) for state in bare)]:
         with contextlib.suppress(Exception):
-            pickled = cloudpickle.dumps((copy, notes))
-            back, _ = pickle.loads(pickled)
-            if copy is not error or (type(back), str(back)) == (type(error), str(error)):
+            back = _revived(pickled := cloudpickle.dumps((form, state | {"__notes__": notes})))
+            if form is not error or (type(back), str(back)) == (type(error), str(error)):
                 return pickled
-    return pickle.dumps((RuntimeError(f"{type(error).__name__}: {error}"), notes))
+    return pickle.dumps((RuntimeError(f"{type(error).__name__}: {error}"), {"__notes__": notes}))
 
 
-class _Bare:
-    """It is unpickled as an exception of the same class, whose `__init__` does not run."""
-
-    def __init__(self, error: BaseException, args: tuple[Any, ...], state: dict[str, Any]) -> None:
-        self._reduced = _blank, (type(error),), state | {"args": args}
-
-    def __reduce__(self) -> Any:
-        return self._reduced
-
-
-def _blank(kind: type[BaseException]) -> BaseException:
-    return kind.__new__(kind)
+def _revived(pickled: bytes) -> BaseException:
+    """An exception, or one of a class whose `__init__` does not run, with its attributes."""
+    form, state = pickle.loads(pickled)
+    error = form.__new__(form) if isinstance(form, type) else form
+    BaseException.__setstate__(error, state)
+    return error

@@ -34,7 +34,7 @@ def test_run_with_no_config_is_the_quickstart(cli):
 
 
 def test_run_ends_by_itself(cli, config, monkeypatch):
-    monkeypatch.setattr("jaxdata._cli.speed_commands.DEFAULT_SECONDS", 0.05)
+    monkeypatch.setattr("jaxdata._cli.main.DEFAULT_SECONDS", 0.05)
     name = config("range: 10", "shuffle", "repeat", "batch: 4")
     assert "int32[4]  on cpu:0" in cli("run", name)
     assert cli("run", name, "--epochs", 2, "--json")["batches"] > 1

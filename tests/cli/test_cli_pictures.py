@@ -83,13 +83,13 @@ def test_before_and_after_are_one_record(recipe):
     assert len(shown) == 7
     for each in shown:
         before = each.before.image[0, 0, 0]
-        assert (before % 12, 255 - before) == (each.origin.record, each.after[0].image[0, 0, 0])
+        assert (before % 12, 255 - before) == (each.record, each.after[0].image[0, 0, 0])
 
 
 def test_streams_tuples_and_views_are_drawn_and_no_epoch_is_spent():
     ds = jd.load("fashion_mnist_sample", "test", as_supervised=True).shuffle(seed=0)
     stream = preview.examples(ds.filter(lambda _, y: y == 1).batch(2), 3, 0, 0)
-    assert [(each.after[0].label, each.origin.record) for each in stream] == [("Trouser", None)] * 3
+    assert [(each.after[0].label, each.record) for each in stream] == [("Trouser", None)] * 3
     views = numbered().random_map(augment.views(augment.invert, augment.transpose), seed=0)
     assert jd.show_examples(views, 2).height > jd.show_examples(numbered(), 2).height + 180
     jd.show_examples(ds, 2, out="a.png")
@@ -163,7 +163,7 @@ def streamed():
     ],
 )
 def test_a_stream_shows_each_example_before_augmentation(recipe):
-    shown = [each for each in preview.examples(recipe(), 10, 1, 1) if not each.origin.is_padding]
+    shown = [each for each in preview.examples(recipe(), 10, 1, 1) if not each.is_padding]
     assert len({each.before.image.max() for each in shown}) >= 7
     assert all((each.before.image == 255 - each.after[0].image).all() for each in shown)
 

@@ -17,7 +17,7 @@ from PIL import Image
 
 import jaxdata as jd
 from jaxdata import augment
-from jaxdata._cli.options import QUICKSTART
+from jaxdata._cli.common import QUICKSTART
 from jaxdata._config.schema import schema
 
 CONFIGS = pathlib.Path(__file__).parents[2] / "configs"

@@ -118,7 +118,7 @@ def alone(address, folder):
         seen["version"] = failure(lambda: on_workers(Dataset.range(1), lambda x: -x))
 
     deadly = Dataset.range(8).map(lambda x: os._exit(1) if x == 6 else x, host=True)
-    with mock.patch("jaxdata._workers.executor._RETRIES", 1):  # Each new worker imports JAX.
+    with mock.patch("jaxdata._workers.service._RETRIES", 1):  # Each new worker imports JAX.
         seen["deadly"] = failure(lambda: list(deadly.batch(4).on_workers(workers=1)))
     return seen
 

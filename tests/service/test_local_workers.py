@@ -52,16 +52,13 @@ list(jd.Dataset.range(1).map(spin, host=True).on_workers(workers=1))
 @pytest.fixture(scope="module", autouse=True)
 def no_workers_afterwards():
     yield
-    for hand in local._crew._hands:
-        hand.kill()
+    for process in local._crew.processes:
+        process.kill()
 
 
 def workers():
-    return [
-        psutil.Process(hand._process.pid)
-        for hand in local._crew._hands
-        if hand._process and hand._process.poll() is None
-    ]
+    children = [process.child for process in local._crew.processes]
+    return [psutil.Process(child.pid) for child in children if child and child.poll() is None]
 
 
 def listed(ds):
@@ -345,8 +342,7 @@ def test_explain_marks_what_workers_run():
 
 
 def test_a_look_starts_no_process(monkeypatch):
-    for name in ("add", "grow"):  # An earlier test's worker may still need the rest of the crew.
-        monkeypatch.setattr(local._Crew, name, None)
+    monkeypatch.setattr(local, "LocalExecutor", None)
     ds = Dataset.range(4).map(lambda x: -x, host=True).on_workers()
     assert (repr(ds), ds[3]) == ("<Dataset: 4 elements of int32[]>", -3)
 

@@ -150,7 +150,7 @@ def test_any_address_but_loopback_needs_a_token(monkeypatch, tmp_path):
     for name in ("RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH"):
         monkeypatch.delenv(name, raising=False)
     # Only loopback is ever tried: it is passed off as another machine's address.
-    monkeypatch.setattr("jaxdata._workers.addresses.is_loopback", lambda _: False)
+    monkeypatch.setattr("jaxdata._workers.nodes.is_loopback", lambda _: False)
     with pytest.raises(PermissionError, match="RAY_AUTH_TOKEN"):
         list(jd.Dataset.range(3).map(int, host=True).on_workers("127.0.0.1:1"))
     assert "needs a token" in CliRunner().invoke(main, ["serve", "--port", "0"]).output
