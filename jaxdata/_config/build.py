@@ -8,7 +8,7 @@ import pathlib
 import sys
 import warnings
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import Any, cast
 
 import jax
 import numpy as np
@@ -16,7 +16,8 @@ from jax.experimental import mesh_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxdata import augment
-from jaxdata._config import compose, nodes, signatures, yaml_text
+from jaxdata._config import nodes, signatures, yaml_text
+from jaxdata._config.compose import VERSION, Config
 from jaxdata._config.nodes import Node, errors_at
 from jaxdata._config.signatures import ANYTHING, Callee, Role, Syntax
 from jaxdata._dataset import Dataset
@@ -34,9 +35,7 @@ _DIVIDING = ("select", "shard", "skip", "split")
 class ConfigBuilder:
     """Builds each dataset when it is first asked for."""
 
-    def __init__(
-        self, config: compose.Config, *, sharded: bool = True, skip_bad: bool = False
-    ) -> None:
+    def __init__(self, config: Config, *, sharded: bool = True, skip_bad: bool = False) -> None:
         """Without `sharded` there is no mesh. With `skip_bad`, sources leave out what is bad."""
         self.config, self._sharded, self._skip_bad = config, sharded, skip_bad
         self.failed_to_open = False
@@ -128,12 +127,9 @@ class ConfigBuilder:
                         specs.declared(stage)  # It traces a map, if that needs no read.
         return result
 
-    def _arguments(
-        self, node: Node, callee: Callee, random: bool, host: bool
-    ) -> tuple[list[Any], dict[str, Any]]:
-        """`random` and `host` say what kind of function a list of ops makes."""
-        spread: list[Any] = []
-        named = {}
+    def _arguments(self, node: Node, callee: Callee, random: bool, host: bool) -> tuple[Any, Any]:
+        """Those by place and by name. `random` and `host` say what a list of ops makes."""
+        spread, named = [], {}
         for key, given in node.value.items():
             argument = callee.arguments.get(key, ANYTHING)
             function = functools.partial(self._function, random=random, host=host)
@@ -178,7 +174,7 @@ class ConfigBuilder:
 
     def resolved(self) -> dict[str, Any]:
         sections = {"mesh": self.config.mesh, "datasets": self.config.datasets}
-        return {"version": compose.VERSION} | {
+        return {"version": VERSION} | {
             name: {key: self._written(node) for key, node in section.items()}
             for name, section in sections.items()
             if section
@@ -310,16 +306,12 @@ class Datasets(dict[str, Dataset]):
         self._builder.save(path)
 
 
-def _flatten(datasets: Any) -> tuple[Any, Any]:
-    return datasets.values(), tuple(datasets)
-
-
-def _unflatten(names: Any, items: Any) -> Any:
-    return dict(zip(names, items, strict=True))
-
-
 # So that `as_numpy` and `jax.tree.map` treat it as the dict that it is.
-jax.tree_util.register_pytree_node(Datasets, _flatten, _unflatten)
+jax.tree_util.register_pytree_node(
+    Datasets,
+    lambda datasets: (datasets.values(), tuple(datasets)),
+    lambda names, items: cast(Datasets, dict(zip(names, items, strict=True))),
+)
 
 
 def from_config(
@@ -339,4 +331,4 @@ def from_config(
         path_or_mapping: A YAML file, a mapping, an OmegaConf node or a ConfigDict.
         overrides: Such as `["train.batch.batch_size=256"]` or `{"train.batch.batch_size": 256}`.
     """
-    return Datasets(ConfigBuilder(compose.Config(path_or_mapping, overrides)))
+    return Datasets(ConfigBuilder(Config(path_or_mapping, overrides)))

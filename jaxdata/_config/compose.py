@@ -3,11 +3,12 @@
 import os
 import pathlib
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-from jaxdata._config import checks, nodes, steps, yaml_text
+from jaxdata._config import nodes, steps, yaml_text
 from jaxdata._config.nodes import ConfigError, Location, Node
+from jaxdata._config.signatures import Callee
 from jaxdata._sources import messages
 from jaxdata._storage import urls
 
@@ -17,6 +18,7 @@ _REMOVE = object()
 _SECTIONS = ("vars", "mesh", "datasets")
 _KEYS = (*_SECTIONS, "extends", "version")
 _IN_TEXT = re.compile(rf"\$\$\{{|{steps.VARIABLE.pattern}")
+_NUMBER = re.compile(r"-?[0-9]{1,9}")
 _SECRET_NAME = re.compile(rf"{nodes.OPTIONS}|(secret|token|key|password)$", re.IGNORECASE)
 
 
@@ -41,17 +43,25 @@ class Config:
         # An override sets a variable in order to change something. So does an extending config.
         own = root.value["vars"].children if {"extends", "vars"} <= root.value.keys() else []
         may_be_unused = set(self.vars.values()) - set(own)
-        for path, value in _parse_overrides(changes):
-            self._override(path.split("."), value)
+        if isinstance(changes, Mapping):
+            for path, value in changes.items():
+                self._override(str(path), nodes.from_python(value, f"override {path}"))
+        else:
+            for text in [changes] if isinstance(changes, str) else changes:
+                self._override(*_parse_override(text))
 
         axes = nodes.check_size(self._filled(root.holding(self.mesh), ()))
         chains = nodes.check_size(self._filled(root.holding(self.datasets), ()))
         for name, node in self.vars.items():
             if name not in self._values and node not in may_be_unused:
                 raise node.error(f"This changes nothing: no step uses ${{vars.{name}}}.")
-        self._parser.awaits_variables = False
-        self.mesh, self.datasets = checks.mesh(axes), chains.each(self._parser.chain)
-        checks.datasets(self.datasets, self.mesh)
+        self.mesh = self._parser.axes = _sizes(axes)
+        uses: dict[str, list[Node]] = {}
+        for name, chain in chains.value.items():
+            self._parser.used = uses[name] = []
+            self.datasets[name] = self._parser.chain(chain)
+        for name, chain in self.datasets.items():
+            _check_uses(uses, chain.holding(name), ())
         if not self.names:
             raise root.error("The config has no dataset. Name one or more under `datasets`.")
 
@@ -123,8 +133,9 @@ class Config:
                 else:
                     self.datasets[name] = self._parser.chain(value)
 
-    def _override(self, path: list[str], value: Node) -> None:
+    def _override(self, dotted: str, value: Node) -> None:
         """A path may leave out `datasets.` or `vars.`, and `*` is each dataset that fits."""
+        path = dotted.split(".")
         if (head := path[0]) not in _SECTIONS:
             known = [*self.datasets, *self.vars, "mesh"]
             if head in self.datasets and head in self.vars:
@@ -186,19 +197,34 @@ class Config:
         return self._values[name]
 
 
+def _sizes(axes: Node) -> dict[str, Node]:
+    sizes = axes.each(lambda size: steps.as_type(size, {"type": "integer"}, "An axis' size"))
+    free = [size for size in sizes.values() if size.value == -1]
+    for size in sizes.values():
+        if size.value < 1 and size not in free[:1]:
+            raise size.error(
+                "An axis has a size of 1 or more, and one may have -1, for the devices that are "
+                f"left. Got {size.value}."
+            )
+    return sizes
+
+
+def _check_uses(uses: dict[str, list[Node]], name: Node, trail: tuple[str, ...]) -> None:
+    """That the dataset exists, and is not made of itself."""
+    if name.value not in uses:
+        raise name.error(messages.unknown("dataset", name.value, "The config", uses))
+    trail = nodes.following(trail, name.value, name, "datasets use")
+    for used in uses[name.value]:
+        _check_uses(uses, used, trail)
+    uses[name.value] = []  # It is sound, and need not be followed again.
+
+
 class _NoMatch(ConfigError):
     """A path leads nowhere."""
 
 
 def _no_match(new: Node, reason: str) -> _NoMatch:
     return _NoMatch(f"{new.place.label}: This matches nothing. {reason}")
-
-
-def _parse_overrides(given: Any) -> Iterator[tuple[str, Node]]:
-    """The path and the value of each override."""
-    if isinstance(given, Mapping):
-        return ((str(path), nodes.from_python(x, f"override {path}")) for path, x in given.items())
-    return map(_parse_override, [given] if isinstance(given, str) else given)
 
 
 def _parse_override(text: Any) -> tuple[str, Node]:
@@ -219,7 +245,7 @@ def _parse_override(text: Any) -> tuple[str, Node]:
 def _assign(node: Node, path: list[str], new: Node) -> Node:
     """A copy of `node` with `new` at `path`. Only a step's argument may be absent beforehand."""
     if not path:
-        return _changed(node, new)
+        return _changed(node, node.callee, new) if node.callee else new
     (head, *rest), callee = path, node.callee
     removes = new.value is _REMOVE and not rest
     if not isinstance(node.value, list | dict):
@@ -232,7 +258,7 @@ def _assign(node: Node, path: list[str], new: Node) -> Node:
         raise _no_match(new, messages.unknown("key", head, callee.short if callee else "It", items))
     if removes:
         del items[key]
-    elif rest or (isinstance(items, list) and not _is_number(head)):
+    elif rest or (isinstance(items, list) and not _NUMBER.fullmatch(head)):
         items[key] = _assign(items[key], rest, new)
     elif isinstance(items, dict) and key in items and _names_ops_of(new, items[key]):
         items[key] = _patched(items[key], new)
@@ -241,15 +267,13 @@ def _assign(node: Node, path: list[str], new: Node) -> Node:
     return node.holding(items)
 
 
-def _changed(old: Node, new: Node) -> Node:
+def _changed(old: Node, callee: Callee, new: Node) -> Node:
     """A value given to a step is its first argument, as in a file. The others are kept."""
-    if not old.callee:
-        return new
     if isinstance(new.value, dict):
         return _patched(old, new)
     if new.value is None:
-        raise new.error(f"To remove {old.callee.short}, override it with ~ before its path.")
-    return old.holding(old.value | steps.by_name(old.callee, new))
+        raise new.error(f"To remove {callee.short}, override it with ~ before its path.")
+    return old.holding(old.value | steps.by_name(callee, new))
 
 
 def _patched(node: Node, changes: Node) -> Node:
@@ -266,13 +290,9 @@ def _names_ops_of(new: Node, old: Node) -> bool:
     return len(old.listed) > 1 or any(path.split(".")[0] in names for path in new.value)
 
 
-def _is_number(text: str) -> bool:
-    return re.fullmatch(r"-?[0-9]{1,9}", text) is not None
-
-
 def _index(items: list[Node], head: str, new: Node) -> int:
     """A number stands for a place in the list, and a name for the step that is there."""
-    if _is_number(head):
+    if _NUMBER.fullmatch(head):
         if not -len(items) <= int(head) < len(items):
             raise _no_match(new, f"The list has {len(items)} items, counted from 0. Got {head}.")
         return int(head)

@@ -2,7 +2,7 @@
 
 import inspect
 
-from jaxdata._config import checks, compose, signatures
+from jaxdata._config import compose, signatures
 from jaxdata._config.signatures import Argument, Callee, Role, Schema, Syntax
 
 _IMPORT_PATH = "[.:]"
@@ -10,15 +10,11 @@ _STRING = {"type": "string"}
 
 
 def schema() -> Schema:
-    definitions: dict[str, Schema] = {role.value: _step(role) for role in Role}
-    definitions["variable"] = {"type": "string", "pattern": r"^\$\{.+\}$"}
-    definitions["function"] = _any(_ref("op"), _list(_ref("function")))
-    definitions["chain"] = {
-        "description": "A source, then steps in order.",
-        "type": "array",
-        "minItems": 1,
-        "items": [_ref("source")],
-        "additionalItems": _ref("verb"),
+    chain = {"minItems": 1, "additionalItems": _ref("verb")} | _list([_ref("source")])
+    definitions = {role.value: _step(role) for role in Role} | {
+        "variable": _STRING | {"pattern": r"^\$\{.+\}$"},
+        "function": _any(_ref("op"), _list(_ref("function"))),
+        "chain": {"description": "A source, then steps in order."} | chain,
     }
     changes = {"type": "object", "description": "Changes to the steps of an extended config."}
     return {
@@ -69,7 +65,7 @@ def _body(callee: Callee) -> Schema:
 
 def _value(argument: Argument) -> Schema:
     if argument.syntax is Syntax.SHARDING:
-        return _any(checks.SHARDING, {"type": "object"})
+        return _any(signatures.SHARDING, {"type": "object"})
     if argument.syntax is Syntax.FUNCTION:
         return _ref("function") if argument.required else _any(_ref("function"), {"type": "null"})
     if argument.syntax is Syntax.DATASET:
@@ -93,7 +89,7 @@ def _any(*options: Schema) -> Schema:
     return {"anyOf": list(options)}
 
 
-def _list(items: Schema) -> Schema:
+def _list(items: Schema | list[Schema]) -> Schema:
     return {"type": "array", "items": items}
 
 

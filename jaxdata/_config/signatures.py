@@ -1,7 +1,6 @@
 """The functions that a config can name, and what each takes. All is read off their signatures."""
 
 import collections.abc
-import dataclasses
 import enum
 import functools
 import inspect
@@ -11,7 +10,7 @@ import types
 import typing
 from collections.abc import Callable
 from inspect import Parameter
-from typing import Any
+from typing import Any, NamedTuple
 
 import jaxdata
 from jaxdata._dataset import Dataset
@@ -38,8 +37,7 @@ Syntax = enum.Enum("Syntax", "VALUE PATH FUNCTION DATASET CLASS_NAMES SHARDING")
 """How an argument is written."""
 
 
-@dataclasses.dataclass(frozen=True)
-class Argument:
+class Argument(NamedTuple):
     syntax: Syntax
     schema: Schema
     required: bool = False
@@ -52,8 +50,7 @@ class Argument:
 ANYTHING = Argument(Syntax.VALUE, {})
 
 
-@dataclasses.dataclass(frozen=True)
-class Callee:
+class Callee(NamedTuple):
     """A source, a verb or an op."""
 
     name: str
@@ -199,3 +196,6 @@ def _class(hint: Any) -> Any:
 
 def _is_path(cls: Any) -> bool:
     return isinstance(cls, type) and issubclass(cls, os.PathLike)
+
+
+SHARDING = schema_of(str | list[str | list[str] | None] | None)

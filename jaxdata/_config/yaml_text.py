@@ -3,7 +3,7 @@
 import codecs
 import pathlib
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import yaml
@@ -50,13 +50,12 @@ def read(path: pathlib.Path) -> Node:
 
 def parse(text: str, place_of: Callable[[int], Location]) -> Node:
     try:
-        root = _EventParser(yaml.parse(text, yaml.SafeLoader), place_of).document()
+        return nodes.check_size(_Reader(text, place_of).document())
     except yaml.MarkedYAMLError as error:
         raise _syntax_error(error, text, place_of) from None
     except yaml.reader.ReaderError as error:
         label = place_of(text.count("\n", 0, error.position) + 1).label
         raise ConfigError(f"{label}: YAML allows no character {error.character:#x}.") from None
-    return nodes.check_size(root)
 
 
 def _syntax_error(error: Any, text: str, place_of: Callable[[int], Location]) -> ConfigError:
@@ -72,82 +71,62 @@ def _syntax_error(error: Any, text: str, place_of: Callable[[int], Location]) ->
     return ConfigError(f"{place_of(line + 1).label}: {message}.")
 
 
-class _EventParser:
-    def __init__(self, events: Iterator[Any], place_of: Callable[[int], Location]) -> None:
-        self._events, self._place_of = events, place_of
+class _Reader:
+    def __init__(self, text: str, place_of: Callable[[int], Location]) -> None:
+        self._events, self._place_of = yaml.parse(text, yaml.SafeLoader), place_of
         self._anchors: dict[str, Node] = {}
         self._merged = 0
 
     def document(self) -> Node:
-        found: list[Node] = []
-        for event in self._events:
-            if isinstance(event, yaml.NodeEvent):
-                found.append(self._node(event, 1))
-        found = [node for node in found if node.typed != ""]
+        starts = (event for event in self._events if isinstance(event, yaml.NodeEvent))
+        found = [node for event in starts if (node := self._node(event, 1)).typed != ""]
         if len(found) > 1:
             raise found[1].error("A second document begins here. A config is one.")
         return found[0] if found else Node(None, self._place_of(1))
 
     def _node(self, event: Any, depth: int) -> Node:
-        node = Node(None, self._place_of(event.start_mark.line + 1))
+        node = Node(getattr(event, "value", None), self._place_of(event.start_mark.line + 1))
         if isinstance(event, yaml.AliasEvent):
-            if event.anchor not in self._anchors:
-                raise node.error(
-                    f"No anchor &{event.anchor} ends before this. "
-                    "If this is a glob, put quotes around it."
-                )
-            return self._anchors[event.anchor]
+            if event.anchor in self._anchors:
+                return self._anchors[event.anchor]
+            raise node.error(f"No anchor &{event.anchor} is above. If it is a glob, put quotes.")
         if event.tag is not None:
-            raise node.error(
-                f"A config takes no YAML tags. Got {event.tag}. "
-                "Name a function by its import path, as in my_module:my_function."
-            )
+            fix = "Name a function by its import path, as in my_module:my_function."
+            raise node.error(f"A config takes no YAML tags. Got {event.tag}. {fix}")
         if depth > nodes.MOST_DEPTH:
             raise node.error(nodes.TOO_DEEP)
-        if isinstance(event, yaml.SequenceStartEvent):
-            node = node.holding([self._node(item, depth + 1) for item in self._until_end()])
-        elif isinstance(event, yaml.MappingStartEvent):
-            node = node.holding(self._mapping(depth + 1))
+        if isinstance(event, yaml.CollectionStartEvent):
+            items = []
+            while not isinstance(inner := next(self._events), yaml.CollectionEndEvent):
+                items.append(self._node(inner, depth + 1))
+            is_list = isinstance(event, yaml.SequenceStartEvent)
+            node = node.holding(items if is_list else self._mapping(items[::2], items[1::2]))
         elif event.style is None:
             if "\N{NO-BREAK SPACE}" in event.value:  # Text from a web page often has them.
                 raise node.error("Here is a no-break space. Type a plain one, or add quotes.")
             node = Node(scalar(event.value), node.place, event.value)
-        else:
-            node = node.holding(event.value)
         if event.anchor:
             self._anchors[event.anchor] = node
         return node
 
-    def _until_end(self) -> Iterator[Any]:
-        while not isinstance(event := next(self._events), yaml.CollectionEndEvent):
-            yield event
-
-    def _mapping(self, depth: int) -> dict[str, Node]:
+    def _mapping(self, keys: list[Node], values: list[Node]) -> dict[str, Node]:
         found: dict[str, Node] = {}
-        merges = False
-        for event in self._until_end():
-            key, value = self._node(event, depth), self._node(next(self._events), depth)
+        for key, value in zip(keys, values, strict=True):
             name = key.value if key.typed is None else key.typed
             if not isinstance(name, str):
                 raise key.error("A key must be a name, and not a list or a mapping.")
-            if name in found:
-                raise key.error(
-                    f"The key {name!r} is here twice. The first is at {found[name].place.label}."
-                )
+            if first := found.get(name):
+                raise key.error(f"{name!r} is here twice. The first is at {first.place.label}.")
             found[name] = Node(value.value, key.place, value.typed)
-            merges |= key.typed == "<<"
-        return self._inherited(found.pop("<<")) | found if merges else found
-
-    def _inherited(self, merge: Node) -> dict[str, Node]:
-        inherited: dict[str, Node] = {}
-        for part in reversed(merge.listed):
-            if not isinstance(part.value, dict):
-                raise merge.error("<< takes a mapping, or a list of them.")
-            self._merged += len(part.value)
-            if self._merged > nodes.MOST_VALUES:
-                raise merge.error(nodes.TOO_MANY)
-            inherited |= part.value
-        return inherited
+        if any(key.typed == "<<" for key in keys):
+            for part in (merge := found.pop("<<")).listed:
+                if not isinstance(part.value, dict):
+                    raise merge.error("<< takes a mapping, or a list of them.")
+                self._merged += len(part.value)
+                if self._merged > nodes.MOST_VALUES:
+                    raise merge.error(nodes.TOO_MANY)
+                found = part.value | found
+        return found
 
 
 class _Dumper(yaml.SafeDumper):

@@ -286,3 +286,9 @@ TREES = st.recursive(SCALARS, lambda x: st.lists(x) | st.dictionaries(st.text() 
 def test_what_is_written_is_read_back(tree):
     read = yaml_text.parse(yaml_text.write([tree]), lambda _: nodes.Location("", pathlib.Path()))
     assert read.plain() == [tree]
+
+
+@pytest.mark.parametrize("op", ["decode_audio", {"decode_video": {"frames": 8}}])
+def test_decoders_of_sound_and_video_are_ops(op):
+    ds = chain({"from_tensor_slices": {"tree": ["a", "b"]}}, {"map": {"fn": op, "host": True}})
+    assert len(ds) == 2
