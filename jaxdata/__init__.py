@@ -23,7 +23,6 @@ if _typing.TYPE_CHECKING:
     from jaxdata._inspect.keras_input import as_keras as as_keras
     from jaxdata._inspect.preview import show_examples as show_examples
     from jaxdata._iterator.iterator import Iterator as Iterator
-    from jaxdata._sources.audio_folder import read_audio_folder as read_audio_folder
     from jaxdata._sources.cifar import read_cifar as read_cifar
     from jaxdata._sources.csv.source import read_csv as read_csv
     from jaxdata._sources.detection.coco import read_coco as read_coco
@@ -31,6 +30,7 @@ if _typing.TYPE_CHECKING:
     from jaxdata._sources.detection.yolo import read_yolo as read_yolo
     from jaxdata._sources.fixed_length import read_fixed_length_records as read_fixed_length_records
     from jaxdata._sources.idx import read_idx as read_idx
+    from jaxdata._sources.image_folder import read_audio_folder as read_audio_folder
     from jaxdata._sources.image_folder import read_image_folder as read_image_folder
     from jaxdata._sources.json_lines import read_json_lines as read_json_lines
     from jaxdata._sources.load import load as load

@@ -4,8 +4,11 @@ A binary record is a label byte (for CIFAR-100, a coarse and a fine one), then t
 32x32 bytes. Pickles are brought into that form.
 """
 
+import contextlib
+import functools
+import posixpath
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,14 +17,13 @@ from jaxdata._adapters.damage import SKIP_HINT, SkipBad, located
 from jaxdata._dataset import Dataset
 from jaxdata._elements import buffers
 from jaxdata._elements.trees import Spec
-from jaxdata._sources import cifar_files
+from jaxdata._sources import messages
 from jaxdata._sources.base import FileSource, check_split, dataset
-from jaxdata._sources.formats import pickles, signatures
+from jaxdata._sources.formats import pickles, signatures, tar
 from jaxdata._sources.formats.fixed import FixedFile, read_rows
 from jaxdata._sources.formats.shards import Shards
-from jaxdata._storage import compression, paths
+from jaxdata._storage import compression, faults, file_sets, files, limits, paths
 from jaxdata._storage.content import Content, Spool
-from jaxdata._storage.paths import Paths
 from jaxdata._verbs import checks
 
 _PIXELS = 3 * 32 * 32
@@ -32,10 +34,15 @@ _LABELS = {
 }
 _CIFAR10 = "airplane automobile bird cat deer dog frog horse ship truck"
 _HEAD = 64 * (_PIXELS + 2)
+_PICKLE = re.compile(rb"\x80[\x02-\x05]|\(dp\d|\}q")  # A binary record begins with a byte below 20.
+_ARCHIVE = re.compile(r"cifar.*\.(t?gz|tar|zip)$", re.I)
+_BATCH = rf"(\.bin)?{compression.SUFFIX}"
+_SPLITS = {"train": rf"(data_batch_\d+|train){_BATCH}", "test": rf"(test_batch|test){_BATCH}"}
+_NAME_FILES = ("batches.meta.txt", "fine_label_names.txt", "batches.meta", "meta")
 
 
 def read_cifar(
-    path: Paths,
+    path: paths.Paths,
     split: str = "train",
     *,
     skip_bad: bool = False,
@@ -51,26 +58,19 @@ def read_cifar(
         skip_bad: Leaves out cut records, impossible labels and unreadable files.
         storage_options: Arguments for the store's fsspec file system, such as its credentials.
     """
-    path = paths.items(path, storage_options)
-    source = Cifar(path, check_split(split), checks.flag(skip_bad, "skip_bad"))
+    names = _find(paths.items(path, storage_options), check_split(split))
+    source = Cifar(names, split, checks.flag(skip_bad, "skip_bad"))
     return dataset(SkipBad(source, source.only("label").read) if skip_bad else source)
 
 
 class Cifar(FileSource):
-    def __init__(self, path: Paths, split: str, skip_bad: bool) -> None:
-        names = cifar_files.find(path, split)
+    def __init__(self, names: list[str], split: str, skip_bad: bool) -> None:
         super().__init__("read_cifar", names, (split, skip_bad), skip_bad)
         batches: list[FixedFile] = []
-        spool, lists = Spool(), []
+        spool, lists = Spool(), list[bytes]()
         for name in self.files():
             with self.opening(name):
-                codec = compression.codec_of(compression.head(name, 16))
-                if cifar_files.is_archive(name, codec):
-                    members, inside = cifar_files.unpack(name, codec, split)
-                    batches += [_parse(f"{m} in {name}", members.pop(m)) for m in list(members)]
-                    lists += inside
-                else:
-                    batches.append(_open(name, codec, spool))
+                batches += _batches(name, split, spool, lists)
         kinds = {batch.width - _PIXELS: batch.path for batch in reversed(batches)}
         if len(kinds) > 1:
             raise ValueError(f"{kinds[1]} is CIFAR-10, but {kinds[2]} is CIFAR-100.")
@@ -79,7 +79,10 @@ class Cifar(FileSource):
         self._shards, self._labels = Shards.of(batches), _LABELS[next(iter(kinds), 1)]
         self._spec = {"image": Spec((32, 32, 3), np.dtype(np.uint8))}
         self._spec |= {field: Spec((), np.dtype(np.int64)) for field, _, _ in self._labels}
-        lists += cifar_files.class_name_files(names[0])
+        for base in _NAME_FILES:
+            # A bucket that cannot be listed answers "forbidden" for a name that it lacks.
+            with contextlib.suppress(*faults.ABSENT, *[PermissionError] * paths.is_url(names[0])):
+                lists.append(files.read_bytes(paths.like(names[0], _renamed(names[0], base))))
         self.class_names = _class_names(lists, self._labels[-1][2])
 
     def __len__(self) -> int:
@@ -133,25 +136,124 @@ class _Unpacked(NamedTuple):
         """They cannot change."""
 
 
-def _open(name: str, codec: str | None, spool: Spool) -> FixedFile:
-    head = compression.head(name, _HEAD, codec)
-    signatures.refuse_others(name, head, "cifar")
-    if _is_pickle(head):
-        return _parse(name, compression.read(name))
-    content = Content(name, codec, spool)
-    return FixedFile(content, _width(name, head, content.size()))
+def _find(typed_paths: list[str], split: str) -> list[str]:
+    """Batch files and archives."""
+    found = []
+    for typed in typed_paths:
+        matches = paths.expand(typed)
+        if len(matches) > 1 or paths.is_folder(matches[0]):
+            matches = _choose(paths.files(matches), split, typed)
+        elif split == "test" and _split_of(matches[0]) == "train":
+            raise ValueError(f"{typed} is training data, but split='test'. Pass its folder.")
+        found += matches
+    if {"train", "test"} <= set(map(_split_of, found)):
+        raise ValueError(
+            f"The list has both training and test files: {messages.listing(map(paths.base, found))}"
+            ". Pass their folder and a split. For both, concatenate the two Datasets."
+        )
+    return found
+
+
+def _choose(names: list[str], split: str, origin: str) -> list[str]:
+    """Among all that a folder or an archive holds, one copy of the split."""
+    bases = {name: paths.base(name).lower() for name in names}
+    binary = [name for name in names if re.search(rf"\.bin{_BATCH}$", bases[name])]
+    if any(map(_split_of, names)):
+        chosen = [name for name in names if _split_of(name) == split]
+    elif binary:
+        chosen = [name for name in binary if ("test" in bases[name]) == (split == "test")]
+        file_sets.check_splits(origin, chosen)
+    elif chosen := [name for name in names if _ARCHIVE.search(bases[name])]:
+        return [_one_dataset(chosen, origin)]
+    if not chosen:
+        usual = "data_batch_1" if split == "train" else "test_batch"
+        raise FileNotFoundError(
+            f"{origin} holds no CIFAR {split} files, such as {usual} or {split}, with or without "
+            f".bin. It has {messages.listing(map(paths.base, names)) or 'nothing'}. "
+            "For class folders of images, use read_image_folder."
+        )
+    folder, by_stem = _one_dataset(sorted({_renamed(name, "") for name in chosen}), origin), {}
+    # A batch may be there in several forms. The plain binary one is the cheapest to read.
+    for name in sorted(chosen, key=lambda name: not name.lower().endswith(".bin")):
+        if _renamed(name, "") == folder:
+            by_stem.setdefault(re.sub(_BATCH + "$", "", bases[name]), name)
+    numbers = {int(stem[11:]) for stem in by_stem if re.fullmatch(r"data_batch_\d+", stem)}
+    gaps = sorted(set(range(1, min(max(numbers | {0}), 6))) - numbers)
+    if gaps and not re.search(r"[?[]", paths.base(origin)):  # Such a glob picks some on purpose.
+        raise faults.Refused(f"{origin} lacks data_batch_{gaps[0]}. If so meant, list the files.")
+    return [by_stem[stem] for stem in sorted(by_stem)]
+
+
+def _split_of(name: str) -> str | None:
+    base = paths.base(name).lower()
+    return next((split for split, usual in _SPLITS.items() if re.fullmatch(usual, base)), None)
+
+
+def _renamed(name: str, base: str) -> str:
+    return base.join(name.rsplit(paths.base(name), 1))
+
+
+def _one_dataset(places: list[str], origin: str) -> str:
+    """The first of some folders or archives, if they are forms of the same set."""
+    marks = [re.findall(r"cifar-(100?)-(?:batches-|binary|python)", place) for place in places]
+    if len(places) > 1 and not (all(marks) and len({mark[-1] for mark in marks}) == 1):
+        raise ValueError(f"{origin} holds several datasets: {messages.listing(places)}. Pass one.")
+    return places[0]
+
+
+def _batches(name: str, split: str, spool: Spool, lists: list[bytes]) -> list[FixedFile]:
+    """A file's, or an archive's of the split. What may list its classes is added to `lists`."""
+    codec = compression.codec_of(compression.head(name, 16))
+    if codec != "zip" and (head := compression.head(name, _HEAD, codec))[257:262] != b"ustar":
+        signatures.refuse_others(name, head, "cifar")
+        if _PICKLE.match(head):
+            return [_parse(name, compression.read(name))]
+        content = Content(name, codec, spool)
+        return [FixedFile(content, _width(name, head, content.size()))]
+    inside, kept, total = [], {}, 0
+    members = _zipped(name) if codec == "zip" else tar.regular_files(name, codec)
+    try:
+        for member, size, read in members:
+            if paths.is_litter(base := posixpath.basename(member)) or _ARCHIVE.search(base):
+                continue
+            inside.append(member)
+            own = _split_of(member)
+            if own == split or base in _NAME_FILES or (not own and ".bin" in base.lower()):
+                if (total := total + size) > limits.FREE_EXPANSION_BYTES:
+                    raise faults.Refused(
+                        f"The CIFAR files in {name} take over {limits.FREE_EXPANSION_BYTES:,} "
+                        "bytes, the limit for an archive. Extract it, and pass the folder."
+                    )
+                kept[member] = read()
+    except compression.ZIP_ERRORS as error:
+        raise ValueError(f"{name} is damaged: {error}.") from None
+    lists += [kept[member] for member in kept if posixpath.basename(member) in _NAME_FILES]
+    return [_parse(f"{each} in {name}", kept.pop(each)) for each in _choose(inside, split, name)]
+
+
+def _zipped(name: str) -> Iterator[tuple[str, int, Any]]:
+    with files.open_stream(name) as file:
+        archive, members = compression.open_zip(name, file)
+        for info in members:
+            yield info.filename, info.file_size, functools.partial(archive.read, info)
 
 
 def _parse(name: str, data: bytes) -> FixedFile:
-    if not _is_pickle(data):
+    if not _PICKLE.match(data):
         return FixedFile(_Unpacked(name, data, True), _width(name, data[:_HEAD], len(data)))
-    rows = _from_pickle(name, data)
+    try:
+        batch = _fields(data)
+        pixels = pickles.array(batch.get("data"))
+        if not isinstance(pixels, np.ndarray) or pixels.shape[1:] != (_PIXELS,):
+            raise ValueError(f"it lacks 'data', an array of shape (N, {_PIXELS})")
+        if pixels.dtype != np.uint8:
+            raise ValueError(f"its 'data' is {pixels.dtype}, not uint8")
+        layout = _LABELS[2 if "fine_labels" in batch else 1]
+        labels = [_label_bytes(batch, key, len(pixels)) for _, key, _ in layout]
+    except ValueError as error:
+        raise ValueError(f"Cannot read {name} as a CIFAR pickle: {error}.") from None
+    rows = np.column_stack([*labels, pixels])
     return FixedFile(_Unpacked(name, rows.ravel(), False), rows.shape[1])
-
-
-def _is_pickle(head: bytes) -> bool:
-    """No binary record begins so: its first byte is a label below 20."""
-    return re.match(rb"\x80[\x02-\x05]|\(dp\d|\}q", head) is not None
 
 
 def _width(name: str, head: bytes, size: int) -> int:
@@ -181,45 +283,25 @@ def _fields(data: bytes) -> dict[Any, Any]:
     return {k.decode("latin-1") if isinstance(k, bytes) else k: v for k, v in batch.items()}
 
 
-def _from_pickle(name: str, data: bytes) -> np.ndarray:
-    try:
-        batch = _fields(data)
-        layout = _LABELS[2 if "fine_labels" in batch else 1]
-        pixels = pickles.array(batch.get("data"))
-        if not isinstance(pixels, np.ndarray) or pixels.shape[1:] != (_PIXELS,):
-            raise ValueError(f"it lacks 'data', an array of shape (N, {_PIXELS})")
-        if pixels.dtype != np.uint8:
-            raise ValueError(f"its 'data' is {pixels.dtype}, not uint8")
-        rows = np.empty((len(pixels), len(layout) + _PIXELS), np.uint8)
-        rows[:, len(layout) :] = pixels
-        for at, (_, key, _) in enumerate(layout):
-            rows[:, at] = _label_bytes(pickles.array(batch.get(key)), key, len(rows))
-        return rows
-    except ValueError as error:
-        raise ValueError(f"Cannot read {name} as a CIFAR pickle: {error}.") from None
-
-
-def _label_bytes(labels: Any, key: str, count: int) -> list[int]:
+def _label_bytes(batch: dict[Any, Any], key: str, count: int) -> np.ndarray:
+    labels = pickles.array(batch.get(key))
     labels = labels.ravel().tolist() if isinstance(labels, np.ndarray) else labels
     if not isinstance(labels, list) or len(labels) != count:
         raise ValueError(f"it lacks {key!r}, one for each of its {count} images")
     if not all(type(label) is int and 0 <= label < 256 for label in labels):
         raise ValueError(f"its {key!r} are not all numbers of classes")
-    return labels
+    return np.array(labels, np.uint8)
 
 
 def _class_names(lists: Iterable[bytes], classes: int) -> tuple[str, ...]:
     for data in lists:
-        try:
-            if _is_pickle(data):
+        with contextlib.suppress(ValueError, TypeError):
+            if _PICKLE.match(data):
                 meta = _fields(data)
                 found = meta.get("label_names") or meta.get("fine_label_names") or []
                 names = [name.decode() if isinstance(name, bytes) else name for name in found]
             else:
                 names = [line.strip() for line in data.decode("utf-8-sig").splitlines()]
-        except (ValueError, TypeError):
-            continue
-        names = [name for name in names if name and isinstance(name, str)]
-        if len(names) == classes:
-            return tuple(names)
+            if len(names := [name for name in names if name and isinstance(name, str)]) == classes:
+                return tuple(names)
     return tuple(_CIFAR10.split() if classes == 10 else map(str, range(classes)))

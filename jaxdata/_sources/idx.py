@@ -18,7 +18,6 @@ from jaxdata._sources.base import FileSource, check_split, dataset
 from jaxdata._sources.formats.fixed import FixedFile
 from jaxdata._storage import compression, files, limits, paths
 from jaxdata._storage.content import Content, Spool
-from jaxdata._storage.paths import Paths
 from jaxdata._verbs import checks
 
 _DTYPES = {8: ">u1", 9: ">i1", 11: ">i2", 12: ">i4", 13: ">f4", 14: ">f8"}
@@ -28,7 +27,7 @@ _MOST_CLASSES = 100_000
 
 
 def read_idx(
-    path: Paths,
+    path: paths.Paths,
     split: str = "train",
     *,
     skip_bad: bool = False,
@@ -68,10 +67,8 @@ class Idx(FileSource):
             reason = f"the file ends there, and lacks {lacking} of its records"
             self.report(SkippedPart(min(images, labels, key=len).locate(len(self)), reason))
         shape = (*images.shape, 1) if len(images.shape) == 2 else images.shape
-        self._spec = {
-            "image": Spec(shape, np.dtype(images.dtype.name)),
-            "label": Spec((), np.dtype(np.int64)),
-        }
+        self._spec = {"image": Spec(shape, np.dtype(images.dtype.name))}
+        self._spec["label"] = Spec((), np.dtype(np.int64))
         classes = int(self._column("label", np.arange(len(self))).max(initial=-1)) + 1
         if len(self) and classes <= _MOST_CLASSES:
             self.class_names = tuple(map(str, range(classes)))
@@ -108,11 +105,8 @@ class _IdxFile(FixedFile):
         codec = compression.codec_of(compression.head(name, 16))
         head = compression.head(name, 20, codec)
         if len(head) < 8 or head[:2] != b"\0\0" or head[2] not in _DTYPES or not 0 < head[3] < 5:
-            raise ValueError(
-                f"{name} is not an IDX file of up to four axes: at offset 0, it has {head[:8]!r}."
-            )
-        start = 4 + 4 * head[3]
-        if len(head) < start:
+            raise ValueError(f"{name} is not an IDX file of 1 to 4 axes. It begins {head[:8]!r}.")
+        if len(head) < (start := 4 + 4 * head[3]):
             raise ValueError(f"{name} ends at offset {len(head)}, inside its header.")
         self.count, *shape = np.frombuffer(head[4:start], ">u4").tolist()
         self.shape, self.dtype = tuple(shape), np.dtype(_DTYPES[head[2]])
@@ -132,9 +126,9 @@ class _IdxFile(FixedFile):
         super().__init__(content, width, start)
 
 
-def _find(path: Paths, split: str) -> list[str]:
+def _find(typed: list[str], split: str) -> list[str]:
     """A file of images and a file of labels."""
-    typed, matches = paths.items(path), paths.expand(path)
+    matches = paths.expand(typed)
     if not any(map(paths.is_folder, matches)):
         if len(typed) == len(matches) == 2:
             return matches
@@ -160,9 +154,7 @@ def _choose(names: list[str], role: str, split: str, origin: str) -> str:
             "Pass one file of images."
         )
     if not found:
-        usual = (
-            f"{'train' if split == 'train' else 't10k'}-{role}-idx{3 if role == 'images' else 1}"
-        )
+        usual = f"{_SPLITS[split].partition('|')[0]}-{role}-idx{3 if role == 'images' else 1}"
         raise FileNotFoundError(
             f"{origin} holds no file of {split} {role}, such as {usual}-ubyte. It has "
             f"{messages.listing(map(paths.base, names))}. Check split, or for other names, pass "
@@ -178,9 +170,8 @@ def _partner(images: str) -> str:
     if match and match[2] == "images":
         if paths.is_url(images):  # A web server may not list its folders.
             usual = [f"labels{gap}idx1-ubyte{end}" for end in ("", ".gz") for gap in "-."]
-            beside = [
-                paths.like(images, before + base[: match.start(2)] + n + after) for n in usual
-            ]
+            start = before + base[: match.start(2)]
+            beside = [paths.like(images, start + name + after) for name in usual]
         else:
             beside = sorted((name for name, inner in paths.children(before) if not inner), key=len)
         for name in beside:

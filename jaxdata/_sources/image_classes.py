@@ -1,12 +1,12 @@
 """Finds the files of each class in a folder of folders, and numbers the classes."""
 
+import collections
 import itertools
 import os
 import re
-import sys
 import unicodedata
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from jaxdata._sources import messages
@@ -20,9 +20,8 @@ class Media(NamedTuple):
     suffixes: tuple[str, ...]
 
     def has(self, name: str) -> bool:
-        return (
-            (paths.base(name) if "://" in name else name).rstrip().lower().endswith(self.suffixes)
-        )
+        name = paths.base(name) if "://" in name else name
+        return name.rstrip().lower().endswith(self.suffixes)
 
     @property
     def without_folders(self) -> str:
@@ -52,6 +51,7 @@ _NO_CLASS = re.compile(
 )
 _FILE = re.compile(r"\.[a-z]\w{0,4}$", re.I)
 _NUMBER = re.compile(r"-?[0-9]+")
+_CALLER = 4  # Above `find` are the source, the reader, and the line that a warning points to.
 
 
 def find(media: Media, path: paths.Paths, class_names: Any) -> tuple[list[str], list[list[str]]]:
@@ -63,54 +63,48 @@ def find(media: Media, path: paths.Paths, class_names: Any) -> tuple[list[str], 
     for name in names:
         if paths.is_folder(name):
             roots.add(_above(name, 0))
-            for label, files in _classes_in(media, name, guessing=given is None):
-                found.setdefault(label, []).extend(files)
+            for folder in _class_folders(media, name, guessing=given is None):
+                files = _files_under(media, folder, {_identity(name)})
+                found.setdefault(_class_name(folder), []).extend(files)
         elif media.has(name):
-            found.setdefault(_class_name(_parent(name)), []).append(name)
+            found.setdefault(_class_name(_above(name, 1)), []).append(name)
             roots.add(_above(name, 2))
         elif len(names) == 1:
-            raise NotADirectoryError(
-                f"{name} is not a folder. If it is an archive, unpack it and pass the folder "
-                "that has one folder for each class."
-            )
-    where = messages.listing(names)
-    if not any(found.values()):
+            raise NotADirectoryError(f"{name} is not a folder. If it is an archive, unpack it.")
+    where, filled = messages.listing(names), [label for label in found if found[label]]
+    if not filled:
         raise FileNotFoundError(
             f"There are no {media.plural} in {where}. Expected one folder for each class, with "
             f"files that end in {', '.join(media.suffixes)}."
         )
-    if given is not None:
-        keys = [_normal(name) for name in given]
-        for label, files in found.items():
-            if files and label not in keys:
-                raise ValueError(
-                    f"{where} has {media.plural} of the class {label!r}, which class_names lacks."
-                    f"{messages.nearest(label, given)} It has {messages.listing(map(repr, given))}."
-                    " Add the class, or move its folder away."
-                )
-        return given, [found.get(key, []) for key in keys]
-    labels = _numbered(media, where, found, _training_classes(media, roots))
-    if empty := [label for label in labels if label in found and not found[label]]:
-        _warn(
-            f"{where} has no {media.plural} of {messages.listing(map(repr, empty))}. Each "
-            "folder still takes a label. Pass class_names to say which are classes."
+    labels = given or _numbered(media, where, found, roots)
+    keys = {_normal(label): found.get(_normal(label), []) for label in labels}
+    for label in (label for label in filled if label not in keys):
+        raise ValueError(
+            f"{where} has {media.plural} of the class {label!r}, which class_names lacks."
+            f"{messages.nearest(label, labels)} It has {messages.listing(map(repr, labels))}."
+            " Add the class, or move its folder away."
         )
-    return labels, [found.get(label, []) for label in labels]
+    if not given and (empty := [label for label in labels if found.get(label) == []]):
+        warnings.warn(
+            f"{where} has no {media.plural} of {messages.listing(map(repr, empty))}. Each "
+            "folder still takes a label. Pass class_names to say which are classes.",
+            stacklevel=_CALLER,
+        )
+    return labels, list(keys.values())
 
 
 def _matches(media: Media, typed: str) -> list[str]:
-    names = paths.expand(typed)
-    if paths.is_glob(typed, names):
+    if paths.is_glob(typed, names := paths.expand(typed)):
         # A class may be called "train", and a file anything.
-        roots = {_above(name, 2) if media.has(name) else name: None for name in names}
-        check_splits(typed, list(roots))
+        check_splits(typed, list({_above(n, 2) if media.has(n) else n: None for n in names}))
     return names
 
 
-def _numbered(
-    media: Media, where: str, found: dict[str, list[str]], training: list[str]
-) -> list[str]:
+def _numbered(media: Media, where: str, found: dict[str, list[str]], roots: set[str]) -> list[str]:
     """The training set's classes come first, so that a label means the same in every split."""
+    trains = {train for root in roots if (train := training_folder(root))}
+    training = ordered({_class_name(x) for train in trains for x in _entries(media, train)[0]})
     filled = [label for label in found if found[label]]
     shared = not set(training).isdisjoint(filled)
     vague = all(_NO_CLASS.fullmatch(label) for label in filled)
@@ -124,9 +118,10 @@ def _numbered(
     if not shared:  # As in few-shot learning, where each split has classes of its own.
         return ordered(found)
     if new := [label for label in ordered(filled) if label not in training]:
-        _warn(
+        warnings.warn(
             f"{where} has classes that the training folder beside it lacks: "
-            f"{messages.listing(map(repr, new))}. Their labels run on from {len(training)}."
+            f"{messages.listing(map(repr, new))}. Their labels run on from {len(training)}.",
+            stacklevel=_CALLER + 1,
         )
     return training + new
 
@@ -136,15 +131,8 @@ def ordered(names: Iterable[str]) -> list[str]:
     return sorted(labels, key=int) if all(map(_NUMBER.fullmatch, labels)) else labels
 
 
-def _training_classes(media: Media, roots: set[str]) -> list[str]:
-    """Those of `train` for `val`, of `seg_train` for `seg_test`, or of `train/x` for `val/x`."""
-    folders = {found for root in roots if (found := training_folder(root))}
-    return ordered(
-        {_class_name(inner) for folder in folders for inner in _entries(media, folder)[0]}
-    )
-
-
 def training_folder(root: str) -> str | None:
+    """`train` for `val`, `seg_train` for `seg_test`, or `train/x` for `val/x`, if it exists."""
     start, parts, end = _divided(root)
     for depth, word in itertools.product((1, 2), ("train", "training", "Train", "Training")):
         renamed = [*parts[:-depth], *(_HELD_OUT.sub(word, part) for part in parts[-depth:])]
@@ -163,66 +151,52 @@ def _divided(name: str) -> tuple[str, list[str], str]:
     """A name's protocol, the parts of its path, and the archive that it is in."""
     if not paths.is_url(name):
         return "", os.path.normpath(name).split(os.sep), ""
-    protocol, slashes, rest = name.partition("://")
-    path, colons, archive = rest.partition("::")
-    return protocol + slashes, path.rstrip("/").split("/"), colons + archive
+    inner, archive = paths.split_archive(name)
+    protocol, slashes, path = inner.partition("://")
+    return protocol + slashes, path.rstrip("/").split("/"), archive
 
 
-def _classes_in(media: Media, root: str, guessing: bool) -> list[tuple[str, list[str]]]:
+def _class_folders(media: Media, root: str, guessing: bool) -> list[str]:
+    """Unless the classes were named, a path that is one level too high or low is refused."""
     folders, loose = _entries(media, root)
     paths.list_ahead(folders)
-    if not folders and loose:
+    names = [paths.base(folder) for folder in folders]
+    splits = [folder for folder in folders if _SPLIT.fullmatch(paths.base(folder))]
+    inner, direct = _entries(media, folders[0]) if guessing and len(folders) == 1 else ([], [])
+    if loose and not folders:
         raise ValueError(
             f"{root} holds {media.plural}, but no folder for each class. If it is one class, "
             f"pass the folder above it. {media.without_folders}"
         )
-    if guessing and folders:
-        _check_level(media, root, folders)
-    if loose:
-        stray = (
-            f"{root} has {media.plural} that are in no class's folder: {len(loose):,}, such as "
-            f"{paths.base(loose[0])}."
-        )
-        if guessing:
-            raise ValueError(
-                f"{stray} Move them, or give the folders' names as class_names to read those "
-                f"alone. {media.without_folders}"
-            )
-        _warn(f"{stray} They are left out.")
-    return [
-        (_class_name(each), list(_files_under(media, each, {_identity(root)}))) for each in folders
-    ]
-
-
-def _check_level(media: Media, root: str, folders: Sequence[str]) -> None:
-    """Catches a path that is one level too high, whose labels would all be wrong."""
-    names = [paths.base(folder) for folder in folders]
-    splits = [f for f, name in zip(folders, names, strict=True) if _SPLIT.fullmatch(name)]
-    if len(splits) > 1 or (splits == folders and not _entries(media, splits[0])[1]):
+    if guessing and splits and (len(splits) > 1 or (splits == folders and not direct)):
         raise ValueError(
             f"The folders in {root} look like splits, not classes: {messages.listing(names)}. Pass "
             f"one of them, such as {splits[-1]}. If they are classes, give them as class_names."
         )
-    if len(folders) == 1:
-        inner, direct = _entries(media, folders[0])
-        if len(inner) > 1 and not direct:
-            raise ValueError(
-                f"All {media.plural} in {root} would get the one class {names[0]!r}. If the "
-                f"folders in that one are the classes, pass {folders[0]}; else pass "
-                f"class_names={names}."
-            )
+    if len(inner) > 1 and not direct:
+        raise ValueError(
+            f"All {media.plural} in {root} would get the one class {names[0]!r}. If the folders in "
+            f"that one are the classes, pass {folders[0]}; else pass class_names={names}."
+        )
+    if loose:
+        stray = f"{root} has {media.plural} that are in no class's folder: {len(loose):,}"
+        stray += f", such as {paths.base(loose[0])}."
+        if guessing:
+            fix = "Move them, or give the folders' names as class_names to read those alone."
+            raise ValueError(f"{stray} {fix} {media.without_folders}")
+        warnings.warn(f"{stray} They are left out.", stacklevel=_CALLER + 1)
+    return folders
 
 
 def _files_under(media: Media, folder: str, seen: set[str]) -> Iterator[str]:
     """Each real folder is entered once, so links can neither loop nor repeat it."""
-    if (identity := _identity(folder)) in seen:
-        return
-    seen.add(identity)
-    folders, files = _entries(media, folder)
-    paths.list_ahead(folders)
-    yield from files
-    for inner in folders:
-        yield from _files_under(media, inner, seen)
+    if (identity := _identity(folder)) not in seen:
+        seen.add(identity)
+        folders, files = _entries(media, folder)
+        paths.list_ahead(folders)
+        yield from files
+        for inner in folders:
+            yield from _files_under(media, inner, seen)
 
 
 def _entries(media: Media, folder: str) -> tuple[list[str], list[str]]:
@@ -246,12 +220,6 @@ def _identity(folder: str) -> str:
     return folder if paths.is_url(folder) else os.path.realpath(folder)
 
 
-def _parent(name: str) -> str:
-    if not paths.is_url(name):
-        return os.path.dirname(os.path.normpath(name))
-    return next(link for link in name.split("::") if "://" in link).rpartition("/")[0]
-
-
 def _class_name(folder: str) -> str:
     return _normal(paths.base(folder))
 
@@ -269,17 +237,7 @@ def checked(class_names: Any) -> list[str]:
             "class_names must be a list of folder names in the order of their labels, such as "
             f"train.class_names. Got {class_names!r}."
         )
-    seen = set()
-    for name in map(_normal, names):
-        if name in seen:
-            raise ValueError(f"class_names has {name!r} twice. Each class needs its own folder.")
-        seen.add(name)
+    name, count = collections.Counter(map(_normal, names)).most_common(1)[0]
+    if count > 1:
+        raise ValueError(f"class_names has {name!r} twice. Each class needs its own folder.")
     return list(map(str, names))
-
-
-def _warn(message: str) -> None:
-    """Points at the first caller outside this package, however deep the walk is."""
-    frame, level = sys._getframe(), 1
-    while frame.f_back and frame.f_globals.get("__package__") == __package__:
-        frame, level = frame.f_back, level + 1
-    warnings.warn(message, stacklevel=level)

@@ -1,17 +1,18 @@
-"""`read_image_folder`: a source of files' bytes, with the decoder after it."""
+"""`read_image_folder` and `read_audio_folder`: files' bytes, with a decoder after them."""
 
 import hashlib
 import itertools
-import json
+import marshal
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
 
 import numpy as np
 
 from jaxdata._adapters.base import BuiltinSource
-from jaxdata._adapters.damage import SkipBad, located
+from jaxdata._adapters.damage import SKIP_HINT, SkipBad, located
 from jaxdata._adapters.images import DecodeImages
-from jaxdata._adapters.transformed import Transformed
+from jaxdata._adapters.transformed import Transform, Transformed
 from jaxdata._dataset import Dataset
 from jaxdata._elements import columns
 from jaxdata._elements.columns import Columns
@@ -20,12 +21,13 @@ from jaxdata._sources import base, image_classes
 from jaxdata._storage import paths, urls
 from jaxdata._storage.files import read_all, stamp
 from jaxdata._threads import concurrency
-from jaxdata.io import _arguments, _open
+from jaxdata.io import _arguments, _audio, _open
 from jaxdata.io._decoder import Decoder
 from jaxdata.io._picture import Unreadable
 
 # A guess, which decides only how many files `skip_bad` gives to a thread at once.
 _FILE_BYTES = 1 << 15
+_SIZES = ("audio_length", "audio_rate")
 
 
 def read_image_folder(
@@ -58,18 +60,34 @@ def read_image_folder(
             count, and `ds.skipped` the files.
         storage_options: Arguments for the store's fsspec file system, such as its credentials.
     """
-    decoder = _arguments.fitting(size, channels=channels, fit=fit, crop_fraction=crop_fraction)
-    decode, skip_bad = _arguments.flag(decode, "decode"), _arguments.flag(skip_bad, "skip_bad")
-    if not decode and decoder != Decoder():
+    decoder = _arguments.fitting(size, channels, fit, crop_fraction)
+    if not _arguments.flag(decode, "decode") and decoder != Decoder():
         raise ValueError(
             "With decode=False, size, channels and fit have no effect. Pass them to the function "
             "of jaxdata.io that decodes the bytes."
         )
     folder = ClassFolder(image_classes.IMAGES, paths.items(path, storage_options), class_names)
-    source: BuiltinSource = folder
-    if skip_bad:
-        source = SkipBad(folder, folder.check, *folder.checking)
+    source = folder.sound(skip_bad, _check_image)
     return base.dataset(Transformed(source, DecodeImages(decoder)) if decode else source)
+
+
+def read_audio_folder(
+    path: paths.Paths,
+    *,
+    rate: int | None = None,
+    class_names: Sequence[str] | None = None,
+    skip_bad: bool = False,
+    storage_options: paths.Options = None,
+) -> Dataset:
+    """The recordings in a folder that has one folder for each class. It needs the extra `audio`.
+
+    An element has mono "audio", "audio_length" and "audio_rate", as `jaxdata.io.decode_audio` gives
+    them for `rate`, and a "label". The other arguments are as in `read_image_folder`.
+    """
+    rate = _audio.checked_rate(rate)
+    folder = ClassFolder(image_classes.RECORDINGS, paths.items(path, storage_options), class_names)
+    source = folder.sound(skip_bad, lambda data: _audio.decoded(data, None))
+    return base.dataset(Transformed(source, _DecodeAudio(rate)))
 
 
 class ClassFolder(BuiltinSource):
@@ -77,37 +95,29 @@ class ClassFolder(BuiltinSource):
 
     can_be_held = False
 
-    def __init__(
-        self, media: image_classes.Media, typed: list[str], class_names: Sequence[str] | None
-    ) -> None:
+    def __init__(self, media: image_classes.Media, typed: list[str], class_names: Any) -> None:
         names, groups = image_classes.find(media, typed, class_names)
         more = f" and {len(typed) - 1} more" if len(typed) > 1 else ""
         self._reader = f"read_{media.field}_folder"
         self.name, self.class_names = f"{self._reader}({typed[0]!r}{more})", tuple(names)
         self.in_class_order = sum(map(bool, groups)) > 1
-        found = list(itertools.chain(*groups))
-        self._files = _Urls(found) if any(map(paths.is_url, typed)) else _Paths(found)
+        self._files = _Names(list(itertools.chain(*groups)))
+        self._is_far = any(map(urls.is_url, typed))
         self._labels = np.repeat(np.arange(len(groups), dtype=np.int64), list(map(len, groups)))
-        self._fields = {
-            media.field: Spec((), np.dtype(object)),
-            "label": Spec((), self._labels.dtype),
-        }
+        self._spec = {media.field: Spec((), np.dtype(object)), "label": Spec((), np.dtype("i8"))}
 
     def __len__(self) -> int:
         return len(self._labels)
 
     def spec(self) -> Tree:
-        return dict(self._fields)
+        return dict(self._spec)
 
     def read(self, indices: np.ndarray) -> Columns:
-        return {
-            field: self._labels[indices] if field == "label" else self._contents(indices)
-            for field in self._fields
-        }
+        labels = self._labels[indices]
+        return {key: labels if key == "label" else self._contents(indices) for key in self._spec}
 
     def only(self, field: str) -> BuiltinSource:
-        known = field in self._fields
-        return self.narrowed(_fields={field: self._fields[field]}) if known else self
+        return self.narrowed(_spec={field: self._spec[field]}) if field in self._spec else self
 
     def sample(self, indices: np.ndarray) -> Columns:
         return {"file": self._contents(indices), "label": self._labels[indices]}
@@ -124,64 +134,84 @@ class ClassFolder(BuiltinSource):
             digest.update(ascii(stamp(file)).encode())
         return self._reader, self.class_names, digest.hexdigest()
 
-    @property
-    def checking(self) -> tuple[int, int]:
-        """For `SkipBad`: about how many bytes it holds, and how many threads may check them."""
-        return len(self) * _FILE_BYTES, concurrency.most_threads()
+    def sound(self, skip_bad: bool, decode: Callable[[bytes], Any]) -> BuiltinSource:
+        """With `skip_bad`, it lacks the files for which `decode` raises ValueError."""
 
-    def check(self, indices: np.ndarray) -> None:
-        """Raises ValueError for a damaged image, which a lost permission or connection is not."""
-        try:
-            for content in self._stored(indices):
-                picture = _open.open_image(content, None)
-                picture.pixels(picture.most_shrink)
-        except FileNotFoundError as error:
-            raise Unreadable("it does not exist, or is a broken link") from error
+        def check(indices: np.ndarray) -> None:
+            try:
+                for file in self._stored(indices):
+                    decode(_open.read(file))
+            except FileNotFoundError as error:  # A lost permission or connection is no damage.
+                raise Unreadable("it does not exist, or is a broken link") from error
+
+        if not _arguments.flag(skip_bad, "skip_bad"):
+            return self
+        return SkipBad(self, check, len(self) * _FILE_BYTES, concurrency.most_threads())
 
     def _contents(self, indices: np.ndarray) -> np.ndarray:
         contents = []
         for file in self._stored(indices):
             try:
-                contents.append(file if isinstance(file, bytes) else _open.read(file))
+                contents.append(_open.read(file))
             except Unreadable as error:
-                raise located(error, str(file), DecodeImages.advice) from None
+                raise located(error, str(file), SKIP_HINT) from None
         return columns.objects(contents)
 
     def _stored(self, indices: np.ndarray) -> Sequence[str | bytes]:
         """Local files' names, or the bytes of remote ones, which are asked for all at once."""
         names = [self._files[index] for index in indices.tolist()]
-        return read_all(names) if isinstance(self._files, _Urls) else names
+        return read_all(names) if self._is_far else names
 
 
-class _Paths(Sequence[str]):
-    """Many paths in one buffer, which takes a third of the memory of a list."""
+class _Names(Sequence[str]):
+    """Many names in one buffer, which takes a third of the memory of a list.
+
+    A URL keeps its credentials, and the size and version that its listing told.
+    """
 
     def __init__(self, names: Sequence[str]) -> None:
+        def packed(name: str) -> bytes:
+            found = getattr(name, "found", None)
+            told = found and (found.size, found.marks, found.ranged, found.nonce)
+            return marshal.dumps((name[len(self._prefix) :], told), 2)
+
         self._prefix = os.path.commonprefix(names)  # noqa: RUF071 (any prefix will do)
-        rests = [os.fsencode(name[len(self._prefix) :]) for name in names]
-        self._text = b"".join(rests)
-        self._bounds = np.cumsum([0, *map(len, rests)])
+        self._accesses = [getattr(name, "access", None) for name in names]
+        rests = list(map(packed, names))
+        self._text, self._bounds = b"".join(rests), np.cumsum([0, *map(len, rests)])
 
     def __len__(self) -> int:
-        return len(self._bounds) - 1
+        return len(self._accesses)
 
     def __getitem__(self, index: int) -> str:  # type: ignore[override]
-        return self._prefix + os.fsdecode(self._text[self._bounds[index] : self._bounds[index + 1]])
+        rest, told = marshal.loads(self._text[self._bounds[index] : self._bounds[index + 1]])
+        name, access = self._prefix + rest, self._accesses[index]
+        return urls.Url(name, access, told and urls.Found(False, *told)) if access else name
 
 
-class _Urls(_Paths):
-    """With the credentials of each, and the size and version that its listing told."""
+def _check_image(data: bytes) -> None:
+    picture = _open.open_image(data, None)
+    picture.pixels(picture.most_shrink)
 
-    def __init__(self, names: Sequence[str]) -> None:
-        super().__init__(names)
-        self._accesses = [getattr(name, "access", None) for name in names]
-        found = (getattr(name, "found", None) for name in names)
-        self._found = _Paths(
-            [json.dumps(f and (f.size, f.ranged, f.nonce, *f.marks)) for f in found]
-        )
 
-    def __getitem__(self, index: int) -> str:  # type: ignore[override]
-        name, access = super().__getitem__(index), self._accesses[index]
-        told = json.loads(self._found[index])
-        found = told and urls.Found(False, told[0], tuple(told[3:]), told[1], told[2])
-        return urls.Url(name, access, found) if access else name
+class _DecodeAudio(Transform):
+    advice = SKIP_HINT
+
+    def __init__(self, rate: int | None) -> None:
+        self.rate = rate
+
+    def __call__(self, rows: Columns) -> Columns:
+        made = [_audio.decoded(data, self.rate) for data in rows["audio"]]
+        sizes = np.array([(len(samples), rate) for samples, rate in made], np.int32)
+        audio = columns.stack_rows([samples for samples, _ in made])
+        return rows | {"audio": audio} | dict(zip(_SIZES, sizes.T.copy(), strict=True))
+
+    def spec(self, element: Tree) -> Tree:
+        sizes = dict.fromkeys(_SIZES, Spec((), np.dtype(np.int32)))
+        return element | {"audio": Spec((None,), np.dtype(np.float32))} | sizes
+
+    def inputs(self, field: str) -> Collection[str]:
+        return ["audio"] if field.startswith("audio") else []
+
+    def fingerprint(self) -> Any:
+        return "decode_audio", self.rate

@@ -2,7 +2,6 @@
 
 import hashlib
 import io
-import itertools
 import math
 import numbers
 import os
@@ -13,7 +12,6 @@ from typing import Any
 
 import numpy as np
 
-from jaxdata._elements.columns import objects
 from jaxdata._sources import messages
 from jaxdata._sources.download import download
 from jaxdata._sources.formats import pickles
@@ -47,22 +45,21 @@ def load(
     test_split = options.pop("test_split", None)
     keys = ["x_train", "y_train", "x_test", "y_test"] if name == "imdb" else ["x", "y"]
     stored = _read(path, keys)
-    parts = []
+    parts: list[Any] = []
     for x, y in zip(stored[::2], stored[1::2], strict=True):
         if not (x.ndim and y.ndim) or len(x) != len(y):
             raise ValueError(f"{path} has inputs of shape {x.shape}, but labels of {y.shape}.")
         order = rng.permutation(len(x))
         parts.append((x[order], y[order]))
     if name != "boston_housing":
-        parts = _encode(path, parts, **options)
+        parts = _encode(path, parts, options)
     if test_split is not None:
-        x, y = parts[0]
+        ((x, y),) = parts
         cut = int(len(x) * (1 - test_split))
-        parts = [(x[:cut].copy(), y[:cut].copy()), (x[cut:].copy(), y[cut:].copy())]
-    if name != "boston_housing":
-        # As in Keras, sequences that happen to be of one length make a table.
-        parts = [(np.array(x.tolist(), object), y) for x, y in parts]
-    return parts[0], parts[1]
+        parts = [(x[:cut], y[:cut]), (x[cut:], y[cut:])]
+    # As in Keras, sequences that happen to be of one length make a table.
+    train, test = ((np.array(x, object if isinstance(x, list) else None), y) for x, y in parts)
+    return train, test
 
 
 def _check(name: str, given: dict[str, Any]) -> dict[str, Any]:
@@ -80,45 +77,29 @@ def _check(name: str, given: dict[str, Any]) -> dict[str, Any]:
     return options
 
 
-def _encode(
-    path: pathlib.Path,
-    parts: list[Pair],
-    num_words: int | None,
-    skip_top: int,
-    maxlen: int | None,
-    start_char: int | None,
-    oov_char: int | None,
-    index_from: int,
-) -> list[Pair]:
-    """Each input as a list of word numbers, in an object array."""
-    shifted = []
+def _encode(path: pathlib.Path, parts: list[Pair], options: dict[str, Any]) -> list[Any]:
+    """Each input as a list of word numbers."""
+    maxlen, start, unknown = options["maxlen"], options["start_char"], options["oov_char"]
+    lead, shift, shifted = [] if start is None else [start], options["index_from"], []
     for x, y in parts:
         try:
-            lengths = np.fromiter(map(len, x), np.int64, len(x))
-            words = np.fromiter(itertools.chain.from_iterable(x), np.int64) + index_from
+            rows = [lead + (np.fromiter(words, np.int64) + shift).tolist() for words in x]
         except (TypeError, ValueError, OverflowError):
             raise ValueError(f"{path} does not hold sequences of word numbers.") from None
-        if start_char is not None:
-            words, lengths = np.insert(words, np.cumsum(lengths) - lengths, start_char), lengths + 1
-        if maxlen:
-            short = lengths < maxlen
-            if not short.any():
-                raise ValueError(f"No sequence is shorter than maxlen={maxlen}. Raise maxlen.")
-            words, lengths, y = words[np.repeat(short, lengths)], lengths[short], y[short]
-        shifted.append((words, lengths, y))
+        short = [n for n, row in enumerate(rows) if not maxlen or len(row) < maxlen]
+        if maxlen and not short:
+            raise ValueError(f"No sequence is shorter than maxlen={maxlen}. Raise maxlen.")
+        shifted.append(([rows[n] for n in short], y[short]))
     # Keras takes the largest number as the bound, so that this one word counts as unknown.
-    bound = num_words or max(words.max(initial=0) for words, _, _ in shifted)
-    encoded = []
-    for words, lengths, y in shifted:
-        known = (skip_top <= words) & (words < bound)
-        ends = np.cumsum([0, *lengths])
-        if oov_char is None:
-            words, ends = words[known], np.concatenate([[0], np.cumsum(known)])[ends]
-        else:
-            words = np.where(known, words, oov_char)
-        flat = words.tolist()
-        encoded.append((objects([flat[a:b] for a, b in itertools.pairwise(ends.tolist())]), y))
-    return encoded
+    bound = options["num_words"] or max([0, *(max(row) for x, _ in shifted for row in x if row)])
+    least = options["skip_top"]
+
+    def known(row: list[int]) -> list[int]:
+        if unknown is None:
+            return [word for word in row if least <= word < bound]
+        return [word if least <= word < bound else unknown for word in row]
+
+    return [(list(map(known, x)), y) for x, y in shifted]
 
 
 def _find(
@@ -141,25 +122,19 @@ def _find(
             f"{target} does not exist, and download=False. Pass download=True, or as data_dir the "
             f"folder that holds {file.name}."
         )
-    _download(f"{ORIGIN}{name}.npz", SHA256[name], target)
-    return target
-
-
-def _download(url: str, sha256: str, target: pathlib.Path) -> None:
+    url, fix = f"{ORIGIN}{name}.npz", f"save that file as {target}"
     target.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=target.parent, prefix=".") as folder:
         try:
-            file, found = download(url, pathlib.Path(folder))
+            fetched, found = download(url, pathlib.Path(folder))
         except ConnectionError as error:
-            raise ConnectionError(
-                f"Cannot download {url}: {error}. Check the network, or save that file as {target}."
-            ) from None
-        if found != sha256:
+            raise ConnectionError(f"Cannot download {url}: {error}. Try again, or {fix}.") from None
+        if found != SHA256[name]:
             raise ValueError(
-                f"The download of {url} fails its checksum: expected SHA-256 {sha256}, got "
-                f"{found}. Nothing was kept. Try again, or save that file as {target}."
+                f"The download of {url} fails its checksum: expected SHA-256 {SHA256[name]}, got "
+                f"{found}. Nothing was kept. Try again, or {fix}."
             )
-        file.replace(target)
+        return fetched.replace(target)
 
 
 def _read(path: pathlib.Path, keys: list[str]) -> list[np.ndarray]:
@@ -190,6 +165,4 @@ def _array(data: bytes, trusted: bool) -> np.ndarray:
     array = pickles.array(pickles.load(stream.read(), trusted=trusted))
     if not isinstance(array, np.ndarray):
         raise ValueError("it holds a pickle that is no array")
-    if array.ndim == 1:
-        return np.fromiter(map(pickles.array, array), object, len(array))
-    return array
+    return np.fromiter(map(pickles.array, array), object, len(array)) if array.ndim == 1 else array

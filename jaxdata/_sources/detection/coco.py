@@ -6,13 +6,10 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
-
 from jaxdata._dataset import Dataset
-from jaxdata._elements.trees import Spec
 from jaxdata._sources import base, messages
 from jaxdata._sources.detection import segmentation, source
-from jaxdata._sources.detection.source import TEXT, Annotated, Notes, each_object
+from jaxdata._sources.detection.source import Annotated, Notes
 from jaxdata._storage import files, paths
 from jaxdata._verbs import checks
 
@@ -53,25 +50,15 @@ def read_coco(
             with source.blaming(f"image {number!r} of {messages.listing(names)}"):
                 own = [_object(each, labels) for each in objects.pop(number, {}).values()]
                 size = int(image.get("height") or 0), int(image.get("width") or 0)
-            whole = {"image_id": number if numbered else str(number), "captions": captions[number]}
-            yield Notes(own, size if all(size) else None, whole)
+            name = number if numbered else str(number)
+            yield Notes(name, own, size if all(size) else None, captions[number])
 
     numbered = all(isinstance(number, int) and abs(number) < 2**63 for number in listed)
-    fields = {
-        "image_id": Spec((), np.dtype(np.int64) if numbered else TEXT),
-        "labels": each_object(np.int64),
-        "areas": each_object(np.float32),
-        "is_crowd": each_object(bool),
-    } | ({"captions": each_object(TEXT)} if captions else {})
-    found = Annotated(
-        f"read_coco({names[0]!r})",
-        _files(listed, *paths.items(images, storage_options)),
-        notes(),
-        [str(categories[number].get("name", number)) for number in ids],
-        fields,
-        checks.flag(masks, "masks") and any(each.get("segmentation") for each in every),
-        joints,
-    )
+    has_masks = checks.flag(masks, "masks") and any(each.get("segmentation") for each in every)
+    others = ["areas", "is_crowd", *["captions"] * bool(captions), *["masks"] * has_masks]
+    pictures = _files(listed, *paths.items(images, storage_options))
+    classes = [str(categories[number].get("name", number)) for number in ids]
+    found = Annotated(f"read_coco({names[0]!r})", pictures, notes(), classes, others, joints)
     found.category_ids = tuple(ids)
     found.flip_pairs = _flip_pairs(*skeletons) if len(skeletons) == 1 else None
     return base.dataset(found)
@@ -133,25 +120,22 @@ def _object(given: Entry, labels: dict[Any, int]) -> Entry:
 def _files(listed: dict[Any, Entry], folder: str) -> list[str]:
     """Tools write names from other folders too, so the longest ending that is there counts."""
     present = source.within(folder)
-    found: dict[str, str] = {}
+    found, names = [], dict[str, str]()
     for number, image in listed.items():
         name = image.get("file_name") or image.get("coco_url") or f"image {number}"
         file = next(filter(None, map(present.get, source.endings(name))), None)
-        if file is None or found.setdefault(file, name) != name:
+        if file is None or names.setdefault(file, name) != name:
             raise FileNotFoundError(
                 f"The annotations list {name}, which is not in {folder}. Pass the folder that it "
                 "is in, or take it out of the JSON."
             )
-        image["file"] = file
-    return [image["file"] for image in listed.values()]
+        found.append(file)
+    return found
 
 
 def _flip_pairs(joints: tuple[str, ...]) -> tuple[tuple[int, int], ...] | None:
     """None if no name says which side it is on."""
     names = [name.lower() for name in joints]
-    mirrored = [
-        re.sub(r"left|(?<![a-z])l(?![a-z])", lambda m: "right"[: 1 if m[0] == "l" else 5], name)
-        for name in names
-    ]
+    mirrored = [re.sub(r"(?<![a-z])l(?![a-z])", "r", x.replace("left", "right")) for x in names]
     pairs = [(i, names.index(x)) for i, x in enumerate(mirrored) if x != names[i] and x in names]
     return tuple(pairs) or None

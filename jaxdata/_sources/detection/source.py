@@ -3,7 +3,7 @@
 import contextlib
 import hashlib
 import marshal
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,7 +19,21 @@ from jaxdata._storage import files, paths
 from jaxdata.io import _open
 from jaxdata.io._picture import AS_STORED, Orientation, Size
 
-TEXT = np.dtype(object)
+# The shape and dtype of each field. Every reader gives the first few.
+_ALWAYS = {
+    "image": ((), object),
+    "image_size": ((2,), np.int64),
+    "boxes": ((None, 4), np.float32),
+    "boxes_valid": ((None,), bool),
+    "boxes_share": ((None,), np.float32),
+    "labels": ((None,), np.int64),
+}
+_OTHERS = dict.fromkeys(["is_crowd", "is_difficult", "is_truncated"], ((None,), bool)) | {
+    "areas": ((None,), np.float32),
+    "captions": ((None,), object),
+    "masks": ((None, None, None), bool),
+    "mask": ((), object),
+}
 # Rounding the sides of a resized copy changes its aspect ratio by less.
 _SAME_ASPECT = 0.03
 
@@ -27,14 +41,14 @@ _SAME_ASPECT = 0.03
 class Notes(NamedTuple):
     """What the files say of one image."""
 
+    image_id: int | str
     objects: list[dict[str, Any]]
     """Each has a "bbox", and perhaps a "segmentation" and "keypoints", all as COCO writes them. Its
     other keys are the names of fields."""
     size: Size | None
     """The height and width in which those are given: (1, 1) for fractions, and None for the
     image's own."""
-    whole: dict[str, Any]
-    """Fields of the whole image."""
+    captions: Sequence[str] = ()
 
 
 class Annotated(BuiltinSource):
@@ -42,7 +56,7 @@ class Annotated(BuiltinSource):
 
     Args:
         images, notes: One of each for every record.
-        fields: The specs of what `notes` give under a field's name.
+        others: The fields that it has, of those which not every reader gives.
         joints: How many keypoints an object has.
         class_masks: A file for every record, whose bytes are its "mask".
     """
@@ -57,31 +71,21 @@ class Annotated(BuiltinSource):
         images: Sequence[str],
         notes: Iterable[Notes],
         class_names: Sequence[str],
-        fields: Mapping[str, Spec],
-        masks: bool = False,
+        others: Iterable[str],
         joints: int = 0,
         class_masks: Sequence[str] = (),
     ) -> None:
         self.name, self.class_names, self._images = name, tuple(class_names), images
         # As Python's objects, COCO's would take several gigabytes.
         self._notes = [marshal.dumps(tuple(each), 2) for each in notes]
-        self._given, self._joints, self._class_masks = dict(fields), joints, class_masks
-        self._spec = self._given | {
-            "image": Spec((), TEXT),
-            "image_size": Spec((2,), np.dtype(np.int64)),
-            "boxes": Spec((None, 4), np.dtype(np.float32)),
-            "boxes_valid": each_object(bool),
-            "boxes_share": each_object(np.float32),
-        }
-        if class_masks:
-            self._spec["mask"] = Spec((), TEXT)
-        if masks:
-            self._spec["masks"] = each_object(bool, None, None)
+        self._joints, self._class_masks = joints, class_masks
+        is_named = self._notes and isinstance(marshal.loads(self._notes[0])[0], str)
+        fields: dict[str, Any] = _ALWAYS | {name: _OTHERS[name] for name in others}
+        fields["image_id"] = (), object if is_named else np.int64
         if joints:
-            self._spec["keypoints"] = each_object(np.float32, joints, 2)
-            self._spec |= dict.fromkeys(
-                ["keypoints_valid", "keypoints_seen"], each_object(bool, joints)
-            )
+            fields["keypoints"] = (None, joints, 2), np.float32
+            fields["keypoints_valid"] = fields["keypoints_seen"] = (None, joints), bool
+        self._spec = {key: Spec(shape, np.dtype(dtype)) for key, (shape, dtype) in fields.items()}
 
     def __len__(self) -> int:
         return len(self._images)
@@ -90,20 +94,21 @@ class Annotated(BuiltinSource):
         return dict(self._spec)
 
     def read(self, indices: np.ndarray) -> Columns:
-        examples = []
+        examples, made = [], {}
         contents = files.read_all([self._images[index] for index in indices])
         for index, data in zip(indices.tolist(), contents, strict=True):
             with blaming(f"{self._images[index]} or its annotations"):
                 examples.append(self._example(Notes(*marshal.loads(self._notes[index])), data))
-        if self._class_masks:
-            contents = files.read_all([self._class_masks[index] for index in indices])
-            examples = [x | {"mask": data} for x, data in zip(examples, contents, strict=True)]
-        return {
-            name: (
-                columns.objects if (spec.shape, spec.dtype) == ((), TEXT) else columns.stack_rows
-            )([example[name] for example in examples])
-            for name, spec in self._spec.items()
-        }
+        for name, spec in self._spec.items():
+            if name == "mask":
+                rows = files.read_all([self._class_masks[index] for index in indices])
+            else:
+                rows = [example[name] for example in examples]
+            if spec.shape:
+                made[name] = columns.stack_rows([np.asarray(row, spec.dtype) for row in rows])
+            else:
+                made[name] = columns.objects(rows).astype(spec.dtype)
+        return made
 
     def locate(self, index: int) -> str:
         return self._images[index]
@@ -121,12 +126,7 @@ class Annotated(BuiltinSource):
         stored, orientation = _open.header(data)
         frame, objects = orientation.size(stored), notes.objects
         size, turn = _drawn_on(notes.size, stored, orientation)
-        example = {"image": data, "image_size": np.array(frame, np.int64)}
-        for name, spec in self._given.items():
-            value = notes.whole[name] if name in notes.whole else [each[name] for each in objects]
-            example[name] = (
-                value if (spec.shape, spec.dtype) == ((), TEXT) else np.array(value, spec.dtype)
-            )
+        example = {"image": data, "image_size": frame, **notes._asdict()}
         example |= _boxes(objects, size, turn)
         if self._joints:
             example |= _keypoints(objects, self._joints, size, turn)
@@ -135,11 +135,8 @@ class Annotated(BuiltinSource):
             for mask, each in zip(example["masks"], objects, strict=True):
                 if shape := each.get("segmentation"):
                     mask[...] = turn.apply(segmentation.mask(shape, size, turn.size(frame)))
-        return example
-
-
-def each_object(dtype: Any, *shape: int | None) -> Spec:
-    return Spec((None, *shape), np.dtype(dtype))
+        others = self._spec.keys() - example - {"mask"}
+        return example | {name: [each[name] for each in objects] for name in others}
 
 
 def by_stem(named: Iterable[tuple[str, str]], wanted: Callable[[str], bool]) -> dict[str, str]:
@@ -175,18 +172,15 @@ def blaming(where: str) -> Iterator[None]:
         raise located(ValueError(error), where) from None
 
 
-def _drawn_on(
-    given: Size | None, stored: Size, orientation: Orientation
-) -> tuple[Size, Orientation]:
+def _drawn_on(given: Size | None, stored: Size, exif: Orientation) -> tuple[Size, Orientation]:
     """The size that the annotations are in, and what turns them upright."""
+    frame = exif.size(stored)
     if given is None or given == (1, 1):
-        return given or orientation.size(stored), AS_STORED
-    for (height, width), turn in ((orientation.size(stored), AS_STORED), (stored, orientation)):
+        return given or frame, AS_STORED
+    for (height, width), turn in ((frame, AS_STORED), (stored, exif)):
         if abs(np.log(given[0] * width / (given[1] * height))) < _SAME_ASPECT:
             return given, turn
-    raise ValueError(
-        f"its height and width are {orientation.size(stored)}, but the annotations are for {given}"
-    )
+    raise ValueError(f"its height and width are {frame}, but the annotations are for {given}")
 
 
 def _upright(points: np.ndarray, size: Size, turn: Orientation) -> np.ndarray:
@@ -204,15 +198,13 @@ def _boxes(objects: list[dict[str, Any]], size: Size, turn: Orientation) -> dict
     boxes = whole.clip(0, 1)
     area, whole_area = (np.diff(each, axis=1).prod((1, 2)) for each in (boxes, whole))
     return {
-        "boxes": boxes.reshape(-1, 4).astype(np.float32),
+        "boxes": boxes.reshape(-1, 4),
         "boxes_valid": (area > 0) & (given[:, 1] > 0).all(1),
-        "boxes_share": (area / np.where(area > 0, whole_area, 1)).astype(np.float32),
+        "boxes_share": area / np.where(area > 0, whole_area, 1),
     }
 
 
-def _keypoints(
-    objects: list[dict[str, Any]], joints: int, size: Size, turn: Orientation
-) -> dict[str, np.ndarray]:
+def _keypoints(objects: list[Any], joints: int, size: Size, turn: Orientation) -> dict[str, Any]:
     rows = np.zeros((len(objects), joints, 3))
     for row, each in zip(rows, objects, strict=True):
         given = np.reshape(each.get("keypoints") or (), (-1, 3))
@@ -220,8 +212,4 @@ def _keypoints(
     points = _upright(rows[..., :2], size, turn)
     valid = (rows[..., 2] > 0) & ((points >= 0) & (points <= 1)).all(-1)
     seen = valid & (rows[..., 2] > 1)
-    return {
-        "keypoints": points.astype(np.float32),
-        "keypoints_valid": valid,
-        "keypoints_seen": seen,
-    }
+    return {"keypoints": points, "keypoints_valid": valid, "keypoints_seen": seen}

@@ -4,13 +4,10 @@ import re
 from collections.abc import Callable, Collection, Sequence
 from xml.etree import ElementTree
 
-import numpy as np
-
 from jaxdata._dataset import Dataset
-from jaxdata._elements.trees import Spec
 from jaxdata._sources import base, image_classes, messages
 from jaxdata._sources.detection import source
-from jaxdata._sources.detection.source import TEXT, Annotated, Notes, each_object
+from jaxdata._sources.detection.source import Annotated, Notes
 from jaxdata._storage import files, paths
 
 _FLAGS = {"is_difficult": "difficult", "is_truncated": "truncated"}
@@ -66,11 +63,9 @@ def read_voc(
         )
     for each in (each for some in parsed.values() for each in some.objects):
         each["labels"] = labels[each.pop("name")]
-    fields = {"image_id": Spec((), TEXT), "labels": each_object(np.int64)}
-    fields |= dict.fromkeys(_FLAGS, each_object(bool))
-    told = (parsed[notes[name]]._replace(whole={"image_id": name}) for name in ids)
-    title = f"read_voc({root!r}, {split!r})"
-    return base.dataset(Annotated(title, pictures, told, names, fields, class_masks=masks))
+    told = (parsed[notes[name]]._replace(image_id=name) for name in ids)
+    title, others = f"read_voc({root!r}, {split!r})", [*_FLAGS, *["mask"] * has_masks]
+    return base.dataset(Annotated(title, pictures, told, names, others, class_masks=masks))
 
 
 def _is_xml(name: str) -> bool:
@@ -121,17 +116,13 @@ def _parsed(name: str, data: bytes) -> Notes:
         for each in tree.findall("object"):
             corners = ("xmin", "ymin", "xmax", "ymax")
             left, top, right, bottom = (float(_text(each, f"bndbox/{x}")) for x in corners)
-            flags = {
-                field: (each.findtext(tag) or "").strip().lower() for field, tag in _FLAGS.items()
-            }
-            objects.append(
-                {"name": _text(each, "name"), "bbox": [left, top, right - left, bottom - top]}
-                | {field: text in ("1", "true") for field, text in flags.items()}
-            )
-    return Notes(objects, (height, width) if height and width else None, {})
+            found = {"name": _text(each, "name"), "bbox": [left, top, right - left, bottom - top]}
+            flags = {key: each.findtext(tag, "").strip().lower() for key, tag in _FLAGS.items()}
+            objects.append(found | {field: text in ("1", "true") for field, text in flags.items()})
+    return Notes(name, objects, (height, width) if height and width else None)
 
 
 def _text(element: ElementTree.Element, tag: str) -> str:
-    if not (text := (element.findtext(tag) or "").strip()):
+    if not (text := element.findtext(tag, "").strip()):
         raise ValueError(f"an object has no <{tag}>")
     return text

@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 
 from jaxdata._dataset import Dataset
-from jaxdata._elements.trees import Spec
 from jaxdata._sources import base, image_classes, messages
 from jaxdata._sources.detection import source
-from jaxdata._sources.detection.source import TEXT, Annotated, Notes, each_object
+from jaxdata._sources.detection.source import Annotated, Notes
 from jaxdata._storage import files, paths
 from jaxdata._verbs import checks
 
 _NAMES = re.compile(r"classes\.txt|.*\.names|_darknet\.labels")
+_CONFIG = re.compile(r"data(set)?\.ya?ml")
 _MOST_CLASSES = 1 << 20
 _LAST_IMAGES = re.compile(r"(.*[/\\])images(?=[/\\]|$)")
 
@@ -62,20 +62,15 @@ def read_yolo(
     joints, columns = map(int, config.get("kpt_shape", (0, 0)))
     rows = [_objects(text, next(contents), joints, columns) if text else [] for text in texts]
     every = [each for some in rows for each in some]
-    names = class_names or _class_names(config, root, next(filter(None, texts)), every)
+    given = class_names and image_classes.checked(class_names)
+    names = given or _class_names(config, root, next(filter(None, texts)), every)
     for text, some in zip(texts, rows, strict=True):
         if (label := max((each["labels"] for each in some), default=0)) >= len(names):
             raise ValueError(f"{text} has the class {label}, but {len(names)} classes are named.")
-    ids = ({"image_id": paths.base(image).rpartition(".")[0]} for image in images)
-    made = Annotated(
-        f"read_yolo({root!r}, {split!r})",
-        images,
-        (Notes(some, (1, 1), whole) for some, whole in zip(rows, ids, strict=True)),
-        image_classes.checked(names) if class_names else names,
-        {"image_id": Spec((), TEXT), "labels": each_object(np.int64)},
-        checks.flag(masks, "masks") and any("segmentation" in each for each in every),
-        joints,
-    )
+    notes = (Notes(_stem(image), some, (1, 1)) for image, some in zip(images, rows, strict=True))
+    has_masks = checks.flag(masks, "masks") and any("segmentation" in each for each in every)
+    title = f"read_yolo({root!r}, {split!r})"
+    made = Annotated(title, images, notes, names, ["masks"] * has_masks, joints)
     if mirrored := [*map(int, config.get("flip_idx", ()))]:
         made.flip_pairs = tuple((one, other) for one, other in enumerate(mirrored) if one < other)
     return base.dataset(made)
@@ -86,9 +81,7 @@ def _config(path: str) -> tuple[str, dict[str, Any]]:
     import yaml
 
     if paths.is_folder(path):
-        found = [
-            n for n, _ in paths.children(path) if re.fullmatch(r"data(set)?\.ya?ml", paths.base(n))
-        ]
+        found = [name for name, _ in paths.children(path) if _CONFIG.fullmatch(paths.base(name))]
         if not found:
             return path, {}
         path = found[0]
@@ -106,10 +99,8 @@ def _places(root: str, config: dict[str, Any], split: str | None) -> list[str]:
         usual = [f"images/{split}", f"{split}/images", f"{split}.txt", f"{split}"]
         return [_existing(root, ["images", ""] if split is None else usual, what)]
     start = f"{config['path']}/" if config.get("path") else ""
-    return [
-        _existing(root, [start + each, *_forms(each)], what)
-        for each in ([listed] if isinstance(listed, str) else listed)
-    ]
+    listed = [listed] if isinstance(listed, str) else listed
+    return [_existing(root, [start + each, *_forms(each)], what) for each in listed]
 
 
 def _forms(written: str) -> list[str]:
@@ -144,10 +135,9 @@ def _texts(images: list[str], labels: str, whole: bool) -> list[str | None]:
     def beside(folder: str) -> dict[str, str]:
         own = paths.like(folder, _LAST_IMAGES.sub(lambda found: found[1] + labels, folder))
         inside = paths.children(own if paths.is_folder(own) else folder)
-        return {paths.base(x)[:-4]: x for x, _ in inside if x.lower().endswith(".txt")}
+        return {_stem(x): x for x, _ in inside if x.lower().endswith(".txt")}
 
-    places = [(beside(_folder(x)), paths.base(x).rpartition(".")[0]) for x in images]
-    texts = [present.get(stem) for present, stem in places]
+    texts = [beside(_folder(image)).get(_stem(image)) for image in images]
     present = {text for folder in {*map(_folder, images)} for text in beside(folder).values()}
     for text in sorted(present.difference(texts)) if whole else ():
         if not _NAMES.fullmatch(paths.base(text)):
@@ -199,6 +189,10 @@ def _class_names(config: dict[str, Any], root: str, text: str, objects: list[Any
 def _lines(name: str, data: bytes) -> list[str]:
     with source.blaming(name):
         return data.decode("utf-8-sig").splitlines()
+
+
+def _stem(name: str) -> str:
+    return paths.base(name).rpartition(".")[0]
 
 
 def _folder(name: str) -> str:
