@@ -5,9 +5,9 @@
   of a `cond`. It uses one core, so several threads launch it. XLA makes it only on private
   options, and aborts the process if it meets what it does not expect. So it is kept to known
   operations, and to the versions of JAX that were tested.
-- **Unrolling.** A call writes each of its elements to an output of its own, so none is copied.
-- **Recycling.** New pages cost more to fault in than to fill, so large outputs reuse their memory.
-  Without that, a batch of photographs takes three to five times the CPU time.
+- **Recycling.** New pages cost more to fault in than to fill, so a large output is written over an
+  earlier one, and its elements are views. Without that, a batch of photographs takes three to five
+  times the CPU time.
 """
 
 import collections
@@ -24,6 +24,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import Var
 
 from jaxdata._device.sharding import Target
 from jaxdata._device.tracing import Operation, equations
@@ -33,6 +34,7 @@ from jaxdata._threads import pool
 from jaxdata._verbs.stage import Stage
 
 Arrays = Sequence[jax.Array]
+ExampleFn = Callable[[Arrays, Arrays], list[jax.Array]]
 
 _LOG = logging.getLogger("jaxdata")
 _OLDEST_TESTED_JAX, _NEWEST_TESTED_JAX = (0, 10, 0), (0, 12, 2)
@@ -58,10 +60,12 @@ _LONGEST_FLOAT_SUM = 1 << 14
 # Below this size, an element costs less to compute than a kernel of its own costs to call.
 _LEAST_KERNEL_BYTES = 1 << 14
 _FEWEST_LOOPED = 4
-# Each element of a call is a copy of the code, so this bounds the time to compile.
-_UNROLLED_EQUATIONS = 256
-_MOST_UNROLLED = 8
-# For a smaller output, a loan and a call of its own cost more than the page faults that they save.
+# Arrays of an example up to this size, such as keys and draws, are computed ahead of the loop.
+_LARGEST_HOISTED = 16
+_REORDERING = frozenset({"rev", "transpose", "gather", "iota"})
+# What one call makes. Any other program than one kernel also has temporaries of that size.
+_KERNEL_CALL_BYTES, _CALL_BYTES = 1 << 23, 1 << 20
+# For a smaller output, a loan costs more than the page faults that it saves.
 _LEAST_RECYCLED_BYTES = 1 << 19
 _MOST_SPARE_BYTES = 1 << 27
 # A chunk passes between three threads, each of which has to be woken. So gathered and recycled
@@ -104,11 +108,13 @@ class Form:
     """How a program is written. The default is plain `vmap`, as on every other device."""
 
     description: str = "vmapped"
-    unrolled: int = 0
-    """How many elements a call makes one by one. With 0, it makes the whole chunk at once."""
+    width: int = 0
+    """How many elements one call makes. With 0, it makes the whole chunk."""
     loops: frozenset[tuple[int, ...]] = frozenset()
     """The leads that go through `loop`, and not `vmap`."""
-    recyclers: Mapping[int, "_Recycler"] = dataclasses.field(default_factory=dict)
+    flat: bool = False
+    """Whether no pixel moves, so that `loop` can treat each example as one row."""
+    recyclers: Mapping[int, "Recycler"] = dataclasses.field(default_factory=dict)
     """For each output whose memory is reused."""
     fuses: bool = True
     """Whether the program is as fast within another."""
@@ -126,58 +132,61 @@ class Form:
         """Arrays to donate to one call, for the outputs at these indices."""
         return {index: recycler.take() for index, recycler in self.recyclers.items()}
 
-    def lend(self, elements: list[list[jax.Array]], shardings: Sequence[Any]) -> None:
-        """Replaces the outputs that were written to blanks with what is to be delivered."""
-        for index, recycler in self.recyclers.items():
-            lent = recycler.lend([element[index] for element in elements], shardings[index])
-            for element, array in zip(elements, lent, strict=True):
-                element[index] = array
-
 
 def choose(
-    steps: Sequence[Operation], largest: int, chunk: int, outputs: Sequence[Spec] | None, home: Any
+    steps: Sequence[Operation],
+    largest: int,
+    chunk: int,
+    outputs: Sequence[Spec],
+    home: Any,
+    numpy: bool,
 ) -> Form:
     """The form of a program for one CPU device, whose sharding is `home`.
 
-    `largest` is the most bytes of any array in a chunk. `outputs` are those of one element, or None
-    if the program gives whole columns.
+    `largest` is the most bytes of any array in a chunk, and `outputs` are those of one element.
     """
-    if largest < _LEAST_KERNEL_BYTES * (1 if outputs is None else chunk):
+    if largest < _LEAST_KERNEL_BYTES * (1 if numpy else chunk):
         return Form()
     found = [each for step in steps if step.traced for each in equations(step.traced.jaxpr.jaxpr)]
-    form = Form() if outputs is None else _unrolled(len(found), chunk, outputs, home)
     # Only a function of one example is looped, and only over enough of them to repay it.
     depth = max((len(step.lead) for step in steps), default=0)
     leads = (step.lead for step in steps if step.traced and len(step.lead) == depth)
-    skip = outputs is not None
-    loops = frozenset(lead for lead in leads if math.prod(lead[skip:]) >= _FEWEST_LOOPED)
-    if not loops:
-        return form
-    if reason := obstacle(found):
-        description = f"vmapped, not one CPU kernel, because {reason}"
-        return dataclasses.replace(form, description=description)
-    description = "one CPU kernel that loops over the examples"
-    fuses = len(found) <= _MOST_FUSED_EQUATIONS
-    return dataclasses.replace(form, description=description, loops=loops, fuses=fuses)
-
-
-def _unrolled(length: int, chunk: int, outputs: Sequence[Spec], home: Any) -> Form:
-    most = min(max(_UNROLLED_EQUATIONS // max(length, 1), 1), _MOST_UNROLLED)
+    loops = frozenset(lead for lead in leads if math.prod(lead[not numpy :]) >= _FEWEST_LOOPED)
+    description = "one CPU kernel that loops over the examples" if loops else "vmapped"
+    if loops and (reason := obstacle(found)):
+        description, loops = f"vmapped, not one CPU kernel, because {reason}", frozenset()
+    room = _KERNEL_CALL_BYTES if all(step.lead in loops for step in steps) else _CALL_BYTES
+    fit = max(room * chunk // largest, 1)
+    width = chunk if numpy else math.gcd(1 << fit.bit_length() - 1, chunk)
     large = {
-        index: spec
+        index: Spec((width, *spec.shape), narrowing.device_dtype(spec.dtype))
         for index, spec in enumerate(outputs)
-        if spec.nbytes >= _LEAST_RECYCLED_BYTES and not trees.is_key(spec.dtype)
+        if width * spec.nbytes >= _LEAST_RECYCLED_BYTES and not trees.is_key(spec.dtype)
         if spec.dtype.kind in "biuf" or spec.dtype == jax.dtypes.bfloat16
     }
-    if not large:
-        return Form(unrolled=min(1 << most.bit_length() - 1, chunk))
-    spares = max(_MOST_SPARE_BYTES // sum(spec.nbytes for spec in large.values()), 2)
-    return Form(unrolled=1, recyclers={i: _Recycler(s, home, spares) for i, s in large.items()})
+    spares = max(_MOST_SPARE_BYTES // max(sum(spec.nbytes for spec in large.values()), 1), 2)
+    recyclers = {index: Recycler(spec, home, spares) for index, spec in large.items()}
+    fuses = not loops or len(found) <= _MOST_FUSED_EQUATIONS
+    return Form(description, width, loops, _is_pointwise(found), recyclers, fuses)
+
+
+def _is_pointwise(found: Sequence[Any]) -> bool:
+    """Whether each value of the largest arrays comes from the same place in others."""
+    most = max((var.aval.size for each in found for var in each.outvars), default=0)
+    return all(
+        each.primitive.name not in _REORDERING and {v.aval.size for v in each.invars} <= {1, most}
+        for each in found
+        if any(var.aval.size > most // 2 for var in each.outvars)
+    )
+
+
+def _is_tested() -> bool:
+    return _OLDEST_TESTED_JAX <= jax.__version_info__ <= _NEWEST_TESTED_JAX
 
 
 def obstacle(found: Iterable[Any]) -> str | None:
     """Why these equations cannot be part of a kernel, if they cannot."""
-    if not _OLDEST_TESTED_JAX <= jax.__version_info__ <= _NEWEST_TESTED_JAX:
+    if not _is_tested():
         return "that was not tested with this version of JAX"
     for equation in found:
         if equation.primitive.name not in _KERNEL_PRIMITIVES:
@@ -191,11 +200,12 @@ def obstacle(found: Iterable[Any]) -> str | None:
 
 
 def loop(
-    fn: Callable[[Arrays, Arrays], list[jax.Array]],
+    fn: ExampleFn,
     lead: tuple[int, ...],
     into: dict[int, jax.Array],
     tables: Arrays,
     arrays: Arrays,
+    flat: bool,
 ) -> list[jax.Array]:
     """Maps `fn(tables, row)` over the axes `lead` of `arrays`.
 
@@ -203,37 +213,78 @@ def loop(
     """
     from jax.experimental.xla_metadata import set_xla_metadata
 
-    given = [*tables, *arrays]
+    count = math.prod(lead)
+    rows = [x.reshape(count, *x.shape[len(lead) :]) for x in arrays]
+    rest, rows, specs = _hoisted(fn, tables, rows, count)
+    shapes = [(spec.size,) if flat else _squeezed(spec.shape) for spec in specs]
+    given = [*tables, *rows]
 
     @jax.jit
     def kernel(full: dict[int, jax.Array], into: dict[int, jax.Array]) -> list[jax.Array]:
         inner = [full[i] if x.size else jnp.zeros(x.shape, x.dtype) for i, x in enumerate(given)]
-        make = jax.jit(functools.partial(fn, inner[: len(tables)]))
-        return _fill(make, lead, inner[len(tables) :], into, _zero_from(full.values()))
+        wholes = [
+            into[i] if i in into else jnp.zeros((count, *shapes[i]), spec.dtype)
+            for i, spec in enumerate(specs)
+        ]
 
+        def step(carry: Any, row: Arrays) -> tuple[Any, None]:
+            index, wholes = carry
+            made = map(jnp.reshape, rest(inner[: len(tables)], row), shapes)
+            update = functools.partial(jax.lax.dynamic_update_index_in_dim, index=index, axis=0)
+            return (index + 1, list(map(update, wholes, made))), None
+
+        start = _zero_from(full.values()), wholes
+        return jax.lax.scan(step, start, inner[len(tables) :], length=count)[0][1]
+
+    into = {i: blank.reshape(count, *shapes[i]) for i, blank in into.items()}
     results = kernel({i: x for i, x in enumerate(given) if x.size}, into)
     # Tagging the call's result marks the call alone. A `with` block would mark all that is in it.
-    return set_xla_metadata(results, xla_cpu_small_call="true", inlineable="false")
+    results = set_xla_metadata(results, xla_cpu_small_call="true", inlineable="false")
+    return [whole.reshape(*lead, *spec.shape) for whole, spec in zip(results, specs, strict=True)]
 
 
-def _fill(
-    make: Any, lead: tuple[int, ...], arrays: Arrays, into: dict[int, jax.Array], zero: jax.Array
-) -> list[jax.Array]:
-    count = math.prod(lead)
-    rows, blanks = jax.tree.map(lambda x: x.reshape(count, *x.shape[len(lead) :]), (arrays, into))
-    specs = make.eval_shape([jax.ShapeDtypeStruct(x.shape[1:], x.dtype) for x in rows])
-    wholes = [
-        blanks[i] if i in blanks else jnp.zeros((count, *spec.shape), spec.dtype)
-        for i, spec in enumerate(specs)
-    ]
+def _hoisted(
+    fn: ExampleFn, tables: Arrays, rows: Arrays, count: int
+) -> tuple[ExampleFn, Arrays, list[Any]]:
+    """Computes for all rows at once what is small in `fn`, which the loop could not vectorise.
 
-    def step(carry: Any, row: Arrays) -> tuple[Any, None]:
-        index, wholes = carry
-        update = functools.partial(jax.lax.dynamic_update_index_in_dim, index=index, axis=0)
-        return (index + 1, list(map(update, wholes, make(row)))), None
+    Returns the rest of `fn`, the rows that it takes, and the shapes of its results.
+    """
+    closed = jax.make_jaxpr(fn)(tables, [jax.ShapeDtypeStruct(x.shape[1:], x.dtype) for x in rows])
+    jaxpr: Any = closed.jaxpr
+    shared, own = jaxpr.invars[: len(tables)], jaxpr.invars[len(tables) :]
+    fixed, known = {*jaxpr.constvars}, {*shared, *(v for v in own if _is_small(v))}
+    early, late = [], []
+    for each in jaxpr.eqns:
+        reads = {var for var in each.invars if isinstance(var, Var)} - fixed
+        if not reads:  # Both parts get a constant, so that XLA can fold it.
+            fixed.update(each.outvars)
+            early.append(each)
+            late.append(each)
+        elif reads <= known and all(map(_is_small, each.outvars)):
+            known.update(each.outvars)
+            early.append(each)
+        else:
+            late.append(each)
+    used = {id(var) for var in [*jaxpr.outvars, *(var for each in late for var in each.invars)]}
+    ahead = [*own, *(var for each in early for var in each.outvars if var in known)]
+    between = [var for var in ahead if id(var) in used]
 
-    (_, wholes), _ = jax.lax.scan(step, (zero, wholes), rows, length=count)
-    return [whole.reshape(*lead, *whole.shape[1:]) for whole in wholes]
+    def run(part: Any, tables: Arrays, row: Arrays) -> list[jax.Array]:
+        return jax.core.eval_jaxpr(part, closed.consts, *tables, *row)
+
+    first = functools.partial(run, jaxpr.replace(eqns=early, outvars=between), tables)
+    rest = functools.partial(run, jaxpr.replace(eqns=late, invars=[*shared, *between]))
+    return rest, jax.vmap(first, axis_size=count)(rows), closed.out_avals
+
+
+def _is_small(var: Any) -> bool:
+    return var.aval.size <= _LARGEST_HOISTED
+
+
+def _squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """XLA moves an axis of one elsewhere, and then copies the whole array to do so."""
+    return tuple(size for size in shape if size != 1)
 
 
 def _zero_from(arrays: Iterable[jax.Array]) -> jax.Array:
@@ -270,7 +321,8 @@ class _Loan:
         self._array, self._spare = array, spare
         # This view keeps the memory even if `array` is found in `jax.live_arrays` and deleted.
         self._view = np.asarray(array).reshape(-1).view(np.uint8)
-        self.__array_interface__ = self._view.__array_interface__
+        read_only = self._view.__array_interface__
+        self.__array_interface__ = read_only | {"data": (read_only["data"][0], False)}
 
     def __del__(self) -> None:
         del self._view  # No array can be donated while it has one.
@@ -278,21 +330,20 @@ class _Loan:
             spare.append(self._array)
 
 
-class _Recycler:
+class Recycler:
     """The arrays of one output.
 
     A program writes into an array that is donated to it, and that nobody else ever sees. The
-    consumer gets a second array over the same memory. JAX holds what backs that one for as long as
-    any alias, view or running computation needs it, so only then does the memory come back.
+    consumer gets other arrays over the same memory. JAX holds what backs those for as long as any
+    alias, view or running computation needs it, so only then does the memory come back.
 
     A program outlives its iterators, so the spare arrays are held only by the iterators' threads
     that launch it, and are freed as those end.
     """
 
     def __init__(self, spec: Spec, home: Any, most: int) -> None:
-        dtype = narrowing.device_dtype(spec.dtype)
-        self.spec = jax.ShapeDtypeStruct(spec.shape, dtype, sharding=home)
-        self._most = most
+        self.spec = jax.ShapeDtypeStruct(_squeezed(spec.shape), spec.dtype, sharding=home)
+        self._shape, self._most = spec.shape, most
         self._holders = threading.local()
         self._spare: weakref.ref[_Spare] = weakref.ref(collections.deque())
 
@@ -310,8 +361,20 @@ class _Recycler:
         blank = buffers.empty(self.spec.shape, self.spec.dtype)
         return jax.device_put(blank, self.spec.sharding)
 
-    def lend(self, arrays: list[jax.Array], sharding: Any) -> list[jax.Array]:
-        """What to deliver in place of `arrays`, which are ready and are not used again."""
-        loans = (np.asarray(_Loan(array, self._spare)) for array in arrays)
-        views = [loan.view(self.spec.dtype).reshape(self.spec.shape) for loan in loans]
-        return jax.device_put(views, sharding or self.spec.sharding)
+    def lend(self, array: jax.Array) -> np.ndarray:
+        """The column in `array`, which is ready and is not used again."""
+        return np.asarray(_Loan(array, self._spare)).view(self.spec.dtype).reshape(self._shape)
+
+
+def as_elements(column: np.ndarray, sharding: Any) -> list[jax.Array]:
+    """An array over the memory of each row. A `sharding` has one CPU device, or is None."""
+    rows = [column[index, ...] for index in range(len(column))]
+    first = jax.device_put(rows[0], sharding)
+    if not _is_tested():
+        return [first, *jax.device_put(rows[1:], sharding)]
+    # What `device_put` comes to, in an eighth of its time.
+    from jaxlib.xla_client import batched_device_put
+
+    put = functools.partial(batched_device_put, jax.typeof(first), first.sharding)
+    devices, committed = list(first.devices()), first.committed
+    return [first, *(put([row], devices, committed, enable_x64=True) for row in rows[1:])]

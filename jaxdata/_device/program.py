@@ -200,9 +200,9 @@ class Program:
         self.form = cpu.Form()
         if self.layout.is_one_cpu:
             largest = max((value.spec.nbytes for value in read), default=0)
-            outputs, home = None if target.numpy else written, self.layout.everywhere
-            self.form = cpu.choose(self._steps, largest, self._chunk, outputs, home)
-        self._width = self.form.unrolled or self._chunk
+            home = self.layout.everywhere
+            self.form = cpu.choose(self._steps, largest, self._chunk, written, home, target.numpy)
+        self._width = self.form.width or self._chunk
         self._compiled: Any = None
 
     def _argument_layout(self, value: Any, leaves: Sequence[Any]) -> Any:
@@ -229,13 +229,21 @@ class Program:
 
     def _compile(self, leaves: Sequence[Any], stats: Stats) -> Any:
         def jaxdata_batches(tables: Arrays, arrays: Arrays, blanks: dict[int, jax.Array]) -> Any:
-            if self.form.unrolled:
-                rows = ([array[i] for array in arrays] for i in range(self._width))
-                return [self._evaluate(tables, row, 1, self.form, blanks) for row in rows]
-            whole = self._evaluate(tables, arrays, 0, self.form, {})
-            if self._target.numpy:
-                return [jax.random.key_data(x) if trees.is_key(x.dtype) else x for x in whole]
-            return [[column[i] for column in whole] for i in range(self._width)]
+            """For each output its whole column, or else an array for each element."""
+            alone = self.form.width == 1
+            arrays = [array[0] for array in arrays] if alone else arrays
+            made = self._evaluate(
+                tables, arrays, () if alone else (self._width,), self.form, blanks
+            )
+            for index, column in enumerate(made):
+                if index in blanks:
+                    made[index] = column.reshape(blanks[index].shape)
+                elif not self._target.numpy:
+                    made[index] = [column] if alone else list(column)
+                else:
+                    column = jax.random.key_data(column) if trees.is_key(column.dtype) else column
+                    made[index] = column[None] if alone else column
+            return made
 
         layout, tables = self.layout, self._tables_of(leaves)
         arguments = [
@@ -251,7 +259,7 @@ class Program:
         ]
         options: dict[str, Any] = {"donate_argnums": 2, "keep_unused": True}
         if layout.everywhere is not None:
-            options["out_shardings"] = [written] * self._width
+            options["out_shardings"] = written
         with jax.set_mesh(None), jax.disable_jit(False):
             lowered = jax.jit(jaxdata_batches, **options).lower(tables, arguments, blanks)
         if self._target.across_hosts:
@@ -260,9 +268,9 @@ class Program:
         return compiling.shared(lowered, placement, self.form.compiler_options, stats)
 
     def _evaluate(
-        self, tables: Arrays, arrays: Arrays, skip: int, form: cpu.Form, blanks: dict[int, Any]
-    ) -> list[jax.Array]:
-        """The outputs, from arguments that lack the first `skip` axes of a chunk.
+        self, tables: Arrays, arrays: Arrays, count: tuple[int, ...], form: cpu.Form, blanks: Any
+    ) -> list[Any]:
+        """The outputs, from arguments that have the axes `count` in place of a chunk's first.
 
         Neighbouring steps with one lead are mapped as one function. An output may overwrite the
         array that `blanks` has at its index.
@@ -275,13 +283,13 @@ class Program:
             reads = [v for v in known if any(v in step.reads for step in group)]
             writes = [v for step in group for v in step.writes if v in later or v in self._outputs]
             fn = functools.partial(_one_example, group, reads, writes)
-            lead, given = group[0].lead, [known[value] for value in reads]
+            lead, given = count + group[0].lead[1:], [known[value] for value in reads]
             with SHARDED(len(self.layout.devices) > 1):
-                if lead in form.loops:
+                if group[0].lead in form.loops:
                     into = {i: spare[value] for i, value in enumerate(writes) if value in spare}
-                    results = cpu.loop(fn, lead[skip:], into, tables, given)
+                    results = cpu.loop(fn, lead, into, tables, given, form.flat)
                 else:
-                    for size in reversed(lead[skip:]):
+                    for size in reversed(lead):
                         fn = jax.vmap(fn, in_axes=(None, 0), axis_size=size)
                     results = fn(tables, given)
             known.update(zip(writes, results, strict=True))
@@ -290,7 +298,7 @@ class Program:
     def element(self, tables: Arrays, row: Arrays) -> tuple[Tree, list[jax.Array]]:
         """Within another program: the arrays of one element, and the outcomes of the checks."""
         with self.layout.tracing():
-            made = self._evaluate(tables, row, 1, cpu.Form(), {})
+            made = self._evaluate(tables, row, (), cpu.Form(), {})
         count = len(self._placed)
         arrays = map(sharding.constrained, made[:count], self._wanted)
         found = dict(zip(self._placed, arrays, strict=True))
@@ -341,13 +349,21 @@ class Program:
             made = [self._compiled(*call, self.form.blanks()) for call in calls]
         if self.layout.devices[0].platform == "cpu":
             cpu.wait(made)
-        results = [result for part in made for result in part]
-        self.form.lend(results, self._wanted)
-        for index, wanted in enumerate(self._wanted):
-            if wanted is not None and not self.layout.reaches(wanted):
-                for element in results:
-                    element[index] = jax.device_put(element[index], wanted)
-        return results
+        recyclers = self.form.recyclers
+        if self._target.numpy:
+            return [
+                recyclers[index].lend(column) if index in recyclers else buffers.copy(column)
+                for index, column in enumerate(made[0])
+            ]
+        fields = []
+        for index, (wanted, *parts) in enumerate(zip(self._wanted, *made, strict=True)):
+            if index in recyclers:
+                to = wanted or self.layout.everywhere
+                parts = [cpu.as_elements(recyclers[index].lend(part), to) for part in parts]
+            elif wanted is not None and not self.layout.reaches(wanted):
+                parts = jax.device_put(parts, wanted)
+            fields.append(itertools.chain(*parts))
+        return [*map(list, zip(*fields, strict=True))]
 
     def columns(self, leaves: Sequence[Any], count: int, stats: Stats) -> list[Any]:
         """The column of each field, on the host. What passes through is not gathered."""
@@ -355,7 +371,7 @@ class Program:
         if self.computes:
             calls = stats.timed("transfer_seconds", self.send, leaves, count)
             made = self._checked(stats.timed("device_seconds", self._launch, calls))
-            found.update(zip(self._placed, map(buffers.copy, made), strict=True))
+            found.update(zip(self._placed, made, strict=True))
         return [found[position] for position in range(len(found))]
 
     def elements(self, leaves: Sequence[Any], count: int, stats: Stats) -> Chunk:
