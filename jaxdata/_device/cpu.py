@@ -76,8 +76,8 @@ _LEAST_CALLED_BYTES = 1 << 16
 _FEWEST_CHUNKS, _LONGEST_CALLED_CHUNK = 12, 64
 # In JAX 0.10, several CPU devices deadlock once 32 programs with collectives are in flight.
 _LONGEST_MESH_CHUNK = 8
-# In `scan`, copying an element of this size costs more than calling the step for it.
-LEAST_UNSTACKED_BYTES = 1 << 16
+# In `scan`, stacking elements of this size costs more than a copy of a short step for each.
+LEAST_UNSTACKED_BYTES, MOST_UNROLLED, _LONGEST_UNROLLED = 1 << 16, 4, 1024
 # A longer map runs several times faster as a kernel, which cannot be part of `scan`'s program.
 _MOST_FUSED_EQUATIONS = 32
 
@@ -300,9 +300,15 @@ def _zero_from(arrays: Iterable[jax.Array]) -> jax.Array:
     return (total > jnp.inf).astype(jnp.uint32)
 
 
-def is_slow_in_loops(jaxpr: Any) -> bool:
-    """XLA runs a convolution's gradient about six times slower inside a loop."""
-    return any(each.primitive is jax.lax.conv_general_dilated_p for each in equations(jaxpr))
+def is_better_singly(jaxpr: Any, unrolled: bool) -> bool:
+    """Whether to call `scan`'s step once for each element, in place of this loop.
+
+    XLA runs a convolution's gradient about six times slower inside a loop, and copies of a long
+    step would take longer to compile than they save.
+    """
+    primitives = [each.primitive for each in equations(jaxpr)]
+    too_long = unrolled and len(primitives) > _LONGEST_UNROLLED
+    return too_long or jax.lax.conv_general_dilated_p in primitives
 
 
 def wait(calls: Sequence[Sequence[Any]]) -> None:

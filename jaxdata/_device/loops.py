@@ -35,6 +35,8 @@ class LoopInputs(NamedTuple):
     size: int
     kind: Any
     """It differs between loops whose elements differ in shape."""
+    unrolled: bool = False
+    """Whether listed elements go through the step one after another, and are not stacked."""
 
     def singly(self) -> Iterator["LoopInputs"]:
         for i in range(self.size):
@@ -54,14 +56,16 @@ def stacked(elements: Iterable[Tree], target: Target) -> Iterator[LoopInputs]:
     """Loops over delivered elements. What does not fill one goes alone, so that each shape
     compiles twice at most."""
     for kind, alike in itertools.groupby(map(_arrays, elements), _kind):
-        group, size = [], 0
-        for element in alike:
-            group.append(element)
-            size = size or _stack_size(element, target)
-            if len(group) == size:
-                yield LoopInputs(None, (), group, size, kind)
-                group = []
-        yield from (LoopInputs(None, (), [element], 1, kind) for element in group)
+        first = next(alike)
+        nbytes = sum(leaf.nbytes for leaf in jax.tree.leaves(first))
+        unrolled = target.is_cpu and nbytes >= cpu.LEAST_UNSTACKED_BYTES
+        most = cpu.MOST_UNROLLED if unrolled else _MOST_STACKED
+        size, group = min(max(_STACKED_BYTES // max(nbytes, 1), 1), most), [first]
+        del first
+        while len(group := [*group, *itertools.islice(alike, size - len(group))]) == size:
+            yield LoopInputs(None, (), group, size, kind, unrolled)
+            group = []
+        yield from (LoopInputs(None, (), [element], 1, kind, unrolled) for element in group)
 
 
 def _arrays(element: Tree) -> Tree:
@@ -75,13 +79,6 @@ def _kind(element: Tree) -> Any:
     return tuple((leaf.shape, leaf.dtype) for leaf in leaves), treedef
 
 
-def _stack_size(element: Tree, target: Target) -> int:
-    nbytes = sum(leaf.nbytes for leaf in jax.tree.leaves(element))
-    if target.is_cpu and nbytes >= cpu.LEAST_UNSTACKED_BYTES:
-        return 1
-    return min(max(_STACKED_BYTES // max(nbytes, 1), 1), _MOST_STACKED)
-
-
 def run(
     step: Step, init: Any, loops: Iterator[LoopInputs], target: Target
 ) -> tuple[Any, list[Any]]:
@@ -90,10 +87,10 @@ def run(
     first = next(loops, None)
     if first is None:
         return carry, []
-    carry, convolves = _tried(step, carry, first, target)
+    carry, singly = _tried(step, carry, first, target)
     loops = itertools.chain([first], loops)
     del first  # Its data need not stay for the whole pass.
-    if convolves:
+    if singly:
         loops = (single for loop in loops for single in loop.singly())
     carry = jax.tree.map(jnp.copy, carry)  # It is donated, and the caller keeps `init`.
     call = _Caller(step, carry, target)
@@ -128,6 +125,12 @@ def check_stackable(first: Any, other: Any) -> None:
         )
 
 
+def joined(outputs: list[Tree]) -> Tree:
+    if len(outputs) == 1:
+        return outputs[0]
+    return jax.tree.map(lambda *parts: jnp.concatenate(parts), *outputs)
+
+
 def named(step: Step) -> str:
     return f"scan's step {function.name_of(step)}"
 
@@ -153,9 +156,10 @@ def _tried(step: Step, carry: Any, loop: LoopInputs, target: Target) -> tuple[An
         return leaf if same else jax.lax.convert_element_type(leaf, after.dtype)
 
     with compiling.notice(named(step)):
-        traced = _jitted(step, loop.program).trace(carry, loop.tables, loop.xs, loop.size)
+        jitted = _jitted(step, loop.program, loop.unrolled)
+        traced = jitted.trace(carry, loop.tables, loop.xs, loop.size)
     settled = jax.tree.map(settle, carry, traced.out_info[0])
-    return settled, target.is_cpu and cpu.is_slow_in_loops(traced.jaxpr.jaxpr)
+    return settled, target.is_cpu and cpu.is_better_singly(traced.jaxpr.jaxpr, loop.unrolled)
 
 
 class _Caller:
@@ -177,7 +181,7 @@ class _Caller:
         kinds = {kind for kind, _ in self._calls}
         if loop.kind not in kinds and len(kinds) + 1 == compiling.MANY_SHAPES:
             compiling.warn_of_many_shapes(named(self._step), str(loop.kind))
-        jitted = _jitted(self._step, loop.program, *self._layout)
+        jitted = _jitted(self._step, loop.program, loop.unrolled, *self._layout)
         with compiling.notice(named(self._step)):
             if self._across_hosts:
                 lowered = jitted.lower(carry, loop.tables, loop.xs, size=loop.size)
@@ -189,15 +193,23 @@ class _Caller:
 
 
 @functools.lru_cache(maxsize=32)
-def _jitted(step: Step, program: Program | None, treedef: Any = None, shardings: Any = ()) -> Any:
+def _jitted(
+    step: Step, program: Program | None, unrolled: bool, treedef: Any = None, shardings: Any = ()
+) -> Any:
     def jaxdata_scan(carry: Any, tables: Any, xs: Any, size: int) -> Any:
         """The last result is there to be waited for, as the next call takes the carry away. It has
         the outcomes of the maps' checks."""
-        unroll = 2 if size == 1 else 1  # One is no loop.
-        scan = functools.partial(jax.lax.scan, length=size, unroll=unroll)
+        length = 1 if unrolled else size
+        # An `unroll` beyond a length of one leaves no loop.
+        scan = functools.partial(jax.lax.scan, length=length, unroll=2 if length == 1 else 1)
         ended = jnp.zeros((), bool)
         if program is None:
-            return *scan(step, carry, jax.tree.map(lambda *rows: jnp.stack(rows), *xs)), (ended, [])
+            outputs = []
+            for start in range(0, size, length):
+                rows = jax.tree.map(lambda *rows: jnp.stack(rows), *xs[start : start + length])
+                carry, output = scan(step, carry, rows)
+                outputs.append(output)
+            return carry, joined(outputs), (ended, [])
 
         def body(carry: Any, row: Any) -> Any:
             with program.layout.tracing():

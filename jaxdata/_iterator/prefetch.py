@@ -27,7 +27,7 @@ from jaxdata._iterator.fetch import Fetcher
 from jaxdata._iterator.state import Progress
 from jaxdata._threads import concurrency, machine
 from jaxdata._threads.concurrency import Width
-from jaxdata._threads.pool import Limiter, Pool, ReadAhead, Settings
+from jaxdata._threads.pool import Limiter, Pool, ReadAhead, Settings, result
 from jaxdata._threads.stats import Stats
 from jaxdata._verbs import checks, recipes
 from jaxdata._verbs.blocks import Marks
@@ -176,7 +176,7 @@ class Prefetcher:
         for started in self._ahead.get():
             self.chunked = started.size > 1
             future, self._dispatched = self._dispatched or started.chunk, None
-            return started, future.result()
+            return started, result(future)
         return None, None
 
     def _measure(self) -> None:

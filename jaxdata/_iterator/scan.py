@@ -36,9 +36,7 @@ def scan(step: Step, init: Any, run: Run, elements: Iterable[Tree]) -> tuple[Any
     with jax.transfer_guard("allow"):
         found = fused or loops.stacked(elements, run.target)
         carry, outputs = loops.run(_hashable(step), init, found, run.target)
-        if not outputs:
-            return carry, _nothing(step, carry, run)
-        return carry, outputs[0] if len(outputs) == 1 else jax.tree.map(_joined, *outputs)
+        return carry, loops.joined(outputs) if outputs else _nothing(step, carry, run)
 
 
 def _fused(run: Run) -> Iterator[LoopInputs] | None:
@@ -115,7 +113,3 @@ def check(step: Step, carry: Any, run: Run) -> None:
 def _nothing(step: Step, carry: Any, run: Run) -> Any:
     _, output = jax.eval_shape(step, carry, _abstract(specs.of(run.stage, False)))
     return jax.tree.map(lambda leaf: jnp.asarray(np.empty((0, *leaf.shape), leaf.dtype)), output)
-
-
-def _joined(*parts: jax.Array) -> jax.Array:
-    return jnp.concatenate(parts)

@@ -20,7 +20,7 @@ from jaxdata._elements.trees import Tree
 from jaxdata._iterator import tallies
 from jaxdata._iterator.fetch import Fetcher
 from jaxdata._threads import concurrency, machine, user_lock
-from jaxdata._threads.pool import Pool, ReadAhead, Settings
+from jaxdata._threads.pool import Pool, ReadAhead, Settings, result
 from jaxdata._threads.stats import Stats
 from jaxdata._verbs import checks, gathering, recipes
 from jaxdata._verbs.blocks import (
@@ -288,7 +288,7 @@ def _finish(context: Context, stage: Stage, job: Job, future: Future) -> Iterato
     """If the job failed, it is made again in ever smaller parts, to find the elements at fault."""
     marks = functools.partial(_mark, job.start, job.place)
     try:
-        made = future.result()
+        made = result(future)
     except CancelledError:
         raise
     except Exception as error:

@@ -97,6 +97,14 @@ class Limiter:
             turn.set_result(None)
 
 
+def result(future: Future) -> Any:
+    """Waits in short spells, since a Ctrl-C that comes just before a wait is seen only after it."""
+    while not future.done():
+        with contextlib.suppress(TimeoutError):
+            future.exception(_LANES_POLL_SECONDS)
+    return future.result()
+
+
 def done(value: Any) -> Future:
     future: Future = Future()
     future.set_result(value)
