@@ -214,8 +214,8 @@ def loop(
     from jax.experimental.xla_metadata import set_xla_metadata
 
     count = math.prod(lead)
-    rows = [x.reshape(count, *x.shape[len(lead) :]) for x in arrays]
-    rest, rows, specs = _hoisted(fn, tables, rows, count)
+    arrays = [x.reshape(count, *x.shape[len(lead) :]) for x in arrays]
+    rest, rows, specs = _hoisted(fn, tables, arrays, count)
     shapes = [(spec.size,) if flat else _squeezed(spec.shape) for spec in specs]
     given = [*tables, *rows]
 
@@ -282,7 +282,7 @@ def _is_small(var: Any) -> bool:
     return var.aval.size <= _LARGEST_HOISTED
 
 
-def _squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:
+def _squeezed(shape: tuple[Any, ...]) -> tuple[int, ...]:
     """XLA moves an axis of one elsewhere, and then copies the whole array to do so."""
     return tuple(size for size in shape if size != 1)
 

@@ -37,14 +37,15 @@ class DidNotFit(MemoryError):
         )
         self._source = source
 
-    def give_up(self) -> str:
-        """Frees the source's tables and keeps it on the host from now on. Returns the warning."""
+    def give_up(self) -> None:
+        """Frees the source's tables, and keeps it on the host from now on."""
         _TABLES.pop(self._source, None)
         machine.leave_devices(self._source)
         _TOO_LARGE.add(self._source)
-        return (
+        warnings.warn(
             f"{self._source.name} does not fit in the device's free memory, so it is sent in "
-            "batches. prefetch_to_device(resident=False) does that without this warning."
+            "batches. prefetch_to_device(resident=False) does that without this warning.",
+            stacklevel=4,
         )
 
 
@@ -141,6 +142,9 @@ def _table(column: Column, source: BuiltinSource) -> DeviceTable | None:
     return DeviceTable(column, source)
 
 
+Held = Mapping[BuiltinSource, HeldColumns]
+
+
 class Residency(NamedTuple):
     """Where a source is kept: whole in the host's memory, on the devices too, or neither."""
 
@@ -149,11 +153,11 @@ class Residency(NamedTuple):
     resident: bool = False
 
 
-def hold(decided: Mapping[BuiltinSource, Residency]) -> dict[BuiltinSource, HeldColumns]:
+def hold(decided: Mapping[BuiltinSource, Residency]) -> Held:
     return {s: HeldColumns(s, where.resident) for s, where in decided.items() if where.held}
 
 
-def is_all(stage: Stage, held: Mapping[BuiltinSource, HeldColumns]) -> bool:
+def is_all(stage: Stage, held: Held) -> bool:
     """Whether every element is gathered on the devices, with no work on the host."""
     return not any(step.on_host and step.parents for step in stage.walk()) and all(
         s in held and held[s].dense and any(held[s].tables) for s in recipes.sources(stage)
@@ -168,7 +172,7 @@ def upload(source: BuiltinSource, everywhere: Any, required: bool) -> bool:
     except DidNotFit as error:
         if required:
             raise
-        warnings.warn(error.give_up(), stacklevel=1)
+        error.give_up()
         return False
     return True
 

@@ -1,53 +1,24 @@
-"""Orbax's protocol `StatefulCheckpointable`. Method names meet it, so Orbax is never imported."""
+"""Iterator states in Orbax's checkpoints. Its protocol is met by names, so it is never imported."""
 
-import abc
 import json
-from collections.abc import Awaitable, Mapping
 from typing import Any
 
 import jax
 
 
-class Checkpointable(abc.ABC):
-    @abc.abstractmethod
-    def get_state(self) -> dict[str, Any]: ...
-
-    @abc.abstractmethod
-    def set_state(self, saved: Mapping[str, Any]) -> None: ...
-
-    @abc.abstractmethod
-    def _spans_all_processes(self) -> bool: ...
-
-    async def save(self, directory: Any) -> Awaitable[None]:
-        """Orbax's `save_checkpointables` calls this. The state is taken now, and written later."""
-        text, name = json.dumps(self.get_state()), _own_file()
-        writes = jax.process_index() == 0 or not self._spans_all_processes()
-
-        async def write() -> None:
-            folder = await directory.await_creation()
-            if writes:
-                (folder / name).write_text(text)
-
-        return write()
-
-    async def load(self, directory: Any) -> Awaitable[None]:
-        """Orbax's `load_checkpointables` calls this. It restores the iterator in place."""
-        # Orbax would report an error from the background as a fault of its handlers.
-        self.set_state(_saved(directory, _own_file()))
-        return _nothing()
-
-
-async def _nothing() -> None:
-    pass
+async def write(directory: Any, text: str | None) -> None:
+    folder = await directory.await_creation()
+    if text is not None:
+        (folder / _own_file()).write_text(text)
 
 
 def _own_file() -> str:
     return f"process_{jax.process_index()}_of_{jax.process_count()}.json"
 
 
-def _saved(directory: Any, name: str) -> Any:
+def read(directory: Any) -> Any:
     """This process's state, or else the one that all had."""
-    own = directory / name
+    own = directory / _own_file()
     paths = [own] if own.exists() else sorted(directory.glob("process_*.json"))
     texts = {path.read_bytes() for path in paths}
     if not texts:

@@ -109,12 +109,7 @@ def _beside_workers(role: str) -> str:
     return f"{role}; not on workers"
 
 
-def _program(
-    stage: Stage,
-    target: Target,
-    held: dict[BuiltinSource, residency.HeldColumns],
-    pace: prefetch.Pace,
-) -> str:
+def _program(stage: Stage, target: Target, held: residency.Held, pace: prefetch.Pace) -> str:
     """Compiles for the first chunk, as iteration would."""
     across_hosts = lanes.dividing(stage, target)
     if stage.is_stream:

@@ -1,16 +1,14 @@
 """The threads that make the host's share of a route."""
 
 import functools
-from collections.abc import Mapping
 from concurrent.futures import Future
 from typing import Self
 
 import numpy as np
 from jax.sharding import NamedSharding
 
-from jaxdata._adapters.base import BuiltinSource
 from jaxdata._device import hosts, program
-from jaxdata._device.residency import HeldColumns
+from jaxdata._device.residency import Held
 from jaxdata._threads.pool import Pool, Settings, done
 from jaxdata._threads.stats import Stats
 from jaxdata._verbs.executor import Request, Threads
@@ -20,17 +18,17 @@ from jaxdata._verbs.stage import Stage
 
 
 class Fetcher(Threads):
-    def __init__(self, pool: Pool, stats: Stats, held: Mapping[BuiltinSource, HeldColumns]) -> None:
+    def __init__(self, pool: Pool, stats: Stats, held: Held) -> None:
         super().__init__(pool, stats)
         self._held = held
 
     @classmethod
-    def inline(cls, held: Mapping[BuiltinSource, HeldColumns] | None = None) -> Self:
+    def inline(cls, held: Held | None = None) -> Self:
         """One that works on the caller's thread."""
         return cls(Pool(0, Settings.current()), Stats(), held or {})
 
     @classmethod
-    def for_lane(cls, pool: Pool, stats: Stats, held: Mapping[BuiltinSource, HeldColumns]) -> Self:
+    def for_lane(cls, pool: Pool, stats: Stats, held: Held) -> Self:
         """One whose limits on threads are those of all the pool's lanes together."""
         fetcher = cls(pool, stats, held)
         fetcher.once = pool.shared.get  # type: ignore[assignment, method-assign]

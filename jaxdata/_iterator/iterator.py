@@ -1,12 +1,13 @@
 """The iterator: it owns the position, and through its prefetcher the threads and transfers."""
 
+import asyncio
 import concurrent.futures
 import dataclasses
 import functools
+import json
 import threading
-import warnings
 import weakref
-from collections.abc import Mapping
+from collections.abc import Awaitable, Mapping
 from typing import Any, Self
 
 import jax
@@ -26,7 +27,7 @@ from jaxdata._verbs.route import Route, Rows
 from jaxdata._verbs.stage import Stage
 
 
-class Iterator(checkpoints.Checkpointable):
+class Iterator:
     """One pass over a Dataset. Work starts at the first `next()`.
 
     After an error, `next()` tries the same element again, so nothing is skipped unseen.
@@ -83,11 +84,12 @@ class Iterator(checkpoints.Checkpointable):
             raise _closed_error()
         if self._ended or run.progress.position == run.stage.length:
             raise StopIteration
-        prefetcher = None
+        prefetcher = self._prefetcher
         try:
-            prefetcher = self._prefetcher or run.stats.timed(
-                "wait_seconds", self._start, one_by_one
-            )
+            if prefetcher is None:
+                prefetcher = run.stats.timed("wait_seconds", Prefetcher, run, one_by_one)
+                self._finalizer = weakref.finalize(self, prefetcher.pool.close)
+                self._prefetcher = prefetcher
             if self._closed:
                 raise _closed_error()
             prefetcher.refill()
@@ -98,7 +100,7 @@ class Iterator(checkpoints.Checkpointable):
             if run.hosts or self._closed or not isinstance(error, Exception):
                 raise
             if isinstance(error, residency.DidNotFit) and not run.forced:
-                warnings.warn(error.give_up(), stacklevel=3)
+                error.give_up()
             elif prefetcher is not None and prefetcher.chunked:
                 one_by_one = True  # The elements before the bad one are still due.
             else:
@@ -109,12 +111,6 @@ class Iterator(checkpoints.Checkpointable):
             self._ended = True
             self._stop()
         return self._refill(one_by_one)
-
-    def _start(self, one_by_one: bool) -> Prefetcher:
-        prefetcher = Prefetcher(self._run, one_by_one)
-        self._finalizer = weakref.finalize(self, prefetcher.pool.close)
-        self._prefetcher = prefetcher
-        return prefetcher
 
     def _stop(self) -> None:
         prefetcher, self._prefetcher = self._prefetcher, None
@@ -153,8 +149,17 @@ class Iterator(checkpoints.Checkpointable):
             if self._run.hosts:
                 self._run.hosts.start_again()
 
-    def _spans_all_processes(self) -> bool:
-        return bool(self._run.hosts and len(self._run.hosts.processes) == jax.process_count())
+    async def save(self, directory: Any) -> Awaitable[None]:
+        """Orbax's `save_checkpointables` calls this. The state is taken now, and written later."""
+        text, peers = json.dumps(self.get_state()), self._run.hosts
+        is_copy = jax.process_index() and peers and len(peers.processes) == jax.process_count()
+        return checkpoints.write(directory, None if is_copy else text)
+
+    async def load(self, directory: Any) -> Awaitable[None]:
+        """Orbax's `load_checkpointables` calls this. It restores the iterator in place."""
+        # Orbax would report an error from the background as a fault of its handlers.
+        self.set_state(checkpoints.read(directory))
+        return asyncio.sleep(0)
 
     def _scan(self, step: scan.Step, init: Any) -> tuple[Any, Any]:
         """Scans what is left. The state moves only if all of it succeeds."""

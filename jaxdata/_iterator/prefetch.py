@@ -8,17 +8,16 @@ import dataclasses
 import functools
 import math
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from jaxdata._adapters.base import BuiltinSource
 from jaxdata._device import cpu, program, residency
 from jaxdata._device.program import Item, Launch
-from jaxdata._device.residency import HeldColumns
+from jaxdata._device.residency import Held
 from jaxdata._device.sharding import Target
 from jaxdata._elements.trees import Tree
 from jaxdata._iterator import lanes, specs, state, streams
@@ -61,7 +60,7 @@ class Run(NamedTuple):
     def forced(self) -> bool | None:
         return residency.forced(self.stage)
 
-    def hold(self) -> dict[BuiltinSource, residency.HeldColumns]:
+    def hold(self) -> Held:
         """Loads the sources that are kept whole, once any other hosts have agreed."""
         # After a failed read this process starts again alone, so it must exchange nothing.
         if self.hosts and self.hosts.resident is None:
@@ -77,11 +76,10 @@ class Run(NamedTuple):
 
 
 class Work(NamedTuple):
-    """Some neighbouring elements, which one call of the program makes."""
+    """Some neighbouring elements, which the program makes together."""
 
     position: int
     size: int
-    route: Route
     place: Marks | None = None
     """From a position to where its stream stood, if it has one."""
     cut: bool = False
@@ -91,11 +89,7 @@ class Work(NamedTuple):
 
 
 class _Started(NamedTuple):
-    size: int
-    place: Marks | None
-    cut: bool
-    has_rows: bool | None
-    position: int
+    work: Work
     groups: tuple[int, ...]
     chunk: Future
     taken: Future | None
@@ -135,22 +129,22 @@ class Prefetcher:
     def depths(self) -> tuple[int, int]:
         """How many elements are being made ahead, and how many of those are done."""
         ahead = self._ahead.items()
-        made = sum(each.size for each in ahead if _succeeded(each.chunk))
-        return len(self.ready) + sum(each.size for each in ahead), len(self.ready) + made
+        made = sum(each.work.size for each in ahead if _succeeded(each.chunk))
+        return len(self.ready) + sum(each.work.size for each in ahead), len(self.ready) + made
 
     def refill(self) -> None:
         """Waits until `ready` has an element, unless a stream has ended."""
         run, self.chunked = self._run, False
         started, chunk = run.stats.timed("wait_seconds", self._next)
-        if started is None or self._is_past_the_end(started):
+        if started is None or self._is_past_the_end(started.work):
             return
         if isinstance(chunk, Launch):
             if run.hosts and chunk.local_rows:
                 run.hosts.agree_on_rows(chunk.local_rows, started.groups)
             chunk = chunk.run()
         self.ready.extend(chunk)
-        if started.place:
-            run.progress.place, run.progress.cut = started.place, started.cut
+        if started.work.place:
+            run.progress.place, run.progress.cut = started.work.place, started.work.cut
         if not self._steady:
             self._measure()
         if started.taken:
@@ -159,22 +153,20 @@ class Prefetcher:
         # Dispatch returns at once, so the devices can make the next chunk while this one is used.
         # Across hosts, the order of programs must not depend on what happens to be done.
         following = None if run.hosts else self._ahead.peek()
-        if (
-            following
-            and _succeeded(following.chunk)
-            and isinstance(following.chunk.result(), Launch)
-        ):
-            self._dispatched = dispatch_early(following.chunk.result())
+        launch = following and _succeeded(following.chunk) and following.chunk.result()
+        if isinstance(launch, Launch):
+            self._dispatched = dispatch_early(launch)
 
-    def _is_past_the_end(self, started: _Started) -> bool:
-        if started.has_rows is None or self._run.hosts is None:
+    def _is_past_the_end(self, work: Work) -> bool:
+        if work.has_rows is None or self._run.hosts is None:
             return False
-        known = (each.position for each in (started, *self._ahead.items()) if each.has_rows)
-        return not self._run.hosts.agree_to_go_on(started.position, max(known, default=-1))
+        ahead = (each.work for each in self._ahead.items())
+        known = (each.position for each in (work, *ahead) if each.has_rows)
+        return not self._run.hosts.agree_to_go_on(work.position, max(known, default=-1))
 
     def _next(self) -> tuple[_Started | None, Any]:
         for started in self._ahead.get():
-            self.chunked = started.size > 1
+            self.chunked = started.work.size > 1
             future, self._dispatched = self._dispatched or started.chunk, None
             return started, result(future)
         return None, None
@@ -191,17 +183,18 @@ class Prefetcher:
         self._steady = count == pace.chunk > 1 and not pace.widths
 
 
-def _started(work: Iterator[Work], run: Run, fetcher: Fetcher, pace: "Pace") -> Iterator[_Started]:
+def _started(
+    routed: Iterator[tuple[Work, Route]], run: Run, fetcher: Fetcher, pace: "Pace"
+) -> Iterator[_Started]:
     on_devices = Limiter(lambda: pace.device_depth)
     across_hosts = lanes.dividing(run.stage, run.target)
-    for position, size, route, place, cut, has_rows in work:
-        inputs = fetcher.inputs(route, position, across_hosts)
-        make = functools.partial(program.to_chunk, route.expr, size, run.target, run.stats)
+    for work, route in routed:
+        inputs = fetcher.inputs(route, work.position, across_hosts)
+        make = functools.partial(program.to_chunk, route.expr, work.size, run.target, run.stats)
         taken = fetcher.pool.future() if pace.waits_for_room else None
-        chunk = fetcher.pool.submit(
-            position, make, inputs, limiter=on_devices if taken else None, until=taken
-        )
-        yield _Started(size, place, cut, has_rows, position, route.groups, chunk, taken)
+        limiter = on_devices if taken else None
+        chunk = fetcher.pool.submit(work.position, make, inputs, limiter=limiter, until=taken)
+        yield _Started(work, route.groups, chunk, taken)
 
 
 def _succeeded(future: Future) -> bool:
@@ -218,7 +211,7 @@ def dispatch_early(launch: Launch) -> Future:
     return future
 
 
-def _indexed_work(run: Run, pace: "Pace") -> Iterator[Work]:
+def _indexed_work(run: Run, pace: "Pace") -> Iterator[tuple[Work, Route]]:
     chunk, epoch, start = pace.chunk, run.progress.epoch, run.progress.position
     most = max(_ROUTED_ROWS // (pace.rows * chunk), 1)
     for position, route in _routes(run.stage, epoch, start, chunk, pace.device_depth, most):
@@ -226,12 +219,10 @@ def _indexed_work(run: Run, pace: "Pace") -> Iterator[Work]:
         for start in range(0, route.even, size):
             # The last chunk repeats its last element, so that it needs no program of its own.
             filled = np.minimum(np.arange(start, start + size), route.even - 1)
-            yield Work(position + start, min(size, route.even - start), route.pick(filled))
+            yield Work(position + start, min(size, route.even - start)), route.pick(filled)
 
 
-def fetched_inline(
-    run: Run, held: Mapping[BuiltinSource, HeldColumns], size: int
-) -> Iterator[tuple[Expr, tuple[Any, ...]]]:
+def fetched_inline(run: Run, held: Held, size: int) -> Iterator[tuple[Expr, tuple[Any, ...]]]:
     """The expression and inputs of up to `size` like elements at a time, made on this thread."""
     fetcher, progress = Fetcher(Pool(0, Settings.current()), run.stats, held), run.progress
     for _, route in _routes(run.stage, progress.epoch, progress.position, 1, size, size):
@@ -258,12 +249,8 @@ def _routes(
 
 
 def _stream_work(
-    run: Run,
-    pool: Pool,
-    held: Mapping[BuiltinSource, HeldColumns],
-    chunk: int,
-    sizing: streams.Sizing,
-) -> Iterator[Work]:
+    run: Run, pool: Pool, held: Held, chunk: int, sizing: streams.Sizing
+) -> Iterator[tuple[Work, Route]]:
     """It never waits for more rows than one element needs."""
     progress = run.progress
     context = streams.start(progress.epoch, run.stats, pool=pool, held=held)
@@ -273,11 +260,11 @@ def _stream_work(
     mark, fixed = (progress.position, progress.where()), chunk > 1 and not run.target.numpy
     pads = lanes.is_divided(run.stage) and not streams.base_of(run.stage).endless
 
-    def work(job: streams.Job) -> Work:
+    def work(job: streams.Job) -> tuple[Work, Route]:
         route = Route.to(job.stage, job.rows(progress.epoch, chunk if fixed else 1))
         route = route.pick([0]) if route.short else route
         has_rows = lanes.has_rows(job) if pads else None
-        return Work(job.start, job.size, route, job.place, job.cut, has_rows)
+        return Work(job.start, job.size, job.place, job.cut, has_rows), route
 
     jobs = streams.pulled_jobs(
         context, run.stage, mark, (lambda: chunk) if fixed else sizing, fixed
@@ -310,12 +297,7 @@ class Pace:
         return max(self.least_depth, local, *remote)
 
 
-def choose_pace(
-    stage: Stage,
-    target: Target,
-    held: Mapping[BuiltinSource, HeldColumns],
-    one_by_one: bool = False,
-) -> Pace:
+def choose_pace(stage: Stage, target: Target, held: Held, one_by_one: bool = False) -> Pace:
     in_memory = {source for source, whole in held.items() if whole.dense}
     asked = [step.ahead for step in stage.walk() if step.ahead is not None]
     ahead = asked[-1] if asked else checks.DEFAULT_PREFETCH

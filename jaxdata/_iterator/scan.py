@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -31,7 +30,7 @@ def scan(step: Step, init: Any, run: Run, elements: Iterable[Tree]) -> tuple[Any
     except residency.DidNotFit as error:
         if run.forced:
             raise
-        warnings.warn(error.give_up(), stacklevel=4)
+        error.give_up()
         fused = None
     with jax.transfer_guard("allow"):
         found = fused or loops.stacked(elements, run.target)
