@@ -14,7 +14,7 @@ import pytest
 from reader_files import gz, save, source, whole
 
 import jaxdata as jd
-from jaxdata._sources.csv import store
+from jaxdata._sources.csv import file as csv_file
 from jaxdata._storage import limits
 
 NAN = float("nan")
@@ -480,7 +480,7 @@ def test_a_large_table_is_kept_in_a_file(read, monkeypatch, resident):
     rows = [f"{n},{'é' * (n % 3)},2024-01-0{n % 9 + 1},{n % 2 > 0},{10**30 + n}" for n in range(50)]
     text = "\n".join(["n,name,day,odd,id", *rows])
     expected = whole(read(text).shuffle(seed=0))
-    monkeypatch.setattr(store, "MEMORY_BYTES", 0)
+    monkeypatch.setattr(csv_file, "MEMORY_BYTES", 0)
     ds = read(text)
     np.testing.assert_equal(whole(ds.shuffle(seed=0)), expected)
     order = expected["n"]
@@ -490,7 +490,7 @@ def test_a_large_table_is_kept_in_a_file(read, monkeypatch, resident):
 
 
 def test_a_large_table_holds_no_memory_or_descriptors(read, monkeypatch):
-    monkeypatch.setattr(store, "MEMORY_BYTES", 0)
+    monkeypatch.setattr(csv_file, "MEMORY_BYTES", 0)
     text = ",".join(f"c{i}" for i in range(40)) + "\n" + (",".join(["12,word"] * 20) + "\n") * 5000
     read(CLEAN)
     gc.collect()

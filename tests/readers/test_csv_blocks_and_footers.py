@@ -8,7 +8,7 @@ import pytest
 from reader_files import gz, save, source, whole
 
 import jaxdata as jd
-from jaxdata._sources.csv import file, store
+from jaxdata._sources.csv import dialect, file
 from jaxdata._storage import compression, content
 
 TABLE = "region,units,sales\nNorth,10,1200.5\nSouth,20,800\nEast,5,99.5\nWest,15,400\n"
@@ -27,7 +27,7 @@ def small_blocks(monkeypatch):
         monkeypatch.setattr(content, "_BLOCK", size)
         monkeypatch.setattr(compression.blocks, "__defaults__", (size,))
         monkeypatch.setattr(file, "_HEAD_BYTES", 500)
-        monkeypatch.setattr(store, "MEMORY_BYTES", 500)
+        monkeypatch.setattr(file, "MEMORY_BYTES", 500)
 
     return shrink
 
@@ -165,7 +165,7 @@ def test_an_error_in_a_late_block_gives_its_line(read, small_blocks, last, error
 
 
 def test_the_peak_is_a_fraction_of_the_file(tmp_path, small_blocks, monkeypatch):
-    monkeypatch.setattr(store, "_MOST_THREADS", 2)
+    monkeypatch.setattr(dialect, "_MOST_THREADS", 2)
     small_blocks(1 << 16)
     path = save(tmp_path / "t.csv", "n,text\n" + f'1,"{"é, words " * 100}"\n2,\n' * 8000)
     jd.read_csv(save(tmp_path / "first.csv", TABLE + "É,1,1"))

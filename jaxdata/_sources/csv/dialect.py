@@ -1,21 +1,24 @@
 """From a CSV file's bytes to blocks of whole rows in UTF-8, in the form that pyarrow parses."""
 
 import codecs
+import collections
+import concurrent.futures
 import contextlib
 import itertools
 import re
-from collections.abc import Generator, Iterable, Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Generator, Iterable, Iterator
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from jaxdata._sources.csv.store import in_threads
 from jaxdata._sources.formats import encodings, signatures
 from jaxdata._sources.formats.encodings import line_ends
 from jaxdata._storage import compression, limits
 from jaxdata._storage.content import Content, Spool
+from jaxdata._threads import machine
 
+_MOST_THREADS = 8
 _HIDDEN = b"\xff"  # No UTF-8 has this byte, so it can stand for a quoted cell.
 
 
@@ -182,3 +185,20 @@ class Dialect:
             bare = re.sub(rb"[ \t]+", self.delimiter, bare)
         parts[::2] = bare.split(_HIDDEN)
         return b"".join(parts)
+
+
+def in_threads(fn: Callable[[Any], Any], items: Iterable[Any]) -> Generator[Any]:
+    """As `map`, with a few items ahead. pyarrow's work releases the GIL."""
+    rest = iter(items)
+    if len(first := list(itertools.islice(rest, 2))) < 2:  # Not worth a thread.
+        yield from map(fn, first)
+        return
+    count = min(machine.cores(), _MOST_THREADS)
+    with concurrent.futures.ThreadPoolExecutor(count, "jaxdata-csv") as pool:
+        ahead: collections.deque[concurrent.futures.Future] = collections.deque()
+        for item in itertools.chain(first, rest):
+            ahead.append(pool.submit(fn, item))
+            if len(ahead) > count:
+                yield ahead.popleft().result()
+        while ahead:
+            yield ahead.popleft().result()

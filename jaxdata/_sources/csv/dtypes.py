@@ -10,23 +10,8 @@ import pyarrow.compute as pc
 
 from jaxdata._elements import trees
 from jaxdata._elements.arrow import arrow_columns
-from jaxdata._sources.csv import dates
-from jaxdata._sources.csv.cells import (
-    ANY_NUMBER,
-    AS_TEXT,
-    NUMBER,
-    TEXT,
-    UNIT,
-    Cells,
-    all_match,
-    cast,
-    first_cast,
-    matches,
-    plain,
-    refuse,
-    with_nulls,
-    without_unit,
-)
+from jaxdata._sources.csv import cells as written
+from jaxdata._sources.csv.cells import AS_TEXT, NUMBER, Cells, all_match, matches, refuse
 
 AS_WRITTEN = "text"
 _BOOL, _TRUE = "(?i)^(true|false)$", r"(?i)^(true|t|yes|y|1|1\.0)$"
@@ -49,59 +34,57 @@ class ColumnParser:
         else:
             cells = text if wanted == AS_WRITTEN else self._convert(text, wanted)
         if cells is text or (cells.type == pa.null() and isinstance(fill, str)):
-            blank = arrow_columns.column(pa.nulls(1, TEXT), name, None, fill)[0]
+            blank = arrow_columns.column(pa.nulls(1, text.type), name, None, fill)[0]
             return text.fill_null(blank) if blank else text
         dtype = np.dtype(wanted) if wanted and "%" not in wanted else None
         if dtype is not None and dtype.kind == "M":
             return arrow_columns.column(cells, name, None, fill).astype(dtype)
-        if cells.null_count and fill is None and dtype is not None and dtype.kind in "biu":
-            advice = "Pass fill={COLUMN: 0}, or a float in dtypes."
-            refuse(cells.is_null().to_numpy(), f"is missing, and {dtype} has no NaN. {advice}")
-        if cells.null_count and fill is None and pa.types.is_integer(cells.type):
-            cause = (
-                "would lose digits as a float, which missing cells make it. Pass fill={COLUMN: 0}."
-            )
-            refuse(np.abs(cells.to_numpy()) >= 2**53, f"{cause} {AS_TEXT}")
+        if cells.null_count and fill is None:
+            if dtype is not None and dtype.kind in "biu":
+                advice = "Pass fill={COLUMN: 0}, or a float in dtypes."
+                refuse(cells.is_null().to_numpy(), f"is missing, and {dtype} has no NaN. {advice}")
+            if pa.types.is_integer(cells.type):
+                cause = "would lose digits as a float, which missing cells make it."
+                advice = f"Pass fill={{COLUMN: 0}}. {AS_TEXT}"
+                refuse(np.abs(cells.to_numpy()) >= 2**53, f"{cause} {advice}")
         return arrow_columns.column(cells, name, dtype, fill)
 
     def _detect(self, text: Cells) -> Cells:
         """Gives `text` itself if it is text."""
         if (made := self._ordinary(text)) is not None:
             return made
-        head = with_nulls(text[:100]).drop_null()
-        head = head if len(head) > 10 else with_nulls(text).drop_null()[:100]
+        head = written.with_nulls(text[:100]).drop_null()
+        head = head if len(head) > 10 else written.with_nulls(text).drop_null()[:100]
         if not len(head):  # "None" and "-" alone may be categories.
             wordy = matches(text, r"(?i)^(none|[-?.\x{2013}\x{2014}]+| +)$").any()
             return text if wordy else pa.chunked_array([pa.nulls(len(text))])
-        kinds = {"bools": _BOOL, "dates": dates.DATE, "numbers": ANY_NUMBER}
+        kinds = {"bools": _BOOL, "dates": written.DATE, "numbers": written.ANY_NUMBER}
         kind = max(kinds, key=lambda kind: matches(head, kinds[kind]).sum())
         if matches(head, kinds[kind]).mean() < 0.5:
-            if len(head) > 1 and without_unit(head) and without_unit(cells := with_nulls(text)):
+            has_unit = len(head) > 1 and written.without_unit(head)
+            if has_unit and written.without_unit(cells := written.with_nulls(text)):
                 drop = "is a number with a unit. To drop the unit, pass dtypes={COLUMN: float}."
-                refuse(matches(cells, UNIT), f"{drop} {AS_TEXT}")
+                refuse(matches(cells, written.UNIT), f"{drop} {AS_TEXT}")
             return text
-        if (made := self._ordinary(cells := with_nulls(text))) is not None:
+        if (made := self._ordinary(cells := written.with_nulls(text))) is not None:
             return made
         if (bad := ~matches(cells, kinds[kind], True)).any():
             good = len(cells) - cells.null_count - bad.sum()
             if kind != "bools" and good >= 3 and bad.sum() <= max(1, _STRAYS * good):
-                refuse(
-                    bad,
-                    f"stands among {kind}. To leave out the line, pass SKIP. {AS_TEXT}",
-                )
+                refuse(bad, f"stands among {kind}. To leave out the line, pass SKIP. {AS_TEXT}")
             return text
         if kind != "numbers":
-            return dates.parse_dates(cells)
+            return written.parse_dates(cells)
         # Zeros in front make an id, as a country code does. Without fractions, "101 202" is a list.
         listed = matches(cells, " ").any() and all_match(cells, "^[^.,]*$")
         if listed or matches(cells, r"^0\d|^\+\d{8,}$").any():
             return text
         if (mark := self._mark(cells, False)) is None:
             return text
-        if _lost_its_type(cells := plain(cells, mark)):
+        if _lost_its_type(cells := written.plain(cells, mark)):
             cells = pc.replace_substring(cells, ".0", "")
         if all_match(cells, r"^-?\d+$"):  # Numbers too long for 64 bits are ids too.
-            return first_cast(cells, pa.int64(), pa.uint64()) or text
+            return written.first_cast(cells, pa.int64(), pa.uint64()) or text
         floats = _floats(cells)
         lost = (np.abs(floats.to_numpy()) >= 2**53) & matches(cells, r"^-?\d+$")
         refuse(lost, f"would lose digits among floats. Pass dtypes={{COLUMN: float}}. {AS_TEXT}")
@@ -111,9 +94,9 @@ class ColumnParser:
         """A column that pyarrow reads rightly as it is, which is most of the speed."""
         if cells.null_count == len(cells):
             return None
-        made = first_cast(cells, pa.int64(), pa.float64(), pa.bool_(), *dates.ISO_TYPES)
+        made = written.first_cast(cells, pa.int64(), pa.float64(), pa.bool_(), *written.ISO_TYPES)
         if made is None or pa.types.is_temporal(made.type):
-            return made if made and all_match(cells[:100], dates.DATE) else None
+            return made if made and all_match(cells[:100], written.DATE) else None
         if made.type == pa.bool_():
             return made if pc.min(pc.binary_length(cells)).as_py() > 1 else None
         # In the order of text, padded and hexadecimal numbers lie between these.
@@ -128,19 +111,19 @@ class ColumnParser:
 
     def _convert(self, text: Cells, wanted: str) -> Cells:
         """To a date format or the name of a dtype. Floats and times are narrowed later."""
-        cells = with_nulls(text)
+        cells, too_narrow = written.with_nulls(text), f"does not fit in {wanted}. Widen dtypes."
         if "%" in wanted or (dtype := np.dtype(wanted)).kind == "M":
-            made = dates.parse_dates(cells, wanted if "%" in wanted else None)
-            if wanted == "datetime64[ns]":  # NumPy would wrap around.
-                return cast(made, pa.timestamp("ns"), f"does not fit in {wanted}. Widen dtypes.")
-            return made
+            made = written.parse_dates(cells, wanted if "%" in wanted else None)
+            fine = wanted == "datetime64[ns]"  # NumPy would wrap around.
+            return written.cast(made, pa.timestamp("ns"), too_narrow) if fine else made
         if dtype.kind == "b" or all_match(cells, _BOOL):
             either = rf"{_TRUE}|^(false|f|no|n|0|0\.0)$"
             refuse(~matches(cells, either, True), "is neither true nor false. Change dtypes.")
             return pc.match_substring_regex(cells, _TRUE)
-        cells = without_unit(cells) or cells
-        refuse(~matches(cells, ANY_NUMBER, True), "is not a number. Correct it, or change dtypes.")
-        cells = plain(cells, self._mark(cells, True) or ",")
+        cells = written.without_unit(cells) or cells
+        other = ~matches(cells, written.ANY_NUMBER, True)
+        refuse(other, "is not a number. Correct it, or change dtypes.")
+        cells = written.plain(cells, self._mark(cells, True) or ",")
         if dtype.kind not in "iu":
             return _floats(cells, dtype)
         cells = pc.replace_substring_regex(cells, r"^(-?\d+)\.0*$", r"\1")
@@ -148,7 +131,7 @@ class ColumnParser:
             cells = _floats(cells)
             inexact = (cells.to_numpy() % 1 > 0) | (np.abs(cells.to_numpy()) >= 2**53)
             refuse(inexact, "is not a whole number. Make it a float in dtypes.")
-        return cast(cells, pa.from_numpy_dtype(dtype), f"does not fit in {dtype}. Widen dtypes.")
+        return written.cast(cells, pa.from_numpy_dtype(dtype), too_narrow)
 
     def _mark(self, cells: Cells, told: bool) -> str | None:
         """The decimal mark of a column of numbers. None for the likes of 192.168.100.200."""
@@ -166,15 +149,11 @@ class ColumnParser:
         if not commas.any() and (marks == "," or not (self._semicolons or "," in self._shown)):
             return "." if "." in marks else "," if self._semicolons and not self._shown else None
         if marks == ",":
-            refuse(
-                commas,
-                f"could be a fraction or a list. For a fraction, pass decimal=','. {AS_TEXT}",
-            )
+            cause = "could be a fraction or a list. For a fraction, pass decimal=','."
+            refuse(commas, f"{cause} {AS_TEXT}")
         if self._shown != ".":
-            refuse(
-                marked,
-                f"could be thousands or a fraction. Pass decimal='.' or decimal=','. {AS_TEXT}",
-            )
+            cause = "could be thousands or a fraction. Pass decimal='.' or decimal=','."
+            refuse(marked, f"{cause} {AS_TEXT}")
         return "."
 
     @functools.cached_property
@@ -182,9 +161,9 @@ class ColumnParser:
         """The decimal marks for which some column allows no other reading."""
         shown = set()
         for text in self._columns:
-            if not all_match(with_nulls(text[:20]), ANY_NUMBER):
+            if not all_match(written.with_nulls(text[:20]), written.ANY_NUMBER):
                 continue
-            cells = with_nulls(text[:_SAMPLE])
+            cells = written.with_nulls(text[:_SAMPLE])
             marks = "".join(mark for mark in ".," if all_match(cells, NUMBER[mark]))
             if marks == "." and matches(cells, r"\.").any():
                 shown.add(".")
@@ -208,10 +187,8 @@ def _floats(cells: Cells, dtype: np.dtype | type = np.float64) -> Cells:
     with np.errstate(over="ignore"):
         infinite = np.isinf(floats.to_numpy().astype(dtype))
     if infinite.any():
-        refuse(
-            infinite & matches(cells, r"\d"),
-            f"is too large: it does not fit in {np.dtype(dtype)}. Change dtypes.",
-        )
+        cause = f"is too large: it does not fit in {np.dtype(dtype)}. Change dtypes."
+        refuse(infinite & matches(cells, r"\d"), cause)
     return floats
 
 

@@ -1,10 +1,11 @@
 """One CSV file as columns of text."""
 
 import contextlib
+import functools
 import itertools
 import re
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,11 +13,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import csv
 
+from jaxdata._elements import buffers
 from jaxdata._sources.csv import layout
 from jaxdata._sources.csv.cells import TEXT
-from jaxdata._sources.csv.dialect import CsvRow, CsvText, Dialect, OpenQuoteError
-from jaxdata._sources.csv.store import BufferStore, in_threads
+from jaxdata._sources.csv.dialect import CsvRow, CsvText, Dialect, OpenQuoteError, in_threads
+from jaxdata._storage.content import Spool
+from jaxdata._threads import machine
 
+MEMORY_BYTES = 1 << 24
 _HEAD_BYTES = 1 << 19
 _MOST_ADVISED = 50
 
@@ -29,6 +33,44 @@ class CsvOptions(NamedTuple):
     encoding: str | None
     skip_rows: int | tuple[int, ...] | None
     keep_all: bool
+
+
+class BufferStore:
+    """Keeps cells in memory if they are few bytes, or else in a temporary file."""
+
+    def __init__(self, name: str) -> None:
+        self._name, self.spool, self._end = name, Spool(), 0
+        self._room = min(MEMORY_BYTES, machine.host_budget())
+
+    def put(self, parts: Iterable[Any], size: int) -> Callable[[], pa.Buffer]:
+        """Joins `parts`, of `size` bytes in all. Call the result only after the last `put`."""
+        self._room -= size
+        if self._room >= 0 or not size:
+            held = buffers.empty((size,), np.dtype(np.uint8))
+            np.concatenate([held[:0], *(np.frombuffer(p, np.uint8) for p in parts)], out=held)
+            return lambda: pa.py_buffer(held)
+        start, _ = self.spool.append(self._name, parts)
+        self._end = start + size
+        return lambda: self._mapped.slice(start, size)
+
+    def put_column(self, column: np.ndarray | pa.ChunkedArray) -> Callable[[], Any]:
+        """As `put`, for NumPy's array of values or pyarrow's of text, which becomes one piece."""
+        if isinstance(column, np.ndarray):
+            dtype, values = column.dtype, self.put([column.view(np.uint8)], column.nbytes)
+            return lambda: np.frombuffer(values(), np.uint8).view(dtype)
+        lengths = pc.binary_length(column).fill_null(0).to_numpy()
+        count, offsets = len(column), np.append(0, np.cumsum(lengths, dtype=np.int64))
+        # A copy of a chunk begins at the start of its buffer.
+        chunks = (pa.concat_arrays([chunk]) for chunk in column.chunks if len(chunk))
+        parts = (c.buffers()[2][: pc.sum(pc.binary_length(c), min_count=0).as_py()] for c in chunks)
+        bounds = self.put([offsets.view(np.uint8)], offsets.nbytes)
+        text = self.put(parts, int(offsets[-1]))
+        return lambda: pa.LargeStringArray.from_buffers(count, bounds(), text())
+
+    @functools.cached_property
+    def _mapped(self) -> pa.Buffer:
+        """One map for all, since each holds a descriptor."""
+        return pa.py_buffer(self.spool.view(0, self._end))
 
 
 class CsvFile:
@@ -47,9 +89,7 @@ class CsvFile:
                 break
         if hint := re.match(rb'(?i)"?sep=([ -~\t])"?[,; ]*(?=[\r\n])', head):  # Excel's.
             head = head[hint.end() :]
-        gap = (options.delimiter or "").encode() or (
-            hint[1] if hint else layout.find_delimiter(head)
-        )
+        gap = (options.delimiter or "").encode() or (hint and hint[1]) or layout.delimiter(head)
         for quoted in (True, False):
             self.dialect = Dialect(gap, quoted)
             rows = layout.first_rows(head, self.dialect, first)
@@ -84,11 +124,7 @@ class CsvFile:
         for line, data in self.dialect.tidy(self.path, self._lines):
             kept = self._parse((line, data))[1]
             if start < kept.sum():
-                rows = (
-                    row
-                    for row in self._tokens(line, data)
-                    if len(row.cells) == len(self._header.names)
-                )
+                rows = (r for r in self._tokens(line, data) if len(r.cells) == len(self._schema))
                 yield from itertools.islice(itertools.compress(rows, kept), start, None)
             start = max(start - int(kept.sum()), 0)
 
@@ -119,24 +155,13 @@ class CsvFile:
             ragged.append(not re.fullmatch(no_row, row.text))
             return "skip"
 
-        table = csv.read_csv(
-            pa.BufferReader(data or b"\n"),
-            csv.ReadOptions(
-                use_threads=False, block_size=len(data) + 1, column_names=self._schema.names
-            ),
-            csv.ParseOptions(
-                delimiter=gap,
-                quote_char=self.dialect.quoted and '"',
-                newlines_in_values=True,
-                invalid_row_handler=irregular,
-            ),
-            csv.ConvertOptions(
-                column_types=self._schema,
-                null_values=[""],
-                strings_can_be_null=True,
-                check_utf8=False,
-            ),
-        )
+        whole = csv.ReadOptions(use_threads=False, column_names=self._schema.names)
+        whole.block_size = len(data) + 1
+        split = csv.ParseOptions(delimiter=gap, quote_char=self.dialect.quoted and '"')
+        split.newlines_in_values, split.invalid_row_handler = True, irregular
+        texts = csv.ConvertOptions(column_types=self._schema, check_utf8=False)
+        texts.null_values, texts.strings_can_be_null = [""], True
+        table = csv.read_csv(pa.BufferReader(data or b"\n"), whole, split, texts)
         gaps = len(header.names) - 1
         tabbed = gap == "\t" and b'"' in data and data.count(b"\t") > gaps * len(table)
         if tabbed and self.dialect.quoted and _tabs(data) == {gaps}:

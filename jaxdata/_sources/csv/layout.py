@@ -13,16 +13,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from jaxdata._sources import column_names
-from jaxdata._sources.csv.cells import (
-    NUMBER,
-    Cells,
-    all_match,
-    is_value,
-    is_word,
-    plain,
-    with_nulls,
-    without_unit,
-)
+from jaxdata._sources.csv import cells as written
+from jaxdata._sources.csv.cells import Cells, is_value, is_word
 from jaxdata._sources.csv.dialect import CsvRow, Dialect
 
 _DELIMITERS = (b"\t", b";", b",", b"|")  # Among equals, the one that is rarer in text wins.
@@ -62,13 +54,10 @@ def _width(rows: list[CsvRow]) -> tuple[int, int, int]:
     return width, counts[width], counts[width] + first - len(rows)
 
 
-def find_delimiter(head: bytes) -> bytes:
+def delimiter(head: bytes) -> bytes:
     lines = [row.cells[0] for row in first_rows(head, Dialect(b"\0"))]
-    if (
-        lines[1:]
-        and "," not in lines[0]
-        and all(re.fullmatch(r"-?\d+(,\d+)?", t) for t in lines[1:])
-    ):
+    numeric = lines[1:] and all(re.fullmatch(r"-?\d+(,\d+)?", line) for line in lines[1:])
+    if numeric and "," not in lines[0]:
         return b"|"  # One column, whose commas are within its cells.
     fits = {d: _width(first_rows(head, Dialect(d))) for d in _DELIMITERS if d == b"," or d in head}
     best = max(fits, key=lambda d: (fits[d][1:], fits[d][0] > 1))
@@ -96,13 +85,12 @@ class CsvHeader:
         top = rows[at]
         self.names, self.lines = top.cells, top.lines
         is_data = self._is_data(top) and not _is_numbered(top, rows[at + 1 :])
-        renamed = len(given) == len(top.cells) and not any(
-            column_names.find(n, top.cells) for n in given
-        )
-        if renamed and (is_data or (told and not self._is_names(top))):
+        found = any(column_names.find(name, top.cells) for name in given)
+        headless = is_data or (told and not self._is_names(top))
+        if headless and len(given) == len(top.cells) and not found:
             self.names, self.lines = list(given), range(top.lines.start, top.lines.start)
         if not told:
-            self._refuse_doubt(path, rows[:at], top, rows[at + 1 : at + 2], is_data)
+            self._refuse_doubt(path, rows, at, is_data)
         self.end = self.lines.stop
         """The line after the header and any dashes that underline it."""
         if self.lines and rows[at + 1 :] and self._is_underline(rows[at + 1]):
@@ -142,29 +130,21 @@ class CsvHeader:
                 return at
         return 0
 
-    def _refuse_doubt(
-        self,
-        path: str,
-        above: Sequence[CsvRow],
-        top: CsvRow,
-        below: Sequence[CsvRow],
-        is_data: bool,
-    ) -> None:
+    def _refuse_doubt(self, path: str, rows: list[CsvRow], at: int, is_data: bool) -> None:
+        above, top, below = rows[:at], rows[at], rows[at + 1 : at + 2]
         line, shown = top.lines[0], ", ".join(itertools.islice(filter(None, top.cells), 4))[:80]
         titles = [row for row in above if not _is_comment(row)]
         # Rows are left out only above evident names, or if set apart and unlike a table's rows.
         rowlike = any(len(row.cells) == len(top.cells) and row.filled > 1 for row in titles)
         if titles and (rowlike or titles[-1].lines.stop == line) and not self._is_names(top):
-            first = titles[0].lines[0]
-            wide = len(titles[0].cells) == len(top.cells)
+            first, wide = titles[0].lines[0], len(titles[0].cells) == len(top.cells)
+            names = " With no header, pass columns=[...] too." if is_data and self.lines else ""
             if wide or self.lines:
                 raise ValueError(
                     f"{path}, line {line + 1}: this row has {top.filled} cells ({shown}), and line "
                     f"{first + 1} has {titles[0].filled}. If the table begins there, pass "
                     f"skip_rows={first}{'' if wide else ' and the right delimiter'}. If that is a "
-                    f"title, pass skip_rows={line}."
-                    + " With no header, pass columns=[...] too."
-                    * (is_data and bool(self.lines))
+                    f"title, pass skip_rows={line}.{names}"
                 )
         if is_data and self.lines:
             raise ValueError(
@@ -198,7 +178,6 @@ def find_footer(cells: list[Cells], rows_from: Callable[[int], Iterator[CsvRow]]
     first = max(len(cells[0]) - _TAIL_ROWS, 0)
     columns = ([cell or "" for cell in column[first:].to_pylist()] for column in cells)
     tail = [CsvRow(range(0), list(row)) for row in zip(*columns, strict=True)]
-
     lines = functools.cache(lambda: [row.lines for row in rows_from(first)])
 
     def is_apart(at: int) -> bool:
@@ -267,11 +246,8 @@ def _has_only_sums(row: CsvRow, table: list[Cells]) -> bool:
     if not values or is_value(row.cells[0]) or digits + row.cells.count("") < 3:
         return False
     return all(
-        any(
-            np.count_nonzero(rest) > 1 and np.isclose(rest.sum(), own, 1e-6)
-            for rest, own in _readings(column, text)
-        )
-        for column, text in values
+        any(np.count_nonzero(rest) > 1 and np.isclose(rest.sum(), own, 1e-6) for rest, own in each)
+        for each in itertools.starmap(_readings, values)
     )
 
 
@@ -279,9 +255,9 @@ def _readings(column: Cells, text: str) -> Iterator[tuple[np.ndarray, float]]:
     """By each decimal mark that fits, the numbers of a column and the one in `text`."""
     if not re.search(r"\d", text):
         return
-    cells = with_nulls(pa.chunked_array([*column.chunks, [text]], column.type))
-    cells = (without_unit(cells) or cells).drop_null()
+    cells = written.with_nulls(pa.chunked_array([*column.chunks, [text]], column.type))
+    cells = (written.without_unit(cells) or cells).drop_null()
     for mark in ".,":
-        if len(cells) > 1 and all_match(cells, NUMBER[mark]):
-            numbers = plain(cells, mark).cast(pa.float64()).to_numpy()
+        if len(cells) > 1 and written.all_match(cells, written.NUMBER[mark]):
+            numbers = written.plain(cells, mark).cast(pa.float64()).to_numpy()
             yield numbers[:-1], numbers[-1]

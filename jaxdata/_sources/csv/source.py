@@ -15,12 +15,11 @@ from jaxdata._elements.trees import Spec
 from jaxdata._sources import column_names
 from jaxdata._sources.base import FileSource, dataset
 from jaxdata._sources.csv.cells import TEXT, CellError, Cells
+from jaxdata._sources.csv.dialect import in_threads
 from jaxdata._sources.csv.dtypes import ColumnParser, dtype_name
-from jaxdata._sources.csv.file import CsvFile, CsvOptions
-from jaxdata._sources.csv.store import BufferStore, in_threads
+from jaxdata._sources.csv.file import BufferStore, CsvFile, CsvOptions
 from jaxdata._sources.formats import encodings
 from jaxdata._storage import compression, file_sets, paths
-from jaxdata._storage.paths import Paths
 from jaxdata._verbs import checks
 
 _NO_HEADER = " If the file has no header, pass skip_rows=0 and a name for every column."
@@ -29,7 +28,7 @@ _STR_BYTES = 57  # A str without its characters, and a pointer to it.
 
 
 def read_csv(
-    path: Paths,
+    path: paths.Paths,
     *,
     columns: Sequence[str] | None = None,
     dtypes: Mapping[str, Any] | Any = None,
@@ -87,9 +86,7 @@ def read_csv(
     elif dtypes is not None:
         dtypes = dtype_name(dtypes)
     fill, encoding = arrow_columns.by_column(fill, "fill"), encodings.check(encoding)
-    options = CsvOptions(
-        column_names.check(columns), delimiter, encoding, skip_rows, bool(keep_all)
-    )
+    options = CsvOptions(column_names.check(columns), delimiter, encoding, skip_rows, keep_all)
     files = file_sets.find(paths.items(path, storage_options), rf"\.[ct]sv{compression.SUFFIX}$")
     try:
         source = CsvSource(files, options, dtypes, fill, decimal)
@@ -107,12 +104,7 @@ class CsvSource(FileSource):
     instant = True
 
     def __init__(
-        self,
-        names: list[str],
-        options: CsvOptions,
-        dtypes: dict[str, str] | str | None,
-        fill: dict[str, Any],
-        decimal: str | None,
+        self, names: list[str], options: CsvOptions, dtypes: Any, fill: Any, decimal: str | None
     ) -> None:
         # `keep_all` changes no record.
         super().__init__("read_csv", names, (*options[:-1], dtypes, fill, decimal))
@@ -195,9 +187,7 @@ def _array(column: Any) -> np.ndarray:
     return column.to_numpy(zero_copy_only=False) if isinstance(column, pa.Array) else column
 
 
-def _join(
-    names: list[str], tables: list[dict[str, Cells]], asked: tuple[str, ...] | None
-) -> dict[str, Cells]:
+def _join(names: list[str], tables: list[dict[str, Cells]], asked: Any) -> dict[str, Cells]:
     chunks: dict[str, list[pa.Array]] = {field: [] for field in asked or tables[0]}
     for name, table in zip(names, tables, strict=True):
         advice = _NO_HEADER if len(chunks) == len(table) else ""
