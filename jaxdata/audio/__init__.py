@@ -5,8 +5,13 @@
 are real. The rest is padding, which no op hears. The ops combine with `jaxdata.augment.chain`.
 """
 
-from jaxdata.audio._spectrogram import log_mel, spec_augment
-from jaxdata.audio._waveform import gain, random_gain, random_noise, random_speed, speed
+from jaxdata.audio._ops import gain as gain
+from jaxdata.audio._ops import log_mel as log_mel
+from jaxdata.audio._ops import random_gain as random_gain
+from jaxdata.audio._ops import random_noise as random_noise
+from jaxdata.audio._ops import random_speed as random_speed
+from jaxdata.audio._ops import spec_augment as spec_augment
+from jaxdata.audio._ops import speed as speed
 
 __all__ = [
     "gain",

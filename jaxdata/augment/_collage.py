@@ -1,6 +1,6 @@
 """Mosaic and copy-paste: ops of a batch that put the objects of several rows on one image."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -10,23 +10,19 @@ from jax.typing import ArrayLike
 
 from jaxdata import _image_fields
 from jaxdata._image_fields import Kind, shape_of
-from jaxdata.augment import _random
-from jaxdata.augment._arguments import UNIT, Numbers, amount, span
+from jaxdata.augment import _check, _random
 from jaxdata.augment._combinators import is_numeric
 from jaxdata.augment._exact import divide
-from jaxdata.augment._geometry.annotations import move
-from jaxdata.augment._geometry.objects import boxes_of, flagged
-from jaxdata.augment._image import get_pixels
-from jaxdata.augment._mixing import Batch, partners
-from jaxdata.augment._op import BadValue, op
+from jaxdata.augment._geometry.annotations import Points, move
+from jaxdata.augment._geometry.boxes import boxes_of, flagged
+from jaxdata.augment._mixing import Batch, Fields, partners
+from jaxdata.augment._op import get_pixels, op
 from jaxdata.augment._pixels import as_rows, channel_count
-
-Fields = dict[str, jax.Array]
 
 
 @op
 def mosaic(
-    key: jax.Array, batch: Batch, p: ArrayLike = 1.0, centre: Numbers = (0.25, 0.75)
+    key: jax.Array, batch: Batch, p: ArrayLike = 1.0, centre: _check.Numbers = (0.25, 0.75)
 ) -> Batch:
     """Joins each image with three others at a random point, and keeps the frame around that.
 
@@ -35,7 +31,6 @@ def mosaic(
     never mixed in.
 
     Args:
-        key: One JAX key, for the whole batch.
         batch: A dict with "image" (B, H, W, C) and "boxes" (B, N, 4), and any other annotations.
         p: The chance for each row. The others keep their image.
         centre: The range of the point where the four meet, in fractions of each side.
@@ -44,17 +39,17 @@ def mosaic(
     >>> mosaic(jax.random.key(0), batch)["boxes"].shape
     (4, 20, 4)
     """
-    chance, ends = amount("p", p, within=UNIT), span("centre", centre, get_pixels(batch), UNIT)
+    ends = _check.span("centre", centre, get_pixels(batch), _check.UNIT)
 
     def joined(key: jax.Array, real: jax.Array, pixels: list[str], *rows: Fields) -> Fields:
         frame = np.array(rows[0]["image"].shape[:2])
         point = _random.between(_random.fractions(key, "mosaic", (2,)), *ends) * frame
-        point = jnp.where(real & _random.chance(key, "mosaic", chance), point, frame)
+        point = jnp.where(real & _random.chance(key, "mosaic", p), point, frame)
         point = jnp.round(point).astype(jnp.int32)
         parts = [_quarter(row, point, *divmod(n, 2)) for n, row in enumerate(rows)]
         made = {name: jnp.concatenate([part[name] for part in parts]) for name in parts[0]}
         # Outside its quarter each part is 0.
-        return made | {n: _added([part[n] for part in parts]) for n in pixels}
+        return made | {n: sum((part[n] for part in parts[1:]), parts[0][n]) for n in pixels}
 
     return _collage(key, batch, 4, joined)
 
@@ -63,26 +58,20 @@ def mosaic(
 def copy_paste(key: jax.Array, batch: Batch, p: ArrayLike = 0.5) -> Batch:
     """Pastes onto each image some objects of another row, where they are (Ghiasi et al., 2021).
 
+    The batch is as in `mosaic`, with "masks" (B, N, H, W), and `p` is the chance for each object.
     What they cover leaves the image's own masks, boxes and keypoints, and an object that is wholly
     covered is cleared. Each field with a row for each of N objects gets 2 N. Crowds are not pasted,
     nor is an object whose mask is empty.
-
-    Args:
-        key: One JAX key, for the whole batch.
-        batch: As in `mosaic`, with "masks" (B, N, H, W).
-        p: The chance for each object.
 
     >>> batch = {"image": jnp.zeros((2, 8, 8, 3)), "boxes": jnp.zeros((2, 5, 4))}
     >>> copy_paste(jax.random.key(0), batch | {"masks": jnp.ones((2, 5, 8, 8))})["masks"].shape
     (2, 10, 8, 8)
     """
-    chance, shape = amount("p", p, within=UNIT), boxes_of(batch, 3)[1].shape
+    chance, shape = _check.amount("p", p, within=_check.UNIT), boxes_of(batch, 3)[1].shape
     if shape_of(batch.get("masks")) != (wanted := (*shape, *get_pixels(batch).shape[1:3])):
-        raise BadValue(f"expected 'masks' of shape {wanted}, with one for each box.")
+        raise _check.BadValue(f"expected 'masks' of shape {wanted}, with one for each box.")
 
-    def pasted(
-        key: jax.Array, real: jax.Array, pixels: list[str], own: Fields, other: Fields
-    ) -> Fields:
+    def pasted(key: Any, real: jax.Array, pixels: list[str], own: Fields, other: Fields) -> Fields:
         chosen = real & other["boxes_valid"] & (_random.fractions(key, "paste", shape[1:]) < chance)
         chosen &= other.get("is_crowd", other.get("iscrowd", 0)) == 0
         chosen &= (other["masks"] != 0).any((1, 2))
@@ -92,21 +81,19 @@ def copy_paste(key: jax.Array, batch: Batch, p: ArrayLike = 0.5) -> Batch:
         for name in (name for name in other if name.endswith("_valid")):
             other[name] = (other[name] != 0) & jnp.expand_dims(chosen, range(1, other[name].ndim))
         made = {name: jnp.concatenate([own[name], other[name]]) for name in own}
-        return made | {
-            n: jnp.where(cover.reshape(*cover.shape, *[1] * (own[n].ndim - 2)), other[n], own[n])
-            for n in pixels
-        }
+        covers = {name: jnp.expand_dims(cover, range(2, own[name].ndim)) for name in pixels}
+        return made | {name: jnp.where(covers[name], other[name], own[name]) for name in pixels}
 
     return _collage(key, batch, 2, pasted)
 
 
 def _collage(key: jax.Array, batch: Batch, count: int, make: Callable[..., Fields]) -> Batch:
     """Calls `make` for each row, with the names of the fields of whole pixels, and `count` rows."""
-    _random.check_key(key)
     (boxes, valid), image = boxes_of(batch, 3), get_pixels(batch)
     found = _image_fields.find(batch, image.shape[1:3], lead=1)
-    pixels = ["image"] + [
-        each.name for each in found if each.kind in (Kind.IMAGE, Kind.MASK) and not each.stacked
+    pixels = [
+        "image",
+        *(x.name for x in found if x.kind in (Kind.IMAGE, Kind.MASK) and not x.stacked),
     ]
     whole = {name for name, kind in _image_fields.DECLARED.get().kinds if kind is Kind.KEEP}
     whole |= {"image_size", "label", "captions"}
@@ -120,13 +107,12 @@ def _collage(key: jax.Array, batch: Batch, count: int, make: Callable[..., Field
     for name in listed:
         value = given.get(name)
         if not (is_numeric(value) and (name in pixels or shape_of(value)[:2] == valid.shape)):
-            raise BadValue(
+            raise _check.BadValue(
                 f"{name!r} must be numbers with a row for each box, and lie beside 'boxes'. If it "
                 f"is of the whole image, leave it with augment.with_fields(fn, keep=[{name!r}])."
             )
-    fields = {name: jnp.asarray(given[name]) for name in listed}
+    rows = [{name: jnp.asarray(given[name]) for name in listed}]
     real = None if "valid" not in batch else jnp.asarray(batch["valid"]) != 0
-    rows = [fields]
     while len(rows) < count:
         rows.append(partners(rows[-1], real))
     real = jnp.ones(len(image), bool) if real is None else real
@@ -135,32 +121,22 @@ def _collage(key: jax.Array, batch: Batch, count: int, make: Callable[..., Field
     return flagged(_image_fields.replaced(batch, made), made["boxes_valid"])
 
 
-def _added(parts: list[jax.Array]) -> jax.Array:
-    return sum(parts[1:], parts[0])
-
-
-def _quarter(row: Mapping[str, Any], point: jax.Array, below: int, after: int) -> Fields:
+def _quarter(row: Fields, point: jax.Array, below: int, after: int) -> Fields:
     """The row with one corner moved to `point`, and 0 where it does not reach."""
-    image = row["image"]
-    height, width = frame = image.shape[:2]
+    height, width = row["image"].shape[:2]
     shift = point - np.array([height * (1 - below), width * (1 - after)])
 
     def moved(pixels: jax.Array, _: Any) -> jax.Array:
-        step = channel_count(pixels)
-        edges = [
-            (height * below, height * (1 - below)),
-            (width * step * after, width * step * (1 - after)),
-        ]
-        start = height - point[0], (width - point[1]) * step
-        rows = as_rows(pixels)
+        rows, length = as_rows(pixels), width * channel_count(pixels)
+        edges = (height * below, height * (1 - below)), (length * after, length * (1 - after))
+        start = height - point[0], length - point[1] * channel_count(pixels)
         return jax.lax.dynamic_slice(jnp.pad(rows, edges), start, rows.shape).reshape(pixels.shape)
 
-    def points(y: jax.Array, x: jax.Array) -> tuple[jax.Array, jax.Array]:
-        return y + divide(shift[0].astype(y.dtype), frame[0]), x + divide(
-            shift[1].astype(x.dtype), frame[1]
-        )
+    def points(y: jax.Array, x: jax.Array) -> Points:
+        down, across = divide(shift, jnp.array([height, width], y.dtype))
+        return y + down, x + across
 
-    return move(row, image, moved, points, keeps_frame=False)
+    return move(row, row["image"], moved, points)
 
 
 def _covered(row: Fields, cover: jax.Array) -> Fields:

@@ -1,5 +1,6 @@
 """Ops made of other ops."""
 
+import contextlib
 import functools
 import inspect
 import itertools
@@ -9,91 +10,85 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jax.typing import ArrayLike
 
-from jaxdata._image_fields import replaced, shape_of
-from jaxdata.augment import _random
-from jaxdata.augment._arguments import NOT_NEGATIVE, UNIT, Numbers, amount, amounts, known, shaped
-from jaxdata.augment._image import Example, Step
-from jaxdata.augment._op import BadType, BadValue, describe, is_traced, op, scoped
-from jaxdata.augment._views import apply_each
+from jaxdata._image_fields import DECLARED, Declared, Kind, Pairs, replaced, shape_of
+from jaxdata.augment import _check, _random, _views
+from jaxdata.augment._check import BadType, BadValue, Numbers, describe
+from jaxdata.augment._op import Example, Lifted, Step, scoped
 
-_ARRAYS = (jax.ShapeDtypeStruct, jax.Array, np.ndarray)
+Names = str | Sequence[str]
+FlipPairs = Sequence[Sequence[int]]
+
+# Makes `jit` trace a function anew when the fields are declared otherwise.
+_TRACED_WITH = jax.make_user_context()
 _RULE = "Whichever is chosen, the result must have the same fields, shapes and dtypes"
 
 
-@op
+@scoped
 def chain(*fns: Callable[..., Any]) -> Step:
     """Makes one `(key, x)` function that applies `fns` in order.
 
-    Args:
-        *fns: Each is called as `fn(key, x)`, with a key of its own, if its first parameter is
-            named `key`, and else as `fn(x)`. Bind other arguments by name, with
-            `functools.partial`. Adding a step that takes no key leaves the others' keys alone.
+    A step is called as `fn(key, x)`, with a key of its own, if its first parameter is named `key`,
+    and else as `fn(x)`. Bind other arguments by name, with `functools.partial`. Adding a step that
+    takes no key leaves the others' keys alone.
 
     >>> from jaxdata.augment import flip_left_right, random_crop, to_float
     >>> distort = chain(functools.partial(random_crop, size=(2, 2)), flip_left_right, to_float)
-    >>> distort(jax.random.key(0), jnp.full((4, 4), 255, jnp.uint8)).tolist()
-    [[1.0, 1.0], [1.0, 1.0]]
-    >>> distort.__name__
-    'chain(random_crop, flip_left_right, to_float)'
+    >>> distort(jax.random.key(0), jnp.full((4, 4), 255, jnp.uint8)).tolist(), distort.__name__
+    ([[1.0, 1.0], [1.0, 1.0]], 'chain(random_crop, flip_left_right, to_float)')
     """
     steps = [(fn, _takes_key(fn)) for fn in fns]
 
     def chained(key: jax.Array, x: Example) -> Example:
-        _random.check_key(key)
-        drawn = 0
+        drawn = itertools.count()
         for fn, takes_key in steps:
-            x = fn(_random.derive(key, f"chain {drawn}"), x) if takes_key else fn(x)
-            drawn += takes_key
+            x = fn(_random.derive(key, f"chain {next(drawn)}"), x) if takes_key else fn(x)
         return x
 
     return _named(chained, "chain", fns)
 
 
-@op
+@scoped
 def with_probability(fn: Callable[..., Any], p: ArrayLike) -> Step:
     """Makes a `(key, x)` function that applies `fn` with probability `p`, and else returns `x`.
 
-    Args:
-        fn: A step, as in `chain`. It must keep every shape and dtype.
-        p: A scalar from 0 to 1.
+    `fn` is a step, as in `chain`, which must keep every shape and dtype.
 
     >>> from jaxdata.augment import invert
     >>> with_probability(invert, 1)(jax.random.key(0), jnp.array([[0.25]])).tolist()
     [[0.75]]
     """
-    step = _keyed(fn)
-    amount("p", p, within=UNIT)
+    steps, names = [lambda _, x: x, *_keyed([fn])], ["leaving x as it is", _name(fn)]
+    _check.amount("p", p, within=_check.UNIT)
 
     def sometimes(key: jax.Array, x: Example) -> Example:
-        chosen = _random.chance(key, "with probability", p)
-        options = [lambda _, x: x, step]
-        names, own_key = ["leaving x as it is", _name(fn)], _random.derive(key, "if chosen")
-        return _choose(chosen.astype(jnp.int32), options, names, own_key, x)
+        chosen = _random.chance(key, "with probability", p).astype(jnp.int32)
+        return _choose(chosen, steps, names, _random.derive(key, "if chosen"), x)
 
     return _named(sometimes, "with_probability", [fn])
 
 
-@op
+@scoped
 def one_of(*fns: Callable[..., Any], weights: Numbers | None = None) -> Step:
     """Makes a `(key, x)` function that applies one of `fns`. Under `vmap`, all are computed.
 
-    Args:
-        *fns: Steps, as in `chain`. Their results must agree in every shape and dtype.
-        weights: One number of 0 or more for each step; they need not sum to 1. By default, equal.
+    They are steps, as in `chain`, whose results must agree in every shape and dtype. `weights` has
+    a number of 0 or more for each. They need not sum to 1, and are equal by default.
 
     >>> from jaxdata.augment import flip_left_right, invert
     >>> pick = one_of(flip_left_right, invert, weights=(1, 0))
     >>> pick(jax.random.key(0), jnp.array([[1, 2]], jnp.uint8)).tolist()
     [[2, 1]]
     """
-    steps = [_keyed(fn) for fn in _some(fns)]
-    given = amounts("weights", [1] * len(fns) if weights is None else weights)
-    shaped("weights", given, None, (len(fns),), "one number for each step", NOT_NEGATIVE)
-    values = known(given)
-    if values is not None and not values.any():
+    steps, given = (
+        _keyed(fns),
+        _check.numbers("weights", [1] * len(fns) if weights is None else weights),
+    )
+    _check.shaped(
+        "weights", given, (len(fns),), "one number for each step", None, _check.NOT_NEGATIVE
+    )
+    if (values := _check.known(given)) is not None and not values.any():
         raise BadValue("the weights are all 0. Give some step a weight above 0.")
 
     def picked(key: jax.Array, x: Example) -> Example:
@@ -104,71 +99,134 @@ def one_of(*fns: Callable[..., Any], weights: Numbers | None = None) -> Step:
     return _named(picked, "one_of", fns)
 
 
-@op
+@scoped
 def views(*fns: Callable[..., Any]) -> Step:
     """Makes a `(key, x)` function that returns a tuple: each of `fns` applied to the same `x`.
 
-    Args:
-        *fns: Steps, as in `chain`. Each gets a key of its own, so `views(fn, fn)` gives two
-            independent views. They may differ in size. Steps that do the same work are compiled
-            once, whether or not they are the same object.
+    Each step gets a key of its own, so `views(fn, fn)` gives two independent views. They may differ
+    in size. Steps that do the same work are compiled once, whether or not they are the same object.
 
     >>> from jaxdata.augment import invert, transpose
     >>> [view.shape for view in views(transpose, invert)(jax.random.key(0), jnp.ones((1, 2)))]
     [(2, 1), (1, 2)]
     """
-    steps = [_keyed(fn) for fn in _some(fns)]
+    steps = _keyed(fns)
 
     def viewed(key: jax.Array, x: Example) -> tuple[Example, ...]:
-        return apply_each(steps, [_random.derive(key, f"view {i}") for i in range(len(steps))], x)
+        keys = [_random.derive(key, f"view {i}") for i in range(len(steps))]
+        return _views.apply_each(steps, keys, x)
 
     return _named(viewed, "views", fns)
 
 
-@op
+@scoped
 def per_example(fn: Callable[..., Any]) -> Callable[..., Any]:
     """Makes a function of a batch that applies `fn` to each of its rows, with a key of their own.
 
     It is for maps after `padded_batch`, `batch_by` or buckets, which give the examples one shape.
-
-    Args:
-        fn: A step, as in `chain`. The result takes a key if it does.
+    `fn` is a step, as in `chain`, and the result takes a key if it does.
 
     >>> from jaxdata.augment import flip_up_down
     >>> per_example(flip_up_down)(jnp.array([[[1], [2]], [[3], [4]]]))[..., 0].tolist()
     [[2, 1], [4, 3]]
     """
-    step = _keyed(fn)
+    (step,) = _keyed([fn])
 
     def each(key: jax.Array, x: Example) -> Example:
-        leaves, structure = jax.tree.flatten(x)
-        arrays = {i: leaf for i, leaf in enumerate(leaves) if is_numeric(leaf)}
-        if len(counts := {shape_of(array)[:1] for array in arrays.values()}) != 1 or () in counts:
+        rows = Lifted(step, x, takes=is_numeric, gives=lambda _: True)
+        shapes = [array.shape for array in rows.inputs.values()]
+        if len({shape[:1] for shape in shapes}) != 1 or () in shapes:
             raise BadValue(
-                f"expected a batch, whose arrays all have one number of rows, but got the shapes "
-                f"{[shape_of(array) for array in arrays.values()]}. Put the map after the batching."
+                "expected a batch, whose arrays all have one number of rows, but got the shapes "
+                f"{shapes}. Put the map after the batching."
             )
-        found: list[Any] = []
-
-        def one(key: jax.Array, row: dict[int, jax.Array]) -> dict[int, Any]:
-            example = structure.unflatten(row.get(i, leaf) for i, leaf in enumerate(leaves))
-            found.extend(jax.tree.flatten(step(key, example)))
-            # What only passes through stays as it was, with its 64 bits.
-            given = {id(row.get(i, leaf)): leaf for i, leaf in enumerate(leaves)}
-            made = {i: leaf for i, leaf in enumerate(found[0]) if id(leaf) not in given}
-            found[0] = [given.get(id(leaf)) for leaf in found[0]]
-            return made
-
-        _random.check_key(key)
-        made = jax.vmap(one)(jax.random.split(key, counts.pop()[0]), arrays)
-        return found[1].unflatten(made.get(i, leaf) for i, leaf in enumerate(found[0]))
+        return rows.result(jax.vmap(rows)(rows.inputs, jax.random.split(key, shapes[0][0])))
 
     return _named(each if step is fn else lambda x: each(jax.random.key(0), x), "per_example", [fn])
 
 
+@scoped
+def with_fields(
+    fn: Callable[..., Any],
+    *,
+    images: Names = (),
+    masks: Names = (),
+    boxes: Names = (),
+    keypoints: Names = (),
+    flip_pairs: FlipPairs | Mapping[str, FlipPairs] | None = None,
+    keep: Names = (),
+) -> Callable[..., Any]:
+    """Makes a function like `fn`, in which geometry moves further fields, or leaves them alone.
+
+    It holds for every op that `fn` calls, and for the decoders of `jaxdata.io`. A nested field is
+    named as "faces/bbox".
+
+    Args:
+        fn: An op, a chain, or a function of your own. The result takes the same arguments.
+        images: Resampled and filled as "image" is. Colour ops leave them alone.
+        masks: Sampled nearest: (H, W), (H, W, C), or (N, H, W) with one for each object.
+        boxes, keypoints: Moved as the fields of those names are, with flags in `<name>_valid`.
+        flip_pairs: The joints that change places in a mirror image, such as `[(1, 2), (3, 4)]`,
+            or `[]` if none do. For fields with different joints, a dict of those by name.
+        keep: Left as they are, whatever their names and shapes. A dict's name covers its fields.
+
+    >>> from jaxdata.augment import flip_left_right
+    >>> flip = with_fields(flip_left_right, images=["target"])
+    >>> flip({"image": np.uint8([[1, 2]]), "target": np.uint8([[3, 4]])})["target"].tolist()
+    [[4, 3]]
+    """
+    if not callable(fn):
+        raise BadType(f"fn must be a function, but is {describe(fn)}. Join steps with chain.")
+    kinds: dict[str, Kind] = {}
+    for kind, given in zip(Kind, (images, masks, boxes, keypoints, keep), strict=True):
+        names = [given] if isinstance(given, str) else given
+        if not isinstance(names, list | tuple | set) or not all(isinstance(n, str) for n in names):
+            raise BadType(
+                f"{kind.value} must be a list of fields' names, but is {describe(given)}."
+            )
+        for name in sorted(names):
+            if kinds.setdefault(name, kind) is not kind:
+                raise BadValue(f"{name!r} is in both {kinds[name].value} and {kind.value}.")
+    if kinds.pop("image", Kind.IMAGE) is not Kind.IMAGE:
+        raise BadValue("'image' is the field that ops work on, so it is always moved as an image.")
+    by_name: Any = flip_pairs if isinstance(flip_pairs, Mapping) else {None: flip_pairs}
+    pairs = tuple((name, _pairs(each)) for name, each in by_name.items() if each is not None)
+
+    def declaring(*args: Any, **kwargs: Any) -> Any:
+        outer = DECLARED.get()
+        token = DECLARED.set(Declared((*outer.kinds, *kinds.items()), outer.flip_pairs + pairs))
+        try:
+            with _TRACED_WITH(DECLARED.get()):
+                return fn(*args, **kwargs)
+        finally:
+            DECLARED.reset(token)
+
+    declaring.__name__ = f"with_fields({_name(fn)})"
+    with contextlib.suppress(TypeError, ValueError):  # Some built-in functions have no signature.
+        vars(declaring)["__signature__"] = inspect.signature(fn)
+    return declaring
+
+
+def _pairs(given: Any) -> Pairs:
+    try:
+        pairs = np.asarray(given)
+    except ValueError:
+        pairs = np.array(None)
+    if pairs.size and (pairs.shape[1:] != (2,) or pairs.dtype.kind not in "iu" or pairs.min() < 0):
+        raise BadValue(
+            "flip_pairs must be pairs of joints' numbers from 0, such as [(1, 2), (3, 4)], but is "
+            f"{describe(given)}."
+        )
+    distinct = sorted({(min(pair), max(pair)) for pair in pairs.reshape(-1, 2).tolist()})
+    joints = [joint for pair in distinct for joint in set(pair)]
+    if twice := [joint for joint in joints if joints.count(joint) > 1]:
+        raise BadValue(f"flip_pairs has joint {twice[0]} in two pairs. Each has one mirror image.")
+    return tuple(distinct)
+
+
 def is_numeric(leaf: Any) -> bool:
-    return isinstance(leaf, jax.Array) or (
-        isinstance(leaf, np.ndarray) and leaf.dtype.kind not in "OSUT"
+    return (
+        isinstance(leaf, jax.Array | np.ndarray) and getattr(leaf.dtype, "kind", "f") not in "OSUT"
     )
 
 
@@ -177,14 +235,20 @@ def _named(combined: Any, name: str, fns: Sequence[Callable[..., Any]]) -> Step:
     return scoped(combined)
 
 
-def _some(fns: Sequence[Callable[..., Any]]) -> Sequence[Callable[..., Any]]:
+def _name(fn: Callable[..., Any]) -> str:
+    while isinstance(fn, functools.partial):
+        fn = fn.func
+    return getattr(fn, "__name__", type(fn).__name__)
+
+
+def _keyed(fns: Sequence[Callable[..., Any]]) -> list[Step]:
     if not fns:
         raise BadValue("there are no steps. Pass one function or more.")
-    return fns
+    return [fn if _takes_key(fn) else functools.partial(_without_key, fn) for fn in fns]
 
 
-def _keyed(fn: Callable[..., Any]) -> Step:
-    return fn if _takes_key(fn) else lambda _, x: fn(x)
+def _without_key(fn: Callable[..., Any], _: jax.Array, x: Example) -> Example:
+    return fn(x)
 
 
 def _takes_key(fn: Callable[..., Any]) -> bool:
@@ -211,19 +275,12 @@ def _takes_key(fn: Callable[..., Any]) -> bool:
     return takes_key
 
 
-def _name(fn: Callable[..., Any]) -> str:
-    while isinstance(fn, functools.partial):
-        fn = fn.func
-    return getattr(fn, "__name__", type(fn).__name__)
-
-
-def _choose(
-    index: jax.Array, steps: Sequence[Step], names: Sequence[str], key: jax.Array, x: Example
-) -> Example:
+def _choose(index: jax.Array, steps: list[Any], names: list[str], key: Any, x: Example) -> Example:
     """`steps[index](key, x)`. What every step passes through may be anything, even text."""
     if len(steps) == 1:
         return steps[0](key, x)
-    outlines = [_outline(step, key, x) for step in steps]
+    lifted = [Lifted(step, x) for step in steps]
+    outlines = [each.result(jax.eval_shape(each, {}, key)) for each in lifted]
     # A crop adds flags and makes arrays of lists. Steps that do not are brought into line.
     template = functools.reduce(_conformed, outlines)
     outlines = [_conformed(outline, template) for outline in outlines]
@@ -233,28 +290,13 @@ def _choose(
     by_leaf = zip(*map(jax.tree.leaves, outlines), strict=True)
     changing = [i for i, found in enumerate(by_leaf) if len(set(map(id, found))) > 1]
 
-    def branch(step: Step) -> list[jax.Array]:
+    def branch(step: Step) -> dict[int, jax.Array]:
         found = jax.tree.leaves(_conformed(step(key, x), template))
-        return [jnp.asarray(found[i]) for i in changing]
+        return {i: jnp.asarray(found[i]) for i in changing}
 
-    if is_traced(index):
-        chosen = lax.switch(index, [functools.partial(branch, step) for step in steps])
-    else:
-        chosen = branch(steps[int(index)])
-    for i, leaf in zip(changing, chosen, strict=True):
-        leaves[i] = leaf
-    return structure.unflatten(leaves)
-
-
-def _outline(step: Step, key: jax.Array, x: Example) -> Example:
-    """The step's result, with a shape and a dtype in place of each leaf that it computes."""
-    given, found = set(map(id, jax.tree.leaves(x))), []
-
-    def outlined(leaf: Any) -> Any:
-        return _spec(leaf) if is_traced(leaf) and id(leaf) not in given else leaf
-
-    jax.eval_shape(lambda: found.append(jax.tree.map(outlined, step(key, x))))
-    return found[0]
+    branches = [functools.partial(branch, step) for step in steps]
+    chosen = jax.lax.switch(index, branches) if _check.is_traced(index) else branches[int(index)]()
+    return structure.unflatten(chosen.get(i, leaf) for i, leaf in enumerate(leaves))
 
 
 def _conformed(x: Example, template: Example) -> Example:
@@ -264,7 +306,7 @@ def _conformed(x: Example, template: Example) -> Example:
     changes = {}
     for name, wanted in template.items():
         value = x.get(name)
-        if isinstance(value, list | tuple) and isinstance(wanted, _ARRAYS):
+        if isinstance(value, list | tuple) and hasattr(wanted, "shape"):
             value = changes[name] = jnp.asarray(value)
         if isinstance(value, Mapping):
             changes[name] = _conformed(value, wanted)

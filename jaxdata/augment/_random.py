@@ -15,32 +15,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxdata.augment._arguments import NOT_NEGATIVE, UNIT, amount, interval
+from jaxdata.augment._check import NOT_NEGATIVE, UNIT, Range, amount, interval
 from jaxdata.augment._exact import divide, exp, log, ordered_sum, rounded_root, unfused
-from jaxdata.augment._op import BadType, BadValue, describe
 
 _WINDOWS_TRIED = 10
-
-
-def check_key(key: Any) -> None:
-    """Accepts one key, typed or legacy."""
-    dtype, shape = getattr(key, "dtype", None), getattr(key, "shape", ())
-    if isinstance(key, jax.Array | np.ndarray):
-        legacy = dtype == np.uint32 and shape[-1:] in ((2,), (4,))
-        if legacy or _is_typed(key):
-            keys = shape[:-1] if legacy else shape
-            if keys == ():
-                return
-            raise BadValue(
-                f"key must be one key, but is an array of {keys} keys. For a batch, use jax.vmap."
-            )
-    if isinstance(key, int | np.integer):
-        fix = f"Make a key from the seed: jax.random.key({key})."
-    elif isinstance(key, np.random.Generator):
-        fix = "Ops run on the device: drop host=True from random_map."
-    else:
-        fix = "The key comes first; make one from a seed with jax.random.key(seed)."
-    raise BadType(f"key must be a JAX key, but is {describe(key)}. {fix}")
 
 
 def integer(key: jax.Array, label: str, count: int) -> jax.Array:
@@ -69,8 +47,7 @@ def factor(key: jax.Array, label: str, lower: Any, upper: Any, image: jax.Array)
 
 def chance(key: jax.Array, label: str, p: Any) -> jax.Array:
     """A bool that is true with probability `p`: never at 0, and always at 1."""
-    p = amount("p", p, within=UNIT)
-    return (_bits(key, label) >> 8).astype(p.dtype) * 2.0**-24 < p
+    return (_bits(key, label) >> 8).astype(jnp.float32) * 2.0**-24 < amount("p", p, within=UNIT)
 
 
 def fractions(key: jax.Array, label: str, shape: tuple[int, ...]) -> jax.Array:
@@ -111,25 +88,18 @@ def dirichlet(key: jax.Array, label: str, alpha: jax.Array, shape: tuple[int, ..
 
 @functools.partial(jax.jit, static_argnames=("label", "frame", "margin"))
 def window(
-    key: jax.Array,
-    label: str,
-    frame: tuple[int, int],
-    scales: tuple[jax.Array, jax.Array],
-    ratios: tuple[jax.Array, jax.Array],
-    margin: int = 0,
+    key: jax.Array, label: str, frame: Any, scales: Range, ratios: Range, margin: int = 0
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """A start (y, x) and an extent in whole pixels, and whether any draw left `margin` to spare."""
     sides = np.array(frame, scales[0].dtype)
     draws = fractions(key, label, (2, _WINDOWS_TRIED + 1))
     area = unfused(between(draws[0, 1:], *scales) * float(frame[0] * frame[1]))
     aspect = exp(between(draws[1, 1:], *log(jnp.stack(ratios))))
-    squares = lax.stop_gradient(jnp.stack([divide(area, aspect), area * aspect], axis=-1))
-    tries = rounded_root(squares)
+    tries = rounded_root(lax.stop_gradient(jnp.stack([divide(area, aspect), area * aspect], -1)))
     fits = ((tries >= 1) & (tries <= sides[None] - margin)).all(-1)
 
     central = jnp.stack([divide(sides[1], unfused(ratios[0])), sides[0] * ratios[1]])
-    central = jnp.clip(jnp.round(lax.stop_gradient(central)), 1, sides)
-    extent = _first_where(fits, tries, central)
+    extent = _first_where(fits, tries, jnp.clip(jnp.round(lax.stop_gradient(central)), 1, sides))
     spare = sides - extent
     anywhere = jnp.minimum(jnp.floor(draws[:, 0] * (spare + 1)), spare)
     return jnp.where(fits.any(), anywhere, jnp.floor(spare / 2)), extent, fits.any()
@@ -144,15 +114,12 @@ def _first_where(accepted: jax.Array, tries: jax.Array, otherwise: jax.Array) ->
 
 def derive(key: jax.Array, label: str) -> jax.Array:
     """A key of the same kind as `key`, unrelated to it and to those of other labels."""
-    check_key(key)
     words = jnp.stack([_bits(key, f"{label}/{i}") for i in range(len(_words(key)))])
-    if _is_typed(key):
-        return jax.random.wrap_key_data(words, impl=jax.random.key_impl(key))
-    return words
+    is_legacy = key.dtype == np.uint32
+    return words if is_legacy else jax.random.wrap_key_data(words, impl=jax.random.key_impl(key))
 
 
 def _bits(key: jax.Array, label: str) -> jax.Array:
-    check_key(key)
     return _hash(key, np.uint32(zlib.crc32(label.encode())))
 
 
@@ -181,8 +148,4 @@ def _mix(x: jax.Array) -> jax.Array:
 
 
 def _words(key: jax.Array) -> jax.Array:
-    return jax.random.key_data(key) if _is_typed(key) else key
-
-
-def _is_typed(key: jax.Array | np.ndarray) -> bool:
-    return jnp.issubdtype(key.dtype, jax.dtypes.prng_key)
+    return key if key.dtype == np.uint32 else jax.random.key_data(key)

@@ -3,7 +3,6 @@
 Steps are compared by what they trace to, since equal lambdas and partials are different objects.
 """
 
-import dataclasses
 import functools
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -11,70 +10,43 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, jaxprs_in_params
+from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, jaxpr_as_fun, jaxprs_in_params
 
 from jaxdata._image_fields import replaced
-from jaxdata.augment._image import Example, Step
-from jaxdata.augment._op import is_opaque, is_traced
+from jaxdata.augment._check import is_traced
+from jaxdata.augment._op import Example, Lifted, Step
 
 # Fewer compile in about a second, which does not repay the copy that a loop makes of each result.
 _FEWEST_SPARED_EQUATIONS = 2000
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class _View:
-    jaxpr: ClosedJaxpr
-    """From a key to the leaves in `computed`."""
-    structure: Any
-    leaves: list[Any]
-    computed: list[int]
-
-    def run(self, key: jax.Array) -> list[jax.Array]:
-        return jax.core.eval_jaxpr(self.jaxpr.jaxpr, self.jaxpr.consts, key)
-
-    def result(self, arrays: Sequence[jax.Array]) -> Example:
-        made = dict(zip(self.computed, arrays, strict=True))
-        return self.structure.unflatten(made.get(i, leaf) for i, leaf in enumerate(self.leaves))
-
-
 def apply_each(steps: Sequence[Step], keys: Sequence[jax.Array], x: Example) -> tuple[Example, ...]:
     if not is_traced(keys[0]):
         return tuple(step(key, _own(x)) for step, key in zip(steps, keys, strict=True))
-    traced = functools.cache(lambda step: _trace(step, keys[0], x))
-    views = [traced(step) for step in steps]
+
+    @functools.cache
+    def traced(step: Step) -> tuple[Lifted, ClosedJaxpr, Hashable]:
+        lifted = Lifted(lambda key, x: step(key, _own(x)), x)
+        jaxpr = jax.make_jaxpr(lifted)({}, keys[0])
+        return lifted, jaxpr, _outline(jaxpr)
+
     groups: dict[Hashable, list[int]] = {}
-    outline = functools.cache(lambda view: _outline(view.jaxpr))
-    for i, view in enumerate(views):
-        groups.setdefault(outline(view), []).append(i)
+    for i, step in enumerate(steps):
+        groups.setdefault(traced(step)[2], []).append(i)
     made: dict[int, list[jax.Array]] = {}
     for members in groups.values():
-        run, length = views[members[0]].run, _length(views[members[0]].jaxpr.jaxpr)
-        if (len(members) - 1) * length >= _FEWEST_SPARED_EQUATIONS:
-            stacked = jax.lax.map(run, jnp.stack([keys[i] for i in members]))
+        jaxpr = traced(steps[members[0]])[1]
+        if (len(members) - 1) * _length(jaxpr.jaxpr) >= _FEWEST_SPARED_EQUATIONS:
+            stacked = jax.lax.map(jaxpr_as_fun(jaxpr), jnp.stack([keys[i] for i in members]))
             made |= {i: [array[row] for array in stacked] for row, i in enumerate(members)}
         else:
-            made |= {i: run(keys[i]) for i in members}
-    return tuple(view.result(made[i]) for i, view in enumerate(views))
+            made |= {i: jaxpr_as_fun(jaxpr)(keys[i]) for i in members}
+    return tuple(traced(step)[0].result(made[i]) for i, step in enumerate(steps))
 
 
 def _own(x: Example) -> Example:
     """`x` in dicts of its own, so that a step which assigns to a field changes no other view."""
     return replaced(x, {name: _own(x[name]) for name in x}) if isinstance(x, dict) else x
-
-
-def _trace(step: Step, key: jax.Array, x: Example) -> _View:
-    """What the step passes through may be anything, even text."""
-    given = set(map(id, jax.tree.leaves(x, is_opaque)))
-    found: list[Any] = []
-
-    def arrays(key: jax.Array) -> list[jax.Array]:
-        leaves, structure = jax.tree.flatten(step(key, _own(x)), is_opaque)
-        computed = [i for i, leaf in enumerate(leaves) if is_traced(leaf) and id(leaf) not in given]
-        kept = [None if i in computed else leaf for i, leaf in enumerate(leaves)]
-        found.extend([structure, kept, computed])
-        return [leaves[i] for i in computed]
-
-    return _View(jax.make_jaxpr(arrays)(key), *found)
 
 
 def _length(jaxpr: Jaxpr) -> int:
@@ -101,17 +73,14 @@ def _outline(value: Any) -> Hashable:
 def _outline_of_equations(jaxpr: Jaxpr) -> Hashable:
     numbers: dict[Any, int] = {}
 
-    def named(atoms: Sequence[Any]) -> Hashable:
-        return tuple(
-            (a.aval, _outline(np.asarray(a.val)))
-            if isinstance(a, Literal)
-            else (a.aval, numbers.setdefault(a, len(numbers)))
-            for a in atoms
-        )
+    def name(atom: Any) -> Hashable:
+        if isinstance(atom, Literal):
+            return atom.aval, _outline(np.asarray(atom.val))
+        return atom.aval, numbers.setdefault(atom, len(numbers))
 
-    inputs = named([*jaxpr.constvars, *jaxpr.invars])
+    inputs = tuple(map(name, [*jaxpr.constvars, *jaxpr.invars]))
     equations = tuple(
-        (eqn.primitive, _outline([*eqn.params.items()]), named([*eqn.invars, *eqn.outvars]))
+        (eqn.primitive, _outline([*eqn.params.items()]), *map(name, [*eqn.invars, *eqn.outvars]))
         for eqn in jaxpr.eqns
     )
-    return inputs, equations, named(jaxpr.outvars)
+    return inputs, equations, *map(name, jaxpr.outvars)

@@ -13,8 +13,8 @@ from scipy import stats
 import jaxdata as jd
 from jaxdata import augment
 from jaxdata.augment import _random
-from jaxdata.augment._geometry import warp
-from jaxdata.augment._policies import magnitudes, steps
+from jaxdata.augment._geometry import sampling
+from jaxdata.augment._policies import automatic, steps
 from jaxdata.augment._policies.steps import Op
 
 UNLIKELY = 1e-5
@@ -49,7 +49,7 @@ IN_PILLOW = {
 @pytest.mark.parametrize("shape", [(*FRAME, 3), FRAME], ids=["RGB", "grey"])
 def test_each_step_is_pillows(op, shape):
     image, (size, in_pillow) = make_images(shape, np.uint8), IN_PILLOW[op]
-    source = warp.canvas(image, "nearest", "constant", 0, 0)
+    source = sampling.canvas(image, "nearest", "constant", 0, 0)
     result = steps.apply(
         source, jnp.int32(op), steps.rounded(op, jnp.float32(size)), jnp.float32(255)
     ).image
@@ -64,7 +64,7 @@ def drawn(policy, count=28_000):
 
 
 def test_rand_augment_draws_each_pair_of_ops_and_each_sign_evenly():
-    ops, sizes = drawn(lambda key: magnitudes.rand_steps(key, 2, jnp.float32(9), (331, 662)))
+    ops, sizes = drawn(lambda key: automatic.rand_steps(key, 2, jnp.float32(9), (331, 662)))
     assert stats.chisquare(np.bincount(ops[0] * 14 + ops[1], minlength=196)).pvalue > UNLIKELY
     assert ops.max() == Op.EQUALIZE
     signed = {
@@ -82,7 +82,7 @@ def test_rand_augment_draws_each_pair_of_ops_and_each_sign_evenly():
 
 
 def test_trivial_augment_draws_each_op_and_magnitude_evenly():
-    ops, sizes = drawn(magnitudes.trivial_steps)
+    ops, sizes = drawn(automatic.trivial_steps)
     assert stats.chisquare(np.bincount(ops[0], minlength=14)).pvalue > UNLIKELY
     angles, counts = np.unique(np.abs(sizes[ops == Op.ROTATE]), return_counts=True)
     np.testing.assert_allclose(angles, np.linspace(0, 135, 31), rtol=1e-5)
@@ -90,7 +90,7 @@ def test_trivial_augment_draws_each_op_and_magnitude_evenly():
 
 
 def test_auto_augment_applies_each_step_with_its_own_probability():
-    ops, sizes = drawn(lambda key: magnitudes.auto_steps(key, "imagenet", FRAME))
+    ops, sizes = drawn(lambda key: automatic.auto_steps(key, "imagenet", FRAME))
     # Only one sub-policy has these: sharpness at 0.4 and magnitude 7, then invert at 0.6.
     sharpened = ops[0] == Op.SHARPNESS
     assert sharpened.mean() == pytest.approx(0.4 / 25, rel=0.15)

@@ -20,8 +20,8 @@ from augment_cases import seeds
 from scipy import ndimage, stats
 
 from jaxdata import augment
-from jaxdata.augment._geometry import warp
-from jaxdata.augment._policies import magnitudes, steps
+from jaxdata.augment._geometry import sampling
+from jaxdata.augment._policies import automatic, steps
 
 RECORDING = bool(os.environ.get("RECORD_REFERENCES"))
 if RECORDING:
@@ -266,7 +266,7 @@ def test_each_step_of_a_policy_in_torchvision(image, agrees, op, method):
         image = np.uint8(np.round(augment.to_float(image) * 255))
     sizes = {"TRANSLATE_X": 5.7, "TRANSLATE_Y": -5.7, "ROTATE": 19, "POSTERIZE": 5}
     size, white = sizes.get(op.name, 0.27), 255 if image.dtype == np.uint8 else 1
-    source = warp.canvas(image, method, "constant", 0, 0)
+    source = sampling.canvas(image, method, "constant", 0, 0)
     ours = steps.apply(
         source, jnp.int32(op), steps.rounded(op, jnp.float32(size)), jnp.float32(white)
     )
@@ -297,20 +297,20 @@ FRAME = HEIGHT, WIDTH
 POLICIES = {
     "rand": (
         lambda: v2.RandAugment(),
-        lambda key: magnitudes.rand_steps(key, 2, jnp.float32(9), FRAME),
+        lambda key: automatic.rand_steps(key, 2, jnp.float32(9), FRAME),
     ),
-    "trivial": (lambda: v2.TrivialAugmentWide(), magnitudes.trivial_steps),
+    "trivial": (lambda: v2.TrivialAugmentWide(), automatic.trivial_steps),
     "imagenet": (
         lambda: v2.AutoAugment(),
-        lambda key: magnitudes.auto_steps(key, "imagenet", FRAME),
+        lambda key: automatic.auto_steps(key, "imagenet", FRAME),
     ),
     "cifar10": (
         lambda: v2.AutoAugment(v2.AutoAugmentPolicy.CIFAR10),
-        lambda key: magnitudes.auto_steps(key, "cifar10", FRAME),
+        lambda key: automatic.auto_steps(key, "cifar10", FRAME),
     ),
     "mix": (
         lambda: v2.AugMix(6, 1, 1),
-        lambda key: [magnitudes.mix_step(key, "", jnp.float32(6), FRAME, True)],
+        lambda key: [automatic.mix_step(key, "", jnp.float32(6), FRAME, True)],
     ),
 }
 

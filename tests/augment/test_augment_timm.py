@@ -6,20 +6,20 @@ import pytest
 import record_timm
 
 from jaxdata import augment
-from jaxdata.augment._geometry import warp
-from jaxdata.augment._policies import timm
+from jaxdata.augment._geometry import sampling
+from jaxdata.augment._policies import automatic
 from jaxdata.augment._policies.steps import Op
 
-OPS = {op.name.replace("_", ""): op for op in Op} | {"SOLARIZEADD": timm.SOLARIZE_ADD}
+OPS = {op.name.replace("_", ""): op for op in Op} | {"SOLARIZEADD": automatic.SOLARIZE_ADD}
 RECORDED = dict(np.load(record_timm.FILE))
 pytestmark = pytest.mark.slow
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def stepped(method, which, level):
-    source = warp.canvas(record_timm.picture(), "bilinear", "constant", 128 / 255, 0)
-    source = source._replace(method=warp.PILLOWS[method])
-    return timm.step(source, which, abs(level), level < 0, np.float32(255), True).image
+    source = sampling.canvas(record_timm.picture(), "bilinear", "constant", 128 / 255, 0)
+    source = source._replace(method=sampling.PILLOWS[method])
+    return automatic.timm_step(source, which, abs(level), level < 0, np.float32(255), True).image
 
 
 @pytest.mark.parametrize("case", RECORDED)
@@ -34,7 +34,9 @@ def test_each_op_is_timms(case):
 def test_the_draws_are_timms(monkeypatch):
     def drawn(key):
         steps = []
-        monkeypatch.setattr(timm, "step", lambda source, *draws: steps.append(draws) or source)
+        monkeypatch.setattr(
+            automatic, "timm_step", lambda source, *draws: steps.append(draws) or source
+        )
         augment.timm_rand_augment(key, record_timm.picture())
         return [(which, level, negative, chosen) for which, level, negative, _, chosen in steps]
 

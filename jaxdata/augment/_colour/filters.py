@@ -1,52 +1,38 @@
-"""Blur, sharpness and noise."""
+"""Blur, sharpness, noise and erasing. What is erased keeps its annotations."""
 
 import functools
 import math
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jaxdata.augment import _random
-from jaxdata.augment._arguments import NOT_NEGATIVE, amount, check_fraction, known, whole_number
+from jaxdata.augment import _check, _pixels, _random
 from jaxdata.augment._backends import settled
+from jaxdata.augment._check import NOT_NEGATIVE, BadType, BadValue, Fill, Numbers
 from jaxdata.augment._exact import divide, exp, ordered_sum, unfused
-from jaxdata.augment._image import Example, get_intensities, with_image
-from jaxdata.augment._op import BadType, BadValue, op
-from jaxdata.augment._pixels import (
-    add,
-    as_rows,
-    blend,
-    bounded,
-    channel_count,
-    full_scale,
-    is_integer,
-    store,
-    take,
-)
+from jaxdata.augment._op import Example, get_image, get_intensities, image_op
+from jaxdata.augment._pixels import as_rows, blend, bounded, channel_count, is_integer, store, take
+
+_TABLE_STARTS = 1 << 15
 
 
-@op
+@image_op(get_intensities)
 def gaussian_blur(x: Example, sigma: ArrayLike, kernel_size: int | None = None) -> Example:
-    """Blurs each channel, reflecting the image at its edges. The shape and dtype are kept.
+    """Blurs each channel with a deviation of `sigma` pixels, reflecting the image at its edges.
 
-    Args:
-        x: An (H, W, C) or (H, W) image, or a dict with one under "image".
-        sigma: The deviation in pixels. 0 changes nothing.
-        kernel_size: The kernel's width, an odd integer. By default it reaches 3 sigma each way,
-            so a traced `sigma` needs it.
+    `kernel_size` is odd. By default it reaches 3 sigma each way, so a traced `sigma` needs it.
 
-    >>> gaussian_blur(jnp.array([[0, 0, 100, 0, 0]], jnp.uint8), 1, kernel_size=3).tolist()
+    >>> gaussian_blur(jnp.uint8([[0, 0, 100, 0, 0]]), 1, kernel_size=3).tolist()
     [[0, 27, 45, 27, 0]]
     """
-    image = get_intensities(x)
-    spread = amount("sigma", sigma, image, within=NOT_NEGATIVE)
-    return with_image(x, blur(image, spread, kernel_width(kernel_size, sigma)))
+    return blur(x, _check.amount("sigma", sigma, x, NOT_NEGATIVE), kernel_width(kernel_size, sigma))
 
 
-@op
+@image_op(get_intensities)
 def random_gaussian_blur(
     key: jax.Array,
     x: Example,
@@ -54,86 +40,25 @@ def random_gaussian_blur(
     upper: ArrayLike = 2.0,
     kernel_size: int | None = None,
 ) -> Example:
-    """Applies `gaussian_blur` with a sigma drawn evenly from `lower` to `upper`.
+    """Applies `gaussian_blur` with a sigma drawn evenly. By default the kernel is that of `upper`.
 
-    Args:
-        key: One JAX key.
-        x: An (H, W, C) or (H, W) image, or a dict with one under "image".
-        lower, upper: Scalars in pixels, 0 or more.
-        kernel_size: An odd integer. By default it reaches 3 times `upper` each way.
-
-    >>> random_gaussian_blur(jax.random.key(0), jnp.full((1, 3), 9, jnp.uint8)).tolist()
+    >>> random_gaussian_blur(jax.random.key(0), jnp.uint8([[9, 9, 9]])).tolist()
     [[9, 9, 9]]
     """
-    image = get_intensities(x)
-    sigma = _random.factor(key, "blur", lower, upper, image)
-    return with_image(x, blur(image, sigma, kernel_width(kernel_size, upper)))
-
-
-@op
-def adjust_sharpness(x: Example, sharpness_factor: ArrayLike) -> Example:
-    """Scales each value's distance from a 3x3 smoothing, as Pillow does. Edge pixels are kept.
-
-    Args:
-        x: An (H, W, C) or (H, W) image, or a dict with one under "image".
-        sharpness_factor: A scalar: 0 smooths, 1 changes nothing, and 2 sharpens.
-
-    >>> int(adjust_sharpness(jnp.zeros((3, 3), jnp.uint8).at[1, 1].set(130), 0)[1, 1])
-    50
-    """
-    image = get_intensities(x)
-    return with_image(x, sharpen(image, amount("sharpness_factor", sharpness_factor, image)))
-
-
-@op
-def random_sharpness(key: jax.Array, x: Example, lower: ArrayLike, upper: ArrayLike) -> Example:
-    """Applies `adjust_sharpness` with a factor drawn evenly from `lower` to `upper`.
-
-    Args:
-        key: One JAX key.
-        x: An (H, W, C) or (H, W) image, or a dict with one under "image".
-        lower, upper: Scalars, 0 or more.
-
-    >>> image = jnp.zeros((3, 3), jnp.uint8).at[1, 1].set(130)
-    >>> 130 <= int(random_sharpness(jax.random.key(0), image, 1, 2)[1, 1]) <= 210
-    True
-    """
-    image = get_intensities(x)
-    factor = _random.factor(key, "sharpness", lower, upper, image)
-    return with_image(x, sharpen(image, factor))
-
-
-@op
-def random_gaussian_noise(key: jax.Array, x: Example, stddev: ArrayLike = 0.1) -> Example:
-    """Adds independent normal noise to every value. The shape and dtype are kept.
-
-    Args:
-        key: One JAX key.
-        x: An (H, W, C) or (H, W) image, or a dict with one under "image".
-        stddev: A scalar, 0 or more. For an integer image, a fraction of full scale.
-
-    >>> round(float(random_gaussian_noise(jax.random.key(0), jnp.zeros((99, 99)), 3).std()))
-    3
-    """
-    image = get_intensities(x)
-    check_fraction("stddev", stddev, image)
-    spread = amount("stddev", stddev, image, within=NOT_NEGATIVE)
-    return with_image(x, _add_noise(image, _random.normals(key, "noise", image.shape), spread))
+    return blur(x, _random.factor(key, "blur", lower, upper, x), kernel_width(kernel_size, upper))
 
 
 def kernel_width(kernel_size: Any, sigma: ArrayLike, reach: int = 3) -> int:
-    if kernel_size is None:
-        value = known(sigma)
-        if value is None:
-            raise BadType(
-                "sigma is traced, so it cannot set the kernel's width. Pass kernel_size too: an "
-                f"odd integer, about {2 * reach} times the largest sigma."
-            )
-        return 2 * math.ceil(reach * value) + 1
-    width = whole_number("kernel_size", kernel_size, 1)
-    if width % 2 == 0:
-        raise BadValue(f"kernel_size must be odd, but is {width}. Pass {width + 1}.")
-    return width
+    if kernel_size is not None:
+        if (width := _check.whole("kernel_size", kernel_size, 1)) % 2 == 0:
+            raise BadValue(f"kernel_size must be odd, but is {width}. Pass {width + 1}.")
+        return width
+    if (value := _check.known(sigma)) is None:
+        raise BadType(
+            "sigma is traced, so it cannot set the kernel's width. Pass kernel_size too: an odd "
+            f"integer, about {2 * reach} times the largest sigma."
+        )
+    return 2 * math.ceil(reach * value) + 1
 
 
 @functools.partial(jax.jit, static_argnames="taps")
@@ -158,6 +83,26 @@ def blur(image: jax.Array, sigma: jax.Array, taps: int) -> jax.Array:
     return store(result, image.dtype).reshape(image.shape)
 
 
+@image_op(get_intensities)
+def adjust_sharpness(x: Example, sharpness_factor: ArrayLike) -> Example:
+    """Scales each value's distance from a 3x3 smoothing, as Pillow does. Edge pixels are kept.
+
+    >>> int(adjust_sharpness(jnp.pad(jnp.uint8([[130]]), 1), 0)[1, 1])  # 2 would sharpen.
+    50
+    """
+    return sharpen(x, _check.amount("sharpness_factor", sharpness_factor, x))
+
+
+@image_op(get_intensities)
+def random_sharpness(key: jax.Array, x: Example, lower: ArrayLike, upper: ArrayLike) -> Example:
+    """Applies `adjust_sharpness` with a factor drawn evenly from `lower`, 0 or more, to `upper`.
+
+    >>> int(random_sharpness(jax.random.key(0), jnp.pad(jnp.uint8([[130]]), 1), 2, 2)[1, 1])
+    210
+    """
+    return sharpen(x, _random.factor(key, "sharpness", lower, upper, x))
+
+
 @jax.jit
 def sharpen(image: jax.Array, factor: jax.Array) -> jax.Array:
     if min(image.shape[:2]) < 3:
@@ -176,6 +121,104 @@ def sharpen(image: jax.Array, factor: jax.Array) -> jax.Array:
     return jax.lax.dynamic_update_slice(rows, inner, (1, step)).reshape(image.shape)
 
 
+@image_op(get_intensities)
+def random_gaussian_noise(key: jax.Array, x: Example, stddev: ArrayLike = 0.1) -> Example:
+    """Adds independent normal noise to every value.
+
+    >>> round(float(random_gaussian_noise(jax.random.key(0), jnp.zeros((99, 99)), 3).std()))
+    3
+    """
+    spread = unfused(_check.level("stddev", stddev, x, NOT_NEGATIVE)) * _pixels.full_scale(x)
+    return _pixels.add(x, _random.normals(key, "noise", x.shape) * unfused(spread))
+
+
+@image_op(get_image)
+def cutout(x: Example, box: Numbers, *, fill: Fill = 0) -> Example:
+    """Fills the pixels whose centres lie in a box (ymin, xmin, ymax, xmax), from 0 to 1.
+
+    >>> cutout(jnp.array([[1, 2, 3, 4]]), (0, 0.25, 1, 0.75)).tolist()
+    [[1, 0, 0, 4]]
+    """
+    corners = jnp.ceil(unfused(_check.box_in_pixels(box, x)) - 0.5)
+    return paste(x, _flat(fill, x), corners[:2], corners[2:])
+
+
+@image_op(get_image)
+def random_cutout(key: jax.Array, x: Example, size: Sequence[int], *, fill: Fill = 0) -> Example:
+    """Fills a patch centred on any pixel with equal chance, as DeVries and Taylor's Cutout.
+
+    `size` is its (height, width) in pixels, which may be traced. It may overhang the edge.
+
+    >>> int(random_cutout(jax.random.key(0), jnp.ones((3, 3)), (1, 1)).sum())
+    8
+    """
+    sides = _check.finite("size", size)
+    if sides.shape not in ((2,), (3,)) or not jnp.issubdtype(sides.dtype, jnp.integer):
+        raise BadType(f"size must be integers (height, width), such as (16, 16), but is {size}.")
+    if not _check.is_traced(sides):
+        _check.size([side or 1 for side in sides.tolist()], x)  # 0 is no change.
+    extent = jnp.asarray(sides[:2], jnp.int32)
+    centre = jnp.stack([_random.integer(key, f"cutout {i}", x.shape[i]) for i in range(2)])
+    start = centre.astype(jnp.int32) - extent // 2
+    return paste(x, _flat(fill, x), start, start + extent)
+
+
+@image_op(get_image)
+def random_erasing(
+    key: jax.Array,
+    x: Example,
+    p: ArrayLike = 0.5,
+    scale: Numbers = (0.02, 0.33),
+    ratio: Numbers = (0.3, 3.3),
+    *,
+    fill: Fill | Literal["noise"] = 0,
+) -> Example:
+    """With probability `p`, fills a window drawn as torchvision's RandomErasing does.
+
+    Its share of the area is drawn evenly from `scale`, and its height over its width from `ratio`,
+    evenly in the logarithm. If ten draws all fail to fit, nothing is erased. "noise" is standard
+    normal for a float image, which suits a normalized one, and even over an integer one's levels.
+
+    >>> int(random_erasing(jax.random.key(0), jnp.ones((4, 4)), 1, (0.25, 0.25), (1, 1)).sum())
+    12
+    """
+    chosen, scales = _random.chance(key, "erase", p), _check.span("scale", scale, x, _check.AREA)
+    low, high = _check.span("ratio", ratio, x, _check.POSITIVE)
+    ratios = divide(1, high), divide(1, low)
+    start, extent, fits = _random.window(key, "erase", x.shape[:2], scales, ratios, 1)
+    is_noise = isinstance(fill, str) and _check.option("fill", fill, ["noise"])
+    cover = _noise(key, as_rows(x)) if is_noise else _flat(fill, x)
+    return paste(x, cover, start, start + jnp.where(chosen & fits, extent, 0))
+
+
 @jax.jit
-def _add_noise(image: jax.Array, noise: jax.Array, spread: jax.Array) -> jax.Array:
-    return add(image, noise * unfused(unfused(spread) * full_scale(image)))
+def paste(image: jax.Array, cover: jax.Array, start: jax.Array, end: jax.Array) -> jax.Array:
+    """`image` with `cover`, laid out `as_rows`, from the pixel `start` (y, x) up to `end`."""
+    rows, step = as_rows(image), channel_count(image)
+    y, x = (jnp.arange(length, dtype=jnp.int32) for length in rows.shape)
+    start, end = start.astype(jnp.int32), end.astype(jnp.int32)
+    down, across = (y >= start[0]) & (y < end[0]), (x >= start[1] * step) & (x < end[1] * step)
+    return jnp.where(down[:, None] & across[None], cover, rows).reshape(image.shape)
+
+
+def _flat(fill: Any, image: jax.Array) -> jax.Array:
+    return _pixels.along_rows(_check.colour(fill, image), image.shape[1])
+
+
+def _noise(key: jax.Array, rows: jax.Array) -> jax.Array:
+    """Each row joins two random runs of a table. A draw for each value takes 70 times as long."""
+    (height, width), is_float = rows.shape, jnp.issubdtype(rows.dtype, jnp.floating)
+    table = jnp.asarray(_table(_TABLE_STARTS + width, rows.dtype, is_float))
+    starts = (_random.fractions(key, "erase noise", (2, height)) * _TABLE_STARTS).astype(jnp.uint32)
+    one, other = map(jax.vmap(lambda at: jax.lax.dynamic_slice(table, [at], [width])), starts)
+    return (one + other).astype(rows.dtype) if is_float else one ^ other
+
+
+@functools.lru_cache(maxsize=8)
+def _table(count: int, dtype: np.dtype, is_float: bool) -> np.ndarray:
+    """Two floats sum to a standard normal one, and two levels' XOR is any level."""
+    rng = np.random.RandomState(0)
+    if is_float:
+        values = rng.standard_normal(count)
+        return ((values - values.mean()) / values.std() * 0.5**0.5).astype(np.float32)
+    return rng.randint(0, 2 if dtype.kind == "b" else jnp.iinfo(dtype).max + 1, count, dtype)

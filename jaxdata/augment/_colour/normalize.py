@@ -2,108 +2,82 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
 
-from jaxdata.augment._arguments import amounts, check_fraction, known
+from jaxdata.augment import _check
 from jaxdata.augment._backends import fastest
-from jaxdata.augment._image import Example, get_image, get_pixels, with_image
-from jaxdata.augment._op import BadValue, op
+from jaxdata.augment._op import Example, get_image, get_pixels, image_op
 from jaxdata.augment._pixels import as_rows, full_scale, is_integer, mean_of_rows, work_dtype
 
 Mean = Callable[[jax.Array], jax.Array]
+Statistic = ArrayLike | Sequence[float]
+
+_SPREAD = _check.POSITIVE._replace(fix=" Use 1 for a constant channel.")
 
 
-@op
+@image_op(get_pixels)
 def to_float(x: Example) -> Example:
-    """Converts to float32, dividing integers by their dtype's largest value: uint8 gives 0 to 1.
+    """Converts an image or a batch to float32, dividing integers by their dtype's largest value.
 
-    Floats keep their values, and float64 its dtype.
-
-    Args:
-        x: An image or a batch of any shape, or a dict with one under "image".
-
-    >>> to_float(jnp.array([[0, 255]], jnp.uint8)).tolist()
+    >>> to_float(jnp.uint8([[0, 255]])).tolist()
     [[0.0, 1.0]]
     """
-    return with_image(x, _to_float(get_pixels(x)))
+    values = x.astype(work_dtype(x))
+    return values / full_scale(x) if is_integer(x) else values
 
 
-@op
-def normalize(
-    x: Example, mean: ArrayLike | Sequence[float], std: ArrayLike | Sequence[float]
-) -> Example:
-    """Computes `(to_float(x) - mean) / std`, in float32 (float64 for float64).
+@image_op(get_pixels)
+def normalize(x: Example, mean: Statistic, std: Statistic) -> Example:
+    """Computes `(to_float(x) - mean) / std`, for an image or a batch with channels last.
 
-    Args:
-        x: An image or a batch with channels last, or a dict with one under "image".
-        mean: A scalar, one number for each channel, or an array that broadcasts to the image. For
-            an integer image, as a fraction of full scale; for a float image, in its own units.
-        std: The same, and above 0.
+    Each is a scalar, one number for each channel, or an array that broadcasts to the image.
 
-    >>> normalize(jnp.array([[0, 255]], jnp.uint8), mean=0.5, std=0.5).tolist()
+    >>> normalize(jnp.uint8([[0, 255]]), mean=0.5, std=0.5).tolist()
     [[-1.0, 1.0]]
     """
-    image = get_pixels(x)
-    centre, spread = _statistic("mean", mean, image), _statistic("std", std, image)
-    values = known(std)
-    if values is not None and (values <= 0).any():
-        raise BadValue(f"std must be above 0, but is {values}. Use 1 for a constant channel.")
-    return with_image(x, (_to_float(image) - centre) / spread)
+    centre, spread = _statistic("mean", mean, x, _check.ANY), _statistic("std", std, x, _SPREAD)
+    return (to_float(x) - centre) / spread
 
 
-@op
-def per_image_standardization(x: Example) -> Example:
-    """Shifts and scales one image to mean 0 and variance 1, in float32 (float64 for float64).
-
-    The statistics are over all N values of the image. The divisor is at least `1 / sqrt(N)`, so
-    a constant image gives zeros. Integers are taken as levels, not as fractions of full scale.
-
-    Args:
-        x: An (H, W, C) or (H, W) image, or a dict with one under "image".
-
-    >>> per_image_standardization(jnp.array([[10, 14]], jnp.uint8)).round(3).tolist()
-    [[-1.0, 1.0]]
-    """
-    return with_image(x, _standardize(get_image(x)))
-
-
-def _to_float(image: jax.Array) -> jax.Array:
-    values = image.astype(work_dtype(image))
-    return values / full_scale(image) if is_integer(image) else values
-
-
-def _statistic(name: str, value: ArrayLike | Sequence[float], image: jax.Array) -> jax.Array:
+def _statistic(name: str, value: Any, image: jax.Array, within: _check.Limits) -> jax.Array:
     """A mean or a deviation, with as many axes as `image`."""
-    array = amounts(name, value)
+    array = _check.finite(name, value, within)
     shape = (1,) * (image.ndim - array.ndim) + array.shape
-    if len(shape) > image.ndim or any(
-        n not in (1, m) for n, m in zip(shape, image.shape, strict=True)
-    ):
-        raise BadValue(
+    if len(shape) > image.ndim or any(n not in (1, image.shape[i]) for i, n in enumerate(shape)):
+        raise _check.BadValue(
             f"{name} has shape {array.shape}, which does not fit an image of shape {image.shape}. "
             "Give one number, or one for each channel; a channels-first image needs "
             "jnp.moveaxis(image, -3, -1)."
         )
-    check_fraction(name, array, image)
+    _check.not_in_levels(name, array, image)
     return jnp.asarray(array, work_dtype(image)).reshape(shape)
 
 
+@image_op(get_image)
 @jax.jit
-def _standardize(image: jax.Array) -> jax.Array:
-    rows = as_rows(image).astype(work_dtype(image))
-    small = is_integer(image) and image.dtype.itemsize <= 4
+def per_image_standardization(x: Example) -> Example:
+    """Shifts and scales one image to mean 0 and variance 1, in float32.
+
+    The statistics are over all N values of the image. The divisor is at least `1 / sqrt(N)`, so
+    a constant image gives zeros. Integers are taken as levels, not as fractions of full scale.
+
+    >>> per_image_standardization(jnp.uint8([[10, 14]])).round(3).tolist()
+    [[-1.0, 1.0]]
+    """
+    rows, small = as_rows(x).astype(work_dtype(x)), is_integer(x) and x.dtype.itemsize <= 4
     single: Callable[..., jax.Array] = _moments if small else _moments_of_any
     batched: Callable[..., jax.Array] = _moments if small else _shrunk_moments
     # Under vmap, XLA:CPU sums a whole image several times faster than it sums columns.
     whole = functools.partial(batched, mean=jnp.mean)
     shrink, mean, variance = fastest(rows, single=single, cpu=whole, default=whole)
     # The floor goes under the root, whose slope at 0 is infinite.
-    gain = lax.rsqrt(jnp.maximum(variance, 1 / image.size))
-    return ((_shifted(rows, shrink) - mean) * gain).reshape(image.shape)
+    gain = lax.rsqrt(jnp.maximum(variance, 1 / x.size))
+    return ((_shifted(rows, shrink) - mean) * gain).reshape(x.shape)
 
 
 def _shifted(rows: jax.Array, shrink: ArrayLike) -> jax.Array:

@@ -1,217 +1,55 @@
-"""Fixed curves from old values to new: gamma, invert, posterize and solarize."""
+"""Curves from old values to new: gamma, invert, posterize, solarize, autocontrast and equalize."""
 
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.typing import ArrayLike
 
-from jaxdata.augment import _random
-from jaxdata.augment._arguments import (
-    NOT_NEGATIVE,
-    amount,
-    check_fraction,
-    interval,
-    traced_or_whole,
-    white_level,
-)
-from jaxdata.augment._backends import settled
+from jaxdata.augment import _check, _random
+from jaxdata.augment._backends import fastest, settled
 from jaxdata.augment._exact import divide, exp, log, unfused
-from jaxdata.augment._image import Example, get_intensities, with_image
-from jaxdata.augment._op import BadValue, op
-from jaxdata.augment._pixels import bounded, full_scale, is_integer, store
+from jaxdata.augment._op import Example, get_intensities, image_op
+from jaxdata.augment._pixels import (
+    along_rows,
+    as_rows,
+    bounded,
+    channel_count,
+    full_scale,
+    is_integer,
+    quotient,
+    store,
+    take,
+)
 
 # Pillow's threshold of 256, which spares even white.
 _ABOVE_WHITE = 256 / 255 + 1e-6
+_BITS = _check.Limits(0, 8, "from 0 to 8", " It counts the bits to keep.")
 
 
-@op
+@image_op(get_intensities)
 def adjust_gamma(x: Example, gamma: ArrayLike = 1, gain: ArrayLike = 1) -> Example:
     """Computes `gain * x ** gamma`, with integers as fractions of full scale.
 
-    A negative value keeps its sign, where tf.image gives NaN.
+    `gamma` is 0 or more. A negative value keeps its sign, where tf.image gives NaN.
 
-    Args:
-        x: An (H, W, C) or (H, W) image, or a dict with one under "image".
-        gamma: A scalar, 0 or more. On values below 1, more than 1 darkens.
-        gain: A scalar.
-
-    >>> adjust_gamma(jnp.array([[0, 51, 255]], jnp.uint8), 2).tolist()
+    >>> adjust_gamma(jnp.uint8([[0, 51, 255]]), 2).tolist()
     [[0, 10, 255]]
     """
-    image = get_intensities(x)
-    power = amount("gamma", gamma, image, within=NOT_NEGATIVE)
-    return with_image(x, _gamma(image, power, amount("gain", gain, image)))
+    power = _check.amount("gamma", gamma, x, _check.NOT_NEGATIVE)
+    return _gamma(x, power, _check.amount("gain", gain, x))
 
 
-@op
+@image_op(get_intensities)
 def random_gamma(key: jax.Array, x: Example, lower: ArrayLike, upper: ArrayLike) -> Example:
     """Applies `adjust_gamma` with a gamma drawn evenly from `lower` to `upper`.
 
-    Args:
-        key: One JAX key.
-        x: An (H, W, C) or (H, W) image, or a dict with one under "image".
-        lower, upper: Scalars, 0 or more.
-
-    >>> random_gamma(jax.random.key(0), jnp.array([[0, 255]], jnp.uint8), 0.5, 2).tolist()
+    >>> random_gamma(jax.random.key(0), jnp.uint8([[0, 255]]), 0.5, 2).tolist()
     [[0, 255]]
     """
-    image = get_intensities(x)
-    power = _random.factor(key, "gamma", lower, upper, image)
-    return with_image(x, _gamma(image, power, jnp.ones_like(power)))
-
-
-@op
-def invert(x: Example, *, max_value: ArrayLike = 1.0) -> Example:
-    """Subtracts each value from white. The shape and dtype are kept.
-
-    Args:
-        x: An (H, W, C) or (H, W) image, or a dict with one under "image".
-        max_value: White, for a float image. An integer image is white at full scale.
-
-    >>> invert(jnp.array([[0, 55]], jnp.uint8)).tolist()
-    [[255, 200]]
-    """
-    image = get_intensities(x)
-    return with_image(x, inverted(image, white_level(max_value, image)))
-
-
-@op
-def random_invert(
-    key: jax.Array, x: Example, p: ArrayLike = 0.5, *, max_value: ArrayLike = 1.0
-) -> Example:
-    """Applies `invert` with probability `p`.
-
-    Args:
-        key: One JAX key.
-        x: An (H, W, C) or (H, W) image, or a dict with one under "image".
-        p: A scalar from 0 to 1.
-        max_value: As in `invert`.
-
-    >>> random_invert(jax.random.key(0), jnp.array([[0.25]]), 1).tolist()
-    [[0.75]]
-    """
-    image = get_intensities(x)
-    chosen = _random.chance(key, "invert", p)
-    return with_image(x, jnp.where(chosen, inverted(image, white_level(max_value, image)), image))
-
-
-@op
-def posterize(x: Example, bits: int | jax.Array, *, max_value: ArrayLike = 1.0) -> Example:
-    """Keeps the highest `bits` of 8 in each value. The shape and dtype are kept.
-
-    A float image gets the levels that it would as uint8, as in Pillow. torchvision's levels for
-    floats are lower by up to 1 / 256.
-
-    Args:
-        x: An (H, W, C) or (H, W) image, or a dict with one under "image".
-        bits: An integer from 0 to 8, which may be traced. 8 changes nothing in any dtype.
-        max_value: As in `invert`.
-
-    >>> posterize(jnp.array([[63, 64, 255]], jnp.uint8), 2).tolist()
-    [[0, 64, 192]]
-    """
-    image = get_intensities(x)
-    return with_image(x, posterized(image, _bits("bits", bits), white_level(max_value, image)))
-
-
-@op
-def random_posterize(
-    key: jax.Array,
-    x: Example,
-    lower: int | jax.Array,
-    upper: int | jax.Array,
-    *,
-    max_value: ArrayLike = 1.0,
-) -> Example:
-    """Applies `posterize` with bits drawn evenly from `lower` to `upper`, both included.
-
-    Args:
-        key: One JAX key.
-        x: An (H, W, C) or (H, W) image, or a dict with one under "image".
-        lower, upper: Integers from 0 to 8.
-        max_value: As in `invert`.
-
-    >>> random_posterize(jax.random.key(0), jnp.uint8([[255]]), 1, 2).item() in (128, 192)
-    True
-    """
-    image = get_intensities(x)
-    low, high = interval(_bits("lower", lower), _bits("upper", upper), image)
-    bits = jnp.minimum(jnp.floor(_random.uniform(key, "posterize", low, high + 1)), high)
-    return with_image(x, posterized(image, bits, white_level(max_value, image)))
-
-
-@op
-def solarize(x: Example, threshold: ArrayLike, *, max_value: ArrayLike = 1.0) -> Example:
-    """Inverts the values at or above `threshold`. The shape and dtype are kept.
-
-    Args:
-        x: An (H, W, C) or (H, W) image, or a dict with one under "image".
-        threshold: A scalar. For an integer image, a fraction of full scale, where 256 / 255
-            changes nothing. For a float image, in its own units.
-        max_value: As in `invert`.
-
-    >>> solarize(jnp.array([[127, 128, 250]], jnp.uint8), 128 / 255).tolist()
-    [[127, 127, 5]]
-    """
-    image = get_intensities(x)
-    check_fraction("threshold", threshold, image, _ABOVE_WHITE)
-    level = amount("threshold", threshold, image) * full_scale(image)
-    return with_image(x, solarized(image, level, white_level(max_value, image)))
-
-
-@op
-def random_solarize(
-    key: jax.Array, x: Example, lower: ArrayLike, upper: ArrayLike, *, max_value: ArrayLike = 1.0
-) -> Example:
-    """Applies `solarize` with a threshold drawn evenly from `lower` to `upper`.
-
-    Args:
-        key: One JAX key.
-        x: An (H, W, C) or (H, W) image, or a dict with one under "image".
-        lower, upper: Thresholds, as in `solarize`.
-        max_value: As in `invert`.
-
-    >>> random_solarize(jax.random.key(0), jnp.array([[0.25, 1.0]]), 0.5, 0.9).tolist()
-    [[0.25, 0.0]]
-    """
-    image = get_intensities(x)
-    check_fraction("lower", lower, image, _ABOVE_WHITE)
-    check_fraction("upper", upper, image, _ABOVE_WHITE)
-    level = _random.uniform(key, "solarize", *interval(lower, upper, image)) * full_scale(image)
-    return with_image(x, solarized(image, level, white_level(max_value, image)))
-
-
-@jax.jit
-def inverted(image: jax.Array, white: jax.Array) -> jax.Array:
-    if is_integer(image):
-        return jnp.array(jnp.iinfo(image.dtype).max, image.dtype) - jnp.maximum(image, 0)
-    return (white - image.astype(white.dtype)).astype(image.dtype)
-
-
-@jax.jit
-def posterized(image: jax.Array, bits: ArrayLike, white: jax.Array) -> jax.Array:
-    dropped = 8 - jnp.clip(jnp.asarray(bits).astype(jnp.int32), 0, 8)
-    if image.dtype == jnp.uint8:
-        return image & (255 << dropped).astype(jnp.uint8)
-    step = (1 << dropped).astype(white.dtype)
-    levels = jnp.round(bounded(image.astype(white.dtype) * divide(255, unfused(white))))
-    kept = store(jnp.floor(divide(levels, step)) * step * unfused(white * (1 / 255)), image.dtype)
-    return jnp.where(dropped == 0, image, kept)
-
-
-@jax.jit
-def solarized(image: jax.Array, level: jax.Array, white: jax.Array) -> jax.Array:
-    if is_integer(image):
-        level = unfused(level) * (1 - 2.0**-22)  # So that 128 / 255 * 255 is not above 128.
-    return jnp.where(image.astype(level.dtype) >= level, inverted(image, white), image)
-
-
-def _bits(name: str, value: int | jax.Array) -> int | jax.Array:
-    bits = traced_or_whole(name, value)
-    if isinstance(bits, int) and not 0 <= bits <= 8:
-        raise BadValue(f"{name} must be from 0 to 8, but is {bits}. It counts the bits to keep.")
-    return bits
+    power = _random.factor(key, "gamma", lower, upper, x)
+    return _gamma(x, power, jnp.ones_like(power))
 
 
 @jax.jit
@@ -225,12 +63,10 @@ def _gamma(image: jax.Array, gamma: jax.Array, gain: jax.Array) -> jax.Array:
         levels = unfused(powers * full_scale(image))
         return store(jnp.where(values < 0, -gain, gain) * levels, image.dtype)
 
-    if image.dtype == jnp.uint8 and image.size > 256:
-        # A power costs more than a look-up.
+    if image.dtype == jnp.uint8:  # A power costs more than a look-up.
         return jnp.take(settled(curve(jnp.arange(256, dtype=gamma.dtype))), image, mode="clip")
-    return jnp.where(
-        (gamma == 1) & (gain == 1) & is_integer(image), image, curve(image.astype(gamma.dtype))
-    )
+    unchanged = (gamma == 1) & (gain == 1) & is_integer(image)
+    return jnp.where(unchanged, image, curve(image.astype(gamma.dtype)))
 
 
 @jax.custom_jvp
@@ -246,3 +82,240 @@ def _(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
     by_base = jnp.where(base > 0, exponent * unfused(positive ** (exponent - 1)), exponent == 1)
     by_exponent = bounded(result * jnp.log(positive))
     return result, unfused(by_base) * tangents[0] + by_exponent * tangents[1]
+
+
+@image_op(get_intensities)
+def invert(x: Example, *, max_value: ArrayLike = 1.0) -> Example:
+    """Subtracts each value from white.
+
+    >>> invert(jnp.uint8([[0, 55]])).tolist()
+    [[255, 200]]
+    """
+    return inverted(x, _check.white(max_value, x))
+
+
+@image_op(get_intensities)
+def random_invert(
+    key: jax.Array, x: Example, p: ArrayLike = 0.5, *, max_value: ArrayLike = 1.0
+) -> Example:
+    """Applies `invert` with probability `p`.
+
+    >>> random_invert(jax.random.key(0), jnp.array([[0.25]]), 1).tolist()
+    [[0.75]]
+    """
+    return jnp.where(_random.chance(key, "invert", p), inverted(x, _check.white(max_value, x)), x)
+
+
+@jax.jit
+def inverted(image: jax.Array, white: jax.Array) -> jax.Array:
+    if is_integer(image):
+        return jnp.array(jnp.iinfo(image.dtype).max, image.dtype) - jnp.maximum(image, 0)
+    return (white - image.astype(white.dtype)).astype(image.dtype)
+
+
+@image_op(get_intensities)
+def posterize(x: Example, bits: int | jax.Array, *, max_value: ArrayLike = 1.0) -> Example:
+    """Keeps the highest `bits`, from 0 to 8, of each value. 8 changes nothing in any dtype.
+
+    A float image gets the levels that it would as uint8, as in Pillow. torchvision's levels for
+    floats are lower by up to 1 / 256.
+
+    >>> posterize(jnp.uint8([[63, 64, 255]]), 2).tolist()
+    [[0, 64, 192]]
+    """
+    kept = _check.finite("bits", _check.traced_or_whole("bits", bits), _BITS)
+    return posterized(x, kept, _check.white(max_value, x))
+
+
+@image_op(get_intensities)
+def random_posterize(
+    key: jax.Array,
+    x: Example,
+    lower: int | jax.Array,
+    upper: int | jax.Array,
+    *,
+    max_value: ArrayLike = 1.0,
+) -> Example:
+    """Applies `posterize` with bits drawn evenly from `lower` to `upper`, both included.
+
+    >>> random_posterize(jax.random.key(0), jnp.uint8([[255]]), 1, 2).item() in (128, 192)
+    True
+    """
+    ends = _check.traced_or_whole("lower", lower), _check.traced_or_whole("upper", upper)
+    low, high = _check.interval(*ends, x, _BITS)
+    bits = jnp.minimum(jnp.floor(_random.uniform(key, "posterize", low, high + 1)), high)
+    return posterized(x, bits, _check.white(max_value, x))
+
+
+@jax.jit
+def posterized(image: jax.Array, bits: ArrayLike, white: jax.Array) -> jax.Array:
+    dropped = 8 - jnp.clip(jnp.asarray(bits).astype(jnp.int32), 0, 8)
+    if image.dtype == jnp.uint8:
+        return image & (255 << dropped).astype(jnp.uint8)
+    step = (1 << dropped).astype(white.dtype)
+    levels = jnp.round(bounded(image.astype(white.dtype) * divide(255, unfused(white))))
+    kept = store(jnp.floor(divide(levels, step)) * step * unfused(white * (1 / 255)), image.dtype)
+    return jnp.where(dropped == 0, image, kept)
+
+
+@image_op(get_intensities)
+def solarize(x: Example, threshold: ArrayLike, *, max_value: ArrayLike = 1.0) -> Example:
+    """Inverts the values at or above `threshold`. For an integer image, 256 / 255 inverts none.
+
+    >>> solarize(jnp.uint8([[127, 128, 250]]), 128 / 255).tolist()
+    [[127, 127, 5]]
+    """
+    _check.not_in_levels("threshold", threshold, x, _ABOVE_WHITE)
+    level = _check.amount("threshold", threshold, x) * full_scale(x)
+    return solarized(x, level, _check.white(max_value, x))
+
+
+@image_op(get_intensities)
+def random_solarize(
+    key: jax.Array, x: Example, lower: ArrayLike, upper: ArrayLike, *, max_value: ArrayLike = 1.0
+) -> Example:
+    """Applies `solarize` with a threshold drawn evenly from `lower` to `upper`.
+
+    >>> random_solarize(jax.random.key(0), jnp.array([[0.25, 1.0]]), 0.5, 0.9).tolist()
+    [[0.25, 0.0]]
+    """
+    level = _random.uniform(key, "solarize", *_check.interval(lower, upper, x)) * full_scale(x)
+    _check.not_in_levels("lower", lower, x, _ABOVE_WHITE)
+    _check.not_in_levels("upper", upper, x, _ABOVE_WHITE)
+    return solarized(x, level, _check.white(max_value, x))
+
+
+@jax.jit
+def solarized(image: jax.Array, level: jax.Array, white: jax.Array) -> jax.Array:
+    if is_integer(image):
+        level = unfused(level) * (1 - 2.0**-22)  # So that 128 / 255 * 255 is not above 128.
+    return jnp.where(image.astype(level.dtype) >= level, inverted(image, white), image)
+
+
+@image_op(get_intensities)
+def autocontrast(x: Example, *, max_value: ArrayLike = 1.0) -> Example:
+    """Stretches each channel to run from 0 to white. A flat channel stays as it is.
+
+    >>> autocontrast(jnp.uint8([[10, 20, 60]])).tolist()
+    [[0, 51, 255]]
+    """
+    return stretched(x, _check.white(max_value, x))
+
+
+@image_op(get_intensities)
+def random_autocontrast(
+    key: jax.Array, x: Example, p: ArrayLike = 0.5, *, max_value: ArrayLike = 1.0
+) -> Example:
+    """Applies `autocontrast` with probability `p`.
+
+    >>> random_autocontrast(jax.random.key(0), jnp.array([[0.25, 0.5]]), 1).tolist()
+    [[0.0, 1.0]]
+    """
+    chosen = _random.chance(key, "autocontrast", p)
+    return lax.cond(chosen, stretched, _same, x, _check.white(max_value, x))
+
+
+@jax.jit
+def stretched(image: jax.Array, white: jax.Array) -> jax.Array:
+    rows, width = as_rows(image), image.shape[1]
+    # Halves, since the difference of two floats may overflow.
+    low, high = (end.astype(white.dtype) / 2 for end in _extremes(image))
+    gain = along_rows(quotient(jnp.broadcast_to(white, low.shape), high - low), width)
+    result = unfused(rows.astype(white.dtype) / 2 - along_rows(low, width)) * gain
+    return jnp.where(gain > 0, store(result, image.dtype), rows).reshape(image.shape)
+
+
+@jax.custom_jvp
+def _extremes(image: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The lowest and the highest value of each channel."""
+    rows, width = as_rows(image), image.shape[1]
+    return rows.min(0).reshape(width, -1).min(0), rows.max(0).reshape(width, -1).max(0)
+
+
+@_extremes.defjvp
+def _(primals: Any, tangents: Any) -> tuple[Any, Any]:
+    # JAX's own rule divides by the number of pixels that equal the result. That can be 0, where
+    # XLA computes the pixels a second time and rounds them differently.
+    pixels, slopes = (x[0].reshape(-1, channel_count(primals[0])) for x in (primals, tangents))
+    channels = jnp.arange(pixels.shape[1])
+    ends = slopes[pixels.argmin(0), channels], slopes[pixels.argmax(0), channels]
+    return _extremes(*primals), ends
+
+
+@image_op(get_intensities)
+def equalize(x: Example, *, max_value: ArrayLike = 1.0) -> Example:
+    """Spreads each channel's values evenly over 256 levels, by Pillow's rule.
+
+    A channel with fewer than 255 pixels below its highest level stays as it is. Floats beyond the
+    range count as black or white. The result is a staircase, so its gradient is 0.
+
+    >>> equalize(jnp.tile(jnp.uint8([10, 11, 12, 13]), (85, 1)))[0].tolist()
+    [0, 85, 170, 255]
+    """
+    return equalized(x, _check.white(max_value, x))
+
+
+@image_op(get_intensities)
+def random_equalize(
+    key: jax.Array, x: Example, p: ArrayLike = 0.5, *, max_value: ArrayLike = 1.0
+) -> Example:
+    """Applies `equalize` with probability `p`.
+
+    >>> random_equalize(jax.random.key(0), jnp.uint8([[9, 9]])).tolist()
+    [[9, 9]]
+    """
+    chosen = _random.chance(key, "equalize", p)
+    return lax.cond(chosen, equalized, _same, x, _check.white(max_value, x))
+
+
+@jax.jit
+def equalized(image: jax.Array, white: jax.Array, wanted: ArrayLike = True) -> jax.Array:
+    """If not `wanted`, the result is of no use, and a GPU is spared the counting."""
+    levels, channels = as_rows(image), channel_count(image)
+    if image.dtype != jnp.uint8:
+        scaled = levels.astype(white.dtype) * divide(255, unfused(white))
+        levels = store(lax.stop_gradient(scaled), jnp.dtype("uint8"))
+    first_bins = along_rows(256 * jnp.arange(channels, dtype=jnp.uint32), image.shape[1])
+    bins = levels.astype(jnp.uint32) + first_bins
+    below = _counts_below(bins, jnp.asarray(wanted), channels)
+
+    # The most that lie below any level, short of all of them, lie below the highest one.
+    step = jnp.where(below < image.size // channels, below, 0).max(1, keepdims=True) // 255
+    table = jnp.minimum((below + step // 2) // jnp.maximum(step, 1), 255)
+    if image.dtype == jnp.uint8:
+        table = jnp.where(step > 0, table, jnp.arange(256, dtype=table.dtype)[None])
+        return take(settled(table.astype(jnp.uint8).ravel()), bins, 0).reshape(image.shape)
+    table = store(table.astype(white.dtype) * unfused(white * (1 / 255)), image.dtype)
+    result = take(settled(table.ravel()), bins, 0)
+    changes = along_rows(step[:, 0] > 0, image.shape[1])
+    return jnp.where(changes, result, as_rows(image)).reshape(image.shape)
+
+
+def _counts_below(bins: jax.Array, wanted: jax.Array, channels: int) -> jax.Array:
+    """For each channel and level, how many pixels are darker: (C, 256) in int32."""
+
+    def scatter(bins: jax.Array, wanted: jax.Array) -> jax.Array:
+        places = jnp.where(wanted, bins, 256 * channels).ravel()
+        counts = jnp.zeros(256 * channels, jnp.int32).at[places].add(1, mode="drop")
+        counts = counts.reshape(channels, 256)
+        return counts.cumsum(1, jnp.int32) - counts
+
+    def count(counts: jax.Array, place: jax.Array) -> tuple[jax.Array, Any]:
+        one_more = lax.dynamic_slice(counts, (place,), (1,)) + 1
+        return lax.dynamic_update_slice(counts, one_more, (place,)), None
+
+    def loop(bins: jax.Array, _: jax.Array) -> jax.Array:
+        # Under `shard_map`, these zeros vary over the same devices as `bins`, as a carry must.
+        zeros = jnp.zeros_like(bins, jnp.int32, shape=(256 * channels,))
+        counts = lax.scan(count, zeros, bins.ravel())[0].reshape(channels, 256)
+        return lax.scan(lambda total, n: (total + n, total), zeros[:channels], counts.T)[1].T
+
+    def single(*args: jax.Array) -> jax.Array:
+        # A loop compiled as one CPU kernel cannot hold a scatter.
+        return lax.platform_dependent(*args, cpu=loop, default=scatter)
+
+    return fastest(bins, wanted, single=single, cpu=scatter, default=scatter)
+
+
+def _same(image: jax.Array, _: jax.Array) -> jax.Array:
+    return image

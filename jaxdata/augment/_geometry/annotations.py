@@ -10,13 +10,13 @@ import numpy as np
 
 from jaxdata import _batch_check, _image_fields
 from jaxdata._image_fields import EDGE, Annotation, Kind
-from jaxdata.augment._arguments import as_numbers, known
-from jaxdata.augment._image import Example
-from jaxdata.augment._op import BadValue, refuse
+from jaxdata.augment._check import BadValue, known, numbers
+from jaxdata.augment._op import Example, refuse
 from jaxdata.augment._pixels import quotient, work_dtype
 
+Points = tuple[jax.Array, jax.Array]
 # Maps (y, x), as fractions of the old frame, to fractions of the new one, element by element.
-PointMap = Callable[[jax.Array, jax.Array], tuple[jax.Array, jax.Array]]
+PointMap = Callable[[jax.Array, jax.Array], Points]
 # Moves an (H, W) or (H, W, C) array. It blends no values of a mask, which comes with its field.
 PixelMap = Callable[[jax.Array, Annotation | None], jax.Array]
 
@@ -27,17 +27,14 @@ def move(
     move_pixels: PixelMap,
     move_points: PointMap,
     *,
-    keeps_frame: bool,
+    keeps_frame: bool = False,
     outline: int = 0,
     mirrored: jax.Array | bool = False,
     moved: jax.Array | None = None,
 ) -> Example:
-    """`x` with its image moved, and its annotations moved to match.
+    """`x` with its `image` moved, and its annotations moved to match.
 
     Args:
-        x: The op's input.
-        image: Its image.
-        move_pixels, move_points: The motion.
         keeps_frame: Whether all that was in the frame stays in it. If not, what leaves is cleared
             in its `_valid` field, which is added if `x` has none.
         outline: How many points on each side of a box it takes to follow that side: none if boxes
@@ -62,7 +59,7 @@ def move(
 
 
 def _move_pixels(field: Annotation, move_pixels: PixelMap, size: tuple[int, ...]) -> jax.Array:
-    pixels = jnp.asarray(as_numbers(repr(field.name), field.value))
+    pixels = jnp.asarray(numbers(repr(field.name), field.value))
     mask = field if field.kind is Kind.MASK else None
     if pixels.ndim < 2:
         raise BadValue(f"{field.name!r} must hold pixels, but has shape {pixels.shape}.")
@@ -77,15 +74,11 @@ def _move_pixels(field: Annotation, move_pixels: PixelMap, size: tuple[int, ...]
     return jnp.moveaxis(move_pixels(channels, mask).reshape(*size, count, *rest), 2, 0)
 
 
-def _move_coordinates(
-    field: Annotation, move_points: PointMap, keeps_frame: bool, outline: int
-) -> dict[str, jax.Array]:
+def _move_coordinates(field: Annotation, move: PointMap, keeps_frame: bool, outline: int) -> dict:
     """The new values of a field of boxes or keypoints, and of its flags."""
-    name, flags = field.name, field.flags
-    given = as_numbers(repr(name), field.value)
-    rows, valid = _image_fields.coordinates(
-        field, given, None if flags is None else as_numbers(f"'{name}_valid'", flags)
-    )
+    name, given = field.name, numbers(repr(field.name), field.value)
+    flags = None if field.flags is None else numbers(f"'{name}_valid'", field.flags)
+    rows, valid = _image_fields.coordinates(field, given, flags)
     values, known_flags = known(rows), known(valid)
     if values is None and rows.size and jnp.issubdtype(rows.dtype, jnp.integer):
         raise _image_fields.in_pixels(name, rows.shape[-1], f"has dtype {rows.dtype}")
@@ -96,98 +89,71 @@ def _move_coordinates(
         literal = name.replace("{", "{{").replace("}", "}}")
         refuse(wrong, rows, str(_image_fields.in_pixels(literal, rows.shape[-1], "holds {}")))
 
-    rows = jnp.asarray(rows)
+    rows, changes = jnp.asarray(rows), {}
     dtype = rows.dtype if jnp.issubdtype(rows.dtype, jnp.floating) else work_dtype(rows)
-    rows, changes = rows.astype(work_dtype(rows)), {}
+    rows = rows.astype(work_dtype(rows))
     if field.kind is Kind.BOXES:
+        moved, inside = _move_boxes(rows, move, outline)
         if not keeps_frame and field.shares is not None:
-            changes[f"{name}_share"] = field.shares * _share_left(rows, move_points, outline)
-        rows, inside = _move_boxes(rows, move_points, outline)
-    else:
-        rows, inside = _move_keypoints(rows, move_points)
-    changes[name] = rows.astype(dtype).reshape(given.shape)
+            y, x = move(*_trace_outline(rows, max(outline, 1)))
+            left = quotient(
+                (moved[..., 2:] - moved[..., :2]).prod(-1), jnp.ptp(y, -1) * jnp.ptp(x, -1)
+            )
+            changes[f"{name}_share"] = field.shares * jnp.minimum(left, 1)
+    else:  # Keypoints are not clipped, since a point on the edge would pass for a real one.
+        moved = jnp.stack(move(rows[..., 0], rows[..., 1]), axis=-1)
+        inside = ((moved >= -EDGE) & (moved <= 1 + EDGE)).all(-1)
+    changes[name] = moved.astype(dtype).reshape(given.shape)
     if not keeps_frame:
         changes[f"{name}_valid"] = jnp.where(inside, valid, jnp.zeros_like(valid))
     return changes
 
 
-def _move_boxes(
-    boxes: jax.Array, move_points: PointMap, outline: int
-) -> tuple[jax.Array, jax.Array]:
+def _move_boxes(boxes: jax.Array, move: PointMap, outline: int) -> tuple[jax.Array, jax.Array]:
     """The upright hull of what is left in the frame of each moved box; and whether any is."""
     if outline:
-        hull = _visible_hull(*move_points(*_trace_outline(boxes, outline)))
+        hull = _visible_hull(*move(*_trace_outline(boxes, outline)))
     else:
-        y, x = move_points(boxes[..., 0::2], boxes[..., 1::2])
+        y, x = move(boxes[..., 0::2], boxes[..., 1::2])
         hull = jnp.stack([y.min(-1), x.min(-1), y.max(-1), x.max(-1)], axis=-1)
-    inside = ((hull[..., :2] < 1 - EDGE) & (hull[..., 2:] > EDGE)).all(-1)
-    return jnp.clip(hull, 0, 1), inside
+    return jnp.clip(hull, 0, 1), ((hull[..., :2] < 1 - EDGE) & (hull[..., 2:] > EDGE)).all(-1)
 
 
-def _share_left(boxes: jax.Array, move_points: PointMap, outline: int) -> jax.Array:
-    """Of the upright hull of each moved box, the share of the area that its new box has."""
-    y, x = move_points(*_trace_outline(boxes, max(outline, 1)))
-    new = _move_boxes(boxes, move_points, outline)[0]
-    area = (new[..., 2:] - new[..., :2]).prod(-1)
-    return jnp.minimum(quotient(area, jnp.ptp(y, -1) * jnp.ptp(x, -1)), 1)
-
-
-def _move_keypoints(points: jax.Array, move_points: PointMap) -> tuple[jax.Array, jax.Array]:
-    """Keypoints are not clipped, since a point on the edge would pass for a real one."""
-    points = jnp.stack(move_points(points[..., 0], points[..., 1]), axis=-1)
-    return points, ((points >= -EDGE) & (points <= 1 + EDGE)).all(-1)
-
-
-def _swap_joints(
-    field: Annotation, changes: Mapping[str, Any], mirrored: jax.Array | bool
-) -> dict[str, jax.Array]:
+def _swap_joints(field: Annotation, changes: dict[str, Any], mirrored: Any) -> dict[str, jax.Array]:
     """The keypoints in their new order, and so each `<name>_...` that has a value for each."""
     joints, declared = changes[field.name].shape[:-1], _image_fields.DECLARED.get()
-    order = _mirror_order(field.name, joints[-1] if joints else 1, declared)
-    if order is None:
+    given = [pairs for name, pairs in declared.flip_pairs if name in (field.name, None)]
+    if not given:
+        raise BadValue(
+            f"in a mirror image a left joint is a right one, so {field.name!r} needs to know which "
+            "swap. Write augment.with_fields(fn, flip_pairs=[(1, 2), (3, 4)]) with your own pairs, "
+            "or flip_pairs=[] if none do."
+        )
+    if not given[-1]:
         return {}
+    pairs, order = np.array(given[-1]), np.arange(joints[-1] if joints else 1)
+    if pairs.max() >= len(order):
+        limits = f"those of {field.name!r} run from 0 to {len(order) - 1}"
+        raise BadValue(f"flip_pairs has joint {pairs.max()}, but {limits}.")
+    order[pairs], swapped = pairs[:, ::-1], {}
     beside = {field.beside(key): value for key, value in field.holder.items() if key == str(key)}
-    swapped = {}
-    for name, value in (beside | dict(changes)).items():
+    for name, value in (beside | changes).items():
         own = name.startswith(f"{field.name}_") and name not in dict(declared.kinds)
         if name == field.name or (own and _image_fields.shape_of(value)[: len(joints)] == joints):
-            array = jnp.asarray(as_numbers(repr(name), value))
+            array = jnp.asarray(numbers(repr(name), value))
             swapped[name] = jnp.where(mirrored, jnp.take(array, order, len(joints) - 1), array)
     return swapped
 
 
-def _mirror_order(name: str, count: int, declared: _image_fields.Declared) -> np.ndarray | None:
-    """The joint that each becomes, or None if all stay."""
-    given = [pairs for field, pairs in declared.flip_pairs if field in (name, None)]
-    if not given:
-        raise BadValue(
-            f"in a mirror image a left joint is a right one, so {name!r} needs to know which swap. "
-            "Write augment.with_fields(fn, flip_pairs=[(1, 2), (3, 4)]) with your own pairs, or "
-            "flip_pairs=[] if none do."
-        )
-    if not given[-1]:
-        return None
-    pairs, order = np.array(given[-1]), np.arange(count)
-    if pairs.max() >= count:
-        raise BadValue(
-            f"flip_pairs has joint {pairs.max()}, but those of {name!r} run from 0 to {count - 1}."
-        )
-    order[pairs] = pairs[:, ::-1]
-    return order
-
-
 @functools.partial(jax.jit, static_argnames="count")
-def _trace_outline(boxes: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
+def _trace_outline(boxes: jax.Array, count: int) -> Points:
     """The y and x of `count` points on each side of boxes (..., 4), in order round each box."""
-    rising, shape = np.arange(count) / count, (1,) * (boxes.ndim - 1) + (-1,)
-    down = np.concatenate([np.zeros(count), rising, np.ones(count), 1 - rising])
-
-    def between(low: jax.Array, high: jax.Array, steps: np.ndarray) -> jax.Array:
-        steps = steps.astype(boxes.dtype).reshape(shape)
-        return low * (1 - steps) + high * steps
-
-    top, left, bottom, right = jnp.split(boxes, 4, axis=-1)
-    return between(top, bottom, down), between(left, right, np.roll(down, -count))
+    rising = np.arange(count) / count
+    down = np.array(
+        [*np.zeros(count), *rising, *np.ones(count), *1 - rising], boxes.dtype, ndmin=boxes.ndim
+    )
+    across, (top, left, bottom, right) = np.roll(down, -count), jnp.split(boxes, 4, axis=-1)
+    return top * (1 - down) + bottom * down, left * (1 - across) + right * across
 
 
 @jax.jit

@@ -1,33 +1,21 @@
-"""Crops and padding: windows that may reach beyond the image. No pixel is blended."""
+"""Crops, padding, flips and quarter turns. No pixel is blended."""
 
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxdata._image_fields import Annotation
-from jaxdata.augment import _random
-from jaxdata.augment._arguments import (
-    Fill,
-    Limits,
-    Mode,
-    amount,
-    as_numbers,
-    height_and_width,
-    known,
-    target_size,
-    traced_or_whole,
-    whole_number,
-)
-from jaxdata.augment._backends import settled
-from jaxdata.augment._geometry.annotations import move
-from jaxdata.augment._geometry.border import Border, Edges, borders, look_up
-from jaxdata.augment._image import Example, get_image
-from jaxdata.augment._op import BadType, BadValue, describe, op
-from jaxdata.augment._pixels import along_rows, as_rows, channel_count
+from jaxdata.augment import _check, _random
+from jaxdata.augment._backends import fastest, settled
+from jaxdata.augment._check import BadValue, Fill, Mode
+from jaxdata.augment._geometry.annotations import Points, move
+from jaxdata.augment._geometry.sampling import Canvas, Sampling, canvas, locate
+from jaxdata.augment._op import Example, get_image, op
+from jaxdata.augment._pixels import along_rows, as_rows, channel_count, take
 
 Padding = int | Sequence[int] | Sequence[Sequence[int]]
 Offset = int | jax.Array
@@ -49,102 +37,65 @@ def random_crop(
     fill: Fill = 0,
     mask_fill: float = 0,
 ) -> Example:
-    """Cuts out a window, at any place where it fits with equal chance.
-
-    Boxes are clipped to the window. Boxes and keypoints wholly outside it are cleared in
-    "boxes_valid", "keypoints_valid" and `["objects"]["bbox_valid"]`, which are added if absent.
-
-    Args:
-        key: One JAX key.
-        x: An (H, W, C) or (H, W) image of any dtype, or a dict with one under "image".
-        size: The window's (height, width), which must fit. A third number must equal C.
-        padding, mode, fill, mask_fill: As in `pad`, which is applied first.
+    """Cuts out a window of `size`, at any place where it fits with equal chance, after `pad`.
 
     >>> random_crop(jax.random.key(0), jnp.zeros((32, 32, 3), jnp.uint8), (24, 24)).shape
     (24, 24, 3)
     """
-    image = get_image(x)
-    height, width = height_and_width(size, image)
-    above, before, padded = _margins(padding, image)
-    spare_rows, spare_columns = padded[0] - height, padded[1] - width
-    if spare_rows < 0 or spare_columns < 0:
+    source = canvas(x, "nearest", mode, fill, mask_fill)
+    size, (reach, padded) = _check.size(size, source.image), _margins(padding, source.image)
+    if size[0] > padded[0] or size[1] > padded[1]:
         raise BadValue(
-            f"a crop of size {(height, width)} does not fit in an image of height and width "
-            f"{padded}. Ask for a smaller size, or pad or resize the image first."
+            f"a crop of size {size} does not fit in an image of height and width {padded}. Ask for "
+            "a smaller size, or pad or resize the image first."
         )
-    top = _random.integer(key, "crop top", spare_rows + 1)
-    left = _random.integer(key, "crop left", spare_columns + 1)
-    edges = borders(image, mode, fill, mask_fill)
-    if padded == image.shape[:2]:
-        return window(x, image, top, left, (height, width))
-    top, left = top.astype(jnp.int32) - above, left.astype(jnp.int32) - before
-    reach = (
-        (above, padded[0] - image.shape[0] - above),
-        (before, padded[1] - image.shape[1] - before),
-    )
-    return window(x, image, top, left, (height, width), edges, reach=reach)
+    top = _random.integer(key, "crop top", padded[0] - size[0] + 1).astype(jnp.int32)
+    left = _random.integer(key, "crop left", padded[1] - size[1] + 1).astype(jnp.int32)
+    return window(source, top - reach[0][0], left - reach[1][0], size, reach)
 
 
 @op
 def central_crop(x: Example, central_fraction: float) -> Example:
-    """Keeps the middle of each side. To give a size instead, use `resize_with_crop_or_pad`.
-
-    Args:
-        x: An (H, W, C) or (H, W) image of any dtype, or a dict with one under "image".
-        central_fraction: Above 0 and at most 1, and not traced. The margins are rounded down.
+    """Keeps a fraction of each side, above 0 and at most 1. The margins are rounded down.
 
     >>> central_crop(jnp.array([[1, 2, 3, 4]]), 0.5).tolist()
     [[2, 3]]
     """
-    image = get_image(x)
-    amount("central_fraction", central_fraction, within=Limits(1e-9, 1, "above 0 and at most 1"))
-    fraction = known(central_fraction)
-    if fraction is None:
-        raise BadType("central_fraction sets a shape, so it cannot be traced. Pass a Python float.")
-    top, left = (int((side - side * fraction) / 2) for side in image.shape[:2])
-    return window(x, image, top, left, (image.shape[0] - 2 * top, image.shape[1] - 2 * left))
+    image, limits = get_image(x), _check.Limits(1e-9, 1, "above 0 and at most 1")
+    fraction, (height, width) = (
+        _check.untraced("central_fraction", central_fraction, limits),
+        image.shape[:2],
+    )
+    top, left = (int((side - side * fraction) / 2) for side in (height, width))
+    return window(Canvas(x, image), top, left, (height - 2 * top, width - 2 * left))
 
 
 @op
 def crop_to_bounding_box(
     x: Example, offset_height: Offset, offset_width: Offset, target_height: int, target_width: int
 ) -> Example:
-    """Cuts out a window given in pixels, which must lie inside the image.
-
-    Args:
-        x: An (H, W, C) or (H, W) image of any dtype, or a dict with one under "image".
-        offset_height, offset_width: Its top left pixel. If traced, it is moved until it fits.
-        target_height, target_width: Its size.
+    """Cuts out a window in pixels, which must fit in the image. A traced one is moved to fit.
 
     >>> crop_to_bounding_box(jnp.array([[1, 2, 3], [4, 5, 6]]), 1, 1, 1, 2).tolist()
     [[5, 6]]
     """
-    image, size = get_image(x), target_size(target_height, target_width)
-    top, left = _place(offset_height, offset_width, size, image.shape[:2], "a crop", "an image")
-    return window(x, image, top, left, size)
+    image, size = get_image(x), _check.target(target_height, target_width)
+    top, left = _place(offset_height, offset_width, size, image.shape[:2])
+    return window(Canvas(x, image), top, left, size)
 
 
 @op
 def pad(
     x: Example, padding: Padding, *, mode: Mode = "constant", fill: Fill = 0, mask_fill: float = 0
 ) -> Example:
-    """Adds pixels around the image.
-
-    Args:
-        x: An (H, W, C) or (H, W) image of any dtype, or a dict with one under "image".
-        padding: Pixels on every side; or (rows, columns); or ((top, bottom), (left, right)).
-        mode: "constant", "reflect" or "edge", as in `numpy.pad`. Reflected objects get no boxes.
-        fill: The constant: a scalar, or one for each channel. For an integer image, a fraction of
-            full scale.
-        mask_fill: The constant for the mask, such as a label that the loss ignores.
+    """Adds pixels on every side; or by (rows, columns); or by ((top, bottom), (left, right)).
 
     >>> pad(jnp.array([[1, 2, 3]]), (0, 2), mode="reflect").tolist()
     [[3, 2, 1, 2, 3, 2, 1]]
     """
-    image = get_image(x)
-    above, before, size = _margins(padding, image)
-    edges = borders(image, mode, fill, mask_fill)
-    return window(x, image, -above, -before, size, edges, keeps_frame=True)
+    source = canvas(x, "nearest", mode, fill, mask_fill)
+    reach, size = _margins(padding, source.image)
+    return window(source, -reach[0][0], -reach[1][0], size, keeps_frame=True)
 
 
 @op
@@ -158,22 +109,16 @@ def pad_to_bounding_box(
     fill: Fill = 0,
     mask_fill: float = 0,
 ) -> Example:
-    """Places the image on a larger canvas.
-
-    Args:
-        x: An (H, W, C) or (H, W) image of any dtype, or a dict with one under "image".
-        offset_height, offset_width: Where its top left pixel goes. If traced, it is moved until
-            the image fits.
-        target_height, target_width: The size of the canvas.
-        fill, mask_fill: As in `pad`.
+    """Places the image at an offset on a larger canvas. A traced one is moved until it fits.
 
     >>> pad_to_bounding_box(jnp.array([[7]]), 0, 1, 2, 2).tolist()
     [[0, 7], [0, 0]]
     """
-    image, size = get_image(x), target_size(target_height, target_width)
-    top, left = _place(offset_height, offset_width, image.shape[:2], size, "an image", "a target")
-    edges = borders(image, "constant", fill, mask_fill)
-    return window(x, image, -top, -left, size, edges, keeps_frame=True)
+    source = canvas(x, "nearest", "constant", fill, mask_fill)
+    frame, size = source.image.shape[:2], _check.target(target_height, target_width)
+    top, left = _place(offset_height, offset_width, frame, size)
+    rows, columns = size[0] - frame[0], size[1] - frame[1]
+    return window(source, -top, -left, size, ((rows, rows), (columns, columns)), keeps_frame=True)
 
 
 @op
@@ -182,89 +127,67 @@ def resize_with_crop_or_pad(
 ) -> Example:
     """Crops or pads each side evenly to the target. An odd pixel is at the bottom or the right.
 
-    Args:
-        x: An (H, W, C) or (H, W) image of any dtype, or a dict with one under "image".
-        target_height, target_width: The size of the result.
-        fill, mask_fill: As in `pad`.
-
     >>> resize_with_crop_or_pad(jnp.array([[1, 2, 3, 4]]), 2, 2).tolist()
     [[2, 3], [0, 0]]
     """
-    image, size = get_image(x), target_size(target_height, target_width)
-    spare = image.shape[0] - size[0], image.shape[1] - size[1]
-    edges = borders(image, "constant", fill, mask_fill)
-    top, left = int(spare[0] / 2), int(spare[1] / 2)
-    return window(x, image, top, left, size, edges if min(spare) < 0 else None)
+    source = canvas(x, "nearest", "constant", fill, mask_fill)
+    size = _check.target(target_height, target_width)
+    top, left = (int((source.image.shape[i] - size[i]) / 2) for i in range(2))
+    return window(source, top, left, size)
 
 
-def _margins(padding: Padding, image: jax.Array) -> tuple[int, int, tuple[int, int]]:
-    """The rows above, the columns before, and the padded size."""
-    shape = as_numbers("padding", padding).shape
-    if shape not in ((), (2,), (2, 2)):
-        raise BadValue(
-            "padding must be one integer, (rows, columns) or ((top, bottom), (left, right)), but "
-            f"is {describe(padding)}."
-        )
-    sides = [whole_number("padding", side, 0) for side in as_numbers("padding", padding).ravel()]
+def _margins(padding: Padding, image: jax.Array) -> tuple[Reach, tuple[int, int]]:
+    """The margins, and the padded size."""
+    if (given := _check.numbers("padding", padding)).shape not in ((), (2,), (2, 2)):
+        forms = "one integer, (rows, columns) or ((top, bottom), (left, right))"
+        raise BadValue(f"padding must be {forms}, but is {_check.describe(padding)}.")
+    sides = [_check.whole("padding", side, 0) for side in given.ravel()]
     above, below, before, after = np.repeat(sides, 4 // len(sides)).tolist()
-    return above, before, (image.shape[0] + above + below, image.shape[1] + before + after)
+    padded = image.shape[0] + above + below, image.shape[1] + before + after
+    return ((above, below), (before, after)), padded
 
 
-def _place(
-    top: Offset, left: Offset, inner: Sequence[int], outer: Sequence[int], what: str, where: str
-) -> tuple[Offset, Offset]:
+def _place(top: Offset, left: Offset, inner: Sequence[int], outer: Sequence[int]) -> list[Offset]:
     """Offsets at which the size `inner` fits in the size `outer`."""
-    offsets = traced_or_whole("offset_height", top, 0), traced_or_whole("offset_width", left, 0)
-    spare = outer[0] - inner[0], outer[1] - inner[1]
-    least = tuple(offset if isinstance(offset, int) else 0 for offset in offsets)
-    if least[0] > spare[0] or least[1] > spare[1]:
-        raise BadValue(
-            f"{what} of size {tuple(inner)} at offset {least} does not fit in {where} of size "
-            f"{tuple(outer)}. Change the offset or the target, or use resize_with_crop_or_pad."
-        )
-    top, left = (
-        offset if isinstance(offset, int) else jnp.clip(offset, 0, room)
-        for offset, room in zip(offsets, spare, strict=True)
-    )
-    return top, left
+    placed: list[Offset] = []
+    for axis, (name, given) in enumerate([("offset_height", top), ("offset_width", left)]):
+        offset, room = _check.traced_or_whole(name, given, 0), outer[axis] - inner[axis]
+        if (least := offset if isinstance(offset, int) else 0) > room:
+            raise BadValue(
+                f"at an {name} of {least}, a size of {inner} does not fit in one of {outer}. "
+                "Change the offset or the target, or use resize_with_crop_or_pad."
+            )
+        placed.append(offset if isinstance(offset, int) else jnp.clip(offset, 0, room))
+    return placed
 
 
 def window(
-    x: Example,
-    image: jax.Array,
+    source: Canvas,
     top: Offset,
     left: Offset,
     size: tuple[int, int],
-    edges: Edges | None = None,
-    *,
-    reach: Reach | None = None,
+    reach: Reach = ((0, 0), (0, 0)),
     keeps_frame: bool = False,
 ) -> Example:
-    """The part of `x` of `size` from (top, left) on. Without `edges`, it must lie in the image.
-
-    `reach` is how far beyond each edge a window with traced offsets can lie, if that is known.
-    """
+    """The part of `size` from (top, left) on. If those are traced, it may overhang by `reach`."""
+    height, width = source.image.shape[:2]
     if isinstance(top, int) and isinstance(left, int):
-        below, after = top + size[0] - image.shape[0], left + size[1] - image.shape[1]
+        below, after = top + size[0] - height, left + size[1] - width
         reach = (max(-top, 0), max(below, 0)), (max(-left, 0), max(after, 0))
 
-    def move_points(y: jax.Array, x: jax.Array) -> tuple[jax.Array, jax.Array]:
-        return (
-            y * (image.shape[0] / size[0]) - jnp.asarray(top, y.dtype) / size[0],
-            x * (image.shape[1] / size[1]) - jnp.asarray(left, x.dtype) / size[1],
-        )
+    def move_points(y: jax.Array, x: jax.Array) -> Points:
+        down, across = jnp.asarray(top, y.dtype) / size[0], jnp.asarray(left, x.dtype) / size[1]
+        return y * (height / size[0]) - down, x * (width / size[1]) - across
 
-    def cut(pixels: jax.Array, mask: Annotation | None) -> jax.Array:
-        if edges and reach and edges.mode == "constant" and pixels.size >= _WORTH_COPYING:
-            framed = _framed(pixels, edges.around(pixels, mask).fill, reach)
-            return _inner(framed, top + reach[0][0], left + reach[1][0], size)
-        if edges:
-            return _overhanging(pixels, top, left, size, edges.around(pixels, mask))
-        if isinstance(top, int) and isinstance(left, int):
-            return pixels[top : top + size[0], left : left + size[1]]
-        return _inner(pixels, top, left, size)
+    def cut(pixels: jax.Array, mask: Any) -> jax.Array:
+        if not np.any(reach):
+            return _inner(pixels, top, left, size)
+        if source.mode != "constant" or pixels.size < _WORTH_COPYING:
+            return _overhanging(pixels, top, left, size, source.sampling(pixels, mask))
+        framed = _framed(pixels, source.sampling(pixels, mask).fill, reach)
+        return _inner(framed, top + reach[0][0], left + reach[1][0], size)
 
-    return move(x, image, cut, move_points, keeps_frame=keeps_frame)
+    return move(source.x, source.image, cut, move_points, keeps_frame=keeps_frame)
 
 
 @functools.partial(jax.jit, static_argnames="size")
@@ -276,11 +199,14 @@ def _inner(pixels: jax.Array, top: jax.Array, left: jax.Array, size: tuple[int, 
 
 
 @functools.partial(jax.jit, static_argnames="size")
-def _overhanging(
-    pixels: jax.Array, top: jax.Array, left: jax.Array, size: tuple[int, int], border: Border
-) -> jax.Array:
+def _overhanging(pixels: jax.Array, top: Any, left: Any, size: Any, how: Sampling) -> jax.Array:
+    """One gather. XLA:CPU may fuse a pad and a slice with other ops into a much slower loop."""
     rows, columns = (jnp.arange(side, dtype=jnp.int32) for side in size)
-    return look_up(pixels, (rows + top)[:, None], (columns + left)[None], border)
+    places, inside = locate(pixels, (rows + top)[:, None], (columns + left)[None], how.mode)
+    found = take(pixels.reshape(-1, len(how.fill)), places, 0)
+    if how.mode == "constant":
+        found = jnp.where(inside[..., None], found, how.fill[None, None])
+    return found.reshape(*size, *pixels.shape[2:])
 
 
 @functools.partial(jax.jit, static_argnames="reach")
@@ -293,3 +219,142 @@ def _framed(pixels: jax.Array, fill: jax.Array, reach: Reach) -> jax.Array:
     middle = jnp.hstack([block(height, before), as_rows(pixels), block(height, after)])
     rows = settled(jnp.vstack([block(above, width), middle, block(below, width)]))
     return rows.reshape(len(rows), width, *pixels.shape[2:])
+
+
+@op
+def flip_left_right(x: Example) -> Example:
+    """Reverses the columns. Keypoints need the `flip_pairs` of `with_fields`, as in any mirror.
+
+    >>> flip_left_right(jnp.array([[1, 2], [3, 4]])).tolist()
+    [[2, 1], [4, 3]]
+    """
+    return _reorient(x, columns=True)
+
+
+@op
+def flip_up_down(x: Example) -> Example:
+    """Reverses the rows.
+
+    >>> flip_up_down(jnp.array([[1, 2], [3, 4]])).tolist()
+    [[3, 4], [1, 2]]
+    """
+    return _reorient(x, rows=True)
+
+
+@op
+def random_flip_left_right(key: jax.Array, x: Example) -> Example:
+    """Applies `flip_left_right` half the time.
+
+    >>> random_flip_left_right(jax.random.key(0), jnp.array([[1, 2, 3]]))[0, 0].item() in (1, 3)
+    True
+    """
+    return _reorient(x, columns=_random.coin(key, "flip left right"))
+
+
+@op
+def random_flip_up_down(key: jax.Array, x: Example) -> Example:
+    """Applies `flip_up_down` half the time.
+
+    >>> random_flip_up_down(jax.random.key(0), jnp.array([[1], [2], [3]]))[0, 0].item() in (1, 3)
+    True
+    """
+    return _reorient(x, rows=_random.coin(key, "flip up down"))
+
+
+@op
+def rot90(x: Example, k: int | jax.Array = 1) -> Example:
+    """Turns counter-clockwise by `k` quarter turns, which may be traced if the image is square.
+
+    >>> rot90(jnp.array([[1, 2], [3, 4]])).tolist()
+    [[2, 4], [1, 3]]
+    """
+    return _turn(x, _check.traced_or_whole("k", k) % 4)
+
+
+@op
+def random_rot90(key: jax.Array, x: Example) -> Example:
+    """Applies 0, 1, 2 or 3 quarter turns to a square image, with equal chance.
+
+    >>> int(random_rot90(jax.random.key(0), jnp.array([[1, 2], [3, 4]])).trace())
+    5
+    """
+    return _turn(x, _random.integer(key, "quarter turns", 4))
+
+
+@op
+def transpose(x: Example) -> Example:
+    """Swaps rows and columns.
+
+    >>> transpose(jnp.array([[1, 2]])).tolist()
+    [[1], [2]]
+    """
+    return _reorient(x, swap=True)
+
+
+@op
+def random_transpose(key: jax.Array, x: Example) -> Example:
+    """Applies `transpose` to a square image half the time.
+
+    >>> random_transpose(jax.random.key(0), jnp.array([[1, 2], [3, 4]])).diagonal().tolist()
+    [1, 4]
+    """
+    return _reorient(x, swap=_random.coin(key, "transpose"))
+
+
+def _turn(x: Example, k: int | jax.Array) -> Example:
+    return _reorient(x, k >= 2, (k == 1) | (k == 2), k % 2 == 1, is_turn=True)
+
+
+def _reorient(
+    x: Example, rows: Any = False, columns: Any = False, swap: Any = False, is_turn: bool = False
+) -> Example:
+    """Reverses the rows and the columns, and then swaps them, each if its bool is true."""
+    image = get_image(x)
+    if not isinstance(swap, bool) and image.shape[0] != image.shape[1]:
+        raise BadValue(
+            "the image must be square, since a shape cannot depend on a draw or a traced value, "
+            f"but its height and width are {image.shape[:2]}. Crop or pad it first, or use flips."
+        )
+
+    def move_pixels(pixels: jax.Array, _: object) -> jax.Array:
+        for axis, chosen in enumerate((rows, columns)):
+            if chosen is not False:
+                pixels = (
+                    jnp.flip(pixels, axis) if chosen is True else _reverse_if(chosen, pixels, axis)
+                )
+        if isinstance(swap, bool):
+            return pixels.swapaxes(0, 1) if swap else pixels
+        return _swap_if(swap, pixels)
+
+    def move_points(y: jax.Array, x: jax.Array) -> Points:
+        y, x = jnp.where(rows, 1 - y, y), jnp.where(columns, 1 - x, x)
+        return jnp.where(swap, x, y), jnp.where(swap, y, x)
+
+    mirrored = not is_turn and rows | columns | swap
+    return move(x, image, move_pixels, move_points, keeps_frame=True, mirrored=mirrored)
+
+
+@functools.partial(jax.jit, static_argnames="axis")
+def _reverse_if(chosen: jax.Array, pixels: jax.Array, axis: int) -> jax.Array:
+    """`where(chosen, flip(pixels, axis), pixels)`, in the form that is fast where it runs.
+
+    One image at a time, a branch is fastest. A batch needs a select, but XLA:CPU may fuse that with
+    a crop before it and arithmetic after it into a loop ten times slower, so a CPU gets a gather.
+    """
+
+    def select(chosen: jax.Array, pixels: jax.Array) -> jax.Array:
+        return jnp.where(chosen, jnp.flip(pixels, axis), pixels)
+
+    def gather(chosen: jax.Array, pixels: jax.Array) -> jax.Array:
+        order = jnp.arange(pixels.shape[axis], dtype=jnp.uint32)
+        return jnp.take(pixels, jnp.where(chosen, order[::-1], order), axis, mode="clip")
+
+    def branch(chosen: jax.Array, pixels: jax.Array) -> jax.Array:
+        return lax.cond(chosen, lambda: jnp.flip(pixels, axis), lambda: pixels)
+
+    return fastest(chosen, pixels, single=branch, cpu=gather, default=select)
+
+
+@jax.jit
+def _swap_if(chosen: jax.Array, pixels: jax.Array) -> jax.Array:
+    return lax.cond(chosen, lambda: pixels.swapaxes(0, 1), lambda: pixels)

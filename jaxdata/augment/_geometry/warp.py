@@ -1,111 +1,35 @@
-"""Samples an image at any places: the engine of affine, perspective and elastic warps.
-
-Places are (y, x) in pixels, with whole numbers at the pixels' centres.
-"""
+"""Perspective and elastic warps, and what the affine ones share with them."""
 
 import functools
-import itertools
-from typing import Any, NamedTuple, get_args
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
-from jaxdata._image_fields import Annotation
-from jaxdata.augment._arguments import WarpMethod, option
-from jaxdata.augment._backends import settled
-from jaxdata.augment._exact import ordered_sum, unfused
-from jaxdata.augment._geometry.annotations import PointMap, move
-from jaxdata.augment._geometry.border import Border, Edges, borders, reader
-from jaxdata.augment._image import Example, get_image
-from jaxdata.augment._pixels import store, work_dtype
+from jaxdata.augment import _check, _random
+from jaxdata.augment._check import Fill, Mode, WarpMethod
+from jaxdata.augment._colour.filters import blur, kernel_width
+from jaxdata.augment._exact import divide, unfused
+from jaxdata.augment._geometry.annotations import PointMap, Points, move
+from jaxdata.augment._geometry.sampling import Canvas, Sampling, canvas, sample
+from jaxdata.augment._op import Example, op
+from jaxdata.augment._pixels import quotient
 
-# Far beyond any image, and small enough for int32.
-_FAR = 2.0**30
-PILLOWS = {"bilinear": "Pillow's bilinear", "bicubic": "Pillow's bicubic"}
-"""Methods that blend no fill into the edge of the image."""
-
-
-class Canvas(NamedTuple):
-    """An op's input, and how to sample it."""
-
-    x: Example
-    image: jax.Array
-    method: str
-    edges: Edges
-
-    def sampling(self, pixels: jax.Array, mask: Annotation | None = None) -> tuple[Border, str]:
-        return self.edges.around(pixels, mask), "nearest" if mask else self.method
+_CORNERS = np.array([[0, 0], [0, 1], [1, 1], [1, 0]], np.float32)
+_FORM = "the (y, x) of the top left, top right, bottom right and bottom left corners"
+_NEAR = _check.Limits(-4, 4, "fractions of the frame", " Divide pixels by [height, width].")
+_POINTS_ON_A_SIDE, _STEPS = 32, 12
 
 
-def canvas(x: Example, method: str, mode: str, fill: Any, mask_fill: Any) -> Canvas:
-    image = get_image(x)
-    option("method", method, get_args(WarpMethod))
-    return Canvas(x, image, method, borders(image, mode, fill, mask_fill))
-
-
-def warp(
-    source: Canvas,
-    places: tuple[jax.Array, jax.Array],
-    move_points: PointMap,
-    outline: int = 1,
-    mirrored: bool = False,
-) -> Example:
+def warp(source: Canvas, places: Points, points: PointMap, outline: int = 1, **more: Any) -> Any:
     """Takes each pixel of the result from its entry in `places`, two (H, W) arrays."""
 
-    def sampled(pixels: jax.Array, mask: Annotation | None) -> jax.Array:
-        return sample(pixels, *places, *source.sampling(pixels, mask))
+    def sampled(pixels: jax.Array, mask: Any) -> jax.Array:
+        return sample(pixels, *places, source.sampling(pixels, mask))
 
-    x, image = source.x, source.image
-    return move(
-        x, image, sampled, move_points, keeps_frame=False, outline=outline, mirrored=mirrored
-    )
-
-
-@functools.partial(jax.jit, static_argnames="method")
-def sample(pixels: jax.Array, y: jax.Array, x: jax.Array, border: Border, method: str) -> jax.Array:
-    """The pixels at (y, x), which have two axes each."""
-    y, x = jnp.clip(y, -_FAR, _FAR), jnp.clip(x, -_FAR, _FAR)
-    if method in PILLOWS.values():
-        return _as_pillow(pixels, y, x, border.fill, method == PILLOWS["bicubic"])
-    read, shape = reader(pixels, border), (*y.shape, *pixels.shape[2:])
-    if method == "nearest":
-        # Ties all go one way, or a shift of half a pixel would drop every second column.
-        return read(jnp.floor(y + 0.5002), jnp.floor(x + 0.5002)).reshape(shape)
-    y, x = settled(y), settled(x)
-    top, left = jnp.floor(y), jnp.floor(x)
-    down, across = (1 - (y - top), y - top), (1 - (x - left), x - left)
-
-    def corner(i: int) -> jax.Array:
-        weight = unfused(down[i // 2] * across[i % 2]).astype(work_dtype(pixels))
-        return read(top + i // 2, left + i % 2).astype(weight.dtype) * weight[..., None]
-
-    return settled(store(unfused(ordered_sum(corner, 4)), pixels.dtype)).reshape(shape)
-
-
-def _as_pillow(
-    pixels: jax.Array, y: jax.Array, x: jax.Array, fill: jax.Array, cubic: bool
-) -> jax.Array:
-    def taps(places: jax.Array) -> list[tuple[jax.Array, jax.Array]]:
-        first = jnp.floor(places)
-        t = (places - first).astype(work_dtype(pixels))
-        if not cubic:
-            return [(first, 1 - t), (first + 1, t)]
-        u, bend = 1 - t, unfused(t * (1 - t))  # Keys' kernel, with a = -1.
-        weights = -bend * u, u * (1 + bend), t * (1 + bend), -bend * t
-        return [(first + i, unfused(weight)) for i, weight in enumerate(weights, -1)]
-
-    y, x = settled(y), settled(x)
-    read, terms = reader(pixels, Border("edge", fill)), [*itertools.product(taps(y), taps(x))]
-
-    def term(i: int) -> jax.Array:
-        (row, down), (column, across) = terms[i]
-        return read(row, column).astype(down.dtype) * unfused(down * across)[..., None]
-
-    values = store(unfused(ordered_sum(term, len(terms))), pixels.dtype)
-    inside = (y >= -0.5) & (y < pixels.shape[0] - 0.5) & (x >= -0.5) & (x < pixels.shape[1] - 0.5)
-    values = jnp.where(inside[..., None], values, fill[None, None])
-    return settled(values).reshape(*y.shape, *pixels.shape[2:])
+    return move(source.x, source.image, sampled, points, outline=outline, **more)
 
 
 def grid(frame: tuple[int, ...], dtype: np.dtype) -> tuple[jax.Array, jax.Array]:
@@ -116,3 +40,185 @@ def grid(frame: tuple[int, ...], dtype: np.dtype) -> tuple[jax.Array, jax.Array]
 def linear(row: Any, y: jax.Array, x: jax.Array) -> jax.Array:
     """One row (a, b, c) of a matrix, applied to (y, x, 1)."""
     return (unfused(row[0] * y) + unfused(row[2])) + unfused(row[1] * x)
+
+
+@op
+def perspective(
+    x: Example,
+    corners: ArrayLike,
+    *,
+    method: WarpMethod = "bilinear",
+    mode: Mode = "constant",
+    fill: Fill = 0,
+    mask_fill: float = 0,
+) -> Example:
+    """Moves the picture's four corners, keeping lines straight and the size as it is.
+
+    `corners` is (4, 2): where the top left, top right, bottom right and bottom left ones go, each
+    as (y, x) in fractions of the frame. They must make a convex shape.
+
+    >>> perspective(jnp.array([[1, 1, 3, 3]]), [[0, 0], [0, 0.5], [1, 0.5], [1, 0]]).tolist()
+    [[1, 3, 0, 0]]
+    """
+    source, mirrored = canvas(x, method, mode, fill, mask_fill), False
+    checked = _check.shaped("corners", corners, (4, 2), _FORM, source.image, _NEAR)
+    if (values := _check.known(corners)) is not None:
+        dy, dx = (np.roll(values, -1, 0) - values).T
+        turns = dy * np.roll(dx, -1) - dx * np.roll(dy, -1)
+        if not (mirrored := bool((turns > 0).all())) and not (turns < 0).all():
+            problem = f"corners must make a convex shape, but are {values.tolist()}"
+            raise _check.BadValue(f"{problem}. Give {_FORM}, in that order.")
+    return _project(source, checked, mirrored)
+
+
+@op
+def random_perspective(
+    key: jax.Array,
+    x: Example,
+    distortion: ArrayLike = 0.5,
+    *,
+    method: WarpMethod = "bilinear",
+    mode: Mode = "constant",
+    fill: Fill = 0,
+    mask_fill: float = 0,
+) -> Example:
+    """Applies `perspective` with each corner moved inwards, as torchvision's RandomPerspective.
+
+    `distortion` is from 0 to 1, and a corner moves up to half of it along each axis. Above 0.5 a
+    draw may fold the picture over. Its moves are then cut to those of 0.5.
+
+    >>> int(random_perspective(jax.random.key(0), jnp.full((9, 9), 7))[4, 4])
+    7
+    """
+    source = canvas(x, method, mode, fill, mask_fill)
+    limit = _check.amount("distortion", distortion, source.image, _check.UNIT)
+    return _project(source, _pull_in(_random.fractions(key, "perspective", (4, 2)), limit))
+
+
+@jax.jit
+def _pull_in(draws: jax.Array, limit: jax.Array) -> jax.Array:
+    def corners(limit: jax.Array) -> jax.Array:
+        return unfused(unfused(draws * limit) * (0.5 - _CORNERS)) + _CORNERS
+
+    dy, dx = (jnp.roll(corners(limit), -1, 0) - corners(limit)).T
+    convex = (unfused(dx * jnp.roll(dy, -1)) - unfused(dy * jnp.roll(dx, -1)) > 1e-3).all()
+    return corners(jnp.where(convex, limit, jnp.minimum(limit, 0.5)))
+
+
+def _project(source: Canvas, corners: jax.Array, mirrored: bool = False) -> Example:
+    forward = _homography(corners)
+    places = _places(forward, source.image.shape[:2])
+    return warp(source, places, functools.partial(_project_points, forward), mirrored=mirrored)
+
+
+@jax.jit
+def _homography(corners: jax.Array) -> jax.Array:
+    """The matrix that takes (y, x, 1) from the unit square to `corners` (after Heckbert, 1989)."""
+
+    def cross(a: jax.Array, b: jax.Array) -> jax.Array:
+        return unfused(a[0] * b[1]) - unfused(a[1] * b[0])
+
+    origin, right, opposite, below = corners
+    skew, up, back = (origin - right) + (opposite - below), right - opposite, below - opposite
+    tilt_y = quotient(cross(up, skew), cross(up, back))
+    tilt_x = quotient(cross(skew, back), cross(up, back))
+    down = below - origin + unfused(tilt_y * below)
+    across = right - origin + unfused(tilt_x * right)
+    rows = [[down[i], across[i], origin[i]] for i in range(2)]
+    return jnp.array([*rows, [tilt_y, tilt_x, jnp.ones_like(tilt_y)]])
+
+
+@jax.jit
+def _project_points(matrix: jax.Array, y: jax.Array, x: jax.Array) -> Points:
+    # A point beyond the horizon goes far away, rather than back in from the other side.
+    depth = jnp.maximum(linear(matrix[2], y, x), 1e-6)
+    return quotient(linear(matrix[0], y, x), depth), quotient(linear(matrix[1], y, x), depth)
+
+
+@functools.partial(jax.jit, static_argnames="frame")
+def _places(forward: jax.Array, frame: tuple[int, int]) -> tuple[jax.Array, jax.Array]:
+    def shifted(rows: int, columns: int) -> jax.Array:
+        return jnp.roll(forward.T, (-rows, -columns), (0, 1))
+
+    # The adjugate inverts a homography without a division. In pixels, it leaves the identity exact.
+    inverse = unfused(shifted(1, 1) * shifted(2, 2)) - unfused(shifted(1, 2) * shifted(2, 1))
+    sides = np.array([*frame, 1])
+    inverse *= (sides[:, None] / sides[None]).astype(forward.dtype)
+    y, x = (places + 0.5 for places in grid(frame, forward.dtype))
+    new_y, new_x, depth = (linear(row, y, x) for row in unfused(inverse))
+    reach = divide(1, jnp.where(jnp.abs(depth) > 1e-12, depth, 1e-12))
+    return unfused(new_y * reach) - 0.5, unfused(new_x * reach) - 0.5
+
+
+@op
+def elastic(
+    x: Example,
+    displacement: ArrayLike,
+    *,
+    method: WarpMethod = "bilinear",
+    mode: Mode = "constant",
+    fill: Fill = 0,
+    mask_fill: float = 0,
+) -> Example:
+    """Takes the pixel at (y, x) from `(y, x) + displacement[y, x]`, which is (H, W, 2) in pixels.
+
+    Boxes and keypoints need the field inverted, which is done by iteration. That is accurate if
+    the displacement changes by well under a pixel from each pixel to the next.
+
+    >>> elastic(jnp.array([[0.0, 8.0]]), [[[0, 0.25], [0, -0.5]]]).tolist()
+    [[2.0, 4.0]]
+    """
+    source = canvas(x, method, mode, fill, mask_fill)
+    shape, form = (*source.image.shape[:2], 2), "a move (y, x) for each pixel"
+    return _displace(source, _check.shaped("displacement", displacement, shape, form, source.image))
+
+
+@op
+def random_elastic(
+    key: jax.Array,
+    x: Example,
+    alpha: ArrayLike = 50.0,
+    sigma: ArrayLike = 5.0,
+    kernel_size: int | None = None,
+    *,
+    method: WarpMethod = "bilinear",
+    mode: Mode = "constant",
+    fill: Fill = 0,
+    mask_fill: float = 0,
+) -> Example:
+    """Applies `elastic` with blurred noise, as torchvision's ElasticTransform.
+
+    Moves are drawn evenly up to `alpha / 2` pixels, and blurred as in `gaussian_blur`, but by
+    default to 4 sigma. They then have a deviation of about `0.08 * alpha / sigma`.
+
+    >>> random_elastic(jax.random.key(0), jnp.full((1, 3), 7), mode="edge").tolist()
+    [[7, 7, 7]]
+    """
+    source = canvas(x, method, mode, fill, mask_fill)
+    strength = _check.amount("alpha", alpha, source.image, _check.NOT_NEGATIVE)
+    spread = _check.amount("sigma", sigma, source.image, _check.NOT_NEGATIVE)
+    noise = _random.fractions(key, "elastic", (*source.image.shape[:2], 2)) - 0.5
+    field = blur(noise.astype(spread.dtype), spread, kernel_width(kernel_size, sigma, reach=4))
+    return _displace(source, unfused(field * strength))
+
+
+def _displace(source: Canvas, field: jax.Array) -> Example:
+    y, x = grid(field.shape, field.dtype)
+    places = y + field[..., 0], x + field[..., 1]
+    return warp(source, places, functools.partial(_displace_points, field), _POINTS_ON_A_SIDE)
+
+
+@jax.jit
+def _displace_points(field: jax.Array, y: jax.Array, x: jax.Array) -> Points:
+    """Solves `new + field(new) = old`."""
+    if y.size == 0:
+        return y, x
+    (height, width), how = field.shape[:2], Sampling("bilinear", "edge", jnp.zeros(2, field.dtype))
+    old = jnp.stack([y.reshape(1, -1) * height, x.reshape(1, -1) * width], axis=-1) - 0.5
+
+    def step(_: ArrayLike, moved: jax.Array) -> jax.Array:
+        # Going only part of the way also settles where the field is steep.
+        return 0.3 * moved + 0.7 * sample(field, *jnp.unstack(old - moved, axis=-1), how)
+
+    moved = jax.lax.fori_loop(1, _STEPS, step, step(0, jnp.zeros_like(old)))
+    return y - moved[..., 0].reshape(y.shape) / height, x - moved[..., 1].reshape(x.shape) / width

@@ -7,37 +7,34 @@ from typing import Any
 import jax
 from jax.typing import ArrayLike
 
-from jaxdata.augment._arguments import Limits, amount, flag, height_and_width
+from jaxdata.augment import _check
+from jaxdata.augment._colour.adjust import grayscale_to_rgb, random_color_jitter, random_grayscale
 from jaxdata.augment._colour.filters import random_gaussian_blur
-from jaxdata.augment._colour.grayscale import grayscale_to_rgb, random_grayscale
-from jaxdata.augment._colour.jitter import random_color_jitter
 from jaxdata.augment._colour.normalize import normalize, to_float
 from jaxdata.augment._combinators import chain, views, with_probability
-from jaxdata.augment._geometry.crop import random_crop, resize_with_crop_or_pad
-from jaxdata.augment._geometry.flip import random_flip_left_right
+from jaxdata.augment._geometry.crop import (
+    random_crop,
+    random_flip_left_right,
+    resize_with_crop_or_pad,
+)
 from jaxdata.augment._geometry.resize import random_resized_crop, resize
-from jaxdata.augment._image import Example, get_colours
-from jaxdata.augment._op import op
-from jaxdata.augment._random import check_key
+from jaxdata.augment._op import Example, get_colours, op
+
+Policy = Callable[..., Any] | None
 
 _normalize_cifar = partial(normalize, mean=(0.4914, 0.4822, 0.4465), std=(0.2470, 0.2435, 0.2616))
 _normalize_imagenet = partial(normalize, mean=(0.485, 0.456, 0.406), std=(0.229, 0.224, 0.225))
 
 
 @op
-def cifar_train(key: jax.Array, x: Example, policy: Callable[..., Any] | None = None) -> Example:
+def cifar_train(key: jax.Array, x: Example, policy: Policy = None) -> Example:
     """Pads by 4 and crops, flips, and normalizes by CIFAR-10's statistics. Gives float32 RGB.
 
-    Args:
-        key: One JAX key.
-        x: An RGB or grey image, of integers or from 0 to 1; or a dict with one under "image".
-        policy: A step to apply before normalizing, such as `rand_augment`.
+    Floats must be from 0 to 1. `policy` is a step before normalizing, such as `rand_augment`.
 
-    >>> import jax.numpy as jnp
-    >>> cifar_train(jax.random.key(0), jnp.zeros((32, 32, 3), jnp.uint8)).dtype.name
+    >>> cifar_train(jax.random.key(0), jax.numpy.zeros((32, 32, 3), "uint8")).dtype.name
     'float32'
     """
-    check_key(key)
     crop = partial(random_crop, size=get_colours(x).shape[:2], padding=4)
     x = chain(crop, random_flip_left_right, *_optional(policy))(key, x)
     return _normalize_cifar(grayscale_to_rgb(x))
@@ -47,8 +44,7 @@ def cifar_train(key: jax.Array, x: Example, policy: Callable[..., Any] | None = 
 def cifar_eval(x: Example) -> Example:
     """Normalizes as `cifar_train` does, and nothing more.
 
-    >>> import jax.numpy as jnp
-    >>> cifar_eval(jnp.zeros((32, 32, 3), jnp.uint8)).dtype.name
+    >>> cifar_eval(jax.numpy.zeros((32, 32, 3), "uint8")).dtype.name
     'float32'
     """
     get_colours(x)
@@ -57,43 +53,26 @@ def cifar_eval(x: Example) -> Example:
 
 @op
 def imagenet_train(
-    key: jax.Array,
-    x: Example,
-    size: Sequence[int] = (224, 224),
-    policy: Callable[..., Any] | None = None,
+    key: jax.Array, x: Example, size: Sequence[int] = (224, 224), policy: Policy = None
 ) -> Example:
-    """Takes a random resized crop, flips, and normalizes by ImageNet's statistics: float32 RGB.
+    """As `cifar_train`, with a random resized crop to `size`, and ImageNet's statistics.
 
-    Args:
-        key: One JAX key.
-        x: An RGB or grey image, of integers or from 0 to 1; or a dict with one under "image".
-        size: The result's (height, width).
-        policy: A step to apply before normalizing, such as `rand_augment`.
-
-    >>> import jax.numpy as jnp
-    >>> imagenet_train(jax.random.key(0), jnp.zeros((30, 40), jnp.uint8), (16, 16)).shape
+    >>> imagenet_train(jax.random.key(0), jax.numpy.zeros((30, 40), "uint8"), (16, 16)).shape
     (16, 16, 3)
     """
-    check_key(key)
-    crop = partial(random_resized_crop, size=height_and_width(size, get_colours(x)))
+    crop = partial(random_resized_crop, size=_check.size(size, get_colours(x)))
     x = chain(crop, random_flip_left_right, *_optional(policy))(key, x)
     return _normalize_imagenet(grayscale_to_rgb(x))
 
 
 @op
 def imagenet_eval(x: Example, size: Sequence[int] = (224, 224)) -> Example:
-    """Resizes the short side to 256 and keeps the central 224, then normalizes: float32 RGB.
+    """Resizes the short side to 256 and keeps the central 224, or in proportion, then normalizes.
 
-    Args:
-        x: An RGB or grey image, of integers or from 0 to 1; or a dict with one under "image".
-        size: The result's (height, width). The margin stays in proportion.
-
-    >>> import jax.numpy as jnp
-    >>> imagenet_eval(jnp.zeros((30, 40, 3), jnp.uint8), (14, 14)).shape
+    >>> imagenet_eval(jax.numpy.zeros((30, 40, 3), "uint8"), (14, 14)).shape
     (14, 14, 3)
     """
-    image = get_colours(x)
-    height, width = height_and_width(size, image)
+    height, width = _check.size(size, image := get_colours(x))
     zoom = max(height / image.shape[0], width / image.shape[1]) * 256 / 224
     x = resize(x, [int(side * zoom + 1e-6) for side in image.shape[:2]])
     return _normalize_imagenet(grayscale_to_rgb(resize_with_crop_or_pad(x, height, width)))
@@ -107,39 +86,29 @@ def simclr_views(
     strength: ArrayLike = 1.0,
     blur: bool = True,
 ) -> tuple[Example, Example]:
-    """Two independent views, as in SimCLR: crop, flip, colour jitter, grey and blur, in float32.
+    """Two independent views, as in SimCLR: crop, flip, colour jitter, grey, blur and `to_float`.
 
-    Args:
-        key: One JAX key.
-        x: An RGB or grey image, or a dict with one under "image". Integers come out from 0 to 1.
-        size: Each view's (height, width).
-        strength: Of the colour jitter, from 0 to 2.5. The paper has 0.5 for CIFAR-10.
-        blur: Whether half the views are blurred. The paper has no blur for CIFAR-10.
+    The jitter's `strength` is from 0 to 2.5, and `blur` blurs half the views. For CIFAR-10, the
+    paper has a strength of 0.5 and no blur.
 
-    >>> import jax.numpy as jnp
-    >>> first, second = simclr_views(jax.random.key(0), jnp.zeros((9, 9, 3), jnp.uint8), (4, 4))
-    >>> first.shape, second.shape
-    ((4, 4, 3), (4, 4, 3))
+    >>> [view.shape for view in simclr_views(jax.random.key(0), jax.numpy.ones((9, 9)), (4, 4))]
+    [(4, 4), (4, 4)]
     """
-    check_key(key)
-    image = get_colours(x)
-    s = amount("strength", strength, within=Limits(0, 2.5, "from 0 to 2.5"))
-    jitter = partial(
-        random_color_jitter, brightness=0.8 * s, contrast=0.8 * s, saturation=0.8 * s, hue=0.2 * s
-    )
     # The paper's kernel is a tenth of the side, but past 3 sigma its weights are next to nothing.
-    taps = min(height_and_width(size, image)[0] // 20 * 2 + 1, 13)
+    taps = min(_check.size(size, get_colours(x))[0] // 20 * 2 + 1, 13)
     blurring = with_probability(partial(random_gaussian_blur, kernel_size=max(taps, 3)), 0.5)
+    s = _check.amount("strength", strength, within=_check.Limits(0, 2.5, "from 0 to 2.5"))
+    factors = dict.fromkeys(["brightness", "contrast", "saturation"], 0.8 * s)
     view = chain(
         partial(random_resized_crop, size=size),
         random_flip_left_right,
-        with_probability(jitter, 0.8),
+        with_probability(partial(random_color_jitter, **factors, hue=0.2 * s), 0.8),
         partial(random_grayscale, p=0.2),
-        *_optional(blurring if flag("blur", blur) else None),
+        *_optional(blurring if _check.flag("blur", blur) else None),
     )
     first, second = views(view, view)(key, x)
     return to_float(first), to_float(second)
 
 
-def _optional(step: Callable[..., Any] | None) -> list[Callable[..., Any]]:
+def _optional(step: Policy) -> list[Callable[..., Any]]:
     return [] if step is None else [step]
