@@ -13,6 +13,9 @@ from jaxdata._elements.trees import Tree
 from jaxdata._threads.memo import cached_property
 from jaxdata.source import Source
 
+LABELLING = ("class_names", "category_ids", "flip_pairs")
+"""What a source knows of its labels. Wrappers and saved sets keep it."""
+
 
 class Skipped(NamedTuple):
     """A file or record that `skip_bad=True` left out."""
@@ -30,6 +33,8 @@ class BuiltinSource(Source):
 
     max_readers: int | None = None
     class_names: tuple[str, ...] | None = None
+    category_ids: tuple[Any, ...] | None = None
+    flip_pairs: tuple[tuple[int, int], ...] | None = None
     skipped: tuple[Skipped, ...] = ()
 
     # What a split must know.
@@ -139,11 +144,10 @@ class Wrapper(BuiltinSource):
     """Gives the records of `inner`. A subclass overrides what it changes."""
 
     def __init__(self, inner: BuiltinSource) -> None:
-        self.inner, self.name = inner, inner.name
-        self.class_names, self.in_class_order = inner.class_names, inner.in_class_order
-        self.overlap, self.skipped = inner.overlap, inner.skipped
-        self.max_readers, self.columnar = inner.max_readers, inner.columnar
-        self.is_mapped = inner.is_mapped
+        self.inner = inner
+        facts = "name", "in_class_order", "overlap", "skipped", "max_readers", "columnar"
+        for fact in (*LABELLING, *facts, "is_mapped"):
+            setattr(self, fact, getattr(inner, fact))
 
     @cached_property
     def spans(self) -> tuple[Span, ...]:

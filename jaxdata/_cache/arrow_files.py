@@ -4,22 +4,24 @@ A field of rank 0 is a plain column. Any other is a list of each row's items, an
 has a second column of shapes. So the schema does not depend on whether rows happen to be alike.
 """
 
+import collections
 import hashlib
 import io
 import time
-import zlib
 from typing import Any
 
 import jax
 import numpy as np
 
 from jaxdata._cache import checksums
-from jaxdata._cache.checksums import Json
-from jaxdata._elements import columns, trees
+from jaxdata._cache.folder import Json
+from jaxdata._elements import columns, sequences, trees
 from jaxdata._elements.columns import Column, Columns, Ragged
 from jaxdata._storage import limits
 
 FILE_BYTES = 1 << 26
+FILE_SECONDS = 60.0
+"""The most work that a kill loses."""
 INDEX = np.dtype("<i4")
 STRIDE = 4096
 """An entry has the bounds of every so many rows, so that a search reads only one stretch."""
@@ -32,17 +34,21 @@ class Pending:
         self.rows, self.nbytes, self.since = 0, 0, time.monotonic()
         self.element: Any = None
         self._origin = origin
-        self._fields: dict[tuple[int, str], list[tuple[np.ndarray, np.ndarray]]] = {}
-        """By number, since two fields may have one name, as `a.b` and the `b` of `a` do."""
+        # By number too, since two fields may have one name, as `a/b` and the `b` of `a` do.
+        self._fields: dict[tuple[int, str], list[Any]] = collections.defaultdict(list)
 
     def add(self, block: Columns) -> None:
         self.element = self.element if self.rows else jax.tree.map(lambda _: 0, block)
         _, fields = columns.by_field([self.element, block], self._origin)
         for number, (name, (_, column)) in enumerate(fields):
             items, shapes = _flat(column, name)
-            self._fields.setdefault((number, name), []).append((items, shapes))
+            self._fields[number, name].append((items, shapes))
             self.nbytes += columns.nbytes(items) + shapes.nbytes
         self.rows += len(shapes)
+
+    def is_due(self) -> bool:
+        is_late = time.monotonic() > self.since + FILE_SECONDS
+        return self.rows > 0 and (is_late or self.nbytes >= FILE_BYTES)
 
     def encode(self) -> tuple[bytes, Json]:
         """The file, and its entry in a manifest. It can be called only once."""
@@ -61,29 +67,35 @@ class Pending:
         with pa.ipc.new_file(sink, batch.schema) as writer:
             writer.write_batch(batch)
         del arrays, own, batch
-        summed, sums, footer = _survey(sink.getvalue(), fields)
+        _note_places(data := sink.getvalue(), fields)
         # Arrow's readers go from the footer straight to the batch, and so pass over the checksums.
+        summed = len(data) - 10 - int.from_bytes(data[-10:-6], "little")
+        sums, footer = checksums.sums_of(np.frombuffer(data, np.uint8, summed)), data[summed:]
+        del data  # The sink would copy what is shared.
         sink.seek(summed)
         sink.write(sums + bytes(-len(sums) % 8) + footer)
-        entry = {"bytes": sink.tell(), "summed": summed, "sums": zlib.crc32(sums)}
-        return sink.getvalue(), entry | {"rows": self.rows, "fields": fields}
+        entry = {"bytes": sink.tell(), "summed": summed, "rows": self.rows, "fields": fields}
+        return sink.getvalue(), entry
 
 
-def _survey(data: bytes, fields: list[Json]) -> tuple[int, bytes, bytes]:
-    """Notes where each buffer lies. Gives the footer's start, the checksums, and the footer."""
+def _note_places(data: bytes, fields: list[Json]) -> None:
     import pyarrow as pa
 
     written = iter(pa.ipc.open_file(whole := pa.py_buffer(data)).get_batch(0).columns)
     for entry in fields:
-        for name, buffer in _buffers(entry, written).items():
-            if buffer is not None and buffer.size:
-                entry["at"][name] = buffer.address - whole.address
-    summed = len(data) - 10 - int.from_bytes(data[-10:-6], "little")
-    return summed, checksums.sums_of(np.frombuffer(data, np.uint8, summed)).tobytes(), data[summed:]
+        values, found = next(written), {}
+        if entry["shape"]:
+            found["bounds"], values = values.buffers()[1], values.values
+        if len(entry["shape"]) > 1:
+            found["shapes"] = next(written).values.buffers()[1]
+        found["valid"], *ends, found["values"] = values.buffers()
+        found["ends"] = ends[0].slice(INDEX.itemsize) if ends else None
+        entry["at"] = {name: each.address - whole.address for name, each in found.items() if each}
 
 
-def rank_error(name: str) -> ValueError:
-    return ValueError(f"The rows of {name} differ in rank. Reshape them in a map.")
+def check_ranks(ranks: set[int], name: str) -> None:
+    if len(ranks) > 1:
+        raise ValueError(f"The rows of {name} differ in rank. Reshape them in a map.")
 
 
 def _flat(column: Column, name: str) -> tuple[np.ndarray, np.ndarray]:
@@ -94,8 +106,7 @@ def _flat(column: Column, name: str) -> tuple[np.ndarray, np.ndarray]:
         items, shapes = column.values, np.diff(column.bounds).astype(INDEX)[:, None]
     else:
         rows = column.rows.tolist()
-        if len({row.ndim for row in rows}) > 1:
-            raise rank_error(name)
+        check_ranks({row.ndim for row in rows}, name)
         if rows[0].ndim == 1:
             items, shapes = np.concatenate(rows), np.fromiter(map(len, rows), INDEX)[:, None]
         else:
@@ -112,38 +123,32 @@ def _flat(column: Column, name: str) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _columns(pieces: list[tuple[np.ndarray, np.ndarray]], name: str) -> tuple[Json, list[Any]]:
+    """A field's entry, and its one or two columns."""
     import pyarrow as pa
 
-    if len({shapes.shape[1] for _, shapes in pieces}) > 1:
-        raise rank_error(name)
+    check_ranks({shapes.shape[1] for _, shapes in pieces}, name)
     shapes = np.concatenate([shapes for _, shapes in pieces])
-    # An empty Python list has no dtype of its own.
-    filled = [items for items, _ in pieces if items.size] or [pieces[0][0]]
-    dtype = columns.common_dtype({items.dtype for items in filled}, name)
-    filled = [columns.promote(items, dtype, name) for items in filled]
-    items = np.concatenate(filled)
-    entry: Json = {"items": len(items), "at": {}}
-    entry["shape"] = list(
-        trees.common_shape([(*shapes.min(0).tolist(),), (*shapes.max(0).tolist(),)])
-    )
-    entry["dtype"], values = _texts(items) if dtype == np.dtype(object) else _numbers(items)
-    if dtype == columns.WHOLE and any(columns.is_whole(items.dtype) for items in filled):
-        entry["dtype"] = "whole"
-    if dtype == np.dtype(object):
+    filled = columns.unify([items for items, _ in pieces], name)
+    items, extremes = np.concatenate(filled), (shapes.min(0).tolist(), shapes.max(0).tolist())
+    entry: Json = {"items": len(items), "shape": list(trees.common_shape(map(tuple, extremes)))}
+    if items.dtype == object:
+        entry["dtype"], values = _texts(items)
         entry["text_bytes"] = values.nbytes
-    if dtype == np.int64 and len(items):  # Another file may have floats in this field.
+    else:
+        entry["dtype"] = "whole" if columns.is_whole(filled[0].dtype) else items.dtype.name
+        values = _numbers(items)
+    if items.dtype == np.int64 and len(items):  # Another file may have floats in this field.
         entry["range"] = [int(items.min()), int(items.max())]
     if not (rank := shapes.shape[1]):
         return entry, [values]
-    bounds = np.append(0, shapes.prod(axis=1).cumsum()).astype(INDEX)
+    bounds = sequences.running(shapes.prod(axis=1)).astype(INDEX)
     entry["strides"] = bounds[:-1:STRIDE].tolist()
     entry["lengths"] = hashlib.sha256(shapes[:, 0].tobytes()).hexdigest()[:24]
-    lists = pa.ListArray.from_arrays(_numbers(bounds)[1], values)
-    sizes = [pa.FixedSizeListArray.from_arrays(_numbers(shapes.ravel())[1], rank)] * (rank > 1)
-    return entry, [lists, *sizes]
+    sizes = [pa.FixedSizeListArray.from_arrays(_numbers(shapes.ravel()), rank)] * (rank > 1)
+    return entry, [pa.ListArray.from_arrays(_numbers(bounds), values), *sizes]
 
 
-def _numbers(items: np.ndarray) -> tuple[str, Any]:
+def _numbers(items: np.ndarray) -> Any:
     """Arrow's own booleans are bits, and it has no type for some dtypes."""
     import pyarrow as pa
 
@@ -153,7 +158,7 @@ def _numbers(items: np.ndarray) -> tuple[str, Any]:
     else:
         kind = {"b": pa.uint8(), "m": pa.int64(), "M": pa.int64()}.get(dtype.kind)
     data = [None, pa.py_buffer(items.view(np.uint8))]
-    return dtype.name, pa.Array.from_buffers(kind or pa.binary(dtype.itemsize), len(items), data)
+    return pa.Array.from_buffers(kind or pa.binary(dtype.itemsize), len(items), data)
 
 
 def _texts(items: np.ndarray) -> tuple[str, Any]:
@@ -180,13 +185,3 @@ def _texts(items: np.ndarray) -> tuple[str, Any]:
 
 def _tagged(item: str | bytes) -> bytes:
     return b"s" + item.encode("utf-8", "surrogatepass") if isinstance(item, str) else b"b" + item
-
-
-def _buffers(entry: Json, written: Any) -> dict[str, Any]:
-    values, found = next(written), {}
-    if entry["shape"]:
-        found["bounds"], values = values.buffers()[1], values.values
-    if len(entry["shape"]) > 1:
-        found["shapes"] = next(written).values.buffers()[1]
-    valid, *ends, found["values"] = values.buffers()
-    return found | {"valid": valid, "ends": ends[0].slice(INDEX.itemsize) if ends else None}

@@ -1,15 +1,11 @@
 """The verbs `save` and `cache`, and the source that stands for a cache until it is needed."""
 
 import contextlib
-import hashlib
-import json
 import os
 import pathlib
-import shutil
 import threading
 import warnings
-import zlib
-from collections.abc import Generator, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -18,21 +14,18 @@ import psutil
 
 from jaxdata._adapters.arrays import Arrays
 from jaxdata._adapters.base import BuiltinSource
-from jaxdata._cache import building, inputs, parts, saved
-from jaxdata._cache.fingerprint import is_reader
+from jaxdata._cache import building, inputs, parts, saved, subfolders
 from jaxdata._cache.folder import Folder
-from jaxdata._cache.run import known_files
+from jaxdata._cache.records import Judge
+from jaxdata._cache.run import BuildRun, known_files
 from jaxdata._elements import buffers, columns
 from jaxdata._elements.columns import Columns
-from jaxdata._elements.trees import Spec, Tree
+from jaxdata._elements.trees import Tree
 from jaxdata._iterator import streams
 from jaxdata._storage import paths
 from jaxdata._threads import machine, progress, user_lock
 from jaxdata._verbs import recipes
-from jaxdata._verbs.generate import Generate
 from jaxdata._verbs.read import Read
-from jaxdata._verbs.select import Select
-from jaxdata._verbs.slice import Slice
 from jaxdata._verbs.stage import Randomness, Stage
 
 
@@ -41,9 +34,11 @@ def save(stage: Stage, path: Any, version: Any, storage_options: Any) -> Stage:
     folder = Folder(path, storage_options)
     inputs.install_hook()
     with user_lock.released(), inputs.unwatched():
-        builder = _builder(recipes.pinned(stage), folder, "save", version, inputs.Watch())
+        built = _open_or_build(
+            Judge(folder, recipes.pinned(stage), version, inputs.Watch()), "save"
+        )
         # By now another process may have put a set of its own there.
-        return Read(saved.load(folder, builder.open_or_build()[0].manifest))
+        return Read(saved.load(folder, built.manifest))
 
 
 def load(path: Any, storage_options: Any) -> Stage:
@@ -52,7 +47,10 @@ def load(path: Any, storage_options: Any) -> Stage:
 
 def cache(stage: Stage, path: Any, version: Any) -> Stage:
     _check(stage, version, "cache")
-    folder = _folder(path)
+    if not (path is None or isinstance(path, str | os.PathLike)):
+        raise TypeError(f"cache takes the path of a folder, or nothing. Got {path!r}.")
+    if path and paths.is_url(os.fspath(path)):
+        raise ValueError("A cache needs a local folder. To keep the elements in a store, use save.")
     if not stage.has_files and stage.length == 0:
         return stage
     if frozen := [step.describe() for step in stage.walk() if step.redraws]:
@@ -61,6 +59,7 @@ def cache(stage: Stage, path: Any, version: Any) -> Stage:
             "same ones. Put cache before it.",
             stacklevel=3,
         )
+    folder = pathlib.Path(path).expanduser().absolute() if path else None
     return Read(Cached(stage, folder, version), origin=stage)
 
 
@@ -71,20 +70,10 @@ def _check(stage: Stage, version: Any, verb: str) -> None:
         raise ValueError(f"{verb} needs a dataset that ends. Call it before repeat().")
 
 
-def _builder(origin: Stage, folder: Folder, verb: str, *rest: Any) -> building.Builder:
-    above = (getattr(step, "source", None) for step in origin.lineage())
+def _open_or_build(judge: Judge, verb: str) -> saved.Saved:
+    above = (getattr(step, "source", None) for step in judge.origin.lineage())
     unseen = [c._origin for c in above if isinstance(c, Cached) and c._current()._was_unwatched]
-    return building.Builder(origin, folder, verb, *rest, unseen)  # type: ignore[call-arg]
-
-
-def _folder(path: Any) -> pathlib.Path | None:
-    if not (path is None or isinstance(path, str | os.PathLike)):
-        raise TypeError(f"cache takes the path of a folder, or nothing. Got {path!r}.")
-    if path is None or path == "":
-        return None
-    if paths.is_url(os.fspath(path)):
-        raise ValueError("A cache needs a local folder. To keep the elements in a store, use save.")
-    return pathlib.Path(path).expanduser().absolute()
+    return building.Builder(judge, BuildRun(judge, verb, unseen)).open_or_build()
 
 
 class Cached(BuiltinSource):
@@ -157,11 +146,15 @@ class Cached(BuiltinSource):
         assert self._path is not None
         if self._path.is_file():
             raise NotADirectoryError(f"cache takes a folder, and {self._path} is a file.")
-        path = self._path / _folder_name(self._origin)
-        builder = _builder(self._origin, Folder(path), "cache", self._version, self._watch)
+        path = self._path / subfolders.name(self._origin)
+        judge = Judge(Folder(path), self._origin, self._version, self._watch)
         if not path.exists():
-            _borrow(path, {part.key for part in builder.division.parts if part.shard})
-        built, self._inputs = builder.open_or_build()
+            subfolders.borrow(path, {part.key for part in judge.parts if part.shard})
+        built = _open_or_build(judge, "cache")
+        if built.manifest is not judge.manifest:  # This process has written it.
+            subfolders.supersede(path, self._origin)
+        needed = judge.of_same_runs(judge.records[n] for n in built.manifest.get("records", ()))
+        self._inputs = inputs.Inputs.joined(record["inputs"] for record in needed)
         return built
 
     def frozen_seeds(self) -> list[str]:
@@ -174,9 +167,8 @@ class Cached(BuiltinSource):
 
     def _in_memory(self) -> BuiltinSource:
         self._was_unwatched = not inputs.is_hooked
-        blocks = _blocks(self._origin, self.name)
-        with self.watched(), contextlib.closing(blocks):
-            whole = Arrays(_gathered(blocks, self._origin.length), self.name)
+        with self.watched():
+            whole = Arrays(_gathered(self._origin), self.name)
         self._inputs = self._watch.news(known_files(self._origin), "")
         return whole
 
@@ -218,76 +210,41 @@ class Cached(BuiltinSource):
         return self.build().columns()
 
 
-def _folder_name(stage: Stage) -> str:
-    """From what tells two recipes under one path apart. Any other change replaces a cache."""
-    kind = []
-    for step in stage.lineage():
-        if isinstance(step, Read):
-            nameless = isinstance(step.source, Arrays) and not is_reader(step.source)
-            length = f" of {step.length}" if nameless else ""
-            kind.append("cache" if step.origin else step.source.name + length)
-        elif isinstance(step, Select):
-            kind.append(f"select({zlib.crc32(step.indices.astype('<i8').tobytes())})")
-        elif isinstance(step, Slice | Generate):
-            kind.append(step.describe())
-    return f"cache-{hashlib.sha256(json.dumps(kind).encode()).hexdigest()[:12]}"
-
-
-def _borrow(path: pathlib.Path, keys: set[str]) -> None:
-    """A recipe with other shards has another folder. It starts with links to the nearest one's."""
-    others = sorted(path.parent.glob("cache-*/parts"), key=lambda other: -other.stat().st_mtime)
-    shared = {other: len(keys.intersection(os.listdir(other))) for other in others}
-    if any(shared.values()):
-        Folder(path).adopt()
-        nearest, spare = max(shared, key=shared.__getitem__), shutil.ignore_patterns("lock", ".*")
-        with contextlib.suppress(OSError):  # Whatever is missing is built.
-            shutil.copytree(nearest, path / "parts", ignore=spare, copy_function=os.link)
-            os.link(nearest.parent / saved.MANIFEST, path / saved.MANIFEST)
-
-
-def _blocks(origin: Stage, name: str) -> Generator[Columns, None, None]:
-    bar, count = progress.Bar(total=origin.length, desc=f"Building {name}", unit=" elements"), 0
-    with bar, streams.blocks(origin) as blocks:
-        for block in blocks:
-            yield block.columns
-            bar.update(block.size)
-            count += block.size
-    if not count:
-        raise building.no_element(origin)
-
-
 def _seeds(randoms: Iterable[Randomness]) -> list[int]:
     return [random.seed for random in randoms]
 
 
-def _gathered(blocks: Iterable[Columns], length: int | None) -> Columns:
+def _gathered(origin: Stage) -> Columns:
     """Rows go straight into their place while they are alike, since joining doubles the memory."""
     free, pieces, whole, count, nbytes = psutil.virtual_memory().available, [], None, 0, 0
-    for rows in blocks:
-        size, spec = len(jax.tree.leaves(rows)[0]), _spec_of(rows)
-        if length and not count and not any(None in s.shape for s in jax.tree.leaves(spec)):
-            _check_room(sum(s.nbytes for s in jax.tree.leaves(spec)) * length, free)
-            whole = jax.tree.map(lambda each: _room_for(each, length), spec)
-        _check_room(nbytes := nbytes + columns.nbytes(rows), free)
-        if whole is not None and spec != _spec_of(whole):
-            pieces, whole = [columns.part(whole, 0, count)], None
-        if whole is None:
-            pieces.append(rows)
-        else:
-            for target, column in zip(*map(jax.tree.leaves, (whole, rows)), strict=True):
-                target[count : count + size] = column
-        count += size
+    bar = progress.Bar(total=origin.length, desc="Building cache()", unit=" elements")
+    with bar, streams.blocks(origin) as blocks:
+        for block in blocks:
+            rows, form = block.columns, _form(block.columns)
+            if origin.length and not count and form:
+                specs, treedef = form
+                _check_room(sum(spec.nbytes for spec in specs) * origin.length, free)
+                whole = treedef.unflatten([buffers.rows(origin.length, spec) for spec in specs])
+            _check_room(nbytes := nbytes + columns.nbytes(rows), free)
+            if whole is not None and form != _form(whole):
+                pieces, whole = [columns.part(whole, 0, count)], None
+            if whole is None:
+                pieces.append(rows)
+            else:
+                for target, column in zip(*map(jax.tree.leaves, (whole, rows)), strict=True):
+                    target[count : count + block.size] = column
+            count += block.size
+            bar.update(block.size)
+    if not count:
+        raise building.no_element(origin)
     return columns.merge(pieces, None, "cache") if pieces else whole
 
 
-def _spec_of(rows: Columns) -> Tree:
-    ragged = Spec((None,), np.dtype(object))
-    return jax.tree.map(lambda c: columns.spec_of(c, 1) if type(c) is np.ndarray else ragged, rows)
-
-
-def _room_for(spec: Any, length: int) -> np.ndarray:
-    make = np.empty if spec.dtype.hasobject else buffers.empty
-    return make((length, *spec.shape), spec.dtype)
+def _form(rows: Columns) -> tuple[list[Any], Any] | None:
+    """The spec of each field and their structure, if all are plain arrays."""
+    leaves, treedef = jax.tree.flatten(rows)
+    are_plain = all(type(leaf) is np.ndarray for leaf in leaves)
+    return ([columns.spec_of(leaf, 1) for leaf in leaves], treedef) if are_plain else None
 
 
 def _check_room(nbytes: int, free: int) -> None:

@@ -3,8 +3,6 @@
 import contextlib
 import errno
 import itertools
-import json
-import zlib
 from typing import Any
 
 import google_crc32c
@@ -12,44 +10,28 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from jaxdata._cache import inputs
-from jaxdata._cache.folder import Folder
-from jaxdata._elements import buffers
+from jaxdata._cache.folder import Folder, Json
+from jaxdata._elements import buffers, sequences
 from jaxdata._storage.files import pin_known, read_at, read_ranges
 from jaxdata._threads.memo import cached_property
 
-Json = dict[str, Any]
-BLOCK_BYTES = 1 << 14
-DAMAGED = ".damaged"
-"""A reader leaves a file with this suffix beside one that fails, so that it is built again."""
-_SUM = np.dtype("<u4")
-_MOST_MAPS = 1 << 14
+_BLOCK_BITS = 14
+BLOCK_BYTES = 1 << _BLOCK_BITS
 WIDE_BYTES = 1 << 14
 """Rows are copied one by one if they are this wide."""
+DAMAGED = ".damaged"
+"""A reader leaves a file with this suffix beside one that fails, so that it is built again."""
+_MOST_MAPS = 1 << 14
+_GATHERED_BYTES = 1 << 17
 
 
 class ChecksumError(OSError):
     """Damage to a saved set. As an error of the disk, `ignore_errors` passes it on."""
 
 
-def sums_of(data: np.ndarray) -> np.ndarray:
+def sums_of(data: np.ndarray) -> bytes:
     blocks = (data[start : start + BLOCK_BYTES] for start in range(0, len(data), BLOCK_BYTES))
-    return np.fromiter(map(google_crc32c.value, blocks), _SUM)
-
-
-def sealed(fields: Json) -> bytes:
-    return json.dumps(fields | {"check": _check(fields)}).encode()
-
-
-def unsealed(data: bytes | None) -> Json | None:
-    """None if it is missing or damaged."""
-    with contextlib.suppress(ValueError, TypeError, AttributeError, KeyError):
-        fields = json.loads(data or b"")
-        return fields if fields.pop("check") == _check(fields) else None
-    return None
-
-
-def _check(fields: Json) -> int:
-    return zlib.crc32(json.dumps(fields, sort_keys=True).encode())
+    return b"".join([google_crc32c.value(block).to_bytes(4, "little") for block in blocks])
 
 
 class CheckedFiles:
@@ -61,14 +43,15 @@ class CheckedFiles:
 
     def __init__(self, folder: Folder, entries: list[Json], may_map: bool = True) -> None:
         self._folder, self._entries, self._may_map = folder, entries, may_map
-        rooms = [entry["bytes"] // BLOCK_BYTES + 1 for entry in entries]
-        self.bases = np.cumsum([0, *rooms]) * BLOCK_BYTES
-        # Version 1 has no checksums.
-        self._is_sound = not all("sums" in entry for entry in entries)
-        self._verified = np.zeros(sum(rooms), bool)
-        self._sums: dict[int, np.ndarray] = {}
-        can_map = folder.is_local and (self._is_sound or (may_map and len(entries) <= _MOST_MAPS))
-        self.maps = [self._map(file) for file in range(len(entries)) if can_map]
+        self.sizes = np.array([entry["bytes"] for entry in entries])
+        # An address is a file's number, followed by so many bits for the place in it.
+        self._bits = (int(self.sizes.max()) + BLOCK_BYTES).bit_length()
+        self.bases = np.arange(len(entries)) << self._bits
+        self._has_sums = "summed" in entries[0]  # Version 1 has none.
+        self._sums: dict[int, bytes] = {}
+        can_map = not self._has_sums or (may_map and len(entries) <= _MOST_MAPS)
+        self.maps = [self._map(file) for file in range(len(entries)) if folder.is_local and can_map]
+        self._verified = np.zeros(self._has_sums * len(self.maps) << self._bits - _BLOCK_BITS, bool)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return CheckedFiles, (self._folder, self._entries, self._may_map)
@@ -77,86 +60,73 @@ class CheckedFiles:
     def unmapped(self) -> "CheckedFiles":
         return CheckedFiles(self._folder, self._entries, may_map=False)
 
-    def _map(self, file: int) -> np.ndarray:
-        import pyarrow as pa  # Python's own maps would each keep a file open.
-
-        try:
-            with pa.memory_map(self._folder.at(self._entries[file]["name"])) as opened:
-                data = np.frombuffer(opened.read_buffer(), np.uint8)
-        except FileNotFoundError:
-            raise self._damage(file, "is missing", note=False) from None
-        if len(data) != self._entries[file]["bytes"]:
-            raise self._damage(file, "has the wrong size", note=False)
-        return data
-
     def runs(self, starts: np.ndarray, sizes: Any) -> list[np.ndarray]:
         """Views of bytes."""
-        return _slices(*self._located(starts, sizes), sizes)
+        arrays, owners, offsets = self._located(starts, sizes)
+        places = zip(owners.tolist(), offsets.tolist(), (offsets + sizes).tolist(), strict=True)
+        return [arrays[owner][start:stop] for owner, start, stop in places]
 
     def rows(self, starts: np.ndarray, width: int) -> np.ndarray:
-        """A copy of `width` bytes at each address."""
-        if not (len(starts) and width):
-            return np.empty((len(starts), width), np.uint8)
-        arrays, owners, offsets = self._located(starts, width)
+        """A copy of `width` bytes at each address, end to end."""
+        if not (total := len(starts) * width):
+            return np.empty(0, np.uint8)
         if width >= WIDE_BYTES:
-            out = buffers.empty((len(starts), width), np.uint8)
-            np.concatenate(_slices(arrays, owners, offsets, width), out=out.reshape(-1))
-            return out
-        joined = self._joined if self.maps else _Joined(arrays)
-        # Version 1 has no checksums to vouch for an offset. A negative one is huge without a sign.
-        if ((offsets + (width - 1)).view(np.uint64) >= joined.sizes[owners]).any():
+            return np.concatenate(self.runs(starts, width), out=buffers.empty((total,), np.uint8))
+        arrays, owners, offsets = self._located(starts, width)
+        memory, firsts, sizes = self._spanned_maps if self.maps else _spanned(arrays)
+        if np.count_nonzero(offsets + width > sizes.take(owners)):
             raise ChecksumError(errno.EIO, f"{self._folder} is damaged. Delete it.")
-        found = joined.table(width)[joined.starts[owners] + offsets]
-        found = found.view(np.uint8).reshape(-1, width)
-        return found if found.nbytes < WIDE_BYTES else buffers.copy(found)
+        # Item i is the `width` bytes from i on, so that one gather serves all the files.
+        table = np.ndarray(len(memory) - width + 1, f"V{width}", memory, strides=1)
+        places, step = firsts.take(owners) + offsets, _GATHERED_BYTES // width
+        if total <= WIDE_BYTES:
+            return table[places].view(np.uint8)
+        out = buffers.empty((len(places),), table.dtype)
+        for at in range(0, len(places), step):  # What is copied twice stays in the CPU's cache.
+            out[at : at + step] = table[places[at : at + step]]
+        return out.view(np.uint8)
 
     @cached_property
-    def _joined(self) -> "_Joined":
-        return _Joined(self.maps)
+    def _spanned_maps(self) -> tuple[np.ndarray, ...]:
+        return _spanned(self.maps)
 
-    def _verify(self, starts: np.ndarray, sizes: Any) -> None:
-        if self._is_sound or self._verified[blocks := _blocks(starts, sizes)].all():
-            return
-        blocks = np.unique(blocks[~self._verified[blocks]])
-        files = self.bases.searchsorted(blocks * BLOCK_BYTES, "right") - 1
-        for file, at in zip(
-            files.tolist(), (blocks * BLOCK_BYTES - self.bases[files]).tolist(), strict=True
-        ):
-            if file not in self._sums:
-                self._keep_sums(file, self.maps[file][slice(*self._sums_span(file))])
-            stop = min(at + BLOCK_BYTES, self._entries[file]["summed"])
-            self._check(file, at // BLOCK_BYTES, self.maps[file][at:stop])
-        self._verified[blocks] = True
-
-    def _located(self, starts: np.ndarray, sizes: Any) -> tuple[Any, Any, Any]:
+    def _located(self, starts: np.ndarray, sizes: Any) -> tuple[Any, np.ndarray, np.ndarray]:
         """Verified arrays, and for each run its array and its start there."""
+        if not self.maps:
+            firsts, arrays = self._load(_blocks(starts, sizes))
+            owners = firsts.searchsorted(starts, "right")  # An empty run may lie before them all.
+            return [np.empty(0, np.uint8), *arrays], owners, starts - np.append(0, firsts)[owners]
+        if self._has_sums:
+            known = self._verified.take(blocks := _blocks(starts, sizes))
+            if np.count_nonzero(known) < len(known):
+                self._load(blocks[~known])
+                self._verified[blocks] = True
+        return self.maps, starts >> self._bits, starts & (1 << self._bits) - 1
+
+    def _load(self, blocks: np.ndarray) -> tuple[np.ndarray, list[np.ndarray]]:
+        """Verifies some blocks. Gives the address and the bytes of each run of neighbours."""
+        blocks = np.unique(blocks)
+        cuts = np.flatnonzero(np.diff(blocks, prepend=-2) != 1)
+        firsts, sizes = blocks[cuts] * BLOCK_BYTES, np.diff(cuts, append=len(blocks)) * BLOCK_BYTES
+        places = np.stack([*np.divmod(firsts, 1 << self._bits), sizes], 1).tolist()
+        spans = [(f, at, min(at + size, self._entries[f]["summed"])) for f, at, size in places]
+        self._load_sums(sorted({file for file, _, _ in spans} - self._sums.keys()))
+        arrays = self._read(spans)
+        for (file, start, _), data in zip(spans, arrays, strict=True):
+            if not self._sums[file].startswith(sums_of(data), start // BLOCK_BYTES * 4):
+                raise self._damage(file, "fails a checksum")
+        return firsts, arrays
+
+    def _load_sums(self, files: list[int]) -> None:
+        """Damage to them needs no check of its own: the blocks then fail."""
+        starts = ((file, self._entries[file]["summed"]) for file in files)
+        spans = [(file, at, at + -(-at // BLOCK_BYTES) * 4) for file, at in starts]
+        self._sums.update(zip(files, map(bytes, self._read(spans)), strict=True))
+
+    def _read(self, spans: list[tuple[int, int, int]]) -> list[np.ndarray]:
+        """The bytes of each (file, start, stop), unchecked."""
         if self.maps:
-            self._verify(starts, sizes)
-            owners = self.bases.searchsorted(starts, "right") - 1
-            return self.maps, owners, starts - self.bases[owners]
-        spans = self._spans(np.unique(_blocks(starts, sizes)))
-        if unknown := sorted({file for file, _, _ in spans} - self._sums.keys()):
-            spans = [(file, *self._sums_span(file)) for file in unknown] + spans
-        arrays = self._fetch(spans)
-        for file in unknown:
-            self._keep_sums(file, arrays.pop(0))
-        for (file, start, _), data in zip(spans := spans[len(unknown) :], arrays, strict=True):
-            for at in range(0, len(data), BLOCK_BYTES):
-                self._check(file, (start + at) // BLOCK_BYTES, data[at : at + BLOCK_BYTES])
-        firsts = np.array([-1, *(self.bases[file] + start for file, start, _ in spans)])
-        owners = firsts.searchsorted(starts, "right") - 1
-        return [np.empty(0, np.uint8), *arrays], owners, starts - firsts[owners]
-
-    def _spans(self, blocks: np.ndarray) -> list[tuple[int, int, int]]:
-        """The file, start and stop of each run of neighbours among some rising blocks."""
-        starts = blocks * BLOCK_BYTES
-        files = self.bases.searchsorted(starts, "right") - 1
-        cuts = np.flatnonzero(np.diff(blocks + files, prepend=-2) != 1)
-        sizes = np.diff(cuts, append=len(blocks)) * BLOCK_BYTES
-        found = np.stack([files[cuts], starts[cuts] - self.bases[files[cuts]], sizes], 1).tolist()
-        return [(f, at, min(at + size, self._entries[f]["summed"])) for f, at, size in found]
-
-    def _fetch(self, spans: list[tuple[int, int, int]]) -> list[np.ndarray]:
+            return [self.maps[file][start:stop] for file, start, stop in spans]
         names = {f: self._folder.at(self._entries[f]["name"]) for f in {span[0] for span in spans}}
         fetched: list[bytes] = []
         try:
@@ -178,18 +148,14 @@ class CheckedFiles:
                 raise self._damage(file, "has the wrong size")
         return [np.frombuffer(data, np.uint8) for data in fetched]
 
-    def _sums_span(self, file: int) -> tuple[int, int]:
-        summed = self._entries[file]["summed"]
-        return summed, summed + -(-summed // BLOCK_BYTES) * _SUM.itemsize
+    def _map(self, file: int) -> np.ndarray:
+        import pyarrow as pa  # Python's own maps would each keep a file open.
 
-    def _keep_sums(self, file: int, data: np.ndarray) -> None:
-        if zlib.crc32(data.data) != self._entries[file]["sums"]:
-            raise self._damage(file, "has other checksums than were written")
-        self._sums[file] = data.view(_SUM)
-
-    def _check(self, file: int, block: int, data: np.ndarray) -> None:
-        if google_crc32c.value(data) != self._sums[file].item(block):
-            raise self._damage(file, "fails a checksum")
+        path = self._folder.at(self._entries[file]["name"])
+        with contextlib.suppress(FileNotFoundError), pa.memory_map(path) as opened:
+            if opened.size() == self.sizes[file]:
+                return np.frombuffer(opened.read_buffer(), np.uint8)
+        raise self._damage(file, "is missing or has the wrong size", note=False)
 
     def _damage(self, file: int, what: str, note: bool = True) -> ChecksumError:
         name = self._entries[file]["name"]
@@ -203,38 +169,20 @@ class CheckedFiles:
         )
 
 
-class _Joined:
-    """The memory from the first of some arrays to the last, so that one gather spans them all.
+def _spanned(arrays: list[np.ndarray]) -> tuple[np.ndarray, ...]:
+    """The memory from the first of some arrays to the last, and the start and size of each in it.
 
     What lies between them must never be touched.
     """
-
-    def __init__(self, arrays: list[np.ndarray]) -> None:
-        addresses = np.array([array.ctypes.data for array in arrays])
-        self.sizes = np.array(list(map(len, arrays)), np.uint64)
-        self.starts, self._first = addresses - addresses.min(), arrays[addresses.argmin()]
-        self._length = int((self.starts + self.sizes.view(np.int64)).max())
-        self._tables: dict[int, np.ndarray] = {}
-
-    def table(self, width: int) -> np.ndarray:
-        """Item `i` is the `width` bytes from `i` on."""
-        if width not in self._tables:
-            wide = as_strided(self._first, (self._length, width), (1, 1), writeable=False)
-            self._tables[width] = wide.view(f"V{width}")[:, 0]
-        return self._tables[width]
+    addresses, sizes = np.array([(array.ctypes.data, len(array)) for array in arrays]).T.copy()
+    starts = addresses - addresses.min()
+    memory = as_strided(arrays[starts.argmin()], [(starts + sizes).max()], [1], writeable=False)
+    return memory, starts, sizes
 
 
 def _blocks(starts: np.ndarray, sizes: Any) -> np.ndarray:
     """Those that some runs touch."""
-    first = starts // BLOCK_BYTES
+    first, last = starts >> _BLOCK_BITS, starts + (sizes - 1) >> _BLOCK_BITS
     if isinstance(sizes, int) and 0 < sizes <= BLOCK_BYTES:
-        return np.concatenate([first, (starts + (sizes - 1)) // BLOCK_BYTES])
-    counts = ((starts + sizes - 1) // BLOCK_BYTES - first + 1) * (sizes > 0)
-    if (counts == 1).all():
-        return first
-    return np.repeat(first + counts - counts.cumsum(), counts) + np.arange(counts.sum())
-
-
-def _slices(arrays: list[np.ndarray], owners: Any, offsets: Any, sizes: Any) -> list[np.ndarray]:
-    places = zip(owners.tolist(), offsets.tolist(), (offsets + sizes).tolist(), strict=True)
-    return [arrays[owner][start:stop] for owner, start, stop in places]
+        return np.concatenate([first, last])
+    return sequences.ranges(first, (last - first + 1) * (sizes > 0))

@@ -1,12 +1,14 @@
 """The folder of a saved set, on a disk or in a store, and the claims by which hosts share work."""
 
 import contextlib
+import json
 import os
 import random
 import threading
 import time
 import uuid
-from collections.abc import Iterator, Sequence
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -14,10 +16,27 @@ import filelock
 
 from jaxdata._storage import files, paths, remote, writing
 
+Json = dict[str, Any]
 MARKER = "made-by-jaxdata"
 _BEAT_SECONDS = 2.0
 _SILENT_BEATS = 5
 _DELETED_AT_ONCE = 16
+
+
+def sealed(fields: Json) -> bytes:
+    return json.dumps(fields | {"check": _check(fields)}).encode()
+
+
+def unsealed(data: bytes | None) -> Json | None:
+    """None if it is missing or damaged."""
+    with contextlib.suppress(ValueError, TypeError, AttributeError, KeyError):
+        fields = json.loads(data or b"")
+        return fields if fields.pop("check") == _check(fields) else None
+    return None
+
+
+def _check(fields: Json) -> int:
+    return zlib.crc32(json.dumps(fields, sort_keys=True).encode())
 
 
 class Folder:
@@ -56,7 +75,8 @@ class Folder:
         if not self.is_local:
             with contextlib.suppress(FileNotFoundError):
                 found = remote.call(self.at(under), find)
-        for folder, _, names in os.walk(self.at(under)) if self.is_local else ():
+            return found
+        for folder, _, names in os.walk(self.at(under)):
             inner = os.path.relpath(folder, self.path).replace(os.sep, "/")
             for name in names:
                 with contextlib.suppress(FileNotFoundError):
@@ -74,10 +94,11 @@ class Folder:
             return writing.put(self.at(name), data)
         writing.put(self.at(name), data)
 
-    def delete(self, names: Sequence[str]) -> None:
+    def delete(self, names: Iterable[str]) -> None:
+        doomed = list(map(self.at, names))
         with ThreadPoolExecutor(_DELETED_AT_ONCE) as pool:
-            list(pool.map(writing.delete, map(self.at, names)))
-        for folder in {os.path.dirname(self.at(name)) for name in names if self.is_local}:
+            list(pool.map(writing.delete, doomed))
+        for folder in {os.path.dirname(path) for path in doomed if self.is_local}:
             with contextlib.suppress(OSError):  # It is not empty.
                 os.rmdir(folder)
 

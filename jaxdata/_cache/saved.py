@@ -1,4 +1,4 @@
-"""A saved set or a cache, opened. docs/saving.md describes the format."""
+"""A saved set or a cache, opened."""
 
 import collections
 import contextlib
@@ -12,16 +12,16 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxdata._adapters.base import BuiltinSource, top_field
+from jaxdata._adapters.base import LABELLING, BuiltinSource, top_field
 from jaxdata._adapters.stream import EVERY_RECORD, FileStream, LaneTurn, Piece
-from jaxdata._cache import arrow_files, checksums
-from jaxdata._cache.checksums import Json
+from jaxdata._cache import arrow_files
+from jaxdata._cache.checksums import CheckedFiles
 from jaxdata._cache.fields import Field
-from jaxdata._cache.folder import MARKER, Folder
+from jaxdata._cache.folder import MARKER, Folder, Json, unsealed
 from jaxdata._elements import columns, pages, trees
 from jaxdata._elements.columns import Columns
 from jaxdata._elements.trees import Tree, TreeDef
-from jaxdata._threads.memo import cached_property
+from jaxdata._threads.memo import Memo
 
 VERSION = 2
 MANIFEST = "manifest.json"
@@ -30,7 +30,7 @@ _PIECE_ROWS, _PIECE_BYTES = 1024, 1 << 20
 
 def load(folder: Folder, manifest: Json | None = None) -> "Saved":
     if manifest := manifest or read_manifest(folder):
-        return Saved(folder, manifest, f"Dataset.load({str(folder)!r})")
+        return Saved(folder, manifest, f"Dataset.load({str(folder)!r})", None)
     if folder.read([MARKER]) == [None]:
         raise FileNotFoundError(f"{folder} is not a folder that save wrote.")
     raise OSError(f"{folder} is unfinished or damaged. Run its save again, which goes on with it.")
@@ -45,39 +45,40 @@ def read_manifest(folder: Folder) -> Json | None:
             f"{folder} has format version {version}, and this jaxdata reads up to {VERSION}. "
             "Upgrade jaxdata, or pass another path."
         )
-    manifest = checksums.unsealed(data)
+    manifest = unsealed(data)
     return manifest if manifest and (version == 1 or "files" in manifest) else None
 
 
 class Saved(BuiltinSource):
     def __init__(
-        self,
-        folder: Folder,
-        manifest: Json,
-        name: str,
-        structure: Callable[[], TreeDef] | None = None,
+        self, folder: Folder, manifest: Json, name: str, structure: Callable[[], TreeDef] | None
     ) -> None:
         """`structure` is asked for a tree that JSON could not hold."""
-        self.name, self.manifest = name, manifest
+        self.name, self.manifest, self._sequences = name, manifest, Memo()
         if manifest["structure"] is not None:
             treedef = jax.tree.structure(from_json(manifest["structure"]))
         elif structure:
             treedef = structure()
         else:
             raise ValueError(f"{folder} is a cache that only its recipe can open.")
-        layout = _layout_1 if manifest["version"] == 1 else _layout
-        files, rows, by_field, index = layout(folder, manifest)
-        self._starts = np.cumsum([0, *rows])
-        pairs = zip(by_field, trees.field_names(treedef), strict=True)
-        fields = [Field(files, self._starts, own, index, f"{n} of {name}") for own, n in pairs]
+        if manifest["version"] == 1:
+            (files, entries), index = _version_1(folder, manifest), np.dtype("<i8")
+        else:
+            files, index = CheckedFiles(folder, entries := manifest["files"]), arrow_files.INDEX
+        self._starts = np.cumsum([0, *(entry["rows"] for entry in entries)])
+        fields = [
+            Field(files, self._starts, [e["fields"][n] for e in entries], index, f"{own} of {name}")
+            for n, own in enumerate(trees.field_names(treedef))
+        ]
         self._fields, self._is_near = treedef.unflatten(fields), bool(files.maps)
         is_dense = all(None not in field.spec.shape for field in fields)
         self.instant = is_dense and self._is_near
         self.can_be_held = is_dense or any(pages.is_image(field.spec) for field in fields)
         self.is_mapped = any(field.is_large and not field.stays_put for field in fields)
         self.in_class_order = manifest.get("in_class_order", False)
-        if manifest.get("class_names") is not None:
-            self.class_names = tuple(manifest["class_names"])
+        for key in LABELLING:
+            if (told := manifest.get(key)) is not None:
+                setattr(self, key, tuple(tuple(x) if isinstance(x, list) else x for x in told))
 
     def __len__(self) -> int:
         return int(self._starts[-1])
@@ -95,12 +96,9 @@ class Saved(BuiltinSource):
         return self.manifest["build"]
 
     def only(self, field: str) -> "Saved":
-        name = top_field(field, self._fields) if isinstance(self._fields, dict) else None
-        if name is None:
+        if not isinstance(self._fields, dict) or (name := top_field(field, self._fields)) is None:
             return self
-        narrow = self.narrowed(_fields={name: self._fields[name]})
-        vars(narrow).pop("_sequences", None)
-        return narrow
+        return self.narrowed(_fields={name: self._fields[name]}, _sequences=Memo())
 
     def nbytes(self) -> int | None:
         sizes = (field.nbytes for field in jax.tree.leaves(self._fields))
@@ -110,12 +108,8 @@ class Saved(BuiltinSource):
         return self.memory.once(lambda: jax.tree.map(lambda field: field.held(), self._fields))
 
     def sequences(self) -> Tree:
-        return self._sequences
-
-    @cached_property
-    def _sequences(self) -> Tree:
-        shared: dict[Any, Any] = {}
-        return jax.tree.map(lambda field: field.sequences(shared), self._fields)
+        of_field = functools.partial(Field.sequences, shared={})
+        return self._sequences.get(None, lambda: jax.tree.map(of_field, self._fields))
 
     def by_file(self) -> list[FileStream] | None:
         pairs = zip(self.manifest.get("files", ()), self._starts.tolist(), strict=False)
@@ -152,33 +146,21 @@ class _OneFile(FileStream):
             yield Piece(made, some, columns.nbytes(made))
 
 
-def _layout(folder: Folder, manifest: Json) -> tuple[Any, ...]:
-    """The files, the rows of each, each field's entries with their addresses, and the index."""
-    files = checksums.CheckedFiles(folder, entries := manifest["files"])
-    by_file = (
-        [field | {"at": {k: base + at for k, at in field["at"].items()}} for field in e["fields"]]
-        for e, base in zip(entries, files.bases.tolist(), strict=False)
-    )
-    rows = [entry["rows"] for entry in entries]
-    return files, rows, list(map(list, zip(*by_file, strict=True))), arrow_files.INDEX
-
-
-def _layout_1(folder: Folder, manifest: Json) -> tuple[Any, ...]:
-    """Version 1 has all rows together, and a file for each buffer."""
+def _version_1(folder: Folder, manifest: Json) -> tuple[CheckedFiles, list[Json]]:
+    """It has a file for each buffer, which are read as if they were parts of the first."""
     fields = manifest["fields"]
     sizes = {f"{n}{end}": size for n, f in enumerate(fields) for end, size in f["bytes"].items()}
-    files = checksums.CheckedFiles(
-        folder, [{"name": n, "bytes": size} for n, size in sizes.items()]
-    )
-    bases, by_field = dict(zip(sizes, files.bases.tolist(), strict=False)), []
-    for n, field in enumerate(fields):
-        own, at = field["bytes"], {end[1:]: bases[f"{n}{end}"] for end in field["bytes"]}
+    files = CheckedFiles(folder, [{"name": name, "bytes": size} for name, size in sizes.items()])
+    bases, entries = iter(files.bases.tolist()), []
+    for field in fields:
+        at = {suffix[1:]: next(bases) for suffix in field["bytes"]}
         if None in field["shape"]:
-            items = files.rows(np.array([at["bounds"] + own[".bounds"] - 8]), 8).view("<i8").item()
+            last = np.array([at["bounds"] + field["bytes"][".bounds"] - 8])
+            items = files.rows(last, 8).view("<i8").item()
         else:
             items = manifest["length"] * math.prod(field["shape"])
-        by_field.append([field | {"at": at, "items": items}])
-    return files, [manifest["length"]], by_field, np.dtype("<i8")
+        entries.append(field | {"at": at, "items": items})
+    return files, [{"rows": manifest["length"], "fields": entries}]
 
 
 def to_json(tree: Tree) -> Any:
@@ -213,10 +195,8 @@ def from_json(plain: Any) -> Tree:
         return dict(pairs) if kind == "dict" else collections.OrderedDict(pairs)
     # Nothing is imported for a file's sake. A class that is not there has a stand-in.
     cls: Any = getattr(sys.modules.get(keys[0]), keys[1], None)
-    if (
-        not (isinstance(cls, type) and issubclass(cls, tuple))
-        or [*getattr(cls, "_fields", ())] != keys[2:]
-    ):
+    is_tuple = isinstance(cls, type) and issubclass(cls, tuple)
+    if not is_tuple or [*getattr(cls, "_fields", ())] != keys[2:]:
         cls = _stand_in(*keys[1:])
     return cls._make(map(from_json, items))
 

@@ -5,7 +5,6 @@ import functools
 import math
 import random
 import time
-from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -62,72 +61,50 @@ class Head:
         self.count += self()
 
 
-class FirstRows(NamedTuple):
+class FirstRows:
     """What was `stored` of the `count` elements of a stage from a mark on."""
 
-    stage: Stage
-    mark: Mark
-    count: int  # type: ignore[assignment]
-    stored: Columns
+    def __init__(self, stage: Stage, mark: Mark, count: int, stored: Columns) -> None:
+        self._stage, self._mark, self._count, self.stored = stage, mark, count, stored
+        self.fields = _fields(stored)
 
-    @property
-    def fields(self) -> list[str]:
-        return sorted(field_names(jax.tree.structure(self.stored)))
+    def repeated_fields(self, took: float) -> set[str]:
+        """Those that come out the same again. `took` is the build's time."""
+        # Some generators can be read only once, and then fail or block. And after a large shuffle
+        # buffer, each start would be like a build.
+        pool = Pool(1, Settings.current())
+        with contextlib.closing(pool), contextlib.suppress(Exception):
+            again = pool.submit(0, self._made, may_block=True)
+            made = again.result(max(_LONGEST_SECONDS, _SHARE_OF_BUILD * took))
+            return _equal_fields(self.stored, made)
+        return set()
 
+    def difference(self, fields: set[str], did_repeat: bool) -> str | None:
+        """What the recipe now makes otherwise, among some fields."""
+        if not fields:
+            return None
+        try:
+            if (made := self._made()) is None:
+                return "the recipe now gives no element"
+            is_alike = jax.tree.structure(made) == jax.tree.structure(self.stored)
+            fields = fields - _equal_fields(self.stored, made) if is_alike else _fields(made)
+            for _ in range(_CONFIRMATIONS):
+                fields = fields and fields & _equal_fields(made, self._made())
+        except Exception as error:
+            # A cache may well be made to be used where its data cannot be reached.
+            is_fault = did_repeat and faults.is_damage(error)
+            return f"its first elements now raise {error!r}" if is_fault else None
+        return f"its first elements now differ in {min(fields)}" if fields else None
 
-def repeated_fields(sample: FirstRows, took: float) -> list[str]:
-    """Those that come out the same again."""
-    # Some generators can be read only once, and then fail or block. And after a large shuffle
-    # buffer, each start would be like a build.
-    with contextlib.closing(Pool(1, Settings.current())) as pool, contextlib.suppress(Exception):
-        again = pool.submit(0, lambda: _first(sample), may_block=True)
-        made = again.result(max(_LONGEST_SECONDS, _SHARE_OF_BUILD * took))
-        return sorted(_equal_fields(sample.stored, made))
-    return []
-
-
-def difference(sample: FirstRows, planned: dict[str, Any] | None) -> str | None:
-    """What the recipe now makes otherwise. A cache of version 1 has no plan."""
-    if planned:
-        sample = sample._replace(stage=seeded(sample.stage, planned["seeds"]))
-    elif not all(each.given for each in recipes.randomness(sample.stage)):  # They are not known.
-        return None
-    stored, fields = sample.stored, set(planned["fields"] if planned else sample.fields)
-    if not fields:
-        return None
-    try:
-        made = _first(sample)
-        if jax.tree.structure(made) == jax.tree.structure(stored):
-            fields -= _equal_fields(stored, made)
-        elif made is None:
-            return "the recipe now gives no element"
-        else:
-            fields = set(field_names(jax.tree.structure(made)))
-        for _ in range(_CONFIRMATIONS):
-            if fields:
-                fields &= _equal_fields(made, _first(sample))
-    except Exception as error:
-        # A cache may well be made to be used where its data cannot be reached.
-        is_fault = planned and faults.is_damage(error)
-        return f"its first elements now raise {error!r}" if is_fault else None
-    return f"its first elements now differ in {min(fields)}" if fields else None
-
-
-def seeded(origin: Stage, seeds: list[str]) -> Stage:
-    by_draw = dict(zip(recipes.randomness(origin), map(int, seeds), strict=True))
-    return recipes.reseeded(origin, by_draw.__getitem__)
-
-
-def _first(sample: FirstRows) -> Columns:
-    head = Head(count := sample.count)
-    with streams.context(one_by_one=lambda: head() or head.count == count) as context:
-        parts, total = [], 0
-        for block in context.blocks(_here(sample.stage, uncached=True), sample.mark):
-            head.saw(block)
-            parts.append(columns.part(block.columns, 0, count - total))
-            if (total := total + block.size) >= count:
-                break
-    return columns.merge(parts, None, "cache") if parts else None
+    def _made(self) -> Columns:
+        head, parts, left = Head(self._count), [], self._count
+        with streams.context(one_by_one=lambda: head() or head.count == head.most) as context:
+            for block in context.blocks(_here(self._stage, uncached=True), self._mark):
+                head.saw(block)
+                parts.append(columns.part(block.columns, 0, left))
+                if (left := left - block.size) <= 0:
+                    break
+        return columns.merge(parts, None, "cache") if parts else None
 
 
 def _here(stage: Stage, uncached: bool) -> Stage:
@@ -138,6 +115,10 @@ def _here(stage: Stage, uncached: bool) -> Stage:
     if above and not (above.is_stream or above.rounds or recipes.randomness(above)):
         return _here(above, uncached)
     return stage.with_parents(tuple(_here(parent, uncached) for parent in stage.parents))
+
+
+def _fields(rows: Columns) -> set[str]:
+    return set(field_names(jax.tree.structure(rows)))
 
 
 def _equal_fields(stored: Columns, made: Columns) -> set[str]:

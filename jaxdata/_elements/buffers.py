@@ -54,6 +54,12 @@ def empty(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
     return raw[start : start + nbytes].view(dtype).reshape(shape)
 
 
+def rows(count: int, spec: Any) -> np.ndarray:
+    """Room for so many rows of any dtype."""
+    make: Any = np.empty if spec.dtype.kind in "OMm" else empty
+    return make((count, *spec.shape), spec.dtype)
+
+
 def copy(array: Any) -> np.ndarray:
     out = empty(array.shape, array.dtype)
     out[...] = array

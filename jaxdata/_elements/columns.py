@@ -173,7 +173,7 @@ def stack_rows(rows: Sequence[np.ndarray]) -> Column:
 
 def stack_field(rows: list[np.ndarray], name: str) -> Column:
     """`stack_rows` for rows whose dtypes may differ. `name` is for the error if they must not."""
-    return stack_rows(_unify(rows, name))
+    return stack_rows(unify(rows, name))
 
 
 def take(column: Any, indices: np.ndarray) -> Any:
@@ -318,7 +318,7 @@ def _end_to_end(pieces: list[Any], name: str) -> Any:
             return first.at(np.concatenate([piece.indices for piece in pieces]))
         pieces = gathered(pieces)
     if all(isinstance(p, np.ndarray) and p.shape[1:] == first.shape[1:] for p in pieces):
-        return _joined(_unify(pieces, name))
+        return _joined(unify(pieces, name))
     return stack_field([row for piece in pieces for row in rows_of(piece)], name)
 
 
@@ -368,7 +368,8 @@ def common_spec(specs: list[Tree], origin: str) -> Tree:
     )
 
 
-def _unify(rows: list[np.ndarray], name: str) -> list[np.ndarray]:
+def unify(rows: list[np.ndarray], name: str) -> list[np.ndarray]:
+    """The arrays in one dtype."""
     if len({row.dtype for row in rows}) > 1:
         # An empty Python list has no dtype of its own.
         dtypes = {row.dtype for row in rows if row.size} or {rows[0].dtype}

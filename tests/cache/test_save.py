@@ -551,3 +551,32 @@ def test_whatever_happens_the_folder_holds_the_old_set_or_the_new(seed, monkeypa
         if rng.random() < 0.6:
             recipe().save("out")
             assert stored() == new
+
+
+def test_a_set_keeps_what_is_known_of_its_labels():
+    Image.new("RGB", (4, 4)).save("a.png")
+    person = {"id": 7, "name": "person", "keypoints": ["nose", "left_eye", "right_eye"]}
+    note = {"id": 1, "image_id": 1, "category_id": 7, "bbox": [0, 0, 2, 2], "keypoints": [1] * 9}
+    image = {"id": 1, "file_name": "a.png", "height": 4, "width": 4}
+    coco = {"images": [image], "categories": [person], "annotations": [note]}
+    pathlib.Path("coco.json").write_text(json.dumps(coco))
+    jd.read_coco("coco.json", ".").decode_images().save("out")
+    for ds in (Dataset.load("out"), Dataset.load("out").save("again")):
+        assert (ds.class_names, ds.category_ids, ds.flip_pairs) == (["person"], [7], [(1, 2)])
+
+
+@pytest.mark.parametrize("batched", [False, True])
+def test_a_cache_replaces_its_folder_of_earlier_shards_but_not_one_of_other_shards(batched):
+    def folders(pattern):
+        ds = jd.read_json_lines(pattern)
+        same((ds := ds.batch(20) if batched else ds).cache("out"), ds)
+        return len(os.listdir("out"))
+
+    shard(1), shard(2)
+    assert folders("raw/*") == 1
+    shard(3), os.remove("raw/part1.jsonl")
+    assert folders("raw/*") == 1
+    shard(4), shard(5)
+    assert folders("raw/part[45]*") == 2
+    assert folders("raw/*") == 2
+    assert folders("raw/part[23]*") == 3
