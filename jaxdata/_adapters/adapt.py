@@ -4,9 +4,8 @@ import sys
 from typing import Any
 
 from jaxdata._adapters.base import BuiltinSource
-from jaxdata._adapters.items import Items
 from jaxdata._adapters.stream import Stream
-from jaxdata._adapters.user_source import UserSource
+from jaxdata._adapters.user_objects import Items, UserSource
 from jaxdata._elements.libraries import is_instance
 from jaxdata.source import Source
 

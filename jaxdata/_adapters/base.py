@@ -123,7 +123,7 @@ class BuiltinSource(Source):
     def narrowed(self, **attributes: Any) -> Self:
         """For `only`: a shallow copy with other attributes. The two hold each field once."""
         narrow = object.__new__(type(self))
-        vars(narrow).update(vars(self), **attributes, memory=self.memory.sharing())
+        vars(narrow).update(vars(self), **attributes, memory=Memory(self.memory.slots))
         return narrow
 
     @cached_property

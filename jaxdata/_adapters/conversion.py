@@ -94,6 +94,8 @@ def _from_rows(rows: Sequence[Any] | np.ndarray, name: str) -> Column:
         return columns.objects(list(rows))
     if kinds <= {int, float} or kinds == {bool}:
         return columns.to_array(list(rows))
+    if kinds == {np.ndarray} and (runs := columns.Runs.of(list(rows))):
+        return runs if (stacked := runs.stacked()) is runs else buffers.copy(stacked)
     if all(issubclass(kind, os.PathLike | str) for kind in kinds):
         return columns.objects([str(os.fspath(row)) for row in rows])
     return columns.stack([columns.to_array(row) for row in rows], name)

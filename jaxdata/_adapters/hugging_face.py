@@ -12,9 +12,9 @@ import numpy as np
 import pyarrow as pa
 
 from jaxdata._adapters.base import top_field
-from jaxdata._adapters.damage import parse_or_locate
-from jaxdata._adapters.items import Items
+from jaxdata._adapters.damage import find_bad, parse_or_locate
 from jaxdata._adapters.stream import Piece, Stream
+from jaxdata._adapters.user_objects import Items
 from jaxdata._elements import columns
 from jaxdata._elements.arrow import arrow_columns, arrow_types, json_fields
 from jaxdata._elements.columns import Columns
@@ -83,10 +83,10 @@ class HuggingFace(Items):
         form, features = items.format, items.features
         shown = items.column_names if form["output_all_columns"] else form["columns"]
         tensors = form["type"] in _TENSOR_FORMATS
-        self._decoding = self._given if tensors else items.with_format(None)
-        self._media_names = [name for name in shown if _decodes(features[name])]
-        self._names = [name for name in shown if name not in self._media_names]
-        self._media = {name: self._medium(name) for name in self._media_names}
+        decoding = self._given if tensors else items.with_format(None)
+        media = (name for name in shown if _decodes(features[name]))
+        self._media = {name: _Medium(decoding.select_columns([name]), readers) for name in media}
+        self._names = [name for name in shown if name not in self._media]
         self._table = items.with_format("arrow", columns=self._names)
         sample = {name: items.data.column(name) for name in self._names}
         self._form = _Form(sample, self._options, more=False, tensors=tensors)
@@ -94,9 +94,6 @@ class HuggingFace(Items):
         self._narrowed_from: tuple[HuggingFace, str] | None = None
         if "label" in shown and (names := getattr(features["label"], "names", None)):
             self.class_names = tuple(names)
-
-    def _medium(self, name: str) -> Items:
-        return _Medium(self._decoding.select_columns([name]), self.max_readers)
 
     def __reduce__(self) -> Any:
         if self._narrowed_from:
@@ -115,7 +112,7 @@ class HuggingFace(Items):
         return super().spec() if self._media else self._spec
 
     def only(self, field: str) -> "HuggingFace":
-        name = top_field(field, [*self._spec, *self._media_names])
+        name = top_field(field, [*self._spec, *self._media])
         if name is None or self._narrowed_from:
             return self
         narrow = self.narrowed(_narrowed_from=(self, field), _media={}, _names=[])
@@ -171,7 +168,11 @@ class HuggingFaceStream(Stream):
             convert = functools.partial(self._piece, form, media, table, start)
             step = _DECODED_AT_ONCE if media else count
             for at in range(max(first - start, 0), count, step):
-                yield from _sound(convert, range(at, min(at + step, count)), report)
+                for _, piece in find_bad(convert, range(at, min(at + step, count))):
+                    if isinstance(piece, Exception):
+                        report(piece)
+                    else:
+                        yield piece
             start += count
         if start < first:
             raise ValueError(f"{self.name} now ends before position {first}.")
@@ -210,23 +211,6 @@ class HuggingFaceStream(Stream):
                 _check_present({name: value}, f"position {place} of {self.name}")
             made[name] = columns.stack(list(map(columns.capture, values)), self.name)
         return Piece(made, places, columns.nbytes(made))
-
-
-def _sound(
-    convert: Callable[[range], Piece], rows: range, report: Callable[[Exception], None]
-) -> Iterator[Piece]:
-    """After an error the rows are converted in halves, to report only those at fault."""
-    try:
-        piece = convert(rows)
-    except Exception as error:
-        if len(rows) == 1:
-            report(error)
-            return
-    else:
-        yield piece
-        return
-    for half in (rows[: len(rows) // 2], rows[len(rows) // 2 :]):
-        yield from _sound(convert, half, report)
 
 
 def _apart(value: Any) -> Any:

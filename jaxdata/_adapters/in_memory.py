@@ -62,7 +62,8 @@ class InMemory(Wrapper):
         return narrow
 
     def _claim(self) -> bool:
-        return machine.claim(self, max(self._estimate, self.memory.ragged_bytes()), [machine.HOST])
+        stored = sum(field.ragged_bytes for field in tuple(self.memory.slots.values()))
+        return machine.claim(self, max(self._estimate, stored), [machine.HOST])
 
     @cached_property
     def _estimate(self) -> int:

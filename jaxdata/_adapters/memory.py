@@ -1,7 +1,6 @@
 """The records of a source that are held in memory."""
 
 import functools
-import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +12,7 @@ from jaxdata._elements import buffers, columns
 from jaxdata._elements.columns import Column, Columns, Ragged
 from jaxdata._elements.trees import Spec, Tree
 from jaxdata._threads import machine
+from jaxdata._threads.memo import Memo
 
 ARRAY_BYTES = 128
 """What an array takes besides its values."""
@@ -21,32 +21,24 @@ ARRAY_BYTES = 128
 class Memory:
     """Fills as records are asked for. A copy for another process starts empty."""
 
-    def __init__(self, shared: dict[Any, "_Slots"] | None = None) -> None:
-        self._shared = {} if shared is None else shared
-        self._fields: tuple[list[_Slots], Any] | None = None
-        self._whole: Columns = None
-        self._loading = threading.RLock()
+    def __init__(self, slots: dict[Any, "_Slots"] | None = None) -> None:
+        self.slots = {} if slots is None else slots
+        """By the path of each field. Sources of fewer fields share them."""
         self.spec: Tree | None = None
         """For a source that states none: that of the records, once all are in."""
         self.narrow_sources: dict[str, Any] = {}
         """By field. A device keeps its copy of a source for as long as that source lives."""
+        self._fields: tuple[list[_Slots], Any] | None = None
+        self._whole = Memo()
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return Memory, ()
 
-    def sharing(self) -> "Memory":
-        """A memory for some of the same fields, in the same arrays."""
-        return Memory(self._shared)
-
     def has_room_for(self, source: Any) -> bool:
         """Whether every field has its array already, even if through another source."""
-        if self._fields is not None or not self._shared:
-            return self._fields is not None
-        return all(path in self._shared for path, _ in jax.tree.leaves_with_path(source.spec()))
-
-    def ragged_bytes(self) -> int:
-        """What has been stored so far of the fields whose shapes vary."""
-        return sum(field.ragged_bytes for field in tuple(self._shared.values()))
+        if self._fields or not self.slots:
+            return bool(self._fields)
+        return all(path in self.slots for path, _ in jax.tree.leaves_with_path(source.spec()))
 
     def missing(self, source: Any, indices: np.ndarray) -> np.ndarray:
         have = [field.have[indices] for field in self._fields_of(source)[0]]
@@ -67,10 +59,7 @@ class Memory:
 
     def once(self, make: Callable[[], Columns]) -> Columns:
         """All records, from a source that has a quicker way than reading them."""
-        with self._loading:
-            if self._whole is None:
-                self._whole = make()
-            return self._whole
+        return self._whole.get(None, make)
 
     def _load_all(self, source: Any) -> Columns:
         def each(fn: Callable[[np.ndarray], Any], indices: np.ndarray) -> list[Any]:
@@ -93,9 +82,9 @@ class Memory:
         if self._fields is None:
             specs, treedef = jax.tree.flatten_with_path(source.spec())
             for path, spec in specs:
-                if path not in self._shared:
-                    self._shared.setdefault(path, _Slots(len(source), spec))
-            self._fields = [self._shared[path] for path, _ in specs], treedef
+                if path not in self.slots:
+                    self.slots.setdefault(path, _Slots(len(source), spec))
+            self._fields = [self.slots[path] for path, _ in specs], treedef
         return self._fields
 
 
@@ -106,11 +95,7 @@ class _Slots:
         self.have, self.ragged_bytes = np.zeros(length, bool), 0
         self._is_ragged = None in spec.shape
         self._stacked: Column | None = None
-        if self._is_ragged:
-            self._rows = np.empty(length, object)
-        else:
-            empty: Any = np.empty if spec.dtype.kind in "OMm" else buffers.empty
-            self._rows = empty((length, *spec.shape), spec.dtype)
+        self._rows = np.empty(length, object) if self._is_ragged else buffers.rows(length, spec)
 
     def put(self, indices: np.ndarray, column: Column) -> None:
         if self.have[indices].all():

@@ -1,23 +1,19 @@
 """A source whose columns pass through a function, such as a decoder."""
 
 import abc
-import functools
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
 from jaxdata._adapters.base import BuiltinSource, Wrapper
-from jaxdata._adapters.damage import find_bad, located, parse_or_locate
+from jaxdata._adapters.damage import parse_or_locate
 from jaxdata._adapters.in_memory import InMemory
-from jaxdata._adapters.stream import EVERY_RECORD, FileStream, LaneTurn, Piece
+from jaxdata._adapters.stream import FileStream
 from jaxdata._elements import columns, trees
 from jaxdata._elements.columns import Columns
 from jaxdata._elements.trees import Tree
-
-# Decoded images are many times the size of their records.
-_PIECE_ROWS = 32
 
 
 class Transform(abc.ABC):
@@ -70,6 +66,12 @@ def transformed(source: BuiltinSource, transform: Transform) -> BuiltinSource:
     return Transformed(source, transform)
 
 
+def transforms(source: Any) -> tuple[Transform, ...]:
+    """Those that its stored records pass through, in order."""
+    own = (source.transform,) if isinstance(source, Transformed) else ()
+    return (*transforms(source.inner), *own) if isinstance(source, Wrapper) else ()
+
+
 class Transformed(Wrapper):
     """`inner` has a spec. If the new fields are numbers of fixed shape, they may be held."""
 
@@ -86,8 +88,8 @@ class Transformed(Wrapper):
         return self._spec
 
     def by_file(self) -> Sequence[FileStream] | None:
-        files = self.inner.by_file()
-        return files and [_TransformedFile(file, self.transform, self._spec) for file in files]
+        """As they are stored. Whoever reads them applies the `transforms`."""
+        return self.inner.by_file()
 
     def fingerprint(self) -> Any:
         inner = self.inner.fingerprint()
@@ -113,39 +115,3 @@ class Transformed(Wrapper):
             return self.memory.whole(self.narrowed(transform=self.transform.for_loading()))
         # The fields that pass through are not copied.
         return self.memory.once(lambda: self.transform(self.inner.columns()))
-
-
-class _TransformedFile(FileStream):
-    def __init__(self, file: FileStream, transform: Transform, spec: Tree) -> None:
-        self.name, self.replay = file.name, file.replay
-        self._file, self._transform, self._spec = file, transform, spec
-
-    def spec(self) -> Tree:
-        return self._spec
-
-    def identity(self) -> Any:
-        return self._file.identity()
-
-    def fingerprint(self) -> Any:
-        return (own := self._file.fingerprint()) and (own, self._transform.fingerprint())
-
-    def count(self) -> int | None:
-        return self._file.count()
-
-    def pieces(
-        self, mark: Any, report: Callable[[Exception], None], turn: LaneTurn = EVERY_RECORD
-    ) -> Iterator[Piece]:
-        for piece in self._file.pieces(mark, report, turn):
-            for start in range(0, len(piece.marks), _PIECE_ROWS):
-                rows = range(start, min(start + _PIECE_ROWS, len(piece.marks)))
-                for _, made in find_bad(functools.partial(self._make, piece), rows):
-                    if isinstance(made, ValueError):
-                        report(located(made, f"a record of {self.name}", self._transform.advice))
-                    elif isinstance(made, Exception):
-                        raise made
-                    else:
-                        yield made
-
-    def _make(self, piece: Piece, rows: range) -> Piece:
-        made = self._transform(columns.part(piece.rows, rows.start, rows.stop))
-        return Piece(made, piece.marks[rows.start : rows.stop], columns.nbytes(made))

@@ -22,7 +22,6 @@ WIDE_BYTES = 1 << 14
 DAMAGED = ".damaged"
 """A reader leaves a file with this suffix beside one that fails, so that it is built again."""
 _MOST_MAPS = 1 << 14
-_GATHERED_BYTES = 1 << 17
 
 
 class ChecksumError(OSError):
@@ -72,19 +71,23 @@ class CheckedFiles:
             return np.empty(0, np.uint8)
         if width >= WIDE_BYTES:
             return np.concatenate(self.runs(starts, width), out=buffers.empty((total,), np.uint8))
-        arrays, owners, offsets = self._located(starts, width)
-        memory, firsts, sizes = self._spanned_maps if self.maps else _spanned(arrays)
-        if np.count_nonzero(offsets + width > sizes.take(owners)):
+        table, places = self.table(starts, width, width)
+        return table[places].view(np.uint8)
+
+    def table(self, starts: np.ndarray, sizes: Any, width: int) -> tuple[np.ndarray, np.ndarray]:
+        """An array whose item i is the `width` bytes from i on, and where some runs lie in it.
+
+        It spans all the files, so that one gather serves them. Only those runs may be touched.
+        """
+        arrays, owners, offsets = self._located(starts, sizes)
+        memory, firsts, lengths = self._spanned_maps if self.maps else _spanned(arrays)
+        if np.count_nonzero(offsets + sizes > lengths.take(owners)):
             raise ChecksumError(errno.EIO, f"{self._folder} is damaged. Delete it.")
-        # Item i is the `width` bytes from i on, so that one gather serves all the files.
         table = np.ndarray(len(memory) - width + 1, f"V{width}", memory, strides=1)
-        places, step = firsts.take(owners) + offsets, _GATHERED_BYTES // width
-        if total <= WIDE_BYTES:
-            return table[places].view(np.uint8)
-        out = buffers.empty((len(places),), table.dtype)
-        for at in range(0, len(places), step):  # What is copied twice stays in the CPU's cache.
-            out[at : at + step] = table[places[at : at + step]]
-        return out.view(np.uint8)
+        return table, firsts.take(owners) + offsets
+
+    def has_verified(self, starts: np.ndarray, sizes: np.ndarray) -> bool:
+        return not self._has_sums or bool(self._verified.take(_blocks(starts, sizes)).all())
 
     @cached_property
     def _spanned_maps(self) -> tuple[np.ndarray, ...]:
@@ -170,10 +173,7 @@ class CheckedFiles:
 
 
 def _spanned(arrays: list[np.ndarray]) -> tuple[np.ndarray, ...]:
-    """The memory from the first of some arrays to the last, and the start and size of each in it.
-
-    What lies between them must never be touched.
-    """
+    """The memory from the first of some arrays to the last, and the start and size of each."""
     addresses, sizes = np.array([(array.ctypes.data, len(array)) for array in arrays]).T.copy()
     starts = addresses - addresses.min()
     memory = as_strided(arrays[starts.argmin()], [(starts + sizes).max()], [1], writeable=False)

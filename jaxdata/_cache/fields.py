@@ -18,6 +18,7 @@ from jaxdata._threads.memo import cached_property
 
 # A touch of a map may add 2 MB to the process, so a larger set's sequences are read instead.
 _MOST_MAPPED_BYTES = 1 << 29
+_ROWS_FOR_EACH_LOOK = 4096
 
 
 def _untagged(data: bytes) -> str | bytes | None:
@@ -67,8 +68,8 @@ class Field:
         self._is_plain = set(self._dtypes) == {dtype} and not dtype.hasobject
         self._is_dense = self._is_plain and None not in self.spec.shape
         self._width = self.spec.nbytes
-        self._row_zero = self._at["values"] - starts[:-1] * self._width
-        """If it is dense: where the set's first row would lie, if each file reached back so far."""
+        self._table: tuple[Any, ...] | None = None
+        self._rows_since_look = 0
         self.nbytes = int(self.items[-1]) * dtype.itemsize
         self.nbytes += sum(entry.get("text_bytes", 0) for entry in entries)
         self.is_large = len(entries) > 1 and self.nbytes > arrow_files.FILE_BYTES
@@ -79,13 +80,30 @@ class Field:
 
     def read(self, indices: np.ndarray) -> Column:
         if self._is_dense:
-            owners = self.starts[1:-1].searchsorted(indices, "right")
-            places = self._row_zero.take(owners) + indices * np.int64(self._width)
-            found = self.files.rows(places, self._width)
+            found = self._gather(indices.astype(np.int64, copy=False))
             return found.view(self.spec.dtype).reshape(len(indices), *self.spec.shape)
         if self.spec.dtype.hasobject and not self.spec.shape:
             return self._texts(*_locate(self.starts, indices))
         return columns.stack_rows([row.copy() for row in self.views(indices)])
+
+    def _gather(self, indices: np.ndarray) -> np.ndarray:
+        """Checks cost more than narrow rows do, so they end once every block has been verified."""
+        files, starts, width = self.files, self._at["values"], self._width
+        if self._table:
+            table, row_zero, cuts = self._table
+            return table[row_zero.take(cuts.searchsorted(indices, "right")) + indices * width]
+        self._rows_since_look += len(indices)
+        is_due = self._rows_since_look > _ROWS_FOR_EACH_LOOK + self.nbytes // checksums.BLOCK_BYTES
+        if is_due and files.maps and 0 < width < checksums.WIDE_BYTES:
+            self._rows_since_look, sizes = 0, np.diff(self.starts) * width
+            if files.has_verified(starts, sizes):
+                table, places = files.table(starts, sizes, width)
+                self._table = table, places - self.starts[:-1] * width, self.starts[1:-1]
+        owners, rows = _locate(self.starts, indices)
+        return files.rows(starts.take(owners) + rows * width, width)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_table": None}
 
     def read_lazily(self, indices: np.ndarray) -> Column | LazyGather:
         if pages.is_image(self.spec):

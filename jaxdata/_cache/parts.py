@@ -8,9 +8,8 @@ import jax
 import numpy as np
 
 from jaxdata._adapters.arrays import Range
-from jaxdata._adapters.base import Wrapper
 from jaxdata._adapters.stream import LaneTurn
-from jaxdata._adapters.transformed import Transformed
+from jaxdata._adapters.transformed import transforms
 from jaxdata._cache.digests import Digests
 from jaxdata._elements import columns
 from jaxdata._storage import files, paths
@@ -31,21 +30,17 @@ _MOST_LISTED = 4096
 
 class SavedPart(NamedTuple):
     key: str
-    """It stands for what the part is made from, beyond the `outline` of its division."""
+    """It stands for what the part is made from, beyond the outline of its recipe."""
     stage: Stage
     shard: str | None = None
 
 
-class Division(NamedTuple):
-    outline: Stage
-    """The recipe, without the shards that the keys stand for."""
-    parts: list[SavedPart]
-    whole: SavedPart
-    """All as one part, for when an inner Dataset turns out to draw."""
+def divide(origin: Stage) -> tuple[Stage, list[SavedPart], SavedPart]:
+    """By input shard where that changes no element, or else by position, or else not at all.
 
-
-def divide(origin: Stage) -> Division:
-    """By input shard where that changes no element, or else by position, or else not at all."""
+    Gives the recipe's outline, without the shards that the keys stand for, and its parts. Last
+    comes all of it as one part, for when an inner Dataset turns out to draw.
+    """
     steps = [origin]
     while _works_singly(steps[-1]):
         steps += steps[-1].parents
@@ -58,11 +53,12 @@ def divide(origin: Stage) -> Division:
 
     shards, stages, prints = root.by_file() or (), [], []
     names = [shard.name for shard in shards] or _listed(root) * any(step.nests for step in steps)
+    decoders = [each.fingerprint() for each in transforms(getattr(root, "source", None))]
     if shards:
         prints = [shard.fingerprint() for shard in shards]
-        stages = [_over(origin, root, Generate(shard)) for shard in shards]
-        # A stream needs no index, but one thread reads and decodes it.
-        if indexed and (recipes.remotes(origin) or _decodes(root)):
+        stages = [_over(origin, root, Generate(shard)) for shard in shards if not decoders]
+        # A stream needs no index, but one thread reads it.
+        if indexed and (decoders or recipes.remotes(origin)):
             length, counts = root.length, [shard.count() or 0 for shard in shards]
             if sum(counts) == length:
                 stages = between([0, *itertools.accumulate(counts)])
@@ -71,20 +67,19 @@ def divide(origin: Stage) -> Division:
     if stages and None not in prints:
         # A reader learns dtypes from all its files, so a new one may change the others' records.
         specs = jax.tree.leaves_with_path(shards[0].spec()) if shards else ()
-        spec = repr([(path, each, columns.is_whole(each.dtype)) for path, each in specs])
+        form = _key(repr([(at, s, columns.is_whole(s.dtype)) for at, s in specs]), decoders)
         keys, seen = [], collections.Counter[str]()
-        for key in (_key(spec, each) for each in prints):
+        for key in (_key(form, each) for each in prints):
             seen[key] += 1  # A file may be listed twice.
             keys.append(_key(key, seen[key]))
         outline = _over(origin, root, Read(Range(range(1), np.dtype(np.int64))))
-        parts = list(map(SavedPart, keys, stages, names))
-        return Division(outline, parts, SavedPart(_key(keys), origin))
+        return outline, list(map(SavedPart, keys, stages, names)), SavedPart(_key(keys), origin)
     whole, length = SavedPart(_key(), origin), (indexed and indexed.length) or 0
     if length <= LEAST_ROWS or has_drawn_seed(origin):
-        return Division(origin, [whole], whole)
+        return origin, [whole], whole
     size = max(LEAST_ROWS, -(-length // _MOST_RANGES))
     stages = between(bounds := range(0, length + size, size))
-    return Division(origin, list(map(SavedPart, (_key(n, size) for n in bounds), stages)), whole)
+    return origin, list(map(SavedPart, (_key(n, size) for n in bounds), stages)), whole
 
 
 def _listed(root: Stage) -> list[str]:
@@ -92,13 +87,6 @@ def _listed(root: Stage) -> list[str]:
     is_list = isinstance(root, Read) and root.describe() == "list_files"
     names = root.source.columns().tolist() if is_list else []  # type: ignore[attr-defined]
     return [] if len(names) > _MOST_LISTED or any(map(paths.is_url, names)) else names
-
-
-def _decodes(root: Stage) -> bool:
-    source = getattr(root, "source", None)
-    while isinstance(source, Wrapper) and not isinstance(source, Transformed):
-        source = source.inner
-    return isinstance(source, Transformed)
 
 
 def has_drawn_seed(stage: Stage) -> bool:

@@ -48,7 +48,7 @@ class Ragged:
 
     @property
     def nbytes(self) -> int:
-        return sum(row.nbytes for row in self.rows.flat)
+        return sum(map(operator.attrgetter("nbytes"), self.rows.flat))
 
     def __len__(self) -> int:
         return len(self.rows)

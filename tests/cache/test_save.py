@@ -580,3 +580,13 @@ def test_a_cache_replaces_its_folder_of_earlier_shards_but_not_one_of_other_shar
     assert folders("raw/part[45]*") == 2
     assert folders("raw/*") == 2
     assert folders("raw/part[23]*") == 3
+
+
+def test_narrow_rows_stay_right_once_their_checks_have_ended(monkeypatch):
+    monkeypatch.setattr(parts, "LEAST_ROWS", 3000)
+    table = {"n": np.arange(10_000), "triple": np.arange(30_000, dtype=np.int16).reshape(-1, 3)}
+    source = Dataset.from_tensor_slices(table).save("out")._stage.source
+    for order in np.random.default_rng(0).integers(0, 10_000, (4, 5000)):
+        np.testing.assert_equal(source.read(order), {name: x[order] for name, x in table.items()})
+        assert pickle.loads(pickle.dumps(source)).read(order)["n"].tolist() == order.tolist()
+    assert source._fields["triple"]._table

@@ -1,22 +1,166 @@
-"""A user's `Source`, with everything that it gives checked and copied."""
+"""Sources for users' objects. Few are thread-safe and any may change, so all is checked."""
 
+import contextlib
+import sys
+import threading
+import weakref
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
 import numpy as np
 
 from jaxdata._adapters import conversion
+from jaxdata._adapters.arrays import stamps
+from jaxdata._adapters.base import BuiltinSource, Span
 from jaxdata._adapters.damage import first_bad
-from jaxdata._adapters.user_object import UserObject
 from jaxdata._elements import columns, libraries, trees
 from jaxdata._elements.columns import Column, Columns, Ragged
 from jaxdata._elements.trees import Spec, Tree
+from jaxdata._storage.mapped import MappedFiles
+from jaxdata._threads import user_lock
+from jaxdata._threads.memo import cached_property
 from jaxdata.source import Source
 
+_SAMPLED = 1024
+_FLOAT = np.dtype(np.float64)
 _COLUMNS = "Return a dict or a tuple of columns: arrays or lists, not tuples, with a row per index."
 
 
-class UserSource(UserObject):
+class _Turns:
+    """Admits so many threads at once. One alone also takes the lock of all users' code."""
+
+    def __init__(self, readers: int | None) -> None:
+        self._readers = readers
+        self.limit = threading.Semaphore(readers or sys.maxsize)
+        self.step = user_lock.Step() if readers == 1 else None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Turns, (self._readers,)
+
+
+# By the id of an object, so that all the Datasets that are made from it take turns.
+_TURNS: "weakref.WeakValueDictionary[tuple[int, int | None], _Turns]" = (
+    weakref.WeakValueDictionary()
+)
+
+
+class _UserObject(BuiltinSource):
+    def __init__(self, given: Any, name: str, readers: int | None) -> None:
+        self.name, self.max_readers = name, readers
+        self._given, self._length = given, len(given)
+        self._turns = _TURNS.setdefault((id(given), readers), _Turns(readers))
+        self._mapped = MappedFiles([given])
+        self.spans = (Span(self._turns, 0, self._length),)
+
+    def __len__(self) -> int:
+        return self._length
+
+    @contextlib.contextmanager
+    def _turn(self) -> Iterator[user_lock.Turn]:
+        """Every call into the object is made within one, and so is the copy of its result."""
+        self._mapped.check()
+        with self._turns.limit, user_lock.Turn(self._turns.step) as turn:
+            if (length := len(self._given)) != self._length:
+                raise RuntimeError(
+                    f"{self.name} had {self._length} items and now has {length}. "
+                    "Build the Dataset again after you change the object."
+                )
+            yield turn
+        self._mapped.check()
+
+    def _placed(self, error: Exception, where: str) -> Exception:
+        """What to raise for an error of the object's own."""
+        if isinstance(error, StopIteration):
+            message = f"{self.name} raised StopIteration, which would cut the epoch short."
+            error, error.__cause__ = RuntimeError(message), error
+        error.add_note(f"Raised by {self.name} at {where}.")
+        return error
+
+
+class Items(_UserObject):
+    """Any object with a length and items: a list, or another library's dataset."""
+
+    def __init__(self, items: Any, readers: int | None) -> None:
+        kind = type(items).__name__
+        if not (hasattr(items, "__len__") and hasattr(items, "__getitem__")):
+            raise TypeError(
+                f"from_source needs __len__ and __getitem__, or a subclass of jd.Source. A {kind} "
+                "is neither."
+            )
+        if isinstance(items, str | bytes) or (isinstance(items, Mapping) and 0 not in items):
+            raise TypeError(
+                f"from_source reads items 0, 1, 2 and so on, which a {kind} does not suit. "
+                "For a dict of columns, use from_tensor_slices."
+            )
+        # A Series looks its items up by label.
+        by_position = items.array if libraries.is_instance(items, "pandas", "Series") else items
+        super().__init__(by_position, f"from_source({kind})", readers)
+
+    def read(self, indices: np.ndarray) -> Columns:
+        # Padding repeats a record, which need not be read again.
+        new = np.concatenate(([True], indices[1:] != indices[:-1]))
+        with self._turn() as turn:
+            records = self._records(indices[new].tolist(), turn)
+        for index, record in zip(indices[new], records, strict=True):
+            if not jax.tree.leaves(record):
+                raise ValueError(
+                    f"{self.name} gave {record!r}, with no value, at item {index}. If it is a "
+                    "filtered Grain dataset, filter after from_source instead."
+                )
+        made = columns.stack([records[i] for i in (new.cumsum() - 1).tolist()], self.name)
+        if not self._floats:
+            return made
+        fields, treedef = jax.tree.flatten(made)
+        for field, name in enumerate(trees.field_names(treedef)):
+            column = fields[field]
+            if columns.spec_of(column).dtype == np.int64 and name in self._floats:
+                rows = [columns.promote(row, _FLOAT, name) for row in columns.rows_of(column)]
+                fields[field] = columns.stack_field(rows, name)
+        return treedef.unflatten(fields)
+
+    def fingerprint(self) -> Any:
+        listed = self._given if isinstance(self._given, list | tuple) else ()
+        return self.ends(), self._given, stamps(jax.tree.leaves(listed))
+
+    @cached_property
+    def _floats(self) -> set[str]:
+        """The fields in which a list has floats, so that a batch of its ints is float too."""
+        listed = self._given if type(self._given) in (list, tuple) else ()
+        sample = map(trees.flatten, listed[:: len(listed) // _SAMPLED + 1])
+        return {
+            name
+            for leaves, treedef in sample
+            for name, leaf in zip(trees.field_names(treedef), leaves, strict=True)
+            if any(isinstance(number, float) for number in jax.tree.leaves(leaf))
+        }
+
+    def _records(self, indices: list[int], turn: user_lock.Turn) -> list[Any]:
+        where, records = f"one of the items {indices[0]}, ..., {indices[-1]}", []
+        try:
+            if getattr(self._given, "__getitems__", None):
+                return self._batch(indices)
+            for index in indices:
+                where = f"item {index}"
+                turn.next_call()
+                records.append(columns.capture(self._given[index]))
+        except Exception as error:
+            raise self._placed(error, where)  # noqa: B904
+        return records
+
+    def _batch(self, indices: list[int]) -> list[Any]:
+        records = self._given.__getitems__(indices)
+        if isinstance(records, Mapping) or len(records) != len(indices):
+            raise ValueError(
+                f"__getitems__ must return a list of {len(indices)} elements, one for each index. "
+                f"Got a {type(records).__name__} of {len(records)}."
+            )
+        return [columns.capture(record) for record in records]
+
+
+class UserSource(_UserObject):
+    """A user's `Source`."""
+
     def __init__(self, source: Source, readers: int) -> None:
         """`readers` other than 1 takes the place of the source's own limit."""
         name, most = source.name or f"from_source({type(source).__name__})", source.max_readers
