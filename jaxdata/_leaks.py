@@ -104,7 +104,7 @@ def _parts(whole: Stage, bounds: Sequence[Bounds]) -> list[Stage]:
 
 def _kept_apart(whole: Stage, bounds: list[Bounds], fractions: str) -> list[Bounds]:
     """The bounds of parts that share nothing, with gaps where neighbouring windows would."""
-    gap = _reach(whole)
+    gap = reach(whole)
     # Only a split in order, and so with no seed, keeps windows apart.
     arguments = fractions if gap else f"{fractions}, seed=0"
     _steady(whole, "split", arguments)
@@ -260,17 +260,17 @@ def _cause(stage: Stage) -> str | None:
             return f"{step.describe()}, which names examples twice"
         if isinstance(step, Join) and _reads_twice(step):
             return f"a {step.describe().partition('(')[0]} that reads one source twice"
-    return "a reordering of windows that overlap" if _reach(stage) == math.inf else None
+    return "a reordering of windows that overlap" if reach(stage) == math.inf else None
 
 
-def _reach(stage: Stage) -> float:
+def reach(stage: Stage) -> float:
     """With how many of the next elements a window may share rows. It is inf once they are mixed."""
     if isinstance(stage, Read) and stage.origin is None:
         return stage.source.overlap
-    above = max(map(_reach, _inputs(stage)), default=0)
+    above = max(map(reach, _inputs(stage)), default=0)
     if isinstance(stage, StoredWindows):
         return math.inf if above else stage.overlap
-    in_turn = isinstance(stage, Interleave) and stage.cycle == 1 and not _reach(stage.parent)
+    in_turn = isinstance(stage, Interleave) and stage.cycle == 1 and not reach(stage.parent)
     return above if above in (0, math.inf) or in_turn else stage.reach(above)
 
 
@@ -304,7 +304,7 @@ def _are_folds(parts: Sequence[Any]) -> bool:
     if not all(isinstance(part, Slice) and part.parent is parts[0].parent for part in parts):
         return False
     runs = (Span(None, part.start, part.stop or checks.MOST_ELEMENTS) for part in parts)
-    return not (_reach(parts[0].parent) or _clash(runs))
+    return not (reach(parts[0].parent) or _clash(runs))
 
 
 def _viewed(stage: Any) -> Hashable:
@@ -342,7 +342,7 @@ def _records(stage: Stage, rows: Rows) -> Iterator[_Records]:
         case Read(origin=Stage(is_stream=False) as origin):
             yield from _records(origin, Rows.at(rows.positions))
         case _ if not stage.fetched_from:
-            through = object() if _cause(stage) or _reach(stage) else stage
+            through = object() if _cause(stage) or reach(stage) else stage
             names = {span.of for source in _sources(stage) for span in source.spans}
             yield from (_Records(of, through, np.sort(rows.positions)) for of in names)
         case _:

@@ -17,7 +17,6 @@ from jaxdata._adapters.base import BuiltinSource
 from jaxdata._cache import building, inputs, parts, saved, subfolders
 from jaxdata._cache.folder import Folder
 from jaxdata._cache.records import Judge
-from jaxdata._cache.run import BuildRun, known_files
 from jaxdata._elements import buffers, columns
 from jaxdata._elements.columns import Columns
 from jaxdata._elements.trees import Tree
@@ -29,14 +28,13 @@ from jaxdata._verbs.read import Read
 from jaxdata._verbs.stage import Randomness, Stage
 
 
-def save(stage: Stage, path: Any, version: Any, storage_options: Any) -> Stage:
+def save(stage: Stage, path: Any, version: Any, storage_options: Any, reach: Any) -> Stage:
     _check(stage, version, "save")
     folder = Folder(path, storage_options)
     inputs.install_hook()
     with user_lock.released(), inputs.unwatched():
-        built = _open_or_build(
-            Judge(folder, recipes.pinned(stage), version, inputs.Watch()), "save"
-        )
+        judge = Judge(folder, recipes.pinned(stage), version, inputs.Watch())
+        built = building.Builder(judge, "save", _unseen(judge.origin), reach).open_or_build()
         # By now another process may have put a set of its own there.
         return Read(saved.load(folder, built.manifest))
 
@@ -70,10 +68,9 @@ def _check(stage: Stage, version: Any, verb: str) -> None:
         raise ValueError(f"{verb} needs a dataset that ends. Call it before repeat().")
 
 
-def _open_or_build(judge: Judge, verb: str) -> saved.Saved:
-    above = (getattr(step, "source", None) for step in judge.origin.lineage())
-    unseen = [c._origin for c in above if isinstance(c, Cached) and c._current()._was_unwatched]
-    return building.Builder(judge, BuildRun(judge, verb, unseen)).open_or_build()
+def _unseen(origin: Stage) -> list[Stage]:
+    above = (getattr(step, "source", None) for step in origin.lineage())
+    return [c._origin for c in above if isinstance(c, Cached) and c._current()._was_unwatched]
 
 
 class Cached(BuiltinSource):
@@ -136,7 +133,7 @@ class Cached(BuiltinSource):
                 if cache._built is None:
                     cache._built = cache._on_disk() if self._path else cache._in_memory()
                     cache._watch = inputs.Watch()
-        inputs.adopt(cache._inputs, lambda: known_files(self._origin))
+        inputs.adopt(cache._inputs, lambda: building.known_files(self._origin))
         return cache._built
 
     def watched(self) -> contextlib.AbstractContextManager[None]:
@@ -150,7 +147,7 @@ class Cached(BuiltinSource):
         judge = Judge(Folder(path), self._origin, self._version, self._watch)
         if not path.exists():
             subfolders.borrow(path, {part.key for part in judge.parts if part.shard})
-        built = _open_or_build(judge, "cache")
+        built = building.Builder(judge, "cache", _unseen(judge.origin)).open_or_build()
         if built.manifest is not judge.manifest:  # This process has written it.
             subfolders.supersede(path, self._origin)
         needed = judge.of_same_runs(judge.records[n] for n in built.manifest.get("records", ()))
@@ -169,7 +166,7 @@ class Cached(BuiltinSource):
         self._was_unwatched = not inputs.is_hooked
         with self.watched():
             whole = Arrays(_gathered(self._origin), self.name)
-        self._inputs = self._watch.news(known_files(self._origin), "")
+        self._inputs = self._watch.news(building.known_files(self._origin), "")
         return whole
 
     @property

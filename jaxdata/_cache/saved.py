@@ -76,6 +76,8 @@ class Saved(BuiltinSource):
         self.can_be_held = is_dense or any(pages.is_image(field.spec) for field in fields)
         self.is_mapped = any(field.is_large and not field.stays_put for field in fields)
         self.in_class_order = manifest.get("in_class_order", False)
+        overlap: Any = float(manifest.get("overlap", 0))
+        self.overlap = overlap if overlap == math.inf else int(overlap)
         for key in LABELLING:
             if (told := manifest.get(key)) is not None:
                 setattr(self, key, tuple(tuple(x) if isinstance(x, list) else x for x in told))

@@ -590,3 +590,14 @@ def test_narrow_rows_stay_right_once_their_checks_have_ended(monkeypatch):
         np.testing.assert_equal(source.read(order), {name: x[order] for name, x in table.items()})
         assert pickle.loads(pickle.dumps(source)).read(order)["n"].tolist() == order.tolist()
     assert source._fields["triple"]._table
+
+
+def test_saved_windows_are_still_split_with_a_gap():
+    windows = Dataset.from_windows(np.arange(60), 5)
+    for saved, made in zip(
+        windows.save("out").split(0.5, 0.5), windows.split(0.5, 0.5), strict=True
+    ):
+        same(saved, made)
+    windows.shuffle(seed=0).save("mixed")
+    with pytest.raises(ValueError, match="overlap"):
+        Dataset.load("mixed").split(0.5, 0.5)

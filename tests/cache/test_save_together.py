@@ -99,7 +99,7 @@ def test_builders_whose_function_keeps_a_table_never_mix_what_they_learnt(matter
 @pytest.mark.parametrize("path", ["store"], indirect=True)
 def test_the_claim_of_a_dead_process_lapses(path):
     ds = Dataset.range(40)
-    part = parts.divide(ds._stage).parts[0]
+    _, (part, _), _ = parts.divide(ds._stage)
     fsspec.filesystem("memory").pipe(
         {f"{path}/made-by-jaxdata": b"", f"{path}/parts/{part.key}/dead.claim": b""}
     )
