@@ -103,11 +103,13 @@ class Items(_UserObject):
         with self._turn() as turn:
             records = self._records(indices[new].tolist(), turn)
         for index, record in zip(indices[new], records, strict=True):
-            if not jax.tree.leaves(record):
+            if record is None:
                 raise ValueError(
-                    f"{self.name} gave {record!r}, with no value, at item {index}. If it is a "
-                    "filtered Grain dataset, filter after from_source instead."
+                    f"{self.name} gave None at item {index}, as a filtered Grain dataset does. "
+                    "Filter after from_source instead."
                 )
+            if not jax.tree.leaves(record):
+                raise ValueError(f"{self.name} gave {record!r}, with no value, at item {index}.")
         made = columns.stack([records[i] for i in (new.cumsum() - 1).tolist()], self.name)
         if not self._floats:
             return made

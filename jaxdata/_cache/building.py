@@ -81,6 +81,7 @@ class _Run:
         """Whether its elements may stand beside those of another run."""
         self._head = spot_checks.Head.of(judge.origin)
         self._pending, self._left_out = arrow_files.Pending(verb), list[addresses.Address]()
+        self.first_inner: Stage | None = None
         self._warm: Fingerprint | None = None
         self._last, self._next_look, self._learnt = judge.now, 0.0, set[str]()
 
@@ -111,6 +112,7 @@ class _Run:
             if (draws := recipes.randomness(inner.recipe)) and part.stage is not self._judge.origin:
                 raise _InnerDraws
             self.is_steady &= all(each.given for each in draws)
+            self.first_inner = self.first_inner or inner.recipe
 
         hooks: Any = {"one_by_one": head, "on_left_out": on_left_out, "on_inner": on_inner}
         with self._judge.watch.active(), streams.context(**hooks) as context:
@@ -379,6 +381,14 @@ class Builder:
         self._folder.delete(filter(_OURS.fullmatch, spare))
         return opened
 
+    def _overlap(self) -> float:
+        """Of an interleave, `reach` runs the recipe again. That is kept for those with windows."""
+        origin, inner = self._judge.origin, self._run.first_inner
+        above = [step.parents[0] for step in origin.lineage() if step.nests][:1]
+        if not self._reach or (above and not any(map(self._reach, filter(None, [*above, inner])))):
+            return 0
+        return self._reach(origin)
+
     def _manifest(self, kept: list[Json]) -> Json:
         judge, origin = self._judge, self._judge.origin
         if not filled(kept):
@@ -404,7 +414,7 @@ class Builder:
             **{key: values.pop() for key, values in told.items() if len(values) == 1},
             "class_names": recipes.class_names(origin),  # Those of a reader in lanes too.
             "in_class_order": any(each.in_class_order for each in sources) and not is_mixed,
-            "overlap": str(self._reach(origin) if self._reach else 0),  # It may be inf.
+            "overlap": str(self._overlap()),  # It may be inf.
             "files": [file for record in kept for file in record["files"]],
             "records": list(map(name_of, kept)),
             "first": {"fields": sorted(fields), "all": repeats, "seeds": first["seeds"]},

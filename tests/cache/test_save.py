@@ -598,6 +598,8 @@ def test_saved_windows_are_still_split_with_a_gap():
         windows.save("out").split(0.5, 0.5), windows.split(0.5, 0.5), strict=True
     ):
         same(saved, made)
+    series = Dataset.range(2).flat_map(lambda i: Dataset.from_windows(np.arange(30) + 30 * i, 5))
+    same(series.save("inner").split(0.5, 0.5)[1], series.cache().split(0.5, 0.5)[1])
     windows.shuffle(seed=0).save("mixed")
     with pytest.raises(ValueError, match="overlap"):
         Dataset.load("mixed").split(0.5, 0.5)
