@@ -40,18 +40,17 @@ class Workload:
     units_in_example: int = 1
 
 
-_FIVE_TIMES = Target(FASTEST_PEER, 5, 10)
 _AHEAD = (Target(FASTEST_PEER, 1),)
 _PHOTOS = (Target("tf.data", 1, 1.1), Target("tf.data, equal work", 2, 2.5))
 
 _ALL = (
     Workload(
         *("mnist", "mnist", "mnist", 128, "shuffle, to float, one-hot"),
-        targets=(_FIVE_TIMES, Target("by hand", 1.5)),
+        targets=(Target(FASTEST_PEER, 5, 10), Target("by hand", 1.5)),
     ),
     Workload(
         *("cifar", "cifar", "cifar", 128, "crop, flip, brightness, contrast, standardize"),
-        targets=(_FIVE_TIMES, Target("by hand", 1.1)),
+        targets=(Target(FASTEST_PEER, 6, 10), Target("by hand", 1.1)),
     ),
     Workload("cifar_8", "cifar", "cifar", 8, "`cifar` in small batches", _AHEAD),
     Workload("cifar_1024", "cifar", "cifar", 1024, "`cifar` in large batches", _AHEAD),
@@ -61,7 +60,7 @@ _ALL = (
     ),
     Workload(
         *("randaugment", "randaugment", "cifar", 128, "pad and crop, flip, RandAugment(2, 9)"),
-        targets=(Target("torch", 20, 40),),
+        targets=(Target("torch", 50, 100),),
     ),
     Workload("jpeg", "jpeg", "photos", 32, "decode, resize to 224, scale", _PHOTOS, seconds=1),
     Workload(

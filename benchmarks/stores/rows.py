@@ -34,7 +34,7 @@ def _size(files):
 
 
 def first(lab):
-    for suffix, ways in (("tar", (16, None)), ("jsonl.gz", (16,))):
+    for suffix, ways in (("tar", (16, None)), ("jsonl.gz", (16,)), ("parquet", (16,))):
         sets = [shards.copies(suffix, count, lab.scaled(200), 300) for count in (100, 1000)]
         patterns = [lab.upload(f"first/{suffix}/{len(each)}", each) for each in sets]
         for lanes in ways:
