@@ -9,11 +9,14 @@ import sys
 import traceback
 import warnings
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import click
 
 import jaxdata
+
+if TYPE_CHECKING:
+    from jaxdata._config.build import ConfigBuilder
 
 QUICKSTART = pathlib.Path(__file__).with_name("quickstart.yaml")
 FAILED, BAD_INPUT, INTERRUPTED, PIPE_CLOSED = 1, 2, 130, 141
@@ -30,8 +33,7 @@ class Selection(NamedTuple):
     overrides: tuple[str, ...]
     dataset: str | None
 
-    def open(self, **options: bool) -> Any:
-        """A `ConfigBuilder`."""
+    def open(self, **options: bool) -> "ConfigBuilder":
         from jaxdata._config import build, compose
 
         config = compose.Config(self.config or QUICKSTART, self.overrides)
@@ -45,7 +47,7 @@ class Selection(NamedTuple):
             raise click.UsageError(messages.unknown("dataset", self.dataset, "The config", known))
         return known if self.dataset is None else [self.dataset]
 
-    def one(self, builder: Any) -> tuple[str, "jaxdata.Dataset"]:
+    def one(self, builder: "ConfigBuilder") -> tuple[str, "jaxdata.Dataset"]:
         """The dataset that was asked for, or `train`, or the first."""
         names = self.names(builder.config.names)
         name = "train" if "train" in names else names[0]

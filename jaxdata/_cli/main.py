@@ -8,6 +8,7 @@ import sys
 import time
 import warnings
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import click
@@ -56,7 +57,13 @@ def schema() -> None:
 @click.option("--epochs", type=_COUNT, help="Stop after this many epochs.")
 @click.option("--seconds", type=_SPAN, help="Stop after this long.")
 @click.option("--save-config", **_FILE, help="Write the resolved config, with the drawn seeds.")
-def run(chosen: Selection, steps: int, epochs: int, seconds: float, save_config: Any) -> None:
+def run(
+    chosen: Selection,
+    steps: int | None,
+    epochs: int | None,
+    seconds: float | None,
+    save_config: Path | None,
+) -> None:
     """Pull batches, and print their shapes, devices and rate.
 
     With no limit given, it stops after one epoch or 10 seconds.
@@ -89,11 +96,8 @@ def _shape(field: dict[str, Any]) -> str:
 
 def _place(field: dict[str, Any]) -> str:
     first, *others = field.get("devices", ["the host"])
-    if not others:
-        return f"on {first}"
-    return (
-        f"on {len(others) + 1} devices, {first} to {others[-1]}, each with {field['shard_shape']}"
-    )
+    span = f"{len(others) + 1} devices, {first} to {others[-1]}" if others else first
+    return f"on {span}, each with {field['shard_shape']}" if others else f"on {span}"
 
 
 @main.on_config
@@ -191,7 +195,14 @@ def _inspect_lines(name: str, facts: dict[str, Any]) -> Iterator[str]:
 @click.option("--step", type=_INDEX, help="Draw this whole batch, counted from 0.")
 @click.option("--count", "-n", type=click.IntRange(1, 1024), help="How many examples to draw.")
 @click.option("--columns", type=_COUNT, help="The width of the grid, in examples.")
-def preview(chosen: Selection, out: Any, epoch: int, step: Any, count: int, columns: int) -> None:
+def preview(
+    chosen: Selection,
+    out: Path,
+    epoch: int,
+    step: int | None,
+    count: int | None,
+    columns: int | None,
+) -> None:
     """Draw examples before and after augmentation.
 
     --epoch and --step give exactly the batch that training saw there, with its record indices.

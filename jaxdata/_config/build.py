@@ -8,7 +8,7 @@ import pathlib
 import sys
 import warnings
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, cast
+from typing import Any
 
 import jax
 import numpy as np
@@ -306,12 +306,16 @@ class Datasets(dict[str, Dataset]):
         self._builder.save(path)
 
 
+def _flatten(datasets: Any) -> tuple[Any, Any]:
+    return datasets.values(), tuple(datasets)
+
+
+def _unflatten(names: Any, items: Any) -> Any:
+    return dict(zip(names, items, strict=True))
+
+
 # So that `as_numpy` and `jax.tree.map` treat it as the dict that it is.
-jax.tree_util.register_pytree_node(
-    Datasets,
-    lambda datasets: (datasets.values(), tuple(datasets)),
-    lambda names, items: cast(Datasets, dict(zip(names, items, strict=True))),
-)
+jax.tree_util.register_pytree_node(Datasets, _flatten, _unflatten)
 
 
 def from_config(

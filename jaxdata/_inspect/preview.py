@@ -88,9 +88,8 @@ def examples(
         record, where, is_padding = _trace(stage, Rows.at(np.array([position]), epoch), list(place))
         if stage.is_stream and stage.is_padded:
             is_padding = bool(fields.valid_rows(example) == np.False_)
-        shown.append(
-            Shown(position, record, where, is_padding, before.get((position, place)), after)
-        )
+        earlier = before.get((position, place))
+        shown.append(Shown(position, record, where, is_padding, earlier, after))
     return shown
 
 

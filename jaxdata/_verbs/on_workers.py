@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import functools
 import math
+from collections.abc import Hashable
 from concurrent.futures import Future
 from typing import Protocol
 
@@ -17,7 +18,7 @@ from jaxdata._verbs.host_map import HostMap
 from jaxdata._verbs.stage import Elementwise, HostWork, Specs, Stage
 
 
-class Workers(Protocol):
+class Workers(Hashable, Protocol):
     """Where the workers are, and how many a pass may use."""
 
     def spread(self, stage: Stage) -> Stage:

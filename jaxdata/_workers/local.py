@@ -34,7 +34,7 @@ from jaxdata._workers import worker
 from jaxdata._workers.packaging import Parcel
 
 # Quicker requests are joined, up to so many bytes, and slower ones are shared among workers.
-_LEAST_SECONDS, _PIECE_SECONDS = 0.04, 0.1
+_LEAST_SECONDS, _PIECE_SECONDS = 0.15, 0.25
 _JOINED_BYTES = 1 << 20
 # A worker that is still on a task so long after its pass has ended is replaced.
 _ABANDONED_SECONDS = 2
@@ -73,8 +73,9 @@ class LocalExecutor(Executor):
         # Until a row's time is known, the first requests are shared.
         ways = count * self._row_seconds / _PIECE_SECONDS or self._limit / next(self._requests)
         ways = 1 if gathering.is_wanted(stage) else min(math.ceil(ways), self._limit)
+        # They go in turn, since the priorities of a stream's steps cannot be compared.
         pieces = [
-            self._callers.submit(priority, functools.partial(make, piece), [given], may_block=True)
+            self._callers.submit(0, functools.partial(make, piece), [given], may_block=True)
             for piece in _cut(count, ways)
         ]
         return self._pool.submit(priority, join, pieces)
@@ -105,8 +106,8 @@ class LocalExecutor(Executor):
             build.note(*event)
         made, report = pickle.loads(answer)
         report.check()
-        self._row_seconds = seconds = report.seconds["worker_seconds"] / count
-        share = max(seconds / _LEAST_SECONDS, report.nbytes / count / _JOINED_BYTES, 1e-6)
+        self._row_seconds = each = report.seconds["worker_seconds"] / count
+        share = max(each / _LEAST_SECONDS, report.nbytes / count / _JOINED_BYTES, 1e-6)
         self.least_rows = int(1 / share)
         for name, seconds in report.seconds.items():
             self._stats.add(name, seconds)

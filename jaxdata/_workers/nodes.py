@@ -132,7 +132,7 @@ class RayNode:
         }
         script = pathlib.Path(__file__).with_name("node_main.py")
         with pathlib.Path(self.folder, "node.log").open("w+") as log:
-            self.process: Any = subprocess.Popen(
+            self.process: subprocess.Popen = subprocess.Popen(
                 [sys.executable, "-P", script, json.dumps(options)],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
@@ -141,6 +141,7 @@ class RayNode:
                 start_new_session=True,  # Ctrl-C is for the parent, which then closes the pipe.
             )
             atexit.register(self.close)
+            assert self.process.stdout is not None
             with self.process.stdout as answer:
                 spoke = select.select([answer], [], [], _START_SECONDS)[0]
                 self.address = answer.readline().decode().strip() if spoke else ""
@@ -179,6 +180,7 @@ class RayNode:
 
     def close(self) -> None:
         atexit.unregister(self.close)
+        assert self.process.stdin is not None
         self.process.stdin.close()
         try:
             self.process.wait(_STOP_SECONDS)

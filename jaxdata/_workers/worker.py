@@ -157,6 +157,6 @@ def _portable(error: BaseException) -> bytes:
 def _revived(pickled: bytes) -> BaseException:
     """An exception, or one of a class whose `__init__` does not run, with its attributes."""
     form, state = pickle.loads(pickled)
-    error = form.__new__(form) if isinstance(form, type) else form
+    error = form if isinstance(form, BaseException) else form.__new__(form)
     BaseException.__setstate__(error, state)
     return error
