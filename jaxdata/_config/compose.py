@@ -198,7 +198,7 @@ class Config:
 
 
 def _sizes(axes: Node) -> dict[str, Node]:
-    sizes = axes.each(lambda size: steps.as_type(size, {"type": "integer"}, "An axis' size"))
+    sizes = axes.each(lambda size: steps.as_type(size, {"type": "integer"}, "The size of an axis"))
     free = [size for size in sizes.values() if size.value == -1]
     for size in sizes.values():
         if size.value < 1 and size not in free[:1]:

@@ -90,7 +90,8 @@ class StepParser:
         """Runs its module. Gives `name` in a form that means the same anywhere, and its value."""
         where, _, attribute = name.rpartition(":" if ":" in name else ".")
         if not (where and attribute) or name.endswith(".py"):
-            raise node.error(f"Cannot read {name!r}. Write module:function or file.py:function.")
+            fix = "Write module:function or file.py:function."
+            raise node.error(f"Cannot read the import path {name!r}. {fix}")
         folder, is_file = node.place.folder, where.endswith(".py")
         if is_file or not _is_importable(where):
             file = where if is_file else f"{where.replace('.', '/')}.py"

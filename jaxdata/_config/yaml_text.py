@@ -89,7 +89,8 @@ class _Reader:
         if isinstance(event, yaml.AliasEvent):
             if event.anchor in self._anchors:
                 return self._anchors[event.anchor]
-            raise node.error(f"No anchor &{event.anchor} is above. If it is a glob, put quotes.")
+            fix = "If this is a glob, put quotes around it."
+            raise node.error(f"No anchor &{event.anchor} ends before this. {fix}")
         if event.tag is not None:
             fix = "Name a function by its import path, as in my_module:my_function."
             raise node.error(f"A config takes no YAML tags. Got {event.tag}. {fix}")

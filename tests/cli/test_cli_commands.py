@@ -3,6 +3,8 @@ import pathlib
 import signal
 import subprocess
 import sys
+import threading
+import time
 
 import numpy as np
 import pytest
@@ -237,3 +239,25 @@ def test_ctrl_c_ends_quietly(config):
             assert (process.communicate(timeout=60)[1], process.returncode) == (b"", 130)
         finally:
             process.kill()
+
+
+@pytest.mark.parametrize("ds", [jd.Dataset.range(1), jd.Dataset.from_generator(lambda: [0])])
+def test_ctrl_c_is_seen_though_it_does_not_wake_the_wait_for_a_batch(ds):
+    """On a busy machine it can land just before the wait. Here another thread takes it."""
+    interrupted, gave_up = threading.Event(), threading.Event()
+
+    def block(x):
+        time.sleep(0.1)
+        signal.pthread_kill(threading.get_ident(), signal.SIGINT)
+        if not interrupted.wait(60):
+            gave_up.set()
+        return x
+
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            next(iter(ds.map(block, host=True)))
+        assert not gave_up.is_set()
+    finally:
+        interrupted.set()
+        signal.signal(signal.SIGINT, handler)
