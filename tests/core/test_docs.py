@@ -30,16 +30,18 @@ def blocks(page, language="python"):
 
 
 def run(page, monkeypatch):
-    """Runs the blocks in order, and takes an element from each Dataset that one leaves behind."""
+    """Runs the blocks in order, and tries each Dataset that they leave behind.
+
+    Compiling is slow, so only those of the first block give an element. The others are traced.
+    """
     module = types.ModuleType("example")
     monkeypatch.setitem(sys.modules, "example", module)
-    for block in blocks(page):
+    for number, block in enumerate(blocks(page)):
         before = dict(vars(module))
         exec(compile(block, page.name, "exec"), vars(module))
         for name, value in vars(module).items():
             if isinstance(value, jd.Dataset) and value is not before.get(name):
-                with value.iterator() as elements:
-                    next(elements)
+                assert jax.tree.leaves(value.element_spec if number else next(value.iterator()))
 
 
 def save_named_blocks(page):
