@@ -5,7 +5,7 @@ import mmap
 import tempfile
 import threading
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import IO, Any
 
 from jaxdata._storage import compression, faults, files
@@ -106,12 +106,19 @@ class Content:
         if not self.codec:
             self.path.check()
 
-    def open(self) -> contextlib.AbstractContextManager[IO[bytes]]:
+    @contextlib.contextmanager
+    def open(self) -> Iterator[IO[bytes]]:
         """For a pass from front to back. Trust what was read only after the `with`."""
-        if not self._is_spooled:
-            return (files.open_stream if self.path.remote else files.open_file)(self.path)
-        view = self.view()
-        return files.as_file(self.path, lambda offset, size: view[offset : offset + size])
+        if self._is_spooled:
+            view = self.view()
+            with files.as_file(self.path, lambda at, size: view[at : at + size], 1 << 16) as file:
+                yield file
+        elif self.path.remote:
+            with files.open_stream(self.path) as file:
+                yield file
+        else:
+            with open(self.path, "rb") as file, self.path.checked(file.fileno()):
+                yield file
 
     def blocks(self) -> Blocks:
         """All the bytes, in order."""
