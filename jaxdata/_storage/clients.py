@@ -17,6 +17,7 @@ import string
 import threading
 import time
 import urllib.parse
+import urllib.request
 import uuid
 import weakref
 from collections.abc import Awaitable, Callable, Mapping
@@ -37,6 +38,9 @@ SILENT_SECONDS = 30.0
 ARCHIVES = ("zip://", "tar://", "libarchive://")
 _CONNECT_SECONDS = 5.0
 _STEP_PAUSES = (0.01, 0.02, 0.05, 0.1)
+_UNSIGNED_READS = 64  # So many take about as long as to start the client that signs addresses.
+_MOST_ADDRESSES = 1 << 15
+_ONLY_FOR_BOTOCORE = {"proxies", "http", "https", "verify", "s3_additional_kwargs"}
 _SETTLED_SECONDS = 60.0  # A date has whole seconds, and clocks differ.
 _MARKS = ("generation", "etag", "blob_id", "crc", "mtime", "lastmodified", "updated", "created")
 _HARMLESS = re.compile(r"accept.*|range|referer|user-agent", re.IGNORECASE)
@@ -171,21 +175,30 @@ class Client:
 
 
 class _S3(Client):
+    """A read through botocore takes seven times the CPU of one at a signed address."""
+
     def __init__(self, url: Url) -> None:
         import fsspec
 
-        options = _configured(url)
-        options["config_kwargs"] = {
+        options = _configured(url) | {"use_listings_cache": False}
+        config = {
             "max_pool_connections": IN_FLIGHT,
             "connect_timeout": _CONNECT_SECONDS,
             "read_timeout": SILENT_SECONDS,
             "retries": {"total_max_attempts": 1},
-            **options.get("config_kwargs", {}),
+            **options.pop("config_kwargs", {}),
         }
-        self.system = fsspec.filesystem("s3", **options | {"use_listings_cache": False})
+        self.system = fsspec.filesystem("s3", **options, config_kwargs=config)
         self.system.retries = 1
         self.system._call_s3 = functools.partial(_insisting, self._call)
         self._turn, self._renewed = asyncio.Lock(), 0.0
+        modern = {"signature_version": "s3v4"} | config
+        self._signer = fsspec.filesystem("s3", **options, config_kwargs=modern)
+        self._web = _own_web_system({"auto_decompress": False})
+        self._addresses, self._reads = dict[str, str](), 0
+        given = {*options, *config, *options.get("client_kwargs", ()), *urllib.request.getproxies()}
+        self._signs = False if given & _ONLY_FOR_BOTOCORE else None
+        """Whether signed addresses serve. None until one has, or botocore did where one failed."""
 
     async def _call(self, *arguments: Any, **options: Any) -> Any:
         """botocore renews the keys of a role, but reads a file of keys only once."""
@@ -196,10 +209,28 @@ class _S3(Client):
             async with self._turn:
                 if "expired" in str(error) and self._renewed < began:
                     await self.system.set_session(refresh=True)
+                    await self._signer.set_session(refresh=True)
                     self._renewed = time.monotonic()
             raise
 
     async def open(self, url: Url, start: int, stop: int | None) -> Body:
+        self._reads += 1
+        if self._signs is False or self._reads <= _UNSIGNED_READS or not url.found:
+            return await self._get(url, start, stop)
+        # The address may have expired. If not, botocore tells the cause or does better.
+        with contextlib.suppress(Exception):
+            address = self._addresses.get(url) or await self._signer._url(self.path(url), 900)
+            answer = await _request(self._web, "GET", address, _range(start, stop))
+            self._signs = True
+            if len(self._addresses) < _MOST_ADDRESSES:
+                self._addresses[url] = address
+            return _body(answer, start, tuple(map(_bare, answer.headers.getall("ETag", ()))))
+        self._addresses.pop(url, None)
+        body = await self._get(url, start, stop)
+        self._signs = bool(self._signs)
+        return body
+
+    async def _get(self, url: Url, start: int, stop: int | None) -> Body:
         bucket, key, version = self.system.split_path(self.path(url))
         more = _range(start, stop) | ({"VersionId": version} if version else {})
         more |= self.system.req_kw | {"Bucket": bucket, "Key": key}
@@ -226,7 +257,9 @@ class _Web(Client):
     async def look(self, url: Url) -> Found:
         answer = await _request(self.system, "HEAD", self.path(url), {}, raising=False)
         answer.release()
-        if not answer.ok or answer.content_length is None:  # A signature may be for GET alone.
+        if (
+            answer.status >= 300 or answer.content_length is None
+        ):  # A signature may be for GET alone.
             answer = await _request(self.system, "GET", self.path(url), _range(0, 1))
             answer.close()
         headers, size = answer.headers, answer.content_length
@@ -400,12 +433,13 @@ async def _request(
     typed = urllib.parse.quote(address, safe=string.punctuation)
     target = yarl.URL(typed, encoded=True) if "?" in address else system.encode_url(address)
     answer = await (await system.set_session()).request(method, target, **options)
-    if raising and not answer.ok and answer.status != 416:
+    if raising and answer.status >= 300 and answer.status != 416:
         answer.release()
         kinds = {401: PermissionError, 403: PermissionError, 404: FileNotFoundError}
         if kind := (kinds | {410: FileNotFoundError}).get(answer.status):
             raise kind(f"{answer.status} {answer.reason}")
         answer.raise_for_status()
+        raise ConnectionError(f"{answer.status} {answer.reason}, with no address to go to")
     return answer
 
 

@@ -57,12 +57,12 @@ class File:
         place = url.access.asker() if urls.is_web(url) else url.access.place()
         version = str(url), place, found.size, found.marks, found.nonce, bool(url.found)
         self.key = hashlib.sha256(ascii(version).encode()).hexdigest()
-        self._lasts = found.size is not None and not url.startswith("memory://")
+        self.lasts = found.size is not None and not url.startswith("memory://")
 
     def kept(self, spans: Sequence[Span]) -> Pieces:
         """What is at hand within or around the rising `spans`."""
         pieces = [(0, head := _heads.get(self.key, b""))]
-        if self._lasts and spans[-1][1] > len(head):
+        if self.lasts and spans[-1][1] > len(head):
             for base, inner in _by_segment(spans).items():
                 with contextlib.suppress(OSError):
                     pieces += self._read(base, inner)
@@ -73,13 +73,10 @@ class File:
                 end = start + len(data)
         return outer
 
-    def keep(self, pieces: Pieces) -> None:
-        size = sum(len(data) + len(data) // 2048 + 4096 for _, data in pieces)
-        if self._lasts and cache.entry(self.key) and cache.reserve(size, self.url.access.made):
-            for start, data in pieces:
-                for base, [(low, high)] in _by_segment([(start, start + len(data))]).items():
-                    with contextlib.suppress(OSError):
-                        self._write(base, low, data[base + low - start : base + high - start])
+    def write(self, start: int, data: bytes) -> None:
+        for base, [(low, high)] in _by_segment([(start, start + len(data))]).items():
+            with contextlib.suppress(OSError):
+                self._write(base, low, data[base + low - start : base + high - start])
 
     def _entry(self, base: int) -> tuple[str, int]:
         """A segment's path, which is empty if it can have none, and where its table begins."""
@@ -149,8 +146,7 @@ def fetch(wanted: dict[File, list[Span]]) -> dict[File, Pieces]:
         for download in downloads.values():
             download.close()
     new = {file: [(start, next(answers)) for start, _ in spans] for file, spans in asked.items()}
-    for file, pieces in new.items():
-        file.keep(pieces)
+    _keep([(file, *piece) for file, pieces in new.items() for piece in pieces])
     return new
 
 
@@ -180,7 +176,7 @@ def blocks(file: File, at: int, glance: bool) -> Generator[bytes, None, None]:
             data, future, stop = ahead.popleft()
             if future:
                 [new] = remote.results([future])
-                file.keep([(at + len(data), new)])
+                _keep([(file, at + len(data), new)])
                 data += new
             if not at:
                 _keep_head(file.key, data[:_HEAD_BYTES])
@@ -195,6 +191,14 @@ def blocks(file: File, at: int, glance: bool) -> Generator[bytes, None, None]:
         for future in filter(None, (future for _, future, _ in ahead)):
             future.cancel()
         download.close()
+
+
+def _keep(pieces: list[tuple[File, int, bytes]]) -> None:
+    if (pieces := [piece for piece in pieces if piece[0].lasts]) and cache.entry(""):
+        size = sum(len(data) + len(data) // 2048 + 4096 for _, _, data in pieces)
+        if cache.reserve(size, min(file.url.access.made for file, _, _ in pieces)):
+            for file, start, data in pieces:
+                file.write(start, data)
 
 
 def _keep_head(key: str, data: bytes) -> None:

@@ -19,7 +19,17 @@ from PIL import Image
 
 import jaxdata as jd
 from jaxdata._sources import fixed_length
-from jaxdata._storage import compression, faults, files, paths, ranges, remote, urls, writing
+from jaxdata._storage import (
+    clients,
+    compression,
+    faults,
+    files,
+    paths,
+    ranges,
+    remote,
+    urls,
+    writing,
+)
 from jaxdata._storage.content import Content, read_spans
 
 DATA = np.random.default_rng(0).bytes(1 << 20)
@@ -435,6 +445,31 @@ def test_s3_reads_a_file_of_keys_again_when_they_expire(cloud, s3fs, tmp_path, m
     for key in ("FIRST", "SECOND"):
         allow(key)
         assert files.read_bytes(name) == b"a"
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::ResourceWarning")
+@pytest.mark.parametrize("refusal", [None, 403, (301, b"<Error>PermanentRedirect</Error>")])
+def test_s3_is_read_at_signed_addresses_unless_they_fail(cloud, s3fs, monkeypatch, refusal):
+    def answer(request):
+        if refusal and "X-Amz-Signature" in request.query:
+            return refusal
+        at = int(request.headers["Range"][6:].partition("-")[0])
+        return 206, DATA[at : at + 1], {"ETag": '"tag"'}
+
+    monkeypatch.setattr(clients, "_UNSIGNED_READS", 1)
+    cloud.fault, options = answer, {"endpoint_url": cloud.url, "key": "made", "secret": "up"}
+    [name] = paths.items("s3://bucket/a", options)
+    name = files.pin(paths.like(name, name, urls.Found(False, len(DATA), ("tag",))))
+    assert b"".join(files.read_ranges([(name, n, n + 1)])[0] for n in range(5)) == DATA[:5]
+    assert sum("X-Amz-Signature" in request.query for request in cloud.log) == (1 if refusal else 4)
+
+
+def test_a_redirect_to_nowhere_is_not_taken_for_the_file(cloud, forgetful):
+    cloud.fault = lambda _: (301, b"moved")
+    for read in files.read_bytes, files.pin:
+        with pytest.raises(faults.Unreachable, match="301"):
+            read(cloud.url + "/web/a")
 
 
 def test_a_query_does_not_spoil_a_name_with_a_space(cloud):
