@@ -172,7 +172,8 @@ def _choose(names: list[str], split: str, origin: str) -> list[str]:
             f".bin. It has {messages.listing(map(paths.base, names)) or 'nothing'}. "
             "For class folders of images, use read_image_folder."
         )
-    folder, by_stem = _one_dataset(sorted({_renamed(name, "") for name in chosen}), origin), {}
+    folder = _one_dataset(sorted({_renamed(name, "") for name in chosen}), origin)
+    by_stem: dict[str, str] = {}
     # A batch may be there in several forms. The plain binary one is the cheapest to read.
     for name in sorted(chosen, key=lambda name: not name.lower().endswith(".bin")):
         if _renamed(name, "") == folder:

@@ -21,12 +21,14 @@ from jaxdata._sources import base, image_classes
 from jaxdata._storage import paths, urls
 from jaxdata._storage.files import read_all, stamp
 from jaxdata._threads import concurrency
+from jaxdata._threads.memo import Memo
 from jaxdata.io import _arguments, _audio, _open
 from jaxdata.io._decoder import Decoder
 from jaxdata.io._picture import Unreadable
 
 # A guess, which decides only how many files `skip_bad` gives to a thread at once.
 _FILE_BYTES = 1 << 15
+_MOST_COMPARED = 32
 _SIZES = ("audio_length", "audio_rate")
 
 
@@ -90,27 +92,70 @@ def read_audio_folder(
     return base.dataset(Transformed(source, _DecodeAudio(rate)))
 
 
-class ClassFolder(BuiltinSource):
-    """Each file's bytes and label. Only the files' names stay in memory."""
+class WholeFiles(BuiltinSource):
+    """Records that each have a file's bytes. Only the files' names stay in memory."""
 
     can_be_held = False
+    _spec: dict[str, Spec]
 
+    def __init__(self, names: Sequence[str]) -> None:
+        self._files, self._is_far = _Names(names), any(map(urls.is_url, names))
+        self._memo = Memo()
+
+    @property
+    def _sizes(self) -> np.ndarray:
+        """Of the files that this process has read."""
+        return self._memo.get("sizes", lambda: np.full(len(self._files), -1))
+
+    def spec(self) -> Tree:
+        return dict(self._spec)
+
+    def locate(self, index: int) -> str:
+        return self._files[index]
+
+    def files(self) -> Sequence[str]:
+        return self._files
+
+    def file_with(self, data: bytes) -> str:
+        """For an error below a stream: the file that these bytes were read from, if any."""
+        names = map(self.locate, np.flatnonzero(self._sizes == len(data))[:_MOST_COMPARED])
+        return " or ".join(name for name in names if _open.read(name) == data)
+
+    def _contents(self, indices: np.ndarray) -> np.ndarray:
+        contents = []
+        for file in self._stored(indices):
+            try:
+                contents.append(_open.read(file))
+            except Unreadable as error:
+                raise located(error, str(file), SKIP_HINT) from None
+        self._sizes[indices] = list(map(len, contents))
+        return columns.objects(contents)
+
+    def _stored(self, indices: np.ndarray) -> Sequence[str | bytes]:
+        """Local files' names, or the bytes of remote ones, which are asked for all at once."""
+        names = [self._files[index] for index in indices.tolist()]
+        return read_all(names) if self._is_far else names
+
+    def _digest(self, *parts: bytes) -> str:
+        digest = hashlib.sha256()
+        for part in itertools.chain(parts, (ascii(stamp(file)).encode() for file in self._files)):
+            digest.update(part)
+        return digest.hexdigest()
+
+
+class ClassFolder(WholeFiles):
     def __init__(self, media: image_classes.Media, typed: list[str], class_names: Any) -> None:
         names, groups = image_classes.find(media, typed, class_names)
+        super().__init__(list(itertools.chain(*groups)))
         more = f" and {len(typed) - 1} more" if len(typed) > 1 else ""
         self._reader = f"read_{media.field}_folder"
         self.name, self.class_names = f"{self._reader}({typed[0]!r}{more})", tuple(names)
         self.in_class_order = sum(map(bool, groups)) > 1
-        self._files = _Names(list(itertools.chain(*groups)))
-        self._is_far = any(map(urls.is_url, typed))
         self._labels = np.repeat(np.arange(len(groups), dtype=np.int64), list(map(len, groups)))
         self._spec = {media.field: Spec((), np.dtype(object)), "label": Spec((), np.dtype("i8"))}
 
     def __len__(self) -> int:
         return len(self._labels)
-
-    def spec(self) -> Tree:
-        return dict(self._spec)
 
     def read(self, indices: np.ndarray) -> Columns:
         labels = self._labels[indices]
@@ -122,17 +167,8 @@ class ClassFolder(BuiltinSource):
     def sample(self, indices: np.ndarray) -> Columns:
         return {"file": self._contents(indices), "label": self._labels[indices]}
 
-    def locate(self, index: int) -> str:
-        return self._files[index]
-
-    def files(self) -> Sequence[str]:
-        return self._files
-
     def fingerprint(self) -> tuple[object, ...]:
-        digest = hashlib.sha256(self._labels.tobytes())
-        for file in self._files:
-            digest.update(ascii(stamp(file)).encode())
-        return self._reader, self.class_names, digest.hexdigest()
+        return self._reader, self.class_names, self._digest(self._labels.tobytes())
 
     def sound(self, skip_bad: bool, decode: Callable[[bytes], Any]) -> BuiltinSource:
         """With `skip_bad`, it lacks the files for which `decode` raises ValueError."""
@@ -147,20 +183,6 @@ class ClassFolder(BuiltinSource):
         if not _arguments.flag(skip_bad, "skip_bad"):
             return self
         return SkipBad(self, check, len(self) * _FILE_BYTES, concurrency.most_threads())
-
-    def _contents(self, indices: np.ndarray) -> np.ndarray:
-        contents = []
-        for file in self._stored(indices):
-            try:
-                contents.append(_open.read(file))
-            except Unreadable as error:
-                raise located(error, str(file), SKIP_HINT) from None
-        return columns.objects(contents)
-
-    def _stored(self, indices: np.ndarray) -> Sequence[str | bytes]:
-        """Local files' names, or the bytes of remote ones, which are asked for all at once."""
-        names = [self._files[index] for index in indices.tolist()]
-        return read_all(names) if self._is_far else names
 
 
 class _Names(Sequence[str]):

@@ -124,9 +124,9 @@ def _find(
         )
     url, fix = f"{ORIGIN}{name}.npz", f"save that file as {target}"
     target.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=target.parent, prefix=".") as folder:
+    with tempfile.TemporaryDirectory(dir=target.parent, prefix=".") as scratch:
         try:
-            fetched, found = download(url, pathlib.Path(folder))
+            fetched, found = download(url, pathlib.Path(scratch))
         except ConnectionError as error:
             raise ConnectionError(f"Cannot download {url}: {error}. Try again, or {fix}.") from None
         if found != SHA256[name]:

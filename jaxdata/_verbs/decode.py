@@ -13,7 +13,6 @@ import jax
 import numpy as np
 
 from jaxdata import _image_fields
-from jaxdata._adapters.damage import located
 from jaxdata._elements import buffers, columns, pages, trees
 from jaxdata._elements.columns import Columns, LazyGather, Ragged
 from jaxdata._elements.trees import Spec, Tree
@@ -172,8 +171,8 @@ class Decode(HostWork, Elementwise):
         self.width.saw(began, stop - start)
         return moved
 
-    def _moved(self, x: dict[str, Any], *placement: Any) -> dict[str, Any]:
-        result = _image_fields.replaced(x, _annotations.moved(x, *placement, self.decoder))
+    def _moved(self, x: dict[str, Any], turn: Any, layout: Any) -> dict[str, Any]:
+        result = _image_fields.replaced(x, _annotations.moved(x, turn, layout, self.decoder))
         return {key: value for key, value in result.items() if value is not x.get(key)}
 
     def _join(self, begun: tuple[Any, ...], *pieces: Moved) -> Columns:
@@ -220,18 +219,26 @@ class Decode(HostWork, Elementwise):
         try:
             yield
         except (TypeError, ValueError) as error:
-            where = recipes.whereabouts(self, rows.pick([row])) or _named(given, row)
-            if isinstance(error, DecodeError) and not error.path and where:
-                reason = ValueError(f"the image cannot be decoded, as {error.reason}")
-                advice = "Replace it, or leave it out with ds.ignore_errors()."
-                notes = getattr(error, "__notes__", [])
-                raise located(reason, where, " ".join([*notes, advice])) from None
-            hint = "To learn its file, decode straight after the reader, without lanes."
-            error.add_note(f"Raised by {self.describe()} at position {rows.positions[row]}.")
-            error.add_note(f"That element is from {where}." if where else hint)
+            where = recipes.whereabouts(self, rows.pick([row])) or self._origin(given, row)
+            if isinstance(error, DecodeError) and not error.path:
+                if where:  # The notes stay.
+                    error.args = DecodeError.of(where, error.reason).args
+                else:
+                    error.add_note("To learn its file, keep the field __key__, or decode earlier.")
+            place = f"{rows.positions[row]}{where and ', which is from '}{where}"
+            error.add_note(f"Raised by {self.describe()} at position {place}.")
             if "with_fields" in str(error):
                 error.add_note("This verb takes with_fields' arguments as fields={...}.")
             raise
+
+    def _origin(self, given: Columns, row: int) -> str:
+        """Below a stream, a row's position says nothing of its record. Its key or bytes may."""
+        if isinstance(given, dict) and "__key__" in given:
+            return f"the sample {given['__key__'][row]}"
+        data = values(self._image(given))[row]
+        sources: list[Any] = recipes.sources(self, cached=True) if isinstance(data, bytes) else []
+        found = (source.file_with(data) for source in sources if hasattr(source, "file_with"))
+        return " or ".join(filter(None, found))
 
 
 def decode(
@@ -254,12 +261,6 @@ def decode(
 def values(images: Any) -> Any:
     """A column's images, one by one. None is copied."""
     return pages.views(images.column, images.indices) if isinstance(images, LazyGather) else images
-
-
-def _named(given: Columns, row: int) -> str:
-    """Below a stream a row cannot be traced to its record, but it may carry that record's name."""
-    names = [key for key in ("__key__", "image_id") if isinstance(given, dict) and key in given]
-    return " and ".join(f"the example whose {key} is {given[key][row]}" for key in names)
 
 
 def _with_fields(fn: Callable[..., Any], fields: Mapping[str, Any]) -> Callable[..., Any]:

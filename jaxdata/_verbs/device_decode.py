@@ -47,14 +47,11 @@ class Uncut:
 
 
 def resample(element: Tree) -> Tree:
-    def is_uncut(leaf: Any) -> bool:
-        return isinstance(leaf, Uncut)
-
     def cut(leaf: Any) -> Any:
-        return leaf.how.resample(leaf.canvas, leaf.geometry) if is_uncut(leaf) else leaf
+        return leaf.how.resample(leaf.canvas, leaf.geometry) if isinstance(leaf, Uncut) else leaf
 
     with jax.named_scope("resample"):
-        return jax.tree.map(cut, element, is_leaf=is_uncut)
+        return jax.tree.map(cut, element, is_leaf=lambda leaf: isinstance(leaf, Uncut))
 
 
 class _OfWholeElement(Function):

@@ -7,7 +7,6 @@ files that `Picture.plain_jpeg` has passed. Its CPU back end runs the same calls
 import collections
 import dataclasses
 import functools
-import importlib
 import importlib.metadata
 import os
 import re
@@ -84,11 +83,8 @@ def serves(platform: str) -> bool:
 def is_installed() -> bool:
     """Other packages bring older versions, which cannot decode into a caller's memory."""
     for cuda in (12, 13):
-        try:
-            version = importlib.metadata.version(f"nvidia-nvimgcodec-cu{cuda}")
-        except importlib.metadata.PackageNotFoundError:
-            continue
-        return [int(part) for part in version.split(".")[:2]] >= [0, 9]
+        for found in importlib.metadata.distributions(name=f"nvidia-nvimgcodec-cu{cuda}"):
+            return [int(part) for part in found.version.split(".")[:2]] >= [0, 9]
     return False
 
 
@@ -120,7 +116,10 @@ def decode(
     try:
         decoder = _idle[card].pop()
     except IndexError:
-        decoder = _decoder(library, card)
+        place, kinds = card, [library.HW_GPU_ONLY, library.GPU_ONLY, library.HYBRID_CPU_GPU]
+        if card is None:
+            place, kinds = library.NVIMGCODEC_DEVICE_CPU_ONLY, [library.CPU_ONLY]
+        decoder = library.Decoder(place, _THREADS, [*map(library.Backend, kinds)], _OPTIONS)
     try:
         made = decoder.decode(streams, images=images, params=how)
     finally:
@@ -129,13 +128,6 @@ def decode(
         image(addresses[0], (1, 1)).cpu()
     _idle[card].append(decoder)
     return [each is not None for each in made]
-
-
-def _decoder(library: Any, card: int | None) -> Any:
-    kinds = [library.HW_GPU_ONLY, library.GPU_ONLY, library.HYBRID_CPU_GPU]
-    if card is None:
-        card, kinds = library.NVIMGCODEC_DEVICE_CPU_ONLY, [library.CPU_ONLY]
-    return library.Decoder(card, _THREADS, [*map(library.Backend, kinds)], _OPTIONS)
 
 
 @functools.cache

@@ -39,14 +39,14 @@ _module = functools.cache(importlib.import_module)
 
 
 class DecodeError(ValueError):
-    """`reason` is a clause that says why `value`, which is in that `row`, cannot be decoded."""
+    """`reason` is a clause that says why the value in that `row` of a batch cannot be decoded."""
 
     reason: str
     path: str | None
     row: int
 
     @classmethod
-    def of(cls, value: Input, error: Unreadable, row: int = 0) -> "DecodeError":
+    def of(cls, value: Input, error: Unreadable | str, row: int = 0) -> "DecodeError":
         what = f"these {len(value):,} bytes" if isinstance(value, bytes) else "this array"
         path = urls.redacted(value) if isinstance(value, str) else None
         fix = "Replace the file, or leave it out with ds.ignore_errors()."

@@ -1,5 +1,6 @@
 """The little of PNG's framing that Pillow leaves us to do."""
 
+import contextlib
 import io
 import struct
 import zlib
@@ -72,34 +73,27 @@ def decode_small(files: Sequence[bytes], out: np.ndarray | list[None]) -> bool:
     """
     if isinstance(out, list) or out.dtype != np.uint8 or not 0 < out[:1].size <= _SMALL:
         return False
-    step = _STRIP_SAMPLES // out[0].size
-    starts = range(0, len(files), step)
-    return all(_decode_strip(files[i : i + step], out[i : i + step]) for i in starts)
-
-
-def _decode_strip(files: Sequence[bytes], out: np.ndarray) -> bool:
     from PIL import Image
 
-    count, height, width, channels = out.shape
+    (height, width, channels), step = out.shape[1:], _STRIP_SAMPLES // out[0].size
     start, size = header(height, width, channels), height * (1 + width * channels)
-    try:
-        inflated = [_inflate(data, start, size) for data in files]
-        if set(map(len, inflated)) != {size}:
-            return False
-        # A first row's filter expects zeros above it, so a black row goes before each image.
-        rows = bytes(size // height).join([b"", *inflated])
-        strip = assemble(header(count * (height + 1), width, channels), zlib.compress(rows, 0))
-        with Image.open(io.BytesIO(strip), formats=["PNG"]) as image:
-            out[...] = np.asarray(image).reshape(count, height + 1, width, channels)[:, 1:]
-    except (OSError, zlib.error):
-        return False
-    return True
+    with contextlib.suppress(OSError, zlib.error):
+        for first in range(0, len(files), step):
+            # A first row's filter expects zeros above it, so a black row goes before each image.
+            inflated = [_inflate(data, start, size) for data in files[first : first + step]]
+            rows = zlib.compress(bytes(size // height).join([b"", *inflated]), 0)
+            strip = assemble(header(len(inflated) * (height + 1), width, channels), rows)
+            with Image.open(io.BytesIO(strip), formats=["PNG"]) as image:
+                images = np.asarray(image).reshape(-1, height + 1, width, channels)
+            out[first : first + step] = images[:, 1:]
+        return True
+    return False
 
 
 def _inflate(data: bytes, start: bytes, size: int) -> bytes:
-    """The rows of a file with the `header` `start` and one sound chunk of `size`; else nothing."""
-    if not data.startswith(start + max(len(data) - 57, 0).to_bytes(4) + b"IDAT"):
-        return b""
-    inflater = zlib.decompressobj()
-    rows = inflater.decompress(data[41:-16], size + 1)
-    return rows if inflater.eof else b""
+    """The rows of a file with the `header` `start` and one sound chunk of `size`."""
+    if data.startswith(start + max(len(data) - 57, 0).to_bytes(4) + b"IDAT"):
+        inflater = zlib.decompressobj()
+        if len(rows := inflater.decompress(data[41:-16], size + 1)) == size and inflater.eof:
+            return rows
+    raise zlib.error

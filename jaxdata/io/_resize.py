@@ -34,7 +34,7 @@ class Resizer:
             """Its pages take no memory until they are used."""
 
             def as_image(size: Size) -> Any:
-                image = Image.frombuffer("RGBA", size[::-1], words.data, "raw", "RGBA", 0, 1)
+                image = Image.frombuffer("RGBA", size[::-1], words, "raw", "RGBA", 0, 1)
                 return library.rust_lib.PilImageWrapper(image)
 
             words = np.frombuffer(mmap.mmap(-1, 4 * _BUFFER_PIXELS, access=mmap.ACCESS_COPY), "u4")

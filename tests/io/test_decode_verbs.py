@@ -2,6 +2,7 @@ import collections
 import json
 import os
 import pickle
+import tarfile
 
 import numpy as np
 import pytest
@@ -325,3 +326,28 @@ def test_parts_may_be_taken_after_crops_but_not_chosen_by_them():
 def test_mistakes_are_explained(make, message):
     with pytest.raises((TypeError, ValueError), match=message):
         make()
+
+
+@pytest.mark.parametrize("lanes", [None, 2])
+def test_a_bad_file_is_named_below_a_stream(tmp_path, lanes):
+    bad = FILES[0][:-200]
+    folder = folder_of(tmp_path, [FILES[0], bad, bad[::-1], FILES[1]]).select([0, 1, 3])
+    with tarfile.open(tmp_path / "all.tar", "w") as tar:
+        for n in (0, 1, 3):
+            tar.add(tmp_path / f"a/{n}.jpg", f"a/{n}.image")
+    tars = jd.read_webdataset(tmp_path / "all.tar")
+    for ds, name in ((folder, r"a.1\.jpg"), (tars, "the sample a/1")):
+        stream = ds.repeat().filter(lambda x: True, host=True).decode_images((8, 8))
+        with pytest.raises(ValueError, match=f"Cannot decode .*{name}: .*cut short"):
+            listed(stream.batch(4, lanes=lanes).take(3))
+
+
+@pytest.mark.parametrize("changed", [{"scale": (0.5, 1)}, {"ratio": (1, 1)}])
+def test_a_state_is_refused_for_other_windows_but_not_for_another_size(changed):
+    with iter(files().decode_random_crops((8, 8), seed=0)) as before:
+        state = before.get_state()
+    with iter(files().decode_random_crops((6, 6), seed=0)) as smaller:
+        smaller.set_state(state)
+    crops = files().decode_random_crops((8, 8), seed=0, **changed)
+    with iter(crops) as other, pytest.raises(ValueError, match=next(iter(changed))):
+        other.set_state(state)

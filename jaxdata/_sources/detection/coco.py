@@ -51,7 +51,7 @@ def read_coco(
                 own = [_object(each, labels) for each in objects.pop(number, {}).values()]
                 size = int(image.get("height") or 0), int(image.get("width") or 0)
             name = number if numbered else str(number)
-            yield Notes(name, own, size if all(size) else None, captions[number])
+            yield Notes(name, own, size if all(size) else None, tuple(captions[number]))
 
     numbered = all(isinstance(number, int) and abs(number) < 2**63 for number in listed)
     has_masks = checks.flag(masks, "masks") and any(each.get("segmentation") for each in every)

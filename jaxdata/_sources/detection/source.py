@@ -1,21 +1,20 @@
 """The source behind `read_coco`, `read_voc` and `read_yolo`."""
 
 import contextlib
-import hashlib
 import marshal
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxdata._adapters.base import BuiltinSource
 from jaxdata._adapters.damage import located
 from jaxdata._elements import columns
 from jaxdata._elements.columns import Columns
-from jaxdata._elements.trees import Spec, Tree
+from jaxdata._elements.trees import Spec
 from jaxdata._image_fields import PLAINLY_PIXELS
 from jaxdata._sources.detection import segmentation
-from jaxdata._storage import files, paths
+from jaxdata._sources.image_folder import WholeFiles
+from jaxdata._storage import paths
 from jaxdata.io import _open
 from jaxdata.io._picture import AS_STORED, Orientation, Size
 
@@ -42,16 +41,16 @@ class Notes(NamedTuple):
     """What the files say of one image."""
 
     image_id: int | str
-    objects: list[dict[str, Any]]
+    objects: list[Any]
     """Each has a "bbox", and perhaps a "segmentation" and "keypoints", all as COCO writes them. Its
     other keys are the names of fields."""
     size: Size | None
     """The height and width in which those are given: (1, 1) for fractions, and None for the
     image's own."""
-    captions: Sequence[str] = ()
+    captions: tuple[str, ...] = ()
 
 
-class Annotated(BuiltinSource):
+class Annotated(WholeFiles):
     """Each image's bytes, with its annotations as `augment` takes them.
 
     Args:
@@ -60,10 +59,6 @@ class Annotated(BuiltinSource):
         joints: How many keypoints an object has.
         class_masks: A file for every record, whose bytes are its "mask".
     """
-
-    can_be_held = False
-    category_ids: tuple[Any, ...] | None = None
-    flip_pairs: tuple[tuple[int, int], ...] | None = None
 
     def __init__(
         self,
@@ -75,10 +70,10 @@ class Annotated(BuiltinSource):
         joints: int = 0,
         class_masks: Sequence[str] = (),
     ) -> None:
-        self.name, self.class_names, self._images = name, tuple(class_names), images
+        super().__init__([*images, *class_masks])
+        self.name, self.class_names, self._joints = name, tuple(class_names), joints
         # As Python's objects, COCO's would take several gigabytes.
         self._notes = [marshal.dumps(tuple(each), 2) for each in notes]
-        self._joints, self._class_masks = joints, class_masks
         is_named = self._notes and isinstance(marshal.loads(self._notes[0])[0], str)
         fields: dict[str, Any] = _ALWAYS | {name: _OTHERS[name] for name in others}
         fields["image_id"] = (), object if is_named else np.int64
@@ -88,39 +83,25 @@ class Annotated(BuiltinSource):
         self._spec = {key: Spec(shape, np.dtype(dtype)) for key, (shape, dtype) in fields.items()}
 
     def __len__(self) -> int:
-        return len(self._images)
-
-    def spec(self) -> Tree:
-        return dict(self._spec)
+        return len(self._notes)
 
     def read(self, indices: np.ndarray) -> Columns:
-        examples, made = [], {}
-        contents = files.read_all([self._images[index] for index in indices])
-        for index, data in zip(indices.tolist(), contents, strict=True):
-            with blaming(f"{self._images[index]} or its annotations"):
+        examples = []
+        for index, data in zip(indices.tolist(), self._contents(indices), strict=True):
+            with blaming(f"{self.locate(index)} or its annotations"):
                 examples.append(self._example(Notes(*marshal.loads(self._notes[index])), data))
-        for name, spec in self._spec.items():
+
+        def column(name: str, spec: Spec) -> Any:
             if name == "mask":
-                rows = files.read_all([self._class_masks[index] for index in indices])
-            else:
-                rows = [example[name] for example in examples]
+                return self._contents(indices + len(self))
             if spec.shape:
-                made[name] = columns.stack_rows([np.asarray(row, spec.dtype) for row in rows])
-            else:
-                made[name] = columns.objects(rows).astype(spec.dtype)
-        return made
+                return columns.stack_rows([np.asarray(x[name], spec.dtype) for x in examples])
+            return columns.objects([x[name] for x in examples]).astype(spec.dtype)
 
-    def locate(self, index: int) -> str:
-        return self._images[index]
-
-    def files(self) -> Sequence[str]:
-        return [*self._images, *self._class_masks]
+        return {name: column(name, spec) for name, spec in self._spec.items()}
 
     def fingerprint(self) -> Any:
-        digest = hashlib.sha256()
-        for part in [*(ascii(files.stamp(name)).encode() for name in self.files()), *self._notes]:
-            digest.update(part)
-        return list(self._spec), self.class_names, digest.hexdigest()
+        return list(self._spec), self.class_names, self._digest(*self._notes)
 
     def _example(self, notes: Notes, data: bytes) -> dict[str, Any]:
         stored, orientation = _open.header(data)

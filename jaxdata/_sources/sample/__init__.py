@@ -1,7 +1,6 @@
 """The sample of Fashion-MNIST that ships in the package. It needs neither tfds nor a network."""
 
 import importlib.resources
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -28,7 +27,7 @@ class SampleStore(Store):
     def __init__(self, name: str = NAME) -> None:
         self.name, self.splits = name, {"train": (5000,), "test": (1000,)}
 
-    def source(self, name: str, parts: Sequence[Part], supervised: bool, decode: bool) -> Arrays:
+    def source(self, name: str, parts: list[Part], supervised: bool, decode: bool) -> Arrays:
         file = importlib.resources.files(__name__) / f"{NAME}.npz"
         with file.open("rb") as stream, np.load(stream) as arrays:
             image = _join([arrays[f"{s}_image"][start:stop] for s, start, stop in parts], np.uint8)
