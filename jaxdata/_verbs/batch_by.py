@@ -38,7 +38,10 @@ def batch_by(
 ) -> Stage:
     if stage.length is None or any(step.axes for step in stage.walk()):
         raise ValueError("batch_by takes one pass of single examples. Call it before repeat().")
-    *steps, source = _steps(stage)
+    steps, source = [], stage
+    while isinstance(source, Elementwise | Reorder):
+        steps.append(source)
+        source = source.parent
     given = np.asarray(groups)
     if given.shape != (source.length,) or (given.size and given.dtype.kind not in "biu"):
         raise ValueError(
@@ -70,12 +73,6 @@ def batch_by(
     made = BatchBy(stage, size, drop, pad, dense, paddings, element)
     _ = made.rows_of_group  # It checks the shapes.
     return made
-
-
-def _steps(stage: Stage) -> list[Any]:
-    """From `stage` up to the first stage whose elements cannot be followed further."""
-    follows = isinstance(stage, Elementwise | Reorder)
-    return [stage, *(_steps(stage.parents[0]) if follows else ())]
 
 
 class BatchBy(Stacking):
@@ -110,10 +107,8 @@ class BatchBy(Stacking):
 
     def _planned(self, epoch: int) -> _Plan:
         """Each batch comes when its last row has, as it would from buckets."""
-        rows = Rows.at(np.arange(self.parent.length or 0), epoch)
-        for step in _steps(self.parent)[:-1] if len(rows.positions) else ():
-            rows = step.locate(rows)
-        groups = self.groups[rows.positions]
+        every = np.arange(self.parent.length or 0)
+        groups = self.groups[recipes.records(self.parent, every, epoch)]
         positions, counts = np.argsort(groups, kind="stable"), np.bincount(groups)
         ends = np.repeat(counts.cumsum(), counts)
         within = sequences.ranges(0, counts)

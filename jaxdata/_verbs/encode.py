@@ -16,12 +16,10 @@ from jaxdata._elements.columns import Column, Columns, Ragged
 from jaxdata._elements.trees import Spec, Tree
 from jaxdata._verbs import recipes
 from jaxdata._verbs.read import Read
-from jaxdata._verbs.route import Rows
 from jaxdata._verbs.stage import Columnwise, Specs, Stage
 
 ID = np.dtype(np.int32)
 ROWS_AT_ONCE = 8192
-_MOST_KNOWN = 1 << 20
 _BLAKE = hashlib.blake2b(digest_size=8)
 Rule = dict[str, int] | int
 """The id of each category's `key`, or a count of buckets."""
@@ -41,14 +39,15 @@ def key(value: Any) -> str:
     return str(int(value) if whole else value)
 
 
-def buckets(texts: list[str], count: int) -> np.ndarray:
+def _buckets(texts: list[str], count: int) -> np.ndarray:
     """Trained models depend on this, so it must never change."""
     digests = bytearray()
     for text in texts:
         hasher = _BLAKE.copy()  # That takes half as long as making one.
         hasher.update(text.encode("utf-8", "surrogatepass"))
         digests += hasher.digest()
-    return np.where(list(map(bool, texts)), np.frombuffer(digests, "<u8") % count, count)
+    present = np.fromiter(map(bool, texts), bool, len(texts))
+    return np.where(present, np.frombuffer(digests, "<u8") % count, count).astype(ID)
 
 
 def cells(column: Column) -> list[Any]:
@@ -68,39 +67,34 @@ def by_path(element: Tree, wanted: Any) -> dict[str, Any]:
     return found
 
 
-def _ids(column: Column, rule: Rule, known: dict[Any, int]) -> Column:
-    """The id of each distinct value is worked out once, and kept in `known`."""
+def _ids(column: Column, rule: Rule) -> Column:
     if isinstance(column, Ragged):
-        rows = columns.objects([_ids(row, rule, known) for row in column.rows.flat])
+        rows = columns.objects([_ids(row, rule) for row in column.rows.flat])
         return Ragged(rows.reshape(column.shape))
     values = cells(column)
-    ids = np.fromiter(map(known.get, values, itertools.repeat(-1)), ID, len(values))
-    if unknown := [values[i] for i in np.flatnonzero(ids < 0).tolist()]:
-        new: Any = dict.fromkeys(unknown)
-        texts = list(new if set(map(type, new)) == {str} else map(key, new))
-        if isinstance(rule, int):
-            found = buckets(texts, rule).tolist()
-        else:
-            found = [rule.get(text, len(rule)) for text in texts]
-        known.update(zip(new, found, strict=True))
-        ids[ids < 0] = list(map(known.__getitem__, unknown))
-    return ids.reshape(column.shape)
+    if isinstance(rule, dict) and set(map(type, values)) == {str}:
+        found = map(rule.get, values, itertools.repeat(len(rule)))
+        return np.fromiter(found, ID, len(values)).reshape(column.shape)
+    firsts: dict[Any, int] = {}  # Each distinct value is worked on once, at its first place.
+    places = np.fromiter(map(firsts.setdefault, values, itertools.count()), np.intp)
+    texts = list(firsts if set(map(type, firsts)) == {str} else map(key, firsts))
+    ids = np.empty(len(places), ID)
+    ids[places == np.arange(len(places))] = (
+        _buckets(texts, rule) if isinstance(rule, int) else [rule.get(t, len(rule)) for t in texts]
+    )
+    return ids[places].reshape(column.shape)
 
 
 class Encoder(Transform):
     instant = True
 
-    def __init__(self, rules: dict[str, Rule], needs_all: bool = True, known: Any = None) -> None:
-        self.rules, self._needs_all, self._known = rules, needs_all, known
+    def __init__(self, rules: dict[str, Rule], needs_all: bool = True) -> None:
+        self.rules, self._needs_all = rules, needs_all
         self.__name__ = ", ".join(rules)
         self.suffix = f".encode({self.__name__})"
 
     def __call__(self, rows: Columns) -> Columns:
-        known = {} if self._known is None else self._known
-        for name in self.rules:
-            if name not in known or len(known[name]) > _MOST_KNOWN:
-                known[name] = {}
-        return self._each(rows, lambda name, column: _ids(column, self.rules[name], known[name]))
+        return self._each(rows, lambda name, column: _ids(column, self.rules[name]))
 
     def spec(self, element: Tree) -> Tree:
         return self._each(element, lambda _, spec: Spec(spec.shape, ID))
@@ -113,9 +107,6 @@ class Encoder(Transform):
 
     def narrowed(self) -> "Encoder":
         return Encoder(self.rules, needs_all=False)
-
-    def for_loading(self) -> "Encoder":
-        return Encoder(self.rules, self._needs_all, known={})
 
     def _each(self, tree: Tree, change: Callable[[Any, Any], Any]) -> Tree:
         fields = by_path(tree, self.rules if self._needs_all else ()).items()
@@ -207,9 +198,7 @@ def _all_rows(stage: Any, field: str, run: Callable[[Stage], Any]) -> Iterator[C
             yield from (block.columns for block in blocks)
         return
     by_path(read.source.spec(), [field])
-    rows, source = Rows.at(np.arange(stage.length)), read.source.only(field)
-    while stage is not read and stage.length:
-        rows, stage = stage.locate(rows), stage.parent
-    indices = np.sort(rows.positions)
+    source = read.source.only(field)
+    indices = np.sort(recipes.records(stage, np.arange(stage.length)))
     for start in range(0, len(indices), ROWS_AT_ONCE):
         yield source.read(indices[start : start + ROWS_AT_ONCE])

@@ -6,8 +6,6 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
-import numpy as np
-
 from jaxdata._elements.columns import Columns
 from jaxdata._elements.sequences import Sequences
 from jaxdata._elements.trees import Spec
@@ -40,14 +38,6 @@ def stored_sequences(stage: Stage) -> dict[str, Sequences] | None:
     element = stored_element(stage)
     named = element if isinstance(element, dict) else {"tokens": element}
     return named if all(isinstance(field, Sequences) for field in named.values()) else None
-
-
-def records(stage: Stage, positions: np.ndarray, epoch: int = 0) -> np.ndarray:
-    """Which of its source's records a stage that only chooses has at some positions."""
-    rows = Rows.at(positions, epoch)
-    while isinstance(stage, Unary):
-        rows, stage = stage.locate(rows), stage.parent
-    return rows.positions
 
 
 def kept(method: Callable[[Any], T]) -> T:

@@ -19,7 +19,7 @@ from jaxdata._verbs.read import Read
 from jaxdata._verbs.repeat import Repeat
 from jaxdata._verbs.route import Rows
 from jaxdata._verbs.slice import Slice
-from jaxdata._verbs.stage import Randomness, Stage, Unary
+from jaxdata._verbs.stage import Elementwise, Randomness, Reorder, Stage, Unary
 
 T = TypeVar("T")
 _EPOCH_LOCK = threading.Lock()
@@ -177,6 +177,14 @@ def _meets_short(stage: Stage, rows: Rows) -> bool:
     if stage.batch_size:
         return bool(stage.short) and stage.is_cut(rows)
     return any(itertools.starmap(_meets_short, stage.above(rows)))
+
+
+def records(stage: Stage, positions: np.ndarray, epoch: int = 0) -> np.ndarray:
+    """Which elements of the nearest stage that makes any, such as a source, these ones are."""
+    rows = Rows.at(positions, epoch)
+    while isinstance(stage, Reorder | Elementwise) and len(positions):
+        rows, stage = stage.locate(rows), stage.parent
+    return rows.positions
 
 
 def unlike(stage: Stage) -> list[int]:

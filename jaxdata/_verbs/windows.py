@@ -8,7 +8,7 @@ import numpy as np
 from jaxdata._elements import sequences
 from jaxdata._elements.columns import Columns
 from jaxdata._elements.trees import Spec, Tree
-from jaxdata._verbs import checks, from_stored
+from jaxdata._verbs import checks, from_stored, recipes
 from jaxdata._verbs.from_stored import FromStored, kept
 from jaxdata._verbs.route import Rows
 from jaxdata._verbs.stage import Specs, Stage
@@ -67,7 +67,7 @@ class StoredWindows(FromStored):
 
     @kept
     def _records(self) -> np.ndarray:
-        return from_stored.records(self.parent, np.arange(self.parent.length or 0))
+        return recipes.records(self.parent, np.arange(self.parent.length or 0))
 
     @kept
     def bounds(self) -> np.ndarray:

@@ -14,7 +14,7 @@ from jaxdata._elements.columns import Columns
 from jaxdata._elements.trees import Spec, Tree
 from jaxdata._threads.memo import cached_property
 from jaxdata._verbs import recipes
-from jaxdata._verbs.from_stored import FromStored, kept, records, stored_sequences
+from jaxdata._verbs.from_stored import FromStored, kept, stored_sequences
 from jaxdata._verbs.pack.fitting import Order, RowPlan
 from jaxdata._verbs.pack.layout import Pieces, RowLayout, clipped, cut
 from jaxdata._verbs.pack.stream import PackStream
@@ -101,7 +101,7 @@ class Stored(FromStored, kind=True):
             is_stretch = type(stage) is Slice and stage.step == 1
             if stage.randomness or not (is_stretch or _keeps_laps(stage)):
                 return None
-        return int(records(self.parent, np.zeros(1, np.int64))[0])
+        return int(recipes.records(self.parent, np.zeros(1, np.int64))[0])
 
     @kept
     def _lengths(self) -> np.ndarray:
@@ -177,7 +177,7 @@ class EndToEnd(Stored):
         if self._bounds is not None and first is not None:
             return int(np.diff(self._bounds[np.array([first, first + self.period])])[0])
         chunks = (np.arange(n, min(n + _CHUNK, self.period)) for n in range(0, self.period, _CHUNK))
-        return sum(int(self._sizes[records(self.parent, own, 0)].sum()) for own in chunks)
+        return sum(int(self._sizes[recipes.records(self.parent, own, 0)].sum()) for own in chunks)
 
     def pieces(self, rows: Rows) -> list[Pieces]:
         """A *lap* is one repetition, or so many short ones that a row has few laps."""
@@ -220,7 +220,7 @@ class _Sums:
         start = lap * count
         count = min(count, (stage.parent.length or start + count) - start)
         parent = stage.parent  # The stage keeps this, so it must not be referred to.
-        self._documents = lambda positions: records(parent, start + positions, epoch)
+        self._documents = lambda positions: recipes.records(parent, start + positions, epoch)
         self._sizes, self._count = stage._sizes, count
         self._stride = -(-count // _MOST_SUMS)
         self._sums = np.zeros(-(-count // self._stride) + 1, np.int64)
@@ -306,7 +306,7 @@ class Whole(Stored):
             stop = min(start + step, self.period)
             if self._first is None:
                 positions = lap * self.period + np.arange(start, stop)
-                numbers: Any = records(self.parent, positions, epoch)
+                numbers: Any = recipes.records(self.parent, positions, epoch)
                 lengths = self._lengths.take(numbers, axis=1)
             else:
                 numbers = range(self._first + start, self._first + stop)
@@ -335,6 +335,6 @@ class Whole(Stored):
         for epoch, lap, own in self._orders(rows.epochs, laps):
             order = self._recent(self._order, epoch, lap)
             made = plan.pieces(order, within[own])
-            documents = records(self.parent, lap * self.period + made.documents, epoch)
+            documents = recipes.records(self.parent, lap * self.period + made.documents, epoch)
             found.append(made._replace(rows=own[made.rows], documents=documents))
         return found
