@@ -133,7 +133,7 @@ def _probe(stage: Stage, short: bool, least: bool = False) -> Tree:
         if not made:
             raise ValueError(f"{stage.describe()} has no element to learn shapes and dtypes from.")
         varies = any(map(_is_blank, made)) or not all(b.in_order for b in recipes.batches(stage))
-        if not (stage.is_stream or short) and stage.length and varies:
+        if not (stage.is_stream or short) and varies:
             made += _spread(stage)
         merged = _common_element(made, stage)
         loose = [b.batch_size for b in recipes.batches(stage) if may_be_short(b)]
@@ -155,7 +155,8 @@ def _is_blank(rows: Columns) -> bool:
 
 def _spread(stage: Stage) -> list[Columns]:
     made = []
-    for position in np.unique(np.linspace(0, (stage.length or 1) - 1, _PROBED_ELEMENTS, dtype=int)):
+    even = np.linspace(0, (stage.length or 1) - 1, _PROBED_ELEMENTS, dtype=int)
+    for position in np.union1d(even, recipes.unlike(stage)):
         with contextlib.suppress(Exception):  # Iteration reports it, when it gets there.
             made.append(_at(stage, position))
     return made

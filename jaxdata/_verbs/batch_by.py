@@ -99,6 +99,8 @@ class BatchBy(Stacking):
         return [self.parent] * (int(self.groups.max(initial=0)) + 1)
 
     def spec(self, specs: Specs) -> Tree:
+        if not self.paddings and any(step.guesses(specs) for step in self.parent.walk()):
+            return specs.probe(self)  # A few rows may all be of one group.
         row = columns.common_spec([*map(specs.of, {*self.rows_of_group})], self.describe())
         return self._stacked(row, self.size if self.drop or self.pad else None)
 

@@ -188,12 +188,12 @@ def records(stage: Stage, positions: np.ndarray, epoch: int = 0) -> np.ndarray:
 
 
 def unlike(stage: Stage) -> list[int]:
-    """The position of an element for each kind of batch that indexed data has in epoch 0."""
-    count = _SURVEYED_ELEMENTS if stage.length is None else min(stage.length, 1 << 22)
-    rows = Rows.at(np.arange(count))
-    while isinstance(stage, Unary) and stage.fetched_from and not stage.batch_size:
+    """Where indexed data has a batch of each group in epoch 0, a full one, and a short one."""
+    rows = Rows.at(np.arange(min(stage.length or _SURVEYED_ELEMENTS, 1 << 22)))
+    while isinstance(stage, Reorder | Elementwise):
         rows, stage = stage.locate(rows), stage.parent
-    return np.unique(stage.kinds(rows), return_index=True)[1].tolist()
+    groups, lacking = np.divmod(stage.kinds(rows), stage.batch_size or 1)
+    return [n for each in (groups, lacking > 0) for n in np.unique(each, return_index=True)[1]]
 
 
 def whereabouts(stage: Stage, row: Rows) -> str:

@@ -171,3 +171,13 @@ def test_a_later_shuffle_keeps_copies_within_their_repetition():
 def test_copies_cannot_be_split_apart():
     with pytest.raises(ValueError, match="repeat_each"):
         jd.Dataset.range(8).repeat_each(2).split(0.5, 0.5, seed=0)
+
+
+@pytest.mark.parametrize("host", [False, True])
+@pytest.mark.parametrize("after", [lambda ds: ds, lambda ds: ds.shuffle(seed=1).repeat()])
+def test_the_spec_of_a_map_of_batches_allows_for_a_rare_group(host, after):
+    rare = np.arange(200) == 37
+    ds = jd.Dataset.from_source(Recordings(np.where(rare, 5, 3)))["audio"]
+    ds = after(ds.batch_by(rare, 2, pad_remainder=True))
+    spec = ds.map(lambda audio, valid: (audio.T * 2, valid), host=host).element_spec
+    assert [field.shape for field in spec] == [(None, 2), (2,)]
