@@ -143,11 +143,11 @@ def _packets(stream: Any) -> Iterator[Any]:
 def _frames(stream: Any, index: _Index, times: list[int]) -> Iterator[Any]:
     """The frames at some rising times."""
     run: Iterator[tuple[int, Any]] = enumerate(_run(stream, _packets(stream)))
-    now, needed = -np.inf, set(times)
+    now = -np.inf
     for wanted in times:
         key = bisect.bisect(index.keys, wanted, key=lambda key: key[0]) - 1
         if index.keys and now < index.keys[key][0] - 1:
-            run = _from_key(stream, index, key, needed)
+            run = _from_key(stream, index, key, {time for time in times if time >= wanted})
         for now, frame in run:
             if now >= wanted or frame.is_corrupt:
                 break
@@ -177,7 +177,10 @@ def _run(stream: Any, packets: Iterator[Any], needed: set[int] | None = None) ->
     for packet in packets:
         if needed and context.name == "h264":
             context.skip_frame = "DEFAULT" if packet.pts in needed else "NONREF"
+            needed.discard(packet.pts)
         yield from context.decode(packet)
+        if needed == set():  # What it still holds back needs no later packet.
+            break
     yield from context.decode(None)
 
 
