@@ -14,7 +14,6 @@ import numpy as np
 from jaxdata.io import _picture, _png
 from jaxdata.io._picture import ORIENTATIONS, Orientation, Picture, Size, Unreadable
 
-_MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
 _PNG_DEPTH, _PNG_COLOUR_TYPE, _GREY_AND_ALPHA = 24, 25, 4
 _TIFF_BITS, _TIFF_COLOURS, _TIFF_PLANES, _TIFF_FORMAT = 258, 262, 284, 339
 _WHITE_IS_ZERO, _SEPARATE, _SIGNED = 0, 2, 2
@@ -91,7 +90,7 @@ def _colours(image: Any, data: bytes, channels: int | None) -> np.ndarray:
             "whose range only you know: read it with tifffile or Pillow in a host map"
         )
     grey, has_alpha = image.mode in ("1", "L", "LA"), image.has_transparency_data
-    mode = _MODES[channels or (1 if grey else 3) + has_alpha]
+    mode = _png.MODES[channels or (1 if grey else 3) + has_alpha]
     if has_alpha and image.mode not in ("LA", "RGBA"):
         image = image.convert("RGBA")  # Pillow warns when asked to drop a palette's alpha itself.
     return np.atleast_3d(np.array(image if image.mode == mode else image.convert(mode)))

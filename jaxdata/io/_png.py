@@ -1,7 +1,6 @@
 """The little of PNG's framing that Pillow leaves us to do."""
 
 import contextlib
-import io
 import struct
 import zlib
 from collections.abc import Sequence
@@ -15,6 +14,7 @@ SIGNATURE = b"\x89PNG\r\n\x1a\n"
 _SMALL = 96 * 96 * 3
 # A strip is copied several times, which is cheap only while it is small.
 _STRIP_SAMPLES = 1 << 17
+MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
 _COLOUR_TYPES = {1: 0, 2: 4, 3: 2, 4: 6}
 
 
@@ -77,23 +77,22 @@ def decode_small(files: Sequence[bytes], out: np.ndarray | list[None]) -> bool:
 
     (height, width, channels), step = out.shape[1:], _STRIP_SAMPLES // out[0].size
     start, size = header(height, width, channels), height * (1 + width * channels)
-    with contextlib.suppress(OSError, zlib.error):
+    with contextlib.suppress(ValueError, zlib.error):
         for first in range(0, len(files), step):
             # A first row's filter expects zeros above it, so a black row goes before each image.
             inflated = [_inflate(data, start, size) for data in files[first : first + step]]
             rows = zlib.compress(bytes(size // height).join([b"", *inflated]), 0)
-            strip = assemble(header(len(inflated) * (height + 1), width, channels), rows)
-            with Image.open(io.BytesIO(strip), formats=["PNG"]) as image:
-                images = np.asarray(image).reshape(-1, height + 1, width, channels)
-            out[first : first + step] = images[:, 1:]
+            tall, mode = (width, len(inflated) * (height + 1)), MODES[channels]
+            images = np.asarray(Image.frombytes(mode, tall, rows, "zip", mode))
+            out[first : first + step] = images.reshape(-1, height + 1, width, channels)[:, 1:]
         return True
     return False
 
 
 def _inflate(data: bytes, start: bytes, size: int) -> bytes:
     """The rows of a file with the `header` `start` and one sound chunk of `size`."""
-    if data.startswith(start + max(len(data) - 57, 0).to_bytes(4) + b"IDAT"):
-        inflater = zlib.decompressobj()
-        if len(rows := inflater.decompress(data[41:-16], size + 1)) == size and inflater.eof:
-            return rows
-    raise zlib.error
+    length = len(data) - 57  # To bound it is to bound what it may inflate to.
+    is_plain = 0 < length < 2 * size and data.startswith(start + length.to_bytes(4) + b"IDAT")
+    if not is_plain or len(rows := zlib.decompress(data[41:-16], bufsize=size + 1)) != size:
+        raise ValueError
+    return rows
