@@ -41,14 +41,11 @@ class FileSource(BuiltinSource):
     @contextlib.contextmanager
     def opening(self, name: str) -> Iterator[None]:
         """Takes a ValueError in the body for damage to the whole file."""
-        try:
+        with faults.salvaging() as met:
             yield
-        except faults.Refused:
-            raise
-        except ValueError as error:
-            if not self.skip_bad:
-                raise ValueError(f"{error} {SKIP_HINT}") from None
-            self.skipped += (SkippedPart(name, str(error)),)
+        if met and not self.skip_bad:
+            raise ValueError(f"{met[0]} {SKIP_HINT}")
+        self.skipped += tuple(SkippedPart(name, str(error)) for error in met)
 
     def report(self, bad: Skipped, advice: str = "") -> None:
         """For damage that is no whole record, such as a cut tail."""

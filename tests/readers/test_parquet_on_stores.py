@@ -185,6 +185,15 @@ def test_a_lane_names_a_row_that_does_not_fit(cloud, read):
         in_lanes(read()["x"], 9, 1)
 
 
+@pytest.mark.slow(keep=1)
+@pytest.mark.parametrize("lanes", [None, 1])
+@pytest.mark.parametrize("odd", [None, 0.5])
+def test_ignore_errors_does_not_hide_a_row_that_the_sample_missed(cloud, read, odd, lanes):
+    cloud.files = {f"d/{n}.parquet": parquet({"x": [odd if n == 1 else 3]}) for n in range(3)}
+    with pytest.raises(ValueError, match=r"1\.parquet.*dtypes"):
+        in_lanes(read()["x"].ignore_errors(), 3, lanes)
+
+
 def test_damage_in_a_lane_is_named_and_can_be_left_out(tmp_path):
     options = {"write_page_checksum": True, "compression": "none", "row_group_size": 1}
     data = parquet({"x": ["a", "needle"]}, write_statistics=False, **options)

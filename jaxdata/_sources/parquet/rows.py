@@ -79,10 +79,10 @@ class ParquetRows:
         owner = int(np.searchsorted(self._starts, index, side="right")) - 1
         return self.runs[owner].file, int(index - self._starts[owner] + self.runs[owner].start)
 
-    def streams(self, parse: Callable[[Any], Any], spec: Tree, options: Any) -> list[RecordStream]:
+    def streams(self, parse: Any, spec: Tree, options: Any, **more: Any) -> list[RecordStream]:
         """`parse` takes a table."""
         return [
-            RecordStream(_InOrder(run, self), parse, spec, options, run.start, run.stop)
+            RecordStream(_InOrder(run, self), parse, spec, options, run.start, run.stop, **more)
             for run in self.runs
         ]
 
@@ -173,8 +173,8 @@ class ParquetRecords(ParquetRows):
     def fingerprint(self) -> list[Any]:
         return [(stamp(run.file.path), run.start, run.stop) for run in self.runs]
 
-    def streams(self, parse: Callable[[Any], Any], spec: Tree, options: Any) -> list[RecordStream]:
-        return super().streams(functools.partial(_parsed, parse), spec, options)
+    def streams(self, parse: Any, spec: Tree, options: Any, **more: Any) -> list[RecordStream]:
+        return super().streams(functools.partial(_parsed, parse), spec, options, **more)
 
 
 def _parsed(parse: Callable[[list[bytes]], Any], rows: pa.Table) -> Any:

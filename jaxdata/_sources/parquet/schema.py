@@ -38,10 +38,11 @@ class ParquetSchema:
         seen, self._first = table.files, table.files[0].path
         self._asked, self._evolves = asked, table.evolves
         self._numbers = {str(file.path): number for number, file in enumerate(seen)}
-        self._is_sample = len(seen) > SAMPLED_FILES and self._first.remote and not table.evolves
-        if self._is_sample:
+        many = len(seen) > SAMPLED_FILES
+        self.is_sample = many and bool(self._first.remote) and not table.evolves
+        if self.is_sample:
             seen = [seen[at] for at in np.linspace(0, len(seen) - 1, SAMPLED_FILES, dtype=int)]
-        topic = asked, dtypes, [*table.keys], table.evolves, bool(self._is_sample)
+        topic = asked, dtypes, [*table.keys], table.evolves, self.is_sample
         key = indexing.set_key((jaxdata.__version__, pa.__version__, topic), seen)
         if not (learned := indexing.recall(key)):
             indexing.remember(key, learned := self._learn(seen, [*table.keys], dtypes))
@@ -113,9 +114,9 @@ class ParquetSchema:
             if mixed and joined == pa.float64() and any(map(_is.is_integer, kinds)):
                 self._whole.append(field)  # pandas makes floats of integers with a missing one.
         elif dtype is arrow_columns.TEXT:
-            if mixed or (self._is_sample and not arrow_types.is_list(joined)):
+            if mixed or (self.is_sample and not arrow_types.is_list(joined)):
                 return pa.large_string()
-        elif self._is_sample and _has_numbers(joined) and dtype.kind in "iuf":
+        elif self.is_sample and _has_numbers(joined) and dtype.kind in "iuf":
             # The widest, for what other files may hold.
             return arrow_types.replaced(joined, _has_numbers, pa.from_numpy_dtype(f"{dtype.kind}8"))
         elif mixed:
@@ -125,7 +126,7 @@ class ParquetSchema:
     def _gather_stats(self, field: str, having: Having, kind: Any) -> None:
         """Reads only what the footers leave open, such as the lengths of lists within lists."""
         nested = _NESTED_BYTES if _rank(kind) > 1 else 0
-        most, done = _SAMPLE_BYTES if self._is_sample else math.inf, 0
+        most, done = _SAMPLE_BYTES if self.is_sample else math.inf, 0
         leaves = len(list(arrow_types.leaves(pa.nulls(0, kind))))
         for file, name in having:
             for group in np.flatnonzero(file.groups).tolist():
@@ -165,7 +166,7 @@ class ParquetSchema:
 
     def _conformed(self, file: ParquetFile, field: str, name: str, column: Any) -> Any:
         stored, kind = file.schema.field(name).type, self._types.field(field).type
-        if self._is_sample and not self._fits(field, kind, stored) and file.has_values(name):
+        if self.is_sample and not self._fits(field, kind, stored) and file.has_values(name):
             fix = "float" if _has_numbers(stored) and _has_numbers(kind) else "str"
             raise Refused(
                 f"Cannot read {file.path}: column {field!r} is {stored}, but {kind} in the files "

@@ -18,7 +18,7 @@ from jaxdata._sources.base import FileSource, dataset
 from jaxdata._sources.parquet import partitions
 from jaxdata._sources.parquet.rows import ParquetRows, RowRange
 from jaxdata._sources.parquet.schema import ParquetSchema
-from jaxdata._storage import paths
+from jaxdata._storage import faults, paths
 
 _LARGE_BYTES = 1 << 28
 
@@ -106,12 +106,15 @@ class ParquetSource(FileSource):
         return f"row {row} of {file.path}"
 
     def read(self, indices: np.ndarray) -> Columns:
-        rows = self._rows.take(indices)
-        return parse_or_locate(self._parse, rows, lambda at: self.locate(int(indices[at])))
+        try:
+            rows = self._rows.take(indices)
+            return parse_or_locate(self._parse, rows, lambda at: self.locate(int(indices[at])))
+        except faults.Refused as error:  # A row that is unlike a sample of the files is sound.
+            raise faults.no_damage(error) if self._schema.is_sample else error from None
 
     def _parse(self, rows: Any) -> Columns:
         return self._schema.columns(rows)
 
     def by_file(self) -> Sequence[FileStream]:
-        options = self._options, repr(self.spec())
-        return self._rows.streams(self._parse, self.spec(), options)
+        options, is_sample = (self._options, repr(self.spec())), self._schema.is_sample
+        return self._rows.streams(self._parse, self.spec(), options, is_sample=is_sample)
