@@ -64,7 +64,7 @@ _FEWEST_LOOPED = 4
 _LARGEST_HOISTED = 16
 _REORDERING = frozenset({"rev", "transpose", "gather", "iota"})
 # What one call makes. Any other program than one kernel also has temporaries of that size.
-_KERNEL_CALL_BYTES, _CALL_BYTES = 1 << 23, 1 << 20
+_KERNEL_CALL_BYTES, _CALL_BYTES = 1 << 23, 1 << 22
 # For a smaller output, a loan costs more than the page faults that it saves.
 _LEAST_RECYCLED_BYTES = 1 << 19
 _MOST_SPARE_BYTES = 1 << 27
@@ -216,8 +216,12 @@ def loop(
     count = math.prod(lead)
     arrays = [x.reshape(count, *x.shape[len(lead) :]) for x in arrays]
     rest, rows, specs = _hoisted(fn, tables, arrays, count)
-    shapes = [(spec.size,) if flat else _squeezed(spec.shape) for spec in specs]
-    given = [*tables, *rows]
+
+    def stored(shape: tuple[int, ...]) -> tuple[int, ...]:
+        return (math.prod(shape),) if flat else _squeezed(shape)
+
+    shapes = [stored(spec.shape) for spec in specs]
+    given = [*tables, *(x.reshape(count, *stored(x.shape[1:])) for x in rows)]
 
     @jax.jit
     def kernel(full: dict[int, jax.Array], into: dict[int, jax.Array]) -> list[jax.Array]:
@@ -229,6 +233,7 @@ def loop(
 
         def step(carry: Any, row: Arrays) -> tuple[Any, None]:
             index, wholes = carry
+            row = [x.reshape(whole.shape[1:]) for x, whole in zip(row, rows, strict=True)]
             made = map(jnp.reshape, rest(inner[: len(tables)], row), shapes)
             update = functools.partial(jax.lax.dynamic_update_index_in_dim, index=index, axis=0)
             return (index + 1, list(map(update, wholes, made))), None
@@ -351,6 +356,7 @@ class Recycler:
         self.spec = jax.ShapeDtypeStruct(_squeezed(spec.shape), spec.dtype, sharding=home)
         self._shape, self._most = spec.shape, most
         self._holders = threading.local()
+        self._put: Callable[[np.ndarray], jax.Array] | None = None
         self._spare: weakref.ref[_Spare] = weakref.ref(collections.deque())
 
     def take(self) -> jax.Array:
@@ -371,16 +377,20 @@ class Recycler:
         """The column in `array`, which is ready and is not used again."""
         return np.asarray(_Loan(array, self._spare)).view(self.spec.dtype).reshape(self._shape)
 
+    def elements(self, array: jax.Array, sharding: Any) -> list[jax.Array]:
+        """Lends each row as an array of its own. `sharding` is the same at every call."""
+        column = self.lend(array)
+        self._put = self._put or _putting_like(column[0, ...], sharding or self.spec.sharding)
+        return [self._put(column[index, ...]) for index in range(len(column))]
 
-def as_elements(column: np.ndarray, sharding: Any) -> list[jax.Array]:
-    """An array over the memory of each row. A `sharding` has one CPU device, or is None."""
-    rows = [column[index, ...] for index in range(len(column))]
-    first = jax.device_put(rows[0], sharding)
+
+def _putting_like(row: np.ndarray, sharding: Any) -> Callable[[np.ndarray], jax.Array]:
+    """`device_put` for such rows. The private function that it calls takes an eighth of the time."""
     if not _is_tested():
-        return [first, *jax.device_put(rows[1:], sharding)]
-    # What `device_put` comes to, in an eighth of its time.
+        return lambda row: jax.device_put(row, sharding)
     from jaxlib.xla_client import batched_device_put
 
-    put = functools.partial(batched_device_put, jax.typeof(first), first.sharding)
-    devices, committed = list(first.devices()), first.committed
-    return [first, *(put([row], devices, committed, enable_x64=True) for row in rows[1:])]
+    model = jax.device_put(row, sharding)
+    put = functools.partial(batched_device_put, jax.typeof(model), model.sharding)
+    devices, committed = list(model.devices()), model.committed
+    return lambda row: put([row], devices, committed, enable_x64=True)

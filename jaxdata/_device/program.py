@@ -358,8 +358,7 @@ class Program:
         fields = []
         for index, (wanted, *parts) in enumerate(zip(self._wanted, *made, strict=True)):
             if index in recyclers:
-                to = wanted or self.layout.everywhere
-                parts = [cpu.as_elements(recyclers[index].lend(part), to) for part in parts]
+                parts = [recyclers[index].elements(part, wanted) for part in parts]
             elif wanted is not None and not self.layout.reaches(wanted):
                 parts = jax.device_put(parts, wanted)
             fields.append(itertools.chain(*parts))
