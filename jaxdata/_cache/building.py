@@ -314,7 +314,8 @@ class Builder:
         known = {(record["part"], record["start"]): record for record in (*others, *own)}
         kept, todo = [], []
         for part in self._parts:
-            done, start = [], 0
+            done: list[Json] = []
+            start: int | None = 0
             while start is not None and (record := known.get((part.key, start))):
                 done.append(record)
                 start = None if record["next"] is None else record["stop"]

@@ -30,7 +30,7 @@ class ChecksumError(OSError):
 
 def sums_of(data: np.ndarray) -> bytes:
     blocks = (data[start : start + BLOCK_BYTES] for start in range(0, len(data), BLOCK_BYTES))
-    return b"".join([google_crc32c.value(block).to_bytes(4, "little") for block in blocks])
+    return np.fromiter(map(google_crc32c.value, blocks), "<u4").tobytes()
 
 
 class CheckedFiles:
@@ -47,7 +47,7 @@ class CheckedFiles:
         self._bits = (int(self.sizes.max()) + BLOCK_BYTES).bit_length()
         self.bases = np.arange(len(entries)) << self._bits
         self._has_sums = "summed" in entries[0]  # Version 1 has none.
-        self._sums: dict[int, bytes] = {}
+        self._sums: dict[int, np.ndarray] = {}
         can_map = not self._has_sums or (may_map and len(entries) <= _MOST_MAPS)
         self.maps = [self._map(file) for file in range(len(entries)) if folder.is_local and can_map]
         self._verified = np.zeros(self._has_sums * len(self.maps) << self._bits - _BLOCK_BITS, bool)
@@ -116,15 +116,18 @@ class CheckedFiles:
         self._load_sums(sorted({file for file, _, _ in spans} - self._sums.keys()))
         arrays = self._read(spans)
         for (file, start, _), data in zip(spans, arrays, strict=True):
-            if not self._sums[file].startswith(sums_of(data), start // BLOCK_BYTES * 4):
-                raise self._damage(file, "fails a checksum")
+            for at in range(0, len(data), BLOCK_BYTES):
+                stored = self._sums[file].item((start + at) >> _BLOCK_BITS)
+                if google_crc32c.value(data[at : at + BLOCK_BYTES]) != stored:
+                    raise self._damage(file, "fails a checksum")
         return firsts, arrays
 
     def _load_sums(self, files: list[int]) -> None:
         """Damage to them needs no check of its own: the blocks then fail."""
         starts = ((file, self._entries[file]["summed"]) for file in files)
         spans = [(file, at, at + -(-at // BLOCK_BYTES) * 4) for file, at in starts]
-        self._sums.update(zip(files, map(bytes, self._read(spans)), strict=True))
+        for file, data in zip(files, self._read(spans) if spans else (), strict=True):
+            self._sums[file] = data.view("<u4")
 
     def _read(self, spans: list[tuple[int, int, int]]) -> list[np.ndarray]:
         """The bytes of each (file, start, stop), unchecked."""

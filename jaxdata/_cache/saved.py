@@ -1,4 +1,4 @@
-"""A saved set or a cache, opened."""
+"""A saved set or a cache, opened. docs/reference/formats.md describes the format."""
 
 import collections
 import contextlib
@@ -61,10 +61,11 @@ class Saved(BuiltinSource):
             treedef = structure()
         else:
             raise ValueError(f"{folder} is a cache that only its recipe can open.")
-        if manifest["version"] == 1:
-            (files, entries), index = _version_1(folder, manifest), np.dtype("<i8")
+        if is_old := manifest["version"] == 1:
+            files, entries = _version_1(folder, manifest)
         else:
-            files, index = CheckedFiles(folder, entries := manifest["files"]), arrow_files.INDEX
+            files = CheckedFiles(folder, entries := manifest["files"])
+        index = np.dtype("<i8") if is_old else arrow_files.INDEX
         self._starts = np.cumsum([0, *(entry["rows"] for entry in entries)])
         fields = [
             Field(files, self._starts, [e["fields"][n] for e in entries], index, f"{own} of {name}")
