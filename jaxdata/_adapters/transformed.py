@@ -54,10 +54,6 @@ class Transform(abc.ABC):
         """The one to use on records that have only the `inputs` of one field."""
         return self
 
-    def for_loading(self) -> "Transform":
-        """The one to use on all records in turn. It may remember its results, to reuse them."""
-        return self
-
 
 def transformed(source: BuiltinSource, transform: Transform) -> BuiltinSource:
     """If `source` keeps its records in memory, the result keeps the transformed ones instead."""
@@ -112,6 +108,6 @@ class Transformed(Wrapper):
 
     def columns(self) -> Columns:
         if not self.instant:
-            return self.memory.whole(self.narrowed(transform=self.transform.for_loading()))
+            return super().columns()
         # The fields that pass through are not copied.
         return self.memory.once(lambda: self.transform(self.inner.columns()))

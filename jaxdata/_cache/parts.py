@@ -10,7 +10,7 @@ import numpy as np
 from jaxdata._adapters.arrays import Range
 from jaxdata._adapters.stream import LaneTurn
 from jaxdata._adapters.transformed import transforms
-from jaxdata._cache.digests import Digests
+from jaxdata._cache.fingerprint import Fingerprint
 from jaxdata._elements import columns
 from jaxdata._storage import files, paths
 from jaxdata._verbs import recipes
@@ -113,4 +113,4 @@ def _over(stage: Stage, base: Stage, other: Stage) -> Stage:
 
 
 def _key(*facts: Any) -> str:
-    return Digests().digest(facts)
+    return Fingerprint().digest(facts)

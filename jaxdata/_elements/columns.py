@@ -316,6 +316,9 @@ def _end_to_end(pieces: list[Any], name: str) -> Any:
     if LazyGather in map(type, pieces):
         if len({(id(getattr(p, "column", p)), p.shape[1:]) for p in pieces}) == 1:
             return first.at(np.concatenate([piece.indices for piece in pieces]))
+        joins = all(hasattr(getattr(piece, "column", None), "joined") for piece in pieces)
+        if joins and len({(piece.shape[1:], piece.dtype) for piece in pieces}) == 1:
+            return first.column.joined(pieces)
         pieces = gathered(pieces)
     if all(isinstance(p, np.ndarray) and p.shape[1:] == first.shape[1:] for p in pieces):
         return _joined(unify(pieces, name))

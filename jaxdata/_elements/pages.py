@@ -30,8 +30,17 @@ class ImageRows:
         return columns.take(Ragged(self.rows), indices)
 
 
+class _OneRead(ImageRows):
+    """The images of one read. They are views, so pieces of a read are joined with no copy."""
+
+    def joined(self, pieces: list[LazyGather]) -> LazyGather:
+        images = [view for piece in pieces for view in views(piece.column, piece.indices.ravel())]
+        spec = Spec(self.shape[1:], self.dtype)
+        return columns.fold(lazily(images, spec), (-1, *pieces[0].indices.shape[1:]))
+
+
 def lazily(images: Sequence[np.ndarray], spec: Spec) -> LazyGather:
-    return LazyGather(ImageRows(columns.objects(images), spec), np.arange(len(images)), None)
+    return LazyGather(_OneRead(columns.objects(images), spec), np.arange(len(images)), None)
 
 
 class Pages(ImageRows):

@@ -20,8 +20,8 @@ import numpy as np
 
 import jaxdata
 from jaxdata._adapters.base import BuiltinSource
-from jaxdata._cache import digests, packages
-from jaxdata._cache.fingerprint import Fingerprint, is_reader
+from jaxdata._cache import packages
+from jaxdata._cache.fingerprint import Fingerprint, is_reader, place_in_file
 from jaxdata._elements.columns import Columns
 from jaxdata._threads.pool import Settings
 from jaxdata._verbs import recipes
@@ -126,7 +126,7 @@ class _Pickler(cloudpickle.Pickler):
     classes: list[type]
 
     def reducer_override(self, value: Any) -> Any:
-        if place := isinstance(value, np.memmap) and digests.place_in_file(value):
+        if place := isinstance(value, np.memmap) and place_in_file(value):
             return _mapped, (*place, value.dtype)
         if isinstance(value, types.CodeType):  # cloudpickle drops the file, which tracebacks show.
             return marshal.loads, (marshal.dumps(value, _STEADY_MARSHAL),)

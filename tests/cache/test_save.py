@@ -27,6 +27,7 @@ import jaxdata as jd
 from jaxdata import Dataset
 from jaxdata._cache import arrow_files, checksums, parts
 from jaxdata._cache.folder import Folder
+from jaxdata._elements import columns
 from jaxdata._storage import writing
 
 Pair = collections.namedtuple("Pair", "x y")
@@ -603,3 +604,12 @@ def test_saved_windows_are_still_split_with_a_gap():
     windows.shuffle(seed=0).save("mixed")
     with pytest.raises(ValueError, match="overlap"):
         Dataset.load("mixed").split(0.5, 0.5)
+
+
+def test_pieces_of_a_lazy_read_are_joined_with_no_copy_of_an_image():
+    images = [np.full((2 + i, 3, 3), i, np.uint8) for i in range(6)]
+    source = Dataset.from_tensor_slices(images).save("out")._stage.source
+    pieces = [source.read_lazily(np.array(some)) for some in ([4, 1], [0, 5, 2])]
+    joined = columns.merge([pieces[0], pieces[1][1:]], None, "a test")
+    assert isinstance(joined, columns.LazyGather)
+    np.testing.assert_equal(list(columns.gathered(joined).rows), [images[i] for i in (4, 1, 5, 2)])
