@@ -2,9 +2,9 @@
 
 - **The kernel.** A vmapped program passes over the whole batch once for each fusion. One loop over
   the examples, compiled into a single function, keeps an example in cache and takes only one branch
-  of a `cond`. It uses one core, so several threads launch it. XLA makes it only on private
-  options, and aborts the process if it meets what it does not expect. So it is kept to known
-  operations, and to the versions of JAX that were tested.
+  of a `cond`. Keys and draws are vmapped ahead of it. It uses one core, so several threads launch
+  it. XLA makes it only on private options, and aborts the process if it meets what it does not
+  expect. So it is kept to known operations, and to the versions of JAX that were tested.
 - **Recycling.** New pages cost more to fault in than to fill, so a large output is written over an
   earlier one, and its elements are views. Without that, a batch of photographs takes three to five
   times the CPU time.
@@ -134,12 +134,7 @@ class Form:
 
 
 def choose(
-    steps: Sequence[Operation],
-    largest: int,
-    chunk: int,
-    outputs: Sequence[Spec],
-    home: Any,
-    numpy: bool,
+    steps: list[Operation], largest: int, chunk: int, outputs: list[Spec], home: Any, numpy: bool
 ) -> Form:
     """The form of a program for one CPU device, whose sharding is `home`.
 
@@ -385,12 +380,12 @@ class Recycler:
 
 
 def _putting_like(row: np.ndarray, sharding: Any) -> Callable[[np.ndarray], jax.Array]:
-    """`device_put` for such rows. The private function that it calls takes an eighth of the time."""
-    if not _is_tested():
+    """`device_put` for such rows. What it comes to on one CPU takes an eighth of its time."""
+    model = jax.device_put(row, sharding)
+    if not _is_tested() or [device.platform for device in model.sharding.device_set] != ["cpu"]:
         return lambda row: jax.device_put(row, sharding)
     from jaxlib.xla_client import batched_device_put
 
-    model = jax.device_put(row, sharding)
     put = functools.partial(batched_device_put, jax.typeof(model), model.sharding)
     devices, committed = list(model.devices()), model.committed
     return lambda row: put([row], devices, committed, enable_x64=True)

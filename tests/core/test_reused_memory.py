@@ -89,6 +89,22 @@ def test_fields_keep_their_dtype_and_place(sharding, dtype):
             assert np.array_equal(value, wanted[name])
 
 
+def test_a_large_field_may_go_to_more_devices_than_make_it():
+    wanted = (jax.devices()[0], jax.sharding.NamedSharding(mesh(2), jax.P()))
+    ds = batches(lambda x: (jnp.tile(x + 0.5, 2), x + 0.5)).prefetch_to_device(wanted)
+    for step, (_, copied) in enumerate(ds):
+        assert copied.sharding == wanted[1]
+        assert all((shard.data == expected(step)).all() for shard in copied.addressable_shards)
+
+
+def test_numpy_batches_may_be_kept_and_written_to():
+    kept = []
+    for step, batch in enumerate(batches().repeat(3).as_numpy_iterator()):
+        batch += 1
+        kept += [(step % 24, batch)] * (step % 5 == 0)
+    assert all((batch == expected(step) + 1).all() for step, batch in kept)
+
+
 def test_spare_memory_goes_with_the_iterator():
     def large():
         gc.collect()

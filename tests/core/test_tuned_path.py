@@ -88,6 +88,24 @@ def test_a_kernel_may_ignore_its_arguments(monkeypatch, fn, recycled):
     jax.tree.map(np.testing.assert_array_equal, next(iter(ds)), expected)
 
 
+@pytest.mark.slow(keep=1)
+@pytest.mark.parametrize("pixels", [PIXELS, PIXELS[..., :1].repeat(3, 1)])
+def test_draws_ahead_of_the_kernel_do_not_depend_on_where_a_pass_starts(pixels):
+    def lit(key, x):
+        gain, shift = jnp.exp(jax.random.normal(key, (2,)) * 0.3 + 0.1)
+        return x * gain + jnp.sin(shift), jax.random.key_data(key), key, np.arange(3)
+
+    ds = Dataset.from_tensor_slices(pixels).repeat(9).random_map(lit, seed=0).batch(7)
+    assert "one CPU kernel" in ds.explain()
+    whole = list(ds.iterator(0))
+    for start in (1, 3):
+        for ours, theirs in zip(ds.iterator(0, start), whole[start:], strict=True):
+            assert all((a == b).all() for a, b in zip(ours, theirs, strict=True))
+    plain = jax.vmap(lit)(whole[2][2], pixels[14:21])
+    for field in (0, 1, 3):
+        np.testing.assert_allclose(whole[2][field], plain[field], rtol=1e-5, atol=1e-5)
+
+
 def test_a_kernel_that_does_not_compile_falls_back(monkeypatch):
     monkeypatch.setitem(cpu._KERNEL_OPTIONS, "xla_no_such_option", True)
     ds = Dataset.from_tensor_slices(PIXELS).map(jnp.flip).batch(70)
