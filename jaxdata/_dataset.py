@@ -868,8 +868,7 @@ class Dataset:
     @property
     def class_names(self) -> list[str] | None:
         """The name of each label, where the sources have them and agree."""
-        names = recipes.class_names(self._stage)
-        return None if names is None else list(names)
+        return self._of_sources("class_names")
 
     @property
     def category_ids(self) -> list[Any] | None:
@@ -882,9 +881,8 @@ class Dataset:
         return self._of_sources("flip_pairs")
 
     def _of_sources(self, name: str) -> list[Any] | None:
-        reads = (step for step in self._stage.lineage() if isinstance(step, Read))
-        told: set[Any] = {getattr(step.source, name, None) for step in reads} - {None}
-        return list(told.pop()) if len(told) == 1 else None
+        told = recipes.class_names(self._stage, name)
+        return None if told is None else list(told)
 
     @property
     def skipped(self) -> list[Skipped]:

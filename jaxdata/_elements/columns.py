@@ -178,6 +178,9 @@ def stack_field(rows: list[np.ndarray], name: str) -> Column:
 
 def take(column: Any, indices: np.ndarray) -> Any:
     """Copies out the rows at `indices`, which are in range and may have several axes."""
+    if isinstance(column, Runs) and indices.ndim == 1 and indices.size:
+        sizes = column.bounds[indices + 1] - column.bounds[indices]
+        return Runs(np.concatenate(column.rows[indices].tolist()), sizes).stacked()
     if isinstance(column, Ragged):
         flat = stack_rows([row.copy() for row in column.rows[indices.ravel()]])
         return fold(flat, indices.shape)

@@ -13,7 +13,7 @@ import numpy as np
 from jaxdata._adapters.base import BuiltinSource
 from jaxdata._adapters.in_memory import InMemory
 from jaxdata._adapters.stream import EVERY_RECORD, LaneTurn, Piece, Stream
-from jaxdata._adapters.transformed import Transform, Transformed
+from jaxdata._adapters.transformed import Transform, Transformed, transforms
 from jaxdata._elements import columns
 from jaxdata._elements.columns import Columns
 from jaxdata._elements.trees import Spec, Tree
@@ -232,7 +232,12 @@ def streamed(stage: Stage) -> Stage:
     if not (stage.is_stream or stage.has_files):
         return ByPosition(stage)
     if isinstance(stage, Read):
-        return _by_file(stage.source)
+        # A reader's decoding becomes a stage, so that all cores share it, and buffers stay small.
+        source, chain = stage.source, transforms(stage.source)
+        while isinstance(source, InMemory | Transformed):
+            source = source.inner
+        files = ByFile(Files(stage.source, source), named=bool(chain))
+        return _Transforming(files, chain) if chain else files
     if isinstance(stage, Generate) and stage.has_files:
         return ByFile(Files(stage.stream, stage.stream))
     if not stage.parents or (dealt := stage.dealt()) is None:
@@ -245,16 +250,6 @@ def streamed(stage: Stage) -> Stage:
         if isinstance(value, functools.partial) and value.args and isinstance(value.args[0], Stage)
     }
     return dealt.with_parents(parents, **probes)
-
-
-def _by_file(reader: BuiltinSource) -> Stage:
-    """A reader's decoding becomes a stage, so that all cores share it, and buffers stay small."""
-    source, chain = reader, tuple[Transform, ...]()
-    while isinstance(source, InMemory | Transformed):
-        chain = (source.transform, *chain) if isinstance(source, Transformed) else chain
-        source = source.inner
-    files = ByFile(Files(reader, source), named=bool(chain))
-    return _Transforming(files, chain) if chain else files
 
 
 def _fix(stage: Stage) -> str:

@@ -135,10 +135,11 @@ def direct_sources(
     return [source for parent in parents for source in direct_sources(parent, passes)]
 
 
-def class_names(stage: Stage) -> tuple[str, ...] | None:
-    readers = [*sources(stage), *stage.walk()]  # Under lanes, a stage stands for the reader.
-    named = {getattr(each, "class_names", None) for each in readers} - {None}
-    return named.pop() if len(named) == 1 else None
+def class_names(stage: Stage, name: str = "class_names") -> Any:
+    """Or with `name`, another thing that sources say of their labels. None unless they agree."""
+    readers = (getattr(step, "source", step) for step in stage.lineage())  # A lane's is a stage.
+    told = {getattr(reader, name, None) for reader in readers} - {None}
+    return told.pop() if len(told) == 1 else None
 
 
 def skipped(stage: Stage) -> list[Skipped]:
