@@ -200,7 +200,8 @@ class RowLayout:
 
     def _rows(self, name: str, flat: np.ndarray, count: int, real: np.ndarray | None) -> np.ndarray:
         if real is None:
-            self._padded(name, (0,), flat)  # A value that does not fit is an error in every row.
+            if self.padding is not None:  # A value that does not fit is an error in every row.
+                self._padded(name, (0,), flat)
             return flat.reshape(count, len(flat) // count, *flat.shape[1:])
         out = self._padded(name, (*real.shape, *flat.shape[1:]), flat)
         out[real] = flat
