@@ -120,6 +120,13 @@ def test_a_row_group_is_not_decoded_for_each_row(tmp_path, monkeypatch, shuffle)
     assert bool(table._rows._spooled) == shuffle
 
 
+def test_a_cast_that_fails_while_the_nulls_are_sought_names_the_file(tmp_path):
+    _write(tmp_path / "0.parquet", {"x": [NOON]}, write_statistics=False)
+    _write(tmp_path / "1.parquet", {"x": [0.5]})
+    with pytest.raises(ValueError, match=r"0\.parquet: column 'x' does not fit in double"):
+        jd.read_parquet(tmp_path, dtypes={"x": float})
+
+
 def test_errors(tmp_path, monkeypatch):
     path = _write(tmp_path / "t", {"big": [2**53 + 1, None], "deep": [[[1]], [[1], [2, 3]]]})
     with pytest.raises(ValueError, match=r"row 0 of .*'big' .*lose digits"):

@@ -90,16 +90,17 @@ class ParquetRows:
         """The rows at `indices`, in that order."""
         order = np.argsort(indices, kind="stable")
         visits, back = list(self._visits(indices[order])), np.argsort(order, kind="stable")
-        scattered = self._is_scattered(indices - np.concatenate([own for _, own in visits])[back])
+        inner = np.concatenate([rows for _, _, rows in visits])
+        scattered = self._is_scattered(indices - inner[back])
         # Only groups that must come from a store are worth fetching side by side.
         sizes = [
             (file.path.size or 0) // len(file.groups)
-            for (file, number), _ in visits
+            for file, number, _ in visits
             if file.path.remote and not self._has((file.path, number))
         ]
         threads = min(len(sizes), MOST_AT_ONCE, _BYTES_AT_ONCE // max([1, *sizes]))
         pieces = indexing.in_parallel(
-            lambda visit: self._table(*visit[0], scattered).take(visit[1]), visits, threads
+            lambda visit: self._table(visit[0], visit[1], scattered).take(visit[2]), visits, threads
         )
         table = pieces[0]
         if len(pieces) > 1:  # Each group has dictionaries of its own.
@@ -108,14 +109,14 @@ class ParquetRows:
             table = pa.concat_tables(p if p.schema == plain else p.cast(plain) for p in pieces)
         return table if (np.diff(order) > 0).all() else table.take(back)
 
-    def _visits(self, rising: np.ndarray) -> Iterator[tuple[tuple[ParquetFile, int], np.ndarray]]:
+    def _visits(self, rising: np.ndarray) -> Iterator[tuple[ParquetFile, int, np.ndarray]]:
         """Each group once, as its file and number, with the rows that are wanted of it."""
         touched = _divided(rising, self._starts)
         read_footers([self.runs[owner].file for owner, _ in touched])
         for owner, inner in touched:
             run = self.runs[owner]
             for number, rows in _divided(inner + run.start, run.bounds()):
-                yield (run.file, number), rows
+                yield run.file, number, rows
 
     def _is_scattered(self, starts: np.ndarray) -> bool:
         """Whether reads jump back among the groups more often than new passes explain.

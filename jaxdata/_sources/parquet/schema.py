@@ -137,8 +137,8 @@ class ParquetSchema:
                     return
                 if done < most and (nulls or done < nested or len(chunks) < leaves):
                     done += file.nbytes(group, [name])
-                    for array in file.read(group, [name])[0].chunks:
-                        self._stats.see(arrow_columns.cast(array, kind), field)
+                    for array in _cast(file, field, file.read(group, [name])[0], kind).chunks:
+                        self._stats.see(array, field)
 
     @property
     def row_bytes(self) -> float:
@@ -174,13 +174,7 @@ class ParquetSchema:
             )
         coded = _is.is_dictionary(column.type) and column.num_chunks == 1
         if (arrow_types.plain(column.type) if coded else column.type) != kind:
-            try:
-                column = pa.chunked_array([arrow_columns.cast(c, kind) for c in column.chunks])
-            except pa.ArrowException as error:
-                raise Refused(
-                    f"Cannot read {file.path}: column {field!r} does not fit in {kind}, as other "
-                    f"files need ({error}). Choose its type in dtypes."
-                ) from None
+            column = _cast(file, field, column, kind)
         return column.combine_chunks() if column.num_chunks > 1 else column
 
     def _fits(self, field: str, kind: Any, stored: Any) -> bool:
@@ -196,6 +190,16 @@ class ParquetSchema:
     def columns(self, rows: pa.Table) -> Columns:
         cells = [c.chunk(0) if c.num_chunks == 1 else c.combine_chunks() for c in rows.columns]
         return self._converter(pa.StructArray.from_arrays(cells, rows.column_names))
+
+
+def _cast(file: ParquetFile, field: str, column: Any, kind: Any) -> Any:
+    try:
+        return pa.chunked_array([arrow_columns.cast(chunk, kind) for chunk in column.chunks])
+    except pa.ArrowException as error:
+        raise Refused(
+            f"Cannot read {file.path}: column {field!r} does not fit in {kind}, as other files "
+            f"need ({error}). Choose its type in dtypes."
+        ) from None
 
 
 def _by_field(given: dict[str, Any], fields: list[str]) -> dict[str, Any]:

@@ -3,7 +3,6 @@
 import re
 import sys
 import zlib
-from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -19,7 +18,7 @@ from jaxdata._sources.tfds import catalogue, features
 from jaxdata._sources.tfds.features import Leaf
 from jaxdata.io import _png
 
-ACTIVE: list[tuple[int | Mapping[str, int], int]] = []
+ACTIVE: list[tuple[Any, Any]] = []
 """The sizes and seed of each open `mock_data`, the innermost last. It holds for all threads."""
 
 

@@ -286,7 +286,7 @@ class _PreparedRecords(features.LeafSource):
         options = "load", repr(self.leaves)
         if not isinstance(self._shards, Shards):
             return self._shards.streams(parse, spec, options)
-        return [RecordStream(file, parse, spec, options, *own) for file, *own in self._shards.runs]
+        return [RecordStream(run.file, parse, spec, options, *run[1:]) for run in self._shards.runs]
 
 
 class _Decoded(Transformed):
