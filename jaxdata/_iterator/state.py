@@ -1,4 +1,4 @@
-"""An iterator's saved state. docs/sharding-and-resume.md describes the format."""
+"""An iterator's saved state. docs/reference/formats.md describes the format."""
 
 import dataclasses
 import functools

@@ -1,6 +1,6 @@
 """Files that release 0.1 wrote, which every later release must open. They are never written again.
 
-States and caches have their samples beside their own tests; docs/contributing.md lists all.
+States and caches have their samples beside their own tests; CONTRIBUTING.md lists all.
 """
 
 import json

@@ -18,7 +18,7 @@ from jaxdata._threads import machine
 pytestmark = pytest.mark.slow
 
 D = jd.Dataset
-# The most that a pixel differs by, in levels of 255. docs/photographs.md states the largest.
+# The most that a pixel differs by, in levels of 255. `decode_images` states the largest.
 TOLERANCE = {"bilinear": 2, "bicubic": 3, "lanczos": 3}
 FRAMES = [(40 + 5 * n, 90 - 3 * n) for n in range(14)] + [(30, 700), (400, 33)]
 PIXELS = [scene(*frame, seed=n, noise=40) for n, frame in enumerate(FRAMES)]
