@@ -105,14 +105,14 @@ class RecordFormat(abc.ABC):
         """With no index, and no more of a store than a small share. Returns whether it saw all."""
         sizes = [file.path.size for file in files]
         is_tiny = len(files) <= _TINY_FILES and None not in sizes and _size(files) <= _TINY_BYTES
-        sample, errors, count, nbytes = [], [], self.sample_size, _STREAM_BYTES
+        sample, errors, whole = list[Batch](), list[ValueError](), False
+        count, nbytes = self.sample_size, _STREAM_BYTES
         if not (is_tiny if _is_remote(files) else streamed):
             places, nbytes = _probes(files)
             count = -(-min(count, _PROBED_RECORDS) // len(places))
             probe = functools.partial(_probed, count, nbytes)
             for found, met in indexing.in_parallel(probe, places, indexing.threads_for(files)):
                 sample, errors = sample + found, errors + met
-        whole = False
         if not (sample or errors):  # Probes may have met only empty files.
             streams = ((file, file.stream(None, EVERY_RECORD)) for file in files)
             sample, errors, whole = _taken(streams, count, nbytes)

@@ -15,7 +15,7 @@ from jaxdata._sources.base import FileSource, dataset
 from jaxdata._sources.formats import signatures
 from jaxdata._storage import compression, file_sets, files, paths, urls
 from jaxdata._storage.files import Pinned
-from jaxdata._storage.runs import FileRuns
+from jaxdata._storage.mapped import FileRuns
 from jaxdata._threads.memo import Memo
 
 _HEAD_BYTES = 1024

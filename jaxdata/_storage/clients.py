@@ -180,7 +180,7 @@ class _S3(Client):
     def __init__(self, url: Url) -> None:
         import fsspec
 
-        options = _configured(url) | {"use_listings_cache": False}
+        options: dict[str, Any] = _configured(url) | {"use_listings_cache": False}
         config = {
             "max_pool_connections": IN_FLIGHT,
             "connect_timeout": _CONNECT_SECONDS,

@@ -86,7 +86,7 @@ def test_files_that_cannot_be_right_are_refused(tmp_path, message):
 @pytest.mark.parametrize("write", ["truncate", "in place", "mapped"])
 @pytest.mark.parametrize(("count", "link"), [(1, os.symlink), (20, os.symlink), (20, os.link)])
 def test_a_file_that_is_written_again_is_an_error(tmp_path, monkeypatch, count, link, write):
-    monkeypatch.setattr("jaxdata._storage.runs._TRUSTED_SECONDS", 60)
+    monkeypatch.setattr("jaxdata._storage.mapped._TRUSTED_SECONDS", 60)
     np.arange(10_000, dtype="<u2").tofile(file := tmp_path / "tokens")
     os.utime(file, (0, 0))
     (folder := tmp_path / "set").mkdir()

@@ -175,12 +175,12 @@ class IndexedFile(abc.ABC):
         """Takes a whole index file, as it or another process made it."""
         path = cache.put(cache_key, [data]) if cache_key and not self.is_tiny else None
         (entry, start), was_lost = entries(data)[self.key], self.known is not None
-        self.use(path and str(path), entry, start, data)
+        self.use(str(path or ""), entry, start, data)
         if len(self._held) < entry.pages and (was_lost or not path):
             # A cache that is too small would lose it again.
             self._held.spilled = _spool.append(f"the index of {self.path}", [data[start:]])
 
-    def use(self, name: str | None, entry: Entry, start: int, head: bytes = b"") -> None:
+    def use(self, name: str, entry: Entry, start: int, head: bytes = b"") -> None:
         """`head` is what has been read of the index file. Its sound pages are held."""
         starts = range(start, min(start + entry.pages * STORED_PAGE, len(head)), STORED_PAGE)
         for number, at in enumerate(starts[: max(HELD_PAGES - _Held.total, 0)]):

@@ -155,9 +155,10 @@ class TarFile(RecordFile):
         return self.where([index], TarSample(self._described(np.array([index]))[0][0], {}))
 
     def stream(self, mark: Mark | None, turn: LaneTurn) -> Runs:
-        return in_runs(self._samples(*mark or (0, 0), *turn))
+        return in_runs(self._samples(mark or (0, 0), turn))
 
-    def _samples(self, number: int, offset: int, first: int, of: int) -> Generator[Any, None, None]:
+    def _samples(self, begin: Mark, turn: LaneTurn) -> Generator[Any, None, None]:
+        (number, offset), (first, of) = begin, turn
         wanted, sample, own, nbytes = self.wanted, TarSample("", {}), False, 0
         mark, files = (number - 1, 0), None
         with compression.open_unpacked(self.path, self.codec()) as file:

@@ -55,7 +55,7 @@ class TFRecordFile(RecordFile):
         return self.where([index, int(self._numbers(np.array([index]))[0])], None)
 
     def stream(self, mark: Mark | None, turn: LaneTurn) -> Runs:
-        return in_runs(self._records(*mark or (0, 0), *turn))
+        return in_runs(self._records(mark or (0, 0), turn))
 
     def stream_near(self, offset: int) -> Runs | None:
         with self._content().open() as file:
@@ -63,7 +63,8 @@ class TFRecordFile(RecordFile):
             found = _next_header(file, offset, stop)
         return self.stream((0, found), EVERY_RECORD) if found < stop else None
 
-    def _records(self, number: int, offset: int, first: int, of: int) -> Generator[Any, None, None]:
+    def _records(self, mark: Mark, turn: LaneTurn) -> Generator[Any, None, None]:
+        (number, offset), (first, of) = mark, turn
         strides: dict[bytes, int] = {}
         with compression.open_unpacked(self.path, self.codec()) as file:
             file.seek(offset)
@@ -87,7 +88,7 @@ class TFRecordFile(RecordFile):
                     raise self._damaged(offset)
             return payloads
 
-        broken, (starts, stops) = self.entry.facts.get("broken"), self._bounds(indices)
+        broken, (starts, stops) = self.entry.facts.get("broken", {}), self._bounds(indices)
         for offset in map(str, starts if broken else ()):
             if offset in broken:
                 raise faults.losing_rest(self._damaged(int(offset), broken[offset]))
