@@ -250,8 +250,9 @@ def header(found: Mapping[str, Entry]) -> bytes:
 
 def entries(data: bytes) -> dict[str, tuple[Entry, int]]:
     """Those of the file that begins with `data`, by key, each with the offset of its first page."""
-    found, start = {}, _sealed_size(data)
-    for key, fields in json.loads(unsealed(data) or "{}").items():
+    found, start, text = {}, _sealed_size(data), unsealed(data)
+    is_header = text.startswith(b"{")  # Notes are sealed too.
+    for key, fields in (json.loads(text) if is_header else {}).items():
         found[key] = (entry := Entry(*fields)), start
         start += entry.pages * STORED_PAGE
     return found
