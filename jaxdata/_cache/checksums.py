@@ -80,7 +80,7 @@ class CheckedFiles:
         It spans all the files, so that one gather serves them. Only those runs may be touched.
         """
         arrays, owners, offsets = self._located(starts, sizes)
-        memory, firsts, lengths = self._spanned_maps if self.maps else _spanned(arrays)
+        memory, firsts, lengths = self._spanned if self.maps else _joined(arrays)
         if np.count_nonzero(offsets + sizes > lengths.take(owners)):
             raise ChecksumError(errno.EIO, f"{self._folder} is damaged. Delete it.")
         table = np.ndarray(len(memory) - width + 1, f"V{width}", memory, strides=1)
@@ -90,8 +90,15 @@ class CheckedFiles:
         return not self._has_sums or bool(self._verified.take(_blocks(starts, sizes)).all())
 
     @cached_property
-    def _spanned_maps(self) -> tuple[np.ndarray, ...]:
-        return _spanned(self.maps)
+    def _spanned(self) -> tuple[np.ndarray, ...]:
+        """The memory from the first map to the last, and the start and size of each in it.
+
+        It keeps only the first alive, so it must not outlive this object.
+        """
+        starts = np.array([each.ctypes.data for each in self.maps])
+        first, starts = self.maps[starts.argmin()], starts - starts.min()
+        memory = as_strided(first, [(starts + self.sizes).max()], [1], writeable=False)
+        return memory, starts, self.sizes
 
     def _located(self, starts: np.ndarray, sizes: Any) -> tuple[Any, np.ndarray, np.ndarray]:
         """Verified arrays, and for each run its array and its start there."""
@@ -175,12 +182,10 @@ class CheckedFiles:
         )
 
 
-def _spanned(arrays: list[np.ndarray]) -> tuple[np.ndarray, ...]:
-    """The memory from the first of some arrays to the last, and the start and size of each."""
-    addresses, sizes = np.array([(array.ctypes.data, len(array)) for array in arrays]).T.copy()
-    starts = addresses - addresses.min()
-    memory = as_strided(arrays[starts.argmin()], [(starts + sizes).max()], [1], writeable=False)
-    return memory, starts, sizes
+def _joined(arrays: list[np.ndarray]) -> tuple[np.ndarray, ...]:
+    """A copy of some arrays end to end, and the start and size of each in it."""
+    sizes = np.array(list(map(len, arrays)))
+    return np.concatenate(arrays), sizes.cumsum() - sizes, sizes
 
 
 def _blocks(starts: np.ndarray, sizes: Any) -> np.ndarray:

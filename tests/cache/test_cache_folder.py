@@ -297,3 +297,14 @@ def test_a_cache_larger_than_the_process_may_be_is_built_and_read(tmp_path):
     printed = start(program, tmp_path / "cache").communicate()[0]
     shutil.rmtree(tmp_path / "cache")
     assert int(printed) == sum(i % 251 for i in range(3000))
+
+
+def test_a_table_of_fetched_blocks_owns_its_memory(tmp_path):
+    pending = arrow_files.Pending("a test")
+    pending.add(np.full(9 * checksums.BLOCK_BYTES, 7, np.uint8))
+    data, entry = pending.encode()
+    (tmp_path / "file").write_bytes(data)
+    reader = checksums.CheckedFiles(Folder(tmp_path), [entry | {"name": "file"}], may_map=False)
+    table, places = reader.table(np.array([1, 3, 5, 7]) * checksums.BLOCK_BYTES, 64, 64)
+    litter = [b"\xff" * checksums.BLOCK_BYTES + bytes([n]) for n in range(20)]
+    assert (set(table[places].tobytes()), len(litter)) == ({7}, 20)

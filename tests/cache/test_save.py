@@ -613,3 +613,16 @@ def test_pieces_of_a_lazy_read_are_joined_with_no_copy_of_an_image():
     joined = columns.merge([pieces[0], pieces[1][1:]], None, "a test")
     assert isinstance(joined, columns.LazyGather)
     np.testing.assert_equal(list(columns.gathered(joined).rows), [images[i] for i in (4, 1, 5, 2)])
+
+
+def test_shards_of_a_reader_that_is_encoded_have_a_part_each():
+    def build(known):
+        ds = corpus("parquet").encode({"n": known})
+        same(ds.save("out"), ds)
+        return listed()
+
+    shard(1, [5, 6], "parquet"), shard(2, [6, 6, 5], "parquet")
+    before = build([5, 6, 7])
+    shard(0, [7], "parquet")
+    assert build([5, 6, 7])[1:] == before
+    assert not set(build([7, 6, 5])) & set(before)
