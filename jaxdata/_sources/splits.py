@@ -115,7 +115,8 @@ def _bounds(term: str) -> tuple[str, Any, Any, str | None]:
     unit = first_unit or last_unit
     if last_unit not in (None, unit) or (sliced and not colon and unit != "shard"):
         raise ValueError
-    start: Any
     number = float if unit == "%" else int
     start, stop = (None if text is None else number(text) for text in (first, last))
-    return name, start, (start + 1 or None) if sliced and not colon else stop, unit
+    if start is not None and not colon:  # One shard.
+        stop = start + 1 or None
+    return name, start, stop, unit

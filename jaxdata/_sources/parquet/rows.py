@@ -129,8 +129,8 @@ class ParquetRows:
 
     def group(self, file: ParquetFile, number: int) -> Callable[[], pa.Table]:
         """It decodes the group once for all who hold it."""
+        made = functools.partial(Memo().get, None, functools.partial(self._decode, file, number))
         with self._lock:
-            made = functools.partial(Memo().get, None, lambda: self._decode(file, number))
             return self._held.setdefault((file.path, number), made)
 
     def _has(self, key: tuple[str, int]) -> bool:
