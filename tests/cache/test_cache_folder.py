@@ -49,6 +49,11 @@ def test_a_stored_cache_is_served_as_it_is(sample, tmp_path):
     assert files(copy) == files(sample)
 
 
+def test_a_stored_set_opens_without_its_recipe():
+    (folder,) = SAMPLE.iterdir()
+    assert contents(Dataset.load(folder)) == EXPECTED
+
+
 @pytest.mark.parametrize("name", ["manifest.json", "parts/*/*.arrow", "parts/*/*.json"])
 @pytest.mark.parametrize("damage", ["delete", "cut", "empty"])
 def test_a_damaged_cache_is_built_again(tmp_path, name, damage, caplog):
