@@ -47,9 +47,9 @@ def _stack_last_axis(path: tuple[Any, ...], column: Column) -> Column:
             raise ValueError(
                 f"batch cannot stack {trees.field_name(path)}, which has the shapes {shapes[0]} "
                 f"and {shapes[1]}. Bring it to one shape first, or drop it in a map: resize "
-                "images, with size=(224, 224) in read_image_folder or as in "
-                "map(lambda x: jd.io.decode_image(x, (224, 224)), host=True), and pad sequences "
-                "with pad_to or padded_batch. To batch batches, give the inner one "
+                "images, with size=(224, 224) in decode_images or read_image_folder, or as in "
+                "map(lambda x: jd.io.decode_image(x, (224, 224)), host=True), and fit sequences "
+                "with pack, pad_to or padded_batch. To batch batches, give the inner one "
                 "drop_remainder=True or pad_remainder=True."
             )
         batches.append(np.stack(list(rows)))

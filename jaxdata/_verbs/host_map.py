@@ -140,6 +140,8 @@ class _Calls:
                     kept = [self._keep(field, piece.start + i, x) for field, x in enumerate(made)]
                 except Exception as error:
                     error.add_note(f"Raised by {stage.describe()} at position {rows.positions[i]}.")
+                    if isinstance(error, KeyError) and isinstance(element, dict):
+                        error.add_note(f"The element has the fields {list(element)}.")
                     # A file's bytes have no name, but their record has.
                     is_file = any(isinstance(leaf, bytes) for leaf in jax.tree.leaves(element))
                     if is_file and (where := recipes.whereabouts(stage, rows.pick([i]))):

@@ -107,6 +107,12 @@ def test_fields_of_unequal_length_are_named():
         Dataset.from_tensor_slices({"x": np.zeros(3), "y": [1, 2]})
 
 
+def test_a_host_map_that_asks_for_an_absent_field_is_told_the_fields():
+    ds = Dataset.from_tensor_slices({"cls": [1], "jpeg": [b"a"]})
+    with pytest.raises(KeyError, match=r"has the fields \['cls', 'jpeg'\]"):
+        ds.map(lambda x: x["jpg"], host=True)[0]
+
+
 def test_a_ragged_field_that_is_dropped_does_not_stop_a_batch():
     ds = Dataset.from_tensor_slices({"a": [[1], [2, 3]], "b": [4, 5]}).batch(2)
     assert values(ds.map(lambda batch: batch["b"] + 1)) == [[5, 6]]

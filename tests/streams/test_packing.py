@@ -73,7 +73,7 @@ def test_pack_cuts_all_fields_alike():
     ("tree", "message"),
     [
         (["text"], "Tokenize"),
-        ({"a": [[1]], "b": [[1, 2]]}, "differ in length"),
+        ({"a": [[1]], "b": [[1, 2]]}, "differ in length.*one value for each token"),
         ({"a": [[1]], "name": ["x"]}, "'name'"),
         ({"label": [1]}, "needs a sequence"),
         ({"positions": [[1]]}, "Rename"),

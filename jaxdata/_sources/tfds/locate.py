@@ -85,7 +85,8 @@ def _parse(text: str) -> tuple[Any, ...]:
         )
     raise ValueError(
         f"Cannot read the dataset name {text!r}. Write it like 'mnist', 'mnist:3.*.*' or "
-        "'imdb_reviews/plain_text:1.0.0'. A folder goes in data_dir."
+        "'imdb_reviews/plain_text:1.0.0'. A folder goes in data_dir. To open what Dataset.save "
+        "wrote, call jd.Dataset.load."
     )
 
 

@@ -69,8 +69,8 @@ class RowLayout:
         for name, field in named.items():
             if not is_numeric(field.dtype):
                 raise TypeError(
-                    f"pack joins numbers, and {name!r} is {field}. "
-                    "Tokenize it or drop it in map(..., host=True)."
+                    f"pack joins numbers, and {name!r} is {field}. Tokenize it or drop it in "
+                    "map(..., host=True). Of a tokenizer's result, return only the ids."
                 )
         joined = [name for name, field in named.items() if field.shape]
         if not joined:
@@ -127,7 +127,8 @@ class RowLayout:
 
     def unequal_error(self, documents: Documents, first: str, other: str) -> ValueError:
         return ValueError(
-            f"{first!r} and {other!r} differ in length, so they cannot share segment_ids. Give "
+            f"{first!r} and {other!r} differ in length, so they cannot share segment_ids. A mask "
+            "or labels need one value for each token. If these are separate sequences, give "
             f"each field its own row, as in pack({dict.fromkeys(_joined(documents), self.size)})."
         )
 
