@@ -78,6 +78,8 @@ def normalize(value: Any, name: str = "The image", pixels: bool = True) -> Input
     if isinstance(value, (str, os.PathLike)):
         return os.fsdecode(value)
     if isinstance(value, Mapping) and {"bytes", "path"} <= value.keys():  # As Hugging Face has it.
+        if pixels:  # A mask in that form would be taken for two fields, and left behind.
+            raise TypeError(f"{name} is a dict. In a map, put each file's 'bytes' in its place.")
         return normalize(value["bytes"] or value["path"], name, pixels)
     shape = f" of {value.dtype} and shape {value.shape}" if isinstance(value, np.ndarray) else ""
     raise TypeError(

@@ -92,6 +92,14 @@ def test_every_form_of_element(tmp_path):
     np.testing.assert_array_equal(pixels[0], expected)
 
 
+def test_files_in_hugging_faces_form_are_refused_and_no_mask_is_left_behind():
+    example = {key: {"bytes": annotated(0)[key], "path": None} for key in ("image", "mask")}
+    with pytest.raises(TypeError, match="each file's 'bytes'"):
+        decode_image(example, (8, 8), fit="crop")
+    with pytest.raises(TypeError, match="in a map before it"):
+        listed(of([example]).decode_images((8, 8), fit="crop"))
+
+
 def test_further_fields_are_moved_or_kept_on_request():
     labels = np.arange(48 * 64).reshape(1, 48, 64)
     ds = D.from_tensor_slices({"image": scene()[None], "labels": labels})
