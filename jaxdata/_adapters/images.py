@@ -8,7 +8,8 @@ from jaxdata._adapters.transformed import Transform
 from jaxdata._elements import buffers, columns
 from jaxdata._elements.columns import Column, Columns, Ragged
 from jaxdata._elements.trees import Spec, Tree
-from jaxdata.io._decoder import DecodeError, Decoder
+from jaxdata.io._decoder import Decoder
+from jaxdata.io._open import DecodeError
 
 
 def decode_column(decoder: Decoder, files: Sequence[bytes]) -> Column:

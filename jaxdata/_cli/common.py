@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import click
 
 import jaxdata
+from jaxdata._sources import messages
 
 if TYPE_CHECKING:
     from jaxdata._config.build import ConfigBuilder
@@ -41,8 +42,6 @@ class Selection(NamedTuple):
 
     def names(self, known: list[str]) -> list[str]:
         """The dataset that was asked for, or all."""
-        from jaxdata._sources import messages
-
         if self.dataset is not None and self.dataset not in known:
             raise click.UsageError(messages.unknown("dataset", self.dataset, "The config", known))
         return known if self.dataset is None else [self.dataset]

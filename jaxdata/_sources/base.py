@@ -8,9 +8,22 @@ from typing import Any
 from jaxdata._adapters.base import BuiltinSource, Skipped
 from jaxdata._adapters.damage import SKIP_HINT, SkippedPart
 from jaxdata._dataset import Dataset
+from jaxdata._elements.trees import Spec
 from jaxdata._storage import faults
 from jaxdata._storage.files import pin, stamp
 from jaxdata._verbs.read import Read
+
+
+class Fields(BuiltinSource):
+    """Its records are flat dicts, and `read` makes only the fields that are in `_spec`."""
+
+    _spec: dict[str, Spec]
+
+    def spec(self) -> dict[str, Spec]:
+        return dict(self._spec)
+
+    def only(self, field: str) -> BuiltinSource:
+        return self.narrowed(_spec={field: self._spec[field]}) if field in self._spec else self
 
 
 class FileSource(BuiltinSource):

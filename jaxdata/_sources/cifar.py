@@ -18,7 +18,7 @@ from jaxdata._dataset import Dataset
 from jaxdata._elements import buffers
 from jaxdata._elements.trees import Spec
 from jaxdata._sources import messages
-from jaxdata._sources.base import FileSource, check_split, dataset
+from jaxdata._sources.base import Fields, FileSource, check_split, dataset
 from jaxdata._sources.formats import pickles, signatures, tar
 from jaxdata._sources.formats.fixed import FixedFile, read_rows
 from jaxdata._sources.formats.shards import Shards
@@ -63,7 +63,7 @@ def read_cifar(
     return dataset(SkipBad(source, source.only("label").read) if skip_bad else source)
 
 
-class Cifar(FileSource):
+class Cifar(Fields, FileSource):
     def __init__(self, names: list[str], split: str, skip_bad: bool) -> None:
         super().__init__("read_cifar", names, (split, skip_bad), skip_bad)
         batches: list[FixedFile] = []
@@ -103,14 +103,8 @@ class Cifar(FileSource):
                 image[..., channel] = planes[:, channel]
         return {field: made[field] for field in self._spec}
 
-    def spec(self) -> dict[str, Spec]:
-        return self._spec
-
     def locate(self, index: int) -> str:
         return self._shards.locate(index)
-
-    def only(self, field: str) -> "Cifar":
-        return self.narrowed(_spec={field: self._spec[field]}) if field in self._spec else self
 
     def nbytes(self) -> int | None:
         return self.fixed_bytes()

@@ -14,7 +14,7 @@ from jaxdata._adapters.damage import SkippedPart
 from jaxdata._dataset import Dataset
 from jaxdata._elements.trees import Spec
 from jaxdata._sources import messages
-from jaxdata._sources.base import FileSource, check_split, dataset
+from jaxdata._sources.base import Fields, FileSource, check_split, dataset
 from jaxdata._sources.formats.fixed import FixedFile
 from jaxdata._storage import compression, files, limits, paths
 from jaxdata._storage.content import Content, Spool
@@ -45,7 +45,7 @@ def read_idx(
     return dataset(Idx(_find(path, check_split(split)), checks.flag(skip_bad, "skip_bad")))
 
 
-class Idx(FileSource):
+class Idx(Fields, FileSource):
     def __init__(self, names: list[str], skip_bad: bool) -> None:
         super().__init__("read_idx", names, skip_bad, skip_bad)
         spool = Spool()
@@ -79,14 +79,8 @@ class Idx(FileSource):
     def read(self, indices: np.ndarray) -> dict[str, np.ndarray]:
         return {field: self._column(field, indices) for field in self._spec}
 
-    def spec(self) -> dict[str, Spec]:
-        return self._spec
-
     def locate(self, index: int) -> str:
         return self._images.locate(index)
-
-    def only(self, field: str) -> "Idx":
-        return self.narrowed(_spec={field: self._spec[field]}) if field in self._spec else self
 
     def nbytes(self) -> int | None:
         return self.fixed_bytes()

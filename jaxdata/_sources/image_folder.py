@@ -92,11 +92,10 @@ def read_audio_folder(
     return base.dataset(Transformed(source, _DecodeAudio(rate)))
 
 
-class WholeFiles(BuiltinSource):
+class WholeFiles(base.Fields):
     """Records that each have a file's bytes. Only the files' names stay in memory."""
 
     can_be_held = False
-    _spec: dict[str, Spec]
 
     def __init__(self, names: Sequence[str]) -> None:
         self._files, self._is_far = _Names(names), any(map(urls.is_url, names))
@@ -106,9 +105,6 @@ class WholeFiles(BuiltinSource):
     def _sizes(self) -> np.ndarray:
         """Of the files that this process has read."""
         return self._memo.get("sizes", lambda: np.full(len(self._files), -1))
-
-    def spec(self) -> Tree:
-        return dict(self._spec)
 
     def locate(self, index: int) -> str:
         return self._files[index]
@@ -160,9 +156,6 @@ class ClassFolder(WholeFiles):
     def read(self, indices: np.ndarray) -> Columns:
         labels = self._labels[indices]
         return {key: labels if key == "label" else self._contents(indices) for key in self._spec}
-
-    def only(self, field: str) -> BuiltinSource:
-        return self.narrowed(_spec={field: self._spec[field]}) if field in self._spec else self
 
     def sample(self, indices: np.ndarray) -> Columns:
         return {"file": self._contents(indices), "label": self._labels[indices]}

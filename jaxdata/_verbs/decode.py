@@ -24,8 +24,9 @@ from jaxdata._verbs.read import Read
 from jaxdata._verbs.route import Rows
 from jaxdata._verbs.stage import Elementwise, HostWork, Randomness, Specs, Stage
 from jaxdata.io import _annotations
-from jaxdata.io._decoder import DecodeError, Decoder, Placed
+from jaxdata.io._decoder import Decoder, Placed
 from jaxdata.io._layout import MOST_DRAWS
+from jaxdata.io._open import DecodeError
 
 _KINDS = [kind.value for kind in _image_fields.Kind]
 
@@ -225,8 +226,8 @@ class Decode(HostWork, Elementwise):
                     error.args = DecodeError.of(where, error.reason).args
                 else:
                     error.add_note("To learn its file, keep the field __key__, or decode earlier.")
-            place = f"{rows.positions[row]}{where and ', which is from '}{where}"
-            error.add_note(f"Raised by {self.describe()} at position {place}.")
+            at = f", which is from {where}" if where else ""
+            error.add_note(f"Raised by {self.describe()} at position {rows.positions[row]}{at}.")
             if "with_fields" in str(error):
                 error.add_note("This verb takes with_fields' arguments as fields={...}.")
             raise

@@ -34,7 +34,7 @@ class Executor(abc.ABC):
 
 
 class Threads(abc.ABC):
-    """The executor of this process, for one pass. Only one thread submits to it.
+    """Makes elements in this process, for one pass. Only one thread submits to it.
 
     Its tasks hold no reference to an iterator, so one that is dropped stops.
     """

@@ -56,8 +56,7 @@ class OnWorkers(HostWork, Elementwise):
         threads, maps = request.threads, last_maps(self.parent) if self.fed else []
         # One look at an element starts no process.
         if threads.pool.is_inline or (self.fed and not maps):
-            made = request.ask(self.parent, request.rows)
-            return request.finish(lambda rows: rows, [made])
+            return request.finish(lambda rows: rows, [request.ask(self.parent, request.rows)])
         shared = tuple(step.function for step in maps) or (self.parent,)
         given = request.ask(maps[0].parent, request.rows) if maps else pool.done(None)
         owner = shared, tuple(step.random and step.random.seed for step in maps)

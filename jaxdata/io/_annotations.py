@@ -10,7 +10,7 @@ from jaxdata import _image_fields
 from jaxdata._image_fields import EDGE, Annotation, Kind, is_file
 from jaxdata._storage import urls
 from jaxdata.io import _open
-from jaxdata.io._decoder import DecodeError, Decoder
+from jaxdata.io._decoder import Decoder
 from jaxdata.io._layout import Layout
 from jaxdata.io._picture import AS_STORED, Orientation, Size, Unreadable
 
@@ -45,7 +45,7 @@ def moved(x: Mapping[str, Any], turn: Orientation, layout: Layout, decoder: Deco
             try:
                 same = decoder._replace(views=(view,), mask_fill=fill)
                 changes[field.name] = _pixels(field, same, own)
-            except (DecodeError, TypeError) as error:
+            except (_open.DecodeError, TypeError) as error:
                 error.add_note(f"It is in the field {field.name!r}.")
                 raise
     return changes
@@ -57,7 +57,7 @@ def decode_mask(given: Any, decoder: Decoder, turn: Orientation | None = None) -
     try:
         picture = _open.open_mask(value)
     except Unreadable as error:
-        raise DecodeError.of(value, error) from None
+        raise _open.DecodeError.of(value, error) from None
     turn = turn or (picture.orientation if decoder.upright else AS_STORED)
     layout, values = decoder.views[0].layout(turn.size(picture.frame)), turn.apply(picture.pixels())
     with np.errstate(invalid="ignore"):

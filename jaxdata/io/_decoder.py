@@ -7,11 +7,7 @@ import numpy as np
 
 from jaxdata.io import _open, _png, _resize
 from jaxdata.io._layout import Fit, Layout, Random
-from jaxdata.io._open import DecodeError as DecodeError
 from jaxdata.io._picture import AS_STORED, Orientation, Picture, Size, Unreadable, Window, to_depth
-
-Images = np.ndarray | list[Any]
-"""One (N, H, W, C) array if the shape is known beforehand, or else an array for each image."""
 
 Placed = tuple[Orientation, list[Layout]]
 """How an image became its results: it was turned upright, and then laid out for each view."""
@@ -72,8 +68,8 @@ class Decoder(NamedTuple):
         views = [view._asdict() for view in self.views]
         return self._asdict() | {"views": views, "dtype": self.dtype.name}
 
-    def allocate(self, count: int, empty: Callable[..., np.ndarray] = np.empty) -> list[Images]:
-        """Room for a batch in each view."""
+    def allocate(self, count: int, empty: Callable[..., np.ndarray] = np.empty) -> list[Any]:
+        """Room for a batch in each view: one array, or a list if shapes depend on the files."""
         return [
             [None] * count if None in shape else empty((count, *shape), self.dtype)
             for shape in self.shapes
@@ -107,7 +103,7 @@ class Decoder(NamedTuple):
                 for row, value, plan in group:  # noqa: B007 (the error names the value)
                     self.draw(plan, batch, start + row)
         except Unreadable as error:
-            raise DecodeError.of(value, error, row) from None
+            raise _open.DecodeError.of(value, error, row) from None
         return placed
 
     def layouts(self, frame: Size, randoms: Sequence[Random] | None) -> list[Layout]:

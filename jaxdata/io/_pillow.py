@@ -23,7 +23,8 @@ def decode(data: bytes, kind: str, channels: int | None, mask: bool = False) -> 
     """The first frame: as uint8 or uint16, or for a `mask` as the stored numbers."""
     with _opened(data, kind) as image:
         # Pillow applies the orientation of a TIFF as it loads, and then forgets it.
-        turn = ORIENTATIONS.get(kind == "TIFF" and image.getexif().get(_picture.ORIENTATION_TAG))
+        tags = image.getexif() if kind == "TIFF" else {}
+        turn = ORIENTATIONS.get(tags.get(_picture.ORIENTATION_TAG, 0))
         pixels = _numbers(image, data) if mask else _colours(image, data, channels)
         return Picture(turn.undo(pixels), turn) if turn else Picture(pixels, _orientation(image))
 

@@ -96,7 +96,8 @@ def _decode(x: Any, choose: Callable[[int], Any], size: Any, short_side: Any) ->
     (fit,) = _arguments.fitting(size, 3, short_side=short_side).views
     with _media.opened(x, "video") as (file, stamp):
         kept = _kept(stamp) if stamp else []
-        kept[:] = (index,) = kept or [_scan(file)]
+        index = kept[0] if kept else _scan(file)
+        kept[:] = [index]
         wanted = np.array(choose(total := len(index.times)))
         if (outside := wanted[(wanted >= total) | (wanted < -total)]).size:
             raise Unreadable(f"it has {total:,} frames, and the clip needs frame {outside[-1]:,}")

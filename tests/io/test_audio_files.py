@@ -155,8 +155,10 @@ def test_a_folder_of_recordings_has_the_classes_of_its_training_split(tmp_path):
         (tmp_path / name).write_bytes(FILES.get(name.rpartition("/")[2], FILES["a.wav"][:999]))
     with pytest.raises(ValueError, match=r"cut\.wav: it is cut short.*skip_bad"):
         list(jd.read_audio_folder(tmp_path / "val"))
-    with pytest.warns(UserWarning, match=r"skipped 1 .*cut\.wav"):
+    (tmp_path / "val/yes/link.wav").symlink_to("gone.wav")
+    with pytest.warns(UserWarning, match=r"skipped 2 .*cut\.wav"):
         ds = jd.read_audio_folder(tmp_path / "val", rate=8000, skip_bad=True)
+    assert "broken link" in ds.skipped[1].reason
     (x,) = ds.as_numpy_iterator()
     assert (ds.class_names, x["label"], x["audio_length"]) == (["no", "yes"], 1, 24_000)
     np.testing.assert_array_equal(x["audio"], jd.io.decode_audio(FILES["a.wav"], 8000))

@@ -97,6 +97,14 @@ def test_coco(coco, read, encoding):
     assert "masks" not in read(coco, masks=False).element_spec
 
 
+def test_a_field_alone_is_that_of_the_whole(coco, read):
+    ds = read(coco)
+    whole = list(ds.as_numpy_iterator())
+    for field in whole[0]:
+        for alone, example in zip(ds[field].as_numpy_iterator(), whole, strict=True):
+            np.testing.assert_array_equal(alone, example[field], strict=True)
+
+
 def test_coco_equals_pycocotools(coco, read, tmp_path):
     assert_equal_to_pycocotools(read(coco), tmp_path / "0.json")
 
@@ -328,6 +336,7 @@ def test_yolo_polygons_and_keypoints(tmp_path):
         ("labels/a.txt", "0 nan .5 .1 .1", r"a\.jpg.*not a number"),
         ("labels/b.txt", "0 .5 .5 .1 .1", r"b\.txt has no image"),
         ("boxes/a.txt", "0 .5 .5 .1 .1", "pass that as labels"),
+        ("data.yaml", "", r"data\.yaml: it has no keys"),
     ],
 )
 def test_bad_yolo_is_named(tmp_path, name, content, message):

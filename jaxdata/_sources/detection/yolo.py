@@ -87,9 +87,12 @@ def _config(path: str) -> tuple[str, dict[str, Any]]:
         path = found[0]
     with source.blaming(path):
         try:
-            return _folder(path), dict(yaml.load(files.read_bytes(path), yaml.BaseLoader))
+            config = yaml.load(files.read_bytes(path), yaml.BaseLoader)
         except yaml.YAMLError as error:
             raise ValueError(error) from None
+        if not isinstance(config, dict):
+            raise ValueError("it has no keys, such as train and names")
+    return _folder(path), config
 
 
 def _places(root: str, config: dict[str, Any], split: str | None) -> list[str]:
