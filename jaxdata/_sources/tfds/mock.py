@@ -34,7 +34,8 @@ class MockStore(Store):
 
     def __init__(self, name: str, builder: Any) -> None:
         self.name, self._builder, self.identity = name, builder, builder.info.full_name
-        self._sizes, self._seed = ACTIVE[-1] if ACTIVE else (None, None)  # None is tfds' mock.
+        options: Any = ACTIVE[-1] if ACTIVE else (None, None)  # None is for the mock of tfds.
+        self._sizes, self._seed = options
         self._leaves, sizes = catalogue.declared_features(builder.info), self._sizes
         if sizes is None:
             sizes = {s: len(self._from_tfds(s)) for s in builder.info.splits or ["train", "test"]}
