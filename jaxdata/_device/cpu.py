@@ -153,14 +153,17 @@ def choose(
     room = _KERNEL_CALL_BYTES if all(step.lead in loops for step in steps) else _CALL_BYTES
     fit = max(room * chunk // largest, 1)
     width = chunk if numpy else math.gcd(1 << fit.bit_length() - 1, chunk)
-    large = {
+    plain = {
         index: Spec((width, *spec.shape), narrowing.device_dtype(spec.dtype))
         for index, spec in enumerate(outputs)
-        if width * spec.nbytes >= _LEAST_RECYCLED_BYTES and not trees.is_key(spec.dtype)
+        if spec.nbytes and not trees.is_key(spec.dtype)
         if spec.dtype.kind in "biuf" or spec.dtype == jax.dtypes.bfloat16
     }
-    spares = max(_MOST_SPARE_BYTES // max(sum(spec.nbytes for spec in large.values()), 1), 2)
-    recyclers = {index: Recycler(spec, home, spares) for index, spec in large.items()}
+    # To split a small column in the program would add to the time to compile, for each element.
+    least = 0 if width > 1 and _is_tested() and not numpy else _LEAST_RECYCLED_BYTES
+    kept = {index: spec for index, spec in plain.items() if spec.nbytes >= least}
+    spares = max(_MOST_SPARE_BYTES // max(sum(spec.nbytes for spec in kept.values()), 1), 2)
+    recyclers = {index: Recycler(spec, home, spares) for index, spec in kept.items()}
     fuses = not loops or len(found) <= _MOST_FUSED_EQUATIONS
     return Form(description, width, loops, _is_pointwise(found), recyclers, fuses)
 
