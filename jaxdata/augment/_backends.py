@@ -13,6 +13,7 @@ from jax import lax
 
 Form = Callable[..., jax.Array]
 
+_CACHED_BYTES = 1 << 18
 SHARDED = jax.make_user_context(False)
 """Set by a loader while it batches functions that were traced with no mesh in their types."""
 
@@ -67,6 +68,13 @@ def settled(array: jax.Array) -> jax.Array:
         return array
     batched = behind(lambda _: lax.optimization_barrier(jnp.array(False)))
     return fastest(array, single=single, cpu=batched, default=lambda array: array)
+
+
+def settled_singly(array: jax.Array) -> jax.Array:
+    """As `settled`, for one example that stays in the cache. A batch is left as it is."""
+    if array.size * array.dtype.itemsize > _CACHED_BYTES:
+        return array
+    return fastest(array, single=settled, cpu=jnp.asarray, default=jnp.asarray)
 
 
 def _one_by_one(fn: Form, batched: list[bool]) -> Form:

@@ -1,7 +1,6 @@
 """Arithmetic on pixels of any dtype: rounding, blending, layout and means."""
 
 import functools
-import operator
 from typing import Any
 
 import jax
@@ -15,6 +14,8 @@ _NEXT_TO_NOTHING = 1e-30
 # With fewer, XLA:CPU computes the rows again for each block, and takes up to four times as long.
 _BLOCKS = 8
 _NARROWEST_FOLDED = 32
+# The last place of a sum with this is worth 1, so its low bits are the other term, rounded.
+_ROUNDER = np.float32(1.5 * 2**23)
 
 
 def is_integer(image: jax.Array) -> bool:
@@ -60,11 +61,18 @@ def store(values: jax.Array, dtype: np.dtype) -> jax.Array:
     if dtype == np.bool_:
         return values >= 0.5
     limits = jnp.iinfo(dtype)
-    result = jnp.clip(jnp.round(values), float(limits.min), float(limits.max)).astype(dtype)
     if limits.bits <= 16:
-        return result
+        return _nearest(jnp.clip(values, float(limits.min), float(limits.max))).astype(dtype)
+    result = jnp.clip(jnp.round(values), float(limits.min), float(limits.max)).astype(dtype)
     # float32 does not hold the largest level of a wider type.
     return jnp.where(values >= float(limits.max), np.array(limits.max, dtype), result)
+
+
+def _nearest(values: jax.Array) -> jax.Array:
+    """Small `values` rounded to int32. Every back end adds faster than it converts a float."""
+    if values.dtype != np.float32:
+        return jnp.round(values).astype(jnp.int32)
+    return (values + _ROUNDER).view(jnp.int32) - _ROUNDER.view(np.int32)
 
 
 def add(image: jax.Array, change: jax.Array) -> jax.Array:
@@ -72,10 +80,11 @@ def add(image: jax.Array, change: jax.Array) -> jax.Array:
     values = image.astype(change.dtype)
     if not is_integer(image):
         return (values + change).astype(image.dtype)
-    change = jnp.round(change)
-    result = store(values + change, image.dtype)
-    # float32 does not hold every pixel of a wider type.
-    return result if image.dtype.itemsize <= 2 else jnp.where(change == 0, image, result)
+    if (limits := jnp.iinfo(image.dtype)).bits <= 16:
+        levels = image.astype(jnp.int32) + _nearest(jnp.clip(change, -(2.0**16), 2.0**16))
+        return jnp.clip(levels, limits.min, limits.max).astype(image.dtype)
+    change = jnp.round(change)  # float32 does not hold every pixel of a wider type.
+    return jnp.where(change == 0, image, store(values + change, image.dtype))
 
 
 def blend(image: jax.Array, other: jax.Array, factor: jax.Array) -> jax.Array:
@@ -130,32 +139,32 @@ def mean_of_rows(rows: jax.Array) -> jax.Array:
 def _column_shares(rows: jax.Array, count: int) -> jax.Array:
     # Dividing first keeps the sum from overflowing. The step between this sum and the next keeps
     # XLA from merging them into one long sum, which is slower on a CPU and drifts further.
-    return unfused(_column_sums(rows * (1 / count)))
+    return unfused(down_columns(rows * (1 / count)))
 
 
 def _exact_channel_sums(rows: jax.Array, width: int, bits: int) -> jax.Array:
     """Sums in int32, taking as few of the `bits` at a time as it needs not to overflow."""
     room = max(1, 31 - (rows.shape[0] * width).bit_length())
     if bits <= room:
-        return _column_sums(rows.astype(jnp.int32)).reshape(width, -1).sum(0).astype(jnp.float32)
+        return down_columns(rows.astype(jnp.int32)).reshape(width, -1).sum(0).astype(jnp.float32)
     high = _exact_channel_sums(rows >> room, width, bits - room)
     low = _exact_channel_sums(rows & (2**room - 1), width, room)
     return high * float(2**room) + low
 
 
-def _column_sums(rows: jax.Array) -> jax.Array:
+def down_columns(rows: jax.Array, join: Any = jnp.add) -> jax.Array:
+    """The sum of each column, or its `jnp.minimum` or `jnp.maximum`."""
+
+    def plain(rows: jax.Array) -> jax.Array:
+        return join.reduce(rows, 0, rows.dtype if join is jnp.add else None)
+
+    def folded(rows: jax.Array) -> jax.Array:
+        """Joins blocks of rows. XLA:CPU vectorises that, but walks down each column in `plain`."""
+        whole = len(rows) // _BLOCKS * _BLOCKS
+        block = settled(functools.reduce(join, jnp.split(rows[:whole], _BLOCKS)))
+        terms = list(block) if len(block) < _BLOCKS else [plain(block)]
+        return functools.reduce(join, [*terms, *rows[whole:]])
+
     if len(rows) < _BLOCKS or rows.shape[1] < _NARROWEST_FOLDED:
-        return _plain(rows)
-    return fastest(rows, single=_folded, cpu=_plain, default=_plain)
-
-
-def _plain(rows: jax.Array) -> jax.Array:
-    return rows.sum(0, dtype=rows.dtype)
-
-
-def _folded(rows: jax.Array) -> jax.Array:
-    """Adds blocks of rows together. XLA:CPU vectorises that, but walks a sum down each column."""
-    whole = len(rows) // _BLOCKS * _BLOCKS
-    block = settled(functools.reduce(operator.add, jnp.split(rows[:whole], _BLOCKS)))
-    terms = list(block) if len(block) < _BLOCKS else [_plain(block)]
-    return functools.reduce(operator.add, [*terms, *rows[whole:]])
+        return plain(rows)
+    return fastest(rows, single=folded, cpu=plain, default=plain)

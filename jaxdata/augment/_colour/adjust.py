@@ -10,7 +10,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxdata.augment import _check, _pixels, _random
-from jaxdata.augment._backends import fastest, settled
+from jaxdata.augment._backends import fastest, settled, settled_singly
 from jaxdata.augment._check import NOT_NEGATIVE, BadValue, Limits, amount
 from jaxdata.augment._exact import unfused
 from jaxdata.augment._op import Example, get_colours, get_intensities, image_op
@@ -71,8 +71,9 @@ def random_contrast(key: jax.Array, x: Example, lower: ArrayLike, upper: ArrayLi
 
 @jax.jit
 def _contrast(image: jax.Array, factor: jax.Array) -> jax.Array:
-    means = _pixels.along_rows(_pixels.channel_means(image), image.shape[1])
-    return blend(_pixels.as_rows(image), means, factor).reshape(image.shape)
+    rows = settled_singly(_pixels.as_rows(image))
+    means = _pixels.along_rows(_pixels.channel_means(rows.reshape(image.shape)), image.shape[1])
+    return settled_singly(blend(rows, settled_singly(means), factor)).reshape(image.shape)
 
 
 @image_op(get_colours)

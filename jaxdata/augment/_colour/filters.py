@@ -111,13 +111,18 @@ def sharpen(image: jax.Array, factor: jax.Array) -> jax.Array:
     height, length = rows.shape
     # Integers add exactly, and floats are scaled first so that they cannot overflow.
     before, after = (1, 1 / 13) if is_integer(image) else (1 / 16, 16 / 13)
-
-    def near(down: int, across: int) -> jax.Array:
-        part = rows[down : height - 2 + down, across * step : length - (2 - across) * step]
-        return part.astype(factor.dtype) * before
-
-    total = sum((near(*place) for place in np.ndindex(3, 3)), 4 * near(1, 1))
-    inner = settled(blend(rows[1:-1, step:-step], bounded(total * after), factor))
+    centre = rows[1:-1, step:-step]
+    if image.dtype.itemsize == 1:  # Bytes may be added in any order, and this one takes fewest.
+        tall = settled(rows[:-2].astype(jnp.int16) + rows[1:-1] + rows[2:])
+        near = [tall[:, across * step : length - (2 - across) * step] for across in range(3)]
+    else:
+        values = rows.astype(factor.dtype) * before
+        near = [
+            values[y : height - 2 + y, x * step : length - (2 - x) * step]
+            for y, x in np.ndindex(3, 3)
+        ]
+    total = sum(near, 4 * (centre.astype(near[0].dtype) * before)).astype(factor.dtype)
+    inner = settled(blend(centre, bounded(total * after), factor))
     return jax.lax.dynamic_update_slice(rows, inner, (1, step)).reshape(image.shape)
 
 

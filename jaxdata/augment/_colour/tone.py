@@ -4,11 +4,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
 from jaxdata.augment import _check, _random
-from jaxdata.augment._backends import fastest, settled
+from jaxdata.augment._backends import fastest, settled, settled_singly
 from jaxdata.augment._exact import divide, exp, log, unfused
 from jaxdata.augment._op import Example, get_intensities, image_op
 from jaxdata.augment._pixels import (
@@ -16,11 +17,11 @@ from jaxdata.augment._pixels import (
     as_rows,
     bounded,
     channel_count,
+    down_columns,
     full_scale,
     is_integer,
     quotient,
     store,
-    take,
 )
 
 # Pillow's threshold of 256, which spares even white.
@@ -228,8 +229,9 @@ def stretched(image: jax.Array, white: jax.Array) -> jax.Array:
 @jax.custom_jvp
 def _extremes(image: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The lowest and the highest value of each channel."""
-    rows, width = as_rows(image), image.shape[1]
-    return rows.min(0).reshape(width, -1).min(0), rows.max(0).reshape(width, -1).max(0)
+    rows, shape = settled_singly(as_rows(image)), (image.shape[1], -1)
+    low, high = (down_columns(rows, end).reshape(shape) for end in (jnp.minimum, jnp.maximum))
+    return low.min(0), high.max(0)
 
 
 @_extremes.defjvp
@@ -271,50 +273,57 @@ def random_equalize(
 @jax.jit
 def equalized(image: jax.Array, white: jax.Array, wanted: ArrayLike = True) -> jax.Array:
     """If not `wanted`, the result is of no use, and a GPU is spared the counting."""
-    levels, channels = as_rows(image), channel_count(image)
+    levels = pixels = image.reshape(-1, channel_count(image))
     if image.dtype != jnp.uint8:
-        scaled = levels.astype(white.dtype) * divide(255, unfused(white))
+        scaled = pixels.astype(white.dtype) * divide(255, unfused(white))
         levels = store(lax.stop_gradient(scaled), jnp.dtype("uint8"))
-    first_bins = along_rows(256 * jnp.arange(channels, dtype=jnp.uint32), image.shape[1])
-    bins = levels.astype(jnp.uint32) + first_bins
-    below = _counts_below(bins, jnp.asarray(wanted), channels)
+    below = fastest(levels, jnp.asarray(wanted), single=_darker, cpu=_scattered, default=_scattered)
 
     # The most that lie below any level, short of all of them, lie below the highest one.
-    step = jnp.where(below < image.size // channels, below, 0).max(1, keepdims=True) // 255
-    table = jnp.minimum((below + step // 2) // jnp.maximum(step, 1), 255)
+    step = jnp.where(below < len(pixels), below, 0).max(1, keepdims=True) // 255
+    table = jnp.minimum(lax.div(below + step // 2, jnp.maximum(step, 1)), 255)
     if image.dtype == jnp.uint8:
-        table = jnp.where(step > 0, table, jnp.arange(256, dtype=table.dtype)[None])
-        return take(settled(table.astype(jnp.uint8).ravel()), bins, 0).reshape(image.shape)
-    table = store(table.astype(white.dtype) * unfused(white * (1 / 255)), image.dtype)
-    result = take(settled(table.ravel()), bins, 0)
-    changes = along_rows(step[:, 0] > 0, image.shape[1])
-    return jnp.where(changes, result, as_rows(image)).reshape(image.shape)
+        table = jnp.where(step > 0, table, np.arange(256)[None]).astype(jnp.uint8)
+    else:
+        table = store(table.astype(white.dtype) * unfused(white * (1 / 255)), image.dtype)
+    result = jnp.take_along_axis(settled(table.T), levels, 0, mode="clip")
+    return (result if levels is pixels else jnp.where(step.T > 0, result, pixels)).reshape(
+        image.shape
+    )
 
 
-def _counts_below(bins: jax.Array, wanted: jax.Array, channels: int) -> jax.Array:
-    """For each channel and level, how many pixels are darker: (C, 256) in int32."""
+def _scattered(levels: jax.Array, wanted: jax.Array) -> jax.Array:
+    """For each channel and level of (N, C) pixels, how many are darker: (C, 256) in int32."""
+    size = 256 * levels.shape[1]
+    bins = jnp.where(wanted, levels + np.arange(0, size, 256, np.uint32)[None], size).ravel()
+    counts = jnp.zeros(size, jnp.int32).at[bins].add(1, mode="drop").reshape(-1, 256)
+    return counts.cumsum(1, jnp.int32) - counts
 
-    def scatter(bins: jax.Array, wanted: jax.Array) -> jax.Array:
-        places = jnp.where(wanted, bins, 256 * channels).ravel()
-        counts = jnp.zeros(256 * channels, jnp.int32).at[places].add(1, mode="drop")
-        counts = counts.reshape(channels, 256)
-        return counts.cumsum(1, jnp.int32) - counts
 
-    def count(counts: jax.Array, place: jax.Array) -> tuple[jax.Array, Any]:
-        one_more = lax.dynamic_slice(counts, (place,), (1,)) + 1
-        return lax.dynamic_update_slice(counts, one_more, (place,)), None
+def _darker(levels: jax.Array, wanted: jax.Array) -> jax.Array:
+    """As `_scattered`. A loop compiled as one CPU kernel can hold neither a scatter nor a cumsum."""
 
-    def loop(bins: jax.Array, _: jax.Array) -> jax.Array:
-        # Under `shard_map`, these zeros vary over the same devices as `bins`, as a carry must.
-        zeros = jnp.zeros_like(bins, jnp.int32, shape=(256 * channels,))
-        counts = lax.scan(count, zeros, bins.ravel())[0].reshape(channels, 256)
-        return lax.scan(lambda total, n: (total + n, total), zeros[:channels], counts.T)[1].T
+    def count(counts: list[jax.Array], pixel: jax.Array) -> tuple[list[jax.Array], None]:
+        # With an array for each channel, one count need not wait for the last to be stored.
+        pairs = zip(counts, pixel.astype(jnp.uint32)[:, None], strict=True)
+        return [
+            lax.dynamic_update_slice(n, lax.dynamic_slice(n, at, [1]) + 1, at) for n, at in pairs
+        ], None
 
-    def single(*args: jax.Array) -> jax.Array:
-        # A loop compiled as one CPU kernel cannot hold a scatter.
-        return lax.platform_dependent(*args, cpu=loop, default=scatter)
+    def earlier(counts: jax.Array) -> jax.Array:
+        after = lax.broadcasted_iota(jnp.int32, counts.shape, counts.ndim - 1)
+        return settled(sum(counts[..., i, None] * (after > i) for i in range(15)))
 
-    return fastest(bins, wanted, single=single, cpu=scatter, default=scatter)
+    def loop(levels: jax.Array, _: jax.Array) -> jax.Array:
+        # Under `shard_map`, these zeros vary over the same devices as `levels`, as a carry must.
+        zeros = [jnp.zeros_like(levels, jnp.int32, shape=256)] * levels.shape[1]
+        counts = settled(jnp.stack(lax.scan(count, zeros, levels)[0])).reshape(-1, 16, 16)
+        within = earlier(counts)
+        return (within + earlier(settled(within[..., -1] + counts[..., -1]))[..., None]).reshape(
+            -1, 256
+        )
+
+    return lax.platform_dependent(levels, wanted, cpu=loop, default=_scattered)
 
 
 def _same(image: jax.Array, _: jax.Array) -> jax.Array:

@@ -22,8 +22,8 @@ Offset = int | jax.Array
 # Pixels ((above, below), (before, after)).
 Reach = tuple[tuple[int, int], tuple[int, int]]
 
-# On a CPU, a gather is the faster way for a small image, and copying whole rows for a large one.
-_WORTH_COPYING = 20_000
+# From this size on, a CPU pads an image and slices it faster than it gathers the pixels.
+_WORTH_FRAMING = 20_000
 
 
 @op
@@ -182,10 +182,12 @@ def window(
     def cut(pixels: jax.Array, mask: Any) -> jax.Array:
         if not np.any(reach):
             return _inner(pixels, top, left, size)
-        if source.mode != "constant" or pixels.size < _WORTH_COPYING:
-            return _overhanging(pixels, top, left, size, source.sampling(pixels, mask))
-        framed = _framed(pixels, source.sampling(pixels, mask).fill, reach)
-        return _inner(framed, top + reach[0][0], left + reach[1][0], size)
+        how = source.sampling(pixels, mask)
+        if how.mode == "constant" and pixels.size >= _WORTH_FRAMING:
+            return _inner(
+                _framed(pixels, how.fill, reach), top + reach[0][0], left + reach[1][0], size
+            )
+        return _overhanging(pixels, top, left, how, size, reach if _check.is_traced(top) else None)
 
     return move(source.x, source.image, cut, move_points, keeps_frame=keeps_frame)
 
@@ -198,15 +200,31 @@ def _inner(pixels: jax.Array, top: jax.Array, left: jax.Array, size: tuple[int, 
     return rows.reshape(*size, *pixels.shape[2:])
 
 
-@functools.partial(jax.jit, static_argnames="size")
-def _overhanging(pixels: jax.Array, top: Any, left: Any, size: Any, how: Sampling) -> jax.Array:
-    """One gather. XLA:CPU may fuse a pad and a slice with other ops into a much slower loop."""
-    rows, columns = (jnp.arange(side, dtype=jnp.int32) for side in size)
-    places, inside = locate(pixels, (rows + top)[:, None], (columns + left)[None], how.mode)
-    found = take(pixels.reshape(-1, len(how.fill)), places, 0)
-    if how.mode == "constant":
-        found = jnp.where(inside[..., None], found, how.fill[None, None])
-    return found.reshape(*size, *pixels.shape[2:])
+@functools.partial(jax.jit, static_argnames=("size", "reach"))
+def _overhanging(pixels: Any, top: Any, left: Any, how: Sampling, size: Any, reach: Any) -> Any:
+    """XLA:CPU may fuse a pad and a slice with other ops into a much slower loop than these."""
+
+    def gather(pixels: jax.Array, top: jax.Array, left: jax.Array, fill: jax.Array) -> jax.Array:
+        rows, columns = (jnp.arange(side, dtype=jnp.int32) for side in size)
+        places, inside = locate(pixels, (rows + top)[:, None], (columns + left)[None], how.mode)
+        found = take(pixels.reshape(-1, len(fill)), places, 0)
+        return jnp.where(inside[..., None], found, fill[None, None]) if constant else found
+
+    def copy(pixels: jax.Array, top: jax.Array, left: jax.Array, fill: jax.Array) -> jax.Array:
+        """Copies the rows onto a larger canvas, on which the window is always at (y, x)."""
+        y, x = (max(pixels.shape[i] + reach[i][1] - size[i], 0) for i in range(2))
+        height = y + max(reach[0][0] + pixels.shape[0], size[0])
+        width = x + max(reach[1][0] + pixels.shape[1], size[1])
+        blank = jnp.broadcast_to(along_rows(fill, width), (height, width * len(fill)))
+        start = jnp.uint32([y - top, (x - left) * len(fill)])
+        placed = settled(lax.dynamic_update_slice(blank, as_rows(pixels), start))
+        return placed.reshape(height, width, -1)[y : y + size[0], x : x + size[1]]
+
+    args, constant = (pixels, top, left, how.fill), how.mode == "constant"
+    single = copy if constant and reach else gather
+    return fastest(*args, single=single, cpu=gather, default=gather).reshape(
+        *size, *pixels.shape[2:]
+    )
 
 
 @functools.partial(jax.jit, static_argnames="reach")
@@ -338,8 +356,8 @@ def _reorient(
 def _reverse_if(chosen: jax.Array, pixels: jax.Array, axis: int) -> jax.Array:
     """`where(chosen, flip(pixels, axis), pixels)`, in the form that is fast where it runs.
 
-    One image at a time, a branch is fastest. A batch needs a select, but XLA:CPU may fuse that with
-    a crop before it and arithmetic after it into a loop ten times slower, so a CPU gets a gather.
+    XLA:CPU may fuse a select with a crop before it and arithmetic after it into a loop ten times
+    slower. So one image is written to memory, and a batch gets a gather.
     """
 
     def select(chosen: jax.Array, pixels: jax.Array) -> jax.Array:
@@ -349,10 +367,9 @@ def _reverse_if(chosen: jax.Array, pixels: jax.Array, axis: int) -> jax.Array:
         order = jnp.arange(pixels.shape[axis], dtype=jnp.uint32)
         return jnp.take(pixels, jnp.where(chosen, order[::-1], order), axis, mode="clip")
 
-    def branch(chosen: jax.Array, pixels: jax.Array) -> jax.Array:
-        return lax.cond(chosen, lambda: jnp.flip(pixels, axis), lambda: pixels)
-
-    return fastest(chosen, pixels, single=branch, cpu=gather, default=select)
+    return fastest(
+        chosen, pixels, single=lambda *args: settled(select(*args)), cpu=gather, default=select
+    )
 
 
 @jax.jit
