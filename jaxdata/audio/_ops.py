@@ -169,9 +169,7 @@ def log_mel(
         return mel
     if (stored := x.get("audio_rate")) is not None:
         stored = jnp.asarray(stored)
-        problem = (
-            f"rate is {rate}, but 'audio_rate' is {{}}. Pass that here, or this to decode_audio."
-        )
+        problem = f"rate is {rate}, but 'audio_rate' is {{}}. Give decode_audio the same rate."
         refuse((stored != rate) & (length > 0), stored, problem)
     result = _put(x, "mel", mel, length // hop)
     for name in ("audio", "audio_length", "audio_rate", "audio_valid"):
@@ -257,10 +255,8 @@ def _filters(rate: int, window: int, bands: int) -> np.ndarray:
 def _get(x: Example, name: str) -> tuple[jax.Array, jax.Array]:
     """The array of "audio" or "mel", and its true length."""
     fields = x if isinstance(x, Mapping) else {name: x}
-    values, (rank, form) = (
-        jnp.asarray(_check.numbers(repr(name), field(fields, name))),
-        _FORMS[name],
-    )
+    values = jnp.asarray(_check.numbers(repr(name), field(fields, name)))
+    rank, form = _FORMS[name]
     if not jnp.issubdtype(values.dtype, jnp.floating):
         raise _check.BadType(f"expected floats, not {values.dtype}. Divide PCM by its full scale.")
     if values.ndim != rank or not values.size:

@@ -11,13 +11,14 @@ from jax.typing import ArrayLike
 from jaxdata import _image_fields
 from jaxdata._image_fields import Kind, shape_of
 from jaxdata.augment import _check, _random
+from jaxdata.augment._backends import fastest, settled
 from jaxdata.augment._combinators import is_numeric
 from jaxdata.augment._exact import divide
 from jaxdata.augment._geometry.annotations import Points, move
 from jaxdata.augment._geometry.boxes import boxes_of, flagged
 from jaxdata.augment._mixing import Batch, Fields, partners
 from jaxdata.augment._op import get_pixels, op
-from jaxdata.augment._pixels import as_rows, channel_count
+from jaxdata.augment._pixels import as_rows, channel_count, take
 
 
 @op
@@ -41,15 +42,17 @@ def mosaic(
     """
     ends = _check.span("centre", centre, get_pixels(batch), _check.UNIT)
 
-    def joined(key: jax.Array, real: jax.Array, pixels: list[str], *rows: Fields) -> Fields:
+    def joined(
+        key: jax.Array, real: jax.Array, pixels: Fields, picks: Any, *rows: Fields
+    ) -> Fields:
         frame = np.array(rows[0]["image"].shape[:2])
         point = _random.between(_random.fractions(key, "mosaic", (2,)), *ends) * frame
         point = jnp.where(real & _random.chance(key, "mosaic", p), point, frame)
         point = jnp.round(point).astype(jnp.int32)
         parts = [_quarter(row, point, *divmod(n, 2)) for n, row in enumerate(rows)]
-        made = {name: jnp.concatenate([part[name] for part in parts]) for name in parts[0]}
-        # Outside its quarter each part is 0.
-        return made | {n: sum((part[n] for part in parts[1:]), parts[0][n]) for n in pixels}
+        listed = [name for name in parts[0] if name not in pixels]
+        made = {name: jnp.concatenate([part[name] for part in parts]) for name in listed}
+        return made | {n: _tiled(point, [row[n] for row in rows], pixels[n], picks) for n in pixels}
 
     return _collage(key, batch, 4, joined)
 
@@ -71,7 +74,7 @@ def copy_paste(key: jax.Array, batch: Batch, p: ArrayLike = 0.5) -> Batch:
     if shape_of(batch.get("masks")) != (wanted := (*shape, *get_pixels(batch).shape[1:3])):
         raise _check.BadValue(f"expected 'masks' of shape {wanted}, with one for each box.")
 
-    def pasted(key: Any, real: jax.Array, pixels: list[str], own: Fields, other: Fields) -> Fields:
+    def pasted(key: Any, real: Any, pixels: Fields, _: Any, own: Fields, other: Fields) -> Fields:
         chosen = real & other["boxes_valid"] & (_random.fractions(key, "paste", shape[1:]) < chance)
         chosen &= other.get("is_crowd", other.get("iscrowd", 0)) == 0
         chosen &= (other["masks"] != 0).any((1, 2))
@@ -88,13 +91,11 @@ def copy_paste(key: jax.Array, batch: Batch, p: ArrayLike = 0.5) -> Batch:
 
 
 def _collage(key: jax.Array, batch: Batch, count: int, make: Callable[..., Fields]) -> Batch:
-    """Calls `make` for each row, with the names of the fields of whole pixels, and `count` rows."""
+    """Calls `make` with the batch's fields of whole pixels, and `count` rows and their numbers."""
     (boxes, valid), image = boxes_of(batch, 3), get_pixels(batch)
     found = _image_fields.find(batch, image.shape[1:3], lead=1)
-    pixels = [
-        "image",
-        *(x.name for x in found if x.kind in (Kind.IMAGE, Kind.MASK) and not x.stacked),
-    ]
+    pixels = [x.name for x in found if x.kind in (Kind.IMAGE, Kind.MASK) and not x.stacked]
+    pixels.append("image")
     whole = {name for name, kind in _image_fields.DECLARED.get().kinds if kind is Kind.KEEP}
     whole |= {"image_size", "label", "captions"}
     flags = {f"{x.name}_valid": valid for x in found if x.kind in (Kind.BOXES, Kind.KEYPOINTS)}
@@ -111,14 +112,35 @@ def _collage(key: jax.Array, batch: Batch, count: int, make: Callable[..., Field
                 f"{name!r} must be numbers with a row for each box, and lie beside 'boxes'. If it "
                 f"is of the whole image, leave it with augment.with_fields(fn, keep=[{name!r}])."
             )
-    rows = [{name: jnp.asarray(given[name]) for name in listed}]
+    fields = {name: jnp.asarray(given[name]) for name in listed}
     real = None if "valid" not in batch else jnp.asarray(batch["valid"]) != 0
+    rows, picks = [fields], [jnp.arange(len(image))]
     while len(rows) < count:
         rows.append(partners(rows[-1], real))
+        picks.append(partners(picks[-1], real))
     real = jnp.ones(len(image), bool) if real is None else real
-    keys = jax.random.split(key, len(image))
-    made = jax.vmap(lambda key, real, *rows: make(key, real, pixels, *rows))(keys, real, *rows)
+    each = jax.vmap(lambda key, real, *rest: make(key, real, {n: fields[n] for n in pixels}, *rest))
+    made = each(jax.random.split(key, len(image)), real, picks, *rows)
     return flagged(_image_fields.replaced(batch, made), made["boxes_valid"])
+
+
+def _tiled(point: jax.Array, four: list[jax.Array], batch: jax.Array, picks: Any) -> jax.Array:
+    """The frame around the `point` where `four` images meet. They are the `picks` of `batch`."""
+    (height, length), step = as_rows(four[0]).shape, channel_count(four[0])
+
+    def join(point: jax.Array, four: list[jax.Array], *_: Any) -> jax.Array:
+        y = jnp.arange(height)
+        parts = [take(as_rows(each), (y - point[0]) % height, 0) for each in four]
+        sides = [settled(jnp.where((y < point[0])[:, None], *parts[i::2])) for i in range(2)]
+        both = settled(jnp.hstack(sides))
+        return jax.lax.dynamic_slice_in_dim(both, length - point[1] * step, length, 1)
+
+    def in_place(point: jax.Array, _: Any, batch: jax.Array, picks: Any) -> jax.Array:
+        # A CPU would take three times as long if it copied the batch for each quarter.
+        return join(point, [batch.reshape(-1, height, length)[pick] for pick in picks])
+
+    joined = fastest(point, four, batch, picks, single=in_place, cpu=None, default=join)
+    return joined.reshape(four[0].shape)
 
 
 def _quarter(row: Fields, point: jax.Array, below: int, after: int) -> Fields:
@@ -136,7 +158,7 @@ def _quarter(row: Fields, point: jax.Array, below: int, after: int) -> Fields:
         down, across = divide(shift, jnp.array([height, width], y.dtype))
         return y + down, x + across
 
-    return move(row, row["image"], moved, points)
+    return move(row, row["image"], moved, points, moved=row["image"])
 
 
 def _covered(row: Fields, cover: jax.Array) -> Fields:

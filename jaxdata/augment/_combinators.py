@@ -81,13 +81,9 @@ def one_of(*fns: Callable[..., Any], weights: Numbers | None = None) -> Step:
     >>> pick(jax.random.key(0), jnp.array([[1, 2]], jnp.uint8)).tolist()
     [[2, 1]]
     """
-    steps, given = (
-        _keyed(fns),
-        _check.numbers("weights", [1] * len(fns) if weights is None else weights),
-    )
-    _check.shaped(
-        "weights", given, (len(fns),), "one number for each step", None, _check.NOT_NEGATIVE
-    )
+    steps, form = _keyed(fns), "one number for each step"
+    given = _check.numbers("weights", [1] * len(fns) if weights is None else weights)
+    _check.shaped("weights", given, (len(fns),), form, within=_check.NOT_NEGATIVE)
     if (values := _check.known(given)) is not None and not values.any():
         raise BadValue("the weights are all 0. Give some step a weight above 0.")
 
@@ -225,9 +221,8 @@ def _pairs(given: Any) -> Pairs:
 
 
 def is_numeric(leaf: Any) -> bool:
-    return (
-        isinstance(leaf, jax.Array | np.ndarray) and getattr(leaf.dtype, "kind", "f") not in "OSUT"
-    )
+    is_text = isinstance(leaf, np.ndarray) and leaf.dtype.kind in "OSUT"
+    return isinstance(leaf, jax.Array | np.ndarray) and not is_text
 
 
 def _named(combined: Any, name: str, fns: Sequence[Callable[..., Any]]) -> Step:

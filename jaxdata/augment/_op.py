@@ -191,9 +191,8 @@ class Lifted:
 
     def result(self, outputs: Sequence[Any]) -> Any:
         made, places = iter(outputs), range(self._shape.num_leaves)
-        return self._shape.unflatten(
-            self._kept[i] if i in self._kept else next(made) for i in places
-        )
+        leaves = (self._kept[i] if i in self._kept else next(made) for i in places)
+        return self._shape.unflatten(leaves)
 
 
 def _is_opaque(node: Any) -> bool:

@@ -108,19 +108,17 @@ def sharpen(image: jax.Array, factor: jax.Array) -> jax.Array:
     if min(image.shape[:2]) < 3:
         return image
     rows, step = settled(as_rows(image)), channel_count(image)
-    height, length = rows.shape
+    down = [slice(i, len(rows) - 2 + i) for i in range(3)]
+    across = [slice(i * step, rows.shape[1] - (2 - i) * step) for i in range(3)]
     # Integers add exactly, and floats are scaled first so that they cannot overflow.
     before, after = (1, 1 / 13) if is_integer(image) else (1 / 16, 16 / 13)
     centre = rows[1:-1, step:-step]
     if image.dtype.itemsize == 1:  # Bytes may be added in any order, and this one takes fewest.
         tall = settled(rows[:-2].astype(jnp.int16) + rows[1:-1] + rows[2:])
-        near = [tall[:, across * step : length - (2 - across) * step] for across in range(3)]
+        near = [tall[:, x] for x in across]
     else:
         values = rows.astype(factor.dtype) * before
-        near = [
-            values[y : height - 2 + y, x * step : length - (2 - x) * step]
-            for y, x in np.ndindex(3, 3)
-        ]
+        near = [values[y, x] for y in down for x in across]
     total = sum(near, 4 * (centre.astype(near[0].dtype) * before)).astype(factor.dtype)
     inner = settled(blend(centre, bounded(total * after), factor))
     return jax.lax.dynamic_update_slice(rows, inner, (1, step)).reshape(image.shape)

@@ -8,21 +8,11 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
-from jaxdata.augment import _check, _random
+from jaxdata.augment import _check, _pixels, _random
 from jaxdata.augment._backends import fastest, settled, settled_singly
 from jaxdata.augment._exact import divide, exp, log, unfused
 from jaxdata.augment._op import Example, get_intensities, image_op
-from jaxdata.augment._pixels import (
-    along_rows,
-    as_rows,
-    bounded,
-    channel_count,
-    down_columns,
-    full_scale,
-    is_integer,
-    quotient,
-    store,
-)
+from jaxdata.augment._pixels import along_rows, as_rows, bounded, full_scale, is_integer, store
 
 # Pillow's threshold of 256, which spares even white.
 _ABOVE_WHITE = 256 / 255 + 1e-6
@@ -221,7 +211,7 @@ def stretched(image: jax.Array, white: jax.Array) -> jax.Array:
     rows, width = as_rows(image), image.shape[1]
     # Halves, since the difference of two floats may overflow.
     low, high = (end.astype(white.dtype) / 2 for end in _extremes(image))
-    gain = along_rows(quotient(jnp.broadcast_to(white, low.shape), high - low), width)
+    gain = along_rows(_pixels.quotient(jnp.broadcast_to(white, low.shape), high - low), width)
     result = unfused(rows.astype(white.dtype) / 2 - along_rows(low, width)) * gain
     return jnp.where(gain > 0, store(result, image.dtype), rows).reshape(image.shape)
 
@@ -229,17 +219,17 @@ def stretched(image: jax.Array, white: jax.Array) -> jax.Array:
 @jax.custom_jvp
 def _extremes(image: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The lowest and the highest value of each channel."""
-    rows, shape = settled_singly(as_rows(image)), (image.shape[1], -1)
-    low, high = (down_columns(rows, end).reshape(shape) for end in (jnp.minimum, jnp.maximum))
-    return low.min(0), high.max(0)
+    rows, width = settled_singly(as_rows(image)), image.shape[1]
+    low, high = (_pixels.down_columns(rows, end) for end in (jnp.minimum, jnp.maximum))
+    return low.reshape(width, -1).min(0), high.reshape(width, -1).max(0)
 
 
 @_extremes.defjvp
 def _(primals: Any, tangents: Any) -> tuple[Any, Any]:
     # JAX's own rule divides by the number of pixels that equal the result. That can be 0, where
     # XLA computes the pixels a second time and rounds them differently.
-    pixels, slopes = (x[0].reshape(-1, channel_count(primals[0])) for x in (primals, tangents))
-    channels = jnp.arange(pixels.shape[1])
+    channels = jnp.arange(_pixels.channel_count(primals[0]))
+    pixels, slopes = (x[0].reshape(-1, len(channels)) for x in (primals, tangents))
     ends = slopes[pixels.argmin(0), channels], slopes[pixels.argmax(0), channels]
     return _extremes(*primals), ends
 
@@ -273,7 +263,7 @@ def random_equalize(
 @jax.jit
 def equalized(image: jax.Array, white: jax.Array, wanted: ArrayLike = True) -> jax.Array:
     """If not `wanted`, the result is of no use, and a GPU is spared the counting."""
-    levels = pixels = image.reshape(-1, channel_count(image))
+    levels = pixels = image.reshape(-1, _pixels.channel_count(image))
     if image.dtype != jnp.uint8:
         scaled = pixels.astype(white.dtype) * divide(255, unfused(white))
         levels = store(lax.stop_gradient(scaled), jnp.dtype("uint8"))
@@ -287,9 +277,8 @@ def equalized(image: jax.Array, white: jax.Array, wanted: ArrayLike = True) -> j
     else:
         table = store(table.astype(white.dtype) * unfused(white * (1 / 255)), image.dtype)
     result = jnp.take_along_axis(settled(table.T), levels, 0, mode="clip")
-    return (result if levels is pixels else jnp.where(step.T > 0, result, pixels)).reshape(
-        image.shape
-    )
+    result = result if levels is pixels else jnp.where(step.T > 0, result, pixels)
+    return result.reshape(image.shape)
 
 
 def _scattered(levels: jax.Array, wanted: jax.Array) -> jax.Array:
@@ -301,16 +290,17 @@ def _scattered(levels: jax.Array, wanted: jax.Array) -> jax.Array:
 
 
 def _darker(levels: jax.Array, wanted: jax.Array) -> jax.Array:
-    """As `_scattered`. A loop compiled as one CPU kernel can hold neither a scatter nor a cumsum."""
+    """As `_scattered`. One CPU kernel can hold neither a scatter nor a cumsum."""
+
+    def one_more(counts: jax.Array, level: jax.Array) -> jax.Array:
+        return lax.dynamic_update_slice(counts, lax.dynamic_slice(counts, level, [1]) + 1, level)
 
     def count(counts: list[jax.Array], pixel: jax.Array) -> tuple[list[jax.Array], None]:
         # With an array for each channel, one count need not wait for the last to be stored.
-        pairs = zip(counts, pixel.astype(jnp.uint32)[:, None], strict=True)
-        return [
-            lax.dynamic_update_slice(n, lax.dynamic_slice(n, at, [1]) + 1, at) for n, at in pairs
-        ], None
+        return list(map(one_more, counts, pixel.astype(jnp.uint32)[:, None])), None
 
     def earlier(counts: jax.Array) -> jax.Array:
+        """The sum of those before each of 16 counts."""
         after = lax.broadcasted_iota(jnp.int32, counts.shape, counts.ndim - 1)
         return settled(sum(counts[..., i, None] * (after > i) for i in range(15)))
 
@@ -319,9 +309,8 @@ def _darker(levels: jax.Array, wanted: jax.Array) -> jax.Array:
         zeros = [jnp.zeros_like(levels, jnp.int32, shape=256)] * levels.shape[1]
         counts = settled(jnp.stack(lax.scan(count, zeros, levels)[0])).reshape(-1, 16, 16)
         within = earlier(counts)
-        return (within + earlier(settled(within[..., -1] + counts[..., -1]))[..., None]).reshape(
-            -1, 256
-        )
+        groups = earlier(settled(within[..., -1] + counts[..., -1]))
+        return (within + groups[..., None]).reshape(-1, 256)
 
     return lax.platform_dependent(levels, wanted, cpu=loop, default=_scattered)
 

@@ -96,9 +96,8 @@ def _move_coordinates(field: Annotation, move: PointMap, keeps_frame: bool, outl
         moved, inside = _move_boxes(rows, move, outline)
         if not keeps_frame and field.shares is not None:
             y, x = move(*_trace_outline(rows, max(outline, 1)))
-            left = quotient(
-                (moved[..., 2:] - moved[..., :2]).prod(-1), jnp.ptp(y, -1) * jnp.ptp(x, -1)
-            )
+            area = (moved[..., 2:] - moved[..., :2]).prod(-1)
+            left = quotient(area, jnp.ptp(y, -1) * jnp.ptp(x, -1))
             changes[f"{name}_share"] = field.shares * jnp.minimum(left, 1)
     else:  # Keypoints are not clipped, since a point on the edge would pass for a real one.
         moved = jnp.stack(move(rows[..., 0], rows[..., 1]), axis=-1)
@@ -149,9 +148,8 @@ def _swap_joints(field: Annotation, changes: dict[str, Any], mirrored: Any) -> d
 def _trace_outline(boxes: jax.Array, count: int) -> Points:
     """The y and x of `count` points on each side of boxes (..., 4), in order round each box."""
     rising = np.arange(count) / count
-    down = np.array(
-        [*np.zeros(count), *rising, *np.ones(count), *1 - rising], boxes.dtype, ndmin=boxes.ndim
-    )
+    down = np.concatenate([np.zeros(count), rising, np.ones(count), 1 - rising])
+    down = np.array(down, boxes.dtype, ndmin=boxes.ndim)
     across, (top, left, bottom, right) = np.roll(down, -count), jnp.split(boxes, 4, axis=-1)
     return top * (1 - down) + bottom * down, left * (1 - across) + right * across
 

@@ -69,9 +69,8 @@ def clear_boxes(x: Example, min_size: ArrayLike = 2, min_share: ArrayLike = 0) -
     """
     (boxes, valid), frame = boxes_of(x), get_image(x).shape[:2]
     sides = (boxes[..., 2:] - boxes[..., :2]) * np.array(frame, np.float32, ndmin=boxes.ndim)
-    valid &= (sides >= _check.amount("min_size", min_size, None, _check.NOT_NEGATIVE) - 1e-3).all(
-        -1
-    )
+    shortest = _check.amount("min_size", min_size, within=_check.NOT_NEGATIVE)
+    valid &= (sides >= shortest - 1e-3).all(-1)
     least = _check.amount("min_share", min_share, within=_check.UNIT)
     if "boxes_share" in x:
         valid &= jnp.asarray(x["boxes_share"]) >= least
@@ -112,9 +111,8 @@ def random_iou_crop(
     ratios = _check.span("ratio", ratio, image, _check.POSITIVE)
     pixels = unfused(boxes * np.array(frame * 2, np.float32, ndmin=boxes.ndim))
     window = _window(key, pixels.reshape(-1, 4), valid.ravel(), frame, scales, ratios, overlaps)
-    return zoom(
-        flagged(x, valid & _holds_centres(*window, pixels)), image, window, size, method, True
-    )
+    x = flagged(x, valid & _holds_centres(*window, pixels))
+    return zoom(x, image, window, size, method, antialias=True)
 
 
 def _holds_centres(start: jax.Array, extent: jax.Array, boxes: jax.Array) -> jax.Array:
@@ -162,10 +160,8 @@ def undo_letterbox(coordinates: Any, image_size: Any, size: Sequence[int]) -> Ar
     >>> undo_letterbox([[0.25, 0, 0.5, 0.5]], (50, 100), (64, 64)).tolist()
     [[0.0, 0.0, 0.5, 0.5]]
     """
-    given, frame = (
-        _check.numbers("coordinates", coordinates),
-        _check.numbers("image_size", image_size),
-    )
+    given = _check.numbers("coordinates", coordinates)
+    frame = _check.numbers("image_size", image_size)
     lead = frame.shape[:-1]
     if given.shape[-1:] not in ((2,), (4,)) or frame.shape != (*given.shape[: len(lead)], 2):
         raise BadValue(

@@ -62,10 +62,8 @@ def central_crop(x: Example, central_fraction: float) -> Example:
     [[2, 3]]
     """
     image, limits = get_image(x), _check.Limits(1e-9, 1, "above 0 and at most 1")
-    fraction, (height, width) = (
-        _check.untraced("central_fraction", central_fraction, limits),
-        image.shape[:2],
-    )
+    fraction = _check.untraced("central_fraction", central_fraction, limits)
+    height, width = image.shape[:2]
     top, left = (int((side - side * fraction) / 2) for side in (height, width))
     return window(Canvas(x, image), top, left, (height - 2 * top, width - 2 * left))
 
@@ -184,9 +182,8 @@ def window(
             return _inner(pixels, top, left, size)
         how = source.sampling(pixels, mask)
         if how.mode == "constant" and pixels.size >= _WORTH_FRAMING:
-            return _inner(
-                _framed(pixels, how.fill, reach), top + reach[0][0], left + reach[1][0], size
-            )
+            framed = _framed(pixels, how.fill, reach)
+            return _inner(framed, top + reach[0][0], left + reach[1][0], size)
         return _overhanging(pixels, top, left, how, size, reach if _check.is_traced(top) else None)
 
     return move(source.x, source.image, cut, move_points, keeps_frame=keeps_frame)
@@ -222,9 +219,8 @@ def _overhanging(pixels: Any, top: Any, left: Any, how: Sampling, size: Any, rea
 
     args, constant = (pixels, top, left, how.fill), how.mode == "constant"
     single = copy if constant and reach else gather
-    return fastest(*args, single=single, cpu=gather, default=gather).reshape(
-        *size, *pixels.shape[2:]
-    )
+    found = fastest(*args, single=single, cpu=gather, default=gather)
+    return found.reshape(*size, *pixels.shape[2:])
 
 
 @functools.partial(jax.jit, static_argnames="reach")
@@ -336,10 +332,10 @@ def _reorient(
 
     def move_pixels(pixels: jax.Array, _: object) -> jax.Array:
         for axis, chosen in enumerate((rows, columns)):
-            if chosen is not False:
-                pixels = (
-                    jnp.flip(pixels, axis) if chosen is True else _reverse_if(chosen, pixels, axis)
-                )
+            if chosen is True:
+                pixels = jnp.flip(pixels, axis)
+            elif chosen is not False:
+                pixels = _reverse_if(chosen, pixels, axis)
         if isinstance(swap, bool):
             return pixels.swapaxes(0, 1) if swap else pixels
         return _swap_if(swap, pixels)
@@ -367,9 +363,10 @@ def _reverse_if(chosen: jax.Array, pixels: jax.Array, axis: int) -> jax.Array:
         order = jnp.arange(pixels.shape[axis], dtype=jnp.uint32)
         return jnp.take(pixels, jnp.where(chosen, order[::-1], order), axis, mode="clip")
 
-    return fastest(
-        chosen, pixels, single=lambda *args: settled(select(*args)), cpu=gather, default=select
-    )
+    def written(chosen: jax.Array, pixels: jax.Array) -> jax.Array:
+        return settled(select(chosen, pixels))
+
+    return fastest(chosen, pixels, single=written, cpu=gather, default=select)
 
 
 @jax.jit

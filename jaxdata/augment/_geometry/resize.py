@@ -76,9 +76,8 @@ def resize_with_pad(
     fitted = sides / (sides / target).max()
     top, left = (max(int(spare / 2), 0) for spare in target - fitted)
     x = _resize(x, source.image, fitted, method, antialias)
-    return crop.window(
-        source._replace(x=x, image=get_pixels(x)), -top, -left, size, keeps_frame=True
-    )
+    source = source._replace(x=x, image=get_pixels(x))
+    return crop.window(source, -top, -left, size, keeps_frame=True)
 
 
 @op

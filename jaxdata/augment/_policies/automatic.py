@@ -221,20 +221,16 @@ def aug_mix(
     image, geometry = source.image, not _image_fields.find(x, source.image.shape[:2])
     severity = _check.amount("severity", severity, within=Limits(1, 10, "from 1 to 10"))
     alpha = _check.amount("alpha", alpha, within=_check.POSITIVE)
-    width, most = (
-        _check.whole("width", width, 1),
-        3 if depth is None else _check.whole("depth", depth, 1),
-    )
+    width = _check.whole("width", width, 1)
+    most = 3 if depth is None else _check.whole("depth", depth, 1)
     own, rest = _random.dirichlet(key, "mix own", alpha, (2,))
     weights = rest * _random.dirichlet(key, "mix", alpha, (width,))
     total = unfused(own * image.astype(white.dtype))
     for chain in range(width):
-        length = depth or 1 + _random.integer(key, f"mix depth {chain}", 3)
-        drawn = [
-            mix_step(key, f"mix {chain} {i}", severity, image.shape[:2], geometry)
-            for i in range(most)
-        ]
-        drawn = [(jnp.where(i < length, which, 0), size) for i, (which, size) in enumerate(drawn)]
+        length, drawn = depth or 1 + _random.integer(key, f"mix depth {chain}", 3), []
+        for i in range(most):
+            which, size = mix_step(key, f"mix {chain} {i}", severity, image.shape[:2], geometry)
+            drawn.append((jnp.where(i < length, which, 0), size))
         part = _run(source._replace(x=image), white, drawn)
         total += unfused(weights[chain] * part.astype(white.dtype))
     return with_image(x, store(total, image.dtype))
