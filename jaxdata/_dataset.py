@@ -470,7 +470,7 @@ class Dataset:
             version: As for `cache`.
             storage_options: For a URL, as in fsspec.
         """
-        return Dataset(save(self._stage, path, version, storage_options, _leaks.reach))
+        return Dataset(save(self._stage, path, version, storage_options, _leaks.saved_overlap))
 
     def on_workers(self, address: str | None = None, *, workers: int | None = None) -> Self:
         """Runs the reads and host maps above in other processes. The batches stay the same.

@@ -104,7 +104,7 @@ def _parts(whole: Stage, bounds: Sequence[Bounds]) -> list[Stage]:
 
 def _kept_apart(whole: Stage, bounds: list[Bounds], fractions: str) -> list[Bounds]:
     """The bounds of parts that share nothing, with gaps where neighbouring windows would."""
-    gap = reach(whole)
+    gap = _reach(whole)
     # Only a split in order, and so with no seed, keeps windows apart.
     arguments = fractions if gap else f"{fractions}, seed=0"
     _steady(whole, "split", arguments)
@@ -258,20 +258,34 @@ def _cause(stage: Stage) -> str | None:
             return found
         if isinstance(step, Read) and step.origin is None and _clash(step.source.spans):
             return f"{step.describe()}, which names examples twice"
+        if isinstance(step, Read) and step.source.overlap == math.inf:
+            return f"{step.describe()}, which was saved with copies or with reordered windows"
         if isinstance(step, Join) and _reads_twice(step):
             return f"a {step.describe().partition('(')[0]} that reads one source twice"
-    return "a reordering of windows that overlap" if reach(stage) == math.inf else None
+    return "a reordering of windows that overlap" if _reach(stage) == math.inf else None
 
 
-def reach(stage: Stage) -> float:
+def _reach(stage: Stage) -> float:
     """With how many of the next elements a window may share rows. It is inf once they are mixed."""
     if isinstance(stage, Read) and stage.origin is None:
         return stage.source.overlap
-    above = max(map(reach, _inputs(stage)), default=0)
+    above = max(map(_reach, _inputs(stage)), default=0)
     if isinstance(stage, StoredWindows):
         return math.inf if above else stage.overlap
-    in_turn = isinstance(stage, Interleave) and stage.cycle == 1 and not reach(stage.parent)
+    in_turn = isinstance(stage, Interleave) and stage.cycle == 1 and not _reach(stage.parent)
     return above if above in (0, math.inf) or in_turn else stage.reach(above)
+
+
+def saved_overlap(stage: Stage, inner: Stage | None) -> float:
+    """The reach of a saved set, which is inf if it may hold copies. `inner` is the build's first.
+
+    It builds no index, and calls an interleave's function again only if there are windows.
+    """
+    for step in (*stage.lineage(), *(inner.lineage() if inner else ())):
+        if step.copies() or (isinstance(step, Join) and not step.is_stream and _reads_twice(step)):
+            return math.inf
+    above = next((step.parents[0] for step in stage.lineage() if step.nests), None)
+    return _reach(stage) if not above or _reach(above) or (inner and _reach(inner)) else 0
 
 
 def _clash(spans: Iterable[Span]) -> bool:
@@ -304,7 +318,7 @@ def _are_folds(parts: Sequence[Any]) -> bool:
     if not all(isinstance(part, Slice) and part.parent is parts[0].parent for part in parts):
         return False
     runs = (Span(None, part.start, part.stop or checks.MOST_ELEMENTS) for part in parts)
-    return not (reach(parts[0].parent) or _clash(runs))
+    return not (_reach(parts[0].parent) or _clash(runs))
 
 
 def _viewed(stage: Any) -> Hashable:
@@ -342,7 +356,7 @@ def _records(stage: Stage, rows: Rows) -> Iterator[_Records]:
         case Read(origin=Stage(is_stream=False) as origin):
             yield from _records(origin, Rows.at(rows.positions))
         case _ if not stage.fetched_from:
-            through = object() if _cause(stage) or reach(stage) else stage
+            through = object() if _cause(stage) or _reach(stage) else stage
             names = {span.of for source in _sources(stage) for span in source.spans}
             yield from (_Records(of, through, np.sort(rows.positions)) for of in names)
         case _:

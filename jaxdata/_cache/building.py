@@ -214,12 +214,12 @@ class Builder:
 
     Args:
         unseen: The recipes of caches in memory above that were built with nothing watching.
-        reach: Says with how many of its next elements one of a recipe may share rows.
+        overlap: Gives what a split must know of the recipe, from it and its first inner dataset.
     """
 
-    def __init__(self, judge: Judge, verb: str, unseen: list[Stage], reach: Any = None) -> None:
+    def __init__(self, judge: Judge, verb: str, unseen: list[Stage], overlap: Any = None) -> None:
         self._judge, self._folder, self._parts = judge, judge.folder, judge.parts
-        self._run, self._reach, self._waits = _Run(judge, verb, unseen), reach, 0
+        self._run, self._overlap, self._waits = _Run(judge, verb, unseen), overlap, 0
 
     def open_or_build(self) -> saved.Saved:
         try:  # Nothing is written yet, so that a read-only folder opens.
@@ -382,14 +382,6 @@ class Builder:
         self._folder.delete(filter(_OURS.fullmatch, spare))
         return opened
 
-    def _overlap(self) -> float:
-        """Of an interleave, `reach` runs the recipe again. That is kept for those with windows."""
-        origin, inner = self._judge.origin, self._run.first_inner
-        above = [step.parents[0] for step in origin.lineage() if step.nests][:1]
-        if not self._reach or (above and not any(map(self._reach, filter(None, [*above, inner])))):
-            return 0
-        return self._reach(origin)
-
     def _manifest(self, kept: list[Json]) -> Json:
         judge, origin = self._judge, self._judge.origin
         if not filled(kept):
@@ -404,7 +396,7 @@ class Builder:
         if not repeats and judge.tallies(kept) and not self._is_in_order(kept):
             self._give_up()
         sources = recipes.sources(origin, cached=True)
-        told = {key: {getattr(each, key) for each in sources} - {None} for key in LABELLING}
+        overlap = self._overlap(origin, self._run.first_inner) if self._overlap else 0
         is_mixed = any(step.randomness and step.selects for step in origin.lineage())
         gone = Inputs.joined(record["inputs"] for record in self._run.records).gone()
         return {
@@ -412,10 +404,9 @@ class Builder:
             "build": uuid.uuid4().hex,
             "length": sum(record["stop"] - record["start"] for record in kept),
             "structure": first["structure"],
-            **{key: values.pop() for key, values in told.items() if len(values) == 1},
-            "class_names": recipes.class_names(origin),  # Those of a reader in lanes too.
+            **{key: recipes.class_names(origin, key) for key in LABELLING},
             "in_class_order": any(each.in_class_order for each in sources) and not is_mixed,
-            "overlap": str(self._overlap()),  # It may be inf.
+            "overlap": str(overlap),  # It may be inf.
             "files": [file for record in kept for file in record["files"]],
             "records": list(map(name_of, kept)),
             "first": {"fields": sorted(fields), "all": repeats, "seeds": first["seeds"]},

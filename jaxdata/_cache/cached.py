@@ -28,13 +28,13 @@ from jaxdata._verbs.read import Read
 from jaxdata._verbs.stage import Randomness, Stage
 
 
-def save(stage: Stage, path: Any, version: Any, storage_options: Any, reach: Any) -> Stage:
+def save(stage: Stage, path: Any, version: Any, storage_options: Any, overlap: Any) -> Stage:
     _check(stage, version, "save")
     folder = Folder(path, storage_options)
     inputs.install_hook()
     with user_lock.released(), inputs.unwatched():
         judge = Judge(folder, recipes.pinned(stage), version, inputs.Watch())
-        built = building.Builder(judge, "save", _unseen(judge.origin), reach).open_or_build()
+        built = building.Builder(judge, "save", _unseen(judge.origin), overlap).open_or_build()
         # By now another process may have put a set of its own there.
         return Read(saved.load(folder, built.manifest))
 

@@ -606,6 +606,21 @@ def test_saved_windows_are_still_split_with_a_gap():
         Dataset.load("mixed").split(0.5, 0.5)
 
 
+@pytest.mark.parametrize(
+    "copied",
+    [
+        lambda ds: ds.repeat(2),
+        lambda ds: ds.concatenate(ds.take(3)),
+        lambda ds: ds.flat_map(lambda n: Dataset.from_tensor_slices(n[None]).repeat(2)),
+    ],
+)
+def test_a_set_that_was_saved_with_copies_is_not_split(copied):
+    copied(Dataset.range(8)).save("out")
+    with pytest.raises(ValueError, match="saved with copies"):
+        Dataset.load("out").split(0.5, 0.5, seed=0)
+    assert len(Dataset.load("out").split(0.5, 0.5, allow_overlap=True)) == 2
+
+
 def test_pieces_of_a_lazy_read_are_joined_with_no_copy_of_an_image():
     images = [np.full((2 + i, 3, 3), i, np.uint8) for i in range(6)]
     source = Dataset.from_tensor_slices(images).save("out")._stage.source
