@@ -12,7 +12,9 @@ import datetime
 import email.utils
 import functools
 import inspect
+import os
 import re
+import ssl
 import string
 import threading
 import time
@@ -38,9 +40,17 @@ SILENT_SECONDS = 30.0
 ARCHIVES = ("zip://", "tar://", "libarchive://")
 _CONNECT_SECONDS = 5.0
 _STEP_PAUSES = (0.01, 0.02, 0.05, 0.1)
-_UNSIGNED_READS = 64  # So many take about as long as to start the client that signs addresses.
-_MOST_ADDRESSES = 1 << 15
-_ONLY_FOR_BOTOCORE = {"proxies", "http", "https", "verify", "s3_additional_kwargs"}
+_UNSIGNED_READS = 64  # Fewer would not pay for a second set of connections.
+_MOST_ADDRESSES, _SIGNED_SECONDS = 1 << 15, 900
+_ONLY_FOR_BOTOCORE = {
+    "http",
+    "https",
+    "verify",
+    "session",
+    "requester_pays",
+    "s3_additional_kwargs",
+}
+_CONFIG_OF_ADDRESSES = {"s3", "signature_version", "region_name", "max_pool_connections", "retries"}
 _SETTLED_SECONDS = 60.0  # A date has whole seconds, and clocks differ.
 _MARKS = ("generation", "etag", "blob_id", "crc", "mtime", "lastmodified", "updated", "created")
 _HARMLESS = re.compile(r"accept.*|range|referer|user-agent", re.IGNORECASE)
@@ -181,23 +191,24 @@ class _S3(Client):
         import fsspec
 
         options: dict[str, Any] = _configured(url) | {"use_listings_cache": False}
+        own_config = options.pop("config_kwargs", {})
         config = {
             "max_pool_connections": IN_FLIGHT,
             "connect_timeout": _CONNECT_SECONDS,
             "read_timeout": SILENT_SECONDS,
             "retries": {"total_max_attempts": 1},
-            **options.pop("config_kwargs", {}),
+            **own_config,
         }
         self.system = fsspec.filesystem("s3", **options, config_kwargs=config)
         self.system.retries = 1
         self.system._call_s3 = functools.partial(_insisting, self._call)
         self._turn, self._renewed = asyncio.Lock(), 0.0
-        modern = {"signature_version": "s3v4"} | config
-        self._signer = fsspec.filesystem("s3", **options, config_kwargs=modern)
         self._web = _own_web_system({"auto_decompress": False})
-        self._addresses, self._reads = dict[str, str](), 0
-        given = {*options, *config, *options.get("client_kwargs", ()), *urllib.request.getproxies()}
-        self._signs = False if given & _ONLY_FOR_BOTOCORE else None
+        self._addresses, self._stale_at, self._reads = dict[str, str](), 0.0, 0
+        given = {key for key, value in options.items() if value}
+        given |= {*options.get("client_kwargs", ()), *urllib.request.getproxies()}
+        is_plain = not given & _ONLY_FOR_BOTOCORE and own_config.keys() <= _CONFIG_OF_ADDRESSES
+        self._signs = None if is_plain else False
         """Whether signed addresses serve. None until one has, or botocore did where one failed."""
 
     async def _call(self, *arguments: Any, **options: Any) -> Any:
@@ -209,7 +220,6 @@ class _S3(Client):
             async with self._turn:
                 if "expired" in str(error) and self._renewed < began:
                     await self.system.set_session(refresh=True)
-                    await self._signer.set_session(refresh=True)
                     self._renewed = time.monotonic()
             raise
 
@@ -217,18 +227,35 @@ class _S3(Client):
         self._reads += 1
         if self._signs is False or self._reads <= _UNSIGNED_READS or not url.found:
             return await self._get(url, start, stop)
-        # The address may have expired. If not, botocore tells the cause or does better.
+        # botocore tells the cause or does better. This error would show the signature.
         with contextlib.suppress(Exception):
-            address = self._addresses.get(url) or await self._signer._url(self.path(url), 900)
-            answer = await _request(self._web, "GET", address, _range(start, stop))
-            self._signs = True
-            if len(self._addresses) < _MOST_ADDRESSES:
-                self._addresses[url] = address
-            return _body(answer, start, tuple(map(_bare, answer.headers.getall("ETag", ()))))
+            address, headers = await self._address(url), _range(start, stop)
+            answer = await _request(
+                self._web, "GET", address, headers, allow_redirects=False, ssl=self._trusted
+            )
+            if answer.status != 416:
+                self._signs = True
+                return _body(answer, start, tuple(map(_bare, answer.headers.getall("ETag", ()))))
+            answer.release()
         self._addresses.pop(url, None)
         body = await self._get(url, start, stop)
         self._signs = bool(self._signs)
         return body
+
+    async def _address(self, url: Url) -> str:
+        if time.monotonic() >= self._stale_at or len(self._addresses) > _MOST_ADDRESSES:
+            self._addresses, self._stale_at = {}, time.monotonic() + _SIGNED_SECONDS / 2
+        if url not in self._addresses:
+            client = await self.system.get_s3(self.system.split_path(self.path(url))[0])
+            client.meta.events.register("choose-signer.s3.GetObject", _modern_signature, "jaxdata")
+            self._addresses[url] = await self.system._url(self.path(url), _SIGNED_SECONDS)
+        return self._addresses[url]
+
+    @functools.cached_property
+    def _trusted(self) -> ssl.SSLContext:
+        """The authorities that the user named to botocore, or else the system's."""
+        named = self.system.session.get_config_variable("ca_bundle")
+        return ssl.create_default_context(cafile=named or os.environ.get("REQUESTS_CA_BUNDLE"))
 
     async def _get(self, url: Url, start: int, stop: int | None) -> Body:
         bucket, key, version = self.system.split_path(self.path(url))
@@ -247,6 +274,11 @@ class _S3(Client):
         return Body(at, marks, stream.read, stream.close, is_part, size)
 
 
+def _modern_signature(signature_version: Any, **_: Any) -> str | None:
+    """By default botocore signs addresses in an old form, which newer buckets refuse."""
+    return "s3v4-query" if signature_version in ("v4-query", "s3v4-query") else None
+
+
 class _Web(Client):
     def __init__(self, url: Url) -> None:
         self.system = _web_system(_configured(url))
@@ -257,9 +289,8 @@ class _Web(Client):
     async def look(self, url: Url) -> Found:
         answer = await _request(self.system, "HEAD", self.path(url), {}, raising=False)
         answer.release()
-        if (
-            answer.status >= 300 or answer.content_length is None
-        ):  # A signature may be for GET alone.
+        # A signature may be for GET alone.
+        if answer.status >= 300 or answer.content_length is None:
             answer = await _request(self.system, "GET", self.path(url), _range(0, 1))
             answer.close()
         headers, size = answer.headers, answer.content_length
@@ -423,11 +454,16 @@ async def _drop_secrets(_session: Any, _context: Any, step: Any) -> None:
 
 
 async def _request(
-    system: Any, method: str, address: str, headers: dict[str, str], raising: bool = True
+    system: Any,
+    method: str,
+    address: str,
+    headers: dict[str, str],
+    raising: bool = True,
+    **more: Any,
 ) -> Any:
     import yarl
 
-    options = {"allow_redirects": True, **system.kwargs}
+    options = {"allow_redirects": True, **system.kwargs, **more}
     options["headers"] = {"Accept-Encoding": "identity", **options.get("headers", {}), **headers}
     # To encode a signed URL again would break its signature.
     typed = urllib.parse.quote(address, safe=string.punctuation)

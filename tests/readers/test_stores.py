@@ -6,7 +6,10 @@ import io
 import json
 import pickle
 import random
+import shutil
 import socket
+import ssl
+import subprocess
 import threading
 import time
 import traceback
@@ -447,22 +450,90 @@ def test_s3_reads_a_file_of_keys_again_when_they_expire(cloud, s3fs, tmp_path, m
         assert files.read_bytes(name) == b"a"
 
 
-@pytest.mark.slow
-@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::ResourceWarning")
-@pytest.mark.parametrize("refusal", [None, 403, (301, b"<Error>PermanentRedirect</Error>")])
-def test_s3_is_read_at_signed_addresses_unless_they_fail(cloud, s3fs, monkeypatch, refusal):
+def _is_signed(request):
+    return "X-Amz-Signature" in request.query
+
+
+def _s3_bytes(cloud, monkeypatch, refuse=lambda _: None, **options):
+    """Reads one byte for each step. All steps but the first may use a signed address."""
+
     def answer(request):
-        if refusal and "X-Amz-Signature" in request.query:
-            return refusal
         at = int(request.headers["Range"][6:].partition("-")[0])
-        return 206, DATA[at : at + 1], {"ETag": '"tag"'}
+        return refuse(request) or (206, DATA[at : at + 1], {"ETag": '"tag"'})
 
     monkeypatch.setattr(clients, "_UNSIGNED_READS", 1)
-    cloud.fault, options = answer, {"endpoint_url": cloud.url, "key": "made", "secret": "up"}
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", "FIRST")
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "made-up")
+    monkeypatch.setenv("AWS_SESSION_TOKEN", "HUSH")
+    cloud.fault, options = answer, {"endpoint_url": cloud.url, **options}
     [name] = paths.items("s3://bucket/a", options)
     name = files.pin(paths.like(name, name, urls.Found(False, len(DATA), ("tag",))))
-    assert b"".join(files.read_ranges([(name, n, n + 1)])[0] for n in range(5)) == DATA[:5]
-    assert sum("X-Amz-Signature" in request.query for request in cloud.log) == (1 if refusal else 4)
+    return (files.read_ranges([(name, n, n + 1)])[0] for n in range(5))
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::ResourceWarning")
+class TestSignedAddresses:
+    @pytest.mark.parametrize("refusal", [None, 403, 301, (302, b"", {"Location": "/login"})])
+    def test_serve_unless_they_fail(self, cloud, s3fs, monkeypatch, refusal):
+        reads = _s3_bytes(cloud, monkeypatch, lambda request: _is_signed(request) and refusal)
+        assert b"".join(reads) == DATA[:5]
+        assert sum(map(_is_signed, cloud.log)) == (1 if refusal else 4)
+        assert {request.path for request in cloud.log} == {"/bucket/a"}
+
+    def test_have_the_keys_that_the_store_was_opened_with(self, cloud, s3fs, monkeypatch):
+        next(reads := _s3_bytes(cloud, monkeypatch))
+        monkeypatch.setenv("AWS_ACCESS_KEY_ID", "SECOND")
+        next(reads)
+        assert cloud.log[-1].query["X-Amz-Credential"].startswith("FIRST/")
+
+    def test_are_signed_again_before_they_expire(self, cloud, s3fs, monkeypatch):
+        reads = _s3_bytes(cloud, monkeypatch)
+        for seconds in 0, 0, 900:
+            monkeypatch.setattr(clients, "_SIGNED_SECONDS", seconds)
+            next(reads)
+        assert cloud.log[-1].query["X-Amz-Expires"] == "900"
+
+    @pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl")
+    def test_trust_what_botocore_was_told_to(self, cloud, s3fs, monkeypatch, tmp_path):
+        make = "openssl req -x509 -newkey rsa:2048 -nodes -keyout key -out cert -subj /CN=test"
+        names = "subjectAltName=IP:127.0.0.1"
+        subprocess.run([*make.split(), "-addext", names], cwd=tmp_path, check=True)
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        context.load_cert_chain(tmp_path / "cert", tmp_path / "key")
+        cloud.socket = context.wrap_socket(cloud.socket, server_side=True)
+        monkeypatch.setenv("AWS_CA_BUNDLE", str(tmp_path / "cert"))
+        reads = _s3_bytes(cloud, monkeypatch, endpoint_url=cloud.url.replace("http", "https"))
+        assert b"".join(reads) == DATA[:5]
+        assert sum(map(_is_signed, cloud.log)) == 4
+
+    @pytest.mark.parametrize(
+        "options",
+        [
+            {"requester_pays": True},
+            {"config_kwargs": {"read_timeout": 300}},
+            {"client_kwargs": {"verify": False}},
+        ],
+    )
+    def test_are_not_used_where_an_option_would_be_lost(self, cloud, s3fs, monkeypatch, options):
+        assert b"".join(_s3_bytes(cloud, monkeypatch, **options)) == DATA[:5]
+        assert not any(map(_is_signed, cloud.log))
+
+    @pytest.mark.parametrize(
+        ("refusal", "kind", "words"),
+        [
+            ((403, b"<Error><Code>AccessDenied</Code></Error>"), PermissionError, "No permission"),
+            ((416, b"<Error><Code>InvalidRange</Code></Error>"), faults.Changed, r"opened\. Make"),
+        ],
+    )
+    def test_show_in_no_error(self, cloud, s3fs, monkeypatch, refusal, kind, words):
+        reads = _s3_bytes(cloud, monkeypatch, lambda _: len(cloud.log) > 2 and refusal)
+        with pytest.raises(kind, match=words) as raised:
+            list(reads)
+        shown = "".join(traceback.format_exception(raised.value))
+        assert "HUSH" not in shown
+        assert "X-Amz" not in shown
 
 
 def test_a_redirect_to_nowhere_is_not_taken_for_the_file(cloud, forgetful):
