@@ -1,5 +1,6 @@
 """`read_fixed_length_records`."""
 
+import contextlib
 from typing import Any
 
 import numpy as np
@@ -82,11 +83,15 @@ class _StreamedFile(FixedFile):
 
     def stream(self, mark: Mark | None, turn: LaneTurn) -> Runs:
         step = min(max(RUN_BYTES // self.width, 1), RUN_RECORDS)
-        with self.content.open() if self.content.codec else open_stream(self.path) as file:
+        # What was unpacked is mapped for each run, as a mapping holds a descriptor for each lane.
+        with contextlib.nullcontext() if self.content.codec else open_stream(self.path) as file:
             for first in range(mark[0] if mark else 0, len(self), step):
                 numbers, own = np.arange(first, min(first + step, len(self))), turn.among(first)
-                data = read_at(file, first * self.width, len(numbers) * self.width)
-                rows: Any = np.frombuffer(data, np.uint8).reshape(-1, self.width)[own].copy()
+                if file:
+                    data = read_at(file, first * self.width, len(numbers) * self.width)
+                    rows: Any = np.frombuffer(data, np.uint8).reshape(-1, self.width)[own].copy()
+                else:
+                    rows = self.read(numbers[own])
                 yield RecordRun(list(zip(numbers[own].tolist())), rows, rows.nbytes)
 
     def where(self, mark: Mark, record: Any) -> str:

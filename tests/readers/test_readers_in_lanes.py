@@ -7,12 +7,14 @@ import tarfile
 
 import jax
 import numpy as np
+import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from reader_files import array_records, example, gz, save, tfrecords
 
 import jaxdata as jd
+from jaxdata._sources.fixed_length import FixedLength
 from jaxdata._sources.record_sets import IndexedFiles
 from jaxdata._verbs.read import Read
 
@@ -177,3 +179,11 @@ def test_accepted_changes_carry_no_offset_into_another_file(name, tmp_path):
     rest = np.array(list(after))
     assert rest.shape == (32, 2)
     assert set(rest.ravel().tolist()) <= set(ALL)
+
+
+def test_a_stream_of_an_unpacked_file_holds_no_descriptor(tmp_path):
+    (tmp_path / "a.bin.gz").write_bytes(gz(np.random.default_rng(0).bytes(4096)))
+    [file] = FixedLength(str(tmp_path / "a.bin.gz"), 1, False).by_file()
+    before, streams = psutil.Process().num_fds(), [file.pieces(None, print) for _ in range(20)]
+    assert all(map(next, streams))
+    assert psutil.Process().num_fds() < before + 10

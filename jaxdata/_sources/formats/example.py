@@ -87,9 +87,6 @@ class Examples:
         if len(keys) != len(values) or not keys or self._rows[-1] != len(records):
             raise ValueError("it is not a tf.Example")
 
-    def __len__(self) -> int:
-        return self._length
-
     def names(self) -> list[str]:
         """The features that any of the records has."""
         return _texts(self._codes.keys() - {_END_KEY})

@@ -16,7 +16,7 @@ from jaxdata._threads import pool
 
 RUN_RECORDS, RUN_BYTES = 1024, 1 << 20
 _WORDS = PAGE // 8
-_SKIPPABLE = 4096  # One more read of a local file costs about as much as copying so many bytes.
+SKIPPABLE = 4096  # One more read of a local file costs about as much as copying so many bytes.
 
 Mark = Sequence[int]
 """A record's number in its file, and whatever else lets a stream begin with that record."""
@@ -92,7 +92,7 @@ class RecordFile(IndexedFile):
         self, starts: list[int], stops: list[int], finish: Callable, gap: int = 0
     ) -> Needed:
         """Of the content. Neighbours are read as one: in a store, if at most `gap` apart."""
-        most, content = gap if self.path.remote else _SKIPPABLE, self._content()
+        most, content = gap if self.path.remote else SKIPPABLE, self._content()
         cuts = [i for i in range(1, len(starts)) if not 0 <= starts[i] - stops[i - 1] <= most]
         runs = list(itertools.pairwise([0, *cuts, len(starts)])) if starts else []
 

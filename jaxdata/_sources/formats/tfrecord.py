@@ -12,13 +12,13 @@ import numpy as np
 
 from jaxdata._adapters.stream import EVERY_RECORD, LaneTurn
 from jaxdata._sources.formats.index import Scan
-from jaxdata._sources.formats.record_file import Mark, Needed, RecordFile, Runs, in_runs
+from jaxdata._sources.formats.record_file import SKIPPABLE, Mark, Needed, RecordFile, Runs, in_runs
 from jaxdata._sources.formats.signatures import begins_tfrecord, masked_crc, refuse_others
 from jaxdata._storage import compression, faults, limits
 from jaxdata._storage.files import read_at
 
 _HEADER, _FOOTER = 12, 4
-_BLOCK = 1 << 15
+_BLOCK, _SCANNED = 1 << 15, 1 << 18
 # The zero upper half of a length, before a checksum that is not zero.
 _LIKELY_HEADER = re.compile(rb"\0(?=\0\0\0(?!\0\0\0\0))")
 _WRONG = "the record there fails its checksum"
@@ -104,10 +104,14 @@ class TFRecordFile(RecordFile):
             )
         offsets, offset, size = array.array("q", [0]), 0, content.size()
         broken, strides = dict[int, str](), dict[bytes, int]()
-        with content.open() as file:
+        block, base, stride = b"", 0, 0
+        with content.open() as buffered:
+            file = buffered.raw  # type: ignore[attr-defined]  # A buffer would round headers up.
             while offset < size:
-                file.seek(offset)
-                header = file.read(_HEADER)
+                if (inner := offset - base) + _HEADER > len(block) or inner < 0:
+                    wanted = _SCANNED if 0 < stride <= SKIPPABLE else _HEADER
+                    block, base, inner = read_at(file, offset, wanted), offset, 0
+                header = block[inner : inner + _HEADER]
                 stride = strides.get(header) or self._stride(header, offset, size, strides)
                 if stride and offset + stride <= size:
                     offsets.append(offset := offset + stride)
