@@ -36,6 +36,7 @@ from jaxdata._storage import (
 from jaxdata._storage.content import Content, read_spans
 
 DATA = np.random.default_rng(0).bytes(1 << 20)
+EXPIRED = b"<Error><Code>ExpiredToken</Code><Message>The token has expired.</Message></Error>"
 
 
 def _png(shade):
@@ -439,9 +440,8 @@ def test_gcs_gets_its_token_and_payer_and_not_the_webs_keys(cloud, gcsfs, monkey
 def test_s3_reads_a_file_of_keys_again_when_they_expire(cloud, s3fs, tmp_path, monkeypatch):
     def allow(key):
         keys.write_text(f"[lab]\naws_access_key_id = {key}\naws_secret_access_key = made-up\n")
-        cloud.fault = lambda r: (200, b"a") if key in r.headers["Authorization"] else (400, expired)
+        cloud.fault = lambda r: (200, b"a") if key in r.headers["Authorization"] else (400, EXPIRED)
 
-    expired = b"<Error><Code>ExpiredToken</Code><Message>The token has expired.</Message></Error>"
     monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(keys := tmp_path / "keys"))
     monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
     [name] = paths.items("s3://bucket/a", {"endpoint_url": cloud.url, "profile": "lab"})
@@ -482,11 +482,21 @@ class TestSignedAddresses:
         assert sum(map(_is_signed, cloud.log)) == (1 if refusal else 4)
         assert {request.path for request in cloud.log} == {"/bucket/a"}
 
-    def test_have_the_keys_that_the_store_was_opened_with(self, cloud, s3fs, monkeypatch):
-        next(reads := _s3_bytes(cloud, monkeypatch))
+    def test_have_the_stores_keys_until_those_expire(self, cloud, s3fs, monkeypatch):
+        def refuse(request):
+            is_old = "FIRST" in f"{request.query}{request.headers}"
+            return len(cloud.log) > 2 and is_old and (400, EXPIRED)
+
+        next(reads := _s3_bytes(cloud, monkeypatch, refuse))
         monkeypatch.setenv("AWS_ACCESS_KEY_ID", "SECOND")
-        next(reads)
-        assert cloud.log[-1].query["X-Amz-Credential"].startswith("FIRST/")
+        assert b"".join(reads) == DATA[1:5]
+        keys = [r.query["X-Amz-Credential"].split("/")[0] for r in cloud.log if _is_signed(r)]
+        assert (keys[0], keys[-1]) == ("FIRST", "SECOND")
+
+    def test_are_not_used_past_a_proxy(self, cloud, s3fs, monkeypatch):
+        monkeypatch.setenv("http_proxy", cloud.url)
+        assert b"".join(_s3_bytes(cloud, monkeypatch)) == DATA[:5]
+        assert not any(map(_is_signed, cloud.log))
 
     def test_are_signed_again_before_they_expire(self, cloud, s3fs, monkeypatch):
         reads = _s3_bytes(cloud, monkeypatch)

@@ -9,8 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxdata._adapters.stream import LaneTurn
-from jaxdata._sources.formats.index import PAGE
-from jaxdata._sources.formats.index import IndexedFile as IndexedFile
+from jaxdata._sources.formats.index import PAGE, IndexedFile
 from jaxdata._storage.content import Content, read_spans
 from jaxdata._threads import pool
 

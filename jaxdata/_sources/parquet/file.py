@@ -11,8 +11,7 @@ import pyarrow.parquet
 
 from jaxdata._elements.arrow.arrow_types import leaves
 from jaxdata._sources.formats import indexing, signatures
-from jaxdata._sources.formats.index import Scan
-from jaxdata._sources.formats.record_file import IndexedFile
+from jaxdata._sources.formats.index import IndexedFile, Scan
 from jaxdata._storage import limits
 from jaxdata._storage.content import read_spans
 
