@@ -108,10 +108,10 @@ class TFRecordFile(RecordFile):
         with content.open() as buffered:
             file = buffered.raw  # type: ignore[attr-defined]  # A buffer would round headers up.
             while offset < size:
-                if (inner := offset - base) + _HEADER > len(block) or inner < 0:
+                if (at := offset - base) + _HEADER > len(block) or at < 0:
                     wanted = _SCANNED if 0 < stride <= SKIPPABLE else _HEADER
-                    block, base, inner = read_at(file, offset, wanted), offset, 0
-                header = block[inner : inner + _HEADER]
+                    block, base, at = read_at(file, offset, wanted), offset, 0
+                header = block[at : at + _HEADER]
                 stride = strides.get(header) or self._stride(header, offset, size, strides)
                 if stride and offset + stride <= size:
                     offsets.append(offset := offset + stride)
