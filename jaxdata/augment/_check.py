@@ -239,8 +239,8 @@ def size(given: Any, image: Any) -> tuple[int, int]:
         ) from None
     if len(sides) < 2 or sides[2:] not in ((), (channels,)) or min(sides) < 1:
         raise BadValue(
-            f"size must be (height, width), or (height, width, {channels}) for an image of shape "
-            f"{image.shape}, and at least (1, 1), but is {sides}."
+            f"size must be at least (1, 1), and (height, width) or (height, width, {channels}) for "
+            f"an image of shape {image.shape}, but is {sides}."
         )
     return sides[0], sides[1]
 

@@ -55,12 +55,12 @@ def op(fn: Callable[P, R], get: Callable[[Example], jax.Array] | None = None) ->
     @functools.wraps(fn)
     def applied(*args: Any, **kwargs: Any) -> Any:
         try:
-            given = signature.bind(*args, **kwargs).arguments
+            given: Any = signature.bind(*args, **kwargs).arguments
         except TypeError as error:
             raise BadType(error) from None
 
         def on_frame(x: Example) -> Any:
-            result = fn(**given | {name: get(x) if get else x})  # type: ignore[call-arg]
+            result = fn(**given | {name: get(x) if get else x})
             return with_image(x, result) if get else result
 
         x = given[name]

@@ -284,7 +284,7 @@ def equalized(image: jax.Array, white: jax.Array, wanted: ArrayLike = True) -> j
 def _scattered(levels: jax.Array, wanted: jax.Array) -> jax.Array:
     """For each channel and level of (N, C) pixels, how many are darker: (C, 256) in int32."""
     size = 256 * levels.shape[1]
-    bins = jnp.where(wanted, levels + np.arange(0, size, 256, np.uint32)[None], size).ravel()
+    bins = jnp.where(wanted, levels + np.arange(0, size, 256, dtype=np.uint32)[None], size).ravel()
     counts = jnp.zeros(size, jnp.int32).at[bins].add(1, mode="drop").reshape(-1, 256)
     return counts.cumsum(1, jnp.int32) - counts
 

@@ -111,7 +111,7 @@ def random_iou_crop(
     ratios = _check.span("ratio", ratio, image, _check.POSITIVE)
     pixels = unfused(boxes * np.array(frame * 2, np.float32, ndmin=boxes.ndim))
     window = _window(key, pixels.reshape(-1, 4), valid.ravel(), frame, scales, ratios, overlaps)
-    x = flagged(x, valid & _holds_centres(*window, pixels))
+    x = flagged(x, valid & _holds_centres(window[0], window[1], pixels))
     return zoom(x, image, window, size, method, antialias=True)
 
 
