@@ -63,8 +63,9 @@ _FEWEST_LOOPED = 4
 # Arrays of an example up to this size, such as keys and draws, are computed ahead of the loop.
 _LARGEST_HOISTED = 16
 _REORDERING = frozenset({"rev", "transpose", "gather", "iota"})
-# What one call makes. Any other program than one kernel also has temporaries of that size.
-_KERNEL_CALL_BYTES, _CALL_BYTES = 1 << 23, 1 << 22
+# What one call makes, and so what one element that is kept holds on to. Any other program than
+# one kernel also has temporaries of that size.
+_KERNEL_CALL_BYTES, _CALL_BYTES = 1 << 24, 1 << 22
 # For a smaller output, a loan costs more than the page faults that it saves.
 _LEAST_RECYCLED_BYTES = 1 << 19
 _MOST_SPARE_BYTES = 1 << 27
