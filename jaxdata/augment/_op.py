@@ -49,18 +49,19 @@ def scoped(fn: Callable[P, R]) -> Callable[P, R]:
 
 def op(fn: Callable[P, R], get: Callable[[Example], jax.Array] | None = None) -> Callable[P, R]:
     """As `scoped`, for a function of an `x` or a `batch`. A clip goes to it frame by frame."""
+    body: Callable[..., R] = fn
     signature = inspect.signature(fn)
     name = "x" if "x" in signature.parameters else "batch"
 
     @functools.wraps(fn)
     def applied(*args: Any, **kwargs: Any) -> Any:
         try:
-            given: Any = signature.bind(*args, **kwargs).arguments
+            given = signature.bind(*args, **kwargs).arguments
         except TypeError as error:
             raise BadType(error) from None
 
         def on_frame(x: Example) -> Any:
-            result = fn(**given | {name: get(x) if get else x})
+            result = body(**given | {name: get(x) if get else x})
             return with_image(x, result) if get else result
 
         x = given[name]

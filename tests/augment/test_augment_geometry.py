@@ -204,3 +204,15 @@ def test_large_images_are_padded_as_small_ones_are():
         np.testing.assert_array_equal(direct, augment.random_crop(key, padded["image"], (150, 160)))
     expected = models.pad(image[25:125], ((0, 0), (2, 3)))
     np.testing.assert_array_equal(augment.resize_with_crop_or_pad(image, 100, 165), expected)
+
+
+@pytest.mark.slow(keep=1)
+@pytest.mark.parametrize(
+    ("size", "padding"), [((11, 3), ((5, 0), (0, 2))), ((2, 13), ((0, 3), (6, 1)))]
+)
+def test_a_crop_with_uneven_padding_is_a_crop_of_the_padded_image(size, padding):
+    image, fill = make_images((6, 7, 3), np.uint8), (0.1, 0.2, 0.3)
+    padded = augment.pad(image, padding, fill=fill)
+    for key in seeds(8):
+        found = augment.random_crop(key, image, size, padding=padding, fill=fill)
+        np.testing.assert_array_equal(found, augment.random_crop(key, padded, size))

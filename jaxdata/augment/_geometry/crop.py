@@ -22,8 +22,8 @@ Offset = int | jax.Array
 # Pixels ((above, below), (before, after)).
 Reach = tuple[tuple[int, int], tuple[int, int]]
 
-# From this size on, a CPU pads an image and slices it faster than it gathers the pixels.
-_WORTH_FRAMING = 20_000
+# From this size on, a CPU copies an image's rows faster than it gathers its pixels.
+_LARGE = 20_000
 
 
 @op
@@ -181,7 +181,7 @@ def window(
         if not np.any(reach):
             return _inner(pixels, top, left, size)
         how = source.sampling(pixels, mask)
-        if how.mode == "constant" and pixels.size >= _WORTH_FRAMING:
+        if how.mode == "constant" and pixels.size >= _LARGE:
             framed = _framed(pixels, how.fill, reach)
             return _inner(framed, top + reach[0][0], left + reach[1][0], size)
         return _overhanging(pixels, top, left, how, size, reach if _check.is_traced(top) else None)
@@ -353,7 +353,7 @@ def _reverse_if(chosen: jax.Array, pixels: jax.Array, axis: int) -> jax.Array:
     """`where(chosen, flip(pixels, axis), pixels)`, in the form that is fast where it runs.
 
     XLA:CPU may fuse a select with a crop before it and arithmetic after it into a loop ten times
-    slower. So one image is written to memory, and a batch gets a gather.
+    slower. So one image is written to memory, and a batch of small ones gets a gather.
     """
 
     def select(chosen: jax.Array, pixels: jax.Array) -> jax.Array:
@@ -366,7 +366,8 @@ def _reverse_if(chosen: jax.Array, pixels: jax.Array, axis: int) -> jax.Array:
     def written(chosen: jax.Array, pixels: jax.Array) -> jax.Array:
         return settled(select(chosen, pixels))
 
-    return fastest(chosen, pixels, single=written, cpu=gather, default=select)
+    cpu = gather if pixels.size < _LARGE else None
+    return fastest(chosen, pixels, single=written, cpu=cpu, default=select)
 
 
 @jax.jit
