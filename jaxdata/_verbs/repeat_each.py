@@ -49,3 +49,6 @@ class RepeatEach(Reorder):
 
     def uses(self, count: int) -> list[float]:
         return [-(-count // self.count)]
+
+    def copies(self) -> str | None:
+        return "repeat_each" if self.count > 1 else None

@@ -621,6 +621,11 @@ def test_a_set_that_was_saved_with_copies_is_not_split(copied):
     assert len(Dataset.load("out").split(0.5, 0.5, allow_overlap=True)) == 2
 
 
+def test_a_set_that_was_saved_with_one_copy_of_each_is_split():
+    saved = Dataset.range(8).repeat(1).repeat_each(1).save("out")
+    assert list(map(len, saved.split(0.5, 0.5, seed=0))) == [4, 4]
+
+
 def test_pieces_of_a_lazy_read_are_joined_with_no_copy_of_an_image():
     images = [np.full((2 + i, 3, 3), i, np.uint8) for i in range(6)]
     source = Dataset.from_tensor_slices(images).save("out")._stage.source
