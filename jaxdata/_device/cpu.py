@@ -143,13 +143,13 @@ def choose(
     """
     if largest < _LEAST_KERNEL_BYTES * (1 if numpy else chunk):
         return Form()
-    found = [each for step in steps if step.traced for each in equations(step.traced.jaxpr.jaxpr)]
     # Only a function of one example is looped, and only over enough of them to repay it.
     depth = max((len(step.lead) for step in steps), default=0)
     leads = (step.lead for step in steps if step.traced and len(step.lead) == depth)
     loops = frozenset(lead for lead in leads if math.prod(lead[not numpy :]) >= _FEWEST_LOOPED)
+    found, looped = _equations(steps), _equations(step for step in steps if step.lead in loops)
     description = "one CPU kernel that loops over the examples" if loops else "vmapped"
-    if loops and (reason := obstacle(found)):
+    if loops and (reason := obstacle(looped, found)):
         description, loops = f"vmapped, not one CPU kernel, because {reason}", frozenset()
     room = _KERNEL_CALL_BYTES if all(step.lead in loops for step in steps) else _CALL_BYTES
     fit = max(room * chunk // largest, 1)
@@ -166,7 +166,11 @@ def choose(
     spares = max(_MOST_SPARE_BYTES // max(sum(spec.nbytes for spec in kept.values()), 1), 2)
     recyclers = {index: Recycler(spec, home, spares) for index, spec in kept.items()}
     fuses = not loops or len(found) <= _MOST_FUSED_EQUATIONS
-    return Form(description, width, loops, _is_pointwise(found), recyclers, fuses)
+    return Form(description, width, loops, _is_pointwise(looped), recyclers, fuses)
+
+
+def _equations(steps: Iterable[Operation]) -> list[Any]:
+    return [each for step in steps if step.traced for each in equations(step.traced.jaxpr.jaxpr)]
 
 
 def _is_pointwise(found: Sequence[Any]) -> bool:
@@ -183,13 +187,14 @@ def _is_tested() -> bool:
     return _OLDEST_TESTED_JAX <= jax.__version_info__ <= _NEWEST_TESTED_JAX
 
 
-def obstacle(found: Iterable[Any]) -> str | None:
-    """Why these equations cannot be part of a kernel, if they cannot."""
+def obstacle(looped: Sequence[Any], found: Sequence[Any]) -> str | None:
+    """Why `looped` cannot be a kernel, whose options hold for all the equations `found`."""
     if not _is_tested():
         return "that was not tested with this version of JAX"
-    for equation in found:
+    for equation in looped:
         if equation.primitive.name not in _KERNEL_PRIMITIVES:
             return f"it uses {equation.primitive.name}"
+    for equation in found:
         if equation.primitive.name == "reduce_sum":
             summed = equation.invars[0].aval
             terms = math.prod(summed.shape[axis] for axis in equation.params["axes"])

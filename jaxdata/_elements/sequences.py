@@ -9,8 +9,7 @@ from jaxdata._elements import buffers, columns
 from jaxdata._elements.columns import Column, Ragged
 from jaxdata._elements.trees import Spec, is_numeric
 
-# Shorter runs are copied sooner through an index for each item than through a slice for each run.
-_LEAST_SLICED = 48
+_BLOCK_ROWS = 64
 # A saved set may read a whole block for each record that it is asked for.
 _AT_ONCE = 1024
 
@@ -66,14 +65,9 @@ class Sequences:
             return values.joined(starts, sizes)
         if isinstance(values, np.ndarray) and total and (np.diff(starts) == sizes[:-1]).all():
             return buffers.copy(values[starts[0] : starts[0] + total])
-        if isinstance(values, np.ndarray) and total < _LEAST_SLICED * len(sizes):
-            return columns.take(values, ranges(starts, sizes))
         out, ends = buffers.empty((total, *values.shape[1:]), values.dtype), running(sizes)
-        # Bytes are sliced in half the time, but a memmap's would wait for the disk with the GIL.
-        if type(values) is np.ndarray and values.flags.c_contiguous and out.size:
-            data, step = values.reshape(-1).view(np.uint8).data, out.nbytes // total
-            runs = _slices(data, starts * step, sizes.astype(np.int64) * step)
-            out.reshape(-1).view(np.uint8).data[:] = b"".join(runs)
+        if isinstance(values, np.ndarray) and values.flags.c_contiguous and out.size:
+            _copy_runs(values, starts, sizes.astype(np.int64), out, ends[:-1])
             return out
         for own in _chunks(len(sizes)):
             if isinstance(values, np.ndarray):
@@ -82,6 +76,23 @@ class Sequences:
                 runs = values.runs(starts[own], sizes[own])
             np.concatenate(runs, out=out[ends[own.start] : ends[own.stop]])
         return out
+
+
+def _copy_runs(values: np.ndarray, starts: Any, sizes: Any, out: np.ndarray, targets: Any) -> None:
+    """Copies blocks of rows as single items, with no Python for each run and without the GIL."""
+
+    def blocks(array: np.ndarray, width: int) -> np.ndarray:
+        """One begins at each row."""
+        step, data = out.strides[0], array.reshape(-1).view(np.uint8)
+        return np.ndarray(len(array) - width + 1, f"V{width * step}", data, strides=(step,))
+
+    for width, fits in ((_BLOCK_ROWS, sizes >= _BLOCK_ROWS), (1, sizes < _BLOCK_ROWS)):
+        if fits.any():
+            counts = -(-sizes[fits] // width)
+            # A run's last block ends where the run does, and may overlap the one before.
+            within = np.minimum(ranges(0, counts) * width, (sizes[fits] - width).repeat(counts))
+            taken = blocks(values, width)[starts[fits].repeat(counts) + within]
+            blocks(out, width)[targets[fits].repeat(counts) + within] = taken
 
 
 def _slices(values: Any, starts: np.ndarray, sizes: np.ndarray) -> list[Any]:

@@ -179,7 +179,8 @@ def test_names_its_scope_and_fits_in_one_cpu_kernel(case):
     example = {"image": np.zeros((*case.shape, 3), np.uint8), "boxes": np.zeros((2, 4), np.float32)}
     jaxpr = jax.make_jaxpr(lambda key, x: case(key, x))(jax.random.key(0), example).jaxpr
     assert any(str(eqn.source_info.name_stack).startswith(case.name) for eqn in jaxpr.eqns)
-    assert cpu.obstacle(tracing.equations(jaxpr)) is None
+    found = list(tracing.equations(jaxpr))
+    assert cpu.obstacle(found, found) is None
 
 
 def test_every_public_name_has_a_case_or_a_file_of_its_own():

@@ -106,6 +106,12 @@ def test_draws_ahead_of_the_kernel_do_not_depend_on_where_a_pass_starts(pixels):
         np.testing.assert_allclose(whole[2][field], plain[field], rtol=1e-5, atol=1e-5)
 
 
+def test_a_map_of_batches_does_not_keep_the_maps_before_it_from_the_kernel():
+    ds = Dataset.from_tensor_slices(PIXELS).map(jnp.flip).batch(35).map(lambda x: jnp.sort(x, 0))
+    assert "one CPU kernel that loops" in ds.explain()
+    assert (list(ds)[1] == np.sort(PIXELS[35:, ::-1, ::-1, ::-1], 0)).all()
+
+
 def test_a_kernel_that_does_not_compile_falls_back(monkeypatch):
     monkeypatch.setitem(cpu._KERNEL_OPTIONS, "xla_no_such_option", True)
     ds = Dataset.from_tensor_slices(PIXELS).map(jnp.flip).batch(70)

@@ -125,3 +125,14 @@ def test_windows_of_several_series():
     ]
     with pytest.raises(ValueError, match="does not fit"):
         D.from_windows(np.arange(3), 4)
+
+
+@pytest.mark.parametrize(("shape", "dtype"), [((), "u1"), ((), "i8"), ((3,), "f2"), ((2, 2), "?")])
+def test_documents_of_every_length_are_copied_whole_into_rows(shape, dtype):
+    rng = np.random.default_rng(0)
+    lengths = [1, 63, 64, 65, 127, 128, 129, *rng.integers(1, 300, 40)]
+    documents = [rng.integers(0, 2 if dtype == "?" else 200, (n, *shape)) for n in lengths]
+    shuffled = Dataset.from_tensor_slices([d.astype(dtype) for d in documents]).shuffle(seed=0)
+    wanted = np.concatenate(list(shuffled.iterator(0)))
+    rows = next(shuffled.pack(100).batch(len(wanted) // 100).iterator(0))["tokens"]
+    assert np.array_equal(rows.reshape(-1, *shape), wanted[: len(wanted) // 100 * 100])
