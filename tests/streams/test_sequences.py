@@ -132,7 +132,8 @@ def test_documents_of_every_length_are_copied_whole_into_rows(shape, dtype):
     rng = np.random.default_rng(0)
     lengths = [1, 63, 64, 65, 127, 128, 129, *rng.integers(1, 300, 40)]
     documents = [rng.integers(0, 2 if dtype == "?" else 200, (n, *shape)) for n in lengths]
-    shuffled = Dataset.from_tensor_slices([d.astype(dtype) for d in documents]).shuffle(seed=0)
+    documents = [document.astype(dtype) for document in documents]
+    shuffled = jd.Dataset.from_tensor_slices(documents).shuffle(seed=0)
     wanted = np.concatenate(list(shuffled.iterator(0)))
     rows = next(shuffled.pack(100).batch(len(wanted) // 100).iterator(0))["tokens"]
     assert np.array_equal(rows.reshape(-1, *shape), wanted[: len(wanted) // 100 * 100])
