@@ -213,56 +213,35 @@ def loop(
 ) -> list[jax.Array]:
     """Maps `fn(tables, row)` over the axes `lead` of `arrays`.
 
+    What is small in it, which a loop could not vectorise, is computed first for all rows at once.
     Result `i` overwrites `into[i]` if there is one, which saves filling it with zeros first.
     """
-    from jax.experimental.xla_metadata import set_xla_metadata
-
     count = math.prod(lead)
-    arrays = [x.reshape(count, *x.shape[len(lead) :]) for x in arrays]
-    rest, rows, specs = _hoisted(fn, tables, arrays, count)
-
-    def stored(shape: tuple[int, ...]) -> tuple[int, ...]:
-        return (math.prod(shape),) if flat else _squeezed(shape)
-
-    shapes = [stored(spec.shape) for spec in specs]
-    given = [*tables, *(x.reshape(count, *stored(x.shape[1:])) for x in rows)]
-
-    @jax.jit
-    def kernel(full: dict[int, jax.Array], into: dict[int, jax.Array]) -> list[jax.Array]:
-        inner = [full[i] if x.size else jnp.zeros(x.shape, x.dtype) for i, x in enumerate(given)]
-        wholes = [
-            into[i] if i in into else jnp.zeros((count, *shapes[i]), spec.dtype)
-            for i, spec in enumerate(specs)
-        ]
-
-        def step(carry: Any, row: Arrays) -> tuple[Any, None]:
-            index, wholes = carry
-            row = [x.reshape(whole.shape[1:]) for x, whole in zip(row, rows, strict=True)]
-            made = map(jnp.reshape, rest(inner[: len(tables)], row), shapes)
-            update = functools.partial(jax.lax.dynamic_update_index_in_dim, index=index, axis=0)
-            return (index + 1, list(map(update, wholes, made))), None
-
-        start = _zero_from(full.values()), wholes
-        return jax.lax.scan(step, start, inner[len(tables) :], length=count)[0][1]
-
-    into = {i: blank.reshape(count, *shapes[i]) for i, blank in into.items()}
-    results = kernel({i: x for i, x in enumerate(given) if x.size}, into)
-    # Tagging the call's result marks the call alone. A `with` block would mark all that is in it.
-    results = set_xla_metadata(results, xla_cpu_small_call="true", inlineable="false")
-    return [whole.reshape(*lead, *spec.shape) for whole, spec in zip(results, specs, strict=True)]
-
-
-def _hoisted(
-    fn: ExampleFn, tables: Arrays, rows: Arrays, count: int
-) -> tuple[ExampleFn, Arrays, list[Any]]:
-    """Computes for all rows at once what is small in `fn`, which the loop could not vectorise.
-
-    Returns the rest of `fn`, the rows that it takes, and the shapes of its results.
-    """
+    rows = [x.reshape(count, *x.shape[len(lead) :]) for x in arrays]
     closed = jax.make_jaxpr(fn)(tables, [jax.ShapeDtypeStruct(x.shape[1:], x.dtype) for x in rows])
-    jaxpr: Any = closed.jaxpr
-    shared, own = jaxpr.invars[: len(tables)], jaxpr.invars[len(tables) :]
-    fixed, known = {*jaxpr.constvars}, {*shared, *(v for v in own if _is_small(v))}
+
+    def run(jaxpr: Any, tables: Arrays, row: Arrays) -> list[jax.Array]:
+        return jax.core.eval_jaxpr(jaxpr, closed.consts, *tables, *row)
+
+    early, late, looped = _divided(closed.jaxpr, len(tables))
+    made = jax.vmap(functools.partial(run, early, tables), axis_size=count)(rows)
+    ready = len(closed.out_avals) - len(looped)
+    results, between = made[:ready], made[ready:]
+    if looped:
+        specs = {index: closed.out_avals[index] for index in looped}
+        wholes = _kernel(functools.partial(run, late), count, specs, into, tables, between, flat)
+        for index, whole in zip(looped, wholes, strict=True):
+            results.insert(index, whole)
+    return [x.reshape(*lead, *s.shape) for x, s in zip(results, closed.out_avals, strict=True)]
+
+
+def _divided(jaxpr: Any, tables: int) -> tuple[Any, Any, list[int]]:
+    """The small part of a function of tables and a row, the rest, and which results the rest gives.
+
+    The small part gives the other results, and then the row that the rest takes.
+    """
+    shared, own = jaxpr.invars[:tables], jaxpr.invars[tables:]
+    fixed, known = {*jaxpr.constvars}, {*shared, *filter(_is_small, own)}
     early, late = [], []
     for each in jaxpr.eqns:
         reads = {var for var in each.invars if isinstance(var, Var)} - fixed
@@ -275,16 +254,60 @@ def _hoisted(
             early.append(each)
         else:
             late.append(each)
-    used = {id(var) for var in [*jaxpr.outvars, *(var for each in late for var in each.invars)]}
+    ready = {id(var) for var in known}
+    looped = [index for index, var in enumerate(jaxpr.outvars) if id(var) not in ready]
+    last = [jaxpr.outvars[index] for index in looped]
+    used = {id(var) for var in [*last, *(var for each in late for var in each.invars)]}
     ahead = [*own, *(var for each in early for var in each.outvars if var in known)]
     between = [var for var in ahead if id(var) in used]
+    first = [var for var in jaxpr.outvars if id(var) in ready]
+    return (
+        jaxpr.replace(eqns=early, outvars=[*first, *between]),
+        jaxpr.replace(eqns=late, invars=[*shared, *between], outvars=last),
+        looped,
+    )
 
-    def run(part: Any, tables: Arrays, row: Arrays) -> list[jax.Array]:
-        return jax.core.eval_jaxpr(part, closed.consts, *tables, *row)
 
-    first = functools.partial(run, jaxpr.replace(eqns=early, outvars=between), tables)
-    rest = functools.partial(run, jaxpr.replace(eqns=late, invars=[*shared, *between]))
-    return rest, jax.vmap(first, axis_size=count)(rows), closed.out_avals
+def _kernel(
+    fn: ExampleFn,
+    count: int,
+    specs: dict[int, Any],
+    into: dict[int, jax.Array],
+    tables: Arrays,
+    rows: Arrays,
+    flat: bool,
+) -> list[jax.Array]:
+    """One call that loops over `rows`. Its results have the right sizes, in shapes of its own."""
+    from jax.experimental.xla_metadata import set_xla_metadata
+
+    def stored(shape: tuple[int, ...]) -> tuple[int, ...]:
+        return (math.prod(shape),) if flat else _squeezed(shape)
+
+    shapes = {index: stored(spec.shape) for index, spec in specs.items()}
+    given = [*tables, *(x.reshape(count, *stored(x.shape[1:])) for x in rows)]
+
+    @jax.jit
+    def kernel(full: dict[int, jax.Array], into: dict[int, jax.Array]) -> list[jax.Array]:
+        inner = [full[i] if x.size else jnp.zeros(x.shape, x.dtype) for i, x in enumerate(given)]
+        wholes = [
+            into[i] if i in into else jnp.zeros((count, *shapes[i]), spec.dtype)
+            for i, spec in specs.items()
+        ]
+
+        def step(carry: Any, row: Arrays) -> tuple[Any, None]:
+            index, wholes = carry
+            row = [x.reshape(whole.shape[1:]) for x, whole in zip(row, rows, strict=True)]
+            made = map(jnp.reshape, fn(inner[: len(tables)], row), shapes.values())
+            update = functools.partial(jax.lax.dynamic_update_index_in_dim, index=index, axis=0)
+            return (index + 1, list(map(update, wholes, made))), None
+
+        start = _zero_from(full.values()), wholes
+        return jax.lax.scan(step, start, inner[len(tables) :], length=count)[0][1]
+
+    blanks = {i: into[i].reshape(count, *shapes[i]) for i in specs if i in into}
+    results = kernel({i: x for i, x in enumerate(given) if x.size}, blanks)
+    # Tagging the call's result marks the call alone. A `with` block would mark all that is in it.
+    return set_xla_metadata(results, xla_cpu_small_call="true", inlineable="false")
 
 
 def _is_small(var: Any) -> bool:
@@ -381,18 +404,22 @@ class Recycler:
         """The column in `array`, which is ready and is not used again."""
         return np.asarray(_Loan(array, self._spare)).view(self.spec.dtype).reshape(self._shape)
 
-    def elements(self, array: jax.Array, sharding: Any) -> list[jax.Array]:
-        """Lends each row as an array of its own. `sharding` is the same at every call."""
-        column = self.lend(array)
-        self._put = self._put or _putting_like(column[0, ...], sharding or self.spec.sharding)
-        return [self._put(column[index, ...]) for index in range(len(column))]
+    def elements(self, array: jax.Array, sharding: Any) -> Iterable[jax.Array]:
+        """Lends each row as an array of its own. `sharding` is the same at every call.
+
+        The consumer makes those that are quick to make, since each would pass the GIL to and fro.
+        """
+        column, sharding = self.lend(array), sharding or self.spec.sharding
+        rows = (column[index, ...] for index in range(len(column)))
+        self._put = self._put or _quick_put(column[0, ...], sharding)
+        return map(self._put, rows) if self._put else jax.device_put(list(rows), sharding)
 
 
-def _putting_like(row: np.ndarray, sharding: Any) -> Callable[[np.ndarray], jax.Array]:
-    """`device_put` for such rows. What it comes to on one CPU takes an eighth of its time."""
+def _quick_put(row: np.ndarray, sharding: Any) -> Callable[[np.ndarray], jax.Array] | None:
+    """What `device_put` comes to for such rows on one CPU, which takes an eighth of its time."""
     model = jax.device_put(row, sharding)
     if not _is_tested() or [device.platform for device in model.sharding.device_set] != ["cpu"]:
-        return lambda row: jax.device_put(row, sharding)
+        return None
     from jaxlib.xla_client import batched_device_put
 
     put = functools.partial(batched_device_put, jax.typeof(model), model.sharding)

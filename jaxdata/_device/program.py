@@ -7,7 +7,7 @@ through can stay on the host with its 64 bits. What is left runs under `jit` and
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -35,8 +35,11 @@ Item = tuple[Tree, Tree]
 
 
 class Launch(NamedTuple):
-    """A program for several devices, with its arguments sent. Only the consumer's thread may run
-    it, since collectives from two threads can pair up wrongly."""
+    """A chunk that the consumer's thread has to finish.
+
+    Only that thread may run a program for several devices, since collectives from two threads can
+    pair up wrongly.
+    """
 
     dispatch: Callable[[], Callable[[], list[Item]]]
     """Returns at once. What it gives waits for the devices only if a map checks values."""
@@ -343,7 +346,7 @@ class Program:
             return [[*map(sharding.put, row, self._wanted)] for row in rows]
         return jax.device_put(rows, [self._wanted] * count)
 
-    def _launch(self, calls: Sequence[tuple[Any, Any]]) -> list[Any]:
+    def _launch(self, calls: Sequence[tuple[Any, Any]]) -> Any:
         """The outputs of each element, or for NumPy the whole columns."""
         with jax.disable_jit(False):
             made = [self._compiled(*call, self.form.blanks()) for call in calls]
@@ -362,7 +365,7 @@ class Program:
             elif wanted is not None and not self.layout.reaches(wanted):
                 parts = jax.device_put(parts, wanted)
             fields.append(itertools.chain(*parts))
-        return [*map(list, zip(*fields, strict=True))]
+        return zip(*fields, strict=True)
 
     def columns(self, leaves: Sequence[Any], count: int, stats: Stats) -> list[Any]:
         """The column of each field, on the host. What passes through is not gathered."""
@@ -379,8 +382,9 @@ class Program:
             return [self._item([column[row] for column in whole]) for row in range(count)]
         text = {position: _on_host(leaves[leaf]) for position, leaf in self._passed.items()}
 
-        def items(rows: Sequence[list[Any]]) -> list[Item]:
-            rows = rows[:count]
+        def items(made: Iterable[Any]) -> list[Item]:
+            with jax.transfer_guard("allow"):
+                rows = [*map(list, itertools.islice(made, count))]
             if len(self._outputs) > len(self._placed):
                 rows = [*map(self._checked, rows)]
             for position, column in text.items():
@@ -396,7 +400,8 @@ class Program:
             return functools.partial(items, stats.timed("device_seconds", self._launch, calls))
 
         if len(self.layout.devices) == 1:
-            return dispatch()()
+            launch = Launch(dispatch, "")
+            return launch.dispatched() if self.form.recyclers else launch.run()
         shapes = (f"{v.name} as {leaves[leaf].row_spec}" for v, leaf in self._local.items())
         return Launch(dispatch, ", ".join(shapes))
 
