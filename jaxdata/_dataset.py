@@ -73,9 +73,9 @@ _LONGEST_ROW = 1 << 28
 
 
 class Dataset:
-    """A recipe for elements. Every verb returns a new Dataset, and leaves this one alone.
+    """A pipeline of elements. Each step returns a new Dataset, and leaves this one unchanged.
 
-    An element is a pytree: dicts, tuples and namedtuples are structure, and a list is data.
+    An element is a pytree of dicts, tuples and namedtuples. A list counts as one array.
 
     >>> ds = Dataset.range(10).map(lambda x: x * x).batch(4)
     >>> [batch.tolist() for batch in ds]
@@ -96,8 +96,8 @@ class Dataset:
     def from_tensor_slices(tree: Tree) -> "Dataset":
         """One element for each row of the arrays or lists in `tree`.
 
-        The data is copied, so later changes to it do not show. A memmap, or an array of over a
-        tenth of RAM, is read in place instead.
+        The data is copied, so later changes have no effect. A memmap, or an array of over a tenth
+        of RAM, is read in place instead.
 
         >>> Dataset.from_tensor_slices({"x": [[1.0, 2.0], [3.0, 4.0]], "name": ["a", "b"]})
         <Dataset: 2 elements of {'name': text[], 'x': float32[2]}>
@@ -128,9 +128,9 @@ class Dataset:
     ) -> "Dataset":
         """The records of a `jd.Source`, or the items of anything with `__len__` and `__getitem__`.
 
-        `__getitems__`, if there is one, gives a batch of items. One thread reads at a time. If the
-        object is thread-safe, raise `num_parallel_calls`, or a Source's `max_readers`.
-        A pandas Series is read by position, and a DataFrame gives a dict for each row.
+        Batches are read with `__getitems__` if it exists. One thread reads at a time. If the object
+        is thread-safe, raise `num_parallel_calls`, or a Source's `max_readers`. A pandas Series is
+        read by position, and a DataFrame gives a dict for each row.
 
         A Hugging Face dataset with no transform gives its records as `read_parquet` does, and
         takes its `dtypes` and `fill`. Its images and sound are decoded as usual. An iterable one
@@ -147,7 +147,7 @@ class Dataset:
 
     @staticmethod
     def load(path: paths.Path, *, storage_options: paths.Options = None) -> "Dataset":
-        """What `save` wrote to a folder or a URL, as indexed data. It needs no other file.
+        """Opens what `save` wrote to a folder or a URL, as indexed data. It needs no other file.
 
         From a store, only the rows that are asked for are fetched.
         """
@@ -163,8 +163,8 @@ class Dataset:
     ) -> "Dataset":
         """The names that match a glob, a URL or a list of them, as text. They are listed once.
 
-        As in tf.data, they are shuffled in each epoch. With `shuffle=False` a glob's are sorted.
-        A name takes `storage_options` along to the reader or the decoder that it is given to.
+        As in tf.data, they are shuffled in each epoch. `shuffle=False` sorts a glob's matches. Each
+        name carries `storage_options` to the reader or decoder that opens it.
         """
         names = matching(file_pattern, storage_options)
         listed = Dataset(Read(Arrays(conversion.slices(names), "list_files")))
@@ -175,7 +175,7 @@ class Dataset:
     def zip(*datasets: Any) -> "Dataset":
         """Joins Datasets side by side, to the length of the shortest.
 
-        Takes them as arguments, or as one tuple or dict, whose structure the elements get.
+        Pass them as arguments, or as one tuple or dict, which gives the elements its structure.
         """
         tree = datasets[0] if len(datasets) == 1 else datasets
         parts, treedef = jax.tree.flatten(tuple(tree) if isinstance(tree, list) else tree)
@@ -221,8 +221,8 @@ class Dataset:
     ) -> "Dataset":
         """Mixes Datasets at random, in proportion to `weights`. Each keeps its own order.
 
-        When one runs out, the mixture warns and goes on with the others, or with
-        `stop_on_empty_dataset` ends. If all the parts are indexed, so is the mixture.
+        When one runs out, the mixture warns and goes on with the others, unless
+        `stop_on_empty_dataset` ends it. If all the parts are indexed, so is the mixture.
 
         A schedule such as `{0: [9, 1], 50_000: [1, 1]}` changes the weights at those positions,
         which count the mixture's elements. Each part goes on from where it was.
@@ -247,8 +247,8 @@ class Dataset:
         """Applies `fn` to each element. A tuple is spread over its arguments.
 
         `fn` is traced by JAX when it is first needed, and runs on the device in one program with
-        its neighbours. With `host=True` it may be any Python: it gets NumPy values. The order
-        is kept, whatever `deterministic` allows.
+        the maps around it. With `host=True` it may be any Python, and gets NumPy values. The order
+        is always kept, so `deterministic` is ignored.
 
         By default no two host functions run at once, except within `jaxdata.io`'s decoders, which
         use every core. `num_parallel_calls=1` is a plain loop. A higher number or `AUTOTUNE` runs
@@ -293,8 +293,8 @@ class Dataset:
     ) -> Self:
         """Permutes the elements, anew in each epoch.
 
-        Indexed data is permuted whole, whatever `buffer_size` is; after `repeat`, each repetition
-        on its own. A stream goes through a buffer of `buffer_size` elements.
+        Indexed data is permuted as a whole, and ignores `buffer_size`. After `repeat`, each
+        repetition is permuted separately. A stream goes through a buffer of that many elements.
         """
         size = checks.count(buffer_size, "buffer_size")
         given = reshuffle_each_iteration
@@ -314,12 +314,12 @@ class Dataset:
         """Stacks `batch_size` elements on a new first axis. The size counts all devices.
 
         The last batch may be short. `drop_remainder` leaves it out. `pad_remainder` fills it with
-        copies of a real row, and adds to every batch a bool `valid` that is False for the copies:
-        as a dict's key, or else as a tuple's last item.
+        copies of a real row, and adds to every batch a bool `valid` that is False for the copies.
+        That is a new key in a dict, or else the last item of a tuple.
 
-        With `lanes`, the recipe above runs that many times, each on its own share of the files or
-        records, and gives an equal part of every batch. A host runs only the lanes that its
-        devices need. The recipe must repeat for ever, unless `pad_remainder` is set.
+        `lanes` makes that many copies of the earlier steps. Each has its own share of the files or
+        records, and supplies an equal part of every batch. A host runs only the lanes that its
+        devices need. The pipeline must repeat without end, unless `pad_remainder` is set.
 
         >>> import jaxdata as jd
         >>> x, valid = jd.Dataset.range(3).batch(4, pad_remainder=True)[0]
@@ -343,10 +343,10 @@ class Dataset:
         padded_shapes: Any = None,
         padding_values: Any = None,
     ) -> Self:
-        """Batches whose rows are all of one group, such as an aspect ratio or a band of lengths.
+        """Batches together only elements of one group, such as an aspect ratio or a length.
 
-        It stays indexed: it has a `len`, and each host reads only its own rows. Call it after
-        `shuffle` and before `repeat`. An epoch's order takes 8 bytes for each element.
+        The result is indexed, so it has a `len`, and each host reads only its own rows. Call it
+        after `shuffle` and before `repeat`. An epoch's order takes 8 bytes for each element.
 
         Args:
             groups: An integer for each record of the source, in the source's order.
@@ -366,7 +366,7 @@ class Dataset:
         return self._with(batch_by(stage, groups, size, drop, pad, how, self._likely))
 
     def repeat_each(self, count: int) -> Self:
-        """Each element `count` times in a row. In later random maps, each copy has its own key.
+        """Gives each element `count` times in a row. Later random maps give each copy a new key.
 
         >>> import jaxdata as jd
         >>> [int(n) for n in jd.Dataset.range(2).repeat_each(2)]
@@ -375,7 +375,7 @@ class Dataset:
         return self._with(RepeatEach(self._stage, checks.integer(count, "count", 1)))
 
     def repeat(self, count: int | None = None) -> Self:
-        """Goes through the elements `count` times, or endlessly. Each time draws afresh."""
+        """Repeats the elements `count` times, or endlessly, with new random draws each time."""
         return self._with(repeat(self._stage, checks.count(count, "count")))
 
     def take(self, count: int) -> Self:
@@ -386,7 +386,7 @@ class Dataset:
     def skip(self, count: int, *, allow_overlap: bool = False) -> Self:
         """All but the first `count` elements, which are not read. -1 skips all.
 
-        It is refused where `shard` is, except after `repeat`, where it resumes a run.
+        Like `shard`, it is an error after a changing order, unless the data is repeated.
         """
         start = checks.count(checks.integer(count, "count"), "count")
         allow = checks.flag(allow_overlap, "allow_overlap")
@@ -406,11 +406,11 @@ class Dataset:
     def split(
         self, *fractions: float, seed: Any = None, allow_overlap: bool = False
     ) -> tuple[Self, ...]:
-        """Parts that never overlap or change members: contiguous, or random with a seed.
+        """Divides the data into fixed parts, which are contiguous, or random if there is a seed.
 
-        It is an error if they could, as after a shuffle with no seed, `repeat` or oversampling.
-        Windows that overlap are split in order, and a part leaves out those that reach into the
-        part before. `allow_overlap=True` checks nothing, and leaves nothing out.
+        Parts that could overlap are an error, as after `repeat`, oversampling or a shuffle with no
+        seed. Overlapping windows are split in order, and a part leaves out those that reach into
+        the previous one. `allow_overlap=True` turns both rules off.
 
         >>> import jaxdata as jd
         >>> [len(part) for part in jd.Dataset.range(10).split(0.8, 0.2, seed=0)]
@@ -422,7 +422,7 @@ class Dataset:
     def select(self, indices: Any, *, allow_overlap: bool = False) -> Self:
         """The elements at `indices`, in that order, or those where a bool mask is True.
 
-        It is refused where `shard` is.
+        Like `shard`, it is an error after a changing order.
         """
         allow = checks.flag(allow_overlap, "allow_overlap")
         return self._with(_leaks.select(self._stage, indices, allow))
@@ -440,20 +440,20 @@ class Dataset:
         return self._with(specs.checked(concatenate(self._stage, second)))
 
     def enumerate(self, start: int = 0) -> Self:
-        """Pairs of a running number and the element."""
+        """Pairs each element with a running number."""
         return self._with(Enumerate(self._stage, checks.integer(start, "start")))
 
     def apply(self, fn: Callable[[Self], T]) -> T:
-        """`fn(self)`, so that a function of a Dataset can stand in a chain."""
+        """Returns `fn(self)`, so that your own function can be a step."""
         return checks.function(fn, "apply")(self)
 
     def cache(self, path: Any = None, *, version: Any = None) -> Self:
-        """Runs what is above once, when it is first needed, and keeps the elements, indexed.
+        """Runs the earlier steps once, when first needed, and keeps the results as indexed data.
 
         Args:
             path: A local folder to keep them in, for later runs too. None keeps them in memory.
-            version: A number or text. Changes in code and local files are noticed. Change this
-                for what is not, such as the later rows of a remote database.
+            version: A number or text. Changes in code and local files are noticed. Give a new value
+                after any other change, such as to a remote database.
         """
         return self._with(cache(self._stage, path, version))
 
@@ -473,21 +473,20 @@ class Dataset:
         return Dataset(save(self._stage, path, version, storage_options, _leaks.saved_overlap))
 
     def on_workers(self, address: str | None = None, *, workers: int | None = None) -> Self:
-        """Runs the reads and host maps above in other processes. The batches stay the same.
+        """Runs the earlier reads and host maps in other processes. The batches stay the same.
 
-        So a function in plain Python uses every core. Device maps still run on this process's
-        devices.
+        Plain Python can then use every core. Device maps still run on this process's devices.
 
         Args:
             address: `host:port`, as `jaxdata serve` prints it, or that of any Ray cluster's head.
                 That needs the extra `ray`. None uses processes on this machine, or the Ray that
                 the program has joined.
-            workers: The most that work for this iterator at once. None is one for each core.
+            workers: How many may work for this iterator at once. None means one for each core.
         """
         return self._with(on_workers(self._stage, address, workers))
 
     def prefetch(self, buffer_size: int | None = checks.AUTOTUNE) -> Self:
-        """Keeps at least `buffer_size` delivered elements ready. Iteration always prefetches."""
+        """Keeps at least `buffer_size` elements ready. Iteration always prefetches."""
         return self._with(Prefetch(self._stage, _ahead(buffer_size, "buffer_size")))
 
     def prefetch_to_device(
@@ -495,7 +494,7 @@ class Dataset:
     ) -> Self:
         """Delivers arrays only, on the given devices, at least `size` elements ahead.
 
-        Text is left out, and is in the iterator's `host_fields`.
+        Text goes to the iterator's `host_fields` instead.
 
         Args:
             sharding: A Device, a Sharding, a Mesh of one axis, or a dict or tuple of those with
@@ -515,7 +514,7 @@ class Dataset:
 
         Args:
             field: Its name. `"a/b"` is a nested one, and `"0/b"` one in a tuple's first item.
-            max_size: Keeps only so many of the most frequent.
+            max_size: Keeps only this many of the most frequent.
         """
         most = None if max_size is None else checks.integer(max_size, "max_size", 1)
         return vocabulary(self._stage, field, most, streams.blocks)
@@ -557,8 +556,8 @@ class Dataset:
     ) -> Self:
         """Decodes `"image"`, which is a path, a file's bytes or pixels, and moves its annotations.
 
-        It gives what a host map of `jaxdata.io.decode_image` does, and takes its arguments, but
-        works on a batch at a time. An element may also be an image alone, or `(image, label)`.
+        It has the arguments and results of `jaxdata.io.decode_image`, but works on a batch at a
+        time. An element may also be an image alone, or `(image, label)`.
 
         Args:
             fields: Further fields to move or keep, as the arguments of `augment.with_fields`:
@@ -638,11 +637,11 @@ class Dataset:
     def pad_to(
         self, lengths: Mapping[str, int] | int, *, value: Any = 0, cut: bool = False
     ) -> Self:
-        """Pads or cuts fields along their first axis, and adds a bool `<field>_valid` for each.
+        """Pads or truncates fields on their first axis, and adds a bool `<field>_valid` for each.
 
         `"objects/bbox"` names a nested field. A dict's name covers all its fields, and tfds'
         `objects` gets `objects["bbox_valid"]`. For bare arrays pass one length, and get pairs.
-        For a dict with "boxes", one length pads all that lists its objects, under "boxes_valid".
+        For a dict with "boxes", one length pads every per-object field, and adds "boxes_valid".
         More boxes, keypoints or masks than fit are an error, unless `cut` is True.
 
         >>> import jaxdata as jd
@@ -694,12 +693,12 @@ class Dataset:
         no_padding: bool = False,
         drop_remainder: bool = False,
     ) -> Self:
-        """A stream of padded batches, each of elements of like length.
+        """Gives a stream of padded batches, each with elements of similar length.
 
         Bucket `i` takes the lengths from boundary `i - 1` up to, but not including, boundary `i`.
         `element_length_func` is Python, and gets NumPy. With `pad_to_bucket_boundary`, a bucket
         pads to its boundary less one, so that a jitted step compiles once for each bucket. Fields
-        of one size keep it.
+        of a fixed size are not padded.
         """
         boundaries = tuple(checks.integer(n, "A boundary", 1) for n in bucket_boundaries)
         sizes = tuple(checks.integer(n, "A batch size", 1) for n in bucket_batch_sizes)
@@ -724,7 +723,7 @@ class Dataset:
         too_long: Literal["error", "cut", "drop"] = "error",
         padding_values: Any = None,
     ) -> Self:
-        """Fills rows of `length` with documents: end to end, or each kept `whole`.
+        """Packs documents end to end into rows of `length`, or keeps each of them `whole`.
 
         Elements are sequences, which become the field `tokens`, or dicts of sequences and numbers.
         A number is repeated for each token of its document. Each row gains `segment_ids`, which
@@ -734,8 +733,8 @@ class Dataset:
         `repeat` and fixed subsets between. Otherwise it is a stream.
 
         Args:
-            length: One for sequences that are equally long in each document. For others, a dict
-                with one for each: `"chosen"` then gains `chosen_segment_ids` and so on.
+            length: A number, if a document's sequences are equally long. Otherwise a dict with a
+                length for each, and `"chosen"` then gains `chosen_segment_ids` and so on.
             whole: True never divides a document. It reorders them to leave little padding.
             too_long: With `whole`, `"cut"` keeps the start of a document that fits no row, and
                 `"drop"` leaves it out. The iterator's `stats()` counts them.
@@ -764,7 +763,7 @@ class Dataset:
         return self._with(Filter(self._asked("take_while", fn, host), stops=True))
 
     def ignore_errors(self) -> Self:
-        """Leaves out the elements for which a read or a map above raises.
+        """Leaves out the elements for which an earlier read or map raises.
 
         It warns, and counts them in the iterator's `stats()["ignored_errors"]`. Call it before
         `batch`, or a bad example takes its batch with it.
@@ -776,7 +775,7 @@ class Dataset:
         return self._with(Unbatch(self._stage))
 
     def flat_map(self, fn: Callable[..., Any]) -> Self:
-        """Joins the Datasets that `fn` makes of the elements. `fn` is Python, and gets NumPy."""
+        """Joins the Datasets that `fn` returns, one per element. `fn` is Python, and gets NumPy."""
         return self._nested("flat_map", fn, 1, None)
 
     def interleave(
@@ -850,7 +849,7 @@ class Dataset:
     def element_spec(self) -> Tree:
         """An element with `.shape` and `.dtype` in place of each array. None is a size that varies.
 
-        Host maps are run on the first and the last element to find theirs.
+        To learn what a host map gives, it is run on the first and the last element.
         """
 
         def public(spec: Spec) -> Any:
@@ -867,12 +866,12 @@ class Dataset:
 
     @property
     def class_names(self) -> list[str] | None:
-        """The name of each label, where the sources have them and agree."""
+        """The name of each label, if the sources have names and agree."""
         return self._of_sources("class_names")
 
     @property
     def category_ids(self) -> list[Any] | None:
-        """COCO's own id for each label, where the sources are of `read_coco` and agree."""
+        """COCO's own id for each label, if the data comes from `read_coco`."""
         return self._of_sources("category_ids")
 
     @property

@@ -28,7 +28,7 @@ class Source(abc.ABC):
     """
 
     name: str = ""
-    """How `explain()` and errors refer to it. By default, the name of its class says that."""
+    """How `explain()` and errors refer to it. The default is the name of its class."""
 
     class_names: Sequence[str] | None = None
     """What `ds.class_names` gives."""
@@ -45,10 +45,10 @@ class Source(abc.ABC):
 
     @abc.abstractmethod
     def read(self, indices: np.ndarray) -> Any:
-        """Some records, as *columns*: one element in which each field has a row for each index.
+        """Returns records as *columns*, in which each field has a row for each index.
 
         A column is an array, or a list with an item for each record: a number, text, or an array
-        whose shape may vary. Dicts and tuples of columns are structure. The result is copied, so
+        whose shape may vary. Columns may be nested in dicts and tuples. The result is copied, so
         its buffers may be used again.
 
         Args:
@@ -57,7 +57,7 @@ class Source(abc.ABC):
         """
 
     def spec(self) -> Any:
-        """One element, with a `jd.Spec` for each field. Every read is checked by it.
+        """One element, with a `jd.Spec` for each field. Reads are checked against it.
 
         A size that varies is None, and text has the dtype `str` or `bytes`. Python's numbers take
         the stated dtype, and an array must have it. With no spec, the first record is read to
@@ -72,14 +72,14 @@ class Source(abc.ABC):
     def fingerprint(self) -> Any:
         """A value that changes when the records do, so that a stale `cache` is noticed.
 
-        It is made of numbers, text, arrays, tuples, lists and dicts, and is the same in every
-        process. For files, give their sizes and times of change. With None, the object's
-        attributes and its first and last records stand for all.
+        It may contain numbers, text, arrays, tuples, lists and dicts, and must be the same in every
+        process. For files, give their sizes and modification times. With None, the object's
+        attributes and its first and last records are used.
         """
         return None
 
     def only(self, field: str) -> "Source":
-        """A source of the same records that need give no other field, for `ds[field]`.
+        """Returns a source that may leave out every other field, to speed up `ds[field]`.
 
         Its records are dicts that have the key `field`. Return `self` for a name that you do not
         know, or where it would save nothing.

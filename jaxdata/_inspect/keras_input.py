@@ -20,8 +20,8 @@ _PEEKED = 2
 def as_keras(ds: Dataset, x: Fields = None, y: Fields = None) -> Any:
     """A `keras.utils.PyDataset` of the batches, for `fit`, `evaluate` and `predict` in Keras 3.
 
-    Batches stay on their devices and in the recipe's order, and each Keras epoch is the recipe's
-    next. Rows that `pad_remainder` added are cut off, so that no metric counts them.
+    Batches keep their devices and their order, and each Keras epoch starts the Dataset's next one.
+    Rows that `pad_remainder` added are removed, so that no metric counts them.
 
     Args:
         ds: Batches of `(x, y)`, `(x, y, sample_weight)`, dicts, or bare inputs. A dataset that

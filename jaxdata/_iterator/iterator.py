@@ -119,7 +119,7 @@ class Iterator:
             prefetcher.pool.close()
 
     def get_state(self) -> dict[str, Any]:
-        """A small JSON-able dict that counts what was delivered. It is the same on every host.
+        """Returns the place in the data as a small dict for JSON. It is the same on every host.
 
         With `lanes` on several hosts, every process must call it, after the same batch.
         """
@@ -131,9 +131,9 @@ class Iterator:
     def set_state(self, saved: Mapping[str, Any], *, allow_changed: bool = False) -> None:
         """Goes on from a state that `get_state` gave, on any number of hosts and devices.
 
-        The Dataset's next `iter()` then starts the epoch after it. A state that does not fit is
-        a ValueError, and leaves the iterator as it was. So is one whose data has changed, unless
-        `allow_changed`: the rest of that epoch may then repeat some examples, and miss others.
+        The Dataset's next `iter()` then starts the epoch after it. A state from another pipeline or
+        from changed data raises ValueError, and leaves the iterator as it was. `allow_changed`
+        accepts changed data, so the rest of that epoch may repeat or miss examples.
         """
         with self._turn:
             if self._closed:
@@ -200,10 +200,10 @@ class Iterator:
     def stats(self) -> dict[str, float]:
         """Counts and times so far.
 
-        `wait_seconds` is how long the consumer waited. `read_`, `host_map_`, `transfer_`,
-        `device_` and `compile_seconds` are summed over threads. `queued` elements are being made
-        ahead, and `ready` of them are done. A mixture adds `mixture_part_0` and so on, and `pack`
-        with `too_long` adds `cut_documents` or `dropped_documents`.
+        `wait_seconds` is how long your loop waited. `read_`, `host_map_`, `transfer_`, `device_`
+        and `compile_seconds` are summed over threads. `queued` counts the prefetched elements, and
+        `ready` the finished ones. A mixture adds `mixture_part_0` and so on, and `pack` with
+        `too_long` adds `cut_documents` or `dropped_documents`.
         """
         prefetcher = self._prefetcher
         queued, ready = prefetcher.depths() if prefetcher else (0, 0)

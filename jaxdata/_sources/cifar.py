@@ -55,7 +55,7 @@ def read_cifar(
     Args:
         path: Binary files or Python pickles, a folder of them, or the archive as downloaded.
         split: `"train"` or `"test"`. It chooses among the files of a folder, glob or archive.
-        skip_bad: Leaves out cut records, impossible labels and unreadable files.
+        skip_bad: Leaves out truncated records, impossible labels and unreadable files.
         storage_options: Arguments for the store's fsspec file system, such as its credentials.
     """
     names = _find(paths.items(path, storage_options), check_split(split))

@@ -38,7 +38,7 @@ def read_idx(
     Args:
         path: A folder of IDX files, gzipped or not; a file of images; or a list of two files.
         split: `"train"` or `"test"`. It chooses among the files of a folder or glob.
-        skip_bad: Leaves out the records that a cut file lacks.
+        skip_bad: Leaves out the records that a truncated file lacks.
         storage_options: Arguments for the store's fsspec file system, such as its credentials.
     """
     path = paths.items(path, storage_options)

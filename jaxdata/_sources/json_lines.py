@@ -38,13 +38,13 @@ def read_json_lines(
 
     Fields are int64, float64, bool or text, in the form that `read_parquet` gives. What is null or
     absent is NaN, `""` or an empty array. A list of objects is a dict of arrays of one length, and
-    what fits no array there, such as the tool calls of a chat's messages, is JSON text.
+    anything in it that cannot be an array, such as a chat's tool calls, is JSON text.
 
     The fields are learned at the start, from all lines or from a sample of large or remote files.
     A line that contradicts the sample is an error that names the argument to pass.
 
     Args:
-        pattern: As in `read_text_lines`, like `encoding`.
+        pattern: As in `read_text_lines`, and so is `encoding`.
         columns: The keys to keep, where `"a/b"` names a nested one. None keeps all.
         dtypes: A NumPy dtype or `str` for some fields. For objects and lists of lists, `str`
             gives JSON text.

@@ -43,8 +43,8 @@ def load(
     Args:
         name: `dataset[/config][:version]`. `"fashion_mnist_sample"` ships with jaxdata.
             `"huggingface:owner/name[@revision][/config]"` reads Parquet from the Hub, on demand.
-        split: A string such as `"train[:80%]+test"` or a tfds split object, for one Dataset; a
-            list, tuple or dict of them, for the same of Datasets; None for a dict of every split.
+        split: A string such as `"train[:80%]+test"`, or a tfds split, gives one Dataset. A list,
+            tuple or dict of them gives a Dataset for each. None gives a dict of every split.
         data_dir: Where datasets are kept: by default `$TFDS_DATA_DIR` or `~/tensorflow_datasets`.
             From a URL such as `s3://bucket/tfds`, what is prepared there is read on demand.
         download: Whether to download and prepare a dataset that is not there yet.

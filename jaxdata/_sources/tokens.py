@@ -31,12 +31,12 @@ def read_tokens(
 ) -> Dataset:
     """An array of tokens for each document of Megatron's `.bin` and `.idx`, or else for each file.
 
-    `pack` and `Dataset.from_windows` read only the tokens that they need of these arrays.
+    `pack` and `Dataset.from_windows` read only the tokens that they need.
 
     Args:
         pattern: `.bin` or `.npy` files. A `.bin` with an `.idx` beside it is Megatron's.
-        dtype: That of plain files, such as `"uint16"`. An `.idx`, an `.npy` and the header that
-            llm.c writes state their own.
+        dtype: The dtype of plain files, such as `"uint16"`. An `.idx`, an `.npy` and llm.c's header
+            state their own.
         storage_options: For URLs, as in fsspec.
     """
     wanted = None if dtype is None else np.dtype(dtype)

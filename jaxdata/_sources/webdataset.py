@@ -57,7 +57,7 @@ def read_webdataset(
         columns: The file types to keep. `"jpg;png"` takes either, as the field `jpg`.
         parse: Makes `cls` an int64, `txt` and `json` text, and `npy` an array. All else is bytes.
             A file such as `a.txt.gz` is decompressed first.
-        skip_bad: Checks every sample now, and leaves out the damaged ones and cut tails.
+        skip_bad: Checks every sample now, and leaves out damaged and truncated ones.
         storage_options: As in `read_text_lines`.
     """
     form = WebDataset(column_names.check(columns), checks.flag(parse, "parse"))

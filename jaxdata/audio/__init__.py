@@ -2,7 +2,7 @@
 
 `x` is one recording's float samples, of shape (N,), or a dict that holds them under "audio". Its
 "audio_length", from `jaxdata.io.decode_audio`, or its "audio_valid", from `pad_to`, says how many
-are real. The rest is padding, which no op hears. The ops combine with `jaxdata.augment.chain`.
+are real. The rest is padding, which is ignored. Join operations with `jaxdata.augment.chain`.
 """
 
 from jaxdata.audio._ops import gain as gain

@@ -52,8 +52,8 @@ def random_noise(
 ) -> Example:
     """Adds noise, at a signal-to-noise ratio drawn evenly from `lower` to `upper` decibels.
 
-    Both powers are those within the true length, and the padding stays silent. `noise` is samples
-    (M,), which are looped from a random start. By default it is white.
+    Power is measured within the true length, and the padding stays silent. `noise` is an array (M,)
+    that is looped from a random start. The default is white noise.
     """
     audio, length = _samples(x)
     places = jnp.arange(len(audio))
@@ -145,7 +145,7 @@ def log_mel(
     the true length are those of silence.
 
     Args:
-        rate: Of the samples. A dict whose "audio_rate" is another is an error.
+        rate: Samples a second. A dict with another "audio_rate" is an error.
         bands: On Slaney's mel scale, from 0 to half the rate.
         window, hop: In samples, the length of each Hann window and the step between their centres.
         normalize: As Whisper does, keep the top 80 decibels, add 4 and divide by 4. Otherwise the

@@ -8,10 +8,10 @@ key, and a `size` is (height, width). Ops that mix channels, and the policies, n
   Any other field that seems to describe the image must be named in `with_fields`. Colour touches
   "image" alone, and `x` itself is never changed.
 - Masks are sampled nearest. Boxes are (ymin, xmin, ymax, xmax) and keypoints (y, x), from 0 to 1.
-  A box becomes the upright hull of what is left of it in the frame. What leaves the frame is
-  cleared in `<name>_valid`, which is added if absent.
-- Ops keep the image's dtype. `to_float`, `normalize`, `per_image_standardization` and the recipes
-  give float32, or float64 for float64.
+  A box becomes the upright box around what is still in the frame. Whatever leaves the frame becomes
+  False in `<name>_valid`, which is added if absent.
+- Ops keep the image's dtype. `to_float`, `normalize`, `per_image_standardization` and the `cifar_`,
+  `imagenet_` and `simclr_` functions give float32, or float64 for float64.
 - Integer images round and saturate, and their amounts (`delta`, `fill`, `threshold`, `stddev`,
   `mean` and `std`) are fractions of full scale. Float images are never clipped or rescaled: amounts
   are in their own units, and they are white at `max_value`.

@@ -1,8 +1,8 @@
 """Decodes images, recordings and videos on the host, for `map(..., host=True)`, as NumPy arrays.
 
-Formats are told apart by content. Those of images are JPEG, PNG, WebP, BMP, GIF, TIFF, AVIF and
-PPM. Decoding and resizing release the GIL and the lock that host functions share, so a host map
-decodes on every core.
+Formats are recognised by content. Images may be JPEG, PNG, WebP, BMP, GIF, TIFF, AVIF and PPM.
+Decoding and resizing release the GIL and the lock that host functions share, so a host map decodes
+on every core.
 """
 
 from jaxdata.io._audio import decode_audio

@@ -22,8 +22,8 @@ def decode_audio(x: Any, rate: int | None = None, *, mono: bool = True) -> Any:
     """Reads a recording as float32 samples from -1 to 1. It needs the extra `audio`.
 
     It reads WAV, FLAC, MP3, Ogg and M4A, and a video's sound. A file that is empty, damaged or cut
-    short raises ValueError. Only a format that records no length, such as an MP3 with no Xing
-    header, cannot show a cut.
+    short raises ValueError. Truncation goes unnoticed only in a format with no length, such as an
+    MP3 with no Xing header.
 
     Args:
         x: A path, an fsspec URL or a file's bytes. Or a dict with one under "audio": the result is

@@ -89,7 +89,7 @@ def decode_random_resized_crop(
     """A random window of an image, resized to `size`, as an (H, W, C) array.
 
     The window is drawn as by torchvision's RandomResizedCrop. A JPEG is decoded at the smallest
-    scale that the window allows and, once the file is known to be sound, no further down.
+    scale that the window allows. If the file is known to be sound, the rows under it are skipped.
 
     Args:
         rng: What `random_map(fn, host=True)` passes to `fn`.

@@ -45,10 +45,10 @@ def decode_video(
     Args:
         x: A path, an fsspec URL or a file's bytes. Or a dict with one under "video": the result is
             then a new dict, on which the ops of `jaxdata.augment` make one draw for all frames.
-        frames: How many. Or their numbers in any order, with -1 for the last.
+        frames: A count, or the frames' numbers in any order, with -1 for the last.
         size: The (height, width) to stretch them to. None keeps the file's.
         start: The number of the first.
-        stride: Take every so many. None spreads them evenly from `start` to the end.
+        stride: The step between frames. None spreads them evenly from `start` to the end.
         short_side: In place of `size`, resize the shorter side to this and keep the aspect ratio.
     """
     if np.ndim(frames):
@@ -75,7 +75,7 @@ def decode_random_clip(
     stride: int = 1,
     short_side: int | None = None,
 ) -> Any:
-    """As `decode_video`, from a start that is drawn evenly from all at which the clip fits.
+    """Like `decode_video`, but starts at a random frame at which the clip fits.
 
     `rng` is what `random_map(fn, host=True)` passes to `fn`.
     """

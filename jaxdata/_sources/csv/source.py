@@ -42,10 +42,10 @@ def read_csv(
 ) -> Dataset:
     """A dict of cells for each row: int64, float64, bool, datetime64 or text.
 
-    None means detected. Where a file can be read in two ways, the error gives the line and the
-    argument that settles it. The first row under any titles is the header, unless it looks like
-    data. Empty rows, comments and repeats of the header are left out. A last row that sums up the
-    others, or holds only a note, is an error until `skip_rows` or `keep_all` settles it.
+    Arguments left as None are detected. Where a file can be read in two ways, the error gives the
+    line and the argument that settles it. The first row under any titles is the header, unless it
+    looks like data. Empty rows, comments and repeats of the header are left out. A last row that
+    sums up the others, or holds only a note, is an error without `skip_rows` or `keep_all`.
 
     A whole column decides its dtype. Spaces around a cell are dropped, and those in quotes kept.
     Numbers with zeros in front, or too long for 64 bits, stay text. Times with a zone become UTC.
@@ -63,12 +63,12 @@ def read_csv(
         fill: A value for the missing cells of some columns. Integers then stay integers.
         delimiter: What separates cells. `" "` is any run of spaces and tabs.
         decimal: `"."` or `","`. The other is then taken to group thousands. A comma is detected
-            only in a file of semicolons, or where some cell, such as `-1,5`, can be no list.
+            only in a file of semicolons, or where a cell such as `-1,5` cannot be a list.
         encoding: A Python codec, such as `"cp1251"`. Unicode is detected, and so is Western
             Windows text if chardet's reading of it agrees.
         skip_rows: How many lines precede the header; or a list of all lines to leave out of each
             file, counted from 0, or from -1 at the end. `[]` keeps a row that looks like a footer.
-        keep_all: Keeps such a row though `skip_rows` leaves out other lines under the header.
+        keep_all: Keeps such a row even if `skip_rows` lists other lines after the header.
         storage_options: Arguments for the store's fsspec file system, such as its credentials.
     """
     if delimiter is not None:
