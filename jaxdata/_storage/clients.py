@@ -38,6 +38,7 @@ SILENT_SECONDS = 30.0
 """How long a store may send nothing."""
 
 ARCHIVES = ("zip://", "tar://", "libarchive://")
+_EXTRAS = {"s3": "s3", "gs": "gcs", "gcs": "gcs", "hf": "hf", "http": "http", "https": "http"}
 _CONNECT_SECONDS = 5.0
 _STEP_PAUSES = (0.01, 0.02, 0.05, 0.1)
 _UNSIGNED_READS = 64  # Fewer would not pay for a second set of connections.
@@ -93,10 +94,15 @@ def _is_chained(url: Url) -> bool:
 def _kind(url: Url) -> type["Client"]:
     import fsspec  # Slow to import, and local files do not need it.
 
+    protocol = url.partition("://")[0]
     try:
-        module = fsspec.get_filesystem_class(url.partition("://")[0]).__module__
+        module = fsspec.get_filesystem_class(protocol).__module__
     except ValueError as error:
         raise ValueError(f"Cannot read {url}: {error}.") from None
+    except ImportError as error:
+        if extra := _EXTRAS.get(protocol):
+            error.add_note(f"Install jaxdata with the extra `{extra}`, as in `jaxdata[{extra}]`.")
+        raise
     kinds = {"s3fs.": _S3, "gcsfs.": _Gcs, "fsspec.implementations.http": _Web}
     if not url.startswith("hf://buckets/"):
         kinds["huggingface_hub."] = _Hub

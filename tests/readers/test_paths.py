@@ -198,3 +198,12 @@ def test_import_leaves_the_readers_libraries_alone():
     heavy = ["pyarrow", "fsspec", "google_crc32c", "chardet", "array_record"]
     code = f"import sys, jaxdata; sys.exit(str(set({heavy}) & set(sys.modules) or '') or None)"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_a_store_without_its_client_names_the_extra(monkeypatch):
+    def absent(protocol):
+        raise ImportError(f"Install a client for {protocol}")
+
+    monkeypatch.setattr("fsspec.get_filesystem_class", absent)
+    with pytest.raises(ImportError, match=r"jaxdata\[gcs\]"):
+        jd.read_text_lines("gs://bucket/a.txt")
