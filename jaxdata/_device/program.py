@@ -346,22 +346,20 @@ class Program:
             return [[*map(sharding.put, row, self._wanted)] for row in rows]
         return jax.device_put(rows, [self._wanted] * count)
 
-    def _launch(self, calls: Sequence[tuple[Any, Any]]) -> Any:
-        """The outputs of each element, or for NumPy the whole columns."""
+    def _launch(self, calls: Sequence[tuple[Any, Any]]) -> list[Any]:
+        """The outputs of each call."""
         with jax.disable_jit(False):
             made = [self._compiled(*call, self.form.blanks()) for call in calls]
         if self.layout.devices[0].platform == "cpu":
             cpu.wait(made)
-        recyclers = self.form.recyclers
-        if self._target.numpy:
-            return [
-                recyclers[index].lend(column) if index in recyclers else buffers.copy(column)
-                for index, column in enumerate(made[0])
-            ]
+        return made
+
+    def _by_element(self, made: list[Any]) -> Iterable[Any]:
+        """The outputs of each element, from those of each call."""
         fields = []
         for index, (wanted, *parts) in enumerate(zip(self._wanted, *made, strict=True)):
-            if index in recyclers:
-                parts = [recyclers[index].elements(part, wanted) for part in parts]
+            if recycler := self.form.recyclers.get(index):
+                parts = [recycler.elements(part, wanted) for part in parts]
             elif wanted is not None and not self.layout.reaches(wanted):
                 parts = jax.device_put(parts, wanted)
             fields.append(itertools.chain(*parts))
@@ -372,8 +370,9 @@ class Program:
         found = {position: leaves[leaf] for position, leaf in self._passed.items()}
         if self.computes:
             calls = stats.timed("transfer_seconds", self.send, leaves, count)
-            made = self._checked(stats.timed("device_seconds", self._launch, calls))
-            found.update(zip(self._placed, made, strict=True))
+            (made,), lent = stats.timed("device_seconds", self._launch, calls), self.form.recyclers
+            made = [lent[i].lend(x) if i in lent else buffers.copy(x) for i, x in enumerate(made)]
+            found.update(zip(self._placed, self._checked(made), strict=True))
         return [found[position] for position in range(len(found))]
 
     def elements(self, leaves: Sequence[Any], count: int, stats: Stats) -> Chunk:
@@ -397,7 +396,8 @@ class Program:
         calls = stats.timed("transfer_seconds", self.send, leaves, count)
 
         def dispatch() -> Callable[[], list[Item]]:
-            return functools.partial(items, stats.timed("device_seconds", self._launch, calls))
+            made = stats.timed("device_seconds", self._launch, calls)
+            return functools.partial(items, self._by_element(made))
 
         if len(self.layout.devices) == 1:
             launch = Launch(dispatch, "")
