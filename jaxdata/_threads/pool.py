@@ -36,6 +36,8 @@ _PATIENCE_SECONDS = 1.0
 _MOST_PATIENCE, _WORKING_SECONDS = 10, 0.02
 # Unlike a WeakSet, it can be listed in one step, while other threads add to it.
 _POOLS: "weakref.WeakKeyDictionary[Pool, None]" = weakref.WeakKeyDictionary()
+# Threads that still free their locals, which may be a decoder's, when their pool is gone.
+_ENDING: collections.deque[threading.Thread] = collections.deque(maxlen=1024)
 T = TypeVar("T")
 _POLL_SECONDS = 0.05
 _LANES_POLL_SECONDS = 0.25  # Their many threads would otherwise keep waking the interpreter.
@@ -188,6 +190,7 @@ class Pool:
                 with self._settings.applied():
                     fn()
             finally:
+                _ENDING.append(threading.current_thread())
                 self._spawned.discard(threading.current_thread())
 
         thread = threading.Thread(target=work, name=NAME, daemon=True)
@@ -235,6 +238,7 @@ class Pool:
                 _settle(task, *outcome)
                 self._finishing.discard(thread_id)
                 del task, outcome  # An idle thread must not hold on to a batch.
+        _ENDING.append(thread)
 
     def _next_task(self) -> _Task | None:
         with self._lock:
@@ -303,6 +307,9 @@ def _shut_down_all() -> None:
         others = time.process_time() - time.thread_time() - used
         if time.monotonic() - start < _PATIENCE_SECONDS or others < _WORKING_SECONDS:
             break
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    for thread in tuple(_ENDING):
+        thread.join(max(deadline - time.monotonic(), 0))
 
 
 def crowd() -> int:

@@ -212,3 +212,25 @@ def test_data_that_does_not_fit_falls_back_with_one_warning_unless_forced(total)
         assert total(ds) == 5050
     assert len(warned) == 1
     assert total(ds) == 5050
+
+
+@pytest.mark.slow
+def test_a_program_waits_for_threads_that_are_freeing_their_locals():
+    """Python aborts if it ends while one of them is within a decoder's native code."""
+    program = """
+import threading, time, jaxdata as jd
+local, freeing = threading.local(), threading.Event()
+class Decoder:
+    def __del__(self):
+        freeing.set()
+        time.sleep(0.3)
+        print("freed", flush=True)
+def decode(x):
+    local.decoder = Decoder()
+    return x
+list(jd.Dataset.range(1).map(decode, host=True).as_numpy_iterator())
+freeing.wait(30)
+time.sleep(0.05)
+"""
+    ended = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert (ended.returncode, ended.stdout) == (0, "freed\n")
