@@ -417,11 +417,12 @@ class Recycler:
 
 def _quick_put(row: np.ndarray, sharding: Any) -> Callable[[np.ndarray], jax.Array] | None:
     """What `device_put` comes to for such rows on one CPU, which takes an eighth of its time."""
-    model = jax.device_put(row, sharding)
-    if not _is_tested() or [device.platform for device in model.sharding.device_set] != ["cpu"]:
+    is_elsewhere = sharding and [device.platform for device in sharding.device_set] != ["cpu"]
+    if is_elsewhere or not _is_tested():
         return None
     from jaxlib.xla_client import batched_device_put
 
+    model = jax.device_put(row, sharding)
     put = functools.partial(batched_device_put, jax.typeof(model), model.sharding)
     devices, committed = list(model.devices()), model.committed
     return lambda row: put([row], devices, committed, enable_x64=True)

@@ -56,15 +56,14 @@ def stacked(elements: Iterable[Tree], target: Target) -> Iterator[LoopInputs]:
     """Loops over delivered elements. What does not fill one goes alone, so that each shape
     compiles twice at most."""
     for kind, alike in itertools.groupby(map(_arrays, elements), _kind):
-        first = next(alike)
-        nbytes = sum(leaf.nbytes for leaf in jax.tree.leaves(first))
-        unrolled = target.is_cpu and nbytes >= cpu.LEAST_UNSTACKED_BYTES
-        most = cpu.MOST_UNROLLED if unrolled else _MOST_STACKED
-        size, group = min(max(_STACKED_BYTES // max(nbytes, 1), 1), most), [first]
-        del first
-        while len(group := [*group, *itertools.islice(alike, size - len(group))]) == size:
-            yield LoopInputs(None, (), group, size, kind, unrolled)
-            group = []
+        group, size, unrolled = [], 0, False
+        for element in alike:
+            group.append(element)
+            if not size:
+                size, unrolled = _grouping(element, target)
+            if len(group) == size:
+                yield LoopInputs(None, (), group, size, kind, unrolled)
+                group = []
         yield from (LoopInputs(None, (), [element], 1, kind, unrolled) for element in group)
 
 
@@ -77,6 +76,14 @@ def _arrays(element: Tree) -> Tree:
 def _kind(element: Tree) -> Any:
     leaves, treedef = jax.tree.flatten(element)
     return tuple((leaf.shape, leaf.dtype) for leaf in leaves), treedef
+
+
+def _grouping(element: Tree, target: Target) -> tuple[int, bool]:
+    """How many such elements go into one loop, and whether it is unrolled."""
+    nbytes = sum(leaf.nbytes for leaf in jax.tree.leaves(element))
+    unrolled = target.is_cpu and nbytes >= cpu.LEAST_UNSTACKED_BYTES
+    most = cpu.MOST_UNROLLED if unrolled else _MOST_STACKED
+    return min(max(_STACKED_BYTES // max(nbytes, 1), 1), most), unrolled
 
 
 def run(
